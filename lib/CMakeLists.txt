@@ -1,0 +1,11 @@
+# The layers, lowest first. docs/architecture.md says what each is for.
+ftune_layer(support USES kernels LINKS deps::spdlog OpenSSL::Crypto)
+target_include_directories(ftune_support PUBLIC .)
+target_link_libraries(ftune_support PUBLIC deps::fmt nlohmann_json::nlohmann_json Threads::Threads)
+
+ftune_layer(recipe USES support LINKS deps::yaml)
+ftune_layer(hub USES support LINKS CURL::libcurl)
+ftune_layer(text USES support LINKS deps::pcre2 deps::utf8proc)
+ftune_layer(data USES recipe text)
+ftune_layer(report USES support)
+ftune_layer(plan USES support)

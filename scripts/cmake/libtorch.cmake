@@ -1,0 +1,36 @@
+# Imports LibTorch from the PyTorch wheel of FTUNE_PYTHON as deps::torch, and the wheel's CUDA
+# runtime and cuBLAS as deps::cuda. find_package(Torch) would want a CUDA toolkit even for a CPU
+# build, and sets architecture flags of its own.
+find_program(FTUNE_PYTHON python3 REQUIRED DOC "A Python that has PyTorch 2.11 or newer")
+execute_process(
+  COMMAND ${FTUNE_PYTHON} -c
+          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT EXISTS "${torch_root}/lib/libtorch_cpu.so")
+  message(FATAL_ERROR "${FTUNE_PYTHON} has no PyTorch. Run scripts/build, or set FTUNE_PYTHON.")
+endif()
+
+add_library(deps::torch INTERFACE IMPORTED)
+target_link_libraries(deps::torch INTERFACE
+  ${torch_root}/lib/libtorch_cpu.so ${torch_root}/lib/libc10.so)
+# Searched last, because the wheel has its own copies of fmt and other libraries.
+target_compile_options(deps::torch INTERFACE "SHELL:-idirafter ${torch_root}/include")
+
+if(FTUNE_WITH_CUDA)
+  if(NOT EXISTS ${torch_root}/lib/libtorch_cuda.so)
+    message(FATAL_ERROR "The PyTorch in ${torch_root} has no CUDA. Install one that has, or "
+                        "pass -DFTUNE_CUDA=OFF.")
+  endif()
+  string(REGEX MATCH "^[0-9]+" cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
+  add_library(deps::cuda INTERFACE IMPORTED)
+  target_include_directories(deps::cuda INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  foreach(name cudart cublas)
+    find_library(${name}_LIBRARY lib${name}.so.${cuda_major} REQUIRED
+                 HINTS ${torch_root}/../nvidia/cu${cuda_major}/lib
+                       ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+    target_link_libraries(deps::cuda INTERFACE ${${name}_LIBRARY})
+  endforeach()
+  # libtorch_cuda registers its kernels when it is loaded, so the linker must not drop it.
+  target_link_libraries(deps::torch INTERFACE deps::cuda ${torch_root}/lib/libc10_cuda.so
+    "-Wl,--push-state,--no-as-needed" ${torch_root}/lib/libtorch_cuda.so "-Wl,--pop-state")
+endif()
