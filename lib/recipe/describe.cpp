@@ -1,0 +1,87 @@
+// The functions of load.hpp that turn the schema into text.
+#include <sstream>
+
+#include <fmt/format.h>
+
+#include "recipe/load.hpp"
+#include "recipe/schema.hpp"
+
+namespace ftune {
+namespace {
+
+using recipe::Key;
+using recipe::schema;
+using recipe::Section;
+
+std::string default_of(const Section& section, const Key& key) {
+  if (key.is_required) return "required";
+  if (key.derive != nullptr) return "auto";
+  Recipe defaults{.output_dir = "runs/RECIPE_NAME"};
+  if (section.switch_on != nullptr) section.switch_on(defaults);
+  return key.write(defaults);
+}
+
+std::string wrap(const std::string& paragraph, std::size_t indent) {
+  constexpr std::size_t width = 80;
+  std::string wrapped;
+  std::string line;
+  std::istringstream words(paragraph);
+  for (std::string word; words >> word;) {
+    if (!line.empty() && line.size() + 1 + word.size() > width) {
+      wrapped += line + '\n';
+      line.clear();
+    }
+    line.append(line.empty() ? indent : 1, ' ').append(word);
+  }
+  return wrapped + line + '\n';
+}
+
+}  // namespace
+
+std::string to_yaml(const Recipe& recipe) {
+  std::string yaml;
+  for (const Section& section : schema()) {
+    if (section.is_on != nullptr && !section.is_on(recipe)) continue;
+    if (!section.name.empty()) yaml += section.name + ":\n";
+    for (const Key& key : section.keys) {
+      const Key* rival = section.find(key.rival);
+      if (rival != nullptr && rival->write(recipe) != "null") continue;
+      yaml +=
+          fmt::format("{}{}: {}\n", section.name.empty() ? "" : "  ", key.name, key.write(recipe));
+    }
+  }
+  return yaml;
+}
+
+std::string recipe_help() {
+  std::string help = "Recipe keys, with their defaults. Each can be overridden as shown.\n";
+  for (const Section& section : schema()) {
+    help += '\n';
+    if (!section.name.empty()) help += wrap(section.name + ": " + section.help, 0);
+    for (const Key& key : section.keys) {
+      if (key.help.empty()) continue;
+      help += fmt::format("  --{}{}{}\n", section.dotted(key.name), key.is_required ? " is " : "=",
+                          default_of(section, key));
+      help += wrap(fmt::format("{} Takes {}.", key.help, key.expected), 6);
+    }
+  }
+  return help;
+}
+
+std::string recipe_reference() {
+  std::string page;
+  for (const Section& section : schema()) {
+    if (!section.name.empty())
+      page += fmt::format("\n### {}\n\n{}\n\n", section.name, section.help);
+    page += "| key | default | values | meaning |\n|---|---|---|---|\n";
+    for (const Key& key : section.keys) {
+      if (key.help.empty()) continue;
+      page +=
+          fmt::format("| `{0}` | {1}{2}{1} | {3} | {4} |\n", key.name, key.is_required ? "" : "`",
+                      default_of(section, key), key.expected, key.help);
+    }
+  }
+  return page;
+}
+
+}  // namespace ftune

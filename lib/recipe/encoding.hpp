@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "support/files.hpp"
+
+namespace ftune::recipe {
+
+// A file in UTF-8 or UTF-16, with any line ends, as UTF-8 with "\n" and no byte-order mark.
+// Throws InputError with the line of a byte that is not text.
+std::string read_text(const Path& file);
+
+bool is_utf8(std::string_view bytes);
+
+}  // namespace ftune::recipe

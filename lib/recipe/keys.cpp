@@ -1,0 +1,232 @@
+// The table of keys. To add one, give its struct in recipe.hpp a field with the default, add an
+// entry here, and regenerate docs/recipes.md as that page says.
+#include <utility>
+
+#include "recipe/schema.hpp"
+
+namespace ftune::recipe {
+namespace {
+
+// A key that is held in the `field` of the struct that `part` picks from a recipe.
+template <typename Pick, typename Part, typename T>
+Key key(const char* name, Pick part, T Part::* field, const Type<T>& type, const char* help) {
+  const auto read = [=](Recipe& recipe, const Value& value, const Context& context) {
+    std::optional<T> item = type.read(value, context);
+    if (!item) return false;
+    part(recipe).*field = *std::move(item);
+    return true;
+  };
+  return {.name = name,
+          .help = help,
+          .expected = type.expected,
+          .shape = type.shape,
+          .read = read,
+          .write = [=](const Recipe& recipe) { return type.write(part(recipe).*field); }};
+}
+
+Section top_section() {
+  constexpr auto top = [](auto& recipe) -> auto& { return recipe; };
+  return {.keys = {
+              key("output_dir", top, &Recipe::output_dir, output_path(),
+                  "The run's folder, from the working directory."),
+              key("seed", top, &Recipe::seed, whole(0, std::numeric_limits<std::int64_t>::max()),
+                  "Fixes the order of examples, initial weights and dropout."),
+              key("device", top, &Recipe::device, device_name(),
+                  "Where to train; auto takes a GPU if there is one."),
+          }};
+}
+
+Section model_section() {
+  constexpr auto model = [](auto& recipe) -> auto& { return recipe.model; };
+  return {.name = "model",
+          .help = "The model to start from.",
+          .keys = {
+              key("name", model, &ModelRecipe::name, folder_or_hub_id(),
+                  "A folder of that name is taken before a model on the Hub.")
+                  .required(),
+              key("revision", model, &ModelRecipe::revision, text(),
+                  "The branch, tag or commit of a model on the Hub."),
+              key("adapter", model, &ModelRecipe::adapter, nullable(input_folder()),
+                  "A PEFT adapter to go on training; the lora settings then come from it."),
+              key("precision", model, &ModelRecipe::precision,
+                  choice<Precision>({"auto", "bf16", "fp32"}),
+                  "The type to compute in; auto is bf16 on a GPU and fp32 on a CPU."),
+              key("max_seq_length", model, &ModelRecipe::max_seq_length, whole(2),
+                  "The most tokens in one example."),
+              key("random_weights", model, &ModelRecipe::random_weights, boolean(),
+                  "Start from random weights, which needs only config.json: for benchmarks."),
+          }};
+}
+
+Section lora_section() {
+  constexpr auto lora = [](auto& recipe) -> auto& { return recipe.lora.value(); };
+  constexpr auto twice_the_rank = [](Recipe& recipe) {
+    LoraRecipe& settings = recipe.lora.value();
+    settings.alpha = 2 * static_cast<double>(settings.rank);
+  };
+  return {.name = "lora",
+          .help =
+              "Train an adapter. Leave the section out, or set it to false, to train all "
+              "weights; an empty section means these defaults.",
+          .keys =
+              {
+                  key("rank", lora, &LoraRecipe::rank, whole(1), "The rank of each update."),
+                  key("alpha", lora, &LoraRecipe::alpha, real(positive),
+                      "Updates are scaled by alpha / rank; auto is twice the rank.")
+                      .automatic(twice_the_rank),
+                  key("dropout", lora, &LoraRecipe::dropout, real(below_one),
+                      "The share of an adapter's inputs that is dropped in training."),
+                  key("targets", lora, &LoraRecipe::targets, names_or_all(),
+                      "The linear layers to adapt, as in [q_proj, v_proj]."),
+                  key("rslora", lora, &LoraRecipe::rslora, boolean(),
+                      "Scale by alpha / sqrt(rank) instead."),
+                  key("also_train", lora, &LoraRecipe::also_train, names(),
+                      "Modules to train whole, as in [embed_tokens, lm_head]."),
+              },
+          .switch_on = [](Recipe& recipe) { recipe.lora.emplace(); },
+          .is_on = [](const Recipe& recipe) { return recipe.lora.has_value(); },
+          .blank_means_on = true};
+}
+
+template <typename Pick>
+std::vector<Key> dataset_keys(Pick data) {
+  return {
+      key("path", data, &DatasetRecipe::path, input_files(), "JSONL files, read in this order.")
+          .required(),
+      key("format", data, &DatasetRecipe::format,
+          choice<DatasetFormat>({"auto", "text", "completion", "chat", "tokens"}),
+          "What a row holds; auto tells from its columns."),
+      key("columns", data, &DatasetRecipe::columns,
+          text_by_name(
+              {"text", "prompt", "completion", "messages", "tools", "input_ids", "labels"}),
+          "The rows' own names for columns, as in {prompt: question, completion: answer}."),
+      key("system_prompt", data, &DatasetRecipe::system_prompt, nullable(text()),
+          "A system message for conversations that have none."),
+      key("chat_template", data, &DatasetRecipe::chat_template, template_source(),
+          "How turns become text; auto is the model's own template."),
+      key("template_args", data, &DatasetRecipe::template_args, json_object(),
+          "Variables for the template, as in {enable_thinking: false}."),
+      key("response_marker", data, &DatasetRecipe::response_marker, nullable(text()),
+          "For text that is already rendered: the targets follow this."),
+      key("train_on", data, &DatasetRecipe::train_on,
+          choice<TrainOn>({"assistant", "last_turn", "all"}), "Which tokens are targets."),
+      key("too_long", data, &DatasetRecipe::too_long,
+          choice<TooLong>({"truncate", "drop", "error"}),
+          "What to do with an example longer than model.max_seq_length."),
+      key("bad_rows", data, &DatasetRecipe::bad_rows, choice<BadRows>({"error", "skip"}),
+          "What to do with a row that can't be read."),
+      key("shuffle", data, &DatasetRecipe::shuffle, boolean(),
+          "Take the examples in a new order each epoch."),
+      key("limit", data, &DatasetRecipe::limit, nullable(whole(1)), "Use only this many rows."),
+  };
+}
+
+Section dataset_section() {
+  return {.name = "dataset",
+          .help = "The examples to train on.",
+          .keys = dataset_keys([](auto& recipe) -> auto& { return recipe.dataset; })};
+}
+
+Section validation_section() {
+  constexpr auto validation = [](auto& recipe) -> auto& {
+    return recipe.validation_dataset.value();
+  };
+  constexpr auto read_like_training_set = [](Recipe& recipe) {
+    DatasetRecipe& data = recipe.validation_dataset.emplace().dataset;
+    data = recipe.dataset;
+    data.path.clear();
+    data.limit.reset();
+    data.shuffle = false;
+  };
+  std::vector keys{key("fraction", validation, &ValidationRecipe::fraction, nullable(real(proper)),
+                       "The share of the training set to hold out.")};
+  for (Key& shared :
+       dataset_keys([=](auto& recipe) -> auto& { return validation(recipe).dataset; })) {
+    shared.help.clear();
+    keys.push_back(std::move(shared).unless("fraction"));
+  }
+  return {.name = "validation_dataset",
+          .help =
+              "The examples to measure the loss on; none unless the section is given. It takes "
+              "either fraction or the keys of dataset. Those default to the training set's "
+              "values, but for path and limit; the order is never shuffled.",
+          .keys = std::move(keys),
+          .switch_on = read_like_training_set,
+          .is_on = [](const Recipe& recipe) { return recipe.validation_dataset.has_value(); }};
+}
+
+Section step_scheduler_section() {
+  using Steps = StepSchedulerRecipe;
+  constexpr auto steps = [](auto& recipe) -> auto& { return recipe.step_scheduler; };
+  return {.name = "step_scheduler",
+          .help = "The size of an update, and the length of the run.",
+          .keys = {
+              key("global_batch_size", steps, &Steps::global_batch_size, whole(1),
+                  "The examples in one update."),
+              key("local_batch_size", steps, &Steps::local_batch_size, nullable(whole(1), "auto"),
+                  "The most examples in one micro-batch; auto is as many as fit."),
+              key("gradient_accumulation_steps", steps, &Steps::gradient_accumulation_steps,
+                  nullable(whole(1)), "Sets global_batch_size to local_batch_size times this."),
+              key("num_epochs", steps, &Steps::num_epochs, whole(1), "Passes over the examples."),
+              key("max_steps", steps, &Steps::max_steps, nullable(whole(1)),
+                  "When set, the run's length in updates, over as many epochs as that takes."),
+              key("val_every_steps", steps, &Steps::val_every_steps, interval(),
+                  "How often to validate; the last step always does."),
+              key("log_every_steps", steps, &Steps::log_every_steps, whole(1),
+                  "How often to print a line when there is no terminal."),
+          }};
+}
+
+Section optimizer_section() {
+  constexpr auto optimizer = [](auto& recipe) -> auto& { return recipe.optimizer; };
+  constexpr auto usual_rate = [](Recipe& recipe) {
+    recipe.optimizer.lr = recipe.lora || recipe.model.adapter ? 2e-4 : 2e-5;
+  };
+  return {.name = "optimizer",
+          .help = "How gradients become updates.",
+          .keys = {
+              key("name", optimizer, &OptimizerRecipe::name, choice<OptimizerName>({"adamw"}),
+                  "The algorithm."),
+              key("lr", optimizer, &OptimizerRecipe::lr, real(positive),
+                  "The peak learning rate; auto is 2e-4 for an adapter and 2e-5 for all weights.")
+                  .automatic(usual_rate),
+              key("betas", optimizer, &OptimizerRecipe::betas, two_reals(below_one),
+                  "The decay rates of the two moments."),
+              key("eps", optimizer, &OptimizerRecipe::eps, real(positive),
+                  "Added to the root of the second moment."),
+              key("weight_decay", optimizer, &OptimizerRecipe::weight_decay, real(non_negative),
+                  "Decoupled weight decay; norms and biases are spared."),
+              key("max_grad_norm", optimizer, &OptimizerRecipe::max_grad_norm, bound(),
+                  "Gradients are clipped to this norm; 0 or null means no clipping."),
+          }};
+}
+
+Section lr_scheduler_section() {
+  using Schedule = LrSchedulerRecipe;
+  constexpr auto schedule = [](auto& recipe) -> auto& { return recipe.lr_scheduler; };
+  return {
+      .name = "lr_scheduler",
+      .help = "The learning rate over the run, on the curves of transformers' Trainer.",
+      .keys = {
+          key("type", schedule, &Schedule::type, choice<LrCurve>({"linear", "cosine", "constant"}),
+              "The curve after the warm-up."),
+          key("warmup_steps", schedule, &Schedule::warmup_steps, whole(0),
+              "Updates over which the rate rises from 0.")
+              .unless("warmup_ratio"),
+          key("warmup_ratio", schedule, &Schedule::warmup_ratio, nullable(real(up_to_one)),
+              "The warm-up as a share of the run, rounded up, in place of warmup_steps."),
+          key("min_lr", schedule, &Schedule::min_lr, real(non_negative),
+              "The rate that the curve falls to; at most optimizer.lr."),
+      }};
+}
+
+}  // namespace
+
+const std::vector<Section>& schema() {
+  static const std::vector sections{
+      top_section(),        model_section(),          lora_section(),      dataset_section(),
+      validation_section(), step_scheduler_section(), optimizer_section(), lr_scheduler_section()};
+  return sections;
+}
+
+}  // namespace ftune::recipe

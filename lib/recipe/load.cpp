@@ -1,0 +1,204 @@
+#include "recipe/load.hpp"
+
+#include <limits>
+
+#include "recipe/overrides.hpp"
+#include "recipe/scalars.hpp"
+#include "recipe/schema.hpp"
+#include "recipe/yaml.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+
+namespace ftune {
+namespace recipe {
+namespace {
+
+void check_names_in(const Section& section, const Value& entries) {
+  const bool is_switch = section.switch_on != nullptr && parse_boolean(entries.text).has_value();
+  if (!entries.is_map() && !entries.is_null() && !is_switch) {
+    throw InputError("{}: {} is {}; expected indented lines of keys, such as \"{}: ...\"",
+                     entries.place, section.name, shown(entries), section.keys.front().name);
+  }
+  for (const Value& entry : entries.children) {
+    if (const Section* inner = section.name.empty() ? find_section(entry.key) : nullptr) {
+      check_names_in(*inner, entry);
+    } else if (section.find(entry.key) == nullptr) {
+      refuse_unknown_key(section, entry.key, entry.place);
+    }
+  }
+}
+
+Value read_tree(const Path& file, std::span<const std::string> overrides) {
+  Value root = read_yaml(file);
+  if (root.is_null()) root = {.kind = Value::Kind::map};
+  if (!root.is_map()) {
+    throw InputError("{}: this is not a recipe; expected sections such as model: and dataset:",
+                     root.place);
+  }
+  root.place = file.string();
+  check_names_in(schema().front(), root);  // Before an override can cover a mistake.
+  apply_overrides(root, overrides);
+  check_names_in(schema().front(), root);
+  return root;
+}
+
+class Loader {
+ public:
+  Loader(const Path& file, std::span<const std::string> overrides)
+      : root_(read_tree(file, overrides)), folder_(file.parent_path()) {
+    recipe_.output_dir = "runs" / file.stem();
+  }
+
+  Recipe load() && {
+    for (const Section& section : schema()) read_section(section);
+    check_adapter();
+    resolve_batch_size();
+    check_rates();
+    mention_idle_keys();
+    return std::move(recipe_);
+  }
+
+ private:
+  const Value* find(std::string_view section, std::string_view key) const {
+    const Value* entries = section.empty() ? &root_ : root_.find(section);
+    return entries == nullptr ? nullptr : entries->find(key);
+  }
+
+  // Of the key, or else of the nearest thing to it that was written.
+  const std::string& place(std::string_view section, std::string_view key = "") const {
+    if (const Value* value = find(section, key)) return value->place;
+    const Value* entries = root_.find(section);
+    return entries == nullptr ? root_.place : entries->place;
+  }
+
+  bool is_switched_on(const Section& section) const {
+    const Value* entries = root_.find(section.name);
+    if (entries == nullptr) return false;
+    if (entries->is_blank() || (entries->is_map() && entries->children.empty())) {
+      return section.blank_means_on;
+    }
+    // YAML makes no difference between null and blank, so a tool may have written one for the
+    // other.
+    if (entries->is_null() && section.blank_means_on && entries->place != command_line) {
+      log::warn("{}: {} is {}, which switches it off; write {{}} for its defaults, or false",
+                entries->place, section.name, entries->text);
+    }
+    return entries->is_map() || parse_boolean(entries->text) == true;
+  }
+
+  void read_section(const Section& section) {
+    if (section.switch_on != nullptr) {
+      if (!is_switched_on(section)) return;
+      section.switch_on(recipe_);
+    }
+    for (const Key& key : section.keys) {
+      const Value* rival = find(section.name, key.rival);
+      const bool replaced = rival != nullptr && !rival->is_null();
+      if (replaced && find(section.name, key.name) == nullptr) continue;
+      const std::string unset = key.write(recipe_);
+      read_key(section, key);
+      if (replaced && key.write(recipe_) != unset) {
+        throw InputError("{}: {} can't be used with {}; keep one of them",
+                         place(section.name, key.name), section.dotted(key.name),
+                         section.dotted(key.rival));
+      }
+    }
+  }
+
+  void read_key(const Section& section, const Key& key) {
+    const Context context{.key = section.dotted(key.name), .recipe_folder = folder_};
+    const Value* value = find(section.name, key.name);
+    if (key.derive != nullptr && (value == nullptr || lower_case(value->text) == "auto")) {
+      key.derive(recipe_);
+    } else if (value != nullptr && !key.read(recipe_, *value, context)) {
+      throw InputError("{}: {} is {}; expected {}", value->place, context.key, shown(*value),
+                       key.expected);
+    } else if (value == nullptr && key.is_required) {
+      throw InputError("{}: {} is missing; give {}{}", place(section.name), context.key,
+                       key.expected,
+                       key.rival.empty() ? "" : ", or set " + section.dotted(key.rival));
+    }
+  }
+
+  void check_adapter() const {
+    if (!recipe_.model.adapter || !recipe_.lora) return;
+    throw InputError(
+        "{}: lora can't be used with model.adapter, which brings its own settings; remove the "
+        "section, or pass --lora=false",
+        place("lora"));
+  }
+
+  void resolve_batch_size() {
+    StepSchedulerRecipe& steps = recipe_.step_scheduler;
+    if (!steps.gradient_accumulation_steps) return;
+    const std::string& where = place("step_scheduler", "gradient_accumulation_steps");
+    if (!steps.local_batch_size) {
+      throw InputError(
+          "{}: step_scheduler.gradient_accumulation_steps needs a number for local_batch_size; "
+          "give one, or set only global_batch_size",
+          where);
+    }
+    const std::int64_t product = *steps.local_batch_size * *steps.gradient_accumulation_steps;
+    if (product > std::numeric_limits<std::int32_t>::max()) {
+      throw InputError(
+          "{}: an update of {} examples is too large; lower "
+          "step_scheduler.gradient_accumulation_steps",
+          where, product);
+    }
+    const Value* stated = find("step_scheduler", "global_batch_size");
+    if (stated != nullptr && steps.global_batch_size != product) {
+      throw InputError(
+          "{}: step_scheduler.global_batch_size is {}, but local_batch_size {} times "
+          "gradient_accumulation_steps {} is {}; make them agree, or set "
+          "gradient_accumulation_steps to null",
+          stated->place, steps.global_batch_size, *steps.local_batch_size,
+          *steps.gradient_accumulation_steps, product);
+    }
+    steps.global_batch_size = product;
+  }
+
+  void check_rates() const {
+    if (recipe_.lr_scheduler.min_lr <= recipe_.optimizer.lr) return;
+    throw InputError("{}: lr_scheduler.min_lr is {}; expected at most optimizer.lr, which is {}",
+                     place("lr_scheduler", "min_lr"), recipe_.lr_scheduler.min_lr,
+                     recipe_.optimizer.lr);
+  }
+
+  // A key at its default is never mentioned, since a resolved recipe spells them all out.
+  void mention_idle_keys() {
+    const Recipe defaults;
+    const auto idle = [&](std::string_view section, std::string_view key, std::string_view reason) {
+      log::warn("{}: {}.{} has no effect, since {}", place(section, key), section, key, reason);
+    };
+    const StepSchedulerRecipe& steps = recipe_.step_scheduler;
+    std::optional<ValidationRecipe>& validation = recipe_.validation_dataset;
+    if (recipe_.model.revision != defaults.model.revision && recipe_.model.name.starts_with('/')) {
+      idle("model", "revision", "the model is a folder");
+    }
+    if (validation && std::exchange(validation->dataset.shuffle, false)) {
+      idle("validation_dataset", "shuffle", "the loss doesn't depend on the order");
+    }
+    if (steps.max_steps && steps.num_epochs != defaults.step_scheduler.num_epochs) {
+      idle("step_scheduler", "num_epochs", "max_steps is set");
+    }
+    if (!validation && steps.val_every_steps != defaults.step_scheduler.val_every_steps) {
+      idle("step_scheduler", "val_every_steps", "there is no validation_dataset");
+    }
+    if (recipe_.lr_scheduler.type == LrCurve::constant && recipe_.lr_scheduler.min_lr > 0) {
+      idle("lr_scheduler", "min_lr", "the rate is constant");
+    }
+  }
+
+  Value root_;
+  Path folder_;
+  Recipe recipe_;
+};
+
+}  // namespace
+}  // namespace recipe
+
+Recipe load_recipe(const Path& file, std::span<const std::string> overrides) {
+  return recipe::Loader(file, overrides).load();
+}
+
+}  // namespace ftune

@@ -1,0 +1,25 @@
+// Recipes from and to text.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "recipe/recipe.hpp"
+#include "support/files.hpp"
+
+namespace ftune {
+
+// Reads a YAML recipe, applies the command line's words (`--a.b=v`, `--a.b v`, `--flag`), checks
+// it, and finds its inputs. Throws InputError with the place of the first mistake.
+Recipe load_recipe(const Path& file, std::span<const std::string> overrides = {});
+
+// Every value as resolved. It loads back to an equal recipe from any working directory.
+std::string to_yaml(const Recipe& recipe);
+
+// Every key with its values, default and meaning, for --help.
+std::string recipe_help();
+
+// The same as Markdown tables, for docs/recipes.md.
+std::string recipe_reference();
+
+}  // namespace ftune

@@ -1,0 +1,125 @@
+// The types of types.hpp that name files and folders.
+#include <cstdlib>
+#include <filesystem>
+
+#include <fmt/ranges.h>
+
+#include "recipe/scalars.hpp"
+#include "recipe/types.hpp"
+#include "support/error.hpp"
+
+namespace ftune::recipe {
+namespace {
+
+namespace fs = std::filesystem;
+
+enum class Entry { file, folder };
+
+bool is_path(const Value& value) { return !value.is_null() && !value.text.empty(); }
+
+// No shell has expanded the ~ of a path in a recipe, nor that of --key=~/path.
+Path expand_home(const std::string& path) {
+  const char* home = std::getenv("HOME");
+  return path.starts_with("~/") && home != nullptr ? Path(home) / path.substr(2) : Path(path);
+}
+
+// Absolute. A file keeps its own name even if it is a link, since its ending may matter.
+Path settle(const Path& path, Entry kind) {
+  std::error_code error;
+  const Path whole = fs::absolute(path, error);
+  const Path settled = kind == Entry::folder
+                           ? fs::weakly_canonical(whole, error)
+                           : fs::weakly_canonical(whole.parent_path(), error) / whole.filename();
+  return error ? whole : settled;
+}
+
+std::vector<Path> places_to_look(const Value& value, Entry kind, const Context& context) {
+  const Path given = expand_home(value.text);
+  const Path here = settle(given, kind);
+  const Path beside = settle(context.recipe_folder / given, kind);
+  return here == beside ? std::vector{here} : std::vector{here, beside};
+}
+
+std::optional<Path> find_input(const Value& value, Entry kind, const Context& context) {
+  for (const Path& path : places_to_look(value, kind, context)) {
+    std::error_code ignored;
+    const fs::file_status status = fs::status(path, ignored);
+    if (fs::exists(status) && fs::is_directory(status) == (kind == Entry::folder)) return path;
+  }
+  return std::nullopt;
+}
+
+Path require_input(const Value& value, Entry kind, const Context& context) {
+  if (auto path = find_input(value, kind, context)) return *std::move(path);
+  const bool file = kind == Entry::file;
+  const char* wanted = file ? "file" : "folder";
+  if (find_input(value, file ? Entry::folder : Entry::file, context)) {
+    throw InputError("{}: {} is {}, which is a {}; expected a {}", value.place, context.key,
+                     shown(value), file ? "folder" : "file", wanted);
+  }
+  std::vector<std::string> tried;
+  for (const Path& path : places_to_look(value, kind, context)) tried.push_back(path.string());
+  throw InputError("{}: {} is {}, but there is no such {}; looked for {}", value.place, context.key,
+                   shown(value), wanted, fmt::join(tried, " and "));
+}
+
+std::string write_path(const Path& path) { return write_text(path.string()); }
+
+}  // namespace
+
+Type<Path> input_folder() {
+  const auto read = [](const Value& value, const Context& context) -> std::optional<Path> {
+    if (!is_path(value)) return std::nullopt;
+    return require_input(value, Entry::folder, context);
+  };
+  return {"a folder", read, write_path};
+}
+
+Type<std::vector<Path>> input_files() {
+  using Paths = std::vector<Path>;
+  const auto read = [](const Value& value, const Context& context) -> std::optional<Paths> {
+    Paths files;
+    for (const Value& item : value.is_list() ? value.children : std::vector{value}) {
+      if (!is_path(item)) return std::nullopt;
+      files.push_back(require_input(item, Entry::file, context));
+    }
+    if (files.empty()) return std::nullopt;
+    return files;
+  };
+  const auto write = [](const Paths& files) {
+    return files.size() == 1 ? write_path(files.front()) : write_list({files.begin(), files.end()});
+  };
+  return {"a file, or a list of files", read, write, Shape::list};
+}
+
+Type<std::string> folder_or_hub_id() {
+  const auto read = [](const Value& value, const Context& context) -> std::optional<std::string> {
+    if (!is_path(value)) return std::nullopt;
+    return find_input(value, Entry::folder, context).value_or(value.text).string();
+  };
+  return {"a Hub id or a folder", read, write_text};
+}
+
+Type<std::string> template_source() {
+  const auto is_word = [](const std::string& text) { return text == "auto" || text == "none"; };
+  const auto read = [=](const Value& value, const Context& context) -> std::optional<std::string> {
+    if (std::string word = lower_case(value.text); is_word(word)) return word;
+    if (!is_path(value)) return std::nullopt;
+    if (is_template_text(value.text)) return value.text;
+    return require_input(value, Entry::file, context).string();
+  };
+  const auto write = [=](const std::string& text) {
+    return is_word(text) ? text : write_text(text);
+  };
+  return {"auto, none, a file, or a template's text in quotes", read, write};
+}
+
+Type<Path> output_path() {
+  const auto read = [](const Value& value, const Context&) -> std::optional<Path> {
+    if (!is_path(value)) return std::nullopt;
+    return expand_home(value.text);
+  };
+  return {"a path", read, write_path};
+}
+
+}  // namespace ftune::recipe

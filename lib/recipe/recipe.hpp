@@ -1,0 +1,135 @@
+// A recipe after loading: typed, checked, and with every value that depends on another resolved.
+// Fields are named as their keys and start at their defaults; docs/recipes.md describes each.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/files.hpp"
+
+namespace ftune {
+
+enum class Precision { automatic, bf16, fp32 };
+
+struct ModelRecipe {
+  std::string name;  // The absolute path of a folder, or else a Hub id.
+  std::string revision = "main";
+  std::optional<Path> adapter;  // Absolute. With it, Recipe::lora is empty.
+  Precision precision = Precision::automatic;
+  std::int64_t max_seq_length = 4096;
+  bool random_weights = false;
+
+  bool operator==(const ModelRecipe&) const = default;
+};
+
+struct LoraRecipe {
+  std::int64_t rank = 16;
+  double alpha = 32;
+  double dropout = 0;
+  std::vector<std::string> targets;  // Empty means all.
+  bool rslora = false;
+  std::vector<std::string> also_train;
+
+  bool operator==(const LoraRecipe&) const = default;
+};
+
+enum class DatasetFormat { automatic, text, completion, chat, tokens };
+enum class TrainOn { assistant, last_turn, all };
+enum class TooLong { truncate, drop, error };
+enum class BadRows { error, skip };
+
+struct DatasetRecipe {
+  std::vector<Path> path;  // Absolute; one or more files that exist.
+  DatasetFormat format = DatasetFormat::automatic;
+  std::map<std::string, std::string> columns;  // What ftune calls a column -> what the rows do.
+  std::optional<std::string> system_prompt;
+  // "auto", "none", the absolute path of a file, or a template's text, which holds `{{` or `{%`.
+  std::string chat_template = "auto";
+  std::string template_args = "{}";  // A JSON object.
+  std::optional<std::string> response_marker;
+  TrainOn train_on = TrainOn::assistant;
+  TooLong too_long = TooLong::truncate;
+  BadRows bad_rows = BadRows::error;
+  bool shuffle = true;
+  std::optional<std::int64_t> limit;
+
+  bool operator==(const DatasetRecipe&) const = default;
+};
+
+// Whether a value of `chat_template` is a template's own text.
+inline bool is_template_text(const std::string& chat_template) {
+  return chat_template.find("{{") != std::string::npos ||
+         chat_template.find("{%") != std::string::npos;
+}
+
+// A fraction of the training set that is held out, or else a data set of its own.
+struct ValidationRecipe {
+  std::optional<double> fraction;
+  DatasetRecipe dataset;  // Unused with `fraction`.
+
+  bool operator==(const ValidationRecipe&) const = default;
+};
+
+struct Interval {
+  std::int64_t steps = 0;  // 0 with `each_epoch`.
+  bool each_epoch = false;
+
+  bool operator==(const Interval&) const = default;
+};
+
+struct StepSchedulerRecipe {
+  std::int64_t global_batch_size = 16;
+  std::optional<std::int64_t> local_batch_size;             // Empty means as many as fit.
+  std::optional<std::int64_t> gradient_accumulation_steps;  // Already part of the global size.
+  std::int64_t num_epochs = 1;
+  std::optional<std::int64_t> max_steps;
+  Interval val_every_steps{.steps = 100};
+  std::int64_t log_every_steps = 10;
+
+  bool operator==(const StepSchedulerRecipe&) const = default;
+};
+
+enum class OptimizerName { adamw };
+
+struct OptimizerRecipe {
+  OptimizerName name = OptimizerName::adamw;
+  double lr = 2e-5;
+  std::array<double, 2> betas{0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  std::optional<double> max_grad_norm = 1.0;  // Empty means no clipping; never 0.
+
+  bool operator==(const OptimizerRecipe&) const = default;
+};
+
+enum class LrCurve { linear, cosine, constant };
+
+struct LrSchedulerRecipe {
+  LrCurve type = LrCurve::linear;
+  std::int64_t warmup_steps = 0;  // 0 with `warmup_ratio`.
+  std::optional<double> warmup_ratio;
+  double min_lr = 0;
+
+  bool operator==(const LrSchedulerRecipe&) const = default;
+};
+
+struct Recipe {
+  Path output_dir;  // As given: a relative path starts at the working directory.
+  std::int64_t seed = 42;
+  std::string device = "auto";  // auto, cpu, cuda or cuda:N.
+  ModelRecipe model;
+  std::optional<LoraRecipe> lora;
+  DatasetRecipe dataset;
+  std::optional<ValidationRecipe> validation_dataset;
+  StepSchedulerRecipe step_scheduler;
+  OptimizerRecipe optimizer;
+  LrSchedulerRecipe lr_scheduler;
+
+  bool operator==(const Recipe&) const = default;
+};
+
+}  // namespace ftune

@@ -1,0 +1,56 @@
+// The one declaration of every key, from which reading, overrides, writing and help all follow.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "recipe/recipe.hpp"
+#include "recipe/types.hpp"
+#include "recipe/value.hpp"
+
+namespace ftune::recipe {
+
+struct Key {
+  std::string name;
+  std::string help;  // Empty for a key that is described in another section.
+  std::string expected;
+  Shape shape;
+  // Sets the key's field; false if the value is not as expected.
+  std::function<bool(Recipe&, const Value&, const Context&)> read;
+  std::function<std::string(const Recipe&)> write;
+
+  // A key that is left out keeps the default of its field, but for these.
+  bool is_required = false;
+  void (*derive)(Recipe&) = nullptr;  // Sets it from earlier keys; `auto` asks for the same.
+  std::string rival;                  // A key of the section that, when set, takes its place.
+
+  Key required() &&;
+  Key automatic(void (*from_earlier_keys)(Recipe&)) &&;
+  Key unless(std::string other) &&;
+};
+
+struct Section {
+  std::string name;  // Empty for the keys at the top.
+  std::string help;
+  std::vector<Key> keys;
+  // For a section that can be switched off: makes room for its keys, and says whether there is.
+  void (*switch_on)(Recipe&) = nullptr;
+  bool (*is_on)(const Recipe&) = nullptr;
+  bool blank_means_on = false;
+
+  const Key* find(std::string_view key) const;
+  std::string dotted(std::string_view key) const;
+};
+
+// In the order in which they are read; the keys at the top come first.
+const std::vector<Section>& schema();
+
+const Section* find_section(std::string_view name);
+
+// Throws the InputError for a key that `section` lacks, with the one that was probably meant.
+[[noreturn]] void refuse_unknown_key(const Section& section, const std::string& key,
+                                     std::string_view place);
+
+}  // namespace ftune::recipe

@@ -1,0 +1,235 @@
+#include "recipe/types.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+
+#include <fmt/ranges.h>
+
+#include "recipe/scalars.hpp"
+#include "support/error.hpp"
+#include "support/strings.hpp"
+
+namespace ftune::recipe {
+namespace {
+
+using Names = std::vector<std::string>;
+
+// "a, b or c"
+std::string either(const Names& words) {
+  if (words.size() == 1) return words.front();
+  return fmt::format("{} or {}", fmt::join(words.begin(), words.end() - 1, ", "), words.back());
+}
+
+std::optional<std::int64_t> parse_whole(std::string_view text) {
+  if (const auto integer = parse_integer(text)) return integer;
+  constexpr double exact_below = 0x1p53;
+  const auto number = parse_real(text);
+  if (!number || *number != std::trunc(*number) || std::abs(*number) >= exact_below) {
+    return std::nullopt;
+  }
+  return static_cast<std::int64_t>(*number);
+}
+
+std::optional<std::string> read_text(const Value& value, const Context& /*context*/) {
+  if (value.is_null() || value.text.empty()) return std::nullopt;
+  return value.text;
+}
+
+// A list, or names with commas between them, which are easier to type in a shell.
+std::optional<Names> read_names(const Value& value, const Context& context) {
+  if (value.is_map()) return std::nullopt;
+  Names found;
+  if (value.is_null()) return found;
+  for (const Value& item : value.is_list() ? value.children : std::vector{value}) {
+    if (!read_text(item, context)) return std::nullopt;
+    std::size_t start = item.text.find_first_not_of(", ");
+    while (start != std::string::npos) {
+      const std::size_t end = item.text.find_first_of(", ", start);
+      found.push_back(item.text.substr(start, end - start));
+      start = item.text.find_first_not_of(", ", end);
+    }
+  }
+  return found;
+}
+
+// With the types that Python's YAML reader gives, as templates are written against those.
+std::string to_json(const Value& value) {
+  if (value.is_scalar()) {
+    if (value.quoted || value.text == "none") return quote(value.text);
+    if (value.is_null()) return "null";
+    if (const auto truth = parse_boolean(value.text)) return *truth ? "true" : "false";
+    if (const auto integer = parse_integer(value.text)) return std::to_string(*integer);
+    if (const auto number = parse_real(value.text)) return format_real(*number);
+    return quote(value.text);
+  }
+  Names parts;
+  for (const Value& child : value.children) {
+    parts.push_back(value.is_map() ? quote(child.key) + ": " + to_json(child) : to_json(child));
+  }
+  return value.is_map() ? fmt::format("{{{}}}", fmt::join(parts, ", "))
+                        : fmt::format("[{}]", fmt::join(parts, ", "));
+}
+
+}  // namespace
+
+std::string write_text(std::string_view text) {
+  const auto is_safe = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_' || letter == '/' || letter == '.' ||
+           letter == '-';
+  };
+  const bool bare = !text.empty() && std::ranges::all_of(text, is_safe) &&
+                    (std::isalpha(static_cast<unsigned char>(text[0])) != 0 || text[0] == '/') &&
+                    !parse_boolean(text) && !Value{.text = std::string(text)}.is_null();
+  return bare ? std::string(text) : quote(escape_variables(text));
+}
+
+std::string write_list(const Names& items) {
+  Names written;
+  written.reserve(items.size());
+  for (const std::string& item : items) written.push_back(write_text(item));
+  return fmt::format("[{}]", fmt::join(written, ", "));
+}
+
+Type<bool> boolean() {
+  const auto read = [](const Value& value, const Context&) -> std::optional<bool> {
+    if (value.text == "0" || value.text == "1") return value.text == "1";
+    return parse_boolean(value.text);
+  };
+  return {"true or false", read, [](bool truth) { return truth ? "true" : "false"; }, Shape::flag};
+}
+
+Type<std::int64_t> whole(std::int64_t least, std::int64_t most) {
+  const auto read = [=](const Value& value, const Context& context) {
+    const auto number = parse_whole(value.text);
+    if (number > most) {
+      throw InputError("{}: {} is {}; expected at most {}", value.place, context.key, shown(value),
+                       most);
+    }
+    return number >= least ? number : std::nullopt;
+  };
+  return {fmt::format("a whole number from {} up", least), read,
+          [](std::int64_t number) { return std::to_string(number); }};
+}
+
+Type<double> real(Range range) {
+  const auto read = [=](const Value& value, const Context&) {
+    const auto number = parse_real(value.text);
+    return number && range.holds(*number) ? number : std::nullopt;
+  };
+  return {fmt::format("a number {}", range.words), read, format_real};
+}
+
+Type<std::array<double, 2>> two_reals(Range range) {
+  using Pair = std::array<double, 2>;
+  const auto read = [item = real(range)](const Value& value,
+                                         const Context& context) -> std::optional<Pair> {
+    if (!value.is_list() || value.children.size() != 2) return std::nullopt;
+    const auto first = item.read(value.children[0], context);
+    const auto second = item.read(value.children[1], context);
+    if (!first || !second) return std::nullopt;
+    return Pair{*first, *second};
+  };
+  const auto write = [](const Pair& pair) {
+    return fmt::format("[{}, {}]", format_real(pair[0]), format_real(pair[1]));
+  };
+  return {fmt::format("a list of two numbers {}", range.words), read, write, Shape::list};
+}
+
+Type<std::optional<double>> bound() {
+  Type<std::optional<double>> type = nullable(real(non_negative));
+  type.read = [read = type.read](const Value& value, const Context& context) {
+    auto result = read(value, context);
+    if (result && *result == 0.0) result->reset();
+    return result;
+  };
+  return type;
+}
+
+Type<Interval> interval() {
+  const Type<std::int64_t> steps = whole(1);
+  const auto read = [=](const Value& value, const Context& context) -> std::optional<Interval> {
+    if (lower_case(value.text) == "epoch") return Interval{.each_epoch = true};
+    if (const auto count = steps.read(value, context)) return Interval{.steps = *count};
+    return std::nullopt;
+  };
+  const auto write = [](const Interval& every) {
+    return every.each_epoch ? "epoch" : std::to_string(every.steps);
+  };
+  return {steps.expected + ", or epoch", read, write};
+}
+
+Type<std::string> text() { return {"some text", read_text, write_text}; }
+
+Type<std::string> device_name() {
+  const auto read = [](const Value& value, const Context&) -> std::optional<std::string> {
+    constexpr std::string_view numbered = "cuda:";
+    constexpr std::int64_t most_devices = 128;  // LibTorch's device index is a signed byte.
+    const std::string name = lower_case(value.text);
+    if (name == "auto" || name == "cpu" || name == "cuda") return name;
+    if (!name.starts_with(numbered)) return std::nullopt;
+    const auto index = parse_integer(name.substr(numbered.size()));
+    if (!index || *index < 0 || *index >= most_devices) return std::nullopt;
+    return fmt::format("{}{}", numbered, *index);
+  };
+  return {"auto, cpu, cuda or cuda:N", read, write_text};
+}
+
+Type<Names> names() { return {"a list of names", read_names, write_list, Shape::list}; }
+
+Type<Names> names_or_all() {
+  const auto read = [](const Value& value, const Context& context) -> std::optional<Names> {
+    auto found = read_names(value, context);
+    if (!found || found->empty()) return std::nullopt;
+    if (*found == Names{"all"}) found->clear();
+    return found;
+  };
+  const auto write = [](const Names& items) { return items.empty() ? "all" : write_list(items); };
+  return {"all, or a list of one or more names", read, write, Shape::list};
+}
+
+Type<std::map<std::string, std::string>> text_by_name(Names known) {
+  using Map = std::map<std::string, std::string>;
+  std::string expected = fmt::format("a map from {} to text", either(known));
+  auto read = [known = std::move(known)](const Value& value,
+                                         const Context& context) -> std::optional<Map> {
+    if (!value.is_map() && !value.is_null()) return std::nullopt;
+    Map entries;
+    for (const Value& entry : value.children) {
+      if (std::ranges::find(known, entry.key) == known.end()) {
+        throw InputError("{}: {} has the key {}; expected {}.{}", entry.place, context.key,
+                         quote(entry.key), either(known), did_you_mean(entry.key, known));
+      }
+      if (entry.is_null()) continue;
+      if (!read_text(entry, context)) return std::nullopt;
+      entries[entry.key] = entry.text;
+    }
+    return entries;
+  };
+  const auto write = [](const Map& entries) {
+    Names parts;
+    for (const auto& [name, item] : entries) parts.push_back(name + ": " + write_text(item));
+    return fmt::format("{{{}}}", fmt::join(parts, ", "));
+  };
+  return {std::move(expected), std::move(read), write, Shape::map};
+}
+
+Type<std::string> json_object() {
+  const auto read = [](const Value& value, const Context&) -> std::optional<std::string> {
+    if (value.is_null()) return "{}";
+    if (!value.is_map()) return std::nullopt;
+    return to_json(value);
+  };
+  return {"a map", read, escape_variables, Shape::map};
+}
+
+Type<std::size_t> one_of(Names words) {
+  const auto read = [=](const Value& value, const Context&) -> std::optional<std::size_t> {
+    const auto found = std::ranges::find(words, lower_case(value.text));
+    if (found == words.end()) return std::nullopt;
+    return found - words.begin();
+  };
+  return {either(words), read, [=](std::size_t position) { return words.at(position); }};
+}
+
+}  // namespace ftune::recipe

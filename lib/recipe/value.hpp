@@ -1,0 +1,44 @@
+// A recipe before the schema gives it types: a tree of text that knows where it was written.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ftune::recipe {
+
+// The place of every value that an override set.
+inline constexpr std::string_view command_line = "command line";
+
+struct Value {
+  enum class Kind { scalar, list, map };
+
+  Kind kind = Kind::scalar;
+  std::string text;             // Of a scalar. Nulls keep their spelling, or are empty.
+  bool quoted = false;          // A quoted scalar is never null.
+  std::vector<Value> children;  // A list's items or a map's entries, in order.
+  std::string key;              // Of a map's entry.
+  std::string place;            // As in "recipe.yaml:7".
+
+  bool is_scalar() const { return kind == Kind::scalar; }
+  bool is_list() const { return kind == Kind::list; }
+  bool is_map() const { return kind == Kind::map; }
+  // Whether nothing at all was written, as after a bare `lora:`.
+  bool is_blank() const { return is_scalar() && !quoted && text.empty(); }
+  // Blank, or null as YAML or Python spells it.
+  bool is_null() const;
+
+  // The map's entry called `name`, or nullptr.
+  const Value* find(std::string_view name) const;
+};
+
+// The value as a message shows it: `"fast"`, `empty`, `["a", "b"]`.
+std::string shown(const Value& value);
+
+// `text` with `${NAME}` and `${NAME:-default}` replaced from the environment, and `$${` by `${`.
+std::string expand_variables(std::string_view text, std::string_view place);
+
+// The text that expands to `text`.
+std::string escape_variables(std::string_view text);
+
+}  // namespace ftune::recipe
