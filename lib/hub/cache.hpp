@@ -1,0 +1,52 @@
+// One repository's part of the cache that is shared with Hugging Face's libraries:
+//
+//   models--OWNER--NAME/blobs/HASH               content
+//   models--OWNER--NAME/snapshots/COMMIT/PATH    a relative link to a blob
+//   models--OWNER--NAME/refs/REVISION            the commit that a branch or tag was last seen at
+//   .locks/models--OWNER--NAME/HASH.lock         held while a blob is written
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "hub/client.hpp"
+#include "support/files.hpp"
+
+namespace ftune::hub {
+
+class Cache {
+ public:
+  Cache(const Path& root, std::string_view repository);
+
+  Path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
+  Path blob(const RemoteFile& file) const { return folder_ / "blobs" / file.hash; }
+  Path lock(const RemoteFile& file) const { return locks_ / (file.hash + ".lock"); }
+
+  // The files that are here of the commit that `revision` last stood for; maybe not all it has.
+  std::optional<Listing> list(const std::string& revision) const;
+
+  // Puts a file whose blob is here into its snapshot.
+  void link(const RemoteFile& file) const;
+  void remember(const std::string& revision, const std::string& commit) const;
+
+ private:
+  std::string commit_of(const std::string& revision) const;
+
+  Path folder_;
+  Path locks_;
+};
+
+// Waits until no other process holds the lock file, and holds it while it lives.
+class FileLock {
+ public:
+  FileLock(const Path& path, std::string_view subject);
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+  ~FileLock();
+
+ private:
+  int descriptor_ = -1;
+};
+
+}  // namespace ftune::hub
