@@ -1,0 +1,61 @@
+// A model's own Jinja chat template, rendered byte for byte as transformers renders it.
+#pragma once
+
+#include <ctime>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/files.hpp"
+#include "support/json.hpp"
+#include "text/span.hpp"
+
+namespace ftune {
+
+struct Conversation {
+  Json messages;
+  Json tools;  // Null if there are none.
+};
+
+// What a template sees besides the conversation.
+struct TemplateContext {
+  std::map<std::string, std::string> special_tokens;  // "bos_token" -> "<s>"
+  Json arguments;       // Null, or an object such as {"enable_thinking": false}.
+  std::time_t now = 0;  // What `strftime_now` sees, in UTC, so that a run can pin it.
+};
+
+struct RenderedChat {
+  std::string text;
+  // One for each assistant message, in order: from where the model would start generating, through
+  // the text that closes the turn. Empty only for a message that the template leaves out.
+  std::vector<Span> assistant_turns;
+};
+
+// Every mistake, whether in the template or raised by it, is an InputError that names `origin` and
+// the line. The const methods may be called from several threads at once.
+class ChatTemplate {
+ public:
+  ChatTemplate(std::string source, std::string origin, TemplateContext context);
+  ChatTemplate(ChatTemplate&& other) noexcept;
+  ChatTemplate& operator=(ChatTemplate&& other) noexcept;
+  ~ChatTemplate();
+
+  // From chat_template.jinja, else from tokenizer_config.json; nothing if the model has none.
+  static std::optional<ChatTemplate> load(const Path& model_folder, TemplateContext context);
+
+  const std::string& source() const;
+
+  std::string render(const Conversation& conversation, bool add_generation_prompt) const;
+
+  // The text is that of `render(conversation, false)`. Throws InputError rather than guess at a
+  // turn.
+  RenderedChat render_for_training(const Conversation& conversation) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace ftune

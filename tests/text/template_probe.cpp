@@ -1,0 +1,42 @@
+// Renders chat templates for test_chat_template.py: one JSON request a line in, one answer out.
+//   {"source" or "folder", "messages", "tools", "special_tokens", "arguments", "now", "mode"}
+// The mode is "plain", "prompt" or "training"; the answer is {"text", "turns"} or {"error"}.
+#include <iostream>
+#include <optional>
+#include <string>
+
+#include "support/error.hpp"
+#include "text/chat_template.hpp"
+
+namespace ftune {
+namespace {
+
+Json answer(Json& request) {
+  const TemplateContext context{request["special_tokens"], request["arguments"], request["now"]};
+  const std::optional<ChatTemplate> chat =
+      request.contains("folder") ? ChatTemplate::load(request["folder"].get<std::string>(), context)
+                                 : ChatTemplate(request["source"], "test.jinja", context);
+  if (!chat) return {{"text", nullptr}};
+  const Conversation conversation{request["messages"], request["tools"]};
+  if (request["mode"] != "training") {
+    return {{"text", chat->render(conversation, request["mode"] == "prompt")}};
+  }
+  const RenderedChat rendered = chat->render_for_training(conversation);
+  Json turns = Json::array();
+  for (const Span& turn : rendered.assistant_turns) turns.push_back({turn.begin, turn.end});
+  return {{"text", rendered.text}, {"turns", turns}};
+}
+
+}  // namespace
+}  // namespace ftune
+
+int main() {
+  for (std::string line; std::getline(std::cin, line);) {
+    ftune::Json request = ftune::Json::parse(line);
+    try {
+      std::cout << ftune::answer(request) << '\n';
+    } catch (const ftune::InputError& error) {
+      std::cout << ftune::Json{{"error", error.what()}} << '\n';
+    }
+  }
+}
