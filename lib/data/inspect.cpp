@@ -1,0 +1,82 @@
+#include "data/inspect.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "data/tally.hpp"
+#include "support/json.hpp"
+#include "support/strings.hpp"
+#include "text/tokenizer.hpp"
+
+namespace ftune {
+namespace {
+
+// Neighbouring tokens that are all targets, or none of them.
+struct Run {
+  bool is_target;
+  std::string text;
+};
+
+std::vector<Run> split_into_runs(const Example& example,
+                                 const std::optional<Tokenizer>& tokenizer) {
+  // One decoder for the whole example: decoding a run alone could lose the space before it.
+  std::optional<StreamDecoder> decoder;
+  if (tokenizer) decoder.emplace(*tokenizer);
+  std::vector<Run> runs;
+  for (std::size_t i = 0; i < example.ids.size(); ++i) {
+    const bool is_target = example.is_target[i] != 0;
+    if (runs.empty() || runs.back().is_target != is_target) runs.push_back({is_target, ""});
+    std::string& text = runs.back().text;
+    text += decoder ? decoder->push(example.ids[i])
+                    : fmt::format("{}{}", text.empty() ? "" : " ", example.ids[i]);
+  }
+  if (decoder) runs.back().text += decoder->flush();
+  return runs;
+}
+
+}  // namespace
+
+void print_examples(std::ostream& out, const Dataset& dataset, const Path& model_folder,
+                    const InspectOptions& options) {
+  std::optional<Tokenizer> tokenizer;
+  if (std::filesystem::exists(model_folder / "tokenizer.json")) {
+    tokenizer = Tokenizer::load(model_folder);
+  }
+  const std::string_view open = options.colour ? "\x1b[32m⟦" : "⟦";
+  const std::string_view close = options.colour ? "⟧\x1b[0m" : "⟧";
+
+  const std::int64_t count = std::min(options.count, dataset.size());
+  for (std::int64_t i = 0; i < count; ++i) {
+    const Example example = dataset[i];
+    out << fmt::format("--- {}: {}, {}\n", printable(example.source),
+                       count_of(std::ssize(example.ids), "token"),
+                       count_of(example.target_count(), "target"));
+    std::string text;
+    for (const Run& run : split_into_runs(example, tokenizer)) {
+      if (!tokenizer && !text.empty()) text += ' ';
+      const std::string shown = printable(run.text);
+      text += run.is_target ? fmt::format("{}{}{}", open, shown, close) : shown;
+    }
+    out << text << (text.ends_with('\n') ? "\n" : "\n\n");
+  }
+  out << fmt::format("{} of {}. Targets are between ⟦ and ⟧.\n", human_count(count),
+                     count_of(dataset.size(), "example"));
+}
+
+void print_examples_as_json(std::ostream& out, const Dataset& dataset) {
+  for (std::int64_t i = 0; i < dataset.size() && out; ++i) {
+    const Example example = dataset[i];
+    std::vector<std::int32_t> labels = example.ids;
+    for (std::size_t position = 0; position < labels.size(); ++position) {
+      if (example.is_target[position] == 0) labels[position] = no_label;
+    }
+    const Json line{{"source", example.source}, {"input_ids", example.ids}, {"labels", labels}};
+    out << line.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
+  }
+}
+
+}  // namespace ftune

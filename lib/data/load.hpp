@@ -1,0 +1,35 @@
+// From a recipe's files to the examples that are trained and validated on.
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/dataset.hpp"
+#include "recipe/recipe.hpp"
+#include "support/files.hpp"
+
+namespace ftune {
+
+// What the data needs to know of the model.
+struct ModelText {
+  Path folder;  // Holds the tokenizer and the chat template. Not read for `tokens` rows.
+  std::int64_t vocabulary = 0;         // A row with an id outside it is a bad row.
+  std::vector<std::int32_t> stop_ids;  // From the model's configs; the tokenizer's EOS joins them.
+  std::time_t now = 0;                 // The date that templates see.
+};
+
+struct Datasets {
+  Dataset train;
+  std::optional<Dataset> validation;
+  std::optional<std::string> chat_template;  // The source of the one that training rows used.
+};
+
+// Neither set is empty, and every example has a target and fits in model.max_seq_length. Logs each
+// set's format and size, and whatever was cut or left out. Throws InputError, with the bad rows
+// listed together.
+Datasets load_datasets(const Recipe& recipe, const ModelText& model);
+
+}  // namespace ftune

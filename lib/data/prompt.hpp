@@ -1,0 +1,54 @@
+// Prompts to generate from, as the ids that came before a reply in training.
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "recipe/recipe.hpp"
+#include "support/files.hpp"
+#include "text/tokenizer.hpp"
+
+namespace ftune {
+
+struct Turn {
+  std::string role;
+  std::string content;
+};
+
+struct PromptRow {
+  std::string source;  // "questions.jsonl:12"
+  std::string json;    // The row as written: one JSON object.
+  std::vector<std::int32_t> ids;
+};
+
+// Every method throws InputError for a prompt that it can't encode, and none gives empty ids.
+class Prompter {
+ public:
+  // Of `recipe`, it uses system_prompt, chat_template, template_args, columns and format.
+  Prompter(const Path& model_folder, const DatasetRecipe& recipe, std::time_t now);
+  Prompter(Prompter&& other) noexcept;
+  Prompter& operator=(Prompter&& other) noexcept;
+  ~Prompter();
+
+  const Tokenizer& tokenizer() const;
+  bool has_template() const;
+
+  // A user's turn and the generation prompt; without a template, the plain text.
+  std::vector<std::int32_t> encode(std::string_view prompt) const;
+  // A conversation and the generation prompt. Needs a template.
+  std::vector<std::int32_t> encode(std::span<const Turn> turns) const;
+
+  // The `prompt` or `messages` of each row of a JSONL file, less any reply that ends it.
+  std::vector<PromptRow> read(const Path& file) const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
+};
+
+}  // namespace ftune

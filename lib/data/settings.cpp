@@ -1,0 +1,70 @@
+#include "data/settings.hpp"
+
+#include <string>
+
+#include "data/formats.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+
+namespace ftune {
+namespace {
+
+void refuse_impossible(const DatasetRecipe& recipe, std::string_view section, DatasetFormat format,
+                       bool has_template) {
+  const std::string_view rows = format_name(format);
+  const bool has_turns = format == DatasetFormat::chat || format == DatasetFormat::completion;
+  if (format == DatasetFormat::chat && !has_template) {
+    throw InputError("{}.chat_template: chat rows need a template, and {}. Give a file or its text",
+                     section,
+                     recipe.chat_template == "none" ? "this is none" : "the model has none");
+  }
+  if (recipe.system_prompt && !has_turns) {
+    throw InputError("{}.system_prompt: {} rows have no place for one. Remove it", section, rows);
+  }
+  if (recipe.system_prompt && !has_template) {
+    throw InputError(
+        "{0}.system_prompt: it needs a chat template. Set {0}.chat_template, or remove it",
+        section);
+  }
+  if (recipe.response_marker && format != DatasetFormat::text) {
+    throw InputError("{}.response_marker: it is for text rows, and these are {} rows. Remove it",
+                     section, rows);
+  }
+  if (recipe.response_marker && recipe.response_marker->empty()) {
+    throw InputError("{}.response_marker: it is empty. Give the text before each reply", section);
+  }
+  if (recipe.response_marker && recipe.train_on == TrainOn::all) {
+    throw InputError("{}.response_marker: `train_on: all` leaves it nothing to mask. Remove one",
+                     section);
+  }
+  if (recipe.train_on == TrainOn::last_turn && !has_turns && !recipe.response_marker) {
+    throw InputError("{}.train_on: {} rows have no turns, so no last one. Remove it{}", section,
+                     rows, format == DatasetFormat::text ? ", or set response_marker" : "");
+  }
+}
+
+void mention_idle(const DatasetRecipe& recipe, std::string_view section, DatasetFormat format,
+                  bool has_template) {
+  const auto mention = [&](std::string_view key, std::string_view reason) {
+    log::warn("{}.{} has no effect: these {} rows {}", section, key, format_name(format), reason);
+  };
+  if (!has_template && recipe.chat_template != "auto" && recipe.chat_template != "none") {
+    mention("chat_template", "go through no template");
+  }
+  if (!has_template && recipe.template_args != "{}") {
+    mention("template_args", "go through no template");
+  }
+  for (const auto& [column, key] : recipe.columns) {
+    if (!format_reads(format, column)) mention("columns." + column, "have no such column");
+  }
+}
+
+}  // namespace
+
+void check_settings(const DatasetRecipe& recipe, std::string_view section, DatasetFormat format,
+                    bool has_template) {
+  refuse_impossible(recipe, section, format, has_template);
+  mention_idle(recipe, section, format, has_template);
+}
+
+}  // namespace ftune

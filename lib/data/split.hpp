@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+
+#include "data/dataset.hpp"
+
+namespace ftune {
+
+struct Split {
+  Dataset kept;
+  Dataset held_out;
+};
+
+// Holds out about `fraction` of the examples, chosen by `seed`. Examples with equal ids stay on one
+// side, and both sides stay in file order. Throws InputError unless each side gets an example.
+Split hold_out(const Dataset& dataset, double fraction, std::int64_t seed);
+
+}  // namespace ftune

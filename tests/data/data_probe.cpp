@@ -1,0 +1,60 @@
+// Runs the data layer on a recipe whose model is a folder with vocab_size and a list as
+// eos_token_id in its config.json.
+//
+//   data_probe examples RECIPE        as JSON lines
+//   data_probe show RECIPE            for people
+//   data_probe prompts RECIPE FILE    a file's rows as prompts, as JSON lines
+//   data_probe prompt RECIPE TEXT     one prompt's ids
+#include <ctime>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "data/inspect.hpp"
+#include "data/load.hpp"
+#include "data/prompt.hpp"
+#include "recipe/load.hpp"
+#include "support/error.hpp"
+#include "support/json.hpp"
+
+namespace ftune {
+namespace {
+
+constexpr std::time_t now = 1'700'000'000;
+
+Datasets load(const Recipe& recipe) {
+  const Path folder = recipe.model.name;
+  const Json config = read_json(folder / "config.json");
+  return load_datasets(recipe, {.folder = folder,
+                                .vocabulary = config.at("vocab_size"),
+                                .stop_ids = config.at("eos_token_id"),
+                                .now = now});
+}
+
+void run(const std::vector<std::string>& words) {
+  const std::string& command = words.at(0);
+  const Recipe recipe = load_recipe(words.at(1));
+  if (command == "examples") return print_examples_as_json(std::cout, load(recipe).train);
+  if (command == "show") return print_examples(std::cout, load(recipe).train, recipe.model.name);
+
+  const Prompter prompter(recipe.model.name, recipe.dataset, now);
+  if (command == "prompt") {
+    std::cout << Json(prompter.encode(words.at(2))) << '\n';
+    return;
+  }
+  for (const PromptRow& row : prompter.read(words.at(2))) {
+    std::cout << Json{{"source", row.source}, {"row", row.json}, {"ids", row.ids}} << '\n';
+  }
+}
+
+}  // namespace
+}  // namespace ftune
+
+int main(int count, char** words) {
+  try {
+    ftune::run({words + 1, words + count});
+  } catch (const ftune::InputError& error) {
+    std::cerr << error.what() << '\n';
+    return 2;
+  }
+}
