@@ -1,0 +1,132 @@
+// What the kernels share: packed loads and stores, sums in a fixed order, and launch checks.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+#include "kernels/matrix.hpp"
+
+namespace ftune::kernels {
+
+using std::int64_t;
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+constexpr int64_t divide_up(int64_t amount, int64_t unit) { return (amount + unit - 1) / unit; }
+
+// kPack elements in registers. All arithmetic is fp32, whatever the type in memory.
+struct Pack {
+  float values[kPack];
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+};
+
+template <typename T>
+struct alignas(16) StoredPack {
+  T values[kPack];
+};
+
+template <typename T>
+__device__ T* element(const Matrix& matrix, int64_t row, int64_t column) {
+  return static_cast<T*>(matrix.data) + row * matrix.stride + column;
+}
+
+// Through uint4, because the compiler splits a copy of bf16 elements into narrow accesses.
+template <typename T>
+__device__ void copy_pack(void* to, const void* from) {
+#pragma unroll
+  for (unsigned i = 0; i < sizeof(StoredPack<T>) / sizeof(uint4); ++i) {
+    static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
+  }
+}
+
+template <typename T>
+__device__ Pack load(const Matrix& matrix, int64_t row, int64_t column) {
+  StoredPack<T> stored;
+  copy_pack<T>(&stored, element<T>(matrix, row, column));
+  Pack pack;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) pack[i] = static_cast<float>(stored.values[i]);
+  return pack;
+}
+
+template <typename T>
+__device__ void store(const Matrix& matrix, int64_t row, int64_t column, const Pack& pack) {
+  StoredPack<T> stored;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) stored.values[i] = static_cast<T>(pack[i]);
+  copy_pack<T>(element<T>(matrix, row, column), &stored);
+}
+
+// The pack whose element i is `function(i)`.
+template <typename Function>
+__device__ Pack make_pack(Function function) {
+  Pack pack;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) pack[i] = function(i);
+  return pack;
+}
+
+__device__ inline float dot(const Pack& left, const Pack& right) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) sum += left[i] * right[i];
+  return sum;
+}
+
+// Gives each lane the sum over its group of `lanes` neighbours, a power of two.
+template <typename Number>
+__device__ Number lane_sum(Number value, int lanes = kWarp) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+// Gives each thread the combination of all the block's values. The block is whole warps.
+template <typename Number, typename Combine>
+__device__ Number block_reduce(Number value, Number identity, Combine combine) {
+  __shared__ Number by_warp[kWarp];
+  const auto across_warp = [&](Number own) {
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      own = combine(own, __shfl_xor_sync(kAllLanes, own, distance));
+    }
+    return own;
+  };
+  const unsigned lane = threadIdx.x % kWarp;
+  value = across_warp(value);
+  __syncthreads();  // An earlier reduction may still be reading.
+  if (lane == 0) by_warp[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  return across_warp(lane < blockDim.x / kWarp ? by_warp[lane] : identity);
+}
+
+template <typename Number>
+__device__ Number block_sum(Number value) {
+  return block_reduce(value, Number{0}, [](Number a, Number b) { return a + b; });
+}
+
+inline void check_launch(const char* name) {
+  if (const cudaError_t status = cudaGetLastError(); status != cudaSuccess) {
+    throw std::runtime_error(std::string(name) + ": " + cudaGetErrorString(status));
+  }
+}
+
+// Calls `start<T>()`, which starts a kernel, with the C++ type for `type`.
+template <typename Start>
+void launch(const char* name, Type type, Start start) {
+  if (type == Type::bf16) {
+    start.template operator()<__nv_bfloat16>();
+  } else {
+    start.template operator()<float>();
+  }
+  check_launch(name);
+}
+
+}  // namespace ftune::kernels

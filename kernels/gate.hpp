@@ -1,0 +1,24 @@
+#pragma once
+
+#include "kernels/matrix.hpp"
+
+namespace ftune::kernels {
+
+enum class Activation { silu, gelu_tanh };
+
+struct Gate {
+  Activation activation;
+  Matrix gate_up;  // [tokens, 2 · width], the gate first.
+  Matrix output;   // [tokens, width]
+};
+void gate(const Gate& job, Stream stream);
+
+// Also computes `forward.output` again, so that nobody has to keep it.
+struct GateBackward {
+  Gate forward;
+  Matrix output_gradient;
+  Matrix gate_up_gradient;
+};
+void gate_backward(const GateBackward& job, Stream stream);
+
+}  // namespace ftune::kernels

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "kernels/matrix.hpp"
+
+namespace ftune::kernels {
+
+struct Factor {
+  Matrix stored;
+  bool transposed;
+};
+
+// output = scale · left · right + keep · output. The factors share a type; the output has that
+// type or fp32. With `keep` 0 the output is not read.
+struct Matmul {
+  Factor left;
+  Factor right;
+  float scale;
+  float keep;
+  Matrix output;
+};
+void matmul(const Matmul& job, Stream stream);
+
+}  // namespace ftune::kernels

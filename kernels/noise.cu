@@ -1,0 +1,46 @@
+// Initial weights and dropout, from the generator in random.hpp: the same draws as on the CPU.
+// A block takes a row. The generator's 64-bit multiplications are the bound.
+#include "kernels/device.cuh"
+#include "kernels/noise.hpp"
+#include "kernels/random.hpp"
+
+namespace ftune::kernels {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <typename T>
+__global__ void fill_uniform_kernel(const Matrix output, std::uint64_t key, float bound) {
+  const int64_t row = blockIdx.x;
+  for (int64_t column = threadIdx.x; column < output.columns; column += kThreads) {
+    const float unit = random_unit(key, row * output.columns + column);
+    *element<T>(output, row, column) = static_cast<T>(bound * (2 * unit - 1));
+  }
+}
+
+template <typename T>
+__global__ void dropout_kernel(const Dropout job) {
+  const int64_t row = blockIdx.x;
+  const std::uint64_t key = random_bits(job.key, job.row_keys[row]);
+  const float scale = 1 / (1 - job.probability);
+  for (int64_t column = threadIdx.x; column < job.input.columns; column += kThreads) {
+    const float x = *element<T>(job.input, row, column);
+    const bool kept = random_unit(key, column) >= job.probability;
+    *element<T>(job.output, row, column) = static_cast<T>(x * (kept ? scale : 0));
+  }
+}
+
+}  // namespace
+
+void fill_uniform(const Matrix& output, std::uint64_t key, float bound, Stream stream) {
+  launch("fill_uniform", output.type, [&]<typename T> {
+    fill_uniform_kernel<T><<<output.rows, kThreads, 0, stream>>>(output, key, bound);
+  });
+}
+
+void dropout(const Dropout& job, Stream stream) {
+  launch("dropout", job.input.type,
+         [&]<typename T> { dropout_kernel<T><<<job.input.rows, kThreads, 0, stream>>>(job); });
+}
+
+}  // namespace ftune::kernels

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/matrix.hpp"
+
+namespace ftune::kernels {
+
+// Element (row, column) becomes bound · (2u − 1), for u = random_unit(key, row · columns + column).
+void fill_uniform(const Matrix& output, std::uint64_t key, float bound, Stream stream);
+
+// Element (row, column) is kept, and scaled by 1 / (1 − probability), when
+// random_unit(random_bits(key, row_keys[row]), column) ≥ probability.
+struct Dropout {
+  Matrix input;
+  const std::int64_t* row_keys;
+  std::uint64_t key;
+  float probability;
+  Matrix output;
+};
+void dropout(const Dropout& job, Stream stream);
+
+}  // namespace ftune::kernels

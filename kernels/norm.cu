@@ -1,0 +1,117 @@
+// The residual addition and RMSNorm in one pass.
+//
+//   forward:   x = residual + branch,  r = (mean(x²) + ε)^-½,  y = x·r·w
+//   backward:  g = dy·w,  dx += r·(g − x·r²·mean(g·x)),  dw = Σ over tokens of dy·x·r
+//
+// A block takes a token and keeps its row in registers, two packs a thread, so each element is
+// read once and written once: memory bandwidth is the bound. For dw, a block takes every n-th
+// token and writes its own row of partial sums.
+#include "kernels/device.cuh"
+#include "kernels/norm.hpp"
+
+namespace ftune::kernels {
+namespace {
+
+constexpr int kPacksEach = 2;
+constexpr int kMostThreads = kWidestNorm / (kPack * kPacksEach);
+
+int threads_for(int64_t width) {
+  return static_cast<int>(divide_up(width, int64_t{kPack} * kPacksEach * kWarp) * kWarp);
+}
+
+// Calls `visit(slot, column)` for each of this thread's packs.
+template <typename Visit>
+__device__ void for_own_packs(int64_t width, Visit visit) {
+#pragma unroll
+  for (int slot = 0; slot < kPacksEach; ++slot) {
+    const int64_t column = int64_t{kPack} * (slot * blockDim.x + threadIdx.x);
+    if (column < width) visit(slot, column);
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm job) {
+  const int64_t row = blockIdx.x;
+  const int64_t width = job.residual.columns;
+
+  Pack x[kPacksEach];
+  float squares = 0;
+  for_own_packs(width, [&](int slot, int64_t column) {
+    x[slot] = load<T>(job.residual, row, column);
+    if (job.branch.data != nullptr) {
+      // Rounded as it is stored, because that is what the backward pass will see.
+      const Pack branch = load<T>(job.branch, row, column);
+      x[slot] = make_pack([&](int i) { return float{static_cast<T>(x[slot][i] + branch[i])}; });
+    }
+    squares += dot(x[slot], x[slot]);
+  });
+
+  const float r = rsqrtf(block_sum(squares) / static_cast<float>(width) + job.epsilon);
+  for_own_packs(width, [&](int slot, int64_t column) {
+    const Pack w = load<T>(job.weight, 0, column);
+    if (job.branch.data != nullptr) store<T>(job.sum, row, column, x[slot]);
+    store<T>(job.normed, row, column, make_pack([&](int i) { return x[slot][i] * r * w[i]; }));
+  });
+}
+
+template <typename T, bool kTrained>
+__global__ void __launch_bounds__(kMostThreads)
+    add_norm_backward_kernel(const AddNormBackward job) {
+  const int64_t width = job.sum.columns;
+  Pack dw[kPacksEach] = {};
+
+  for (int64_t row = blockIdx.x; row < job.sum.rows; row += gridDim.x) {
+    Pack x[kPacksEach];
+    Pack dy[kPacksEach];
+    float squares = 0;
+    float overlap = 0;
+    for_own_packs(width, [&](int slot, int64_t column) {
+      x[slot] = load<T>(job.sum, row, column);
+      dy[slot] = load<T>(job.normed_gradient, row, column);
+      const Pack w = load<T>(job.weight, 0, column);
+      squares += dot(x[slot], x[slot]);
+      overlap += dot(x[slot], make_pack([&](int i) { return dy[slot][i] * w[i]; }));
+    });
+
+    const float r = rsqrtf(block_sum(squares) / static_cast<float>(width) + job.epsilon);
+    const float along_x = block_sum(overlap) / static_cast<float>(width) * r * r;
+    for_own_packs(width, [&](int slot, int64_t column) {
+      const Pack w = load<T>(job.weight, 0, column);
+      const Pack dx = load<T>(job.sum_gradient, row, column);
+      store<T>(job.sum_gradient, row, column, make_pack([&](int i) {
+                 return dx[i] + r * (dy[slot][i] * w[i] - x[slot][i] * along_x);
+               }));
+      store<T>(job.normed, row, column, make_pack([&](int i) { return x[slot][i] * r * w[i]; }));
+      if constexpr (kTrained) {
+        dw[slot] = make_pack([&](int i) { return dw[slot][i] + dy[slot][i] * x[slot][i] * r; });
+      }
+    });
+  }
+
+  if constexpr (kTrained) {
+    for_own_packs(width, [&](int slot, int64_t column) {
+      store<float>(job.weight_partials, blockIdx.x, column, dw[slot]);
+    });
+  }
+}
+
+}  // namespace
+
+void add_norm(const AddNorm& job, Stream stream) {
+  launch("add_norm", job.residual.type, [&]<typename T> {
+    add_norm_kernel<T><<<job.residual.rows, threads_for(job.residual.columns), 0, stream>>>(job);
+  });
+}
+
+void add_norm_backward(const AddNormBackward& job, Stream stream) {
+  const int threads = threads_for(job.sum.columns);
+  launch("add_norm_backward", job.sum.type, [&]<typename T> {
+    if (job.weight_partials.data != nullptr) {
+      add_norm_backward_kernel<T, true><<<job.weight_partials.rows, threads, 0, stream>>>(job);
+    } else {
+      add_norm_backward_kernel<T, false><<<job.sum.rows, threads, 0, stream>>>(job);
+    }
+  });
+}
+
+}  // namespace ftune::kernels

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kernels/matrix.hpp"
+
+namespace ftune::kernels {
+
+inline constexpr std::int64_t kWidestNorm = 16384;
+
+// All are [tokens, width], but `weight`: [1, width].
+struct AddNorm {
+  Matrix residual;
+  Matrix branch;  // Optional. Without it, `sum` is not written.
+  Matrix weight;
+  float epsilon;
+  Matrix sum;
+  Matrix normed;
+};
+void add_norm(const AddNorm& job, Stream stream);
+
+struct AddNormBackward {
+  Matrix sum;
+  Matrix weight;
+  float epsilon;
+  Matrix normed_gradient;
+  Matrix sum_gradient;     // Added to.
+  Matrix normed;           // Computed again, so that nobody has to keep it.
+  Matrix weight_partials;  // Optional. fp32 [any, width]: its rows sum to the weight's gradient.
+};
+void add_norm_backward(const AddNormBackward& job, Stream stream);
+
+}  // namespace ftune::kernels

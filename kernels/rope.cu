@@ -1,0 +1,175 @@
+// The per-head RMSNorm of queries or keys, if there is one, and rotary positions, in one pass.
+//
+// Element i of a head pairs with element i + d/2, and the pair turns by position · frequency[i].
+// The backward pass turns the gradient the other way, then goes through the norm as in norm.cu.
+//
+// A warp takes a token. A lane holds one pack from each half of a head, so a few neighbouring
+// lanes hold a head, and the warp works through the heads several at a time. A lane's angles are
+// the same for every head: it computes them once, and there is no table to read. Memory bandwidth
+// is the bound.
+#include "kernels/device.cuh"
+#include "kernels/rope.hpp"
+
+namespace ftune::kernels {
+namespace {
+
+constexpr int kWarpsEach = 4;
+
+struct Halves {
+  Pack low;
+  Pack high;
+};
+
+template <typename Function>
+__device__ Halves map_halves(Function function, const Halves& a, const Halves& b) {
+  return {make_pack([&](int i) { return function(a.low[i], b.low[i]); }),
+          make_pack([&](int i) { return function(a.high[i], b.high[i]); })};
+}
+
+__device__ Halves multiply(const Halves& a, const Halves& b, float scale = 1) {
+  return map_halves([&](float x, float y) { return x * scale * y; }, a, b);
+}
+
+// One lane's share of the heads. Lanes past the end of a head or of a row hold zeros and store
+// nothing, but stay to take part in the sums.
+struct Lane {
+  __device__ explicit Lane(int size) : head_size(size) {
+    while (group * 2 * kPack < head_size) group *= 2;
+    const int lane = static_cast<int>(threadIdx.x % kWarp);
+    first_head = lane / group;
+    offset = lane % group * kPack;
+  }
+
+  __device__ bool holds(const Matrix& matrix, int64_t head) const {
+    return offset < head_size / 2 && head * head_size < matrix.columns;
+  }
+
+  template <typename T>
+  __device__ Halves read(const Matrix& matrix, int64_t row, int64_t head) const {
+    if (!holds(matrix, head)) return {};
+    const int64_t column = head * head_size + offset;
+    return {load<T>(matrix, row, column), load<T>(matrix, row, column + head_size / 2)};
+  }
+
+  template <typename T>
+  __device__ void write(const Matrix& matrix, int64_t row, int64_t head, const Halves& x) const {
+    if (!holds(matrix, head)) return;
+    const int64_t column = head * head_size + offset;
+    store<T>(matrix, row, column, x.low);
+    store<T>(matrix, row, column + head_size / 2, x.high);
+  }
+
+  // The mean of a·b over the head.
+  __device__ float mean(const Halves& a, const Halves& b) const {
+    return lane_sum(dot(a.low, b.low) + dot(a.high, b.high), group) / static_cast<float>(head_size);
+  }
+
+  // Calls `visit(head)` equally often in every lane of the warp.
+  template <typename Visit>
+  __device__ void for_heads(const Matrix& matrix, Visit visit) const {
+    for (int64_t head = 0; head * head_size < matrix.columns; head += kWarp / group) {
+      visit(head + first_head);
+    }
+  }
+
+  int head_size;
+  int group = 1;  // Lanes for each head: a power of two.
+  int first_head;
+  int offset;
+};
+
+class Turn {
+ public:
+  __device__ Turn(const Rotation& rotation, const Lane& lane, int64_t row, float direction) {
+    const float position = direction * static_cast<float>(rotation.positions[row]);
+    const int offset = min(lane.offset, rotation.head_size / 2 - kPack);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      sincosf(position * rotation.frequencies[offset + i], &sine_[i], &cosine_[i]);
+    }
+  }
+
+  __device__ Halves operator()(const Halves& x) const {
+    return {make_pack([&](int i) { return x.low[i] * cosine_[i] - x.high[i] * sine_[i]; }),
+            make_pack([&](int i) { return x.high[i] * cosine_[i] + x.low[i] * sine_[i]; })};
+  }
+
+ private:
+  Pack sine_;
+  Pack cosine_;
+};
+
+__device__ int64_t warp_index() { return int64_t{blockIdx.x} * kWarpsEach + threadIdx.x / kWarp; }
+
+template <typename T, bool kNormed>
+__global__ void __launch_bounds__(kWarpsEach* kWarp) rope_kernel(const Rope job) {
+  const int64_t row = warp_index();
+  if (row >= job.input.rows) return;
+  const Lane lane(job.rotation.head_size);
+  const Turn turn(job.rotation, lane, row, 1);
+  const Halves w = kNormed ? lane.read<T>(job.rotation.norm_weight, 0, 0) : Halves{};
+
+  lane.for_heads(job.input, [&](int64_t head) {
+    Halves x = lane.read<T>(job.input, row, head);
+    if constexpr (kNormed) x = multiply(x, w, rsqrtf(lane.mean(x, x) + job.rotation.epsilon));
+    lane.write<T>(job.output, row, head, turn(x));
+  });
+}
+
+// Warp n takes tokens n, n + warps, and so on.
+template <typename T, bool kNormed>
+__global__ void __launch_bounds__(kWarpsEach* kWarp)
+    rope_backward_kernel(const RopeBackward job, int64_t warps) {
+  if (warp_index() >= warps) return;
+  const Lane lane(job.rotation.head_size);
+  const Halves w = kNormed ? lane.read<T>(job.rotation.norm_weight, 0, 0) : Halves{};
+  Halves dw{};
+
+  for (int64_t row = warp_index(); row < job.output_gradient.rows; row += warps) {
+    const Turn turn_back(job.rotation, lane, row, -1);
+    lane.for_heads(job.output_gradient, [&](int64_t head) {
+      Halves dx = turn_back(lane.read<T>(job.output_gradient, row, head));
+      if constexpr (kNormed) {
+        const Halves x = lane.read<T>(job.input, row, head);
+        const float r = rsqrtf(lane.mean(x, x) + job.rotation.epsilon);
+        dw = map_halves([](float a, float b) { return a + b; }, dw, multiply(x, dx, r));
+        const Halves g = multiply(dx, w);
+        const float along_x = lane.mean(g, x) * r * r;
+        dx = map_halves([&](float g_i, float x_i) { return r * (g_i - x_i * along_x); }, g, x);
+      }
+      lane.write<T>(job.input_gradient, row, head, dx);
+    });
+  }
+
+  if (kNormed && job.weight_partials.data != nullptr) {
+    for (int distance = lane.group; distance < kWarp; distance *= 2) {
+      const auto add_other_head = [&](float own, float /*same*/) {
+        return own + __shfl_xor_sync(kAllLanes, own, distance);
+      };
+      dw = map_halves(add_other_head, dw, dw);
+    }
+    lane.write<float>(job.weight_partials, warp_index(), lane.first_head, dw);
+  }
+}
+
+}  // namespace
+
+void rope(const Rope& job, Stream stream) {
+  launch("rope", job.input.type, [&]<typename T> {
+    const bool normed = job.rotation.norm_weight.data != nullptr;
+    const auto kernel = normed ? rope_kernel<T, true> : rope_kernel<T, false>;
+    kernel<<<divide_up(job.input.rows, kWarpsEach), kWarpsEach * kWarp, 0, stream>>>(job);
+  });
+}
+
+void rope_backward(const RopeBackward& job, Stream stream) {
+  const int64_t warps =
+      job.weight_partials.data != nullptr ? job.weight_partials.rows : job.output_gradient.rows;
+  launch("rope_backward", job.output_gradient.type, [&]<typename T> {
+    const bool normed = job.rotation.norm_weight.data != nullptr;
+    const auto kernel = normed ? rope_backward_kernel<T, true> : rope_backward_kernel<T, false>;
+    kernel<<<divide_up(warps, kWarpsEach), kWarpsEach * kWarp, 0, stream>>>(job, warps);
+  });
+}
+
+}  // namespace ftune::kernels
