@@ -180,7 +180,8 @@ Section step_scheduler_section() {
 Section optimizer_section() {
   constexpr auto optimizer = [](auto& recipe) -> auto& { return recipe.optimizer; };
   constexpr auto usual_rate = [](Recipe& recipe) {
-    recipe.optimizer.lr = recipe.lora || recipe.model.adapter ? 2e-4 : 2e-5;
+    const bool names_adapter = exists(Path(recipe.model.name) / "adapter_config.json");
+    recipe.optimizer.lr = recipe.lora || recipe.model.adapter || names_adapter ? 2e-4 : 2e-5;
   };
   return {.name = "optimizer",
           .help = "How gradients become updates.",

@@ -44,8 +44,8 @@ Value read_tree(const Path& file, std::span<const std::string> overrides) {
 
 class Loader {
  public:
-  Loader(const Path& file, std::span<const std::string> overrides)
-      : root_(read_tree(file, overrides)), folder_(file.parent_path()) {
+  Loader(const Path& file, std::span<const std::string> overrides, bool to_run)
+      : root_(read_tree(file, overrides)), folder_(file.parent_path()), to_run_(to_run) {
     recipe_.output_dir = "runs" / file.stem();
   }
 
@@ -54,7 +54,7 @@ class Loader {
     check_adapter();
     resolve_batch_size();
     check_rates();
-    mention_idle_keys();
+    if (to_run_) mention_idle_keys();
     return std::move(recipe_);
   }
 
@@ -106,7 +106,8 @@ class Loader {
   }
 
   void read_key(const Section& section, const Key& key) {
-    const Context context{.key = section.dotted(key.name), .recipe_folder = folder_};
+    const Context context{
+        .key = section.dotted(key.name), .recipe_folder = folder_, .needs_inputs = to_run_};
     const Value* value = find(section.name, key.name);
     if (key.derive != nullptr && (value == nullptr || lower_case(value->text) == "auto")) {
       key.derive(recipe_);
@@ -191,6 +192,7 @@ class Loader {
 
   Value root_;
   Path folder_;
+  bool to_run_;
   Recipe recipe_;
 };
 
@@ -198,7 +200,11 @@ class Loader {
 }  // namespace recipe
 
 Recipe load_recipe(const Path& file, std::span<const std::string> overrides) {
-  return recipe::Loader(file, overrides).load();
+  return recipe::Loader(file, overrides, /*to_run=*/true).load();
+}
+
+Recipe read_recorded_recipe(const Path& file) {
+  return recipe::Loader(file, {}, /*to_run=*/false).load();
 }
 
 }  // namespace ftune

@@ -13,6 +13,9 @@ namespace ftune {
 // it, and finds its inputs. Throws InputError with the place of the first mistake.
 Recipe load_recipe(const Path& file, std::span<const std::string> overrides = {});
 
+// Reads what `to_yaml` wrote, to learn what a run did. Its inputs need not exist any more.
+Recipe read_recorded_recipe(const Path& file);
+
 // Every value as resolved. It loads back to an equal recipe from any working directory.
 std::string to_yaml(const Recipe& recipe);
 

@@ -51,6 +51,7 @@ std::optional<Path> find_input(const Value& value, Entry kind, const Context& co
 
 Path require_input(const Value& value, Entry kind, const Context& context) {
   if (auto path = find_input(value, kind, context)) return *std::move(path);
+  if (!context.needs_inputs) return value.text;
   const bool file = kind == Entry::file;
   const char* wanted = file ? "file" : "folder";
   if (find_input(value, file ? Entry::folder : Entry::file, context)) {

@@ -21,6 +21,7 @@ namespace ftune::recipe {
 struct Context {
   std::string key;     // Dotted, for messages.
   Path recipe_folder;  // The second place to look for an input.
+  bool needs_inputs = true;
 };
 
 // How the command line gives a value.

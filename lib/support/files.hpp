@@ -58,8 +58,8 @@ class AtomicFolder {
   AtomicFolder& operator=(const AtomicFolder&) = delete;
   ~AtomicFolder();
 
-  // Where to write the file `name`.
-  Path operator/(const Path& name) const { return temporary_ / name; }
+  // Where to write its files.
+  const Path& draft() const { return temporary_; }
   void commit();
 
  private:

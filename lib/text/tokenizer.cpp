@@ -12,6 +12,7 @@
 #include "text/tokenizer/normalizer.hpp"
 #include "text/tokenizer/post_processor.hpp"
 #include "text/tokenizer/pre_tokenizer.hpp"
+#include "text/tokenizer/tokenizer_class.hpp"
 #include "text/utf8.hpp"
 
 namespace ftune {
@@ -83,6 +84,12 @@ struct Tokenizer::Parts {
   PostProcessor post_processor;
   std::map<std::string, std::string> named_tokens;
 };
+
+std::string Tokenizer::class_in_transformers(const Path& folder) {
+  const std::string name = class_name(Setting::read_optional(folder / "tokenizer_config.json"),
+                                      Setting::read_optional(folder / "config.json"));
+  return name.empty() ? "PreTrainedTokenizerFast" : name;
+}
 
 Tokenizer Tokenizer::load(const Path& folder) {
   return Tokenizer(std::make_unique<const Parts>(read_definition(folder)));

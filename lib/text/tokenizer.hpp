@@ -37,6 +37,10 @@ class Tokenizer {
   // InputError if one is broken or asks for something unsupported.
   static Tokenizer load(const Path& folder);
 
+  // The class that transformers loads this folder with. A copy of the tokenizer that has no
+  // config.json beside it behaves the same only if its tokenizer_config.json names that class.
+  static std::string class_in_transformers(const Path& folder);
+
   Tokenizer(Tokenizer&& other) noexcept;
   Tokenizer& operator=(Tokenizer&& other) noexcept;
   ~Tokenizer();

@@ -10,10 +10,11 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import probe
-from hub.mock_hub import LISTING, REPOSITORY, MockHub
 from huggingface_hub import hf_hub_download, scan_cache_dir, snapshot_download
 from huggingface_hub.utils import WeakFileLock
+
+from harness import probe
+from hub.mock_hub import LISTING, REPOSITORY, MockHub
 
 FOLDER = "models--owner--model"
 WEIGHTS = "model.safetensors"

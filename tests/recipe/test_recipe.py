@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import yaml
+
 from harness import ROOT, probe
 
 STEPS = 23

@@ -25,7 +25,7 @@ TEST_CASE("a folder replaces the old one only on commit") {
   const Scratch scratch;
   const Path old_file = scratch.write("final/old", "1");
   AtomicFolder folder(scratch.path() / "final");
-  write_file(folder / "new", "2");
+  write_file(folder.draft() / "new", "2");
   CHECK(exists(old_file));
   folder.commit();
   CHECK_FALSE(exists(old_file));

@@ -8,10 +8,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from transformers.utils import chat_template_utils
+
 from harness import probe
 from text import template_cases as cases
 from text.template_cases import ASK, REPLY
-from transformers.utils import chat_template_utils
 
 HERE = Path(__file__).parent
 NOW = datetime(2031, 3, 9, 23, 59, tzinfo=UTC)

@@ -63,6 +63,8 @@ constexpr std::string_view gemma = R"({
                    "pad_token": "<pad>", "unk_token": "<unk>"}
 })";
 
+}  // namespace
+
 // The model's type can overrule the class that the files name, or stand in for it.
 std::string class_name(const Setting& config, const Setting& model_config) {
   const std::string type = model_config["model_type"].string_or("");
@@ -77,8 +79,6 @@ std::string class_name(const Setting& config, const Setting& model_config) {
   if (type.starts_with("gemma")) usual = "GemmaTokenizer";
   return config["tokenizer_class"].string_or(model_config["tokenizer_class"].string_or(usual));
 }
-
-}  // namespace
 
 Setting class_pipeline(const Setting& file, const Setting& config, const Setting& model_config) {
   std::string name = class_name(config, model_config);

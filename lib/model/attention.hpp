@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+
+#include "model/block.hpp"
+#include "model/linear.hpp"
+#include "ops/attention.hpp"
+#include "ops/rope.hpp"
+
+namespace ftune {
+
+// out(attention(rope(q), rope(k), v)), where [q, k, v] = in(norm(x)).
+class Attention final : public Block {
+ public:
+  Attention(const AttentionDescription& description, Builder& builder);
+
+  Saved forward(Stream& stream, const Pass& pass) const override;
+  void backward(const Saved& saved, const Activations& gradient, const Pass& pass) const override;
+  std::int64_t gradient_margin() const override { return out_.margin(); }
+  BlockFootprint footprint() const override;
+
+ private:
+  // Each is [tokens, heads · head_size].
+  struct Flat {
+    Tensor queries;
+    Tensor keys;
+    Tensor values;
+  };
+
+  Flat split(const Tensor& side_by_side) const;
+  Tensor by_head(const Tensor& flat) const;
+  ops::Rotation rotation(const ops::Norm& head_norm, const Pass& pass) const;
+  ops::Visibility visibility(const Pass& pass) const;
+
+  ops::Norm norm_;
+  Linear in_;
+  Linear out_;
+  ops::Norm query_norm_;
+  ops::Norm key_norm_;
+  Tensor frequencies_;
+  double scale_;
+  std::optional<std::int64_t> window_;
+};
+
+}  // namespace ftune

@@ -1,0 +1,27 @@
+// Giving a model its weights. Files are checked in full before the first byte is copied, and a
+// tensor that is missing, spare or of another shape is an InputError.
+#pragma once
+
+#include "model/model.hpp"
+#include "support/random.hpp"
+#include "weights/safetensors.hpp"
+
+namespace ftune {
+
+// Every parameter but the adapters. `stored_tied` says that the files may lack the head, which is
+// then the embedding.
+void load_base(const Model& model, const TensorFiles& files, bool stored_tied);
+
+// The same parameters, drawn at random.
+void randomize_base(const Model& model, RandomKey key);
+
+// Adapters as PEFT starts them, changing nothing yet: A uniform in ±1/√inputs, and B zero.
+void start_adapters(const Model& model, RandomKey key);
+
+// The tuned parameters, from a PEFT adapter's weights.
+void load_adapter(const Model& model, const TensorFiles& files);
+
+// Whether the head and the embedding of a tied model are still one weight in these files.
+bool keeps_tie(const ModelDescription& model, const TensorFiles& files, bool is_adapter);
+
+}  // namespace ftune

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "model/block.hpp"
+#include "model/linear.hpp"
+
+namespace ftune {
+
+// out(activation(gate) · up), where [gate, up] = in(norm(x)).
+class Mlp final : public Block {
+ public:
+  Mlp(const MlpDescription& description, Builder& builder);
+
+  Saved forward(Stream& stream, const Pass& pass) const override;
+  void backward(const Saved& saved, const Activations& gradient, const Pass& pass) const override;
+  std::int64_t gradient_margin() const override { return out_.margin(); }
+  BlockFootprint footprint() const override;
+
+ private:
+  ops::Norm norm_;
+  Linear in_;
+  Linear out_;
+  kernels::Activation activation_;
+};
+
+}  // namespace ftune

@@ -1,0 +1,130 @@
+#include "model/targets.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include <fmt/ranges.h>
+
+#include "support/error.hpp"
+#include "support/strings.hpp"
+#include "weights/peft.hpp"
+
+namespace ftune {
+namespace {
+
+using Names = std::vector<std::string>;
+
+// Modules that share the last part of their names, such as every layer's q_proj.
+struct Kind {
+  std::string name;
+  Names modules;
+};
+
+std::vector<Kind> by_kind(const Names& modules) {
+  std::vector<Kind> kinds;
+  for (const std::string& module : modules) {
+    const std::string name = module.substr(module.rfind('.') + 1);
+    auto kind = std::ranges::find(kinds, name, &Kind::name);
+    if (kind == kinds.end()) kind = kinds.insert(kind, {name, {}});
+    kind->modules.push_back(module);
+  }
+  return kinds;
+}
+
+Names modules_with_weights(const Model& model) {
+  Names modules{model.description.head};
+  for (const Parameter& parameter : model.parameters) {
+    if (!parameter.is_lora())
+      modules.push_back(parameter.name.substr(0, parameter.name.rfind('.')));
+  }
+  return modules;
+}
+
+Names adapted(const Model& model, Names modules) {
+  std::erase_if(modules, [&](const std::string& module) { return !model.tuning.adapts(module); });
+  return modules;
+}
+
+bool reaches(const std::string& name, const Names& modules) {
+  return std::ranges::any_of(
+      modules, [&](const std::string& module) { return peft::names_module(name, module); });
+}
+
+[[noreturn]] void refuse(std::string_view key, const std::string& name, const Names& modules) {
+  Names known;
+  for (const Kind& kind : by_kind(modules)) known.push_back(kind.name);
+  throw InputError("{} has \"{}\", which matches nothing in this model; expected any of {}.{}", key,
+                   name, fmt::join(known, ", "), did_you_mean(name, known));
+}
+
+}  // namespace
+
+void check_targets(const Model& model) {
+  if (!model.tuning.lora) return;
+  const Names adaptable = projections(model.description);
+  const Names trainable = modules_with_weights(model);
+  for (const std::string& name : model.tuning.lora->targets) {
+    if (reaches(name, adaptable)) continue;
+    if (!reaches(name, trainable)) refuse("lora.targets", name, adaptable);
+    throw InputError(
+        "lora.targets has \"{}\", which takes no adapter. List it in lora.also_train "
+        "to train it whole",
+        name);
+  }
+  for (const std::string& name : model.tuning.lora->also_train) {
+    if (!reaches(name, trainable)) refuse("lora.also_train", name, trainable);
+  }
+  if (adapted(model, adaptable).empty()) {
+    throw InputError(
+        "lora.also_train takes every module in lora.targets, so none gets an adapter. "
+        "List each in one of them only");
+  }
+}
+
+std::string describe_tuning(const Model& model) {
+  std::int64_t all = 0;
+  std::int64_t tuned = 0;
+  for (const Parameter& parameter : model.parameters) {
+    all += parameter.value.numel();
+    if (parameter.tuned) tuned += parameter.value.numel();
+  }
+  if (!model.tuning.lora) return fmt::format("all {} weights", human_count(all));
+
+  Names coverage;
+  for (const Kind& kind : by_kind(adapted(model, projections(model.description)))) {
+    coverage.push_back(fmt::format("{} ×{}", kind.name, kind.modules.size()));
+  }
+  for (const std::string& name : settings_for_peft(model).also_train) {
+    coverage.push_back("all of " + name);
+  }
+  return fmt::format("LoRA of rank {} on {}: {} of {} weights ({:.2f}%)", model.tuning.lora->rank,
+                     fmt::join(coverage, ", "), human_count(tuned), human_count(all),
+                     100.0 * static_cast<double>(tuned) / static_cast<double>(all));
+}
+
+LoraRecipe settings_for_peft(const Model& model) {
+  LoraRecipe lora = model.tuning.lora.value_or(LoraRecipe());
+  lora.targets.clear();
+  for (const Kind& kind : by_kind(projections(model.description))) {
+    const Names reached = adapted(model, kind.modules);
+    const Names names = reached == kind.modules ? Names{kind.name} : reached;
+    lora.targets.insert(lora.targets.end(), names.begin(), names.end());
+  }
+
+  // PEFT matches these by any tail, even inside a word, so "norm" would take in "input_layernorm".
+  // A tied weight is listed under both of its names.
+  lora.also_train.clear();
+  const ModelDescription& description = model.description;
+  for (const Kind& kind : by_kind(modules_with_weights(model))) {
+    for (const std::string& module : kind.modules) {
+      const bool tied =
+          description.tied && (module == description.head || module == description.embedding);
+      const bool tuned = tied ? model.embedding.tuned : model.tuning.tunes(module);
+      if (tuned && std::ranges::count(lora.also_train, module) == 0)
+        lora.also_train.push_back(module);
+    }
+  }
+  return lora;
+}
+
+}  // namespace ftune

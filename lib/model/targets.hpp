@@ -1,0 +1,19 @@
+// Which of a model's modules a `lora` section reaches.
+#pragma once
+
+#include <string>
+
+#include "model/model.hpp"
+
+namespace ftune {
+
+// Throws InputError if a name in `targets` or `also_train` matches no module.
+void check_targets(const Model& model);
+
+// "LoRA of rank 16 on q_proj ×30, v_proj ×30: 921,600 of 135,436,608 weights (0.68%)"
+std::string describe_tuning(const Model& model);
+
+// A LoRA model's settings, with the names that make PEFT reach the very same modules.
+LoraRecipe settings_for_peft(const Model& model);
+
+}  // namespace ftune

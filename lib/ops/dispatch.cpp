@@ -1,0 +1,76 @@
+#include "ops/dispatch.hpp"
+
+#include <algorithm>
+#include <set>
+#include <string>
+
+#include <c10/core/GradMode.h>
+#include <fmt/ranges.h>
+
+#include "support/error.hpp"
+#include "support/log.hpp"
+
+namespace ftune::ops {
+
+void expect_shape(const Tensor& tensor, at::IntArrayRef shape, std::source_location where) {
+  if (tensor.sizes() != shape) {
+    throw Error("{}: expected a tensor of shape {}, but got {}", where.function_name(), shape.vec(),
+                tensor.sizes().vec());
+  }
+}
+
+bool packable(std::initializer_list<Tensor> matrices) {
+  return std::ranges::all_of(matrices, [](const Tensor& tensor) {
+    return !tensor.defined() || (tensor.size(-1) % kernels::kPack == 0 &&
+                                 tensor.storage_offset() % kernels::kPack == 0 &&
+                                 (tensor.dim() == 1 || tensor.stride(0) % kernels::kPack == 0));
+  });
+}
+
+kernels::Matrix matrix(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const bool bf16 = tensor.scalar_type() == at::kBFloat16;
+  const std::int64_t columns = tensor.size(-1);
+  if (tensor.dim() > 2 || (columns > 1 && tensor.stride(-1) != 1) ||
+      !(bf16 || tensor.scalar_type() == at::kFloat)) {
+    throw Error("kernels take row-major matrices of bf16 or fp32, but got {} with strides {}",
+                tensor.toString(), tensor.strides().vec());
+  }
+  return {.data = tensor.data_ptr(),
+          .type = bf16 ? kernels::Type::bf16 : kernels::Type::fp32,
+          .rows = tensor.dim() == 2 ? tensor.size(0) : 1,
+          .columns = columns,
+          .stride = std::max(tensor.stride(0), columns)};
+}
+
+void report_fallback(std::string_view op) {
+  static std::set<std::string, std::less<>> reported;
+  if (reported.emplace(op).second) {
+    log::warn("{} has no kernel for this precision and shape, so its slower reference runs", op);
+  }
+}
+
+std::vector<Tensor> pull_back(const std::function<Tensor(const std::vector<Tensor>&)>& forward,
+                              std::vector<Tensor> inputs, const Tensor& output_gradient) {
+  const c10::AutoGradMode recording(true);
+  for (Tensor& input : inputs) {
+    if (input.defined()) input = input.to(at::kFloat).detach().requires_grad_();
+  }
+  forward(inputs).backward(output_gradient.to(at::kFloat));
+  for (Tensor& input : inputs) {
+    if (input.defined()) input = Tensor(input.grad());
+  }
+  return inputs;
+}
+
+Tensor partials_for(const Tensor& gradient, std::int64_t tokens) {
+  constexpr std::int64_t kEnoughToFillAGpu = 2048;
+  if (!gradient.defined()) return {};
+  return gradient.new_empty({std::min(tokens, kEnoughToFillAGpu), gradient.size(0)});
+}
+
+void add_partials(const Tensor& gradient, const Tensor& partials) {
+  if (gradient.defined()) gradient.add_(partials.sum(0));
+}
+
+}  // namespace ftune::ops

@@ -1,0 +1,50 @@
+#include "ops/gate.hpp"
+
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/silu.h>
+
+#include "ops/dispatch.hpp"
+
+namespace ftune::ops {
+namespace {
+
+Tensor reference(Activation activation, const Tensor& gate_up) {
+  const auto halves = gate_up.to(at::kFloat).chunk(2, 1);
+  return (activation == Activation::silu ? at::silu(halves[0]) : at::gelu(halves[0], "tanh")) *
+         halves[1];
+}
+
+}  // namespace
+
+void gate(Activation activation, const Tensor& gate_up, const Tensor& output) {
+  expect_shape(gate_up, {output.size(0), 2 * output.size(1)});
+  dispatch(
+      "gate", gate_up, packable({gate_up, output}),
+      [&] { output.copy_(reference(activation, gate_up)); },
+      [&](kernels::Stream stream) {
+        kernels::gate({activation, matrix(gate_up), matrix(output)}, stream);
+      });
+}
+
+Tensor gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
+                     const Tensor& gate_up_gradient) {
+  expect_shape(gate_up, {output_gradient.size(0), 2 * output_gradient.size(1)});
+  expect_shape(gate_up_gradient, gate_up.sizes());
+  return dispatch(
+      "gate", gate_up, packable({gate_up, output_gradient, gate_up_gradient}),
+      [&] {
+        const auto forward = [&](const auto& in) { return reference(activation, in[0]); };
+        gate_up_gradient.copy_(pull_back(forward, {gate_up}, output_gradient)[0]);
+        return reference(activation, gate_up).to(gate_up.dtype());
+      },
+      [&](kernels::Stream stream) {
+        Tensor output = gate_up.new_empty(output_gradient.sizes());
+        kernels::gate_backward({.forward = {activation, matrix(gate_up), matrix(output)},
+                                .output_gradient = matrix(output_gradient),
+                                .gate_up_gradient = matrix(gate_up_gradient)},
+                               stream);
+        return output;
+      });
+}
+
+}  // namespace ftune::ops

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "kernels/gate.hpp"
+#include "tensor/tensor.hpp"
+
+namespace ftune::ops {
+
+using kernels::Activation;
+
+// output = activation(gate) · up. `gate_up` is [tokens, 2 · width], the gate first.
+void gate(Activation activation, const Tensor& gate_up, const Tensor& output);
+
+// Writes `gate_up_gradient`. Returns the output, computed again, so that nobody has to keep it.
+Tensor gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
+                     const Tensor& gate_up_gradient);
+
+}  // namespace ftune::ops

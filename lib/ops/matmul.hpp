@@ -1,0 +1,19 @@
+#pragma once
+
+#include "tensor/tensor.hpp"
+
+namespace ftune::ops {
+
+struct Blend {
+  double scale = 1;
+  double keep = 0;
+};
+
+// output = scale · left · right + keep · output. Any of them may be a slice of a wider matrix, and
+// the factors may be transposed views. The output has the factors' type, or fp32.
+void matmul(const Tensor& output, const Tensor& left, const Tensor& right, Blend blend = {});
+
+// Products are fastest when rows are a multiple of this many elements apart.
+std::int64_t row_alignment(const at::TensorOptions& options);
+
+}  // namespace ftune::ops

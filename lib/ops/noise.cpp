@@ -1,0 +1,57 @@
+#include "ops/noise.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include "kernels/noise.hpp"
+#include "ops/dispatch.hpp"
+
+namespace ftune::ops {
+namespace {
+
+// A matrix on the CPU, shaped like `like`, of `element(row, column)`.
+template <typename Element>
+Tensor tabulate(const Tensor& like, Element element) {
+  Tensor table = at::empty(like.sizes(), at::kFloat);
+  auto* next = table.data_ptr<float>();
+  const std::int64_t columns = like.size(1);
+  for (std::int64_t row = 0; row < like.size(0); ++row) {
+    for (std::int64_t column = 0; column < columns; ++column) *next++ = element(row, column);
+  }
+  return table;
+}
+
+}  // namespace
+
+void fill_uniform(const Tensor& output, RandomKey key, double bound) {
+  const std::int64_t columns = output.size(1);
+  dispatch(
+      "fill_uniform", output, true,
+      [&] {
+        output.copy_(tabulate(output, [&](std::int64_t row, std::int64_t column) {
+          return static_cast<float>(bound) * (2 * key.unit(row * columns + column) - 1);
+        }));
+      },
+      [&](kernels::Stream stream) {
+        kernels::fill_uniform(matrix(output), key.value(), static_cast<float>(bound), stream);
+      });
+}
+
+Tensor dropout(const Tensor& input, const Tensor& row_keys, RandomKey key, double probability) {
+  expect_shape(row_keys, {input.size(0)});
+  const auto* keys = row_keys.const_data_ptr<std::int64_t>();
+  const auto dropped = static_cast<float>(probability);
+  Tensor output = input.new_empty(input.sizes());
+  dispatch(
+      "dropout", input, true,
+      [&] {
+        output.copy_(input * tabulate(input, [&](std::int64_t row, std::int64_t column) {
+                       return key.with(keys[row]).unit(column) >= dropped ? 1 / (1 - dropped) : 0;
+                     }));
+      },
+      [&](kernels::Stream stream) {
+        kernels::dropout({matrix(input), keys, key.value(), dropped, matrix(output)}, stream);
+      });
+  return output;
+}
+
+}  // namespace ftune::ops

@@ -1,0 +1,16 @@
+// Random tensors that are the same on every device.
+#pragma once
+
+#include "support/random.hpp"
+#include "tensor/tensor.hpp"
+
+namespace ftune::ops {
+
+// Fills a matrix with draws from [−bound, bound).
+void fill_uniform(const Tensor& output, RandomKey key, double bound);
+
+// Zeroes a share of `input`, [tokens, width], and scales the rest up to keep its mean. The same
+// keys drop the same elements, so this is also its own backward pass.
+Tensor dropout(const Tensor& input, const Tensor& row_keys, RandomKey key, double probability);
+
+}  // namespace ftune::ops

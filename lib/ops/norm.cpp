@@ -1,0 +1,70 @@
+#include "ops/norm.hpp"
+
+#include "kernels/norm.hpp"
+#include "ops/dispatch.hpp"
+
+namespace ftune::ops {
+
+Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, double epsilon) {
+  const Tensor x = input.to(at::kFloat);
+  return x * (x.square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt() * weight.to(at::kFloat);
+}
+
+Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
+                const Tensor& normed) {
+  expect_shape(normed, residual.sizes());
+  expect_shape(norm.weight, {residual.size(1)});
+  if (branch.defined()) expect_shape(branch, residual.sizes());
+  return dispatch(
+      "add_norm", residual,
+      packable({residual, branch, normed}) && residual.size(1) <= kernels::kWidestNorm,
+      [&] {
+        Tensor sum = branch.defined() ? residual + branch : residual;
+        normed.copy_(rms_norm_reference(sum, norm.weight, norm.epsilon));
+        return sum;
+      },
+      [&](kernels::Stream stream) {
+        Tensor sum = branch.defined() ? residual.new_empty(residual.sizes()) : residual;
+        kernels::add_norm({.residual = matrix(residual),
+                           .branch = matrix(branch),
+                           .weight = matrix(norm.weight),
+                           .epsilon = static_cast<float>(norm.epsilon),
+                           .sum = matrix(sum),
+                           .normed = matrix(normed)},
+                          stream);
+        return sum;
+      });
+}
+
+Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& normed_gradient,
+                         const Tensor& sum_gradient) {
+  expect_shape(normed_gradient, sum.sizes());
+  expect_shape(sum_gradient, sum.sizes());
+  return dispatch(
+      "add_norm", sum,
+      packable({sum, normed_gradient, sum_gradient}) && sum.size(1) <= kernels::kWidestNorm,
+      [&] {
+        const auto gradients = pull_back(
+            [&](const auto& in) { return rms_norm_reference(in[0], in[1], norm.epsilon); },
+            {sum, norm.weight}, normed_gradient);
+        sum_gradient.add_(gradients[0]);
+        if (norm.weight_gradient.defined()) norm.weight_gradient.add_(gradients[1]);
+        return rms_norm_reference(sum, norm.weight, norm.epsilon).to(sum.dtype());
+      },
+      [&](kernels::Stream stream) {
+        Tensor normed = sum.new_empty(sum.sizes());
+        const Tensor partials = partials_for(norm.weight_gradient, sum.size(0));
+        kernels::add_norm_backward({.sum = matrix(sum),
+                                    .weight = matrix(norm.weight),
+                                    .epsilon = static_cast<float>(norm.epsilon),
+                                    .normed_gradient = matrix(normed_gradient),
+                                    .sum_gradient = matrix(sum_gradient),
+                                    .normed = matrix(normed),
+                                    .weight_partials = matrix(partials)},
+                                   stream);
+        add_partials(norm.weight_gradient, partials);
+        return normed;
+      });
+}
+
+}  // namespace ftune::ops

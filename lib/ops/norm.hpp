@@ -1,0 +1,26 @@
+#pragma once
+
+#include "tensor/tensor.hpp"
+
+namespace ftune::ops {
+
+struct Norm {
+  Tensor weight;           // [width]
+  Tensor weight_gradient;  // fp32 [width], added to; undefined for a frozen weight.
+  double epsilon = 0;
+};
+
+// RMSNorm over the last dimension, in plain ATen and fp32.
+Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, double epsilon);
+
+// Returns residual + branch, and writes its RMSNorm to `normed`. All are [tokens, width]; `branch`
+// may be undefined.
+Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
+                const Tensor& normed);
+
+// Adds to `sum_gradient` what reaches `sum` through the norm. Returns the norm's output, computed
+// again, so that nobody has to keep it.
+Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& normed_gradient,
+                         const Tensor& sum_gradient);
+
+}  // namespace ftune::ops

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ops/norm.hpp"
+#include "tensor/tensor.hpp"
+
+namespace ftune::ops {
+
+struct Rotation {
+  Tensor positions;    // int64 [tokens]
+  Tensor frequencies;  // fp32 [head_size / 2]
+  Norm norm;           // Of each head, before it is turned; none if its weight is undefined.
+};
+
+// Rotary positions for `heads`: [tokens, heads · head_size]. With no norm, the backward pass has no
+// use for the input, so it is turned in place and returned.
+Tensor rope(const Tensor& heads, const Rotation& rotation);
+
+// Writes `input_gradient`. `heads` is what `rope` was given.
+void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& output_gradient,
+                   const Tensor& input_gradient);
+
+}  // namespace ftune::ops

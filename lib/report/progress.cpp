@@ -1,0 +1,37 @@
+#include "report/progress.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/log.hpp"
+#include "support/strings.hpp"
+
+namespace ftune {
+
+Progress::~Progress() { log::status(""); }
+
+std::string Progress::show(const StepMetrics& metrics) {
+  // The first step also warms everything up, so the second one replaces it in the average.
+  constexpr std::int64_t kStepsAveraged = 20;
+  const double seconds = static_cast<double>(metrics.tokens) / metrics.tokens_per_s;
+  const std::int64_t averaged = std::clamp<std::int64_t>(steps_seen_++, 1, kStepsAveraged);
+  seconds_each_ += (seconds - seconds_each_) / static_cast<double>(averaged);
+
+  std::string line = fmt::format(
+      "step {}/{}  loss {:.4f}  grad norm {:.3g}  {} tokens/s  {}  {} left", metrics.step,
+      total_steps_, metrics.loss, metrics.grad_norm,
+      human_count(std::llround(metrics.tokens_per_s)), human_bytes(metrics.peak_memory_bytes),
+      human_duration(seconds_each_ * static_cast<double>(total_steps_ - metrics.step)));
+  if (metrics.val_loss) line += fmt::format("  val loss {:.4f}", *metrics.val_loss);
+
+  const bool due = steps_seen_ == 1 || metrics.step % log_every_steps_ == 0;
+  if (metrics.val_loss || metrics.step == total_steps_ || (due && !log::on_terminal())) {
+    log::status("");
+    log::info("{}", line);
+  } else {
+    log::status(line);
+  }
+  return line;
+}
+
+}  // namespace ftune

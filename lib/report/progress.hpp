@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "report/metrics.hpp"
+
+namespace ftune {
+
+// A line that is redrawn on a terminal; without one, a plain line every few steps.
+class Progress {
+ public:
+  Progress(std::int64_t total_steps, std::int64_t log_every_steps)
+      : total_steps_(total_steps), log_every_steps_(log_every_steps) {}
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  // Returns the line, shown or not.
+  std::string show(const StepMetrics& metrics);
+
+ private:
+  std::int64_t total_steps_;
+  std::int64_t log_every_steps_;
+  std::int64_t steps_seen_ = 0;
+  double seconds_each_ = 0;  // A moving average.
+};
+
+}  // namespace ftune

@@ -1,0 +1,42 @@
+// The processor that a run uses. Nothing above lib/ops includes a CUDA header.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/matrix.hpp"
+#include "recipe/recipe.hpp"
+#include "tensor/tensor.hpp"
+
+namespace ftune {
+
+inline constexpr bool kWithCuda = FTUNE_WITH_CUDA;
+
+// Picks the device that `name` asks for (auto, cpu, cuda, cuda:N) and the type to compute in, and
+// sets LibTorch up to repeat its results. Throws InputError if either can't be had.
+at::TensorOptions open_device(std::string_view name, Precision precision);
+
+// "NVIDIA H100 80GB HBM3 in bf16", "the CPU (2 threads) in fp32"
+std::string describe(const at::TensorOptions& options);
+
+// All that the card has, whoever is using it; for the CPU, the host's.
+std::int64_t total_memory(at::Device device);
+
+// The most that tensors have taken at once on a GPU; for the CPU, the process's peak.
+std::int64_t peak_memory(at::Device device);
+
+// Only in a build with CUDA.
+kernels::Stream current_stream();
+
+// A vector with a copy of `bytes`. The host does not wait for the device.
+Tensor upload(std::span<const std::byte> bytes, at::ScalarType type, at::Device device);
+
+template <typename Number>
+Tensor upload(const std::vector<Number>& values, at::Device device) {
+  return upload(std::as_bytes(std::span(values)), c10::CppTypeToScalarType<Number>(), device);
+}
+
+}  // namespace ftune

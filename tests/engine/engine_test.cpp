@@ -1,0 +1,154 @@
+#include <cmath>
+#include <vector>
+
+#include <ATen/ops/ones.h>
+#include <catch2/catch_template_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include "engine/layer_loop.hpp"
+#include "engine/optimizer.hpp"
+#include "model/families/families.hpp"
+#include "model/loading.hpp"
+#include "ops/noise.hpp"
+#include "tests/devices.hpp"
+#include "tests/scratch.hpp"
+
+namespace ftune {
+namespace {
+
+Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {}) {
+  const Scratch scratch;
+  const Config config(scratch.write("config.json", R"({
+    "model_type": "qwen3", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
+    "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
+    "use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1})"));
+  Model model(describe_model(config), {lora, /*training=*/true}, options);
+  randomize_base(model, RandomKey(1));
+  for (const Parameter& parameter : model.parameters) {
+    if (!parameter.is_lora()) continue;
+    ops::fill_uniform(parameter.master, RandomKey(2).with(parameter.name), 0.05);
+    parameter.value.copy_(parameter.master);
+  }
+  return model;
+}
+
+Example example(std::int64_t length, std::uint64_t seed) {
+  Example made{.is_target = std::vector<std::uint8_t>(length, 1)};
+  made.is_target[0] = 0;
+  for (std::int64_t i = 0; i < length; ++i) {
+    made.ids.push_back(static_cast<std::int32_t>(RandomKey(seed).bits(i) % 97));
+  }
+  return made;
+}
+
+double accumulate_sum(const Model& model, const Batch& batch) {
+  const auto ones = [](const Tensor& chunk, std::int64_t) { return chunk.new_ones(chunk.sizes()); };
+  return accumulate(model, batch, 8, ones).sum(at::kDouble).item<double>();
+}
+
+}  // namespace
+
+TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions restart", "", Cpu,
+                   Gpu) {
+  const Model model = small_model(TestType::open(Precision::automatic));
+  const Example second = example(9, 2);
+  const auto logits_after = [&](const Example& first) {
+    return all_logits(model, pack(std::vector{first, second}, model.device())).slice(0, -9);
+  };
+  CHECK(logits_after(example(7, 1)).equal(logits_after(example(7, 3))));
+
+  const Batch batch = pack(std::vector{example(3, 1), example(2, 2)}, at::kCPU);
+  CHECK(batch.positions.equal(upload(std::vector<std::int64_t>{0, 1, 2, 0, 1}, at::kCPU)));
+  CHECK(batch.target_rows.equal(upload(std::vector<std::int64_t>{0, 1, 3}, at::kCPU)));
+}
+
+TEMPLATE_TEST_CASE("generating through the cache gives the logits of a whole pass", "", Cpu, Gpu) {
+  const Model model = small_model(TestType::open(Precision::fp32), LoraRecipe());
+  const Example text = example(12, 1);
+  const Tensor whole = all_logits(model, pack({&text, 1}, model.device()));
+  std::vector<Cache> caches;
+  std::int64_t cached = 0;
+  for (const std::int64_t count : {4, 1, 1, 5, 1}) {
+    const Batch batch =
+        continuation(std::span(text.ids).subspan(cached, count), cached, model.device());
+    cached += count;
+    CHECK(relative_error(next_logits(model, batch, caches), whole[cached - 1]) < 1e-5);
+  }
+}
+
+TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however the step is cut",
+                   "", Cpu, Gpu) {
+  const LoraRecipe lora{
+      .rank = 3, .dropout = 0.3, .targets = {"q_proj", "v_proj", "o_proj", "up_proj"}};
+  const at::TensorOptions options = TestType::open(Precision::fp32);
+  const Model model = small_model(options, lora);
+  const Model in_two = small_model(options, lora);
+  const std::vector examples{example(7, 1), example(11, 2)};
+  const Batch batch = pack(examples, model.device(), RandomKey(5));
+
+  const double with_dropout = accumulate_sum(model, batch);
+  CHECK(with_dropout != score(model, batch, 8).sum(at::kDouble).item<double>());
+  for (const int i : {0, 1})
+    accumulate_sum(in_two, pack({&examples[i], 1}, model.device(), RandomKey(5), i));
+
+  for (std::size_t i = 0; i < model.parameters.size(); ++i) {
+    const Parameter& parameter = model.parameters[i];
+    if (!parameter.is_lora()) continue;
+    INFO(parameter.name);
+    CHECK(relative_error(in_two.parameters[i].gradient, parameter.gradient) < 1e-5);
+  }
+
+  // A central difference along the gradient.
+  const Model nudged = small_model(options, lora);
+  for (std::size_t i = 0; i < model.parameters.size(); ++i) {
+    const Parameter& parameter = model.parameters[i];
+    if (!parameter.is_lora()) continue;
+    const auto slope = parameter.gradient.norm().item<double>();
+    const auto loss_at = [&](double distance) {
+      nudged.parameters[i].assign(parameter.master + parameter.gradient * (distance / slope));
+      return accumulate_sum(nudged, batch);
+    };
+    INFO(parameter.name);
+    CHECK(std::abs((loss_at(0.01) - loss_at(-0.01)) / 0.02 / slope - 1) < 0.02);
+    loss_at(0);
+  }
+}
+
+TEMPLATE_TEST_CASE("updates too small for bf16 add up as they do in fp32", "", Cpu, Gpu) {
+  const at::TensorOptions options = TestType::open(Precision::bf16);
+  Builder builder({.training = true}, options);
+  const Parameter weight =
+      builder.add({.name = "weight", .tuned = true, .value = builder.empty({1, 8})});
+  weight.assign(at::ones({1, 8}));
+  const Optimizer optimizer({&weight, 1}, {});
+  for (int step = 0; step < 1000; ++step) {
+    weight.gradient.fill_(0.1);
+    optimizer.update(6e-6, weight.gradient.new_ones({}, at::kDouble));
+  }
+  CHECK(std::abs(weight.master.mean().item<double>() - 0.994) < 3e-5);
+  CHECK(weight.value.equal(weight.master.to(at::kBFloat16)));
+}
+
+TEMPLATE_TEST_CASE("a step that isn't finite changes nothing", "", Cpu, Gpu) {
+  const at::TensorOptions options = TestType::open(Precision::automatic);
+  const auto [gradient, loss, rate] = GENERATE(table<double, double, double>(
+      {{NAN, 1, 1e-3}, {INFINITY, 1, 1e-3}, {1, NAN, 1e-3}, {1, INFINITY, 1e-3}, {1, 1, 1e39}}));
+  Builder builder({.training = true}, options);
+  const Parameter weight =
+      builder.add({.name = "weight", .tuned = true, .value = builder.empty({2, 8})});
+  weight.assign(at::ones({2, 8}));
+  const Optimizer optimizer({&weight, 1}, {});
+  const auto update = [&](double by, double at_loss, double at_rate) {
+    weight.gradient[1][3].add_(by);
+    return optimizer.update(at_rate, weight.gradient.new_full({}, at_loss, at::kDouble))
+        .applied.item<bool>();
+  };
+
+  CHECK_FALSE(update(gradient, loss, rate));
+  CHECK(weight.master.eq(1).all().item<bool>());
+  // AdamW's first update moves a weight by the rate, so the skipped one left no trace.
+  CHECK(update(1, 1, 0.25));
+  CHECK(std::abs(weight.master[1][3].item<double>() - 0.75) < 1e-6);
+}
+
+}  // namespace ftune

@@ -1,0 +1,77 @@
+#include <iostream>
+
+#include <catch2/catch_test_macros.hpp>
+#include <fmt/format.h>
+
+#include "ops/noise.hpp"
+#include "support/stopwatch.hpp"
+#include "tests/devices.hpp"
+#include "tests/ops/cases.hpp"
+
+namespace ftune {
+namespace {
+
+std::vector<NamedTensor> run(const Case& one, at::TensorOptions options) {
+  Inputs inputs(options);
+  std::vector<NamedTensor> results = one.prepare(inputs)();
+  std::erase_if(results, [](const NamedTensor& result) { return !result.tensor.defined(); });
+  return results;
+}
+
+// The oracle is the reference in fp32 on the CPU, whose backward pass comes from autograd.
+void check_every_case(at::TensorOptions options, double tolerance) {
+  for (const Case& one : agreement_cases()) {
+    const auto expected = run(one, at::kFloat);
+    const auto actual = run(one, options);
+    const auto repeated = run(one, options);
+    REQUIRE(actual.size() == expected.size());
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+      INFO(one.name << ": " << expected[i].name);
+      CHECK(relative_error(actual[i].tensor, expected[i].tensor) < tolerance);
+      CHECK(actual[i].tensor.equal(repeated[i].tensor));
+    }
+  }
+}
+
+// Rounding to bf16 alone gives about 2e-3.
+constexpr double kBf16Tolerance = 1e-2;
+
+}  // namespace
+
+TEST_CASE("kernels agree with their references in fp32, and repeat exactly") {
+  check_every_case(Gpu::open(Precision::fp32), 1e-5);
+}
+
+TEST_CASE("kernels agree with their references in bf16, and repeat exactly") {
+  check_every_case(Gpu::open(Precision::bf16), kBf16Tolerance);
+}
+
+TEST_CASE("references in bf16 agree with themselves in fp32") {
+  check_every_case(Cpu::open(Precision::bf16), kBf16Tolerance);
+}
+
+TEST_CASE("dropout drops the stated share and keeps the mean") {
+  Inputs inputs(at::kFloat);
+  const Tensor kept = ops::dropout(inputs.output(200, 500).fill_(1), inputs.integers(200, 1 << 30),
+                                   RandomKey(), 0.25);
+  CHECK(std::abs((kept == 0).sum().item<int>() - 25'000) < 500);
+  CHECK(std::abs(kept.mean().item<double>() - 1) < 0.01);
+}
+
+// A benchmark, which runs only when asked for: ops_test [speed]
+TEST_CASE("time each op, forward and backward", "[.speed]") {
+  constexpr int kRepeats = 20;
+  for (const Case& one : speed_cases()) {
+    Inputs inputs(Gpu::open(Precision::bf16));
+    const Run once = one.prepare(inputs);
+    const auto wait = [marker = inputs.vector(1)] { marker.cpu(); };
+    once();
+    wait();
+    const Stopwatch stopwatch;
+    for (int i = 0; i < kRepeats; ++i) once();
+    wait();
+    std::cout << fmt::format("{:9.3f} ms  {}\n", stopwatch.seconds() * 1e3 / kRepeats, one.name);
+  }
+}
+
+}  // namespace ftune

@@ -1,0 +1,49 @@
+// One table of cases for every op. A case runs on any device, in either type, on the same numbers.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "support/random.hpp"
+#include "tensor/tensor.hpp"
+
+namespace ftune {
+
+// Draws a case's inputs. Every number is exact in bf16, so all runs of a case start alike.
+class Inputs {
+ public:
+  explicit Inputs(at::TensorOptions options) : options_(options) {}
+
+  const at::TensorOptions& options() const { return options_; }
+
+  // In ±`bound`. Rows are further apart than they are wide, with NaN between them.
+  Tensor matrix(std::int64_t rows, std::int64_t columns, double bound = 1);
+  Tensor vector(std::int64_t size) { return matrix(1, size).squeeze(0).contiguous(); }
+  // Laid out like `matrix`, and all NaN, so that an element that isn't written shows.
+  Tensor output(std::int64_t rows, std::int64_t columns) const;
+  // Contiguous fp32, and not zero, so that overwriting instead of adding shows.
+  Tensor accumulator(at::IntArrayRef shape);
+  // int64, in [0, bound), with both ends among them.
+  Tensor integers(std::int64_t count, std::int64_t bound);
+
+ private:
+  at::TensorOptions options_;
+  RandomKey key_{1};
+};
+
+// Runs an op forward and backward, and returns all that it computed.
+using Run = std::function<std::vector<NamedTensor>()>;
+
+struct Case {
+  std::string name;
+  std::function<Run(Inputs&)> prepare;
+};
+
+// Small and awkward sizes.
+std::vector<Case> agreement_cases();
+// The sizes of an 8B model on 8,192 tokens.
+std::vector<Case> speed_cases();
+
+}  // namespace ftune

@@ -1,0 +1,25 @@
+// logits_probe MODEL DEVICE OUTPUT ID...: writes the model's logits for the ids, in fp32.
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "engine/layer_loop.hpp"
+#include "stages/commands.hpp"
+#include "stages/model_source.hpp"
+#include "tensor/device.hpp"
+#include "weights/safetensors.hpp"
+
+int main(int argc, char** argv) try {
+  using namespace ftune;
+  const std::vector<std::string> words(argv, argv + argc);
+  std::vector<std::int32_t> ids;
+  for (std::size_t i = 4; i < words.size(); ++i) ids.push_back(std::stoi(words[i]));
+
+  const Model model = load_model(find_model({.name = words.at(1)}),
+                                 open_device(words.at(2), Precision::fp32), Purpose::inference, 0);
+  const NamedTensor logits{"logits", all_logits(model, continuation(ids, 0, model.device()))};
+  write_safetensors(words.at(3), {&logits, 1});
+} catch (const std::exception& failure) {
+  std::cerr << ftune::explain(failure) << '\n';
+  return 1;
+}
