@@ -6,6 +6,7 @@
 #include <string>
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include "kernels/matrix.hpp"
@@ -123,6 +124,8 @@ template <typename Start>
 void launch(const char* name, Type type, Start start) {
   if (type == Type::bf16) {
     start.template operator()<__nv_bfloat16>();
+  } else if (type == Type::fp16) {
+    start.template operator()<__half>();
   } else {
     start.template operator()<float>();
   }

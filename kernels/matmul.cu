@@ -1,4 +1,4 @@
-// Matrix products, on cuBLAS. Sums are fp32 throughout: no TF32, and no partial sums in bf16 when
+// Matrix products, on cuBLAS. Sums are fp32 throughout: no TF32, and no 16-bit partial sums when
 // cuBLAS splits the inner dimension. On one stream its results repeat bit for bit.
 #include <map>
 #include <utility>
@@ -32,6 +32,7 @@ cublasHandle_t handle_for(Stream stream) {
 }
 
 cudaDataType type_of(const Matrix& matrix) {
+  if (matrix.type == Type::fp16) return CUDA_R_16F;
   return matrix.type == Type::bf16 ? CUDA_R_16BF : CUDA_R_32F;
 }
 

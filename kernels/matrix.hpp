@@ -9,7 +9,7 @@ namespace ftune::kernels {
 
 using Stream = CUstream_st*;
 
-enum class Type { fp32, bf16 };
+enum class Type { fp32, bf16, fp16 };
 
 // Most kernels move this many neighbouring elements at once. They need widths and strides that
 // are multiples of it, and rows that start on 16 bytes.

@@ -10,13 +10,14 @@ ftune_layer(data USES recipe text)
 ftune_layer(report USES support)
 ftune_layer(plan USES support)
 
-ftune_layer(tensor USES data)
+ftune_layer(tensor USES data plan)
 target_link_libraries(ftune_tensor PUBLIC deps::torch)
 target_precompile_headers(ftune_tensor PRIVATE
   <ATen/core/Tensor.h> <ATen/TensorOperators.h> <filesystem> <fmt/format.h> <span>)
 
 ftune_layer(ops TORCH USES tensor)
 ftune_layer(weights TORCH USES ops)
-ftune_layer(model TORCH USES weights plan)
+ftune_layer(model TORCH USES weights)
 ftune_layer(engine TORCH USES model)
-ftune_layer(stages TORCH USES engine hub report)
+ftune_layer(checkpoint TORCH USES weights)
+ftune_layer(stages TORCH USES checkpoint engine hub report)

@@ -66,9 +66,13 @@ Saved Attention::forward(Stream& stream, const Pass& pass) const {
     heads.keys = remember(pass.cache->keys, heads.keys);
     heads.values = remember(pass.cache->values, heads.values);
   }
-  const auto [attended, log_normalizers] = ops::attention(heads, visibility(pass));
+  const Activations mixed = out_.new_input(pass);
+  const Tensor attended = by_head(mixed.values());
+  const Tensor log_normalizers =
+      scratch({attended.size(0), attended.size(1)}, sum.options().dtype(at::kFloat));
+  ops::attention(heads, visibility(pass), {attended, log_normalizers});
 
-  const auto [branch, out_low_rank] = out_.forward(Activations(attended.flatten(1)), pass);
+  const auto [branch, out_low_rank] = out_.forward(mixed, pass);
   stream = {sum, branch};
   return {sum,        in_low_rank, projected,       heads.queries,
           heads.keys, attended,    log_normalizers, out_low_rank};
@@ -79,15 +83,13 @@ void Attention::backward(const Saved& saved, const Activations& gradient, const 
   out_.backward_weights(gradient, saved[kAttended].flatten(1), saved[kOutLowRank], pass);
 
   const Flat flat = split(saved[kProjected]);
-  const ops::Heads turned = ops::attention_backward(
-      {saved[kQueries], saved[kKeys], by_head(flat.values)}, visibility(pass),
-      {saved[kAttended], saved[kLogNormalizers]}, attended_gradient);
   const Activations projected_gradient = in_.new_gradient(pass);
   const Flat into = split(projected_gradient.values());
-  ops::rope_backward(flat.queries, rotation(query_norm_, pass), turned.queries.flatten(1),
-                     into.queries);
-  ops::rope_backward(flat.keys, rotation(key_norm_, pass), turned.keys.flatten(1), into.keys);
-  into.values.copy_(turned.values.flatten(1));
+  ops::attention_backward({saved[kQueries], saved[kKeys], by_head(flat.values)}, visibility(pass),
+                          {saved[kAttended], saved[kLogNormalizers]}, attended_gradient,
+                          {by_head(into.queries), by_head(into.keys), by_head(into.values)});
+  ops::rope_backward(flat.queries, rotation(query_norm_, pass), into.queries, into.queries);
+  ops::rope_backward(flat.keys, rotation(key_norm_, pass), into.keys, into.keys);
 
   const Tensor normed = ops::add_norm_backward(
       saved[kSum], norm_, in_.backward_input(projected_gradient, pass), gradient.values());

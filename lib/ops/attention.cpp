@@ -43,52 +43,58 @@ Tensor reference(const Heads& heads, const Visibility& visibility) {
 // The kernel is LibTorch's variable-length FlashAttention, in its deterministic mode.
 bool kernel_fits(const Heads& heads) {
   const std::int64_t head_size = heads.queries.size(2);
-  return heads.queries.scalar_type() == at::kBFloat16 && head_size % 8 == 0 && head_size <= 256;
+  return heads.queries.scalar_type() != at::kFloat && head_size % 8 == 0 && head_size <= 256;
 }
 
 std::int64_t keys_before(const Visibility& visibility) { return visibility.window.value_or(0) - 1; }
 
 }  // namespace
 
-Attended attention(const Heads& heads, const Visibility& visibility) {
+void attention(const Heads& heads, const Visibility& visibility, const Attended& attended) {
   const std::int64_t head_size = heads.keys.size(2);
   expect_shape(heads.queries, {visibility.rows.starts.back(), heads.queries.size(1), head_size});
   expect_shape(heads.keys, {visibility.keys.starts.back(), heads.values.size(1), head_size});
   expect_shape(heads.values, heads.keys.sizes());
-  return dispatch(
+  dispatch(
       "attention", heads.queries, kernel_fits(heads),
-      [&] { return Attended{reference(heads, visibility).to(heads.queries.dtype())}; },
+      [&] { attended.output.copy_(reference(heads, visibility)); },
       [&](kernels::Stream /*current*/) {
         const auto results = at::_flash_attention_forward(
             heads.queries, heads.keys, heads.values, visibility.rows.device_starts,
             visibility.keys.device_starts, visibility.rows.longest, visibility.keys.longest,
             /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false,
             std::optional(visibility.scale), keys_before(visibility), /*window_size_right=*/0);
-        return Attended{std::get<0>(results), std::get<1>(results)};
+        attended.output.copy_(std::get<0>(results));
+        attended.log_normalizers.copy_(std::get<1>(results).t());
       });
 }
 
-Heads attention_backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
-                         const Tensor& output_gradient) {
+void attention_backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
+                        const Tensor& output_gradient, const Heads& gradients) {
+  const auto write = [&](const Tensor& queries, const Tensor& keys, const Tensor& values) {
+    gradients.queries.copy_(queries);
+    gradients.keys.copy_(keys);
+    gradients.values.copy_(values);
+  };
   expect_shape(output_gradient, heads.queries.sizes());
-  return dispatch(
+  dispatch(
       "attention", heads.queries, kernel_fits(heads),
       [&] {
-        const auto gradients =
+        const auto found =
             pull_back([&](const auto& in) { return reference({in[0], in[1], in[2]}, visibility); },
                       {heads.queries, heads.keys, heads.values}, output_gradient);
-        const auto narrow = [&](int i) { return gradients[i].to(heads.keys.dtype()).contiguous(); };
-        return Heads{narrow(0), narrow(1), narrow(2)};
+        write(found[0], found[1], found[2]);
       },
       [&](kernels::Stream /*current*/) {
         const Tensor no_dropout = output_gradient.new_empty({2}, at::kUInt64);
         auto [queries, keys, values] = at::_flash_attention_backward(
             output_gradient, heads.queries, heads.keys, heads.values, attended.output,
-            attended.log_normalizers, visibility.rows.device_starts, visibility.keys.device_starts,
-            visibility.rows.longest, visibility.keys.longest, /*dropout_p=*/0, /*is_causal=*/true,
-            no_dropout, no_dropout, visibility.scale, keys_before(visibility),
+            attended.log_normalizers.t().contiguous(), visibility.rows.device_starts,
+            visibility.keys.device_starts, visibility.rows.longest, visibility.keys.longest,
+            /*dropout_p=*/0, /*is_causal=*/true, no_dropout, no_dropout, visibility.scale,
+            keys_before(visibility),
             /*window_size_right=*/0);
-        return Heads{std::move(queries), std::move(keys), std::move(values)};
+        write(queries, keys, values);
       });
 }
 

@@ -24,13 +24,14 @@ struct Visibility {
 
 struct Attended {
   Tensor output;           // [tokens, heads, head_size]
-  Tensor log_normalizers;  // For the kernel's backward pass; the reference leaves it undefined.
+  Tensor log_normalizers;  // Contiguous fp32 [tokens, heads]. Only `attention_backward` reads it.
 };
 
-Attended attention(const Heads& heads, const Visibility& visibility);
+// Writes `attended`. Heads lie side by side in every tensor, and rows may be any distance apart.
+void attention(const Heads& heads, const Visibility& visibility, const Attended& attended);
 
-// Returns the gradients of `heads`.
-Heads attention_backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
-                         const Tensor& output_gradient);
+// Writes `gradients`, which are shaped like `heads`.
+void attention_backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
+                        const Tensor& output_gradient, const Heads& gradients);
 
 }  // namespace ftune::ops

@@ -11,6 +11,18 @@
 #include "support/log.hpp"
 
 namespace ftune::ops {
+namespace {
+
+kernels::Type type_of(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kFloat: return kernels::Type::fp32;
+    case at::kBFloat16: return kernels::Type::bf16;
+    case at::kHalf: return kernels::Type::fp16;
+    default: throw Error("kernels take fp32, bf16 and fp16, but got a {}", tensor.toString());
+  }
+}
+
+}  // namespace
 
 void expect_shape(const Tensor& tensor, at::IntArrayRef shape, std::source_location where) {
   if (tensor.sizes() != shape) {
@@ -29,15 +41,12 @@ bool packable(std::initializer_list<Tensor> matrices) {
 
 kernels::Matrix matrix(const Tensor& tensor) {
   if (!tensor.defined()) return {};
-  const bool bf16 = tensor.scalar_type() == at::kBFloat16;
   const std::int64_t columns = tensor.size(-1);
-  if (tensor.dim() > 2 || (columns > 1 && tensor.stride(-1) != 1) ||
-      !(bf16 || tensor.scalar_type() == at::kFloat)) {
-    throw Error("kernels take row-major matrices of bf16 or fp32, but got {} with strides {}",
-                tensor.toString(), tensor.strides().vec());
+  if (tensor.dim() > 2 || (columns > 1 && tensor.stride(-1) != 1)) {
+    throw Error("kernels take row-major matrices, but got strides {}", tensor.strides().vec());
   }
   return {.data = tensor.data_ptr(),
-          .type = bf16 ? kernels::Type::bf16 : kernels::Type::fp32,
+          .type = type_of(tensor),
           .rows = tensor.dim() == 2 ? tensor.size(0) : 1,
           .columns = columns,
           .stride = std::max(tensor.stride(0), columns)};
@@ -66,7 +75,7 @@ std::vector<Tensor> pull_back(const std::function<Tensor(const std::vector<Tenso
 Tensor partials_for(const Tensor& gradient, std::int64_t tokens) {
   constexpr std::int64_t kEnoughToFillAGpu = 2048;
   if (!gradient.defined()) return {};
-  return gradient.new_empty({std::min(tokens, kEnoughToFillAGpu), gradient.size(0)});
+  return scratch({std::min(tokens, kEnoughToFillAGpu), gradient.size(0)}, gradient.options());
 }
 
 void add_partials(const Tensor& gradient, const Tensor& partials) {

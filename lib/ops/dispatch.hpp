@@ -28,15 +28,19 @@ kernels::Matrix matrix(const Tensor& tensor);
 void report_fallback(std::string_view op);
 
 // Runs `kernel(stream)` if `sample` is on a GPU and the kernel `fits` the inputs; else
-// `reference()`.
+// `reference()`. On the meta device, where passes are planned, it runs neither. So an op gets all
+// its `scratch` beforehand, the same on every device.
 template <typename Reference, typename Kernel>
-auto dispatch(std::string_view op, const Tensor& sample, bool fits, Reference reference,
+void dispatch(std::string_view op, const Tensor& sample, bool fits, Reference reference,
               [[maybe_unused]] Kernel kernel) {
   if constexpr (kWithCuda) {
-    if (sample.is_cuda() && fits) return kernel(current_stream());
+    if (sample.is_cuda() && fits) {
+      kernel(current_stream());
+      return;
+    }
   }
   if (sample.is_cuda()) report_fallback(op);
-  return reference();
+  if (!sample.is_meta()) reference();
 }
 
 // The reference backward pass: the gradient of each of `inputs`, in fp32, by autograd over

@@ -30,21 +30,21 @@ Tensor gate_backward(Activation activation, const Tensor& gate_up, const Tensor&
                      const Tensor& gate_up_gradient) {
   expect_shape(gate_up, {output_gradient.size(0), 2 * output_gradient.size(1)});
   expect_shape(gate_up_gradient, gate_up.sizes());
-  return dispatch(
+  Tensor output = scratch_like(output_gradient);
+  dispatch(
       "gate", gate_up, packable({gate_up, output_gradient, gate_up_gradient}),
       [&] {
         const auto forward = [&](const auto& in) { return reference(activation, in[0]); };
         gate_up_gradient.copy_(pull_back(forward, {gate_up}, output_gradient)[0]);
-        return reference(activation, gate_up).to(gate_up.dtype());
+        output.copy_(reference(activation, gate_up));
       },
       [&](kernels::Stream stream) {
-        Tensor output = gate_up.new_empty(output_gradient.sizes());
         kernels::gate_backward({.forward = {activation, matrix(gate_up), matrix(output)},
                                 .output_gradient = matrix(output_gradient),
                                 .gate_up_gradient = matrix(gate_up_gradient)},
                                stream);
-        return output;
       });
+  return output;
 }
 
 }  // namespace ftune::ops

@@ -1,7 +1,5 @@
 #include "ops/loss.hpp"
 
-#include <algorithm>
-
 #include "kernels/cross_entropy.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/matmul.hpp"
@@ -22,7 +20,7 @@ Tensor reference(const Tensor& products, const OutputLayer& layer, const Tensor&
 Tensor multiply(const Tensor& hidden, const OutputLayer& layer) {
   const std::int64_t vocabulary = layer.weight.size(0);
   const std::int64_t stride = round_up(vocabulary, row_alignment(hidden.options()));
-  Tensor products = hidden.new_empty({hidden.size(0), stride}).narrow(1, 0, vocabulary);
+  Tensor products = scratch({hidden.size(0), stride}, hidden.options()).narrow(1, 0, vocabulary);
   matmul(products, hidden, layer.weight.t());
   return products;
 }
@@ -61,22 +59,23 @@ Scored score(const Tensor& hidden, const OutputLayer& layer, const Tensor& targe
   const std::int64_t count = targets.size(0);
   expect_shape(hidden, {count, layer.weight.size(1)});
   Scored scored{.log_probabilities = hidden.new_empty({count}, at::kFloat),
-                .hidden_gradient = slopes ? hidden.new_empty(hidden.sizes()) : Tensor()};
-  for (std::int64_t first = 0; first < count; first += chunk) {
-    const auto part = [&](const Tensor& whole) { return whole.slice(0, first, first + chunk); };
-    const Tensor products = multiply(part(hidden), layer);
-    cross_entropy(products, layer, part(targets), part(scored.log_probabilities), slopes, first);
-    if (!slopes) continue;
-    matmul(part(scored.hidden_gradient), products, layer.weight);
+                .hidden_gradient = slopes ? scratch_like(hidden) : Tensor()};
+  for_each_tile(count, chunk, [&](Tile tile) {
+    const Tensor products = multiply(tile.of(hidden), layer);
+    cross_entropy(products, layer, tile.of(targets), tile.of(scored.log_probabilities), slopes,
+                  tile.first);
+    if (!slopes) return;
+    matmul(tile.of(scored.hidden_gradient), products, layer.weight);
     if (layer.weight_gradient.defined()) {
-      matmul(layer.weight_gradient, products.t(), part(hidden), {.keep = 1});
+      matmul(layer.weight_gradient, products.t(), tile.of(hidden), {.keep = 1});
     }
-  }
+  });
   return scored;
 }
 
 Tensor logits(const Tensor& hidden, const OutputLayer& layer) {
-  return to_logits(multiply(hidden, layer), layer);
+  const Tensor products = multiply(hidden, layer);
+  return products.is_meta() ? Tensor() : to_logits(products, layer);
 }
 
 }  // namespace ftune::ops

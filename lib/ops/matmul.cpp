@@ -29,7 +29,7 @@ void matmul(const Tensor& output, const Tensor& left, const Tensor& right, Blend
 }
 
 std::int64_t row_alignment(const at::TensorOptions& options) {
-  return options.device().is_cpu() ? 16 : 64;
+  return options.dtype() == at::kFloat ? 16 : 64;
 }
 
 }  // namespace ftune::ops

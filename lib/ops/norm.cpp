@@ -15,16 +15,15 @@ Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
   expect_shape(normed, residual.sizes());
   expect_shape(norm.weight, {residual.size(1)});
   if (branch.defined()) expect_shape(branch, residual.sizes());
-  return dispatch(
+  Tensor sum = branch.defined() ? scratch_like(residual) : residual;
+  dispatch(
       "add_norm", residual,
       packable({residual, branch, normed}) && residual.size(1) <= kernels::kWidestNorm,
       [&] {
-        Tensor sum = branch.defined() ? residual + branch : residual;
+        if (branch.defined()) sum.copy_(residual + branch);
         normed.copy_(rms_norm_reference(sum, norm.weight, norm.epsilon));
-        return sum;
       },
       [&](kernels::Stream stream) {
-        Tensor sum = branch.defined() ? residual.new_empty(residual.sizes()) : residual;
         kernels::add_norm({.residual = matrix(residual),
                            .branch = matrix(branch),
                            .weight = matrix(norm.weight),
@@ -32,15 +31,17 @@ Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
                            .sum = matrix(sum),
                            .normed = matrix(normed)},
                           stream);
-        return sum;
       });
+  return sum;
 }
 
 Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& normed_gradient,
                          const Tensor& sum_gradient) {
   expect_shape(normed_gradient, sum.sizes());
   expect_shape(sum_gradient, sum.sizes());
-  return dispatch(
+  Tensor normed = scratch_like(sum);
+  const Tensor partials = partials_for(norm.weight_gradient, sum.size(0));
+  dispatch(
       "add_norm", sum,
       packable({sum, normed_gradient, sum_gradient}) && sum.size(1) <= kernels::kWidestNorm,
       [&] {
@@ -49,11 +50,9 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
             {sum, norm.weight}, normed_gradient);
         sum_gradient.add_(gradients[0]);
         if (norm.weight_gradient.defined()) norm.weight_gradient.add_(gradients[1]);
-        return rms_norm_reference(sum, norm.weight, norm.epsilon).to(sum.dtype());
+        normed.copy_(rms_norm_reference(sum, norm.weight, norm.epsilon));
       },
       [&](kernels::Stream stream) {
-        Tensor normed = sum.new_empty(sum.sizes());
-        const Tensor partials = partials_for(norm.weight_gradient, sum.size(0));
         kernels::add_norm_backward({.sum = matrix(sum),
                                     .weight = matrix(norm.weight),
                                     .epsilon = static_cast<float>(norm.epsilon),
@@ -63,8 +62,8 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
                                     .weight_partials = matrix(partials)},
                                    stream);
         add_partials(norm.weight_gradient, partials);
-        return normed;
       });
+  return normed;
 }
 
 }  // namespace ftune::ops

@@ -38,7 +38,7 @@ kernels::Rotation for_kernel(const Rotation& rotation) {
 
 Tensor rope(const Tensor& heads, const Rotation& rotation) {
   expect_shape(heads, {rotation.positions.size(0), round_up(heads.size(1), head_size(rotation))});
-  Tensor output = rotation.norm.weight.defined() ? heads.new_empty(heads.sizes()) : heads;
+  Tensor output = rotation.norm.weight.defined() ? scratch_like(heads) : heads;
   dispatch(
       "rope", heads, kernel_fits(rotation) && packable({heads}),
       [&] { output.copy_(reference(heads, rotation.norm.weight, rotation)); },
@@ -53,6 +53,7 @@ void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& 
   expect_shape(output_gradient, heads.sizes());
   expect_shape(input_gradient, heads.sizes());
   const Tensor& weight_gradient = rotation.norm.weight_gradient;
+  const Tensor partials = partials_for(weight_gradient, heads.size(0));
   dispatch(
       "rope", heads, kernel_fits(rotation) && packable({heads, output_gradient, input_gradient}),
       [&] {
@@ -63,7 +64,6 @@ void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& 
         if (weight_gradient.defined()) weight_gradient.add_(gradients[1]);
       },
       [&](kernels::Stream stream) {
-        const Tensor partials = partials_for(weight_gradient, heads.size(0));
         kernels::rope_backward({.rotation = for_kernel(rotation),
                                 .input = matrix(heads),
                                 .output_gradient = matrix(output_gradient),

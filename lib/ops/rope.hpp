@@ -15,7 +15,7 @@ struct Rotation {
 // use for the input, so it is turned in place and returned.
 Tensor rope(const Tensor& heads, const Rotation& rotation);
 
-// Writes `input_gradient`. `heads` is what `rope` was given.
+// Writes `input_gradient`, which may be `output_gradient` itself. `heads` is what `rope` was given.
 void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& output_gradient,
                    const Tensor& input_gradient);
 

@@ -53,6 +53,24 @@ std::string to_yaml(const Recipe& recipe) {
   return yaml;
 }
 
+std::vector<RecipeChange> differences(const Recipe& before, const Recipe& after) {
+  std::vector<RecipeChange> changes;
+  const auto compare = [&](std::string key, const auto& write) {
+    if (write(before) != write(after))
+      changes.push_back({std::move(key), write(before), write(after)});
+  };
+  for (const Section& section : schema()) {
+    if (section.is_on == nullptr || (section.is_on(before) && section.is_on(after))) {
+      for (const Key& key : section.keys) compare(section.dotted(key.name), key.write);
+    } else {
+      compare(section.name, [&](const Recipe& recipe) {
+        return std::string(section.is_on(recipe) ? "on" : "off");
+      });
+    }
+  }
+  return changes;
+}
+
 std::string recipe_help() {
   std::string help = "Recipe keys, with their defaults. Each can be overridden as shown.\n";
   for (const Section& section : schema()) {

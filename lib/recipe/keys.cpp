@@ -49,8 +49,12 @@ Section model_section() {
               key("adapter", model, &ModelRecipe::adapter, nullable(input_folder()),
                   "A PEFT adapter to go on training; the lora settings then come from it."),
               key("precision", model, &ModelRecipe::precision,
-                  choice<Precision>({"auto", "bf16", "fp32"}),
-                  "The type to compute in; auto is bf16 on a GPU and fp32 on a CPU."),
+                  choice<Precision>({"auto", "bf16", "fp16", "fp32"}),
+                  "The type to compute in; auto is bf16 on a GPU that has it, else fp16, and fp32 "
+                  "on a CPU."),
+              key("quantization", model, &ModelRecipe::quantization,
+                  choice<Quantization>({"auto", "none", "nf4"}),
+                  "How frozen weights are held; auto is as they are stored. nf4 needs LoRA."),
               key("max_seq_length", model, &ModelRecipe::max_seq_length, whole(2),
                   "The most tokens in one example."),
               key("random_weights", model, &ModelRecipe::random_weights, boolean(),
@@ -170,6 +174,10 @@ Section step_scheduler_section() {
               key("num_epochs", steps, &Steps::num_epochs, whole(1), "Passes over the examples."),
               key("max_steps", steps, &Steps::max_steps, nullable(whole(1)),
                   "When set, the run's length in updates, over as many epochs as that takes."),
+              key("max_minutes", steps, &Steps::max_minutes, nullable(real(positive)),
+                  "Save and stop, with status 0, in time for this limit on one process."),
+              key("ckpt_every_steps", steps, &Steps::ckpt_every_steps, interval(),
+                  "How often to save a checkpoint; the last step always does."),
               key("val_every_steps", steps, &Steps::val_every_steps, interval(),
                   "How often to validate; the last step always does."),
               key("log_every_steps", steps, &Steps::log_every_steps, whole(1),
@@ -186,8 +194,9 @@ Section optimizer_section() {
   return {.name = "optimizer",
           .help = "How gradients become updates.",
           .keys = {
-              key("name", optimizer, &OptimizerRecipe::name, choice<OptimizerName>({"adamw"}),
-                  "The algorithm."),
+              key("name", optimizer, &OptimizerRecipe::name,
+                  choice<OptimizerName>({"adamw", "adamw_8bit"}),
+                  "adamw_8bit keeps each moment in one byte, as bitsandbytes does."),
               key("lr", optimizer, &OptimizerRecipe::lr, real(positive),
                   "The peak learning rate; auto is 2e-4 for an adapter and 2e-5 for all weights.")
                   .automatic(usual_rate),
@@ -221,12 +230,62 @@ Section lr_scheduler_section() {
       }};
 }
 
+Section checkpoint_section() {
+  constexpr auto checkpoint = [](auto& recipe) -> auto& { return recipe.checkpoint; };
+  return {
+      .name = "checkpoint",
+      .help = "Which checkpoints stay.",
+      .keys = {key("keep_last", checkpoint, &CheckpointRecipe::keep_last, nullable(whole(1), "all"),
+                   "How many of the newest; the best by validation loss stays too.")}};
+}
+
+Section verify_section() {
+  constexpr auto verify = [](auto& recipe) -> auto& { return recipe.verify.value(); };
+  return {.name = "verify",
+          .help =
+              "With this section, even an empty one, a run ends with all the checks of `ftune "
+              "verify`; without it, with the reload check alone.",
+          .keys =
+              {
+                  key("kl_threshold", verify, &VerifyRecipe::kl_threshold, real(non_negative),
+                      "The largest KL between the live model and its reload in ftune."),
+                  key("hf_kl_threshold", verify, &VerifyRecipe::hf_kl_threshold,
+                      nullable(real(non_negative), "auto"),
+                      "The same for transformers and PEFT; auto is 3 times the untrained model's "
+                      "KL, kept within 1e-5 to 0.1."),
+                  key("no_check_resume", verify, &VerifyRecipe::no_check_resume, boolean(),
+                      "Leave out the check that resumed steps equal unbroken ones."),
+              },
+          .switch_on = [](Recipe& recipe) { recipe.verify.emplace(); },
+          .is_on = [](const Recipe& recipe) { return recipe.verify.has_value(); },
+          .blank_means_on = true};
+}
+
+Section guard_section() {
+  constexpr auto guard = [](auto& recipe) -> auto& { return recipe.guard; };
+  return {.name = "guard",
+          .help = "A step that isn't finite is skipped.",
+          .keys = {key("max_consecutive_skips", guard, &GuardRecipe::max_consecutive_skips,
+                       whole(1), "After this many in a row, the run saves and fails.")}};
+}
+
+Section memory_section() {
+  constexpr auto memory = [](auto& recipe) -> auto& { return recipe.memory; };
+  return {
+      .name = "memory",
+      .help = "The run is planned to fit.",
+      .keys = {key(
+          "budget", memory, &MemoryRecipe::budget, nullable(byte_count(), "auto"),
+          "A hard cap on all that the process takes on its device; auto is the whole device.")}};
+}
+
 }  // namespace
 
 const std::vector<Section>& schema() {
   static const std::vector sections{
       top_section(),        model_section(),          lora_section(),      dataset_section(),
-      validation_section(), step_scheduler_section(), optimizer_section(), lr_scheduler_section()};
+      validation_section(), step_scheduler_section(), optimizer_section(), lr_scheduler_section(),
+      checkpoint_section(), verify_section(),         guard_section(),     memory_section()};
   return sections;
 }
 

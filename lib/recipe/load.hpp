@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "recipe/recipe.hpp"
 #include "support/files.hpp"
@@ -18,6 +19,13 @@ Recipe read_recorded_recipe(const Path& file);
 
 // Every value as resolved. It loads back to an equal recipe from any working directory.
 std::string to_yaml(const Recipe& recipe);
+
+struct RecipeChange {
+  std::string key;  // Dotted. A section that is switched on or off counts as one key.
+  std::string before;
+  std::string after;
+};
+std::vector<RecipeChange> differences(const Recipe& before, const Recipe& after);
 
 // Every key with its values, default and meaning, for --help.
 std::string recipe_help();

@@ -13,13 +13,15 @@
 
 namespace ftune {
 
-enum class Precision { automatic, bf16, fp32 };
+enum class Precision { automatic, bf16, fp16, fp32 };
+enum class Quantization { automatic, none, nf4 };
 
 struct ModelRecipe {
   std::string name;  // The absolute path of a folder, or else a Hub id.
   std::string revision = "main";
   std::optional<Path> adapter;  // Absolute. With it, Recipe::lora is empty.
   Precision precision = Precision::automatic;
+  Quantization quantization = Quantization::automatic;
   std::int64_t max_seq_length = 4096;
   bool random_weights = false;
 
@@ -87,13 +89,15 @@ struct StepSchedulerRecipe {
   std::optional<std::int64_t> gradient_accumulation_steps;  // Already part of the global size.
   std::int64_t num_epochs = 1;
   std::optional<std::int64_t> max_steps;
+  std::optional<double> max_minutes;
+  Interval ckpt_every_steps{.steps = 100};
   Interval val_every_steps{.steps = 100};
   std::int64_t log_every_steps = 10;
 
   bool operator==(const StepSchedulerRecipe&) const = default;
 };
 
-enum class OptimizerName { adamw };
+enum class OptimizerName { adamw, adamw_8bit };
 
 struct OptimizerRecipe {
   OptimizerName name = OptimizerName::adamw;
@@ -117,6 +121,32 @@ struct LrSchedulerRecipe {
   bool operator==(const LrSchedulerRecipe&) const = default;
 };
 
+struct CheckpointRecipe {
+  std::optional<std::int64_t> keep_last = 3;  // Empty means all.
+
+  bool operator==(const CheckpointRecipe&) const = default;
+};
+
+struct VerifyRecipe {
+  double kl_threshold = 0;
+  std::optional<double> hf_kl_threshold;  // Empty means that it follows from the untrained model.
+  bool no_check_resume = false;
+
+  bool operator==(const VerifyRecipe&) const = default;
+};
+
+struct GuardRecipe {
+  std::int64_t max_consecutive_skips = 5;
+
+  bool operator==(const GuardRecipe&) const = default;
+};
+
+struct MemoryRecipe {
+  std::optional<std::int64_t> budget;  // In bytes. Empty means the whole device.
+
+  bool operator==(const MemoryRecipe&) const = default;
+};
+
 struct Recipe {
   Path output_dir;  // As given: a relative path starts at the working directory.
   std::int64_t seed = 42;
@@ -128,6 +158,10 @@ struct Recipe {
   StepSchedulerRecipe step_scheduler;
   OptimizerRecipe optimizer;
   LrSchedulerRecipe lr_scheduler;
+  CheckpointRecipe checkpoint;
+  std::optional<VerifyRecipe> verify;
+  GuardRecipe guard;
+  MemoryRecipe memory;
 
   bool operator==(const Recipe&) const = default;
 };

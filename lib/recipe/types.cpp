@@ -146,6 +146,27 @@ Type<std::optional<double>> bound() {
   return type;
 }
 
+Type<std::int64_t> byte_count() {
+  const auto read = [](const Value& value, const Context&) -> std::optional<std::int64_t> {
+    static const std::map<std::string, double> units{
+        {"b", 1}, {"mb", 1e6}, {"gb", 1e9}, {"mib", 0x1p20}, {"gib", 0x1p30}};
+    const std::string text = lower_case(value.text);
+    const std::size_t number_end = text.find_last_of("0123456789") + 1;
+    const auto unit = units.find(text.substr(text.find_last_of("0123456789 ") + 1));
+    const auto number = parse_real(text.substr(0, number_end));
+    if (unit == units.end() || !number || text.size() > number_end + 1 + unit->first.size())
+      return std::nullopt;
+    const double bytes = *number * unit->second;
+    if (bytes < 1 || bytes > 0x1p52) return std::nullopt;
+    return static_cast<std::int64_t>(bytes);
+  };
+  const auto write = [](std::int64_t bytes) {
+    return bytes % (1 << 20) == 0 ? fmt::format("{}GiB", static_cast<double>(bytes) / 0x1p30)
+                                  : fmt::format("{}B", bytes);
+  };
+  return {"a size such as 22GiB", read, write};
+}
+
 Type<Interval> interval() {
   const Type<std::int64_t> steps = whole(1);
   const auto read = [=](const Value& value, const Context& context) -> std::optional<Interval> {

@@ -60,6 +60,7 @@ Type<double> real(Range range);
 Type<std::array<double, 2>> two_reals(Range range);
 Type<std::optional<double>> bound();  // 0 and null both mean that there is none.
 Type<Interval> interval();
+Type<std::int64_t> byte_count();  // 22GiB, 14.5 GB or 800MiB.
 
 Type<std::string> text();
 Type<std::string> device_name();

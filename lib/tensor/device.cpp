@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
 #include <cstring>
+#include <optional>
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
@@ -25,8 +27,15 @@ namespace {
 struct Gpu {
   std::string name;
   std::int64_t memory;
-  int generation;  // The major compute capability.
+  int capability;
 };
+
+std::optional<int> whole_number(std::string_view text) {
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  if (error != std::errc() || end != text.end() || number < 0) return std::nullopt;
+  return number;
+}
 
 struct Gpus {
   std::vector<Gpu> found;
@@ -34,6 +43,14 @@ struct Gpus {
 };
 
 #if FTUNE_WITH_CUDA
+int highest_capability() {
+  const char* text = std::getenv("FTUNE_COMPUTE_CAPABILITY");
+  const auto number = whole_number(text != nullptr ? text : "1000");
+  if (!number)
+    throw InputError("FTUNE_COMPUTE_CAPABILITY is \"{}\"; expected a number such as 75", text);
+  return *number;
+}
+
 Gpus find_gpus() {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
@@ -43,7 +60,8 @@ Gpus find_gpus() {
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp card{};
     C10_CUDA_CHECK(cudaGetDeviceProperties(&card, index));
-    gpus.found.push_back({card.name, static_cast<std::int64_t>(card.totalGlobalMem), card.major});
+    gpus.found.push_back({card.name, static_cast<std::int64_t>(card.totalGlobalMem),
+                          std::min(10 * card.major + card.minor, highest_capability())});
   }
   return gpus;
 }
@@ -78,15 +96,11 @@ void keep_freed_memory() {
 
 at::Device choose_device(std::string_view name) {
   if (name == "cpu") return at::kCPU;
-  std::int64_t index = 0;
-  if (name != "auto" && name != "cuda") {
-    const auto number = name.substr(std::min<std::size_t>(name.size(), 5));
-    const auto parsed = std::from_chars(number.begin(), number.end(), index);
-    if (!name.starts_with("cuda:") || parsed.ec != std::errc() || parsed.ptr != number.end() ||
-        index < 0) {
-      throw InputError("device is \"{}\"; expected auto, cpu, cuda or cuda:N", name);
-    }
+  const auto numbered = name.starts_with("cuda:") ? whole_number(name.substr(5)) : std::nullopt;
+  if (!numbered && name != "auto" && name != "cuda") {
+    throw InputError("device is \"{}\"; expected auto, cpu, cuda or cuda:N", name);
   }
+  const int index = numbered.value_or(0);
   const std::int64_t count = std::ssize(gpus().found);
   if (count == 0 && name == "auto") {
     log::info("No GPU can be used ({}), so this runs on the CPU", gpus().why_none);
@@ -112,19 +126,29 @@ at::TensorOptions open_device(std::string_view name, Precision precision) {
   const at::Device device = choose_device(name);
   if (device.is_cuda()) {
     const Gpu& gpu = gpus().found[device.index()];
-    if (gpu.generation < 8) {
+    if (gpu.capability < 75) {
       throw InputError(
-          "device: the {} is older than Ampere, which ftune's kernels need. Use a "
+          "device: the {} is older than Turing (the T4), which ftune's kernels need. Use a "
           "newer GPU, or set device: cpu",
           gpu.name);
     }
+    if (gpu.capability < 80 && precision == Precision::bf16) {
+      throw InputError("model.precision is bf16, which the {} lacks. Use fp16, or auto", gpu.name);
+    }
+    if (precision == Precision::automatic)
+      precision = gpu.capability < 80 ? Precision::fp16 : Precision::bf16;
     use_gpu(device);
   } else {
     keep_freed_memory();
   }
-  const bool bf16 =
-      precision == Precision::automatic ? device.is_cuda() : precision == Precision::bf16;
-  return at::TensorOptions(device).dtype(bf16 ? at::kBFloat16 : at::kFloat);
+  if (precision == Precision::automatic || precision == Precision::fp32)
+    return at::TensorOptions(device).dtype(at::kFloat);
+  return at::TensorOptions(device).dtype(precision == Precision::bf16 ? at::kBFloat16 : at::kHalf);
+}
+
+std::string_view type_name(at::ScalarType type) {
+  if (type == at::kFloat) return "fp32";
+  return type == at::kHalf ? "fp16" : "bf16";
 }
 
 std::string describe(const at::TensorOptions& options) {
@@ -132,7 +156,11 @@ std::string describe(const at::TensorOptions& options) {
   return fmt::format("{} in {}",
                      device.is_cuda() ? gpus().found[device.index()].name
                                       : fmt::format("the CPU ({} threads)", at::get_num_threads()),
-                     options.dtype() == at::kBFloat16 ? "bf16" : "fp32");
+                     type_name(options.dtype().toScalarType()));
+}
+
+int compute_capability(at::Device device) {
+  return device.is_cuda() ? gpus().found[device.index()].capability : 0;
 }
 
 std::int64_t total_memory(at::Device device) {

@@ -19,8 +19,15 @@ inline constexpr bool kWithCuda = FTUNE_WITH_CUDA;
 // sets LibTorch up to repeat its results. Throws InputError if either can't be had.
 at::TensorOptions open_device(std::string_view name, Precision precision);
 
+// "bf16", "fp16" or "fp32"
+std::string_view type_name(at::ScalarType type);
+
 // "NVIDIA H100 80GB HBM3 in bf16", "the CPU (2 threads) in fp32"
 std::string describe(const at::TensorOptions& options);
+
+// 75 for a T4, 90 for an H100, and 0 for the CPU. Setting FTUNE_COMPUTE_CAPABILITY lowers it, so
+// that a newer card runs an older one's kernels.
+int compute_capability(at::Device device);
 
 // All that the card has, whoever is using it; for the CPU, the host's.
 std::int64_t total_memory(at::Device device);

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <utility>
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 
 namespace ftune {
 
@@ -21,6 +21,29 @@ constexpr std::int64_t round_up(std::int64_t amount, std::int64_t unit) {
   return (amount + unit - 1) / unit * unit;
 }
 
+// An uninitialised tensor that won't outlive the running pass: from the arena (tensor/arena.hpp),
+// if the pass has one. Which calls are made, and in what order, must not depend on the batch.
+Tensor scratch(at::IntArrayRef shape, const at::TensorOptions& options);
+
+inline Tensor scratch_like(const Tensor& tensor) {
+  return scratch(tensor.sizes(), tensor.options());
+}
+
+// Some neighbouring rows.
+struct Tile {
+  std::int64_t first = 0;
+  std::int64_t rows = 0;
+
+  Tensor of(const Tensor& whole) const {
+    return whole.defined() ? whole.narrow(0, first, rows) : whole;
+  }
+};
+
+// Calls `body` for each tile of `rows`, which is at least 1. The calls share their scratch memory,
+// so none of it may outlive a call.
+void for_each_tile(std::int64_t rows, std::int64_t tile_rows,
+                   const std::function<void(Tile)>& body);
+
 // A matrix [tokens, width] with spare columns after each row. A LoRA layer puts its low-rank
 // product there, and so gets the base product and the adapter's from one multiplication.
 class Activations {
@@ -31,7 +54,13 @@ class Activations {
   // Uninitialised.
   Activations(std::int64_t tokens, std::int64_t width, std::int64_t margin,
               at::TensorOptions options)
-      : width_(width), storage_(at::empty({tokens, width + margin}, options)) {}
+      : width_(width), storage_(scratch({tokens, width + margin}, options)) {}
+
+  Activations rows(Tile tile) const {
+    Activations part = *this;
+    part.storage_ = tile.of(storage_);
+    return part;
+  }
 
   Tensor values() const { return with_margin(0); }
   bool has_margin(std::int64_t columns) const { return width_ + columns <= storage_.size(1); }

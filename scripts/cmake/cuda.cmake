@@ -7,8 +7,8 @@ endif()
 if(FTUNE_CUDA AND CMAKE_CUDA_COMPILER)
   set(FTUNE_WITH_CUDA ON)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Machine code for Ampere, Ada and Hopper, and PTX that newer cards compile at start.
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    # Machine code for Turing to Hopper, and PTX that newer cards compile at start.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
   endif()
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # The one that LibTorch brings is linked instead.

@@ -20,7 +20,7 @@ std::vector<NamedTensor> run(const Case& one, at::TensorOptions options) {
 
 // The oracle is the reference in fp32 on the CPU, whose backward pass comes from autograd.
 void check_every_case(at::TensorOptions options, double tolerance) {
-  for (const Case& one : agreement_cases()) {
+  for (const Case& one : Cases::all().awkward) {
     const auto expected = run(one, at::kFloat);
     const auto actual = run(one, options);
     const auto repeated = run(one, options);
@@ -46,6 +46,10 @@ TEST_CASE("kernels agree with their references in bf16, and repeat exactly") {
   check_every_case(Gpu::open(Precision::bf16), kBf16Tolerance);
 }
 
+TEST_CASE("kernels agree with their references in fp16, and repeat exactly") {
+  check_every_case(Gpu::open(Precision::fp16), kBf16Tolerance / 4);
+}
+
 TEST_CASE("references in bf16 agree with themselves in fp32") {
   check_every_case(Cpu::open(Precision::bf16), kBf16Tolerance);
 }
@@ -61,7 +65,7 @@ TEST_CASE("dropout drops the stated share and keeps the mean") {
 // A benchmark, which runs only when asked for: ops_test [speed]
 TEST_CASE("time each op, forward and backward", "[.speed]") {
   constexpr int kRepeats = 20;
-  for (const Case& one : speed_cases()) {
+  for (const Case& one : Cases::all().large) {
     Inputs inputs(Gpu::open(Precision::bf16));
     const Run once = one.prepare(inputs);
     const auto wait = [marker = inputs.vector(1)] { marker.cpu(); };

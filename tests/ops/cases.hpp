@@ -11,7 +11,8 @@
 
 namespace ftune {
 
-// Draws a case's inputs. Every number is exact in bf16, so all runs of a case start alike.
+// Draws a case's inputs. Every number is exact in bf16 and in fp16, so all runs of a case start
+// alike.
 class Inputs {
  public:
   explicit Inputs(at::TensorOptions options) : options_(options) {}
@@ -34,16 +35,23 @@ class Inputs {
 };
 
 // Runs an op forward and backward, and returns all that it computed.
-using Run = std::function<std::vector<NamedTensor>()>;
+using Results = std::vector<NamedTensor>;
+using Run = std::function<Results()>;
 
 struct Case {
   std::string name;
   std::function<Run(Inputs&)> prepare;
 };
 
-// Small and awkward sizes.
-std::vector<Case> agreement_cases();
-// The sizes of an 8B model on 8,192 tokens.
-std::vector<Case> speed_cases();
+struct Table {
+  std::vector<Case> awkward;  // Small, for agreement.
+  std::vector<Case> large;    // The sizes of an 8B model on 8,192 tokens, for timing.
+};
+
+// A file adds its rows to the table by defining one of these.
+struct Cases {
+  explicit Cases(const Table& rows);
+  static Table& all();
+};
 
 }  // namespace ftune

@@ -1,0 +1,113 @@
+#include "tensor/arena.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
+#include "support/error.hpp"
+
+namespace ftune {
+namespace {
+
+constexpr std::int64_t kAlignment = 512;
+
+// What `scratch` does while a pass is being recorded or run.
+class Source {
+ public:
+  Source() : outer_(std::exchange(current, this)) {}
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+  virtual ~Source() { current = outer_; }
+
+  // Makes room for tensor number `time`, or lets go of one.
+  virtual void* take(std::int64_t bytes) = 0;
+  virtual void give_back(std::int64_t number) = 0;
+  virtual bool computes() const = 0;
+
+  static inline thread_local Source* current = nullptr;
+  std::int64_t time = 0;
+
+ private:
+  Source* outer_;
+};
+
+class Recorder final : public Source {
+ public:
+  void* take(std::int64_t bytes) override {
+    lifetimes.push_back({bytes});
+    return nullptr;
+  }
+  void give_back(std::int64_t number) override { lifetimes[number].end = time; }
+  bool computes() const override { return false; }
+
+  std::vector<Lifetime> lifetimes;
+};
+
+class Player final : public Source {
+ public:
+  Player(const Layout& layout, std::byte* memory) : layout_(&layout), memory_(memory) {}
+
+  void* take(std::int64_t bytes) override {
+    const auto overdue = [&](std::int64_t number) {
+      return layout_->lifetimes[number].end <= time;
+    };
+    if (time >= std::ssize(layout_->lifetimes) || bytes > layout_->lifetimes[time].bytes ||
+        std::ranges::any_of(alive_, overdue)) {
+      throw Error("a pass strayed from its memory plan at tensor {}. This is a fault in ftune",
+                  time);
+    }
+    alive_.push_back(time);
+    return memory_ + layout_->offsets[time];
+  }
+  void give_back(std::int64_t number) override { std::erase(alive_, number); }
+  bool computes() const override { return true; }
+
+ private:
+  const Layout* layout_;
+  std::byte* memory_;
+  std::vector<std::int64_t> alive_;
+};
+
+}  // namespace
+
+Tensor scratch(at::IntArrayRef shape, const at::TensorOptions& options) {
+  Source* source = Source::current;
+  if (source == nullptr) return at::empty(shape, options);
+  const auto bytes =
+      c10::multiply_integers(shape) * static_cast<std::int64_t>(options.dtype().itemsize());
+  void* memory = source->take(round_up(bytes, kAlignment));
+  return at::for_blob(memory, shape)
+      .deleter([source, number = source->time++](void* /*memory*/) { source->give_back(number); })
+      .options(options)
+      .target_device(options.device())
+      .make_tensor();
+}
+
+void for_each_tile(std::int64_t rows, std::int64_t tile_rows,
+                   const std::function<void(Tile)>& body) {
+  Source* source = Source::current;
+  const std::int64_t start = source != nullptr ? source->time : 0;
+  for (std::int64_t first = 0; first < rows; first += tile_rows) {
+    if (source != nullptr) source->time = start;
+    body({first, std::min(tile_rows, rows - first)});
+    if (source != nullptr && !source->computes()) break;
+  }
+}
+
+std::vector<Lifetime> record_scratch(const std::function<void()>& pass) {
+  Recorder recorder;
+  pass();
+  return std::move(recorder.lifetimes);
+}
+
+Arena::Arena(std::int64_t bytes, at::Device device)
+    : memory_(at::empty({bytes}, at::dtype(at::kByte).device(device))) {}
+
+void Arena::run(const Layout& layout, const std::function<void()>& pass) const {
+  Player player(layout, static_cast<std::byte*>(memory_.data_ptr()));
+  pass();
+}
+
+}  // namespace ftune
