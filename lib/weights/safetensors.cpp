@@ -20,11 +20,13 @@ constexpr std::string_view kIndexFile = "model.safetensors.index.json";
 constexpr std::string_view kMend = "Download or copy it again";
 
 using TypeName = std::pair<std::string_view, at::ScalarType>;
-constexpr std::array<TypeName, 5> kTypes{{{"F64", at::kDouble},
+constexpr std::array<TypeName, 7> kTypes{{{"F64", at::kDouble},
                                           {"F32", at::kFloat},
                                           {"BF16", at::kBFloat16},
                                           {"F16", at::kHalf},
-                                          {"I64", at::kLong}}};
+                                          {"I64", at::kLong},
+                                          {"I8", at::kChar},
+                                          {"U8", at::kByte}}};
 
 // A file is the header's length in 8 bytes, the header in JSON, and the tensors' bytes.
 std::pair<std::string_view, std::string_view> split(const Path& file, std::string_view bytes) {
