@@ -220,11 +220,13 @@ Section lr_scheduler_section() {
       .keys = {
           key("type", schedule, &Schedule::type, choice<LrCurve>({"linear", "cosine", "constant"}),
               "The curve after the warm-up."),
-          key("warmup_steps", schedule, &Schedule::warmup_steps, whole(0),
-              "Updates over which the rate rises from 0.")
+          key("warmup_steps", schedule, &Schedule::warmup_steps, nullable(whole(0), "auto"),
+              "Updates over which the rate rises; auto is a tenth of the run, and at most 1,000.")
               .unless("warmup_ratio"),
           key("warmup_ratio", schedule, &Schedule::warmup_ratio, nullable(real(up_to_one)),
               "The warm-up as a share of the run, rounded up, in place of warmup_steps."),
+          key("start_lr", schedule, &Schedule::start_lr, real(non_negative),
+              "The rate that the warm-up rises from."),
           key("min_lr", schedule, &Schedule::min_lr, real(non_negative),
               "The rate that the curve falls to; at most optimizer.lr."),
       }};

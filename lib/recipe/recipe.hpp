@@ -39,16 +39,30 @@ struct LoraRecipe {
   bool operator==(const LoraRecipe&) const = default;
 };
 
-enum class DatasetFormat { automatic, text, completion, chat, tokens };
-enum class TrainOn { assistant, last_turn, all };
+enum class DatasetFormat {
+  automatic,
+  text,
+  completion,
+  chat,
+  tokens,
+  sharegpt,
+  alpaca,
+  squad,
+  hellaswag
+};
+enum class TrainOn { assistant, last_turn, all, each_turn };
 enum class TooLong { truncate, drop, error };
 enum class BadRows { error, skip };
 
 struct DatasetRecipe {
-  std::vector<Path> path;  // Absolute; one or more files that exist.
+  std::vector<Path> path;  // Each is the absolute path of a file or a folder, or else a Hub id.
+  std::string revision = "main";
+  std::optional<std::string> subset;
+  std::string split = "train";
   DatasetFormat format = DatasetFormat::automatic;
   std::map<std::string, std::string> columns;  // What ftune calls a column -> what the rows do.
   std::optional<std::string> system_prompt;
+  std::optional<std::string> prompt_pattern;
   // "auto", "none", the absolute path of a file, or a template's text, which holds `{{` or `{%`.
   std::string chat_template = "auto";
   std::string template_args = "{}";  // A JSON object.
@@ -114,8 +128,10 @@ enum class LrCurve { linear, cosine, constant };
 
 struct LrSchedulerRecipe {
   LrCurve type = LrCurve::linear;
-  std::int64_t warmup_steps = 0;  // 0 with `warmup_ratio`.
+  // 0 with `warmup_ratio`. Empty means that it follows from the run's length.
+  std::optional<std::int64_t> warmup_steps = 0;
   std::optional<double> warmup_ratio;
+  double start_lr = 0;
   double min_lr = 0;
 
   bool operator==(const LrSchedulerRecipe&) const = default;

@@ -96,12 +96,12 @@ dataset:
 step_scheduler: {global_batch_size: 6, local_batch_size: 2, gradient_accumulation_steps: 3,
                  num_epochs: 2, max_steps: 11, val_every_steps: epoch, log_every_steps: 5}
 optimizer: {name: adamw, lr: 0.5, betas: [0.1, 0.2], eps: 0.3, weight_decay: 0.4, max_grad_norm: 2}
-lr_scheduler: {type: cosine, warmup_steps: 3, min_lr: 0.25}
+lr_scheduler: {type: cosine, warmup_steps: 3, start_lr: 0.125, min_lr: 0.25}
 )");
   CHECK(recipe.output_dir == "out");
   CHECK(recipe.seed == 7);
   CHECK(recipe.device == "cuda:1");
-  CHECK(recipe.model == ModelRecipe{"a/b", "v2", {}, Precision::fp32, 64, true});
+  CHECK(recipe.model == ModelRecipe{"a/b", "v2", {}, Precision::fp32, {}, 64, true});
   CHECK(recipe.lora == LoraRecipe{4, 6, 0.1, {"q", "v"}, true, {"lm_head"}});
   CHECK(recipe.dataset == DatasetRecipe{.path = {write("train.jsonl"), write("held.jsonl")},
                                         .format = DatasetFormat::chat,
@@ -115,9 +115,10 @@ lr_scheduler: {type: cosine, warmup_steps: 3, min_lr: 0.25}
                                         .bad_rows = BadRows::skip,
                                         .shuffle = false,
                                         .limit = 9});
-  CHECK(recipe.step_scheduler == StepSchedulerRecipe{6, 2, 3, 2, 11, {.each_epoch = true}, 5});
+  CHECK(recipe.step_scheduler ==
+        StepSchedulerRecipe{6, 2, 3, 2, 11, {}, {.steps = 100}, {.each_epoch = true}, 5});
   CHECK(recipe.optimizer == OptimizerRecipe{OptimizerName::adamw, 0.5, {0.1, 0.2}, 0.3, 0.4, 2});
-  CHECK(recipe.lr_scheduler == LrSchedulerRecipe{LrCurve::cosine, 3, {}, 0.25});
+  CHECK(recipe.lr_scheduler == LrSchedulerRecipe{LrCurve::cosine, 3, {}, 0.125, 0.25});
 }
 
 TEST_CASE_METHOD(Project, "the schema gives a value its type, however it is spelled") {

@@ -59,6 +59,14 @@ def test_rates_are_those_of_transformers(recipe, curve, min_lr, theirs, argument
     assert [float(rate) for rate in rates] == pytest.approx(expected, rel=1e-12, abs=0)
 
 
+@pytest.mark.parametrize(("steps", "warmup"), [(9, 0), (29, 2), (10_500, 1000)])
+def test_an_automatic_warm_up_rises_from_start_lr(recipe, steps, warmup):
+    schedule = "--lr_scheduler={type: constant, warmup_steps: auto, start_lr: 0.5}"
+    rates = run("rates", steps, recipe, "--optimizer.lr=1", schedule).stdout.split()
+    expected = [0.5 + 0.5 * done / warmup for done in range(warmup)] + [1] * (steps - warmup)
+    assert [float(rate) for rate in rates] == pytest.approx(expected)
+
+
 def test_python_reads_and_writes_a_resolved_recipe(recipe):
     prompt = 'no: "é"\n\t# yes'
     resolved = run("load", recipe, "--model.revision=on", "--dataset.system_prompt", prompt).stdout
