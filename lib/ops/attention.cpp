@@ -1,10 +1,11 @@
 #include "ops/attention.hpp"
 
-#include <ATen/ops/_flash_attention_backward.h>
-#include <ATen/ops/_flash_attention_forward.h>
+#include <algorithm>
+
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
+#include "kernels/attention.hpp"
 #include "ops/dispatch.hpp"
 
 namespace ftune::ops {
@@ -40,61 +41,101 @@ Tensor reference(const Heads& heads, const Visibility& visibility) {
   return at::cat(outputs).contiguous();
 }
 
-// The kernel is LibTorch's variable-length FlashAttention, in its deterministic mode.
-bool kernel_fits(const Heads& heads) {
-  const std::int64_t head_size = heads.queries.size(2);
-  return heads.queries.scalar_type() != at::kFloat && head_size % 8 == 0 && head_size <= 256;
+Tensor flat(const Tensor& by_head) { return by_head.view({by_head.size(0), -1}); }
+
+bool packable_heads(const Heads& heads) {
+  return packable({flat(heads.queries), flat(heads.keys), flat(heads.values)});
 }
 
-std::int64_t keys_before(const Visibility& visibility) { return visibility.window.value_or(0) - 1; }
+bool kernel_fits(const Heads& heads, const Visibility& visibility, const Attended& attended) {
+  const std::int64_t head_size = heads.queries.size(2);
+  const at::ScalarType type = heads.queries.scalar_type();
+  const bool has_bf16 = compute_capability(heads.queries.device()) >= 80;
+  return (type == at::kHalf || (type == at::kBFloat16 && has_bf16)) &&
+         head_size % kernels::kPack == 0 && head_size <= kernels::kWidestAttentionHead &&
+         visibility.scale > 0 && packable_heads(heads) && packable({flat(attended.output)});
+}
+
+Tensor new_schedule(const Tensor& queries) {
+  return scratch({kernels::attention_schedule_size(queries.size(0))},
+                 queries.options().dtype(at::kInt));
+}
+
+kernels::Attention job(const Heads& heads, const Visibility& visibility, const Attended& attended,
+                       const Tensor& schedule) {
+  constexpr std::int64_t kWidest = kernels::kWidestWindow;
+  return {.queries = matrix(flat(heads.queries)),
+          .keys = matrix(flat(heads.keys)),
+          .values = matrix(flat(heads.values)),
+          .output = matrix(flat(attended.output)),
+          .log_normalizers = attended.log_normalizers.data_ptr<float>(),
+          .row_starts = visibility.rows.device_starts.data_ptr<std::int32_t>(),
+          .key_starts = visibility.keys.device_starts.data_ptr<std::int32_t>(),
+          .segments = static_cast<int>(visibility.rows.starts.size() - 1),
+          .heads = static_cast<int>(heads.queries.size(1)),
+          .group = static_cast<int>(heads.queries.size(1) / heads.keys.size(1)),
+          .head_size = static_cast<int>(heads.queries.size(2)),
+          .window = static_cast<int>(std::min(visibility.window.value_or(kWidest), kWidest)),
+          .scale = static_cast<float>(visibility.scale),
+          .schedule = schedule.data_ptr<std::int32_t>()};
+}
+
+void expect_shapes(const Heads& heads, const Visibility& visibility, const Attended& attended) {
+  const std::int64_t tokens = visibility.rows.starts.back();
+  const std::int64_t kv_heads = heads.keys.size(1);
+  const std::int64_t head_size = heads.keys.size(2);
+  expect_shape(heads.queries, {tokens, round_up(heads.queries.size(1), kv_heads), head_size});
+  expect_shape(heads.keys, {visibility.keys.starts.back(), kv_heads, head_size});
+  expect_shape(heads.values, heads.keys.sizes());
+  expect_shape(attended.output, heads.queries.sizes());
+  expect_shape(attended.log_normalizers, {tokens, heads.queries.size(1)});
+}
 
 }  // namespace
 
 void attention(const Heads& heads, const Visibility& visibility, const Attended& attended) {
-  const std::int64_t head_size = heads.keys.size(2);
-  expect_shape(heads.queries, {visibility.rows.starts.back(), heads.queries.size(1), head_size});
-  expect_shape(heads.keys, {visibility.keys.starts.back(), heads.values.size(1), head_size});
-  expect_shape(heads.values, heads.keys.sizes());
+  expect_shapes(heads, visibility, attended);
+  const Tensor schedule = new_schedule(heads.queries);
   dispatch(
-      "attention", heads.queries, kernel_fits(heads),
+      "attention", heads.queries, kernel_fits(heads, visibility, attended),
       [&] { attended.output.copy_(reference(heads, visibility)); },
-      [&](kernels::Stream /*current*/) {
-        const auto results = at::_flash_attention_forward(
-            heads.queries, heads.keys, heads.values, visibility.rows.device_starts,
-            visibility.keys.device_starts, visibility.rows.longest, visibility.keys.longest,
-            /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false,
-            std::optional(visibility.scale), keys_before(visibility), /*window_size_right=*/0);
-        attended.output.copy_(std::get<0>(results));
-        attended.log_normalizers.copy_(std::get<1>(results).t());
+      [&](kernels::Stream stream) {
+        kernels::attention(job(heads, visibility, attended, schedule),
+                           compute_capability(schedule.device()), stream);
       });
 }
 
 void attention_backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
                         const Tensor& output_gradient, const Heads& gradients) {
-  const auto write = [&](const Tensor& queries, const Tensor& keys, const Tensor& values) {
-    gradients.queries.copy_(queries);
-    gradients.keys.copy_(keys);
-    gradients.values.copy_(values);
-  };
+  expect_shapes(heads, visibility, attended);
   expect_shape(output_gradient, heads.queries.sizes());
+  expect_shape(gradients.queries, heads.queries.sizes());
+  expect_shape(gradients.keys, heads.keys.sizes());
+  expect_shape(gradients.values, heads.values.sizes());
+  const Tensor schedule = new_schedule(heads.queries);
+  const Tensor statistics = scratch({heads.queries.size(1), 2, heads.queries.size(0)},
+                                    heads.queries.options().dtype(at::kFloat));
+  const bool fits = kernel_fits(heads, visibility, attended) && packable_heads(gradients) &&
+                    packable({flat(output_gradient)}) &&
+                    visibility.rows.starts == visibility.keys.starts;
   dispatch(
-      "attention", heads.queries, kernel_fits(heads),
+      "attention", heads.queries, fits,
       [&] {
         const auto found =
             pull_back([&](const auto& in) { return reference({in[0], in[1], in[2]}, visibility); },
                       {heads.queries, heads.keys, heads.values}, output_gradient);
-        write(found[0], found[1], found[2]);
+        gradients.queries.copy_(found[0]);
+        gradients.keys.copy_(found[1]);
+        gradients.values.copy_(found[2]);
       },
-      [&](kernels::Stream /*current*/) {
-        const Tensor no_dropout = output_gradient.new_empty({2}, at::kUInt64);
-        auto [queries, keys, values] = at::_flash_attention_backward(
-            output_gradient, heads.queries, heads.keys, heads.values, attended.output,
-            attended.log_normalizers.t().contiguous(), visibility.rows.device_starts,
-            visibility.keys.device_starts, visibility.rows.longest, visibility.keys.longest,
-            /*dropout_p=*/0, /*is_causal=*/true, no_dropout, no_dropout, visibility.scale,
-            keys_before(visibility),
-            /*window_size_right=*/0);
-        write(queries, keys, values);
+      [&](kernels::Stream stream) {
+        kernels::AttentionBackward backward{job(heads, visibility, attended, schedule)};
+        backward.output_gradient = matrix(flat(output_gradient));
+        backward.query_gradient = matrix(flat(gradients.queries));
+        backward.key_gradient = matrix(flat(gradients.keys));
+        backward.value_gradient = matrix(flat(gradients.values));
+        backward.statistics = statistics.data_ptr<float>();
+        kernels::attention_backward(backward, compute_capability(schedule.device()), stream);
       });
 }
 

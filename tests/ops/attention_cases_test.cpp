@@ -1,6 +1,7 @@
+#include <limits>
 #include <optional>
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include "ops/attention.hpp"
 #include "tests/ops/cases.hpp"
@@ -17,37 +18,53 @@ struct AttentionShape {
   int64_t size;
   std::optional<int64_t> window;
   std::int32_t cached = 0;  // Extra keys before the last segment.
+  bool poisoned = false;    // Whether the second segment is all NaN, and left out of the results.
 };
 
+// Segments of lengths 1, 2, ... `longest`, `rounds` times over.
+std::vector<std::int32_t> staircase(int longest, int rounds) {
+  std::vector<std::int32_t> starts{0};
+  for (int i = 0; i < longest * rounds; ++i) starts.push_back(starts.back() + i % longest + 1);
+  return starts;
+}
+
 Case attention(const AttentionShape& shape) {
-  return {
-      fmt::format("attention {} {}/{}x{} window={} cached={}", shape.starts, shape.heads,
-                  shape.kv_heads, shape.size, shape.window.value_or(0), shape.cached),
-      [=](Inputs& in) -> Run {
-        std::vector<std::int32_t> key_starts = shape.starts;
-        key_starts.back() += shape.cached;
-        const Segments rows(shape.starts, in.options().device());
-        const Segments keys(key_starts, in.options().device());
-        const auto draw = [&](const Segments& segments, int64_t heads) {
-          return in.matrix(segments.starts.back(), heads * shape.size, 2).unflatten(1, {heads, -1});
-        };
-        const ops::Heads heads{draw(rows, shape.heads), draw(keys, shape.kv_heads),
-                               draw(keys, shape.kv_heads)};
-        const auto room = [&](const Tensor& like) {
-          return in.output(like.size(0), like.size(1) * shape.size)
-              .unflatten(1, {like.size(1), -1});
-        };
-        const ops::Attended y{room(heads.queries),
-                              in.accumulator({shape.starts.back(), shape.heads})};
-        const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values)};
-        return [=, dy = draw(rows, shape.heads).contiguous()] {
-          const ops::Visibility visibility{rows, keys, 0.11, shape.window};
-          ops::attention(heads, visibility, y);
-          if (shape.cached > 0) return Results{{"y", y.output}};
-          ops::attention_backward(heads, visibility, y, dy, d);
-          return Results{{"y", y.output}, {"dq", d.queries}, {"dk", d.keys}, {"dv", d.values}};
-        };
-      }};
+  return {fmt::format("attention {} in {} segments {}/{}x{} window={} cached={} poisoned={}",
+                      shape.starts.back(), shape.starts.size() - 1, shape.heads, shape.kv_heads,
+                      shape.size, shape.window.value_or(0), shape.cached, shape.poisoned),
+          [=](Inputs& in) -> Run {
+            std::vector<std::int32_t> key_starts = shape.starts;
+            key_starts.back() += shape.cached;
+            const Segments rows(shape.starts, in.options().device());
+            const Segments keys(key_starts, in.options().device());
+            const auto fill_poisoned = [=](const Tensor& tensor, double value) {
+              if (shape.poisoned) tensor.slice(0, shape.starts[1], shape.starts[2]).fill_(value);
+              return tensor;
+            };
+            const auto draw = [&](const Segments& segments, int64_t heads) {
+              const Tensor drawn = in.matrix(segments.starts.back(), heads * shape.size, 2);
+              return fill_poisoned(drawn, std::numeric_limits<double>::quiet_NaN())
+                  .unflatten(1, {heads, -1});
+            };
+            const ops::Heads heads{draw(rows, shape.heads), draw(keys, shape.kv_heads),
+                                   draw(keys, shape.kv_heads)};
+            const auto room = [&](const Tensor& like) {
+              return in.output(like.size(0), like.size(1) * shape.size)
+                  .unflatten(1, {like.size(1), -1});
+            };
+            const ops::Attended y{room(heads.queries),
+                                  in.accumulator({shape.starts.back(), shape.heads})};
+            const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values)};
+            return [=, dy = draw(rows, shape.heads).contiguous()] {
+              const ops::Visibility visibility{rows, keys, 0.11, shape.window};
+              ops::attention(heads, visibility, y);
+              if (shape.cached > 0) return Results{{"y", y.output}};
+              ops::attention_backward(heads, visibility, y, dy, d);
+              Results results{{"y", y.output}, {"dq", d.queries}, {"dk", d.keys}, {"dv", d.values}};
+              for (const NamedTensor& result : results) fill_poisoned(result.tensor, 0);
+              return results;
+            };
+          }};
 }
 
 const Cases cases({.awkward =
@@ -59,8 +76,24 @@ const Cases cases({.awkward =
                            attention({{0, 1}, 8, 2, 64, {}, 33}),
                            attention({{0, 1}, 8, 2, 64, 7, 33}),
                            attention({{0, 5}, 8, 2, 64, {}, 31}),
+                           attention({{0, 128, 257, 512, 513}, 2, 2, 128}),
+                           attention({{0, 70, 600}, 3, 1, 64, 200}),
+                           attention({{0, 500}, 2, 1, 128, 129}),
+                           attention({{0, 40, 240}, 2, 1, 128, 150, 333}),
+                           attention({{0, 40, 240}, 2, 1, 64, {}, 333}),
+                           attention({{0, 77, 170}, 2, 1, 32}),
+                           attention({{0, 77, 170}, 3, 3, 96}),
+                           attention({{0, 77, 170}, 2, 1, 200}),
+                           attention({staircase(12, 4), 8, 4, 64}),
+                           attention({staircase(12, 4), 8, 4, 128}),
+                           attention({{0, 150, 171, 300}, 2, 1, 64, {}, 0, true}),
+                           attention({{0, 150, 171, 300}, 2, 1, 128, 90, 0, true}),
                        },
-                   .large = {attention({{0, 2048, 4096, 6144, 8192}, 32, 8, 128})}});
+                   .large = {
+                       attention({{0, 2048, 4096, 6144, 8192}, 32, 8, 64}),
+                       attention({{0, 2048, 4096, 6144, 8192}, 32, 8, 128}),
+                       attention({staircase(127, 1), 32, 8, 128}),
+                   }});
 
 }  // namespace
 }  // namespace ftune

@@ -1,0 +1,48 @@
+// Causal attention within packed segments, in bf16 or fp16. kernels/attention/ has the kernels.
+#pragma once
+
+#include "kernels/matrix.hpp"
+
+namespace ftune::kernels {
+
+// A head's size is a multiple of kPack, and at most this.
+inline constexpr int kWidestAttentionHead = 256;
+
+// A window that hides nothing.
+inline constexpr int kWidestWindow = 1 << 30;
+
+constexpr std::int64_t attention_schedule_size(std::int64_t tokens) { return 4 + 2 * tokens; }
+
+struct Attention {
+  Matrix queries;          // [tokens, heads · head_size]
+  Matrix keys;             // [keys, heads / group · head_size]
+  Matrix values;           // Like `keys`.
+  Matrix output;           // Like `queries`.
+  float* log_normalizers;  // [tokens, heads], to base 2.
+  // [segments + 1] each. A segment's last query lines up with its last key.
+  const std::int32_t* row_starts;
+  const std::int32_t* key_starts;
+  int segments;
+  int heads;
+  int group;  // How many neighbouring heads share their keys and values.
+  int head_size;
+  int window;              // How many keys a query sees, its own included.
+  float scale;             // Positive.
+  std::int32_t* schedule;  // Scratch: [attention_schedule_size(tokens)].
+};
+
+// `capability` picks the kernels: 75 for Turing's, which take only fp16, and so on. It may be lower
+// than the card's own.
+void attention(const Attention& job, int capability, Stream stream);
+
+// Each segment has as many keys as queries.
+struct AttentionBackward : Attention {
+  Matrix output_gradient;
+  Matrix query_gradient;
+  Matrix key_gradient;
+  Matrix value_gradient;
+  float* statistics = nullptr;  // Scratch: [heads, 2, tokens].
+};
+void attention_backward(const AttentionBackward& job, int capability, Stream stream);
+
+}  // namespace ftune::kernels

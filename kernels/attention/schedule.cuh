@@ -1,0 +1,110 @@
+// How attention is cut into pieces of work.
+//
+// A piece owns a tile of neighbouring rows of one segment, for one head, and alone writes their
+// results: that is why nothing depends on the order in which pieces run. The forward pass and the
+// queries' gradient own queries, and go through the keys that those see. The gradients of keys and
+// values own keys, and go through the queries that see those.
+#pragma once
+
+#include "kernels/attention.hpp"
+#include "kernels/device.cuh"
+
+namespace ftune::kernels {
+
+enum class Side { queries, keys };
+
+struct Schedule {
+  struct Tile {
+    int segment;
+    int depth;  // How many of the segment's tiles have less to do.
+  };
+
+  int count;
+  int claimed[2];  // For each Side, how many pieces have been taken by blocks that take several.
+  int unused;
+
+  // `count` of them follow, the deepest first, so that the last to finish are short.
+  __device__ Tile* tiles() { return reinterpret_cast<Tile*>(this + 1); }
+};
+static_assert(sizeof(Schedule) + sizeof(Schedule::Tile) ==
+              attention_schedule_size(1) * sizeof(std::int32_t));
+
+// Fills in `job.schedule`, and returns a bound on its count.
+int64_t make_schedule(const Attention& job, int tile_rows, Stream stream);
+
+__device__ inline Schedule& schedule_of(const Attention& job) {
+  return *reinterpret_cast<Schedule*>(job.schedule);
+}
+
+constexpr int heads_on(Side side, const Attention& job) {
+  return side == Side::queries ? job.heads : job.heads / job.group;
+}
+
+// Neighbouring rows of a matrix. Where a tile has room for more than `count`, the rest of it is
+// read as zeros and is not written.
+struct Rows {
+  int first;
+  int count;
+
+  __device__ Rows after(int skipped) const { return {first + skipped, count - skipped}; }
+};
+
+struct Piece {
+  Rows own;  // None, when the schedule has run out.
+  Rows others;
+  int head;
+  int lead;  // By how many positions the first query comes after the first key.
+};
+
+template <Side kSide>
+__device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number) {
+  const unsigned heads = heads_on(kSide, job);
+  Schedule& schedule = schedule_of(job);
+  if (number / heads >= schedule.count) return {};
+  const auto [segment, depth] = schedule.tiles()[number / heads];
+  const auto rows_in = [segment](const std::int32_t* starts) {
+    return Rows{starts[segment], starts[segment + 1] - starts[segment]};
+  };
+  const Rows queries = rows_in(job.row_starts);
+  const Rows keys = rows_in(job.key_starts);
+  const int head = static_cast<int>(number % heads);
+
+  if constexpr (kSide == Side::queries) {
+    const Rows rest = queries.after(depth * tile_rows);
+    const int count = min(rest.count, tile_rows);
+    const int position = keys.count - rest.count;
+    const int lead = min(position, job.window - 1);
+    return {{rest.first, count}, {keys.first + position - lead, lead + count}, head, lead};
+  } else {
+    const int skipped = ((keys.count - 1) / tile_rows - depth) * tile_rows;
+    const Rows rest = keys.after(skipped);
+    const int count = min(rest.count, tile_rows);
+    const int seen_by = min(rest.count, count + job.window - 1);
+    return {{rest.first, count}, {queries.first + skipped, seen_by}, head, 0};
+  }
+}
+
+// Goes through a piece's `others`, kStep rows at a time, and on the keys' side through each head of
+// the group too. It starts from the last rows: pieces that start together then want the same
+// queries at the same time, and find them in the cache.
+template <Side kSide, int kStep>
+struct Walk {
+  int offset;  // Into `others`.
+  int member = 0;
+
+  __device__ explicit Walk(const Piece& piece) : offset((piece.others.count - 1) / kStep * kStep) {}
+
+  __device__ bool done() const { return offset < 0; }
+
+  __device__ int head(const Attention& job, const Piece& piece) const {
+    return kSide == Side::queries ? piece.head / job.group : piece.head * job.group + member;
+  }
+
+  __device__ void advance(const Attention& job) {
+    if (kSide == Side::keys && ++member < job.group) return;
+    member = 0;
+    offset -= kStep;
+  }
+};
+
+}  // namespace ftune::kernels
