@@ -1,24 +1,39 @@
 // AdamW over all trained tensors at once, with clipping and the verdict on whether to apply it.
 //
-//   g ← g·min(1, max_norm / (‖g‖ + 1e-6)),   m ← m + (1−β₁)(g − m),   v ← β₂v + (1−β₂)g²
+//   g ← g·min(1, max_norm / (‖g‖ + 1e-6)),   m ← β₁m + (1−β₁)g,   v ← β₂v + (1−β₂)g²
 //   p ← p·(1 − rate·decay) − rate·m̂ / (√v̂ + ε)
 //
-// A block takes a chunk. The norm is a sum of the chunks' sums, in the order of the table. The
-// verdict stays in device memory, where the update reads it, so the host never has to wait.
-// Memory bandwidth is the bound: 38 bytes a weight.
+// With 8-bit moments the decay comes last, as in bitsandbytes, and the step uses m and v before
+// they are rounded.
+//
+// A block takes a chunk, and a warp the 256 elements that share a scale. The norm is a sum of the
+// chunks' sums, in the order of the table. The verdict stays in device memory, where the update
+// reads it, so the host never has to wait. Memory bandwidth is the bound: 38 bytes a weight, or 26
+// with 8-bit moments.
 #include "kernels/adamw.hpp"
-#include "kernels/device.cuh"
+#include "kernels/code_book.cuh"
 
 namespace ftune::kernels {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kMostThreads = 1024;
+constexpr int kPerLane = kDynamicBlock / kWarp;
+static_assert(kChunk % kDynamicBlock == 0);
+
+__device__ const DynamicBook kMeanBook = kSignedBook;
+__device__ const DynamicBook kSquareBook = kUnsignedBook;
+
+__device__ int64_t end_of(const Chunk& chunk, const TrainedTensor& tensor) {
+  return min(chunk.first + kChunk, tensor.value.rows * tensor.value.columns);
+}
+
+__device__ bool in_eight_bits(const TrainedTensor& tensor) { return tensor.mean.scales != nullptr; }
 
 // Calls `visit(index)` for this thread's share of its block's chunk.
 template <typename Visit>
 __device__ void for_own_elements(const Chunk& chunk, const TrainedTensor& tensor, Visit visit) {
-  const int64_t end = min(chunk.first + kChunk, tensor.value.rows * tensor.value.columns);
+  const int64_t end = end_of(chunk, tensor);
 #pragma unroll 4
   for (int64_t index = chunk.first + threadIdx.x; index < end; index += kThreads) visit(index);
 }
@@ -40,12 +55,18 @@ __global__ void __launch_bounds__(kMostThreads) judge_kernel(const AdamW job) {
   for (int64_t i = threadIdx.x; i < job.chunk_count; i += kMostThreads) sum += job.partials[i];
   sum = block_sum(sum);
   if (threadIdx.x == 0) {
-    *job.gradient_norm = sqrt(sum);
+    *job.gradient_norm = sqrt(sum) / *job.loss_scale;
     *job.applied = isfinite(sum) && isfinite(*job.loss) ? 1 : 0;
   }
 }
 
-__global__ void count_kernel(const AdamW job) { *job.updates += *job.applied != 0 ? 1 : 0; }
+__global__ void conclude_kernel(const AdamW job) {
+  const bool applied = *job.applied != 0;
+  const bool overflowed = isfinite(*job.loss) && !isfinite(*job.gradient_norm);
+  *job.updates += applied ? 1 : 0;
+  *job.lowered_scale = job.good_steps != nullptr &&
+                       adapt_loss_scale(*job.loss_scale, *job.good_steps, applied, overflowed);
+}
 
 struct Updated {
   float master;
@@ -57,8 +78,10 @@ struct Rule {
   __device__ static Rule of(const AdamW& job, bool decays) {
     const AdamWSettings& s = job.settings;
     const auto step = static_cast<double>(*job.updates + 1);
-    return {.clip = static_cast<float>(min(1.0, s.max_gradient_norm / (*job.gradient_norm + 1e-6))),
+    const double clip = min(1.0, s.max_gradient_norm / (*job.gradient_norm + 1e-6));
+    return {.gradient_factor = static_cast<float>(clip / *job.loss_scale),
             .keep = static_cast<float>(decays ? 1 - s.rate * s.weight_decay : 1),
+            .mean_keep = static_cast<float>(s.beta1),
             .mean_share = static_cast<float>(1 - s.beta1),
             .square_keep = static_cast<float>(s.beta2),
             .square_share = static_cast<float>(1 - s.beta2),
@@ -67,34 +90,113 @@ struct Rule {
             .epsilon = static_cast<float>(s.epsilon)};
   }
 
-  __device__ Updated operator()(const TrainedTensor& tensor, int64_t index) const {
-    const float g = tensor.gradient[index] * clip;
-    const float m = tensor.mean[index] + mean_share * (g - tensor.mean[index]);
-    const float v = square_keep * tensor.square[index] + square_share * g * g;
-    const float direction = m / (sqrtf(v) * root_correction + epsilon);
-    return {tensor.master[index] * keep - step_size * direction, m, v};
+  float gradient_factor, keep, mean_keep, mean_share, square_keep, square_share, step_size,
+      root_correction, epsilon;
+};
+
+// What a block's threads share.
+struct Updater {
+  template <bool kEightBit>
+  __device__ static float read(const Moment& moment, const DynamicBook& book, int64_t index) {
+    if constexpr (kEightBit) {
+      return book.values[static_cast<const std::uint8_t*>(moment.values)[index]] *
+             moment.scales[index / kDynamicBlock];
+    } else {
+      return static_cast<const float*>(moment.values)[index];
+    }
   }
 
-  float clip, keep, mean_share, square_keep, square_share, step_size, root_correction, epsilon;
+  template <bool kEightBit>
+  __device__ Updated next(const TrainedTensor& tensor, int64_t index) const {
+    const float g = tensor.gradient[index] * rule.gradient_factor;
+    // Not fused, so that the moments round to the same codes as on the CPU.
+    const float m = __fmul_rn(read<kEightBit>(tensor.mean, mean_book, index), rule.mean_keep) +
+                    __fmul_rn(g, rule.mean_share);
+    const float v =
+        __fmul_rn(read<kEightBit>(tensor.square, square_book, index), rule.square_keep) +
+        __fmul_rn(g * rule.square_share, g);
+    const float move = rule.step_size * (m / (sqrtf(v) * rule.root_correction + rule.epsilon));
+    const float p = tensor.master[index];
+    return {kEightBit ? (p - move) * rule.keep : p * rule.keep - move, m, v};
+  }
+
+  Rule rule;
+  DynamicBook mean_book;
+  DynamicBook square_book;
 };
 
 // One thread works the rule out, since that takes two powers in double precision.
-__device__ Rule block_rule(const AdamW& job, bool decays) {
-  __shared__ Rule rule;
-  if (threadIdx.x == 0) rule = Rule::of(job, decays);
+__device__ const Updater& block_updater(const AdamW& job, const TrainedTensor& tensor) {
+  __shared__ Updater updater;
+  if (in_eight_bits(tensor)) {
+    share_book(updater.mean_book, kMeanBook);
+    share_book(updater.square_book, kSquareBook);
+  }
+  if (threadIdx.x == 0) updater.rule = Rule::of(job, tensor.decays);
   __syncthreads();
-  return rule;
+  return updater;
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) rehearse_kernel(const AdamW job) {
   const Chunk chunk = job.chunks[blockIdx.x];
   const TrainedTensor tensor = job.tensors[chunk.tensor];
-  const Rule rule = block_rule(job, tensor.decays);
+  const Updater& updater = block_updater(job, tensor);
+  bool finite = true;
   for_own_elements(chunk, tensor, [&](int64_t index) {
-    const Updated next = rule(tensor, index);
-    if (!isfinite(float{static_cast<T>(next.master)}) || !isfinite(next.square)) *job.applied = 0;
+    const Updated next = in_eight_bits(tensor) ? updater.next<true>(tensor, index)
+                                               : updater.next<false>(tensor, index);
+    finite &= isfinite(float{static_cast<T>(next.master)}) && isfinite(next.square);
   });
+  if (!finite) *job.applied = 0;
+}
+
+// A warp updates the elements from `first` that share a scale, as far as they are before `end`.
+template <typename T, bool kEightBit>
+__device__ void update_span(const Updater& updater, const TrainedTensor& tensor, int64_t first,
+                            int64_t end) {
+  const int64_t own = first + threadIdx.x % kWarp;
+  Updated next[kPerLane];
+  float mean_scale = 0;
+  float square_scale = 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    // Lanes beyond the end repeat the last element, which changes no maximum.
+    next[i] = updater.next<kEightBit>(tensor, min(own + i * kWarp, end - 1));
+    mean_scale = fmaxf(mean_scale, fabsf(next[i].mean));
+    square_scale = fmaxf(square_scale, next[i].square);
+  }
+  __syncwarp();  // All have read before any writes.
+  if constexpr (kEightBit) {
+    mean_scale = warp_largest(mean_scale);
+    square_scale = warp_largest(square_scale);
+    if (own == first) {
+      tensor.mean.scales[first / kDynamicBlock] = mean_scale;
+      tensor.square.scales[first / kDynamicBlock] = square_scale;
+    }
+  }
+
+  const float mean_inverse = inverse_scale(mean_scale);
+  const float square_inverse = inverse_scale(square_scale);
+  const int64_t gap = tensor.value.stride - tensor.value.columns;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int64_t index = own + i * kWarp;
+    if (index >= end) break;
+    if constexpr (kEightBit) {
+      static_cast<std::uint8_t*>(tensor.mean.values)[index] =
+          updater.mean_book.nearest_of_same_sign(next[i].mean * mean_inverse);
+      static_cast<std::uint8_t*>(tensor.square.values)[index] =
+          updater.square_book.nearest(next[i].square * square_inverse);
+    } else {
+      static_cast<float*>(tensor.mean.values)[index] = next[i].mean;
+      static_cast<float*>(tensor.square.values)[index] = next[i].square;
+    }
+    tensor.gradient[index] = 0;
+    tensor.master[index] = next[i].master;
+    const int64_t skipped = gap == 0 ? 0 : index / tensor.value.columns * gap;
+    *element<T>(tensor.value, 0, index + skipped) = static_cast<T>(next[i].master);
+  }
 }
 
 template <typename T>
@@ -105,17 +207,16 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const AdamW job) {
     for_own_elements(chunk, tensor, [&](int64_t index) { tensor.gradient[index] = 0; });
     return;
   }
-  const Rule rule = block_rule(job, tensor.decays);
-  const int64_t gap = tensor.value.stride - tensor.value.columns;
-  for_own_elements(chunk, tensor, [&](int64_t index) {
-    const Updated next = rule(tensor, index);
-    tensor.gradient[index] = 0;
-    tensor.mean[index] = next.mean;
-    tensor.square[index] = next.square;
-    tensor.master[index] = next.master;
-    const int64_t skipped = gap == 0 ? 0 : index / tensor.value.columns * gap;
-    *element<T>(tensor.value, 0, index + skipped) = static_cast<T>(next.master);
-  });
+  const Updater& updater = block_updater(job, tensor);
+  const int64_t end = end_of(chunk, tensor);
+  for (int64_t first = chunk.first + threadIdx.x / kWarp * kDynamicBlock; first < end;
+       first += kThreads * kPerLane) {
+    if (in_eight_bits(tensor)) {
+      update_span<T, true>(updater, tensor, first, end);
+    } else {
+      update_span<T, false>(updater, tensor, first, end);
+    }
+  }
 }
 
 }  // namespace
@@ -126,7 +227,7 @@ void adamw(const AdamW& job, Stream stream) {
     judge_kernel<<<1, kMostThreads, 0, stream>>>(job);
     if (job.rehearse) rehearse_kernel<T><<<job.chunk_count, kThreads, 0, stream>>>(job);
     update_kernel<T><<<job.chunk_count, kThreads, 0, stream>>>(job);
-    count_kernel<<<1, 1, 0, stream>>>(job);
+    conclude_kernel<<<1, 1, 0, stream>>>(job);
   });
 }
 

@@ -4,12 +4,18 @@
 
 namespace ftune::kernels {
 
+// fp32 numbers; or, if there are scales, codes of a dynamic book (kernels/code_book.hpp).
+struct Moment {
+  void* values;
+  float* scales;
+};
+
 // All but `value` are contiguous and have value.rows · value.columns elements.
 struct TrainedTensor {
   float* master;
   float* gradient;
-  float* mean;
-  float* square;
+  Moment mean;
+  Moment square;
   Matrix value;  // The copy that the model computes with. It may be the master itself.
   bool decays;
 };
@@ -30,6 +36,28 @@ struct AdamWSettings {
   double max_gradient_norm;  // Infinity for no clipping.
 };
 
+// The loss scale, a power of two, keeps small gradients from vanishing in fp16.
+inline constexpr float kFirstLossScale = 0x1p14F;
+inline constexpr float kLowestLossScale = 1;
+inline constexpr float kHighestLossScale = 0x1p16F;
+inline constexpr std::int64_t kGoodStepsToDouble = 200;
+
+// Follows one step's outcome. Returns whether the scale was lowered.
+constexpr bool adapt_loss_scale(float& scale, std::int64_t& good_steps, bool applied,
+                                bool overflowed) {
+  if (overflowed) {
+    good_steps = 0;
+    if (scale <= kLowestLossScale) return false;
+    scale /= 2;
+    return true;
+  }
+  if (applied && ++good_steps >= kGoodStepsToDouble) {
+    good_steps = 0;
+    if (scale < kHighestLossScale) scale *= 2;
+  }
+  return false;
+}
+
 // All pointers are to device memory.
 struct AdamW {
   AdamWSettings settings;
@@ -39,10 +67,13 @@ struct AdamW {
   std::int64_t chunk_count;
   double* partials;  // [chunk_count] of scratch.
   const double* loss;
-  bool rehearse;          // Try the update first, and refuse it if a result would not be finite.
-  std::int64_t* updates;  // How many were applied so far. Counts this one if it is.
-  double* gradient_norm;  // Written: the norm before clipping.
-  double* applied;        // Written: 1, or 0 if the update was refused.
+  bool rehearse;             // Try the update first, and refuse it if a result would not be finite.
+  std::int64_t* updates;     // How many were applied so far. Counts this one if it is.
+  float* loss_scale;         // The gradients are this many times too large.
+  std::int64_t* good_steps;  // Null if the scale is fixed.
+  double* gradient_norm;     // Written: the norm before clipping.
+  double* applied;           // Written: 1, or 0 if the update was refused.
+  double* lowered_scale;     // Written: 1 or 0.
 };
 
 // Clips the gradients and applies them, unless they or the loss aren't finite. Zeroes them anyway.

@@ -6,19 +6,19 @@
 namespace ftune {
 namespace {
 
-std::vector<ops::TrainedTensor> with_moments(std::span<const Parameter> parameters) {
+std::vector<ops::TrainedTensor> trained(std::span<const Parameter> parameters,
+                                        const OptimizerRecipe& recipe) {
   std::vector<ops::TrainedTensor> tensors;
   for (const Parameter& parameter : parameters) {
-    const Tensor& gradient = parameter.gradient;
-    if (!gradient.defined()) continue;
-    tensors.push_back({.value = parameter.value,
+    if (!parameter.gradient.defined()) continue;
+    tensors.push_back({.name = parameter.name,
+                       .value = parameter.value,
                        .master = parameter.master,
-                       .gradient = gradient,
-                       .mean = gradient.new_zeros(gradient.sizes()),
-                       .square = gradient.new_zeros(gradient.sizes()),
+                       .gradient = parameter.gradient,
                        // As in transformers' Trainer.
                        .decays = parameter.role != Parameter::Role::bias &&
-                                 parameter.role != Parameter::Role::norm});
+                                 parameter.role != Parameter::Role::norm,
+                       .eight_bit = recipe.name == OptimizerName::adamw_8bit});
   }
   return tensors;
 }
@@ -26,7 +26,16 @@ std::vector<ops::TrainedTensor> with_moments(std::span<const Parameter> paramete
 }  // namespace
 
 Optimizer::Optimizer(std::span<const Parameter> parameters, const OptimizerRecipe& recipe)
-    : recipe_(recipe), adamw_(with_moments(parameters)) {}
+    : recipe_(recipe), adamw_(trained(parameters, recipe)) {}
+
+std::int64_t Optimizer::state_bytes(std::span<const Parameter> parameters,
+                                    const OptimizerRecipe& recipe) {
+  std::int64_t bytes = 0;
+  for (const ops::TrainedTensor& tensor : trained(parameters, recipe)) {
+    bytes += ops::AdamW::state_bytes(tensor.value.numel(), tensor.eight_bit);
+  }
+  return bytes;
+}
 
 ops::Verdict Optimizer::update(double rate, const Tensor& loss) const {
   constexpr double kNoLimit = std::numeric_limits<double>::infinity();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
+#include <vector>
 
 #include "ops/adamw.hpp"
 #include "recipe/recipe.hpp"
@@ -16,6 +18,16 @@ class Optimizer {
   // Applies the gradients and zeroes them. A step that isn't finite never reaches the weights or
   // the moments. `loss` is the step's: an fp64 scalar on the device.
   ops::Verdict update(double rate, const Tensor& loss) const;
+
+  // What the objective multiplies its slopes by: an fp32 scalar on the device.
+  const Tensor& loss_scale() const { return adamw_.loss_scale(); }
+
+  // All that must survive a resume, which copies into these tensors.
+  std::vector<NamedTensor> state() const { return adamw_.state(); }
+
+  // What the moments would take. The parameters may be on the meta device.
+  static std::int64_t state_bytes(std::span<const Parameter> parameters,
+                                  const OptimizerRecipe& recipe);
 
  private:
   OptimizerRecipe recipe_;

@@ -9,92 +9,137 @@
 namespace ftune::ops {
 namespace {
 
+// As in bitsandbytes: small tensors have little to save.
+bool gets_eight_bits(std::int64_t elements, bool eight_bit) {
+  return eight_bit && elements >= 4096;
+}
+
+template <typename Row>
+Tensor upload_table(const std::vector<Row>& rows, at::Device device) {
+  return upload(std::as_bytes(std::span(rows)), at::kByte, device);
+}
+
+}  // namespace
+
+AdamW::AdamW(const std::vector<TrainedTensor>& tensors)
+    : updates_(tensors.at(0).master.new_zeros({}, at::kLong)),
+      loss_scale_(updates_.new_ones({}, at::kFloat)) {
+  if (tensors.front().value.scalar_type() == at::kHalf) {
+    loss_scale_.fill_(kernels::kFirstLossScale);
+    good_steps_ = updates_.new_zeros({});
+  }
+  using enum Moment::Storage;
+  std::vector<kernels::TrainedTensor> rows;
+  std::vector<kernels::Chunk> chunks;
+  for (const TrainedTensor& tensor : tensors) {
+    expect_shape(tensor.master, tensor.value.sizes());
+    expect_shape(tensor.gradient, tensor.value.sizes());
+    const bool eight_bit = gets_eight_bits(tensor.value.numel(), tensor.eight_bit);
+    entries_.push_back({tensor, Moment(tensor.master, eight_bit ? signed_bytes : fp32),
+                        Moment(tensor.master, eight_bit ? unsigned_bytes : fp32)});
+    for (std::int64_t first = 0; first < tensor.value.numel(); first += kernels::kChunk) {
+      chunks.push_back({std::ssize(rows), first});
+    }
+    rows.push_back({tensor.master.data_ptr<float>(), tensor.gradient.data_ptr<float>(),
+                    entries_.back().mean.pointers(), entries_.back().square.pointers(),
+                    matrix(tensor.value), tensor.decays});
+  }
+  tensor_table_ = upload_table(rows, updates_.device());
+  chunk_table_ = upload_table(chunks, updates_.device());
+}
+
+std::vector<NamedTensor> AdamW::state() const {
+  std::vector<NamedTensor> state{{"updates", updates_}};
+  if (in_fp16()) {
+    state.push_back({"loss_scale", loss_scale_});
+    state.push_back({"good_steps", good_steps_});
+  }
+  for (const auto& [tensor, mean, square] : entries_) {
+    state.push_back({"mean/" + tensor.name, mean.values()});
+    state.push_back({"square/" + tensor.name, square.values()});
+    if (mean.eight_bit()) {
+      state.push_back({"mean_scale/" + tensor.name, mean.scales()});
+      state.push_back({"square_scale/" + tensor.name, square.scales()});
+    }
+  }
+  return state;
+}
+
+std::int64_t AdamW::state_bytes(std::int64_t elements, bool eight_bit) {
+  return 2 * Moment::bytes(elements, gets_eight_bits(elements, eight_bit));
+}
+
 // No weight moves by more than rate · max_norm / ε. Below 2^100 that is less than half the gap
-// between the largest floats, so a finite weight stays finite and no rehearsal is needed.
-bool could_overflow(const AdamWSettings& settings) {
-  return !(settings.rate * settings.max_gradient_norm / settings.epsilon < 0x1p100 &&
+// between the largest floats, so a finite weight stays finite. But fp16 ends at 65,504.
+bool AdamW::needs_rehearsal(const AdamWSettings& settings) const {
+  return in_fp16() ||
+         !(settings.rate * settings.max_gradient_norm / settings.epsilon < 0x1p100 &&
            settings.max_gradient_norm < 0x1p60 && settings.rate * settings.weight_decay <= 2);
 }
 
-struct Updated {
+struct AdamW::Updated {
   Tensor master;
   Tensor mean;
   Tensor square;
 };
 
-Updated updated(const TrainedTensor& tensor, const AdamWSettings& settings, double clip,
-                double step) {
-  const Tensor gradient = tensor.gradient * clip;
-  const Tensor mean = tensor.mean.lerp(gradient, 1 - settings.beta1);
+AdamW::Updated AdamW::updated(const Entry& entry, const AdamWSettings& settings,
+                              double gradient_factor, double step) {
+  const TrainedTensor& tensor = entry.tensor;
+  const Tensor gradient = tensor.gradient * gradient_factor;
+  const Tensor mean = (entry.mean.read() * settings.beta1).add_(gradient * (1 - settings.beta1));
   const Tensor square =
-      (tensor.square * settings.beta2).addcmul_(gradient, gradient, 1 - settings.beta2);
+      (entry.square.read() * settings.beta2).add_((gradient * (1 - settings.beta2)).mul_(gradient));
   const Tensor root =
       (square.sqrt() / std::sqrt(1 - std::pow(settings.beta2, step))).add_(settings.epsilon);
+  const Tensor move = (mean / root).mul_(settings.rate / (1 - std::pow(settings.beta1, step)));
   const double keep = tensor.decays ? 1 - settings.rate * settings.weight_decay : 1;
-  const double step_size = settings.rate / (1 - std::pow(settings.beta1, step));
-  return {(tensor.master * keep).sub_((mean / root).mul_(step_size)), mean, square};
-}
-
-template <typename Entry>
-Tensor upload_table(const std::vector<Entry>& entries, at::Device device) {
-  return upload(std::as_bytes(std::span(entries)), at::kByte, device);
-}
-
-}  // namespace
-
-AdamW::AdamW(std::vector<TrainedTensor> tensors)
-    : tensors_(std::move(tensors)), updates_(tensors_.at(0).master.new_zeros({}, at::kLong)) {
-  std::vector<kernels::TrainedTensor> entries;
-  std::vector<kernels::Chunk> chunks;
-  for (const TrainedTensor& tensor : tensors_) {
-    for (const Tensor& part : {tensor.master, tensor.gradient, tensor.mean, tensor.square}) {
-      expect_shape(part, tensor.value.sizes());
-    }
-    for (std::int64_t first = 0; first < tensor.value.numel(); first += kernels::kChunk) {
-      chunks.push_back({std::ssize(entries), first});
-    }
-    entries.push_back({tensor.master.data_ptr<float>(), tensor.gradient.data_ptr<float>(),
-                       tensor.mean.data_ptr<float>(), tensor.square.data_ptr<float>(),
-                       matrix(tensor.value), tensor.decays});
-  }
-  tensor_table_ = upload_table(entries, updates_.device());
-  chunk_table_ = upload_table(chunks, updates_.device());
+  return {entry.mean.eight_bit() ? (tensor.master - move).mul_(keep)
+                                 : (tensor.master * keep).sub_(move),
+          mean, square};
 }
 
 void AdamW::reference(const AdamWSettings& settings, const Tensor& loss,
                       const Verdict& verdict) const {
   double squares = 0;
-  for (const TrainedTensor& tensor : tensors_) {
-    squares += tensor.gradient.to(at::kDouble).square().sum().item<double>();
+  for (const Entry& entry : entries_) {
+    squares += entry.tensor.gradient.to(at::kDouble).square().sum().item<double>();
   }
-  const double clip = std::min(1.0, settings.max_gradient_norm / (std::sqrt(squares) + 1e-6));
+  float& scale = *loss_scale_.data_ptr<float>();
+  const double norm = std::sqrt(squares) / scale;
+  const double factor = std::min(1.0, settings.max_gradient_norm / (norm + 1e-6)) / scale;
   const double step = updates_.item<double>() + 1;
-  const auto stays_finite = [&](const TrainedTensor& tensor) {
-    const Updated next = updated(tensor, settings, clip, step);
-    return (next.master.to(tensor.value.dtype()).isfinite() & next.square.isfinite())
+  const auto stays_finite = [&](const Entry& entry) {
+    const Updated next = updated(entry, settings, factor, step);
+    return (next.master.to(entry.tensor.value.dtype()).isfinite() & next.square.isfinite())
         .all()
         .item<bool>();
   };
-  const bool applied = std::isfinite(squares) && std::isfinite(loss.item<double>()) &&
-                       (!could_overflow(settings) || std::ranges::all_of(tensors_, stays_finite));
+  const bool finite_loss = std::isfinite(loss.item<double>());
+  const bool applied = finite_loss && std::isfinite(norm) &&
+                       (!needs_rehearsal(settings) || std::ranges::all_of(entries_, stays_finite));
 
-  for (const TrainedTensor& tensor : tensors_) {
+  for (const Entry& entry : entries_) {
     if (applied) {
-      const Updated next = updated(tensor, settings, clip, step);
-      tensor.mean.copy_(next.mean);
-      tensor.square.copy_(next.square);
-      tensor.value.copy_(tensor.master.copy_(next.master));
+      const Updated next = updated(entry, settings, factor, step);
+      entry.mean.write(next.mean);
+      entry.square.write(next.square);
+      entry.tensor.value.copy_(entry.tensor.master.copy_(next.master));
     }
-    tensor.gradient.zero_();
+    entry.tensor.gradient.zero_();
   }
+  const bool lowered =
+      in_fp16() && kernels::adapt_loss_scale(scale, *good_steps_.data_ptr<std::int64_t>(), applied,
+                                             finite_loss && !std::isfinite(norm));
   updates_.add_(applied ? 1 : 0);
-  verdict.gradient_norm.fill_(std::sqrt(squares));
+  verdict.gradient_norm.fill_(norm);
   verdict.applied.fill_(applied ? 1 : 0);
+  verdict.lowered_scale.fill_(lowered ? 1 : 0);
 }
 
 Verdict AdamW::update(const AdamWSettings& settings, const Tensor& loss) const {
   expect_shape(loss, {});
-  Verdict verdict{loss.new_empty({}), loss.new_empty({})};
+  Verdict verdict{loss.new_empty({}), loss.new_empty({}), loss.new_empty({})};
   dispatch(
       "adamw", loss, true, [&] { reference(settings, loss, verdict); },
       [&](kernels::Stream stream) {
@@ -103,16 +148,19 @@ Verdict AdamW::update(const AdamWSettings& settings, const Tensor& loss) const {
         const Tensor partials = loss.new_empty({chunks});
         kernels::adamw(
             {.settings = settings,
-             .value_type = matrix(tensors_.front().value).type,
+             .value_type = matrix(entries_.front().tensor.value).type,
              .tensors = static_cast<const kernels::TrainedTensor*>(tensor_table_.const_data_ptr()),
              .chunks = static_cast<const kernels::Chunk*>(chunk_table_.const_data_ptr()),
              .chunk_count = chunks,
              .partials = partials.data_ptr<double>(),
              .loss = loss.const_data_ptr<double>(),
-             .rehearse = could_overflow(settings),
+             .rehearse = needs_rehearsal(settings),
              .updates = updates_.data_ptr<std::int64_t>(),
+             .loss_scale = loss_scale_.data_ptr<float>(),
+             .good_steps = in_fp16() ? good_steps_.data_ptr<std::int64_t>() : nullptr,
              .gradient_norm = verdict.gradient_norm.data_ptr<double>(),
-             .applied = verdict.applied.data_ptr<double>()},
+             .applied = verdict.applied.data_ptr<double>(),
+             .lowered_scale = verdict.lowered_scale.data_ptr<double>()},
             stream);
       });
   return verdict;

@@ -1,48 +1,76 @@
 #pragma once
 
+#include <cstdint>
+#include <string>
 #include <vector>
 
 #include "kernels/adamw.hpp"
+#include "ops/adamw_moment.hpp"
 #include "tensor/tensor.hpp"
 
 namespace ftune::ops {
 
 using kernels::AdamWSettings;
 
-// All have one shape. All but `value` are contiguous and fp32.
+// The three have one shape. `master` and `gradient` are contiguous and fp32.
 struct TrainedTensor {
+  std::string name;
   Tensor value;
   Tensor master;
   Tensor gradient;
-  Tensor mean;
-  Tensor square;
   bool decays = false;
+  bool eight_bit = false;  // Its moments, unless it has fewer than 4,096 elements.
 };
 
 // fp64 scalars on the device.
 struct Verdict {
-  Tensor gradient_norm;  // Before clipping.
+  Tensor gradient_norm;  // Before clipping, and without the loss scale.
   Tensor applied;        // 1 or 0.
+  Tensor lowered_scale;  // 1 if the update was refused only to go on at a lower loss scale, or 0.
 };
 
-// Gradient clipping and AdamW, with torch's formulas, over a fixed set of tensors.
+// Gradient clipping and AdamW over a fixed set of tensors, whose values have one type. The formulas
+// are torch's, and for 8-bit moments those of bitsandbytes' CUDA kernel.
 class AdamW {
  public:
-  explicit AdamW(std::vector<TrainedTensor> tensors);
+  explicit AdamW(const std::vector<TrainedTensor>& tensors);
 
-  // Applies the gradients and zeroes them. If they or `loss` (an fp64 scalar) aren't finite, or a
-  // result wouldn't be, it only zeroes them. On a GPU this is decided without the host.
+  // Applies the gradients and zeroes them. If they or `loss` (an fp64 scalar, not scaled) aren't
+  // finite, or a result wouldn't be, it only zeroes them. On a GPU this is decided without the
+  // host.
   Verdict update(const AdamWSettings& settings, const Tensor& loss) const;
 
-  const std::vector<TrainedTensor>& tensors() const { return tensors_; }
-  // An int64 scalar: how many updates were applied.
-  const Tensor& updates() const { return updates_; }
+  // An fp32 scalar on the device, by which the caller multiplies all gradients. It is 1 unless the
+  // values are fp16. Then it halves, down to 1, when the loss is finite but a gradient isn't, and
+  // doubles after 200 updates without that.
+  const Tensor& loss_scale() const { return loss_scale_; }
+
+  // All that must survive a resume, which copies into these contiguous tensors: "updates";
+  // "mean/NAME" and "square/NAME"; in 8 bits "mean_scale/NAME" and "square_scale/NAME"; and in
+  // fp16 "loss_scale" and "good_steps". A refused update changes none but those last two.
+  std::vector<NamedTensor> state() const;
+
+  // What the moments of one tensor take.
+  static std::int64_t state_bytes(std::int64_t elements, bool eight_bit);
 
  private:
-  void reference(const AdamWSettings& settings, const Tensor& loss, const Verdict& verdict) const;
+  struct Entry {
+    TrainedTensor tensor;
+    Moment mean;
+    Moment square;
+  };
+  struct Updated;
 
-  std::vector<TrainedTensor> tensors_;
+  static Updated updated(const Entry& entry, const AdamWSettings& settings, double gradient_factor,
+                         double step);
+  void reference(const AdamWSettings& settings, const Tensor& loss, const Verdict& verdict) const;
+  bool needs_rehearsal(const AdamWSettings& settings) const;
+  bool in_fp16() const { return good_steps_.defined(); }
+
+  std::vector<Entry> entries_;
   Tensor updates_;
+  Tensor loss_scale_;
+  Tensor good_steps_;    // Updates since the scale last changed or gradients overflowed.
   Tensor tensor_table_;  // What the kernel reads, as bytes on the device.
   Tensor chunk_table_;
 };

@@ -13,28 +13,36 @@ using std::int64_t;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
+struct Shape {
+  int64_t rows;
+  int64_t columns;
+  bool eight_bit = false;
+};
+
 // Three updates, of which the second meets `poison` in a gradient and runs at `second_rate`.
-Case adamw(int64_t rows, int64_t columns, double max_norm, double poison = 0,
-           double second_rate = 0.1) {
-  return {fmt::format("adamw {}x{} max_norm={} poison={} rate={}", rows, columns, max_norm, poison,
-                      second_rate),
+Case adamw(Shape shape, double max_norm, double poison = 0, double second_rate = 0.1) {
+  return {fmt::format("adamw {}x{} eight_bit={} max_norm={} poison={} rate={}", shape.rows,
+                      shape.columns, shape.eight_bit, max_norm, poison, second_rate),
           [=](Inputs& in) -> Run {
             std::vector<ops::TrainedTensor> tensors;
             std::vector<Tensor> gradients;
-            for (const Tensor& value :
-                 {in.matrix(rows, columns), in.vector(columns), in.matrix(1, 1)}) {
+            for (const Tensor& value : {in.matrix(shape.rows, shape.columns),
+                                        in.vector(shape.columns), in.matrix(1, 1)}) {
               const auto fresh = [&] { return in.accumulator(value.sizes()); };
-              tensors.push_back({value, fresh().copy_(value), fresh(), fresh(), fresh().square(),
-                                 value.dim() == 2});
+              tensors.push_back({std::to_string(tensors.size()), value, fresh().copy_(value),
+                                 fresh().zero_(), value.dim() == 2, shape.eight_bit});
               gradients.push_back(fresh());
+              gradients.push_back(fresh().pow(3) * 1e4);  // Over many decades.
             }
             return [=, optimizer = ops::AdamW(tensors)] {
               Results results;
               const Tensor loss = gradients[0].new_ones({}, at::kDouble);
               for (int step = 0; step < 3; ++step) {
-                for (std::size_t i = 0; i < tensors.size(); ++i)
-                  tensors[i].gradient.add_(gradients[i]);
-                if (step == 1) tensors[1].gradient.add_(poison);
+                for (std::size_t i = 0; i < tensors.size(); ++i) {
+                  tensors[i].gradient.addcmul_(gradients[2 * i + (step == 0 ? 1 : 0)],
+                                               optimizer.loss_scale());
+                }
+                if (step == 1) tensors[1].gradient.add_(optimizer.loss_scale() * poison);
                 const ops::Verdict verdict = optimizer.update(
                     {step == 1 ? second_rate : 0.1, 0.9, 0.99, 1e-8, 0.5, max_norm}, loss);
                 results.push_back({"applied", verdict.applied});
@@ -43,11 +51,12 @@ Case adamw(int64_t rows, int64_t columns, double max_norm, double poison = 0,
               for (const ops::TrainedTensor& tensor : tensors) {
                 results.insert(results.end(), {{"value", tensor.value},
                                                {"master", tensor.master},
-                                               {"mean", tensor.mean},
-                                               {"square", tensor.square},
                                                {"gradient", tensor.gradient}});
               }
-              results.push_back({"updates", optimizer.updates()});
+              for (const NamedTensor& part : optimizer.state()) {
+                // Only fp16 has these.
+                if (part.name != "loss_scale" && part.name != "good_steps") results.push_back(part);
+              }
               return results;
             };
           }};
@@ -55,15 +64,20 @@ Case adamw(int64_t rows, int64_t columns, double max_norm, double poison = 0,
 
 const Cases cases({.awkward =
                        {
-                           adamw(1, 1, 1),
-                           adamw(33, 577, 1e-3),
-                           adamw(31, 8, kInfinity),
-                           adamw(33, 577, 1, NAN),
-                           adamw(33, 577, 1, kInfinity),
-                           adamw(33, 577, kInfinity, 1e30),
-                           adamw(33, 577, 1, 0, 1e39),
+                           adamw({1, 1}, 1),
+                           adamw({33, 577}, 1e-3),
+                           adamw({31, 8}, kInfinity),
+                           adamw({33, 577}, 1, NAN),
+                           adamw({33, 577}, 1, kInfinity),
+                           adamw({33, 577}, kInfinity, 1e30),
+                           adamw({33, 577}, 1, 0, 1e39),
+
+                           adamw({33, 577, true}, 1e-3),
+                           adamw({1, 4097, true}, kInfinity),
+                           adamw({64, 64, true}, 1, NAN),
+                           adamw({3, 4099, true}, kInfinity, 1e30),
                        },
-                   .large = {adamw(4096, 14336, 1)}});
+                   .large = {adamw({4096, 14336}, 1), adamw({4096, 14336, true}, 1)}});
 
 }  // namespace
 }  // namespace ftune
