@@ -68,7 +68,8 @@ __global__ void conclude_kernel(const AdamW job) {
                        adapt_loss_scale(*job.loss_scale, *job.good_steps, applied, overflowed);
 }
 
-struct Updated {
+struct Weight {
+  float gradient;
   float master;
   float mean;
   float square;
@@ -97,27 +98,32 @@ struct Rule {
 // What a block's threads share.
 struct Updater {
   template <bool kEightBit>
-  __device__ static float read(const Moment& moment, const DynamicBook& book, int64_t index) {
+  __device__ static float read(const Moment& moment, const DynamicBook& book, int64_t first,
+                               unsigned offset) {
     if constexpr (kEightBit) {
-      return book.values[static_cast<const std::uint8_t*>(moment.values)[index]] *
-             moment.scales[index / kDynamicBlock];
+      return book.values[(static_cast<const std::uint8_t*>(moment.values) + first)[offset]] *
+             moment.scales[first / kDynamicBlock];
     } else {
-      return static_cast<const float*>(moment.values)[index];
+      return (static_cast<const float*>(moment.values) + first)[offset];
     }
   }
 
+  // The element at first + offset, which shares its scale with the one at `first`.
   template <bool kEightBit>
-  __device__ Updated next(const TrainedTensor& tensor, int64_t index) const {
-    const float g = tensor.gradient[index] * rule.gradient_factor;
+  __device__ Weight read(const TrainedTensor& tensor, int64_t first, unsigned offset = 0) const {
+    return {(tensor.gradient + first)[offset], (tensor.master + first)[offset],
+            read<kEightBit>(tensor.mean, mean_book, first, offset),
+            read<kEightBit>(tensor.square, square_book, first, offset)};
+  }
+
+  template <bool kEightBit>
+  __device__ Weight updated(const Weight& old) const {
+    const float g = old.gradient * rule.gradient_factor;
     // Not fused, so that the moments round to the same codes as on the CPU.
-    const float m = __fmul_rn(read<kEightBit>(tensor.mean, mean_book, index), rule.mean_keep) +
-                    __fmul_rn(g, rule.mean_share);
-    const float v =
-        __fmul_rn(read<kEightBit>(tensor.square, square_book, index), rule.square_keep) +
-        __fmul_rn(g * rule.square_share, g);
+    const float m = __fmul_rn(old.mean, rule.mean_keep) + __fmul_rn(g, rule.mean_share);
+    const float v = __fmul_rn(old.square, rule.square_keep) + __fmul_rn(g * rule.square_share, g);
     const float move = rule.step_size * (m / (sqrtf(v) * rule.root_correction + rule.epsilon));
-    const float p = tensor.master[index];
-    return {kEightBit ? (p - move) * rule.keep : p * rule.keep - move, m, v};
+    return {0, kEightBit ? (old.master - move) * rule.keep : old.master * rule.keep - move, m, v};
   }
 
   Rule rule;
@@ -144,8 +150,9 @@ __global__ void __launch_bounds__(kThreads) rehearse_kernel(const AdamW job) {
   const Updater& updater = block_updater(job, tensor);
   bool finite = true;
   for_own_elements(chunk, tensor, [&](int64_t index) {
-    const Updated next = in_eight_bits(tensor) ? updater.next<true>(tensor, index)
-                                               : updater.next<false>(tensor, index);
+    const Weight next = in_eight_bits(tensor)
+                            ? updater.updated<true>(updater.read<true>(tensor, index))
+                            : updater.updated<false>(updater.read<false>(tensor, index));
     finite &= isfinite(float{static_cast<T>(next.master)}) && isfinite(next.square);
   });
   if (!finite) *job.applied = 0;
@@ -155,14 +162,20 @@ __global__ void __launch_bounds__(kThreads) rehearse_kernel(const AdamW job) {
 template <typename T, bool kEightBit>
 __device__ void update_span(const Updater& updater, const TrainedTensor& tensor, int64_t first,
                             int64_t end) {
-  const int64_t own = first + threadIdx.x % kWarp;
-  Updated next[kPerLane];
+  const unsigned lane = threadIdx.x % kWarp;
+  const unsigned count = min(end - first, int64_t{kDynamicBlock});
+  // All loads start before the first division, whose branches would keep them apart. Lanes beyond
+  // the end repeat the last element, which changes no maximum.
+  Weight next[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    next[i] = updater.read<kEightBit>(tensor, first, min(lane + i * kWarp, count - 1));
+  }
   float mean_scale = 0;
   float square_scale = 0;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    // Lanes beyond the end repeat the last element, which changes no maximum.
-    next[i] = updater.next<kEightBit>(tensor, min(own + i * kWarp, end - 1));
+    next[i] = updater.updated<kEightBit>(next[i]);
     mean_scale = fmaxf(mean_scale, fabsf(next[i].mean));
     square_scale = fmaxf(square_scale, next[i].square);
   }
@@ -170,7 +183,7 @@ __device__ void update_span(const Updater& updater, const TrainedTensor& tensor,
   if constexpr (kEightBit) {
     mean_scale = warp_largest(mean_scale);
     square_scale = warp_largest(square_scale);
-    if (own == first) {
+    if (lane == 0) {
       tensor.mean.scales[first / kDynamicBlock] = mean_scale;
       tensor.square.scales[first / kDynamicBlock] = square_scale;
     }
@@ -178,11 +191,14 @@ __device__ void update_span(const Updater& updater, const TrainedTensor& tensor,
 
   const float mean_inverse = inverse_scale(mean_scale);
   const float square_inverse = inverse_scale(square_scale);
-  const int64_t gap = tensor.value.stride - tensor.value.columns;
+  const auto columns = static_cast<unsigned>(tensor.value.columns);
+  const int64_t gap = tensor.value.stride - columns;
+  const int64_t first_row = first / columns;
+  const unsigned column = first % columns + lane;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    const int64_t index = own + i * kWarp;
-    if (index >= end) break;
+    if (lane + i * kWarp >= count) break;
+    const int64_t index = first + lane + i * kWarp;
     if constexpr (kEightBit) {
       static_cast<std::uint8_t*>(tensor.mean.values)[index] =
           updater.mean_book.nearest_of_same_sign(next[i].mean * mean_inverse);
@@ -192,15 +208,16 @@ __device__ void update_span(const Updater& updater, const TrainedTensor& tensor,
       static_cast<float*>(tensor.mean.values)[index] = next[i].mean;
       static_cast<float*>(tensor.square.values)[index] = next[i].square;
     }
-    tensor.gradient[index] = 0;
+    tensor.gradient[index] = next[i].gradient;
     tensor.master[index] = next[i].master;
-    const int64_t skipped = gap == 0 ? 0 : index / tensor.value.columns * gap;
+    const int64_t skipped = gap == 0 ? 0 : (first_row + (column + i * kWarp) / columns) * gap;
     *element<T>(tensor.value, 0, index + skipped) = static_cast<T>(next[i].master);
   }
 }
 
+// Three blocks to a multiprocessor are the most that fit without spilling registers.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) update_kernel(const AdamW job) {
+__global__ void __launch_bounds__(kThreads, 3) update_kernel(const AdamW job) {
   const Chunk chunk = job.chunks[blockIdx.x];
   const TrainedTensor tensor = job.tensors[chunk.tensor];
   if (*job.applied == 0) {
