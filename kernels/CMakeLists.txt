@@ -5,9 +5,18 @@ target_compile_definitions(ftune_kernels INTERFACE FTUNE_WITH_CUDA=$<BOOL:${FTUN
 
 file(GLOB sources CONFIGURE_DEPENDS *.cu attention/*.cu)
 if(FTUNE_WITH_CUDA AND sources)
-  add_library(ftune_cuda STATIC ${sources})
-  target_include_directories(ftune_cuda PRIVATE ${PROJECT_SOURCE_DIR})
-  target_compile_options(ftune_cuda PRIVATE --expt-relaxed-constexpr -lineinfo)
-  target_link_libraries(ftune_cuda PRIVATE deps::cuda)
+  # wgmma assembles for sm_90a alone. That code is never started on another card.
+  set(hopper_only ${CMAKE_CURRENT_SOURCE_DIR}/attention/hopper.cu)
+  list(REMOVE_ITEM sources ${hopper_only})
+  add_library(ftune_hopper OBJECT ${hopper_only})
+  set_target_properties(ftune_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  add_library(ftune_cuda STATIC ${sources} $<TARGET_OBJECTS:ftune_hopper>)
+
+  foreach(target ftune_cuda ftune_hopper)
+    target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+    target_compile_options(${target} PRIVATE
+                           --expt-relaxed-constexpr -lineinfo -Xfatbin=-compress-all)
+    target_link_libraries(${target} PRIVATE deps::cuda)
+  endforeach()
   target_link_libraries(ftune_kernels INTERFACE ftune_cuda)
 endif()

@@ -1,4 +1,4 @@
-// Tiles in shared memory, and their products by mma.sync: what portable.cu needs from a card.
+// Tiles in shared memory, and their products by mma.sync, on each generation of card.
 #pragma once
 
 #include "kernels/attention/strip.cuh"
@@ -70,6 +70,20 @@ struct Ampere {
   __device__ static void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 };
 
+// Four 8 × 8 matrices, a word of each for every lane. Each lane gives the address of one row.
+template <bool kTransposed>
+__device__ void load_matrices(std::uint32_t* words, std::uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address));
+  }
+}
+
 // [kRows, kSize], where kSize is a multiple of 64. Pack p of row r lies at p ^ (r % 8), so that the
 // eight rows that ldmatrix reads together fall in different banks.
 template <typename Card, typename T, int kRows, int kSize>
@@ -130,16 +144,7 @@ class SharedTile {
     const std::uint32_t address =
         shared_address(&packs_[lane_row][swizzled]) + (row * kSize + column / 64 * 64) * sizeof(T);
     Operand<16> block;
-    auto& [a, b, c, d] = block.words;
-    if constexpr (kTransposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(address));
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "r"(address));
-    }
+    load_matrices<kTransposed>(block.words, address);
     return block;
   }
 

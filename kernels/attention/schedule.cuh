@@ -29,6 +29,14 @@ struct Schedule {
 static_assert(sizeof(Schedule) + sizeof(Schedule::Tile) ==
               attention_schedule_size(1) * sizeof(std::int32_t));
 
+inline int card_attribute(cudaDeviceAttr attribute) {
+  int device = 0;
+  int value = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
+}
+
 // Fills in `job.schedule`, and returns a bound on its count.
 int64_t make_schedule(const Attention& job, int tile_rows, Stream stream);
 

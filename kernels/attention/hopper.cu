@@ -1,0 +1,313 @@
+// Attention by wgmma and the copy engine, for heads of 64 and 128 on Hopper. strip.cuh has the
+// mathematics, and hopper_block.cuh the layout of a block.
+//
+// Each group of warps owns 64 rows of a piece, and all groups read the same step's tiles. Products
+// run in the background, so each loop is ordered to have one under way while it exponentiates. For
+// heads of 128 the tensor cores are the bound. Heads of 64 have half the products for as many
+// exponentials, and the two then cost about the same.
+#include "kernels/attention/hopper_block.cuh"
+#include "kernels/attention/paths.hpp"
+
+namespace ftune::kernels {
+namespace {
+
+constexpr int kBackwardGroups = 2;
+constexpr int kBackwardRows = kBackwardGroups * kGroupRows;
+
+template <int kRows, int kSize>
+struct KeysAndValues {
+  PanelTile<kRows, kSize> keys, values;
+
+  __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
+                        Barrier& filled) {
+    keys.fetch(maps.keys, rows, head, filled);
+    values.fetch(maps.values, rows, head, filled);
+  }
+};
+
+// Lets the groups start their products in rotation, so that one's softmax meets another's products.
+template <int kGroups>
+class Turns {
+ public:
+  __device__ explicit Turns(int group) : group_(group) {
+    if (group == kGroups - 1) pass();
+  }
+
+  template <typename Start>
+  __device__ void take(Start start) const {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier_of(group_)), "n"(2 * kGroupThreads) : "memory");
+    start();
+    pass();
+  }
+
+ private:
+  // Barrier 0 is __syncthreads.
+  __device__ static int barrier_of(int group) { return group == kGroups ? 1 : group + 1; }
+
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier_of(group_ + 1)), "n"(2 * kGroupThreads)
+                 : "memory");
+  }
+
+  int group_;
+};
+
+template <typename T, int kSize>
+struct Forward {
+  static constexpr Side kSide = Side::queries;
+  static constexpr int kGroups = kSize == 64 ? 3 : 2;
+  static constexpr int kRows = kGroups * kGroupRows;
+  static constexpr int kStep = 128;
+  using Step = KeysAndValues<kStep, kSize>;
+
+  struct Own {
+    PanelTile<kRows, kSize> queries;
+
+    __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
+                          Barrier& filled) {
+      queries.fetch(maps.queries, rows, head, filled);
+    }
+  };
+
+  static Maps maps(const Attention& job) {
+    return {.queries = map_tiles(job.queries, kRows),
+            .keys = map_tiles(job.keys, kStep),
+            .values = map_tiles(job.values, kStep)};
+  }
+
+  __device__ static void run(const Attention& job, Reader<Forward>& reader) {
+    const Turns<kGroups> turns(reader.group);
+    while (reader.next_piece()) run_piece(job, reader, turns);
+  }
+
+  // A step's weights meet their values one step late, during the next one's softmax.
+  __device__ static void run_piece(const Attention& job, Reader<Forward>& reader,
+                                   const Turns<kGroups>& turns) {
+    const Piece& piece = reader.piece;
+    const Place queries = reader.share_of(reader.own().queries);
+    Walk<kSide, kStep> walk(piece);
+    RunningSoftmax softmax;
+    Strip<kSize> output{};
+    Strip<kStep> scores;
+
+    int slot = reader.next_step();
+    turns.take([&] { start_scores<T>(scores, queries, reader.step(slot).keys); });
+    await_products<0>(scores);
+    mask<kSide>(scores, job, piece, reader.row, walk.offset);
+    softmax.absorb(scores, job);
+    Operand<kStep> weights = round_to<T>(scores);
+
+    for (walk.advance(job); !walk.done(); walk.advance(job)) {
+      const int earlier = slot;
+      slot = reader.next_step();
+      turns.take([&] {
+        start_scores<T>(scores, queries, reader.step(slot).keys);
+        start_mix<T>(output, weights, reader.step(earlier).values);
+      });
+      await_products<1>(scores);
+      mask<kSide>(scores, job, piece, reader.row, walk.offset);
+      const ByRow correction = softmax.absorb(scores, job);
+      reader.complete(scores);
+      await_products<0>(output);
+      reader.release_step(earlier);
+      multiply(output, correction);
+      weights = round_to<T>(scores);
+    }
+
+    reader.release_own();
+    start_mix<T>(output, weights, reader.step(slot).values);
+    await_products<0>(output);
+    reader.release_step(slot);
+    softmax.finish<T>(output, job, piece.own.after(reader.row), piece.head);
+  }
+};
+
+template <typename T, int kSize>
+__device__ ByRow dot_rows(const Operand<kSize>& left, const Operand<kSize>& right) {
+  ByRow sums{};
+#pragma unroll
+  for (int i = 0; i < Strip<kSize>::kCount; ++i) {
+    const auto value_of = [i](const Operand<kSize>& operand) {
+      const auto bits = static_cast<std::uint16_t>(operand.words[i / 2] >> (i % 2 * 16));
+      return static_cast<float>(reinterpret_cast<const T&>(bits));
+    };
+    sums.halves[half_of(i)] += value_of(left) * value_of(right);
+  }
+  return {lane_sum(sums.halves[0], kQuad), lane_sum(sums.halves[1], kQuad)};
+}
+
+template <typename T, int kSize>
+struct QueryGradient {
+  static constexpr Side kSide = Side::queries;
+  static constexpr int kGroups = kBackwardGroups;
+  static constexpr int kStep = 128;
+  using Step = KeysAndValues<kStep, kSize>;
+
+  struct Own {
+    PanelTile<kBackwardRows, kSize> queries, output, output_gradient;
+
+    __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
+                          Barrier& filled) {
+      queries.fetch(maps.queries, rows, head, filled);
+      output.fetch(maps.output, rows, head, filled);
+      output_gradient.fetch(maps.output_gradient, rows, head, filled);
+    }
+  };
+
+  static Maps maps(const AttentionBackward& job) {
+    return {.queries = map_tiles(job.queries, kBackwardRows),
+            .keys = map_tiles(job.keys, kStep),
+            .values = map_tiles(job.values, kStep),
+            .output = map_tiles(job.output, kBackwardRows),
+            .output_gradient = map_tiles(job.output_gradient, kBackwardRows)};
+  }
+
+  __device__ static void run(const AttentionBackward& job, Reader<QueryGradient>& reader) {
+    while (reader.next_piece()) run_piece(job, reader);
+  }
+
+  // A step's last product is waited for only once the next step's first has been started.
+  __device__ static void run_piece(const AttentionBackward& job, Reader<QueryGradient>& reader) {
+    const Piece& piece = reader.piece;
+    const Rows rows = piece.own.after(reader.row);
+    const Own& own = reader.own();
+    const ByRow log_normalizers = read_log_normalizers(job, rows, piece.head);
+    const ByRow deltas = dot_rows<T>(read_strip(own.output, reader.row),
+                                     read_strip(own.output_gradient, reader.row));
+    const Place queries = reader.share_of(own.queries);
+    const Place output_gradient = reader.share_of(own.output_gradient);
+
+    Strip<kSize> sums{};
+    int slot = -1;
+    for (Walk<kSide, kStep> walk(piece); !walk.done(); walk.advance(job)) {
+      const int earlier = slot;
+      slot = reader.next_step();
+      const Step& step = reader.step(slot);
+      Strip<kStep> weights;
+      Strip<kStep> gradient;
+      start_scores<T>(weights, queries, step.keys);
+      await_products<1>(sums);
+      if (earlier >= 0) reader.release_step(earlier);
+      start_scores<T>(gradient, output_gradient, step.values);
+      await_products<1>(weights);
+      mask<kSide>(weights, job, piece, reader.row, walk.offset);
+      exponentiate(weights, job, log_normalizers);
+      reader.complete(weights);
+      await_products<0>(gradient);
+      if (walk.offset == 0) reader.release_own();
+      through_softmax(gradient, weights, deltas);
+      Operand<kStep> rounded = round_to<T>(gradient);
+      start_mix<T>(sums, rounded, step.keys);
+    }
+    await_products<0>(sums);
+    reader.release_step(slot);
+
+    write_statistics(job, rows, piece.head, log_normalizers, deltas);
+    multiply(sums, {job.scale, job.scale});
+    store_strip<T>(job.query_gradient, rows, piece.head * kSize, kSize, sums);
+  }
+};
+
+// Works on the transposes of S and dP, so that a warp's rows are keys.
+template <typename T, int kSize>
+struct KeyGradient {
+  static constexpr Side kSide = Side::keys;
+  static constexpr int kGroups = kBackwardGroups;
+  static constexpr int kStep = 192 - kSize;  // What the registers that dK and dV leave can hold.
+  using Own = KeysAndValues<kBackwardRows, kSize>;
+
+  struct Step {
+    PanelTile<kStep, kSize> queries, output_gradient;
+    float statistics[kStatistics][kStep];
+
+    __device__ void fetch(const AttentionBackward& job, const Maps& maps, Rows rows, int head,
+                          Barrier& filled) {
+      queries.fetch(maps.queries, rows, head, filled);
+      output_gradient.fetch(maps.output_gradient, rows, head, filled);
+      // The copy engine would need these to start on 16 bytes, and segments start anywhere.
+#pragma unroll
+      for (int i = 0; i < kStatistics * kStep; i += kWarp) {
+        const int statistic = i / kStep;
+        const int row = i % kStep + lane_index();
+        Ampere::copy(&statistics[statistic][row],
+                     statistic_at(job, head, statistic, rows.first) + row, row < rows.count);
+      }
+    }
+  };
+
+  static Maps maps(const AttentionBackward& job) {
+    return {.queries = map_tiles(job.queries, kStep),
+            .keys = map_tiles(job.keys, kBackwardRows),
+            .values = map_tiles(job.values, kBackwardRows),
+            .output_gradient = map_tiles(job.output_gradient, kStep)};
+  }
+
+  __device__ static void run(const AttentionBackward& job, Reader<KeyGradient>& reader) {
+    while (reader.next_piece()) run_piece(job, reader);
+  }
+
+  __device__ static void run_piece(const AttentionBackward& job, Reader<KeyGradient>& reader) {
+    const Piece& piece = reader.piece;
+    const Place keys = reader.share_of(reader.own().keys);
+    const Place values = reader.share_of(reader.own().values);
+
+    Strip<kSize> key_sums{};
+    Strip<kSize> value_sums{};
+    for (Walk<kSide, kStep> walk(piece); !walk.done(); walk.advance(job)) {
+      const int slot = reader.next_step();
+      const Step& step = reader.step(slot);
+      Strip<kStep> weights;
+      Strip<kStep> gradient;
+      start_scores<T>(weights, keys, step.queries);
+      start_scores<T>(gradient, values, step.output_gradient);
+      await_products<1>(weights);
+      mask<kSide>(weights, job, piece, reader.row, walk.offset);
+      exponentiate(weights, job, ByColumn{step.statistics[kLogNormalizer]});
+      reader.complete(weights);
+      await_products<0>(gradient);
+      through_softmax(gradient, weights, ByColumn{step.statistics[kDelta]});
+      Operand<kStep> rounded_weights = round_to<T>(weights);
+      Operand<kStep> rounded_gradient = round_to<T>(gradient);
+      start_mix<T>(value_sums, rounded_weights, step.output_gradient);
+      start_mix<T>(key_sums, rounded_gradient, step.queries);
+      await_products<0>(key_sums, value_sums);
+      reader.release_step(slot);
+    }
+    reader.release_own();
+
+    const Rows rows = piece.own.after(reader.row);
+    multiply(key_sums, {job.scale, job.scale});
+    store_strip<T>(job.key_gradient, rows, piece.head * kSize, kSize, key_sums);
+    store_strip<T>(job.value_gradient, rows, piece.head * kSize, kSize, value_sums);
+  }
+};
+
+// Calls `body<T, kSize>()` with the type and the head size of `job`.
+template <typename Body>
+void with_shape(const Attention& job, Body body) {
+  const auto with_size = [&]<typename T>(T /*type*/) {
+    if (job.head_size == 64) return body.template operator()<T, 64>();
+    body.template operator()<T, 128>();
+  };
+  if (job.queries.type == Type::bf16) return with_size(__nv_bfloat16());
+  with_size(__half());
+}
+
+}  // namespace
+
+void hopper_attention(const Attention& job, Stream stream) {
+  with_shape(job, [&]<typename T, int kSize> {
+    using Pass = Forward<T, kSize>;
+    start_blocks<Pass>(job, make_schedule(job, Pass::kRows, stream), stream);
+  });
+}
+
+void hopper_attention(const AttentionBackward& job, Stream stream) {
+  const int64_t tiles = make_schedule(job, kBackwardRows, stream);
+  with_shape(job, [&]<typename T, int kSize> {
+    start_blocks<QueryGradient<T, kSize>>(job, tiles, stream);
+    start_blocks<KeyGradient<T, kSize>>(job, tiles, stream);
+  });
+}
+
+}  // namespace ftune::kernels

@@ -1,0 +1,134 @@
+// Hopper's matrix products. A group of four warps multiplies 64 rows, each warp getting a Strip of
+// the result, and goes on with other work until it asks for that.
+#pragma once
+
+#include "kernels/attention/pipeline.cuh"
+
+namespace ftune::kernels {
+
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupThreads = kGroupWarps * kWarp;
+inline constexpr int kGroupRows = kGroupWarps * kStripRows;
+
+// Where an operand lies in a PanelTile. wgmma's descriptor has, in units of 16 bytes and in fields
+// of 16 bits: the address, the distance to the next panel, and that to the next eight rows.
+struct Place {
+  std::uint32_t word;
+  std::uint32_t panel_size;
+
+  template <int kRows, int kSize>
+  __device__ explicit Place(const PanelTile<kRows, kSize>& tile, int row = 0)
+      : panel_size(sizeof(tile.packs[0]) / 16) {
+    word = uniform(shared_address(tile.packs[0][row]) % (1 << 18) / 16 + (panel_size << 16));
+  }
+
+  __device__ std::uint64_t descriptor(int row, int column) const {
+    constexpr std::uint64_t kEightRows = std::uint64_t{1024 / 16} << 32;
+    constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
+    const std::uint32_t offset = column / kPanelColumns * panel_size +
+                                 (row * kPanelColumns + column % kPanelColumns) / kPack;
+    return kSwizzle128 | kEightRows | (word + offset);
+  }
+};
+
+// An asm statement takes only literal text and a written-out list of operands. The sums come first.
+// clang-format off
+#define FTUNE_SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                        "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FTUNE_SUMS_32(i) FTUNE_SUMS_8(i), FTUNE_SUMS_8(i + 8), \
+                         FTUNE_SUMS_8(i + 16), FTUNE_SUMS_8(i + 24)
+#define FTUNE_SUMS_N64 FTUNE_SUMS_32(0)
+#define FTUNE_SUMS_N128 FTUNE_SUMS_32(0), FTUNE_SUMS_32(32)
+#define FTUNE_NAMES_N64 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FTUNE_NAMES_N128 FTUNE_NAMES_N64 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FTUNE_WGMMA_OF(type, n, rest, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+               " {" FTUNE_NAMES_N##n "}, " rest ";" : FTUNE_SUMS_N##n : __VA_ARGS__)
+#define FTUNE_WGMMA(n, rest, ...) \
+  if constexpr (kColumns == n && std::is_same_v<T, __half>) \
+    FTUNE_WGMMA_OF("f16", n, rest, __VA_ARGS__); \
+  else if constexpr (kColumns == n) \
+    FTUNE_WGMMA_OF("bf16", n, rest, __VA_ARGS__)
+// clang-format on
+
+// sums = left · rightᵀ, over 16 columns, plus the earlier sums if kAdd.
+template <typename T, bool kAdd, int kColumns>
+__device__ void wgmma(Strip<kColumns>& sums, std::uint64_t left, std::uint64_t right) {
+  static_assert(kColumns == 64 || kColumns == 128);
+  float* const d = sums.values;
+  FTUNE_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"(int{kAdd}));
+  FTUNE_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(left), "l"(right), "n"(int{kAdd}));
+}
+
+// sums += left · right, over 16 rows of `right`. `left` is four words of an Operand.
+template <typename T, int kColumns>
+__device__ void wgmma(Strip<kColumns>& sums, const std::uint32_t* left, std::uint64_t right) {
+  static_assert(kColumns == 64 || kColumns == 128);
+  float* const d = sums.values;
+  FTUNE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(left[0]), "r"(left[1]), "r"(left[2]),
+              "r"(left[3]), "l"(right));
+  FTUNE_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(left[0]), "r"(left[1]),
+              "r"(left[2]), "r"(left[3]), "l"(right));
+}
+
+// The compiler can't see that products use registers after their asm statements. This keeps it from
+// moving other uses of those registers across the call.
+template <int kColumns>
+__device__ void pin(Strip<kColumns>& strip) {
+#pragma unroll
+  for (float& value : strip.values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kColumns>
+__device__ void pin(Operand<kColumns>& operand) {
+#pragma unroll
+  for (std::uint32_t& word : operand.words) asm volatile("" : "+r"(word)::"memory");
+}
+
+__device__ inline void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void end_product() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the kPending latest products, and names the results that are then ready.
+template <int kPending, typename... Strips>
+__device__ void await_products(Strips&... results) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  (pin(results), ...);
+}
+
+// Starts scores = left · tileᵀ. Keeping `left` in registers from step to step would be a little
+// faster, but for some shapes ptxas 13.0 then overwrites it after the first step.
+template <typename T, int kRows, int kSize>
+__device__ void start_scores(Strip<kRows>& scores, const Place& left,
+                             const PanelTile<kRows, kSize>& tile) {
+  const Place right(tile);
+  begin_product();
+  wgmma<T, false>(scores, left.descriptor(0, 0), right.descriptor(0, 0));
+#pragma unroll
+  for (int k = 16; k < kSize; k += 16) {
+    wgmma<T, true>(scores, left.descriptor(0, k), right.descriptor(0, k));
+  }
+  end_product();
+}
+
+// Starts sums += weights · tile.
+template <typename T, int kRows, int kSize>
+__device__ void start_mix(Strip<kSize>& sums, Operand<kRows>& weights,
+                          const PanelTile<kRows, kSize>& tile) {
+  const Place right(tile);
+  pin(sums);
+  pin(weights);
+  begin_product();
+#pragma unroll
+  for (int k = 0; k < kRows; k += 16) {
+    wgmma<T>(sums, weights.words + k / 4, right.descriptor(k, 0));
+  }
+  end_product();
+}
+
+}  // namespace ftune::kernels
