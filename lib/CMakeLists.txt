@@ -21,3 +21,7 @@ ftune_layer(model TORCH USES weights)
 ftune_layer(engine TORCH USES model)
 ftune_layer(checkpoint TORCH USES weights)
 ftune_layer(stages TORCH USES checkpoint engine hub report)
+ftune_embed(ftune_stages kTransformersBridge
+            ${PROJECT_SOURCE_DIR}/scripts/bridges/transformers_logits.py)
+set_source_files_properties(stages/continuity.cpp PROPERTIES
+                            COMPILE_DEFINITIONS FTUNE_VERSION="${PROJECT_VERSION}")

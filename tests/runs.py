@@ -3,11 +3,16 @@
 import json
 import random
 import subprocess
+import time
+from hashlib import sha256
 
+import pytest
 import yaml
 from safetensors.torch import load_file
 
 from harness import BUILD, probe
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def ftune(*words, status=0, **options):
@@ -38,6 +43,20 @@ def token_rows(count, vocabulary, seed=0, longest=40):
     return rows
 
 
+def outcome(folder):
+    """All that a run in `folder` must give again when it is repeated or resumed."""
+    measured = ("tokens_per_s", "peak_memory_bytes")
+    lines = read_rows((folder / "metrics.jsonl").read_text())
+    last = max(folder.glob("checkpoints/step_??????"))
+    files = [*folder.glob("final/*.safetensors"), *last.glob("*.safetensors")]
+    return {
+        "metrics": [{key: line[key] for key in line if key not in measured} for line in lines],
+        "files": {
+            str(file.relative_to(folder)): sha256(file.read_bytes()).digest() for file in files
+        },
+    }
+
+
 def logits(model, ids, scratch, device="cpu"):
     output = scratch / "logits.safetensors"
     subprocess.run([probe("logits"), model, device, output, *map(str, ids)], check=True)
@@ -61,6 +80,30 @@ class Run:
     def train(self, *words, **options):
         self.log = ftune("sft", self.recipe, *words, **options).stderr
         return self
+
+    def resume(self, *words, **options):
+        self.log = ftune("resume", "--ckpt", self.path, *words, **options).stderr
+        return self
+
+    def start(self, *words, **options):
+        """Starts training in the background."""
+        command = [BUILD / "ftune", "sft", self.recipe, *words]
+        return subprocess.Popen(command, text=True, **{"stderr": subprocess.PIPE} | options)
+
+    def wait_for_step(self, process, step):
+        file = self.path / "metrics.jsonl"
+        while not (file.exists() and file.read_text().count("\n") >= step):
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.002)
+
+    def checkpoint(self, step):
+        return self.path / f"checkpoints/step_{step:06}"
+
+    def saved_steps(self):
+        return sorted(int(path.name[5:]) for path in self.path.glob("checkpoints/step_??????"))
+
+    def checks(self):
+        return json.loads((self.path / "verify.json").read_text())
 
     def metrics(self, field=None):
         lines = read_rows((self.path / "metrics.jsonl").read_text())

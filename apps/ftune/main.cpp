@@ -1,8 +1,8 @@
 // The command line and the exit statuses. docs/commands.md describes both.
 #include <cstdint>
 #include <exception>
-#include <map>
-#include <memory>
+#include <functional>
+#include <iostream>
 #include <optional>
 #include <string>
 
@@ -12,115 +12,179 @@
 #include "stages/commands.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
+#include "support/process.hpp"
 
 namespace ftune {
 namespace {
 
-enum Status : std::uint8_t { kDone = 0, kFailed = 1, kBadInput = 2 };
+enum Status : std::uint8_t {
+  kDone = 0,
+  kFailed = 1,
+  kBadInput = 2,
+  kCheckMissed = 3,
+  kSignalled = 128
+};
 
-// A command that takes a recipe and overrides of its keys, and then runs `run(recipe)`.
-template <typename Run>
-CLI::App* add_recipe_command(CLI::App& app, const std::string& name, const std::string& summary,
-                             Run run) {
-  CLI::App* command = app.add_subcommand(name, summary)->allow_extras();
-  const auto file = std::make_shared<Path>();
-  command->add_option("recipe", *file, "A YAML recipe")->required();
-  command->footer(
-      "Any key of the recipe can be overridden after it, as in --optimizer.lr 2e-4. "
-      "`ftune keys` lists them.");
-  return command->callback([=] { run(load_recipe(*file, command->remaining())); });
-}
-
-void add_sft(CLI::App& app) {
-  const auto overwrite = std::make_shared<bool>();
-  add_recipe_command(app, "sft", "Fine-tune a model on examples", [=](const Recipe& recipe) {
-    sft(recipe, *overwrite ? EarlierRun::overwrite : EarlierRun::refuse);
-  })->add_flag("--overwrite", *overwrite, "Replace an earlier run in output_dir");
-}
-
-void add_inspect(CLI::App& app) {
-  const auto request = std::make_shared<InspectRequest>();
-  CLI::App* command =
-      add_recipe_command(app, "inspect", "Show examples as the model sees them, targets marked",
-                         [=](const Recipe& recipe) { inspect(recipe, *request); });
-  auto* json = command->add_flag("--json", request->json, "Every example, as a line of JSON");
-  command->add_flag("--validation", request->validation, "The validation set instead");
-  command->add_option("--count", request->count, "How many examples to show")
-      ->check(CLI::PositiveNumber)
-      ->capture_default_str()
-      ->excludes(json);
-}
-
-void add_eval(CLI::App& app) {
-  const auto trained = std::make_shared<std::optional<Path>>();
-  const auto json = std::make_shared<bool>();
-  CLI::App* command =
-      add_recipe_command(app, "eval", "Print the validation loss",
-                         [=](const Recipe& recipe) { eval(recipe, *trained, *json); });
-  command->add_option("--ckpt", *trained, "What a run trained, in place of the recipe's model");
-  command->add_flag("--json", *json, "As JSON");
-}
-
-void add_generate(CLI::App& app) {
-  const auto request = std::make_shared<GenerateRequest>();
-  CLI::App* command =
-      app.add_subcommand("generate", "Reply to a prompt or a file of them, or chat");
-  command->callback([=] { generate(*request); })->option_defaults()->always_capture_default();
-
-  auto* model = command->add_option_group("Model")->require_option(1);
-  model->add_option("--ckpt", request->trained, "A run folder, or its final/");
-  model->add_option("--model", request->model, "A Hub id, a model folder or a PEFT folder");
-
-  auto* prompt = command->add_option("--prompt", request->prompt, "Stream the reply to this");
-  command->add_option("--input", request->input, "Answer each row of this JSONL file")
-      ->excludes(prompt);
-  command->add_option("--system_prompt", request->system_prompt, "In place of the run's");
-  command->add_option("--max_new_tokens", request->max_new_tokens, "The longest reply")
-      ->check(CLI::PositiveNumber);
-  command->add_option("--temperature", request->temperature, "0 takes the likeliest token")
-      ->check(CLI::NonNegativeNumber);
-  command->add_option("--seed", request->seed, "For sampling");
-  command->add_option("--device", request->device, "auto, cpu, cuda or cuda:N");
-  command
-      ->add_option_function<std::string>(
-          "--precision",
-          [=](const std::string& name) {
-            if (name != "auto")
-              request->precision = name == "bf16" ? Precision::bf16 : Precision::fp32;
-          },
-          "auto: bf16 on a GPU, fp32 on the CPU")
-      ->check(CLI::IsMember({"auto", "bf16", "fp32"}));
-}
-
-Status run(int argc, char** argv) {
-  CLI::App app("Fine-tunes language models from a YAML recipe.", "ftune");
-  app.set_version_flag("--version", FTUNE_WITH_CUDA ? "ftune " FTUNE_VERSION " (CPU and CUDA)"
-                                                    : "ftune " FTUNE_VERSION " (CPU only)");
-  app.require_subcommand(1);
-  add_sft(app);
-  add_inspect(app);
-  add_eval(app);
-  add_generate(app);
-  app.add_subcommand("keys", "List the keys of a recipe")->callback([] {
-    std::cout << recipe_help();
-  });
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::Success& asked) {
-    app.exit(asked);
-  } catch (const CLI::ParseError& error) {
-    throw InputError("{}. See ftune --help", error.what());
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", FTUNE_WITH_CUDA ? "ftune " FTUNE_VERSION " (CPU and CUDA)"
+                                                       : "ftune " FTUNE_VERSION " (CPU only)");
+    app_.require_subcommand(1);
+    add_training();
+    add_looking();
+    add_results();
+    add_generate();
   }
-  return kDone;
-}
+
+  Ending run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& asked) {
+      app_.exit(asked);
+    } catch (const CLI::ParseError& error) {
+      throw InputError("{}. See ftune --help", error.what());
+    }
+    return ending_;
+  }
+
+ private:
+  CLI::App* add_with_overrides(const std::string& name, const std::string& summary) {
+    return app_.add_subcommand(name, summary)
+        ->allow_extras()
+        ->footer(
+            "Any key of the recipe can be overridden at the end, as in --optimizer.lr 2e-4. `ftune "
+            "keys` lists them.");
+  }
+
+  CLI::App* add_on_recipe(const std::string& name, const std::string& summary,
+                          const std::function<void(const Recipe&)>& run) {
+    CLI::App* command = add_with_overrides(name, summary);
+    command->add_option("recipe", recipe_, "A YAML recipe")->required();
+    return command->callback([=, this] { run(load_recipe(recipe_, command->remaining())); });
+  }
+
+  CLI::App* add_on_checkpoint(const std::string& name, const std::string& summary,
+                              const std::function<void(const Path&, Overrides)>& run) {
+    CLI::App* command = add_with_overrides(name, summary);
+    command->add_option("--ckpt", checkpoint_, "A checkpoint, or a run folder for its newest")
+        ->required();
+    return command->callback([=, this] { run(checkpoint_.value(), command->remaining()); });
+  }
+
+  void add_training() {
+    CLI::App* command =
+        add_on_recipe("sft", "Fine-tune a model on examples",
+                      [this](const Recipe& recipe) { ending_ = sft(recipe, earlier_); });
+    auto* go_on = command->add_flag_callback(
+        "--resume", [this] { earlier_ = EarlierRun::resume; },
+        "Go on from output_dir's checkpoint, if it has one");
+    command
+        ->add_flag_callback(
+            "--overwrite", [this] { earlier_ = EarlierRun::overwrite; },
+            "Replace an earlier run in output_dir")
+        ->excludes(go_on);
+
+    add_on_checkpoint("resume", "Go on from a checkpoint",
+                      [this](const Path& from, Overrides overrides) {
+                        ending_ = resume(from, overrides, overwrite_);
+                      })
+        ->add_flag("--overwrite", overwrite_,
+                   "Drop later checkpoints, or another run in output_dir");
+  }
+
+  void add_looking() {
+    add_on_recipe("plan", "Check a recipe and show its memory, without loading weights",
+                  [this](const Recipe& recipe) { show_plan(recipe, json_); })
+        ->add_flag("--json", json_, "As JSON");
+
+    CLI::App* command =
+        add_on_recipe("inspect", "Show examples as the model sees them, targets marked",
+                      [this](const Recipe& recipe) { inspect(recipe, inspect_); });
+    auto* json = command->add_flag("--json", inspect_.json, "Every example, as a line of JSON");
+    command->add_flag("--validation", inspect_.validation, "The validation set instead");
+    command->add_option("--count", inspect_.count, "How many examples to show")
+        ->check(CLI::PositiveNumber)
+        ->capture_default_str()
+        ->excludes(json);
+
+    app_.add_subcommand("keys", "List the keys of a recipe")->callback([] {
+      std::cout << recipe_help();
+    });
+  }
+
+  void add_results() {
+    CLI::App* command =
+        add_on_recipe("eval", "Print the validation loss",
+                      [this](const Recipe& recipe) { eval(recipe, checkpoint_, json_); });
+    command->add_option("--ckpt", checkpoint_,
+                        "What a run trained, in place of the recipe's model");
+    command->add_flag("--json", json_, "As JSON");
+
+    add_on_checkpoint(
+        "verify", "Check that a reload, an export and a resume equal the run",
+        [this](const Path& from, Overrides overrides) { ending_ = verify(from, overrides, json_); })
+        ->add_flag("--json", json_, "As JSON");
+
+    command = add_on_checkpoint("export", "Write a PEFT adapter or a Hugging Face model",
+                                [this](const Path& from, Overrides overrides) {
+                                  export_model(from, overrides, to_, merge_);
+                                });
+    command->add_option("--to", to_, "A new folder")->required();
+    command->add_flag("--merge", merge_, "Add the adapter into the base weights");
+  }
+
+  void add_generate() {
+    CLI::App* command =
+        app_.add_subcommand("generate", "Reply to a prompt or a file of them, or chat");
+    command->callback([this] { generate(generate_); })->option_defaults()->always_capture_default();
+
+    auto* model = command->add_option_group("Model")->require_option(1);
+    model->add_option("--ckpt", generate_.trained, "A run folder or a checkpoint");
+    model->add_option("--model", generate_.model, "A Hub id, a model folder or a PEFT folder");
+
+    auto* prompt = command->add_option("--prompt", generate_.prompt, "Stream the reply to this");
+    command->add_option("--input", generate_.input, "Answer each row of this file")
+        ->excludes(prompt);
+    command->add_option("--system_prompt", generate_.system_prompt, "In place of the run's");
+    command->add_option("--max_new_tokens", generate_.max_new_tokens, "The longest reply")
+        ->check(CLI::PositiveNumber);
+    command->add_option("--temperature", generate_.temperature, "0 takes the likeliest token")
+        ->check(CLI::NonNegativeNumber);
+    command->add_option("--seed", generate_.seed, "For sampling");
+    command->add_option("--device", generate_.device, "auto, cpu, cuda or cuda:N");
+    const auto set_precision = [this](const std::string& name) {
+      if (name == "bf16") generate_.precision = Precision::bf16;
+      if (name == "fp16") generate_.precision = Precision::fp16;
+      if (name == "fp32") generate_.precision = Precision::fp32;
+    };
+    command->add_option_function<std::string>("--precision", set_precision, "As model.precision")
+        ->check(CLI::IsMember({"auto", "bf16", "fp16", "fp32"}));
+  }
+
+  CLI::App app_{"Fine-tunes language models from a YAML recipe.", "ftune"};
+  Path recipe_;
+  std::optional<Path> checkpoint_;
+  Path to_;
+  EarlierRun earlier_ = EarlierRun::refuse;
+  bool overwrite_ = false;
+  bool merge_ = false;
+  bool json_ = false;
+  InspectRequest inspect_;
+  GenerateRequest generate_;
+  Ending ending_;
+};
 
 }  // namespace
 }  // namespace ftune
 
 int main(int argc, char** argv) {
   using namespace ftune;
+  fill_closed_streams();
   try {
-    return run(argc, argv);
+    const Ending ending = CommandLine().run(argc, argv);
+    if (ending.signal) return kSignalled + *ending.signal;
+    return ending.check_missed ? kCheckMissed : kDone;
   } catch (const std::exception& failure) {
     log::status("");
     log::write(log::Level::error, explain(failure));

@@ -1,98 +1,103 @@
 #include "engine/layer_loop.hpp"
 
-#include <algorithm>
 #include <utility>
 
+#include "ops/rows.hpp"
+
 namespace ftune {
-namespace {
 
-struct Keep {
-  std::vector<Saved>* saved = nullptr;
-  std::vector<Cache>* caches = nullptr;
-};
+Stream LayerLoop::embed() const {
+  const ModelDescription& description = model_->description;
+  Stream stream{
+      ops::gather_rows(model_->embedding.value, batch_->ids, description.embedding_scale)};
+  show({description.embedding, "embedding"}, stream.residual);
+  return stream;
+}
 
-Stream run_forward(const Model& model, Pass pass, Keep keep = {}) {
-  Stream stream{.residual = model.embedding.value.index_select(0, pass.batch.ids)};
-  if (model.description.embedding_scale != 1) {
-    stream.residual.mul_(model.description.embedding_scale);
+Pass LayerLoop::pass_through(std::int64_t block, bool backward) const {
+  Pass pass{.batch = *batch_, .training = !stashes_.empty(), .tile_rows = tile_rows_};
+  if (observer_) {
+    const std::string_view module =
+        std::visit([](const auto& kind) -> std::string_view { return kind.module; },
+                   model_->description.blocks[block]);
+    pass.watch = [=, this](std::string_view operation, const Tensor& result) {
+      observer_({module, operation, backward}, result);
+    };
   }
-  for (std::size_t i = 0; i < model.blocks.size(); ++i) {
-    if (keep.caches != nullptr) pass.cache = &(*keep.caches)[i];
-    Saved saved = model.blocks[i]->forward(stream, pass);
-    if (keep.saved != nullptr) keep.saved->push_back(std::move(saved));
+  return pass;
+}
+
+// None for a layer before the first.
+std::span<Stash> LayerLoop::stashes_of(std::int64_t layer) {
+  const std::int64_t each = model_->description.blocks_each_layer;
+  return layer < 0 ? std::span<Stash>() : std::span(stashes_).subspan(layer * each, each);
+}
+
+Stream LayerLoop::infer(std::vector<Cache>* caches) const {
+  if (caches != nullptr) caches->resize(model_->blocks.size());
+  Stream stream = embed();
+  for (std::int64_t block = 0; block < std::ssize(model_->blocks); ++block) {
+    Pass pass = pass_through(block, /*backward=*/false);
+    if (caches != nullptr) pass.cache = &(*caches)[block];
+    model_->blocks[block]->forward(stream, pass);
   }
   return stream;
 }
 
-void run_backward(const Model& model, const Pass& pass, std::vector<Saved> saved,
-                  const Activations& gradient) {
-  for (; !saved.empty(); saved.pop_back()) {
-    model.blocks[saved.size() - 1]->backward(saved.back(), gradient, pass);
+// A layer's offload has until the end of the next layer. The last layer's is never worth it.
+Stream LayerLoop::forward(const Placement& placement, const Tensor& host) {
+  placement_ = placement;
+  stashes_.resize(model_->blocks.size());
+  Stream stream = embed();
+  std::int64_t block = 0;
+  for (std::int64_t layer = 0; layer < model_->layers(); ++layer) {
+    for (Stash& stash : stashes_of(layer)) {
+      Pass pass = pass_through(block, /*backward=*/false);
+      pass.keeps_all = layer >= placement.trimmed;
+      Saved saved = model_->blocks[block++]->forward(stream, pass);
+      if (layer < placement.rerun) saved.resize(&stash == stashes_of(layer).data() ? 1 : 0);
+      stash = Stash(std::move(saved));
+      if (layer < placement.offloaded && layer + 1 < model_->layers()) {
+        offloaded_bytes_ = stash.start_offload(host, offloaded_bytes_);
+      }
+    }
+    for (Stash& stash : stashes_of(layer - 1)) stash.finish_offload();
   }
-  if (model.embedding.gradient.defined()) {
-    const Tensor by_token = gradient.values().to(at::kFloat) * model.description.embedding_scale;
-    model.embedding.gradient.index_put_({pass.batch.ids}, by_token, /*accumulate=*/true);
+  return stream;
+}
+
+// Fills a layer's stashes again from its input.
+void LayerLoop::rerun(std::int64_t layer) {
+  const std::span<Stash> stashes = stashes_of(layer);
+  Stream stream{stashes.front().take().front()};
+  for (Stash& stash : stashes) {
+    const std::int64_t index = &stash - stashes_.data();
+    const Block& block = *model_->blocks[index];
+    if (&stash == &stashes.back() && block.needs_only_input()) {
+      stash = Stash({ops::add(stream.residual, stream.branch)});
+    } else {
+      Pass pass = pass_through(index, /*backward=*/false);
+      pass.keeps_all = true;
+      stash = Stash(block.forward(stream, pass));
+    }
   }
 }
 
-struct Finished {
-  Tensor sum;
-  Tensor normed;
-};
-
-Finished finish(const Model& model, const Stream& stream) {
-  const Tensor normed = stream.residual.new_empty(stream.residual.sizes());
-  return {ops::add_norm(stream.residual, stream.branch, model.final_norm, normed), normed};
-}
-
-// Rows that predict no target need neither the last norm nor the head.
-Finished finish_targets(const Model& model, const Stream& stream, const Batch& batch) {
-  return finish(model, {stream.residual.index_select(0, batch.target_rows),
-                        stream.branch.index_select(0, batch.target_rows)});
-}
-
-// The gradient of the whole stream, with the margin that its blocks need, from the targets' rows.
-Activations stream_gradient(const Model& model, const Batch& batch, const Finished& targets,
-                            const Tensor& normed_gradient) {
-  const Tensor at_targets = targets.sum.new_zeros(targets.sum.sizes());
-  ops::add_norm_backward(targets.sum, model.final_norm, normed_gradient, at_targets);
-
-  std::int64_t margin = 0;
-  for (const auto& block : model.blocks) margin = std::max(margin, block->gradient_margin());
-  Activations gradient(batch.tokens(), model.description.width, margin, at_targets.options());
-  gradient.values().zero_().index_copy_(0, batch.target_rows, at_targets);
-  return gradient;
-}
-
-}  // namespace
-
-Tensor score(const Model& model, const Batch& batch, std::int64_t loss_chunk) {
-  const Finished targets = finish_targets(model, run_forward(model, {batch}), batch);
-  return ops::score(targets.normed, model.head, batch.target_ids, loss_chunk).log_probabilities;
-}
-
-Tensor accumulate(const Model& model, const Batch& batch, std::int64_t loss_chunk,
-                  const ops::Slopes& slopes) {
-  const Pass pass{.batch = batch, .training = true};
-  std::vector<Saved> saved;
-  const Finished targets =
-      finish_targets(model, run_forward(model, pass, {.saved = &saved}), batch);
-  const ops::Scored scored =
-      ops::score(targets.normed, model.head, batch.target_ids, loss_chunk, slopes);
-  run_backward(model, pass, std::move(saved),
-               stream_gradient(model, batch, targets, scored.hidden_gradient));
-  return scored.log_probabilities;
-}
-
-Tensor all_logits(const Model& model, const Batch& batch) {
-  return ops::logits(finish(model, run_forward(model, {batch})).normed, model.head);
-}
-
-Tensor next_logits(const Model& model, const Batch& batch, std::vector<Cache>& caches) {
-  caches.resize(model.blocks.size());
-  const Stream stream = run_forward(model, {batch}, {.caches = &caches});
-  const Stream last{stream.residual.slice(0, -1), stream.branch.slice(0, -1)};
-  return ops::logits(finish(model, last).normed, model.head).squeeze(0);
+void LayerLoop::backward(const Activations& gradient) {
+  std::int64_t block = std::ssize(model_->blocks);
+  for (std::int64_t layer = model_->layers() - 1; layer >= 0; --layer) {
+    for (Stash& stash : stashes_of(layer - 1)) stash.start_return();
+    if (layer < placement_.rerun) rerun(layer);
+    for (std::int64_t i = 0; i < model_->description.blocks_each_layer; ++i) {
+      --block;
+      model_->blocks[block]->backward(stashes_[block].take(), gradient,
+                                      pass_through(block, /*backward=*/true));
+    }
+  }
+  if (model_->embedding.gradient.defined()) {
+    ops::add_rows(model_->embedding.gradient, batch_->ids, gradient.values(),
+                  model_->description.embedding_scale);
+  }
 }
 
 }  // namespace ftune

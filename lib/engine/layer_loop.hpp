@@ -1,27 +1,63 @@
-// The one loop over a model's blocks, for training, validation and generation.
+// The one loop over a model's blocks, for training, validation and generation. Keeping, computing
+// again and offloading happen here, and nowhere else.
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
+#include <string_view>
 #include <vector>
 
+#include "engine/stash.hpp"
 #include "model/model.hpp"
-#include "ops/loss.hpp"
+#include "plan/plan.hpp"
 #include "tensor/batch.hpp"
 
 namespace ftune {
 
-// The log-probabilities of the batch's targets: fp32 [targets].
-Tensor score(const Model& model, const Batch& batch, std::int64_t loss_chunk);
+struct Place {
+  std::string_view module;
+  std::string_view operation;
+  bool backward = false;
+};
 
-// The same, and then the backward pass from `slopes`, which adds to the parameters' gradients.
-Tensor accumulate(const Model& model, const Batch& batch, std::int64_t loss_chunk,
-                  const ops::Slopes& slopes);
+// Is shown what each operation of the model gives.
+using Observer = std::function<void(const Place&, const Tensor& result)>;
 
-// The logits after every token: fp32 [tokens, vocabulary]. For short probes.
-Tensor all_logits(const Model& model, const Batch& batch);
+// One batch's way through the blocks, and back.
+class LayerLoop {
+ public:
+  LayerLoop(const Model& model, const Batch& batch, std::int64_t tile_rows, Observer observer = {})
+      : model_(&model), batch_(&batch), tile_rows_(tile_rows), observer_(std::move(observer)) {}
 
-// The logits after the last token: fp32 [vocabulary]. The batch continues `caches`, which start
-// empty, and is added to them.
-Tensor next_logits(const Model& model, const Batch& batch, std::vector<Cache>& caches);
+  // Keeps nothing. With `caches`, the batch continues them and is added to them.
+  Stream infer(std::vector<Cache>* caches = nullptr) const;
+
+  // Keeps what `backward` needs, as `placement` says. `host` is where offloaded bytes wait.
+  Stream forward(const Placement& placement, const Tensor& host);
+  // From the gradient of the last stream, which it overwrites, to the parameters'.
+  void backward(const Activations& gradient);
+
+  std::int64_t offloaded_bytes() const { return offloaded_bytes_; }
+
+  void show(const Place& place, const Tensor& result) const {
+    if (observer_) observer_(place, result);
+  }
+
+ private:
+  Stream embed() const;
+  Pass pass_through(std::int64_t block, bool backward) const;
+  std::span<Stash> stashes_of(std::int64_t layer);
+  void rerun(std::int64_t layer);
+
+  const Model* model_;
+  const Batch* batch_;
+  std::int64_t tile_rows_;
+  Observer observer_;
+
+  Placement placement_;
+  std::vector<Stash> stashes_;  // One for each block.
+  std::int64_t offloaded_bytes_ = 0;
+};
 
 }  // namespace ftune

@@ -18,7 +18,8 @@ std::vector<ops::TrainedTensor> trained(std::span<const Parameter> parameters,
                        // As in transformers' Trainer.
                        .decays = parameter.role != Parameter::Role::bias &&
                                  parameter.role != Parameter::Role::norm,
-                       .eight_bit = recipe.name == OptimizerName::adamw_8bit});
+                       .eight_bit = recipe.name == OptimizerName::adamw_8bit &&
+                                    parameter.role != Parameter::Role::embedding});
   }
   return tensors;
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/layer_loop.hpp"
+#include "engine/passes.hpp"
 
 namespace ftune {
 namespace {
@@ -22,7 +22,8 @@ bool sample_reply(const Model& model, std::span<const std::int32_t> prompt,
   std::vector<std::int32_t> unseen(prompt.begin(), prompt.end());
   std::int64_t cached = 0;
   for (std::int64_t i = 0; i < sampling.max_new_tokens; ++i) {
-    const Tensor logits = next_logits(model, continuation(unseen, cached, model.device()), caches);
+    const Tensor logits =
+        passes::next_logits(model, continuation(unseen, cached, model.device()), caches);
     const std::int32_t token = choose(logits, sampling.temperature, key.unit(i));
     if (std::ranges::count(sampling.stop_ids, token) > 0) return true;
     emit(token);

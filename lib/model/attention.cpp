@@ -1,5 +1,7 @@
 #include "model/attention.hpp"
 
+#include <utility>
+
 #include <ATen/ops/cat.h>
 
 #include "tensor/device.hpp"
@@ -8,14 +10,16 @@ namespace ftune {
 namespace {
 
 enum Slot : std::uint8_t {
-  kSum,
-  kInLowRank,
+  kInput,
+  kAttended,
+  kLogNormalizers,
+  kOutLowRank,
+  kFirstSpare,  // From here on, they are cheap to compute again.
+  kInLowRank = kFirstSpare,
   kProjected,
   kQueries,  // Turned. Without head norms, these two are views of kProjected.
   kKeys,
-  kAttended,
-  kLogNormalizers,
-  kOutLowRank
+  kSlots
 };
 
 Tensor remember(Tensor& earlier, const Tensor& latest) {
@@ -53,57 +57,84 @@ ops::Visibility Attention::visibility(const Pass& pass) const {
   return {pass.batch.rows, pass.batch.keys, scale_, window_};
 }
 
-Saved Attention::forward(Stream& stream, const Pass& pass) const {
-  const Activations normed = in_.new_input(pass);
-  const Tensor sum = ops::add_norm(stream.residual, stream.branch, norm_, normed.values());
-  const auto [projected, in_low_rank] = in_.forward(normed, pass);
-
-  const Flat flat = split(projected);
-  ops::Heads heads{.queries = by_head(ops::rope(flat.queries, rotation(query_norm_, pass))),
-                   .keys = by_head(ops::rope(flat.keys, rotation(key_norm_, pass))),
-                   .values = by_head(flat.values)};
-  if (pass.cache != nullptr) {
-    heads.keys = remember(pass.cache->keys, heads.keys);
-    heads.values = remember(pass.cache->values, heads.values);
+// Fills the input's slot and the spare ones.
+void Attention::project(Stream& stream, Saved& saved, const Pass& pass) const {
+  saved.resize(kSlots);
+  {
+    const Activations normed = in_.new_input(pass);
+    stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed.values())};
+    pass.show("norm", normed.values());
+    saved[kInput] = stream.residual;
+    saved[kProjected] = in_.new_output(pass);
+    saved[kInLowRank] = in_.new_low_rank(pass);
+    in_.forward(in_.fetch(), normed, saved[kProjected], saved[kInLowRank], pass);
+    pass.show("q, k and v projections", saved[kProjected]);
   }
-  const Activations mixed = out_.new_input(pass);
-  const Tensor attended = by_head(mixed.values());
-  const Tensor log_normalizers =
-      scratch({attended.size(0), attended.size(1)}, sum.options().dtype(at::kFloat));
-  ops::attention(heads, visibility(pass), {attended, log_normalizers});
-
-  const auto [branch, out_low_rank] = out_.forward(mixed, pass);
-  stream = {sum, branch};
-  return {sum,        in_low_rank, projected,       heads.queries,
-          heads.keys, attended,    log_normalizers, out_low_rank};
+  const Flat flat = split(saved[kProjected]);
+  saved[kQueries] = by_head(ops::rope(flat.queries, rotation(query_norm_, pass)));
+  saved[kKeys] = by_head(ops::rope(flat.keys, rotation(key_norm_, pass)));
+  pass.show("rotary positions", saved[kQueries]);
+  pass.show("rotary positions", saved[kKeys]);
 }
 
-void Attention::backward(const Saved& saved, const Activations& gradient, const Pass& pass) const {
-  const Tensor attended_gradient = by_head(out_.backward_input(gradient, pass));
+ops::Heads Attention::heads(const Saved& saved) const {
+  return {saved[kQueries], saved[kKeys], by_head(split(saved[kProjected]).values)};
+}
+
+Saved Attention::forward(Stream& stream, const Pass& pass) const {
+  Saved saved;
+  project(stream, saved, pass);
+  const Activations attended = out_.new_input(pass);
+  saved[kAttended] = by_head(attended.values());
+  saved[kLogNormalizers] = scratch(saved[kAttended].sizes().slice(0, 2), frequencies_.options());
+  {
+    ops::Heads seen = heads(saved);
+    if (pass.cache != nullptr) {
+      seen.keys = remember(pass.cache->keys, seen.keys);
+      seen.values = remember(pass.cache->values, seen.values);
+    }
+    ops::attention(seen, visibility(pass), {saved[kAttended], saved[kLogNormalizers]});
+    pass.show("attention", saved[kAttended]);
+  }
+  if (!pass.keeps_all) saved.resize(kFirstSpare);
+
+  stream.branch = out_.new_output(pass);
+  saved[kOutLowRank] = out_.new_low_rank(pass);
+  out_.forward(out_.fetch(), attended, stream.branch, saved[kOutLowRank], pass);
+  pass.show("output projection", stream.branch);
+  return saved;
+}
+
+// With long sequences this is where memory peaks, so each tensor goes as soon as it can.
+void Attention::backward(Saved saved, const Activations& gradient, const Pass& pass) const {
+  if (saved.size() < kSlots) {
+    Stream input{saved[kInput]};
+    project(input, saved, pass);
+  }
+  Tensor attended_gradient = by_head(out_.backward_input(out_.fetch(), gradient, pass));
+  pass.show("output projection", attended_gradient);
   out_.backward_weights(gradient, saved[kAttended].flatten(1), saved[kOutLowRank], pass);
 
-  const Flat flat = split(saved[kProjected]);
   const Activations projected_gradient = in_.new_gradient(pass);
   const Flat into = split(projected_gradient.values());
-  ops::attention_backward({saved[kQueries], saved[kKeys], by_head(flat.values)}, visibility(pass),
+  ops::attention_backward(heads(saved), visibility(pass),
                           {saved[kAttended], saved[kLogNormalizers]}, attended_gradient,
                           {by_head(into.queries), by_head(into.keys), by_head(into.values)});
-  ops::rope_backward(flat.queries, rotation(query_norm_, pass), into.queries, into.queries);
-  ops::rope_backward(flat.keys, rotation(key_norm_, pass), into.keys, into.keys);
+  pass.show("attention", projected_gradient.values());
+  attended_gradient = saved[kAttended] = saved[kQueries] = saved[kKeys] = Tensor();
+  {
+    const Flat flat = split(std::exchange(saved[kProjected], {}));
+    ops::rope_backward(flat.queries, rotation(query_norm_, pass), into.queries, into.queries);
+    ops::rope_backward(flat.keys, rotation(key_norm_, pass), into.keys, into.keys);
+    pass.show("rotary positions", projected_gradient.values());
+  }
 
-  const Tensor normed = ops::add_norm_backward(
-      saved[kSum], norm_, in_.backward_input(projected_gradient, pass), gradient.values());
+  const Tensor normed_gradient = in_.backward_input(in_.fetch(), projected_gradient, pass);
+  pass.show("q, k and v projections", normed_gradient);
+  const Tensor normed =
+      ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradient.values());
+  pass.show("norm", gradient.values());
   in_.backward_weights(projected_gradient, normed, saved[kInLowRank], pass);
-}
-
-BlockFootprint Attention::footprint() const {
-  const std::int64_t queries = out_.inputs();
-  const std::int64_t turned = query_norm_.weight.defined() ? (in_.outputs() + queries) / 2 : 0;
-  const std::int64_t normalizers = queries / frequencies_.size(0);
-  // The deterministic backward kernel keeps several fp32 copies of the queries' gradient.
-  return {.saved = in_.inputs() + in_.margin() + in_.outputs() + turned + queries + normalizers +
-                   out_.margin(),
-          .working = 2 * in_.outputs() + 14 * queries + 4 * in_.inputs()};
 }
 
 }  // namespace ftune

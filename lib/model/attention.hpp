@@ -15,9 +15,9 @@ class Attention final : public Block {
   Attention(const AttentionDescription& description, Builder& builder);
 
   Saved forward(Stream& stream, const Pass& pass) const override;
-  void backward(const Saved& saved, const Activations& gradient, const Pass& pass) const override;
+  void backward(Saved saved, const Activations& gradient, const Pass& pass) const override;
   std::int64_t gradient_margin() const override { return out_.margin(); }
-  BlockFootprint footprint() const override;
+  bool needs_only_input() const override { return false; }
 
  private:
   // Each is [tokens, heads · head_size].
@@ -27,6 +27,8 @@ class Attention final : public Block {
     Tensor values;
   };
 
+  void project(Stream& stream, Saved& saved, const Pass& pass) const;
+  ops::Heads heads(const Saved& saved) const;
   Flat split(const Tensor& side_by_side) const;
   Tensor by_head(const Tensor& flat) const;
   ops::Rotation rotation(const ops::Norm& head_norm, const Pass& pass) const;

@@ -12,17 +12,12 @@ namespace ftune {
 // that the next norm can add it on the same trip through memory. Both are [tokens, width].
 struct Stream {
   Tensor residual;
-  Tensor branch;
+  Tensor branch;  // Undefined for none.
 };
 
-// What a block's backward pass needs from its forward pass. Only the block knows what is in it.
+// What a block's backward pass needs from its forward pass. The first is the block's input; only
+// the block knows what the others are. Any can be undefined.
 using Saved = std::vector<Tensor>;
-
-// In elements of the compute type for each token.
-struct BlockFootprint {
-  std::int64_t saved = 0;
-  std::int64_t working = 0;
-};
 
 // One residual branch: a norm, and what follows it. A block holds no state between calls, and
 // there is no autograd graph: the engine decides what is kept, and calls `backward` itself.
@@ -33,12 +28,14 @@ class Block {
   virtual Saved forward(Stream& stream, const Pass& pass) const = 0;
 
   // Turns the stream's gradient after this block into its gradient before it, in place, and adds to
-  // the parameters' gradients. `gradient` has at least `gradient_margin()` spare columns.
-  virtual void backward(const Saved& saved, const Activations& gradient,
-                        const Pass& pass) const = 0;
+  // the parameters' gradients. `gradient` has at least `gradient_margin()` spare columns. The
+  // result is the same to the bit whether or not the forward pass kept all.
+  virtual void backward(Saved saved, const Activations& gradient, const Pass& pass) const = 0;
 
   virtual std::int64_t gradient_margin() const = 0;
-  virtual BlockFootprint footprint() const = 0;
+
+  // Whether `backward` can do with the input alone.
+  virtual bool needs_only_input() const = 0;
 };
 
 }  // namespace ftune

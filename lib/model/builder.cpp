@@ -1,6 +1,7 @@
 #include "model/builder.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
@@ -25,6 +26,11 @@ bool Tuning::adapts(std::string_view module) const {
   return lora && !tunes(module) && (lora->targets.empty() || listed(lora->targets, module));
 }
 
+double lora_scale(const LoraRecipe& lora) {
+  const auto rank = static_cast<double>(lora.rank);
+  return lora.alpha / (lora.rslora ? std::sqrt(rank) : rank);
+}
+
 Tensor Builder::empty(at::IntArrayRef shape) const { return at::empty(shape, options_); }
 
 Tensor Builder::gradient(at::IntArrayRef shape) const {
@@ -41,6 +47,14 @@ Parameter Builder::add(Parameter parameter) {
     parameter.master = will_do ? value : value.new_empty(value.sizes(), at::kFloat);
   }
   return parameters_.emplace_back(std::move(parameter));
+}
+
+std::optional<ops::FourBit> Builder::add_packed(const Projection& projection, std::int64_t inputs) {
+  if (!packer_ || (tuning_.lora && tuning_.tunes(projection.module))) return std::nullopt;
+  const std::string name = projection.module + ".weight";
+  std::optional<ops::FourBit> weight = packer_(name, projection.outputs, inputs);
+  if (weight) packed_.push_back({name, *weight});
+  return weight;
 }
 
 ops::Norm Builder::add_norm(const NormDescription& norm) {

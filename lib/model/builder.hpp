@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "model/description.hpp"
+#include "ops/four_bit.hpp"
 #include "ops/norm.hpp"
 #include "recipe/recipe.hpp"
 #include "tensor/parameter.hpp"
@@ -23,11 +25,23 @@ struct Tuning {
   bool adapts(std::string_view module) const;
 };
 
+// What an adapter's product is multiplied by.
+double lora_scale(const LoraRecipe& lora);
+
+// Gives the projection's weight `name` in four bits, or nothing if it is to stay dense.
+using Packer = std::function<std::optional<ops::FourBit>(const std::string& name, std::int64_t rows,
+                                                         std::int64_t columns)>;
+
+struct PackedWeight {
+  std::string name;
+  ops::FourBit weight;
+};
+
 // Makes a model's parameters while its blocks are constructed, and lists them.
 class Builder {
  public:
-  Builder(Tuning tuning, at::TensorOptions options)
-      : tuning_(std::move(tuning)), options_(options) {}
+  Builder(Tuning tuning, at::TensorOptions options, Packer packer = {})
+      : tuning_(std::move(tuning)), options_(options), packer_(std::move(packer)) {}
 
   const Tuning& tuning() const { return tuning_; }
   const at::TensorOptions& options() const { return options_; }
@@ -40,13 +54,18 @@ class Builder {
   // Lists `parameter`, with whatever a tuned one needs and doesn't have yet.
   Parameter add(Parameter parameter);
   ops::Norm add_norm(const NormDescription& norm);
+  // Lists the projection's weight, if it is frozen and held in four bits.
+  std::optional<ops::FourBit> add_packed(const Projection& projection, std::int64_t inputs);
 
-  std::vector<Parameter> finish() && { return std::move(parameters_); }
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  const std::vector<PackedWeight>& packed() const { return packed_; }
 
  private:
   Tuning tuning_;
   at::TensorOptions options_;
+  Packer packer_;
   std::vector<Parameter> parameters_;
+  std::vector<PackedWeight> packed_;
 };
 
 }  // namespace ftune

@@ -31,6 +31,7 @@ struct LinearDescription {
 };
 
 struct AttentionDescription {
+  std::string module;
   NormDescription norm;
   LinearDescription in;  // Queries, keys, values.
   LinearDescription out;
@@ -42,6 +43,7 @@ struct AttentionDescription {
 };
 
 struct MlpDescription {
+  std::string module;
   NormDescription norm;
   LinearDescription in;  // Gate, up.
   LinearDescription out;
@@ -56,6 +58,7 @@ struct ModelDescription {
   std::string embedding;
   double embedding_scale = 1;
   std::vector<BlockDescription> blocks;
+  std::int64_t blocks_each_layer = 2;
   NormDescription final_norm;
   std::string head;
   bool tied = false;  // Whether the head's weight is the embedding's.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "model/builder.hpp"
@@ -11,7 +10,8 @@
 
 namespace ftune {
 
-// Projections of one input that run as one product: frozen, trained, or with LoRA adapters.
+// Projections of one input that run as one product: frozen, trained, or with LoRA adapters; dense,
+// or in four bits.
 //
 // The adapters lie in a border of the weight matrix, and activations come with a margin for their
 // low-rank products, so LoRA widens each base product by a few columns instead of adding another
@@ -28,69 +28,84 @@ class Linear {
 
   std::int64_t inputs() const { return inputs_; }
   std::int64_t outputs() const { return outputs_; }
-  // The spare columns that an input should have, and that an output's gradient must have.
   std::int64_t margin() const { return border_; }
-  // Room for either, with that margin.
+
+  // Scratch memory for the rows of `pass`.
   Activations new_input(const Pass& pass) const {
-    return {pass.batch.tokens(), inputs_, border_, matrix_.options()};
+    return {pass.tile.rows, inputs_, border_, options_};
   }
   Activations new_gradient(const Pass& pass) const {
-    return {pass.batch.tokens(), outputs_, border_, matrix_.options()};
+    return {pass.tile.rows, outputs_, border_, options_};
+  }
+  Tensor new_output(const Pass& pass) const {
+    return scratch({pass.tile.rows, outputs_}, options_);
+  }
+  // Undefined with no adapter.
+  Tensor new_low_rank(const Pass& pass) const {
+    return border_ > 0 ? scratch({pass.tile.rows, border_}, options_) : Tensor();
   }
 
-  struct Product {
-    Tensor output;    // [tokens, outputs]
-    Tensor low_rank;  // u, for `backward_weights`; undefined with no adapter.
-  };
-  Product forward(const Activations& input, const Pass& pass) const;
+  // The matrix above, for `forward` and `backward_input`. Four-bit weights are unpacked into
+  // scratch memory, so it is held no longer than it is needed.
+  Tensor fetch() const;
+
+  // Writes u to the input's margin, and to `low_rank` if that is defined.
+  void project_down(const Activations& input, const Tensor& low_rank, const Pass& pass) const;
+  // The same, and then y to `output`.
+  void forward(const Tensor& matrix, const Activations& input, const Tensor& output,
+               const Tensor& low_rank, const Pass& pass) const;
 
   // The backward pass comes in two halves, so that the op before this one can compute its output
   // again, between them, as a by-product of its own backward pass. The first returns dx, and leaves
   // du in the gradient's margin; the second adds to the parameters' gradients.
-  Tensor backward_input(const Activations& gradient, const Pass& pass) const;
+  Tensor backward_input(const Tensor& matrix, const Activations& gradient, const Pass& pass) const;
   void backward_weights(const Activations& gradient, const Tensor& input, const Tensor& low_rank,
                         const Pass& pass) const;
 
  private:
   struct Adapter {
-    std::int64_t first_rank;  // Its place in the border.
+    Tile ranks;  // Its place in the border.
     RandomKey dropout_key;
     Parameter a;
     Parameter b;
   };
   struct Part {
-    std::int64_t first_output;
-    Parameter weight;
+    Tile outputs;
+    std::optional<ops::FourBit> packed;
+    Parameter weight;  // Unless it is packed.
     Parameter bias;
     std::optional<Adapter> adapter;
-
-    Tensor columns_of(const Tensor& outputs) const {
-      return outputs.narrow(1, first_output, weight.value.size(0));
-    }
   };
 
-  Tensor ranks_of(const Adapter& adapter, const Tensor& low_rank) const {
-    return low_rank.narrow(1, adapter.first_rank, rank_);
+  void allocate(const Builder& builder, bool dense);
+  Adapter add_adapter(const std::string& module, Tile outputs, Tile ranks, Builder& builder) const;
+
+  Tensor weights_in(const Tensor& matrix) const {
+    return matrix.narrow(0, 0, outputs_).narrow(1, 0, inputs_);
   }
-  Tensor weights() const { return matrix_.narrow(0, 0, outputs_).narrow(1, 0, inputs_); }
-  Tensor all_a() const { return matrix_.narrow(0, outputs_, border_).narrow(1, 0, inputs_); }
-  Tensor all_b() const { return matrix_.narrow(0, 0, outputs_).narrow(1, inputs_, border_); }
+  Tensor a_in(const Tensor& matrix) const {
+    return matrix.narrow(0, outputs_, border_).narrow(1, 0, inputs_);
+  }
+  Tensor b_in(const Tensor& matrix) const {
+    return matrix.narrow(0, 0, outputs_).narrow(1, inputs_, border_);
+  }
 
   bool drops(const Pass& pass) const { return border_ > 0 && pass.training && dropout_ > 0; }
   Tensor drop(const Adapter& adapter, const Tensor& input, const Pass& pass) const;
-  void project_down(const Tensor& low_rank, const Tensor& input, const Pass& pass) const;
 
+  at::TensorOptions options_;
   std::int64_t inputs_;
   std::int64_t outputs_ = 0;
-  double scale_;
-  std::int64_t rank_ = 0;
   std::int64_t border_ = 0;
+  double scale_;
   double lora_scale_ = 0;
   double dropout_ = 0;
 
-  Tensor matrix_;      // [outputs + border, inputs + border]
+  Tensor matrix_;      // [outputs + border, inputs + border], unless a part is in four bits.
+  Tensor a_;           // [border, inputs], and
+  Tensor b_;           // [outputs, border]: views of the matrix, if there is one.
+  Tensor a_gradient_;  // One product fills it for all parts.
   Tensor biases_;      // [outputs], if any part has one.
-  Tensor a_gradient_;  // [border, inputs]: one product fills it for all parts.
   std::vector<Part> parts_;
 };
 

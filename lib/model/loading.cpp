@@ -1,21 +1,27 @@
 #include "model/loading.hpp"
 
 #include <cmath>
+#include <numbers>
 #include <set>
 #include <string>
 #include <vector>
 
+#include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
 #include "ops/noise.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
+#include "weights/bitsandbytes.hpp"
 #include "weights/peft.hpp"
 
 namespace ftune {
 namespace {
 
-struct Transfer {
+constexpr double kRandomBound = 0.02 * std::numbers::sqrt3;  // A standard deviation of 0.02.
+constexpr std::string_view kMend = "Check that the weights and the config belong together";
+
+struct Reading {
   std::string stored_name;
   const Parameter* parameter;
 };
@@ -23,16 +29,27 @@ struct Transfer {
 std::string head_weight(const ModelDescription& model) { return model.head + ".weight"; }
 std::string embedding_weight(const ModelDescription& model) { return model.embedding + ".weight"; }
 
-void check(const TensorFiles& files, const std::vector<Transfer>& transfers,
+Tensor checked_view(const TensorFiles& files, const std::string& name, at::IntArrayRef shape) {
+  const std::string file = files.file_of(name).string();
+  if (is_four_bit(files, name)) {
+    throw InputError(
+        "{}: {} is stored in 4 bits, and can't be trained or used whole. Leave it out of "
+        "lora.also_train, or start from the unquantized model",
+        file, name);
+  }
+  Tensor stored = files.view(name);
+  if (stored.sizes() != shape) {
+    throw InputError("{}: {} has the shape {}, but the config calls for {}. {}", file, name,
+                     stored.sizes().vec(), shape.vec(), kMend);
+  }
+  if (!stored.is_floating_point()) throw InputError("{}: {} holds integers. {}", file, name, kMend);
+  return stored;
+}
+
+void check(const TensorFiles& files, const std::vector<Reading>& readings,
            std::set<std::string> expected) {
-  constexpr std::string_view kMend = "Check that the weights and the config belong together";
-  for (const auto& [name, parameter] : transfers) {
-    const Tensor stored = files.view(name);
-    if (stored.sizes() != parameter->value.sizes()) {
-      throw InputError("{}: {} has the shape {}, but the config calls for {}. {}",
-                       files.file_of(name).string(), name, stored.sizes().vec(),
-                       parameter->value.sizes().vec(), kMend);
-    }
+  for (const auto& [name, parameter] : readings) {
+    checked_view(files, name, parameter->value.sizes());
     expected.insert(name);
   }
   for (const std::string& name : files.names()) {
@@ -44,12 +61,13 @@ void check(const TensorFiles& files, const std::vector<Transfer>& transfers,
   }
 }
 
-void copy(const TensorFiles& files, const std::vector<Transfer>& transfers) {
-  for (std::size_t i = 0; i < transfers.size(); ++i) {
-    const auto& [name, parameter] = transfers[i];
-    log::status(fmt::format("Loading weights: {} of {} tensors", i + 1, transfers.size()));
-    parameter->assign(files.view(name).to(parameter->value.device()));
-    files.release(name);
+void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
+  for (std::size_t i = 0; i < readings.size(); ++i) {
+    const Reading& reading = readings[i];
+    log::status(fmt::format("Loading weights: {} of {} tensors", i + 1, readings.size()));
+    const Tensor stored = files.view(reading.stored_name);
+    for_each_slice(stored, [&](Tile rows) { reading.parameter->assign(stored, rows); });
+    files.release(reading.stored_name);
   }
   log::status("");
 }
@@ -59,25 +77,53 @@ void copy(const TensorFiles& files, const std::vector<Transfer>& transfers) {
 void load_base(const Model& model, const TensorFiles& files, bool stored_tied) {
   const std::string head = head_weight(model.description);
   const std::string embedding = embedding_weight(model.description);
-  std::vector<Transfer> transfers;
+  std::vector<Reading> readings;
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
     std::string name = parameter.name;
     if (stored_tied && !files.contains(name) && (name == head || name == embedding)) {
       name = files.contains(head) ? head : embedding;
     }
-    transfers.push_back({name, &parameter});
+    readings.push_back({name, &parameter});
   }
-  check(files, transfers, {head});
-  copy(files, transfers);
+  std::set<std::string> also_expected{head};
+  for (const PackedWeight& packed : model.packed) {
+    for (std::string& name : four_bit_tensors(files, packed.name))
+      also_expected.insert(std::move(name));
+  }
+  check(files, readings, also_expected);
+  copy(files, readings);
+}
+
+Packer stored_packer(const TensorFiles& files, bool quantize, at::Device device) {
+  return [=, &files](const std::string& name, std::int64_t rows,
+                     std::int64_t columns) -> std::optional<ops::FourBit> {
+    if (is_four_bit(files, name)) return read_four_bit(files, name, rows, columns, device);
+    if (!quantize) return std::nullopt;
+    log::status(fmt::format("Quantizing {}", name));
+    const Tensor stored = checked_view(files, name, {rows, columns});
+    ops::FourBit packed = ops::empty_nf4(rows, columns, device);
+    ops::quantize(packed, [&](Tile tile) { return tile.of(stored); });
+    files.release(name);
+    return packed;
+  };
+}
+
+Packer random_packer(RandomKey key, const at::TensorOptions& options) {
+  return [=](const std::string& name, std::int64_t rows, std::int64_t columns) {
+    const Tensor drawn = at::empty({rows, columns}, options);
+    ops::fill_uniform(drawn, key.with(name), kRandomBound);
+    ops::FourBit packed = ops::empty_nf4(rows, columns, options.device());
+    ops::quantize(packed, [&](Tile tile) { return tile.of(drawn); });
+    return packed;
+  };
 }
 
 void randomize_base(const Model& model, RandomKey key) {
-  constexpr double kDeviation = 0.02;
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
-    if (parameter.role == Parameter::Role::matrix) {
-      ops::fill_uniform(parameter.value, key.with(parameter.name), kDeviation * std::sqrt(3));
+    if (parameter.value.dim() == 2) {
+      ops::fill_uniform(parameter.value, key.with(parameter.name), kRandomBound);
     } else {
       parameter.value.fill_(parameter.role == Parameter::Role::norm ? 1 : 0);
     }
@@ -99,16 +145,16 @@ void start_adapters(const Model& model, RandomKey key) {
 }
 
 void load_adapter(const Model& model, const TensorFiles& files) {
-  std::vector<Transfer> transfers;
+  std::vector<Reading> readings;
   for (const Parameter& parameter : model.parameters) {
-    if (parameter.tuned) transfers.push_back({peft::tensor_name(parameter.name), &parameter});
+    if (parameter.tuned) readings.push_back({peft::tensor_name(parameter.name), &parameter});
   }
   std::set<std::string> also_expected;
   if (model.description.tied && model.embedding.tuned) {
     also_expected.insert(peft::tensor_name(head_weight(model.description)));
   }
-  check(files, transfers, also_expected);
-  copy(files, transfers);
+  check(files, readings, also_expected);
+  copy(files, readings);
 }
 
 bool keeps_tie(const ModelDescription& model, const TensorFiles& files, bool is_adapter) {

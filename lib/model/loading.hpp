@@ -1,4 +1,4 @@
-// Giving a model its weights. Files are checked in full before the first byte is copied, and a
+// Giving a model its weights. A
 // tensor that is missing, spare or of another shape is an InputError.
 #pragma once
 
@@ -12,7 +12,13 @@ namespace ftune {
 // then the embedding.
 void load_base(const Model& model, const TensorFiles& files, bool stored_tied);
 
-// The same parameters, drawn at random.
+// Four-bit weights for a model on `device`: those that `files` hold so, and with `quantize` all
+// others too, in NF4.
+Packer stored_packer(const TensorFiles& files, bool quantize, at::Device device);
+// In NF4, the weights that `randomize_base` would draw.
+Packer random_packer(RandomKey key, const at::TensorOptions& options);
+
+// The same parameters as `load_base`, drawn at random.
 void randomize_base(const Model& model, RandomKey key);
 
 // Adapters as PEFT starts them, changing nothing yet: A uniform in ±1/√inputs, and B zero.

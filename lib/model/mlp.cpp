@@ -5,7 +5,12 @@
 namespace ftune {
 namespace {
 
-enum Slot : std::uint8_t { kSum, kInLowRank, kGateUp, kOutLowRank };
+enum Slot : std::uint8_t { kInput, kGateUp, kInLowRank, kOutLowRank, kSlots };
+
+Saved rows_of(Saved saved, Tile tile) {
+  for (Tensor& tensor : saved) tensor = tile.of(tensor);
+  return saved;
+}
 
 }  // namespace
 
@@ -15,31 +20,68 @@ Mlp::Mlp(const MlpDescription& description, Builder& builder)
       out_(description.out, builder),
       activation_(description.activation) {}
 
-Saved Mlp::forward(Stream& stream, const Pass& pass) const {
-  const Activations normed = in_.new_input(pass);
-  const Tensor sum = ops::add_norm(stream.residual, stream.branch, norm_, normed.values());
-  const auto [gate_up, in_low_rank] = in_.forward(normed, pass);
-  const Activations gated = out_.new_input(pass);
-  ops::gate(activation_, gate_up, gated.values());
-  const auto [branch, out_low_rank] = out_.forward(gated, pass);
-  stream = {sum, branch};
-  return {sum, in_low_rank, gate_up, out_low_rank};
+// Room for what a backward pass over the rows of `pass` reads.
+Saved Mlp::new_saved(const Tensor& input, const Pass& pass) const {
+  return {input, in_.new_output(pass), in_.new_low_rank(pass), out_.new_low_rank(pass)};
 }
 
-void Mlp::backward(const Saved& saved, const Activations& gradient, const Pass& pass) const {
-  const Activations gate_up_gradient = in_.new_gradient(pass);
-  const Tensor gated = ops::gate_backward(
-      activation_, saved[kGateUp], out_.backward_input(gradient, pass), gate_up_gradient.values());
-  out_.backward_weights(gradient, gated, saved[kOutLowRank], pass);
+Saved Mlp::forward(Stream& stream, const Pass& whole) const {
+  const Activations normed = in_.new_input(whole);
+  stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed.values())};
+  whole.show("norm", normed.values());
+  stream.branch = out_.new_output(whole);
+  Saved saved = whole.keeps_all ? new_saved(stream.residual, whole) : Saved{stream.residual};
 
-  const Tensor normed = ops::add_norm_backward(
-      saved[kSum], norm_, in_.backward_input(gate_up_gradient, pass), gradient.values());
-  in_.backward_weights(gate_up_gradient, normed, saved[kInLowRank], pass);
+  const Tensor in_matrix = in_.fetch();
+  const Tensor out_matrix = out_.fetch();
+  for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
+    const Pass pass = whole.on(tile);
+    const Saved own =
+        pass.keeps_all ? rows_of(saved, tile) : Saved{{}, in_.new_output(pass), {}, {}};
+    in_.forward(in_matrix, normed.rows(tile), own[kGateUp], own[kInLowRank], pass);
+    pass.show("gate and up projections", own[kGateUp]);
+    const Activations gated = out_.new_input(pass);
+    ops::gate(activation_, own[kGateUp], gated.values());
+    pass.show("activation", gated.values());
+    out_.forward(out_matrix, gated, tile.of(stream.branch), own[kOutLowRank], pass);
+  });
+  whole.show("down projection", stream.branch);
+  return saved;
 }
 
-BlockFootprint Mlp::footprint() const {
-  return {.saved = in_.inputs() + in_.margin() + in_.outputs() + out_.margin(),
-          .working = in_.outputs() + in_.margin() + 3 * out_.inputs() + 4 * in_.inputs()};
+void Mlp::backward(Saved saved, const Activations& whole_gradient, const Pass& whole) const {
+  const bool kept_all = saved.size() == kSlots;
+  const Tensor in_matrix = in_.fetch();
+  const Tensor out_matrix = out_.fetch();
+  for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
+    const Pass pass = whole.on(tile);
+    const Activations gradient = whole_gradient.rows(tile);
+    Saved own = kept_all ? rows_of(saved, tile) : new_saved(tile.of(saved[kInput]), pass);
+    if (!kept_all) {
+      const Activations normed = in_.new_input(pass);
+      ops::add_norm(own[kInput], {}, norm_, normed.values());
+      in_.forward(in_matrix, normed, own[kGateUp], own[kInLowRank], pass);
+    }
+
+    const Activations gate_up_gradient = in_.new_gradient(pass);
+    {
+      const Tensor gated_gradient = out_.backward_input(out_matrix, gradient, pass);
+      pass.show("down projection", gated_gradient);
+      const Activations gated = out_.new_input(pass);
+      ops::gate_backward(activation_, own[kGateUp], gated_gradient, gate_up_gradient.values(),
+                         gated.values());
+      pass.show("activation", gate_up_gradient.values());
+      if (!kept_all) out_.project_down(gated, own[kOutLowRank], pass);
+      out_.backward_weights(gradient, gated.values(), own[kOutLowRank], pass);
+    }
+
+    const Tensor normed_gradient = in_.backward_input(in_matrix, gate_up_gradient, pass);
+    pass.show("gate and up projections", normed_gradient);
+    const Tensor normed =
+        ops::add_norm_backward(own[kInput], norm_, normed_gradient, gradient.values());
+    pass.show("norm", gradient.values());
+    in_.backward_weights(gate_up_gradient, normed, own[kInLowRank], pass);
+  });
 }
 
 }  // namespace ftune

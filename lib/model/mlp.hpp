@@ -5,17 +5,19 @@
 
 namespace ftune {
 
-// out(activation(gate) · up), where [gate, up] = in(norm(x)).
+// out(activation(gate) · up), where [gate, up] = in(norm(x)), a tile of tokens at a time.
 class Mlp final : public Block {
  public:
   Mlp(const MlpDescription& description, Builder& builder);
 
   Saved forward(Stream& stream, const Pass& pass) const override;
-  void backward(const Saved& saved, const Activations& gradient, const Pass& pass) const override;
+  void backward(Saved saved, const Activations& gradient, const Pass& pass) const override;
   std::int64_t gradient_margin() const override { return out_.margin(); }
-  BlockFootprint footprint() const override;
+  bool needs_only_input() const override { return true; }
 
  private:
+  Saved new_saved(const Tensor& input, const Pass& pass) const;
+
   ops::Norm norm_;
   Linear in_;
   Linear out_;

@@ -8,20 +8,20 @@
 #include "model/description.hpp"
 #include "ops/loss.hpp"
 #include "ops/norm.hpp"
-#include "plan/plan.hpp"
 #include "tensor/parameter.hpp"
 
 namespace ftune {
 
 // A description made of tensors. It has no forward pass of its own: lib/engine runs it.
 struct Model {
-  // The weights are left uninitialised; see model/loading.hpp. On the meta device they take no
-  // memory, which is enough for `footprint`. Throws InputError if the tuning names a module that
+  // The parameters are left uninitialised; see model/loading.hpp. On the meta device they take no
+  // memory, which is enough for planning. Throws InputError if the tuning names a module that
   // the model doesn't have.
-  Model(ModelDescription described, Tuning tuned, at::TensorOptions options);
+  Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
+        const Packer& packer = {});
 
   at::Device device() const { return embedding.value.device(); }
-  Footprint footprint() const;
+  std::int64_t layers() const { return std::ssize(blocks) / description.blocks_each_layer; }
 
   ModelDescription description;
   Tuning tuning;
@@ -32,6 +32,7 @@ struct Model {
   ops::OutputLayer head;
 
   std::vector<Parameter> parameters;  // A tied weight is listed once, as the embedding.
+  std::vector<PackedWeight> packed;   // The frozen weights that are in four bits instead.
 };
 
 }  // namespace ftune

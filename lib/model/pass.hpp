@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <string_view>
+
 #include "tensor/batch.hpp"
 #include "tensor/tensor.hpp"
 
@@ -11,11 +14,28 @@ struct Cache {
   Tensor values;
 };
 
-// One trip of a batch through the model.
+// Is shown what each operation of a block gives, in either direction.
+using Watch = std::function<void(std::string_view operation, const Tensor& result)>;
+
+// One trip of a batch, or of some of its rows, through a block.
 struct Pass {
   const Batch& batch;
+  Tile tile{0, batch.tokens()};
   bool training = false;   // Whether dropout applies.
-  Cache* cache = nullptr;  // The running block's own, when generating.
+  bool keeps_all = false;  // Whether to save what the backward pass could compute again.
+  std::int64_t tile_rows = batch.tokens();  // For blocks that can take a few rows at a time.
+  Cache* cache = nullptr;                   // When generating.
+  Watch watch;
+
+  Pass on(Tile rows) const {
+    Pass part = *this;
+    part.tile = rows;
+    return part;
+  }
+
+  void show(std::string_view operation, const Tensor& result) const {
+    if (watch) watch(operation, result);
+  }
 };
 
 }  // namespace ftune

@@ -88,6 +88,7 @@ std::string describe_tuning(const Model& model) {
     all += parameter.value.numel();
     if (parameter.tuned) tuned += parameter.value.numel();
   }
+  for (const auto& [name, weight] : model.packed) all += weight.rows * weight.columns;
   if (!model.tuning.lora) return fmt::format("all {} weights", human_count(all));
 
   Names coverage;
@@ -97,9 +98,10 @@ std::string describe_tuning(const Model& model) {
   for (const std::string& name : settings_for_peft(model).also_train) {
     coverage.push_back("all of " + name);
   }
-  return fmt::format("LoRA of rank {} on {}: {} of {} weights ({:.2f}%)", model.tuning.lora->rank,
+  return fmt::format("LoRA of rank {} on {}: {} of {} weights ({:.2f}%){}", model.tuning.lora->rank,
                      fmt::join(coverage, ", "), human_count(tuned), human_count(all),
-                     100.0 * static_cast<double>(tuned) / static_cast<double>(all));
+                     100.0 * static_cast<double>(tuned) / static_cast<double>(all),
+                     model.packed.empty() ? "" : ", on a 4-bit base");
 }
 
 LoraRecipe settings_for_peft(const Model& model) {

@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include <c10/core/AutogradState.h>
 #include <c10/core/GradMode.h>
 #include <fmt/ranges.h>
 
@@ -62,6 +63,8 @@ void report_fallback(std::string_view op) {
 std::vector<Tensor> pull_back(const std::function<Tensor(const std::vector<Tensor>&)>& forward,
                               std::vector<Tensor> inputs, const Tensor& output_gradient) {
   const c10::AutoGradMode recording(true);
+  // Scratch memory has to be let go of on this thread, and before this returns.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   for (Tensor& input : inputs) {
     if (input.defined()) input = input.to(at::kFloat).detach().requires_grad_();
   }

@@ -26,13 +26,13 @@ void gate(Activation activation, const Tensor& gate_up, const Tensor& output) {
       });
 }
 
-Tensor gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
-                     const Tensor& gate_up_gradient) {
+void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
+                   const Tensor& gate_up_gradient, const Tensor& output) {
   expect_shape(gate_up, {output_gradient.size(0), 2 * output_gradient.size(1)});
   expect_shape(gate_up_gradient, gate_up.sizes());
-  Tensor output = scratch_like(output_gradient);
+  expect_shape(output, output_gradient.sizes());
   dispatch(
-      "gate", gate_up, packable({gate_up, output_gradient, gate_up_gradient}),
+      "gate", gate_up, packable({gate_up, output_gradient, gate_up_gradient, output}),
       [&] {
         const auto forward = [&](const auto& in) { return reference(activation, in[0]); };
         gate_up_gradient.copy_(pull_back(forward, {gate_up}, output_gradient)[0]);
@@ -44,7 +44,6 @@ Tensor gate_backward(Activation activation, const Tensor& gate_up, const Tensor&
                                 .gate_up_gradient = matrix(gate_up_gradient)},
                                stream);
       });
-  return output;
 }
 
 }  // namespace ftune::ops

@@ -10,8 +10,8 @@ using kernels::Activation;
 // output = activation(gate) · up. `gate_up` is [tokens, 2 · width], the gate first.
 void gate(Activation activation, const Tensor& gate_up, const Tensor& output);
 
-// Writes `gate_up_gradient`. Returns the output, computed again, so that nobody has to keep it.
-Tensor gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
-                     const Tensor& gate_up_gradient);
+// Writes `gate_up_gradient`, and also `output` again, so that nobody has to keep it.
+void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
+                   const Tensor& gate_up_gradient, const Tensor& output);
 
 }  // namespace ftune::ops

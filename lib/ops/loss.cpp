@@ -74,8 +74,7 @@ Scored score(const Tensor& hidden, const OutputLayer& layer, const Tensor& targe
 }
 
 Tensor logits(const Tensor& hidden, const OutputLayer& layer) {
-  const Tensor products = multiply(hidden, layer);
-  return products.is_meta() ? Tensor() : to_logits(products, layer);
+  return to_logits(multiply(hidden, layer), layer);
 }
 
 }  // namespace ftune::ops

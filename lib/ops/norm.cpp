@@ -1,5 +1,7 @@
 #include "ops/norm.hpp"
 
+#include <ATen/ops/add.h>
+
 #include "kernels/norm.hpp"
 #include "ops/dispatch.hpp"
 
@@ -8,6 +10,12 @@ namespace ftune::ops {
 Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, double epsilon) {
   const Tensor x = input.to(at::kFloat);
   return x * (x.square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt() * weight.to(at::kFloat);
+}
+
+Tensor add(const Tensor& residual, const Tensor& branch) {
+  if (!branch.defined()) return residual;
+  Tensor sum = scratch_like(residual);
+  return at::add_out(sum, residual, branch);
 }
 
 Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,

@@ -13,6 +13,9 @@ struct Norm {
 // RMSNorm over the last dimension, in plain ATen and fp32.
 Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, double epsilon);
 
+// residual + branch, rounded as `add_norm` rounds it. `branch` may be undefined.
+Tensor add(const Tensor& residual, const Tensor& branch);
+
 // Returns residual + branch, and writes its RMSNorm to `normed`. All are [tokens, width]; `branch`
 // may be undefined.
 Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,

@@ -21,10 +21,16 @@ std::string to_json_line(const StepMetrics& metrics) {
   return line.dump() + '\n';
 }
 
-MetricsFile::MetricsFile(Path path) : path_(std::move(path)), file_(path_) {}
+MetricsFile::MetricsFile(Path path, std::string earlier)
+    : path_(std::move(path)), text_(std::move(earlier)) {
+  write_file(path_, text_);
+  file_.open(path_, std::ios::app);
+}
 
 void MetricsFile::add(const StepMetrics& metrics) {
-  if (!(file_ << to_json_line(metrics) << std::flush)) {
+  const std::string line = to_json_line(metrics);
+  text_ += line;
+  if (!(file_ << line << std::flush)) {
     throw Error("{}: can't write it: {}", path_.string(), last_system_error());
   }
 }

@@ -29,12 +29,15 @@ std::string to_json_line(const StepMetrics& metrics);
 // Each line is flushed as it is added, so that the file can be followed.
 class MetricsFile {
  public:
-  explicit MetricsFile(Path path);
+  // Replaces the file with the lines of `earlier`.
+  MetricsFile(Path path, std::string earlier);
 
   void add(const StepMetrics& metrics);
+  const std::string& text() const { return text_; }
 
  private:
   Path path_;
+  std::string text_;
   std::ofstream file_;
 };
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "recipe/recipe.hpp"
@@ -10,10 +12,27 @@
 
 namespace ftune {
 
-// What to do when `output_dir` holds an earlier run.
-enum class EarlierRun : std::uint8_t { refuse, overwrite };
+using Overrides = std::span<const std::string>;
 
-void sft(const Recipe& recipe, EarlierRun earlier);
+// How a command ended, when it didn't throw.
+struct Ending {
+  std::optional<int> signal;  // It stopped for this one, after saving.
+  bool check_missed = false;
+};
+
+// What to do when `output_dir` holds an earlier run.
+enum class EarlierRun : std::uint8_t { refuse, resume, overwrite };
+
+Ending sft(const Recipe& recipe, EarlierRun earlier);
+
+// `folder` is a checkpoint or a run folder. With `overwrite`, whatever is in the way is dropped.
+Ending resume(const Path& folder, Overrides overrides, bool overwrite);
+
+Ending verify(const Path& folder, Overrides overrides, bool json);
+
+void export_model(const Path& folder, Overrides overrides, const Path& to, bool merge);
+
+void show_plan(const Recipe& recipe, bool json);
 
 struct InspectRequest {
   bool json = false;

@@ -10,8 +10,7 @@ namespace ftune {
 
 std::string explain(const std::exception& failure) {
   constexpr std::string_view kUseLess =
-      "Close other programs that use it, or lower step_scheduler.local_batch_size or "
-      "model.max_seq_length";
+      "Close other programs that use it, or set a lower memory.budget";
   if (dynamic_cast<const std::bad_alloc*>(&failure) != nullptr) {
     return fmt::format("the host ran out of memory. {}", kUseLess);
   }

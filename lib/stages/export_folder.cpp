@@ -1,81 +1,94 @@
 #include "stages/export_folder.hpp"
 
+#include <map>
 #include <vector>
 
+#include "model/merge.hpp"
 #include "model/targets.hpp"
 #include "support/json.hpp"
 #include "text/tokenizer.hpp"
 #include "weights/peft.hpp"
-#include "weights/safetensors.hpp"
 
 namespace ftune {
 namespace {
 
-void write_adapter(const Path& folder, const Model& model, const ModelSource& source) {
-  std::vector<NamedTensor> tensors;
+std::string indented(const Json& json) { return json.dump(2) + '\n'; }
+
+const Tensor& tensor_of(const Parameter& parameter, Copy copy) {
+  return parameter.is_lora() || copy == Copy::masters ? parameter.master : parameter.value;
+}
+
+OutputFolder adapter_files(const Model& model, const ModelSource& source, Copy copy) {
+  std::vector<OutputTensor> tensors;
   for (const Parameter& parameter : model.parameters) {
-    if (!parameter.tuned) continue;
-    tensors.push_back({peft::tensor_name(parameter.name),
-                       parameter.is_lora() ? parameter.master : parameter.value});
+    if (parameter.tuned)
+      tensors.push_back({peft::tensor_name(parameter.name), tensor_of(parameter, copy)});
   }
   if (model.description.tied && model.embedding.tuned) {
     tensors.push_back(
-        {peft::tensor_name(model.description.head + ".weight"), model.embedding.value});
+        {peft::tensor_name(model.description.head + ".weight"), tensor_of(model.embedding, copy)});
   }
-  write_safetensors(folder / peft::kWeightsFile, tensors);
-  peft::write_config(folder, source.base, settings_for_peft(model));
+  return {
+      {std::string(peft::kConfigFile), peft::config_text(source.base, settings_for_peft(model))},
+      {std::string(peft::kWeightsFile), "", std::move(tensors)}};
 }
 
 // The config keeps the source's layout and every key of it, known to ftune or not.
-void write_model(const Path& folder, const Model& model, const ModelSource& source) {
-  std::vector<NamedTensor> tensors;
-  tensors.reserve(model.parameters.size());
-  for (const Parameter& parameter : model.parameters) {
-    tensors.push_back({parameter.name, parameter.value});
-  }
-  write_model_weights(folder, tensors);
-
+OutputFolder model_files(const Model& model, const ModelSource& source,
+                         const std::vector<OutputTensor>& tensors) {
+  const std::map<at::ScalarType, const char*> names{
+      {at::kFloat, "float32"}, {at::kBFloat16, "bfloat16"}, {at::kHalf, "float16"}};
+  const char* type = names.at(tensors.front().tensor.scalar_type());
   Json config = read_json(source.base_folder / "config.json");
-  const char* type = model.embedding.value.scalar_type() == at::kBFloat16 ? "bfloat16" : "float32";
   if (config.contains("dtype")) config["dtype"] = type;
   if (config.contains("torch_dtype") || !config.contains("dtype")) config["torch_dtype"] = type;
   config["tie_word_embeddings"] = model.description.tied;
-  write_json(folder / "config.json", config);
+  config.erase("quantization_config");
+
+  OutputFolder files = model_weight_files(tensors);
+  files.push_back({"config.json", indented(config)});
+  return files;
 }
 
-void write_text_files(const Path& folder, const ModelSource& source,
-                      const std::optional<std::string>& chat_template) {
+OutputFolder with_text_files(OutputFolder files, const ModelSource& source,
+                             const std::optional<std::string>& chat_template) {
+  std::map<std::string, std::string> texts;
   const auto copy = [&](const Path& file) {
-    if (exists(file)) write_file(folder / file.filename(), read_file(file));
+    if (exists(file)) texts[file.filename()] = read_file(file);
   };
   copy(source.base_folder / "generation_config.json");
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                           "added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt",
-                           "chat_template.jinja", "generation_config.json"}) {
+  for (const char* name :
+       {"tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
+        "vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json"}) {
     copy(source.text_folder / name);
   }
-  if (chat_template) write_file(folder / "chat_template.jinja", *chat_template);
-  if (const Path file = folder / "tokenizer_config.json"; exists(file)) {
+  if (chat_template) texts["chat_template.jinja"] = *chat_template;
+  if (const Path file = source.text_folder / "tokenizer_config.json"; exists(file)) {
     Json config = read_json(file);
     config["tokenizer_class"] = Tokenizer::class_in_transformers(source.text_folder);
     // Older readers look here for the template, and must not find another.
     if (chat_template && config.contains("chat_template")) config["chat_template"] = *chat_template;
-    write_json(file, config);
+    texts[file.filename()] = indented(config);
   }
+  for (auto& [name, text] : texts) files.push_back({name, std::move(text)});
+  return files;
 }
 
 }  // namespace
 
-void write_export(const Path& folder, const Model& model, const ModelSource& source,
-                  const std::optional<std::string>& chat_template) {
-  AtomicFolder output(folder);
-  if (model.tuning.lora) {
-    write_adapter(output.draft(), model, source);
-  } else {
-    write_model(output.draft(), model, source);
-  }
-  write_text_files(output.draft(), source, chat_template);
-  output.commit();
+OutputFolder export_files(const Model& model, const ModelSource& source,
+                          const std::optional<std::string>& chat_template, Copy copy) {
+  if (model.tuning.lora)
+    return with_text_files(adapter_files(model, source, copy), source, chat_template);
+  std::vector<OutputTensor> tensors;
+  tensors.reserve(model.parameters.size());
+  for (const Parameter& parameter : model.parameters)
+    tensors.push_back({parameter.name, tensor_of(parameter, copy)});
+  return with_text_files(model_files(model, source, tensors), source, chat_template);
+}
+
+OutputFolder merged_files(const Model& model, const ModelSource& source, at::ScalarType type) {
+  return with_text_files(model_files(model, source, merged_weights(model, type)), source, {});
 }
 
 }  // namespace ftune

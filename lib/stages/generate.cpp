@@ -7,7 +7,6 @@
 
 #include "data/prompt.hpp"
 #include "engine/sampler.hpp"
-#include "recipe/load.hpp"
 #include "stages/commands.hpp"
 #include "stages/model_source.hpp"
 #include "stages/run_folder.hpp"
@@ -22,9 +21,9 @@ namespace {
 
 class Speaker {
  public:
-  Speaker(const ModelSource& source, const Tokenizer& tokenizer, const GenerateRequest& request)
-      : model_(load_model(source, open_device(request.device, request.precision),
-                          Purpose::inference, request.seed)),
+  Speaker(Model model, const ModelSource& source, const Tokenizer& tokenizer,
+          const GenerateRequest& request)
+      : model_(std::move(model)),
         tokenizer_(&tokenizer),
         sampling_{request.max_new_tokens, request.temperature, source.stop_ids},
         key_(RandomKey(request.seed).with("sampling")) {
@@ -93,21 +92,21 @@ void chat(Speaker& speaker, const Prompter& prompter) {
 }  // namespace
 
 void generate(const GenerateRequest& request) {
-  // Prompts are put as they were in training.
-  ModelRecipe model{.name = request.model};
-  DatasetRecipe wording;
-  if (request.trained) {
-    const Trained trained = find_trained(*request.trained);
-    model.name = trained.model;
-    if (trained.recipe) wording = read_recorded_recipe(*trained.recipe).dataset;
-    if (wording.chat_template != "none") wording.chat_template = "auto";  // It was exported.
-  }
+  const std::optional<Trained> trained =
+      request.trained ? std::optional(find_trained(*request.trained)) : std::nullopt;
+  const Recipe run = trained ? trained->recipe() : Recipe();
+  const ModelSource source =
+      trained ? find_trained_model(trained->model, run.model) : find_model({.name = request.model});
+  // Prompts are put as they were in training, whose template was exported with the model.
+  DatasetRecipe wording = run.dataset;
+  if (wording.chat_template != "none") wording.chat_template = "auto";
   if (request.system_prompt) wording.system_prompt = request.system_prompt;
-  const ModelSource source = find_model(model);
   const Prompter prompter(source.text_folder, wording, std::time(nullptr));
   const auto rows = request.input ? prompter.read(*request.input) : std::vector<PromptRow>();
 
-  Speaker speaker(source, prompter.tokenizer(), request);
+  const at::TensorOptions options = open_device(request.device, request.precision);
+  Speaker speaker(load_model(source, options, Purpose::inference, run.seed), source,
+                  prompter.tokenizer(), request);
   if (request.input) {
     answer_rows(speaker, rows);
   } else if (request.prompt) {

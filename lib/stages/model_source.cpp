@@ -5,6 +5,7 @@
 #include "model/loading.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
+#include "tensor/device.hpp"
 
 namespace ftune {
 namespace {
@@ -27,7 +28,48 @@ std::vector<std::int32_t> stop_ids(const ModelSource& source) {
   return ids;
 }
 
+bool stored_in_four_bits(const Config& config, const ModelRecipe& recipe) {
+  if (!config.is_set("quantization_config")) return false;
+  const Config quantization = config.section("quantization_config");
+  if (quantization.text("quant_method", "bitsandbytes") != "bitsandbytes" ||
+      !quantization.flag("load_in_4bit")) {
+    config.refuse("quantization_config",
+                  "ftune reads only bitsandbytes' 4-bit weights. Use the original model");
+  }
+  if (recipe.quantization == Quantization::none) {
+    throw InputError(
+        "model.quantization is none, but {} is stored in 4 bits. Use the original model, or auto",
+        recipe.name);
+  }
+  return true;
+}
+
+Tuning tuning_of(const ModelSource& source, Purpose purpose) {
+  if (source.four_bit() && !source.lora && purpose == Purpose::training) {
+    throw InputError(
+        "4-bit weights can't be trained. Add a lora section to the recipe, or use an "
+        "unquantized model and model.quantization: none");
+  }
+  return {source.lora, purpose == Purpose::training};
+}
+
 }  // namespace
+
+TensorFiles ModelSource::base_weights() const {
+  return TensorFiles::of_model(locate_model(base.name, base.revision, ModelFiles::all));
+}
+
+ModelSource ModelSource::with_weights_of(const Path& checkpoint) const {
+  ModelSource source = *this;
+  if (lora) {
+    source.adapter = checkpoint;
+  } else {
+    source.base.name = checkpoint;
+    source.random_weights = false;
+    source.description.tied = Config(checkpoint / "config.json").flag("tie_word_embeddings");
+  }
+  return source;
+}
 
 ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe>& lora) {
   ModelSource source{
@@ -48,7 +90,12 @@ ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe
     source.base_folder =
         locate_model(source.base.name, source.base.revision, ModelFiles::tokenizer);
   }
-  source.description = describe_model(Config(source.base_folder / "config.json"));
+  const Config config(source.base_folder / "config.json");
+  source.description = describe_model(config);
+  const bool packed = stored_in_four_bits(config, recipe);
+  source.stored_in_four_bits = packed && !recipe.random_weights;
+  source.quantize =
+      !source.stored_in_four_bits && (packed || recipe.quantization == Quantization::nf4);
   source.text_folder = source.base_folder;
   if (source.adapter) {
     source.lora = peft::read_settings(*source.adapter, projections(source.description));
@@ -58,17 +105,37 @@ ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe
   return source;
 }
 
-Model outline_model(const ModelSource& source, at::TensorOptions options, Purpose purpose) {
-  return {
-      source.description, {source.lora, purpose == Purpose::training}, options.device(at::kMeta)};
+ModelSource find_trained_model(const Path& folder, const ModelRecipe& run) {
+  if (!is_adapter(folder)) return find_model({.name = folder});
+  ModelRecipe trained = run;
+  // Without a run, or if it began from another adapter, only this one's config names the base.
+  if (run.name.empty() || is_adapter(locate_model(run.name, run.revision, ModelFiles::config))) {
+    trained.name = folder;
+  } else {
+    trained.adapter = folder;
+  }
+  return find_model(trained);
+}
+
+Model outline_model(const ModelSource& source, at::ScalarType type, Purpose purpose) {
+  std::optional<TensorFiles> files;
+  Packer packer;
+  if (source.stored_in_four_bits) {
+    packer = stored_packer(files.emplace(source.base_weights()), /*quantize=*/false, at::kMeta);
+  } else if (source.quantize) {
+    packer = [](const std::string& /*name*/, std::int64_t rows, std::int64_t columns) {
+      return ops::empty_nf4(rows, columns, at::kMeta);
+    };
+  }
+  return {source.description, tuning_of(source, purpose), at::dtype(type).device(at::kMeta),
+          packer};
 }
 
 Model load_model(const ModelSource& source, at::TensorOptions options, Purpose purpose,
                  std::int64_t seed) {
   std::optional<TensorFiles> base;
   if (!source.random_weights) {
-    base = TensorFiles::of_model(
-        locate_model(source.base.name, source.base.revision, ModelFiles::all));
+    base = source.base_weights();
   }
   std::optional<TensorFiles> adapter;
   if (source.adapter) adapter.emplace(*source.adapter / peft::kWeightsFile);
@@ -81,8 +148,13 @@ Model load_model(const ModelSource& source, at::TensorOptions options, Purpose p
     description.tied = false;
   }
 
-  Model model(std::move(description), {source.lora, purpose == Purpose::training}, options);
   const RandomKey key = RandomKey(seed).with("weights");
+  Packer packer;
+  if (source.four_bit()) {
+    packer = base ? stored_packer(*base, source.quantize, options.device())
+                  : random_packer(key, options);
+  }
+  Model model(std::move(description), tuning_of(source, purpose), options, packer);
   if (base) {
     load_base(model, *base, source.description.tied);
   } else {
@@ -93,6 +165,7 @@ Model load_model(const ModelSource& source, at::TensorOptions options, Purpose p
   } else {
     start_adapters(model, key);
   }
+  release_spare_memory(model.device());
   return model;
 }
 

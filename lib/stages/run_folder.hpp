@@ -1,9 +1,15 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <utility>
 
+#include "checkpoint/record.hpp"
+#include "checkpoint/store.hpp"
+#include "recipe/recipe.hpp"
 #include "stages/commands.hpp"
 #include "support/files.hpp"
+#include "support/process.hpp"
 
 namespace ftune {
 
@@ -13,25 +19,38 @@ class RunFolder {
   explicit RunFolder(Path path) : path_(std::move(path)) {}
 
   const Path& path() const { return path_; }
-  Path recipe() const { return path_ / "recipe.yaml"; }
-  Path metrics() const { return path_ / "metrics.jsonl"; }
+  Path recipe() const { return path_ / kRecipeFile; }
+  Path metrics() const { return path_ / kMetricsFile; }
   Path final() const { return path_ / "final"; }
+  Path checks() const { return path_ / "verify.json"; }
+  CheckpointStore checkpoints() const { return CheckpointStore(path_ / "checkpoints"); }
 
   bool holds_run() const;
+  bool holds(const Path& path) const;
 
-  // Throws InputError unless a run may start here. Changes nothing.
-  void check(const Recipe& recipe, EarlierRun earlier) const;
-  // Removes what an earlier run left, and nothing else, and writes the recipe.
-  void start(const Recipe& recipe) const;
+  // Throws InputError unless this process may write `recipe`'s run here, and keeps others out from
+  // then on. Creates nothing in a folder that is new.
+  void claim(const Recipe& recipe);
+
+  // Removes what an earlier run left from beyond `step`, and nothing else, and writes the recipe.
+  void start(const Recipe& recipe, std::int64_t step);
 
  private:
+  void lock();
+
   Path path_;
+  std::optional<FileLock> lock_;
 };
 
-// The model that `--ckpt` names: a run folder, its final/, or any model or adapter folder.
+// What `--ckpt` names: a run folder, one of its checkpoints, its final/, or any other model.
 struct Trained {
-  Path model;
-  std::optional<Path> recipe;  // The run's, if it is at hand.
+  Path model;                      // A run folder's final/, or else its newest whole checkpoint.
+  std::optional<Path> checkpoint;  // A whole one with the same weights.
+  std::optional<Path> run;         // The run folder that it lies in.
+
+  const Path& require_checkpoint() const;
+  // The run's, with overrides. Without any, its data need not be there any more.
+  Recipe recipe(Overrides overrides = {}) const;
 };
 Trained find_trained(const Path& folder);
 

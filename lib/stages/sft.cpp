@@ -1,42 +1,184 @@
+// `ftune sft` and `ftune resume`: one run, from its start or from a checkpoint.
 #include <ctime>
 #include <iostream>
 
 #include "model/targets.hpp"
+#include "recipe/load.hpp"
+#include "stages/checks.hpp"
 #include "stages/commands.hpp"
-#include "stages/export_folder.hpp"
-#include "stages/model_source.hpp"
-#include "stages/run_folder.hpp"
-#include "stages/supervised.hpp"
+#include "stages/continuity.hpp"
 #include "stages/training_loop.hpp"
+#include "support/error.hpp"
+#include "support/host.hpp"
 #include "support/log.hpp"
-#include "support/stopwatch.hpp"
 #include "support/strings.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
+namespace {
+
+void check_disk(const RunFolder& folder, const MemoryPlan& memory) {
+  const std::int64_t free = free_disk(folder.path());
+  const std::int64_t reused = memory.checkpoint * std::ssize(folder.checkpoints().list());
+  if (free + reused < memory.disk) {
+    throw InputError(
+        "output_dir: the run needs {} of disk, {} for each checkpoint, but {} is free. Make room, "
+        "choose another folder, or lower checkpoint.keep_last",
+        human_bytes(memory.disk), human_bytes(memory.checkpoint), human_bytes(free));
+  }
+}
+
+void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOptions& options) {
+  log::info("Training {}", describe_tuning(setup.outline));
+  log::info("{} steps of {} examples on {}", human_count(setup.schedule.total_steps()),
+            setup.recipe.step_scheduler.global_batch_size, describe(options));
+  log::info("Planned to peak at {} of {}: {}", human_bytes(memory.peak()),
+            human_bytes(memory.budget), describe(memory.plan, setup.outline.layers()));
+}
+
+// Brings `start` up to date for this process, and says what differs from the checkpoint's.
+void take_over(Start& start, const Setup& setup, const Cuts& cuts,
+               const at::TensorOptions& options) {
+  RunRecord& record = start.record;
+  const Facts environment = environment_facts(options);
+  if (record.step > 0) {
+    check_inputs(record.inputs, start.inputs.get());
+    std::vector<std::string> changes = changed_facts(record.environment, environment);
+    if (cuts != record.cuts) changes.emplace_back("work is cut into other pieces");
+    for (const std::string& change : changes)
+      log::warn("{}, so rounding will differ from an unbroken run's", change);
+    log::info("Resuming after step {}", record.step);
+  }
+  record.total_steps = setup.schedule.total_steps();
+  record.cuts = cuts;
+  record.environment = environment;
+}
 
 // Whatever is quick to check comes first, and nothing is written until all input has been read.
-void sft(const Recipe& recipe, EarlierRun earlier) {
-  const Stopwatch stopwatch;
-  const RunFolder folder(recipe.output_dir);
-  folder.check(recipe, earlier);
+Ending run(const Recipe& recipe, RunFolder& folder, const std::optional<Path>& checkpoint) {
+  outlive_terminal();
+  Start start{
+      .record = checkpoint ? read_record(*checkpoint) : RunRecord{.started = std::time(nullptr)},
+      .metrics = checkpoint ? read_file(*checkpoint / kMetricsFile) : ""};
+  const Stopwatch since_launch = start.since_launch;
   const at::TensorOptions options = open_device(recipe.device, recipe.model.precision);
-  const ModelSource source = find_model(recipe.model, recipe.lora);
-  const Model outline = outline_model(source, options, Purpose::training);
-  const Datasets data = load_datasets(recipe, source.text(std::time(nullptr)));
-  const Plan plan = plan_for(outline, options.device(), recipe, data);
-  const StepSchedule schedule(recipe, data.train.size());
-  const Model model = load_model(source, options, Purpose::training, recipe.seed);
+  const Setup setup(recipe, options.dtype().toScalarType(), find_model(recipe.model, recipe.lora),
+                    Purpose::training, start.record.started);
 
-  log::info("Training {}", describe_tuning(model));
-  log::info("{} steps of {} examples on {}, up to {} tokens at a time",
-            human_count(schedule.total_steps()), recipe.step_scheduler.global_batch_size,
-            describe(options), human_count(plan.most_tokens));
-  folder.start(recipe);
-  train(model, Supervised(data, schedule, plan, recipe.seed), schedule, recipe, folder);
-  write_export(folder.final(), model, source, data.chat_template);
-  log::info("Done in {}", human_duration(stopwatch.seconds()));
+  std::optional<Cuts> cuts;
+  if (checkpoint) {
+    const Recipe before = read_recorded_recipe(*checkpoint / kRecipeFile);
+    check_overrides(before, setup.recipe);
+    if (start.record.step > setup.schedule.total_steps()) {
+      throw InputError(
+          "the run would have {} steps, but {} is past that. Resume from an earlier checkpoint",
+          setup.schedule.total_steps(), checkpoint->string());
+    }
+    cuts = start.record.cuts;
+  }
+  const MemoryPlan memory =
+      claim_memory(setup, plan_memory(setup, target_of(options.device()), cuts), options.device());
+  check_disk(folder, memory);
+  start.inputs = hash_inputs(setup);
+  take_over(start, setup, memory.plan.cuts, options);
+  announce(setup, memory, options);
+
+  {
+    const Trainer trainer(setup, options, memory.plan, checkpoint);
+    if (options.device().is_cuda()) trainer.engine().try_worst_case();
+    // In another folder, nothing is this run's yet.
+    start.saved_step = checkpoint && folder.holds(*checkpoint) ? start.record.step : 0;
+    folder.start(setup.recipe, start.saved_step);
+    const Stop stop = train(trainer, setup, memory, folder, std::move(start));
+    if (!stop.finished) {
+      log::info("Stopped {}. To go on: ftune resume --ckpt {}",
+                stop.signal ? "on a signal" : "in time for max_minutes", folder.path().string());
+      return {.signal = stop.signal};
+    }
+    write_folder(folder.final(), trainer.export_files());
+  }
+
+  const Subject subject{folder.final(), folder.checkpoints().path_of(setup.schedule.total_steps()),
+                        setup.recipe, options};
+  const std::vector<Check> checks =
+      recipe.verify ? all_checks(subject) : std::vector{check_reload(subject)};
+  write_file(folder.checks(), to_json(checks));
+  log::info("{}Done in {}", to_table(checks), human_duration(since_launch.seconds()));
   std::cout << printable(folder.final().string()) << '\n';
+  return {.check_missed = any_missed(checks)};
+}
+
+// A run is finished when its checks have been recorded, which comes last.
+std::optional<Ending> already_finished(const Recipe& recipe, const RunFolder& folder,
+                                       const Path& checkpoint) {
+  const RunRecord record = read_record(checkpoint);
+  if (record.step < record.total_steps || !folder.holds(checkpoint) || !exists(folder.final()) ||
+      !exists(folder.checks()))
+    return std::nullopt;
+  const StepSchedulerRecipe before = read_recorded_recipe(checkpoint / kRecipeFile).step_scheduler;
+  const StepSchedulerRecipe& now = recipe.step_scheduler;
+  if (now.max_steps != before.max_steps || now.num_epochs != before.num_epochs ||
+      now.global_batch_size != before.global_batch_size)
+    return std::nullopt;
+  log::info(
+      "This run finished at step {}. To train on, raise step_scheduler.max_steps or num_epochs",
+      record.step);
+  std::cout << printable(folder.final().string()) << '\n';
+  return Ending();
+}
+
+[[noreturn]] void refuse_used(const RunFolder& folder, std::string_view ways_on) {
+  throw InputError("output_dir: {} holds an earlier run. {}", folder.path().string(), ways_on);
+}
+
+}  // namespace
+
+Ending sft(const Recipe& recipe, EarlierRun earlier) {
+  RunFolder folder(recipe.output_dir);
+  folder.claim(recipe);
+  if (earlier == EarlierRun::refuse && folder.holds_run()) {
+    refuse_used(folder, "Pass --resume to go on with it, or --overwrite to replace it");
+  }
+  if (earlier != EarlierRun::resume) return run(recipe, folder, std::nullopt);
+
+  const std::optional<Path> checkpoint = folder.checkpoints().newest_whole();
+  if (!checkpoint && exists(folder.final())) {
+    refuse_used(
+        folder,
+        "It is finished, and has no checkpoint to go on from. Pass --overwrite to replace it");
+  }
+  if (!checkpoint) log::info("There is no checkpoint to resume from, so the run starts at step 1");
+  const auto finished = checkpoint ? already_finished(recipe, folder, *checkpoint) : std::nullopt;
+  return finished ? *finished : run(recipe, folder, checkpoint);
+}
+
+Ending resume(const Path& from, Overrides overrides, bool overwrite) {
+  const Trained trained = find_trained(from);
+  const Path& checkpoint = trained.require_checkpoint();
+  // The recorded output_dir may be from before the folder moved. The user's own comes later, and
+  // wins.
+  std::vector<std::string> words{"--output_dir", trained.run.value_or(checkpoint).string()};
+  words.insert(words.end(), overrides.begin(), overrides.end());
+  const Recipe recipe = load_recipe(checkpoint / kRecipeFile, words);
+  if (recipe.output_dir == checkpoint) {
+    throw InputError("{} lies in no run folder. Name a new one with --output_dir",
+                     checkpoint.string());
+  }
+
+  RunFolder folder(recipe.output_dir);
+  if (const auto finished = already_finished(recipe, folder, checkpoint)) return *finished;
+  folder.claim(recipe);
+  if (!overwrite && !folder.holds(checkpoint) && folder.holds_run()) {
+    refuse_used(folder, "Choose another folder, or pass --overwrite to replace it");
+  }
+  const bool named_one = std::filesystem::equivalent(from, checkpoint);
+  if (!overwrite && named_one && folder.holds(checkpoint) &&
+      !equivalent(*folder.checkpoints().newest_whole(), checkpoint)) {
+    refuse_used(folder,
+                "It has later checkpoints than this one. Pass --output_dir to branch off, or "
+                "--overwrite to drop them");
+  }
+  return run(recipe, folder, checkpoint);
 }
 
 }  // namespace ftune

@@ -2,7 +2,6 @@
 
 #include "data/load.hpp"
 #include "data/step_schedule.hpp"
-#include "plan/plan.hpp"
 #include "stages/objective.hpp"
 #include "support/random.hpp"
 
@@ -12,26 +11,21 @@ namespace ftune {
 // loss doesn't depend on how the step is cut.
 class Supervised final : public Objective {
  public:
-  Supervised(const Datasets& data, const StepSchedule& schedule, Plan plan, std::int64_t seed)
-      : data_(&data),
-        schedule_(&schedule),
-        plan_(plan),
-        dropout_key_(RandomKey(seed).with("dropout")) {}
+  Supervised(const Datasets& data, const StepSchedule& schedule, std::int64_t seed)
+      : data_(&data), schedule_(&schedule), dropout_key_(RandomKey(seed).with("dropout")) {}
 
-  StepLoss accumulate(const Model& model, std::int64_t step) const override;
-  std::optional<double> validate(const Model& model) const override;
+  StepLoss accumulate(const Engine& engine, const Step& step) const override;
+  std::vector<Fault> find_faults(const Engine& engine, const Step& step) const override;
+  std::vector<std::string> sources(std::int64_t step) const override;
+  std::optional<double> validate(const Engine& engine) const override;
 
  private:
   const Datasets* data_;
   const StepSchedule* schedule_;
-  Plan plan_;
   RandomKey dropout_key_;
 };
 
 // The mean cross-entropy over all of a data set's targets.
-double mean_loss(const Model& model, const Dataset& dataset, const Plan& plan);
-
-// The plan for running these data sets through the model that `outline` stands for.
-Plan plan_for(const Model& outline, at::Device device, const Recipe& recipe, const Datasets& data);
+double mean_loss(const Engine& engine, const Dataset& dataset);
 
 }  // namespace ftune

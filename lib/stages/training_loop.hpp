@@ -1,15 +1,34 @@
 #pragma once
 
-#include "data/step_schedule.hpp"
-#include "model/model.hpp"
-#include "recipe/recipe.hpp"
-#include "stages/objective.hpp"
+#include <future>
+#include <optional>
+#include <string>
+
+#include "checkpoint/record.hpp"
+#include "stages/memory_plan.hpp"
 #include "stages/run_folder.hpp"
+#include "stages/trainer.hpp"
+#include "support/stopwatch.hpp"
 
 namespace ftune {
 
-// Runs every step of `schedule`, with its metrics, validation and progress.
-void train(const Model& model, const Objective& objective, const StepSchedule& schedule,
-           const Recipe& recipe, const RunFolder& folder);
+// Where the loop takes over from.
+struct Start {
+  RunRecord record;
+  std::shared_future<Facts> inputs;  // For the record. A new run needs them only at its first save.
+  std::string metrics;               // The lines so far.
+  std::int64_t saved_step = 0;       // The newest that the run folder has.
+  Stopwatch since_launch;
+};
+
+struct Stop {
+  bool finished = false;      // Whether the last step is done. If not, it was asked to stop, or
+  std::optional<int> signal;  // was running out of time.
+};
+
+// Runs the remaining steps, with their metrics, validation and checkpoints. However it ends, and
+// that includes the guard giving up, it saves first.
+Stop train(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory,
+           const RunFolder& folder, Start start);
 
 }  // namespace ftune

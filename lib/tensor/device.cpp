@@ -11,7 +11,6 @@
 #include <ATen/ops/empty.h>
 #include <malloc.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #if FTUNE_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -19,6 +18,7 @@
 #endif
 
 #include "support/error.hpp"
+#include "support/host.hpp"
 #include "support/log.hpp"
 
 namespace ftune {
@@ -141,9 +141,14 @@ at::TensorOptions open_device(std::string_view name, Precision precision) {
   } else {
     keep_freed_memory();
   }
-  if (precision == Precision::automatic || precision == Precision::fp32)
-    return at::TensorOptions(device).dtype(at::kFloat);
-  return at::TensorOptions(device).dtype(precision == Precision::bf16 ? at::kBFloat16 : at::kHalf);
+  return at::TensorOptions(device).dtype(scalar_type(precision));
+}
+
+bool has_gpu() { return !gpus().found.empty(); }
+
+at::ScalarType scalar_type(Precision precision) {
+  if (precision == Precision::bf16) return at::kBFloat16;
+  return precision == Precision::fp16 ? at::kHalf : at::kFloat;
 }
 
 std::string_view type_name(at::ScalarType type) {
@@ -165,7 +170,7 @@ int compute_capability(at::Device device) {
 
 std::int64_t total_memory(at::Device device) {
   if (device.is_cuda()) return gpus().found[device.index()].memory;
-  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return host_memory();
 }
 
 std::int64_t peak_memory(at::Device device) {
@@ -176,7 +181,28 @@ std::int64_t peak_memory(at::Device device) {
 }
 
 #if FTUNE_WITH_CUDA
+std::int64_t free_memory(at::Device device) {
+  release_spare_memory(device);
+  std::size_t free = 0;
+  std::size_t total = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+  return static_cast<std::int64_t>(free);
+}
+
+void limit_memory(at::Device device, std::int64_t bytes) {
+  const double share = static_cast<double>(bytes) / static_cast<double>(total_memory(device));
+  c10::cuda::CUDACachingAllocator::setMemoryFraction(std::min(share, 1.0), device.index());
+}
+
+void release_spare_memory(at::Device device) {
+  if (device.is_cuda()) c10::cuda::CUDACachingAllocator::emptyCache();
+}
+
 kernels::Stream current_stream() { return c10::cuda::getCurrentCUDAStream(); }
+#else
+std::int64_t free_memory(at::Device /*device*/) { return 0; }
+void limit_memory(at::Device /*device*/, std::int64_t /*bytes*/) {}
+void release_spare_memory(at::Device /*device*/) {}
 #endif
 
 Tensor upload(std::span<const std::byte> bytes, at::ScalarType type, at::Device device) {

@@ -19,6 +19,11 @@ inline constexpr bool kWithCuda = FTUNE_WITH_CUDA;
 // sets LibTorch up to repeat its results. Throws InputError if either can't be had.
 at::TensorOptions open_device(std::string_view name, Precision precision);
 
+// Whether there is a GPU that `open_device` could pick.
+bool has_gpu();
+
+at::ScalarType scalar_type(Precision precision);
+
 // "bf16", "fp16" or "fp32"
 std::string_view type_name(at::ScalarType type);
 
@@ -29,8 +34,17 @@ std::string describe(const at::TensorOptions& options);
 // that a newer card runs an older one's kernels.
 int compute_capability(at::Device device);
 
-// All that the card has, whoever is using it; for the CPU, the host's.
+// All that the card has, whoever is using it; for the CPU, the host's or its control group's.
 std::int64_t total_memory(at::Device device);
+
+// What this process could still get of a GPU, after giving back all that it holds without need.
+std::int64_t free_memory(at::Device device);
+
+// Makes tensors on a GPU fail to take more than this.
+void limit_memory(at::Device device, std::int64_t bytes);
+
+// Gives back what tensors on a GPU took and no longer use.
+void release_spare_memory(at::Device device);
 
 // The most that tensors have taken at once on a GPU; for the CPU, the process's peak.
 std::int64_t peak_memory(at::Device device);

@@ -8,7 +8,7 @@ namespace ftune {
 
 // A named weight. Copies of it share its tensors.
 struct Parameter {
-  enum class Role { matrix, bias, norm, lora_a, lora_b };
+  enum class Role { matrix, embedding, bias, norm, lora_a, lora_b };
 
   std::string name;  // As transformers has it: model.layers.0.mlp.up_proj.weight
   Role role = Role::matrix;
@@ -24,13 +24,13 @@ struct Parameter {
 
   bool is_lora() const { return role == Role::lora_a || role == Role::lora_b; }
 
-  void assign(const Tensor& source) const {
-    if (!master.defined() || master.is_same(value)) {
-      value.copy_(source);
-    } else {
-      value.copy_(master.copy_(source));
-    }
+  // Sets some rows, from a source of any type on any device.
+  void assign(const Tensor& source, Tile rows) const {
+    const Tensor moved = rows.of(source).to(value.device());
+    if (master.defined() && !master.is_same(value)) rows.of(master).copy_(moved);
+    rows.of(value).copy_(moved);
   }
+  void assign(const Tensor& source) const { assign(source, {0, value.size(0)}); }
 };
 
 }  // namespace ftune

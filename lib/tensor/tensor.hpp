@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <functional>
 #include <string>
-#include <utility>
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
@@ -48,10 +47,7 @@ void for_each_tile(std::int64_t rows, std::int64_t tile_rows,
 // product there, and so gets the base product and the adapter's from one multiplication.
 class Activations {
  public:
-  // With no spare columns.
-  explicit Activations(Tensor values) : width_(values.size(1)), storage_(std::move(values)) {}
-
-  // Uninitialised.
+  // Uninitialised scratch memory.
   Activations(std::int64_t tokens, std::int64_t width, std::int64_t margin,
               at::TensorOptions options)
       : width_(width), storage_(scratch({tokens, width + margin}, options)) {}
@@ -63,7 +59,6 @@ class Activations {
   }
 
   Tensor values() const { return with_margin(0); }
-  bool has_margin(std::int64_t columns) const { return width_ + columns <= storage_.size(1); }
   Tensor margin(std::int64_t columns) const { return storage_.narrow(1, width_, columns); }
   Tensor with_margin(std::int64_t columns) const { return storage_.narrow(1, 0, width_ + columns); }
 

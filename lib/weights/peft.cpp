@@ -111,23 +111,23 @@ LoraRecipe read_settings(const Path& folder, std::span<const std::string> projec
   return lora;
 }
 
-void write_config(const Path& folder, const Base& base, const LoraRecipe& lora) {
+std::string config_text(const Base& base, const LoraRecipe& lora) {
   // Some readers insist that a whole alpha is written as one.
   const Json alpha =
       lora.alpha == std::floor(lora.alpha) ? Json(std::llround(lora.alpha)) : Json(lora.alpha);
-  write_json(folder / kConfigFile,
-             {{"peft_type", "LORA"},
-              {"task_type", "CAUSAL_LM"},
-              {"base_model_name_or_path", base.name},
-              {"revision", base.revision == "main" ? Json() : Json(base.revision)},
-              {"inference_mode", true},
-              {"r", lora.rank},
-              {"lora_alpha", alpha},
-              {"lora_dropout", lora.dropout},
-              {"use_rslora", lora.rslora},
-              {"bias", "none"},
-              {"target_modules", lora.targets},
-              {"modules_to_save", lora.also_train.empty() ? Json() : Json(lora.also_train)}});
+  const Json config{{"peft_type", "LORA"},
+                    {"task_type", "CAUSAL_LM"},
+                    {"base_model_name_or_path", base.name},
+                    {"revision", base.revision == "main" ? Json() : Json(base.revision)},
+                    {"inference_mode", true},
+                    {"r", lora.rank},
+                    {"lora_alpha", alpha},
+                    {"lora_dropout", lora.dropout},
+                    {"use_rslora", lora.rslora},
+                    {"bias", "none"},
+                    {"target_modules", lora.targets},
+                    {"modules_to_save", lora.also_train.empty() ? Json() : Json(lora.also_train)}};
+  return config.dump(2) + '\n';
 }
 
 }  // namespace ftune::peft

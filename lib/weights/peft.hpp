@@ -30,7 +30,7 @@ Base read_base(const Path& folder);
 // of LoRA that would give other results is refused by name.
 LoraRecipe read_settings(const Path& folder, std::span<const std::string> projections);
 
-// `lora.targets` is not empty.
-void write_config(const Path& folder, const Base& base, const LoraRecipe& lora);
+// The text of the config file. `lora.targets` is not empty.
+std::string config_text(const Base& base, const LoraRecipe& lora);
 
 }  // namespace ftune::peft

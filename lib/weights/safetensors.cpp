@@ -15,8 +15,6 @@
 namespace ftune {
 namespace {
 
-constexpr std::string_view kSingleFile = "model.safetensors";
-constexpr std::string_view kIndexFile = "model.safetensors.index.json";
 constexpr std::string_view kMend = "Download or copy it again";
 
 using TypeName = std::pair<std::string_view, at::ScalarType>;
@@ -43,36 +41,19 @@ std::pair<std::string_view, std::string_view> split(const Path& file, std::strin
   return {bytes.substr(sizeof length, length), bytes.substr(sizeof length + length)};
 }
 
-std::string header_for(std::span<const NamedTensor> tensors) {
-  nlohmann::json header{{"__metadata__", {{"format", "pt"}}}};
-  std::size_t offset = 0;
-  for (const auto& [name, tensor] : tensors) {
-    const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &TypeName::second);
-    if (type == kTypes.end()) throw Error("{}: can't write a {}", name, tensor.toString());
-    header[name] = {{"dtype", type->first},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
-    offset += tensor.nbytes();
-  }
-  std::string text = header.dump();
-  text.resize(round_up(std::ssize(text), 8), ' ');
-  const std::uint64_t length = text.size();
-  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
-}
-
 }  // namespace
 
 TensorFiles::TensorFiles(const Path& file) : listing_(file) { add(file); }
 
 TensorFiles TensorFiles::of_model(const Path& folder) {
-  if (exists(folder / kSingleFile)) return TensorFiles(folder / kSingleFile);
+  if (exists(folder / kModelFile)) return TensorFiles(folder / kModelFile);
   TensorFiles files;
-  files.listing_ = folder / kIndexFile;
+  files.listing_ = folder / kModelIndexFile;
   if (!exists(files.listing_)) {
     throw InputError(
         "{}: there is neither {} nor {}. ftune reads weights as safetensors only: "
         "fetch those, or have transformers' save_pretrained write them",
-        folder.string(), kSingleFile, kIndexFile);
+        folder.string(), kModelFile, kModelIndexFile);
   }
   const Json index = read_json(files.listing_);
   if (!index.contains("weight_map") ||
@@ -86,7 +67,7 @@ TensorFiles TensorFiles::of_model(const Path& folder) {
   for (const std::string& shard : shards) {
     if (!exists(folder / shard)) {
       throw InputError("{}: it is missing, though {} lists it. {}", (folder / shard).string(),
-                       kIndexFile, kMend);
+                       kModelIndexFile, kMend);
     }
     files.add(folder / shard);
   }
@@ -154,58 +135,18 @@ void TensorFiles::release(const std::string& name) const {
   files_[entry.file].mapping.release(entry.bytes);
 }
 
-void stream_safetensors(std::span<const NamedTensor> tensors,
-                        const std::function<void(std::string_view)>& sink) {
+std::string_view safetensors_type(at::ScalarType type) {
+  const auto* known = std::ranges::find(kTypes, type, &TypeName::second);
+  if (known == kTypes.end()) throw Error("can't write a tensor of {}", c10::toString(type));
+  return known->first;
+}
+
+void for_each_slice(const Tensor& tensor, const std::function<void(Tile)>& visit) {
   constexpr std::int64_t kSliceBytes = 16 << 20;
-  // Wider types first, so that every tensor is aligned.
-  std::vector<NamedTensor> ordered(tensors.begin(), tensors.end());
-  std::ranges::stable_sort(ordered, std::greater(),
-                           [](const NamedTensor& named) { return named.tensor.element_size(); });
-  sink(header_for(ordered));
-  for (const auto& [name, tensor] : ordered) {
-    const Tensor rows = tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor;
-    if (rows.numel() == 0) continue;
-    const std::int64_t row_bytes = rows.numel() / rows.size(0) * rows.element_size();
-    for (const Tensor& slice : rows.split(std::max<std::int64_t>(1, kSliceBytes / row_bytes))) {
-      const Tensor host = slice.contiguous().cpu();
-      sink({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
-    }
-  }
-}
-
-void write_safetensors(const Path& file, std::span<const NamedTensor> tensors) {
-  AtomicFile output(file);
-  stream_safetensors(tensors, [&](std::string_view bytes) { output.write(bytes); });
-  output.commit();
-}
-
-void write_model_weights(const Path& folder, std::span<const NamedTensor> tensors,
-                         std::int64_t shard_bytes) {
-  std::vector<std::vector<NamedTensor>> shards;
-  std::int64_t room = 0;
-  std::int64_t total = 0;
-  for (const NamedTensor& named : tensors) {
-    const auto bytes = static_cast<std::int64_t>(named.tensor.nbytes());
-    if (shards.empty() || bytes > room) {
-      shards.emplace_back();
-      room = shard_bytes;
-    }
-    shards.back().push_back(named);
-    room -= bytes;
-    total += bytes;
-  }
-  if (shards.size() == 1) {
-    write_safetensors(folder / kSingleFile, tensors);
-    return;
-  }
-  nlohmann::json weight_map;
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    const std::string file = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
-    write_safetensors(folder / file, shards[i]);
-    for (const NamedTensor& named : shards[i]) weight_map[named.name] = file;
-  }
-  const nlohmann::json index{{"metadata", {{"total_size", total}}}, {"weight_map", weight_map}};
-  write_file(folder / kIndexFile, index.dump(2) + '\n');
+  if (tensor.numel() == 0) return;
+  const std::int64_t rows = tensor.dim() == 0 ? 1 : tensor.size(0);
+  const std::int64_t row_bytes = tensor.numel() / rows * tensor.element_size();
+  for_each_tile(rows, std::max<std::int64_t>(1, kSliceBytes / row_bytes), visit);
 }
 
 }  // namespace ftune

@@ -1,9 +1,8 @@
-// The safetensors format. Files are mapped and streamed, so no copy of a model is ever held.
+// Reading the safetensors format. Files are mapped, so no copy of a model is ever held.
 #pragma once
 
 #include <functional>
 #include <map>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,6 +12,9 @@
 
 namespace ftune {
 
+inline constexpr std::string_view kModelFile = "model.safetensors";
+inline constexpr std::string_view kModelIndexFile = "model.safetensors.index.json";
+
 // The tensors of one file, or of all of a model's shards. Whatever is missing, cut short or
 // malformed is an InputError.
 class TensorFiles {
@@ -21,6 +23,7 @@ class TensorFiles {
   // model.safetensors, or the shards that model.safetensors.index.json lists.
   static TensorFiles of_model(const Path& folder);
 
+  Path folder() const { return listing_.parent_path(); }
   bool contains(const std::string& name) const { return entries_.contains(name); }
   std::vector<std::string> names() const;
   // The file that holds `name`; if none does, the one that should have listed it.
@@ -51,14 +54,10 @@ class TensorFiles {
   std::map<std::string, Entry> entries_;
 };
 
-// Hands a file's bytes to `sink` in order, a few MiB at a time. Tensors may be on any device.
-void stream_safetensors(std::span<const NamedTensor> tensors,
-                        const std::function<void(std::string_view)>& sink);
+// "BF16", "F32" and so on.
+std::string_view safetensors_type(at::ScalarType type);
 
-void write_safetensors(const Path& file, std::span<const NamedTensor> tensors);
-
-// What `TensorFiles::of_model` reads: one file, or shards and their index.
-void write_model_weights(const Path& folder, std::span<const NamedTensor> tensors,
-                         std::int64_t shard_bytes = 5'000'000'000);
+// Cuts a tensor into runs of rows of a few MiB each, for moving it with little memory to spare.
+void for_each_slice(const Tensor& tensor, const std::function<void(Tile)>& visit);
 
 }  // namespace ftune

@@ -14,7 +14,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from workloads import LORA_RANK, RATE, WORKLOADS, Workload
+from workloads import RATE, WORKLOADS, Workload
 
 
 def build(workload: Workload, compiled: bool) -> Any:
@@ -27,8 +27,10 @@ def build(workload: Workload, compiled: bool) -> Any:
         from liger_kernel.transformers import _apply_liger_kernel_to_instance as apply_liger
 
         apply_liger(model, rms_norm=False, rope=False, swiglu=False)
-    if workload.lora:
-        lora = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
+    if workload.rank:
+        lora = LoraConfig(
+            r=workload.rank, lora_alpha=2 * workload.rank, target_modules="all-linear"
+        )
         model = get_peft_model(model, lora)
     if compiled:
         for layer in decoder.layers:

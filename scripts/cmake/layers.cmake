@@ -27,3 +27,12 @@ function(ftune_layer name)
     ftune_precompile_torch(ftune_${name})
   endif()
 endfunction()
+
+# Gives `target` the constant ftune::NAME, which holds the text of `file`.
+function(ftune_embed target name file)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  file(READ ${file} text)
+  file(CONFIGURE OUTPUT ${name}.cc @ONLY CONTENT
+       "namespace ftune {\nextern const char* const @name@ = R\"text(@text@)text\";\n}\n")
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.cc)
+endfunction()

@@ -1,3 +1,5 @@
+#include "engine/engine.hpp"
+
 #include <cmath>
 #include <vector>
 
@@ -5,7 +7,7 @@
 #include <catch2/catch_template_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
-#include "engine/layer_loop.hpp"
+#include "engine/guard.hpp"
 #include "engine/optimizer.hpp"
 #include "model/families/families.hpp"
 #include "model/loading.hpp"
@@ -16,13 +18,23 @@
 namespace ftune {
 namespace {
 
-Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {}) {
+constexpr Cuts kWhole{.most_tokens = 64, .most_examples = 8, .tile = 64, .loss_chunk = 8};
+
+Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {},
+                  bool four_bit = false) {
   const Scratch scratch;
   const Config config(scratch.write("config.json", R"({
     "model_type": "qwen3", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
-    "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
+    "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
     "use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1})"));
-  Model model(describe_model(config), {lora, /*training=*/true}, options);
+  const Packer packer =
+      options.device().is_meta()
+          ? [](const std::string&, std::int64_t rows,
+               std::int64_t columns) { return ops::empty_nf4(rows, columns, at::kMeta); }
+          : random_packer(RandomKey(1), options);
+  Model model(describe_model(config), {lora, /*training=*/true}, options,
+              four_bit ? packer : Packer());
+  if (options.device().is_meta()) return model;
   randomize_base(model, RandomKey(1));
   for (const Parameter& parameter : model.parameters) {
     if (!parameter.is_lora()) continue;
@@ -41,9 +53,13 @@ Example example(std::int64_t length, std::uint64_t seed) {
   return made;
 }
 
-double accumulate_sum(const Model& model, const Batch& batch) {
-  const auto ones = [](const Tensor& chunk, std::int64_t) { return chunk.new_ones(chunk.sizes()); };
-  return accumulate(model, batch, 8, ones).sum(at::kDouble).item<double>();
+Tensor ones(const Tensor& chunk, std::int64_t /*first*/) { return chunk.new_ones(chunk.sizes()); }
+
+double accumulate_sum(const Model& model, const Batch& batch, const Cuts& cuts = kWhole) {
+  const passes::Training training{.plan = {cuts}, .slopes = ones};
+  return passes::accumulate(model, batch, training)
+      .log_probabilities.sum(at::kDouble)
+      .item<double>();
 }
 
 }  // namespace
@@ -53,7 +69,8 @@ TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions re
   const Model model = small_model(TestType::open(Precision::automatic));
   const Example second = example(9, 2);
   const auto logits_after = [&](const Example& first) {
-    return all_logits(model, pack(std::vector{first, second}, model.device())).slice(0, -9);
+    return passes::logits(model, pack(std::vector{first, second}, model.device()), kWhole)
+        .slice(0, -8);
   };
   CHECK(logits_after(example(7, 1)).equal(logits_after(example(7, 3))));
 
@@ -64,15 +81,15 @@ TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions re
 
 TEMPLATE_TEST_CASE("generating through the cache gives the logits of a whole pass", "", Cpu, Gpu) {
   const Model model = small_model(TestType::open(Precision::fp32), LoraRecipe());
-  const Example text = example(12, 1);
-  const Tensor whole = all_logits(model, pack({&text, 1}, model.device()));
+  const Example text = example(13, 1);
+  const Tensor whole = passes::logits(model, pack({&text, 1}, model.device()), kWhole);
   std::vector<Cache> caches;
   std::int64_t cached = 0;
   for (const std::int64_t count : {4, 1, 1, 5, 1}) {
     const Batch batch =
         continuation(std::span(text.ids).subspan(cached, count), cached, model.device());
     cached += count;
-    CHECK(relative_error(next_logits(model, batch, caches), whole[cached - 1]) < 1e-5);
+    CHECK(relative_error(passes::next_logits(model, batch, caches), whole[cached - 1]) < 1e-5);
   }
 }
 
@@ -87,9 +104,10 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
   const Batch batch = pack(examples, model.device(), RandomKey(5));
 
   const double with_dropout = accumulate_sum(model, batch);
-  CHECK(with_dropout != score(model, batch, 8).sum(at::kDouble).item<double>());
+  CHECK(with_dropout != passes::score(model, batch, kWhole).sum(at::kDouble).item<double>());
   for (const int i : {0, 1})
-    accumulate_sum(in_two, pack({&examples[i], 1}, model.device(), RandomKey(5), i));
+    accumulate_sum(in_two, pack({&examples[i], 1}, model.device(), RandomKey(5), i),
+                   {.tile = 3, .loss_chunk = 2});
 
   for (std::size_t i = 0; i < model.parameters.size(); ++i) {
     const Parameter& parameter = model.parameters[i];
@@ -112,6 +130,71 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
     CHECK(std::abs((loss_at(0.01) - loss_at(-0.01)) / 0.02 / slope - 1) < 0.02);
     loss_at(0);
   }
+}
+
+TEMPLATE_TEST_CASE("recomputing and offloading change no bit, and take less memory", "", Cpu, Gpu) {
+  const at::TensorOptions options = TestType::open(Precision::automatic);
+  const auto [lora, four_bit] = GENERATE(table<std::optional<LoraRecipe>, bool>(
+      {{std::nullopt, false}, {LoraRecipe{.dropout = 0.1}, false}, {LoraRecipe(), true}}));
+  const Model outline = small_model(options.device(at::kMeta), lora, four_bit);
+  const Cuts cuts{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};
+  // Smaller than the batch that the memory is laid out for.
+  const Batch batch = pack(std::vector{example(150, 1), example(111, 2)}, options.device());
+  const auto gradients = [&, &lora = lora, four_bit = four_bit](const Placement& placement) {
+    const Model model = small_model(options, lora, four_bit);
+    const Engine engine(model, outline, {cuts, placement});
+    engine.try_worst_case();
+    std::vector<Tensor> found{engine.accumulate(batch, ones), engine.score(batch)};
+    engine.accumulate(batch, ones);
+    for (const Parameter& parameter : model.parameters) {
+      if (parameter.tuned) found.push_back(parameter.gradient);
+    }
+    return found;
+  };
+  const auto memory = [&](const Placement& placement) {
+    return most_alive(measure_training(outline, {cuts, placement}).scratch);
+  };
+
+  const std::vector<Tensor> kept = gradients({});
+  for (const Placement placement :
+       {Placement{2, 0, 0}, {3, 0, 0}, {3, 2, 0}, {3, 0, 3}, {3, 3, 3}, {3, 1, 2}}) {
+    CHECK(std::ranges::equal(gradients(placement), kept, &Tensor::equal));
+    CHECK(memory(placement) < memory({}));
+  }
+}
+
+TEMPLATE_TEST_CASE("a planted NaN or infinity is located, in either direction", "", Cpu, Gpu) {
+  const at::TensorOptions options = TestType::open(Precision::automatic);
+  const double poison = GENERATE(NAN, INFINITY, -INFINITY);
+  const bool backward = GENERATE(false, true);
+  const Model model = small_model(options, LoraRecipe());
+  const Engine engine(model, small_model(options.device(at::kMeta), LoraRecipe()), {kWhole});
+  const Optimizer optimizer(model.parameters, {});
+  const Batch batch = pack(std::vector{example(9, 1)}, model.device());
+  const Observer plant = [&](const Place& place, const Tensor& result) {
+    if (place.module == "model.layers.1.mlp" && place.operation == "activation" &&
+        place.backward == backward) {
+      result[4][5].fill_(poison);
+    }
+  };
+  const auto applies = [&](const Observer& observer) {
+    return optimizer.update(1e-3, engine.accumulate(batch, ones, observer).sum(at::kDouble))
+        .applied.template item<bool>();
+  };
+
+  CHECK_FALSE(applies(plant));
+  CHECK(find_fault(engine, batch, ones, plant) ==
+        std::string("model.layers.1.mlp, activation ") + (backward ? "(backward)" : "(forward)"));
+  CHECK(find_fault(engine, batch, ones) == std::nullopt);
+  CHECK(applies({}));
+}
+
+TEST_CASE("a spike is measured against the recent median") {
+  SpikeDetector detector(3);
+  CHECK_FALSE(detector.add(100));
+  for (int i = 0; i < 8; ++i) CHECK_FALSE(detector.add(2));
+  CHECK_FALSE(detector.add(5.9));
+  CHECK(detector.add(6.1) == 2);
 }
 
 TEMPLATE_TEST_CASE("updates too small for bf16 add up as they do in fp32", "", Cpu, Gpu) {

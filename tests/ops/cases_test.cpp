@@ -11,6 +11,7 @@
 #include "ops/noise.hpp"
 #include "ops/norm.hpp"
 #include "ops/rope.hpp"
+#include "ops/rows.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -106,9 +107,10 @@ Case gate(int64_t rows, int64_t width, ops::Activation activation, double bound)
                       activation == ops::Activation::silu ? "silu" : "gelu", bound),
           [=](Inputs& in) -> Run {
             return [activation, x = in.matrix(rows, 2 * width, bound), y = in.output(rows, width),
-                    dy = in.matrix(rows, width), dx = in.output(rows, 2 * width)] {
+                    dy = in.matrix(rows, width), dx = in.output(rows, 2 * width),
+                    again = in.output(rows, width)] {
               ops::gate(activation, x, y);
-              const Tensor again = ops::gate_backward(activation, x, dy, dx);
+              ops::gate_backward(activation, x, dy, dx, again);
               return Results{{"y", y}, {"y again", again}, {"dx", dx}};
             };
           }};
@@ -140,6 +142,16 @@ Case loss(const LossShape& shape) {
               return Results{{"log p", scored.log_probabilities},
                              {"dx", scored.hidden_gradient},
                              {"dw", layer.weight_gradient}};
+            };
+          }};
+}
+
+Case rows(int64_t count, int64_t width, int64_t table_rows) {
+  return {fmt::format("rows {}x{} of {}", count, width, table_rows), [=](Inputs& in) -> Run {
+            return [table = in.matrix(table_rows, width), indices = in.integers(count, table_rows),
+                    dy = in.matrix(count, width), dw = in.accumulator({table_rows, width})] {
+              ops::add_rows(dw, indices, dy, 3);
+              return Results{{"y", ops::gather_rows(table, indices, 3)}, {"dw", dw}};
             };
           }};
 }
@@ -185,6 +197,10 @@ const Cases cases({.awkward =
                            loss({31, 64, 49'155, 16}),
                            loss({33, 64, 4096, 64, 0.125}),
                            loss({33, 32, 8199, 8, 2, 3}),
+
+                           rows(1, 8, 1),
+                           rows(33, 576, 1000),
+                           rows(2100, 2056, 5),
 
                            noise(1, 1),
                            noise(33, 577),

@@ -1,32 +1,80 @@
 #include "plan/plan.hpp"
 
 #include <catch2/catch_test_macros.hpp>
-#include <catch2/matchers/catch_matchers_string.hpp>
+
+#include "plan/search.hpp"
+#include "support/random.hpp"
 
 namespace ftune {
 namespace {
 
-constexpr std::int64_t kMebibyte = 1 << 20;
-
-PlanRequest request(std::int64_t gibibytes, std::int64_t longest) {
-  return {.footprint = {.state = 4096 * kMebibyte, .saved_per_token = kMebibyte},
+// Ten layers, which keep 10, 3 or 1 bytes for each token, and one MLP that needs 8.
+Workload toy(std::int64_t longest) {
+  const auto measure = [](const Plan& plan) {
+    const auto [trimmed, rerun, offloaded] = plan.placement;
+    Demand demand{{{8 * plan.cuts.tile, 11}}};
+    for (int layer = 0; layer < 10; ++layer) {
+      const std::int64_t kept = (layer < rerun     ? 1
+                                 : layer < trimmed ? 3
+                                                   : 10) *
+                                plan.cuts.most_tokens;
+      demand.scratch.push_back({layer < offloaded ? 0 : kept, 11});
+      if (layer < offloaded) demand.host_bytes += kept;
+    }
+    return demand;
+  };
+  return {.measure = measure,
+          .layers = 10,
+          .layer_weights = 1'000'000,
           .on_gpu = true,
-          .memory = gibibytes << 30,
-          .longest_example = longest};
+          .longest_example = longest,
+          .most_examples = 16,
+          .most_tokens = 16 * longest};
 }
 
 }  // namespace
 
-TEST_CASE("a micro-batch holds the longest example, and no more than fits") {
-  CHECK(make_plan(request(80, 100)).most_tokens == 8192);
-  CHECK(make_plan(request(80, 20'000)).most_tokens == 20'000);
-  CHECK(make_plan(request(8, 100)).most_tokens == 2560);
+TEST_CASE("with room to spare, everything is kept, in pieces no larger than helps") {
+  const Plan plan = fastest_plan(toy(2048), {1 << 30}).value();
+  CHECK(plan.cuts == Cuts{8192, 16, 8192, 2048});
+  CHECK(plan.placement == Placement{});
+  CHECK(fastest_plan(toy(20'000), {1 << 30})->cuts.most_tokens == 20'000);
+  CHECK(fastest_plan(toy(10), {1 << 30})->cuts.most_tokens == 160);
 }
 
-TEST_CASE("when nothing fits, the message gives a length that would") {
-  CHECK_THROWS_WITH(make_plan(request(8, 4096)),
-                    Catch::Matchers::ContainsSubstring("model.max_seq_length: 2560"));
-  CHECK_THROWS_WITH(make_plan(request(4, 16)), Catch::Matchers::ContainsSubstring("smaller model"));
+TEST_CASE("smaller micro-batches come before recomputing, which goes only as far as it must") {
+  const Plan smaller = fastest_plan(toy(2048), {108 * 2048}).value();
+  CHECK(smaller.cuts.most_tokens == 2048);
+  CHECK(smaller.placement == Placement{});
+  CHECK(fastest_placement(toy(2048), {87 * 2048}, smaller.cuts)->placement == Placement{3, 0, 0});
+}
+
+TEST_CASE("offloading needs room on the host, and the leanest plan is the last that fits") {
+  const Workload workload = toy(8192);
+  CHECK_FALSE(fastest_plan(workload, {9 * 8192, 0}));
+  CHECK(fastest_plan(workload, {9 * 8192, 1 << 30})->placement.offloaded > 0);
+  const std::int64_t least = most_alive(workload.measure(leanest_plan(workload, 0)).scratch);
+  CHECK(fastest_plan(workload, {least, 0}));
+  CHECK_FALSE(fastest_plan(workload, {least - 1, 0}));
+}
+
+TEST_CASE("tensors that are alive together never overlap") {
+  std::vector<Lifetime> lifetimes;
+  for (std::int64_t i = 0; i < 300; ++i) {
+    const auto draw = [&](std::uint64_t seed, int bound) {
+      return 1 + static_cast<std::int64_t>(RandomKey(seed).bits(i) % bound);
+    };
+    lifetimes.push_back({draw(1, 1000), std::min<std::int64_t>(300, i + draw(2, 40))});
+  }
+  const Layout layout = lay_out(lifetimes);
+  for (std::int64_t i = 0; i < 300; ++i) {
+    REQUIRE(layout.offsets[i] + lifetimes[i].bytes <= layout.size);
+    for (std::int64_t j = i + 1; j < lifetimes[i].end; ++j) {
+      REQUIRE((layout.offsets[i] + lifetimes[i].bytes <= layout.offsets[j] ||
+               layout.offsets[j] + lifetimes[j].bytes <= layout.offsets[i]));
+    }
+  }
+  CHECK(most_alive({{5, 2}, {7, 3}, {6, 3}}) == 13);
 }
 
 TEST_CASE("examples are cut in order, by tokens and by count") {

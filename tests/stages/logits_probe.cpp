@@ -3,11 +3,11 @@
 #include <string>
 #include <vector>
 
-#include "engine/layer_loop.hpp"
 #include "stages/commands.hpp"
 #include "stages/model_source.hpp"
+#include "stages/probe.hpp"
 #include "tensor/device.hpp"
-#include "weights/safetensors.hpp"
+#include "weights/folder.hpp"
 
 int main(int argc, char** argv) try {
   using namespace ftune;
@@ -17,8 +17,10 @@ int main(int argc, char** argv) try {
 
   const Model model = load_model(find_model({.name = words.at(1)}),
                                  open_device(words.at(2), Precision::fp32), Purpose::inference, 0);
-  const NamedTensor logits{"logits", all_logits(model, continuation(ids, 0, model.device()))};
-  write_safetensors(words.at(3), {&logits, 1});
+  ids.push_back(0);  // So that the last id predicts something too.
+  const Tensor logits = probe_logits(model, {ids, std::vector<std::uint8_t>(ids.size(), 1)});
+  const Path output = words.at(3);
+  write_output(output.parent_path(), {output.filename(), "", {{"logits", logits}}});
 } catch (const std::exception& failure) {
   std::cerr << ftune::explain(failure) << '\n';
   return 1;

@@ -110,7 +110,7 @@ def test_missing_weights(run, model):
 
 def test_a_model_too_large_for_the_machine(run, model):
     edit_json(model / "config.json", intermediate_size=2**30)
-    assert_refused(run, "training needs", "smaller model")
+    assert_refused(run, "needs at least", "smaller model")
 
 
 def test_an_adapter_whose_names_do_not_match(run, model, tmp_path):

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import peer
-from runs import Run, logits, token_rows
+from runs import DEVICES, Run, logits, token_rows
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 IDS = token_rows(1, peer.VOCABULARY, seed=5, longest=60)[0]["input_ids"]
 ROWS = token_rows(15, peer.VOCABULARY)
 
@@ -68,6 +67,7 @@ def test_five_steps_and_the_export(family, method, device, tmp_path):
     exported = peer.load(model, run.final) if method == "lora" else peer.load(run.final)
     assert peer.mean_loss(exported, ROWS) == pytest.approx(peer.mean_loss(expected, ROWS), rel=1e-4)
     assert_same_logits(run.final, exported, tmp_path, device)
+    assert run.checks()["reload"] == {"result": "passed", "value": 0, "threshold": 0}
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def model(tmp_path_factory):
     return folder
 
 
-def train(folder, model, method, device, precision, steps):
+def train(folder, model, method, device, precision, steps, *words):
     return Run(
         folder,
         model,
@@ -48,7 +48,7 @@ def train(folder, model, method, device, precision, steps):
         optimizer={"lr": 1e-3},
         lr_scheduler={"warmup_ratio": 0.1},
         **({"lora": {"dropout": 0.05}} if method == "lora" else {}),
-    ).train()
+    ).train(*words)
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
@@ -71,3 +71,13 @@ def test_200_steps_in_bf16_and_their_repeat(model, method, tmp_path):
 
     assert again.weights_file().read_bytes() == gpu.weights_file().read_bytes()
     assert again.metrics("loss") == gpu.metrics("loss")
+
+
+def test_8_bit_moments_end_where_fp32_ones_do(model, tmp_path):
+    runs = [
+        train(tmp_path / name, model, "full", "cuda", "bf16", 200, f"--optimizer.name={name}")
+        for name in ["adamw", "adamw_8bit"]
+    ]
+    exact, rounded = (run.metrics("val_loss")[-1] for run in runs)
+    print(exact, rounded)
+    assert rounded == pytest.approx(exact, rel=0.01)

@@ -12,11 +12,6 @@ from runs import Run, ftune, logits, token_rows
 ROWS = token_rows(10, peer.VOCABULARY)
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return peer.save_random_model(tmp_path_factory.mktemp("model"))
-
-
 def test_accumulating_equals_the_large_batch(model, tmp_path):
     ids = list(range(101))
     rows = [{"input_ids": ids[:2]}, {"input_ids": ids}]  # One target, and a hundred.

@@ -4,6 +4,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "support/hash.hpp"
+#include "support/host.hpp"
 #include "support/json.hpp"
 #include "support/random.hpp"
 #include "support/strings.hpp"
@@ -38,6 +39,16 @@ TEST_CASE("bad JSON is reported with its line and column") {
                     ContainsSubstring("a.json:2:8: not valid JSON"));
   CHECK_THROWS_AS(read_json(scratch.write("empty.json", "")), InputError);
   CHECK_THROWS_AS(read_json(scratch.path()), InputError);
+}
+
+TEST_CASE("the host's memory is the lowest limit of any control group above the process") {
+  const Scratch scratch;
+  scratch.write("jobs/memory.max", "3000\n");
+  scratch.write("jobs/mine/memory.max", "max\n");
+  scratch.write("memory/old/memory.limit_in_bytes", "2000\n");
+  CHECK(host_memory("0::/jobs/mine\n", scratch.path()) == 3000);
+  CHECK(host_memory("5:cpu:/jobs\n4:memory:/old\n", scratch.path()) == 2000);
+  CHECK(host_memory("0::/\n", scratch.path()) > 1 << 20);
 }
 
 TEST_CASE("hashes equal the published test vectors") {

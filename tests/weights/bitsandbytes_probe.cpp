@@ -7,6 +7,7 @@
 
 #include "support/error.hpp"
 #include "weights/bitsandbytes.hpp"
+#include "weights/folder.hpp"
 
 namespace ftune {
 namespace {
@@ -21,7 +22,7 @@ ops::FourBit read_or_quantize(const TensorFiles& files, const std::string& name,
   return weight;
 }
 
-std::vector<NamedTensor> results_for(const TensorFiles& files, const std::string& name) {
+std::vector<OutputTensor> results_for(const TensorFiles& files, const std::string& name) {
   const Tensor source = files.view(name + ".source");
   const std::int64_t planned = read_or_quantize(files, name, source, at::kMeta).bytes();
   const ops::FourBit weight = read_or_quantize(files, name, source, at::kCPU);
@@ -44,7 +45,7 @@ int main(int argc, char** argv) try {
   using namespace ftune;
   const std::vector<std::string> words(argv, argv + argc);
   const TensorFiles files(words.at(1));
-  std::vector<NamedTensor> results;
+  std::vector<OutputTensor> results;
   for (const std::string& source : files.names()) {
     if (!source.ends_with(".source")) continue;
     const std::string name = source.substr(0, source.rfind('.'));
@@ -56,7 +57,8 @@ int main(int argc, char** argv) try {
       std::cout << error.what() << '\n';
     }
   }
-  write_safetensors(words.at(2), results);
+  const Path output = words.at(2);
+  write_output(output.parent_path(), {output.filename(), "", results});
 } catch (const std::exception& failure) {
   std::cerr << failure.what() << '\n';
   return 1;

@@ -38,6 +38,7 @@ AttentionDescription attention(const Config& config, const Decoder& decoder,
 
   const std::string name = layer + ".self_attn";
   AttentionDescription block{
+      .module = name,
       .norm = norm(config, layer + ".input_layernorm", width),
       .in = {width,
              {{name + ".q_proj", heads * size, decoder.qkv_bias},
@@ -57,7 +58,8 @@ MlpDescription mlp(const Config& config, const Decoder& decoder, const std::stri
   const std::int64_t width = config.size("hidden_size");
   const std::int64_t inner = config.size("intermediate_size");
   const std::string name = layer + ".mlp";
-  return {.norm = norm(config, layer + ".post_attention_layernorm", width),
+  return {.module = name,
+          .norm = norm(config, layer + ".post_attention_layernorm", width),
           .in = {width,
                  {{name + ".gate_proj", inner, decoder.mlp_bias},
                   {name + ".up_proj", inner, decoder.mlp_bias}}},

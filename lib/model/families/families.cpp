@@ -18,9 +18,6 @@ ModelDescription describe_model(const Config& config) {
     config.refuse("model_type",
                   fmt::format("ftune supports {}", fmt::join(std::views::keys(known), ", ")));
   }
-  if (config.is_set("quantization_config")) {
-    config.refuse("quantization_config", "ftune reads unquantized weights. Use the original model");
-  }
   return family->second(config);
 }
 

@@ -1,0 +1,59 @@
+// Picking rows from a table, as an embedding does, and its backward pass.
+//
+// Gathering, a block takes a row. Adding back, an index can occur many times, and the order of its
+// additions must not vary. So each warp owns the table's rows in one residue class and a strip of
+// their columns, reads through all the indices, and adds the rows that are its own as they come.
+// That needs no sort and no atomics. The latency of the commonest index's additions is the bound.
+#include "kernels/device.cuh"
+#include "kernels/rows.hpp"
+
+namespace ftune::kernels {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kClasses = 256;
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) gather_rows_kernel(const Rows job) {
+  const int64_t row = blockIdx.x;
+  for (int64_t column = int64_t{kPack} * threadIdx.x; column < job.listed.columns;
+       column += int64_t{kPack} * kThreads) {
+    const Pack x = load<T>(job.table, job.indices[row], column);
+    store<T>(job.listed, row, column, make_pack([&](int i) { return job.scale * x[i]; }));
+  }
+}
+
+template <typename T, typename Sum>
+__global__ void __launch_bounds__(kWarp) add_rows_kernel(const Rows job) {
+  const int64_t column = int64_t{kPack} * (blockIdx.y * kWarp + threadIdx.x);
+  for (int64_t first = 0; first < job.listed.rows; first += kWarp) {
+    const int64_t seen = first + threadIdx.x;
+    const bool is_own = seen < job.listed.rows && job.indices[seen] % kClasses == blockIdx.x;
+    for (unsigned own = __ballot_sync(kAllLanes, is_own); own != 0; own &= own - 1) {
+      const int64_t row = first + __ffs(static_cast<int>(own)) - 1;
+      if (column >= job.listed.columns) continue;
+      const Pack x = load<T>(job.listed, row, column);
+      const Pack sum = load<Sum>(job.table, job.indices[row], column);
+      store<Sum>(job.table, job.indices[row], column,
+                 make_pack([&](int i) { return sum[i] + job.scale * x[i]; }));
+    }
+  }
+}
+
+}  // namespace
+
+void gather_rows(const Rows& job, Stream stream) {
+  launch("gather_rows", job.listed.type,
+         [&]<typename T> { gather_rows_kernel<T><<<job.listed.rows, kThreads, 0, stream>>>(job); });
+}
+
+void add_rows(const Rows& job, Stream stream) {
+  const dim3 blocks(kClasses, divide_up(job.listed.columns, int64_t{kPack} * kWarp));
+  launch("add_rows", job.listed.type, [&]<typename T> {
+    const auto kernel =
+        job.table.type == Type::fp32 ? add_rows_kernel<T, float> : add_rows_kernel<T, T>;
+    kernel<<<blocks, kWarp, 0, stream>>>(job);
+  });
+}
+
+}  // namespace ftune::kernels

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/matrix.hpp"
+
+namespace ftune::kernels {
+
+// Row i of `listed` belongs with row indices[i] of `table`.
+struct Rows {
+  Matrix table;
+  const std::int64_t* indices;
+  Matrix listed;
+  float scale;
+};
+
+// listed[i] = scale · table[indices[i]]
+void gather_rows(const Rows& job, Stream stream);
+
+// table[indices[i]] += scale · listed[i]. The table has the type of `listed`, or fp32.
+void add_rows(const Rows& job, Stream stream);
+
+}  // namespace ftune::kernels

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <ctime>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "plan/plan.hpp"
+#include "support/files.hpp"
+
+namespace ftune {
+
+// The files that make an exported model a checkpoint.
+inline constexpr std::string_view kRecordFile = "run.json";
+inline constexpr std::string_view kRecipeFile = "recipe.yaml";
+inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
+inline constexpr std::string_view kOptimizerFile = "optimizer.safetensors";
+inline constexpr std::string_view kProbeFile = "probe.safetensors";
+
+// Named values, in the order in which a difference in one explains a difference in the next.
+using Facts = std::vector<std::pair<std::string, std::string>>;
+
+// All of a run's state that isn't a tensor.
+struct RunRecord {
+  std::int64_t step = 0;  // The last that is done.
+  std::int64_t total_steps = 0;
+  std::int64_t consecutive_skips = 0;
+  std::optional<double> val_loss;  // At `step`.
+  std::time_t started = 0;         // The date that chat templates see.
+  Cuts cuts;
+  Facts inputs;       // Hashes, which a resume must find again.
+  Facts environment;  // What else decides the bytes that a step gives.
+};
+
+std::string record_text(const RunRecord& record);
+RunRecord read_record(const Path& checkpoint);
+
+}  // namespace ftune

@@ -1,0 +1,123 @@
+#include "checkpoint/store.hpp"
+
+#include <charconv>
+#include <limits>
+#include <ranges>
+#include <string>
+
+#include "checkpoint/manifest.hpp"
+#include "checkpoint/record.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+#include "weights/safetensors.hpp"
+
+namespace ftune {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kPrefix = "step_";
+
+// Out of sight first, so that a kill never leaves half a checkpoint under a checkpoint's name.
+void remove_checkpoint(const Path& checkpoint) {
+  const Path hidden =
+      checkpoint.parent_path() / fmt::format(".{}.removed", checkpoint.filename().string());
+  fs::rename(checkpoint, hidden);
+  fs::remove_all(hidden);
+}
+
+double val_loss_of(const Path& checkpoint) {
+  constexpr double kWorst = std::numeric_limits<double>::infinity();
+  try {
+    return read_record(checkpoint).val_loss.value_or(kWorst);
+  } catch (const InputError&) {
+    return kWorst;
+  }
+}
+
+}  // namespace
+
+Path CheckpointStore::path_of(std::int64_t step) const {
+  return folder_ / fmt::format("{}{:06}", kPrefix, step);
+}
+
+std::map<std::int64_t, Path> CheckpointStore::list() const {
+  std::map<std::int64_t, Path> found;
+  std::error_code no_folder;
+  for (const Path& path : fs::directory_iterator(folder_, no_folder)) {
+    const std::string name = path.filename();
+    std::int64_t step = 0;
+    if (name.starts_with(kPrefix))
+      std::from_chars(&name[kPrefix.size()], name.data() + name.size(), step);
+    if (path == path_of(step)) found.emplace(step, path);
+  }
+  return found;
+}
+
+std::optional<Path> CheckpointStore::newest_whole() const {
+  const auto all = list();
+  for (const auto& [step, path] : std::views::reverse(all)) {
+    const std::optional<std::string> damage = find_damage(path);
+    if (!damage) return path;
+    log::warn("{} is damaged, so it is passed over: {}", path.string(), *damage);
+  }
+  if (all.empty()) return std::nullopt;
+  throw InputError(
+      "{}: every checkpoint is damaged. Copy one again, or start afresh with --overwrite",
+      folder_.string());
+}
+
+void CheckpointStore::prune(std::int64_t count) const {
+  const auto all = list();
+  Path best;
+  double lowest = std::numeric_limits<double>::infinity();
+  for (const auto& [step, path] : all) {
+    if (const double loss = val_loss_of(path); loss < lowest) {
+      lowest = loss;
+      best = path;
+    }
+  }
+  for (const auto& [step, path] : all | std::views::reverse | std::views::drop(count)) {
+    if (path != best) remove_checkpoint(path);
+  }
+}
+
+void CheckpointStore::rewind_to(std::int64_t step) const {
+  fs::create_directories(folder_);
+  for (const Path& path : fs::directory_iterator(folder_)) {
+    if (path.filename().string().starts_with(fmt::format(".{}", kPrefix))) fs::remove_all(path);
+  }
+  for (const auto& [later, path] : list()) {
+    if (later <= step) continue;
+    if (step > 0 && find_damage(path)) {
+      const Path aside = Path(path) += ".damaged";
+      fs::remove_all(aside);
+      fs::rename(path, aside);
+    } else {
+      remove_checkpoint(path);
+    }
+  }
+}
+
+void require_whole(const Path& checkpoint) {
+  if (const auto damage = find_damage(checkpoint)) {
+    throw InputError(
+        "{} is damaged: {}. Name the run's folder instead, to use its newest whole checkpoint",
+        checkpoint.string(), *damage);
+  }
+}
+
+void restore_state(const Path& file, std::span<const NamedTensor> state) {
+  const TensorFiles stored(file);
+  for (const auto& [name, tensor] : state) {
+    const Tensor source = stored.contains(name) ? stored.view(name) : Tensor();
+    if (!source.defined() || source.sizes() != tensor.sizes() || source.dtype() != tensor.dtype()) {
+      throw InputError("{}: it has no {} that fits this run. Resume with the run's own settings",
+                       file.string(), name);
+    }
+    tensor.copy_(source);
+    stored.release(name);
+  }
+}
+
+}  // namespace ftune

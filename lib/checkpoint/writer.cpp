@@ -1,0 +1,154 @@
+#include "checkpoint/writer.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "checkpoint/manifest.hpp"
+#include "support/error.hpp"
+#include "support/hash.hpp"
+#include "tensor/transfer.hpp"
+
+namespace ftune {
+namespace {
+
+// A ring of bytes from one thread to another. Positions count from the start of the first file.
+class Pipe {
+ public:
+  explicit Pipe(Tensor buffer) : buffer_(std::move(buffer)) {}
+
+  // Waits for room. Once the pipe is broken, it drops the bytes.
+  void write(Tensor bytes) {
+    while (bytes.numel() > 0) {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [&] { return broken_ || written_ - read_ < capacity(); });
+      if (broken_) return;
+      const Tensor room =
+          window(written_, std::min(bytes.numel(), capacity() - (written_ - read_)));
+      lock.unlock();
+      room.copy_(bytes.slice(0, 0, room.numel()));
+      bytes = bytes.slice(0, room.numel());
+      update([&] { written_ += room.numel(); });
+    }
+  }
+
+  void end_file() {
+    update([&] { file_ends_.push_back(written_); });
+  }
+
+  // Hands all of file `number` to `take`, as it arrives. Throws if the pipe breaks.
+  void read_file(std::size_t number, const std::function<void(std::string_view)>& take) {
+    while (true) {
+      std::unique_lock lock(mutex_);
+      const auto ended = [&] { return number < file_ends_.size(); };
+      changed_.wait(lock, [&] { return broken_ || ended() || read_ < written_; });
+      if (broken_) throw Error("the save was abandoned");
+      const Tensor ready = window(read_, (ended() ? file_ends_[number] : written_) - read_);
+      lock.unlock();
+      if (ready.numel() == 0) return;
+      take({static_cast<const char*>(ready.const_data_ptr()), ready.nbytes()});
+      update([&] { read_ += ready.numel(); });
+    }
+  }
+
+  // Runs one side's work, and releases the other side if it fails.
+  void or_break(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (...) {
+      update([&] { broken_ = true; });
+      throw;
+    }
+  }
+
+ private:
+  std::int64_t capacity() const { return buffer_.numel(); }
+
+  // Up to `count` bytes: none past the ring's end, and few enough to keep both sides busy.
+  Tensor window(std::int64_t position, std::int64_t count) const {
+    constexpr std::int64_t kMost = 8 << 20;
+    const std::int64_t first = position % capacity();
+    return buffer_.slice(0, first, first + std::min(count, kMost));
+  }
+
+  void update(const std::function<void()>& change) {
+    const std::scoped_lock lock(mutex_);
+    change();
+    changed_.notify_all();
+  }
+
+  Tensor buffer_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::int64_t written_ = 0;
+  std::int64_t read_ = 0;
+  std::vector<std::int64_t> file_ends_;
+  bool broken_ = false;
+};
+
+void write_checkpoint(const Path& folder, std::vector<ManifestEntry> entries, Pipe& pipe) {
+  AtomicFolder output(folder);
+  for (std::size_t number = 0; number < entries.size(); ++number) {
+    ManifestEntry& entry = entries[number];
+    AtomicFile file(output.draft() / entry.name);
+    Hash hash;
+    pipe.read_file(number, [&](std::string_view bytes) {
+      hash.add(bytes);
+      file.write(bytes);
+      entry.bytes += std::ssize(bytes);
+    });
+    file.commit();
+    entry.sha256 = hash.hex();
+  }
+  write_file(output.draft() / kManifestFile, manifest_text(entries));
+  output.commit();
+}
+
+}  // namespace
+
+std::int64_t CheckpointWriter::buffer_bytes(std::int64_t state_bytes) {
+  constexpr std::int64_t kOtherFiles = 32 << 20;
+  constexpr std::int64_t kMost = 1 << 30;
+  return std::min(state_bytes + kOtherFiles, kMost);
+}
+
+CheckpointWriter::CheckpointWriter(std::int64_t buffer_bytes, at::Device device)
+    : buffer_(host_buffer(buffer_bytes, device)) {}
+
+void CheckpointWriter::save(const Path& folder, const OutputFolder& files,
+                            std::function<void()> then) {
+  wait();
+  std::vector<ManifestEntry> entries;
+  for (const OutputFile& file : files) entries.push_back({file.name});
+  const auto pipe = std::make_shared<Pipe>(buffer_);
+  writing_ = std::async(std::launch::async, [=, then = std::move(then)] {
+    try {
+      pipe->or_break([&] { write_checkpoint(folder, entries, *pipe); });
+    } catch (const Error& error) {
+      throw Error("{} could not be saved: {}. Earlier checkpoints are whole; make room, and resume",
+                  folder.filename().string(), error.what());
+    }
+    if (then) then();
+  });
+  pipe->or_break([&] {
+    for (const OutputFile& file : files) {
+      stream_file(file, [&](const Tensor& bytes) { pipe->write(bytes); });
+      pipe->end_file();
+    }
+  });
+}
+
+void CheckpointWriter::wait() {
+  if (writing_.valid()) writing_.get();
+}
+
+void CheckpointWriter::check() {
+  if (writing_.valid() && writing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+    wait();
+}
+
+}  // namespace ftune

@@ -1,0 +1,90 @@
+#include "engine/engine.hpp"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "tensor/transfer.hpp"
+
+namespace ftune {
+namespace {
+
+// Memory depends on the counts of tokens and targets alone, so short segments do, and are quick.
+Batch largest_batch(const Cuts& cuts, at::Device device) {
+  constexpr std::int64_t kSegment = 512;
+  std::vector<Example> examples;
+  for (std::int64_t left = cuts.most_tokens; left > 0; left -= kSegment) {
+    const std::int64_t length = std::min(left, kSegment);
+    examples.push_back({std::vector<std::int32_t>(length), std::vector<std::uint8_t>(length)});
+  }
+  Batch batch = pack(examples, device);
+  batch.target_rows = batch.target_ids = batch.ids;
+  return batch;
+}
+
+Tensor no_slopes(const Tensor& log_probabilities, std::int64_t /*first*/) {
+  return log_probabilities.new_zeros(log_probabilities.sizes());
+}
+
+}  // namespace
+
+Demand measure_training(const Model& outline, const Plan& plan) {
+  constexpr std::int64_t kAnyAmount = std::int64_t{1} << 50;
+  const Batch batch = largest_batch(plan.cuts, at::kMeta);
+  const passes::Training training{plan, host_buffer(kAnyAmount, at::kMeta), no_slopes};
+  Demand demand;
+  demand.scratch = record_scratch(
+      [&] { demand.host_bytes = passes::accumulate(outline, batch, training).offloaded_bytes; });
+  return demand;
+}
+
+Demand measure_scoring(const Model& outline, const Cuts& cuts) {
+  const Batch batch = largest_batch(cuts, at::kMeta);
+  return {record_scratch([&] { passes::score(outline, batch, cuts); })};
+}
+
+Engine::Engine(const Model& model, const Model& outline, const Plan& plan)
+    : Engine(model, plan, outline.tuning.training ? measure_training(outline, plan) : Demand(),
+             measure_scoring(outline, plan.cuts)) {}
+
+Engine::Engine(const Model& model, const Plan& plan, Demand training, Demand scoring)
+    : model_(&model),
+      plan_(plan),
+      training_(lay_out(std::move(training.scratch))),
+      scoring_(lay_out(std::move(scoring.scratch))),
+      arena_(std::max(training_.size, scoring_.size), model.device()),
+      host_(host_buffer(training.host_bytes, model.device())) {}
+
+Tensor Engine::score(const Batch& batch) const {
+  Tensor result;
+  arena_.run(scoring_, [&] { result = passes::score(*model_, batch, cuts()); });
+  return result;
+}
+
+Tensor Engine::logits(const Batch& batch) const {
+  Tensor result;
+  arena_.run(scoring_, [&] { result = passes::logits(*model_, batch, cuts()); });
+  return result;
+}
+
+Tensor Engine::accumulate(const Batch& batch, const ops::Slopes& slopes,
+                          const Observer& observer) const {
+  Tensor result;
+  arena_.run(training_, [&] {
+    result = passes::accumulate(*model_, batch, {plan_, host_, slopes, observer}).log_probabilities;
+  });
+  return result;
+}
+
+void Engine::try_worst_case() const {
+  accumulate(largest_batch(cuts(), model_->device()), no_slopes);
+  zero_gradients();
+}
+
+void Engine::zero_gradients() const {
+  for (const Parameter& parameter : model_->parameters) {
+    if (parameter.gradient.defined()) parameter.gradient.zero_();
+  }
+}
+
+}  // namespace ftune

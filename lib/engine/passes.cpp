@@ -1,0 +1,86 @@
+#include "engine/passes.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/rows.hpp"
+
+namespace ftune::passes {
+namespace {
+
+struct Finished {
+  Tensor sum;
+  Tensor normed;
+};
+
+Finished finish(const Model& model, const Stream& stream) {
+  const Tensor normed = scratch_like(stream.residual);
+  return {ops::add_norm(stream.residual, stream.branch, model.final_norm, normed), normed};
+}
+
+// Rows that predict no target need neither the last norm nor the head.
+Finished finish_targets(const Model& model, Stream stream, const Batch& batch) {
+  stream.residual = ops::gather_rows(stream.residual, batch.target_rows);
+  stream.branch = ops::gather_rows(stream.branch, batch.target_rows);
+  return finish(model, stream);
+}
+
+Finished infer_targets(const Model& model, const Batch& batch, const Cuts& cuts) {
+  return finish_targets(model, LayerLoop(model, batch, cuts.tile).infer(), batch);
+}
+
+struct Turned {
+  Tensor log_probabilities;
+  Activations gradient;  // Of the last stream, with the margin that the blocks need.
+};
+
+// Forward through the head, and back.
+Turned turn(const Model& model, const Batch& batch, const LayerLoop& loop, Finished targets,
+            const Training& training) {
+  const std::string& norm = model.description.final_norm.module;
+  loop.show({norm, "norm"}, targets.normed);
+  ops::Scored scored = ops::score(std::exchange(targets.normed, {}), model.head, batch.target_ids,
+                                  training.plan.cuts.loss_chunk, training.slopes);
+  loop.show({model.description.head, "loss"}, scored.log_probabilities);
+  loop.show({model.description.head, "loss", /*backward=*/true}, scored.hidden_gradient);
+
+  const Tensor at_targets = scratch_like(targets.sum).zero_();
+  ops::add_norm_backward(targets.sum, model.final_norm, std::exchange(scored.hidden_gradient, {}),
+                         at_targets);
+  loop.show({norm, "norm", /*backward=*/true}, at_targets);
+
+  std::int64_t margin = 0;
+  for (const auto& block : model.blocks) margin = std::max(margin, block->gradient_margin());
+  Activations gradient(batch.tokens(), model.description.width, margin, at_targets.options());
+  ops::add_rows(gradient.values().zero_(), batch.target_rows, at_targets);
+  return {scored.log_probabilities, gradient};
+}
+
+}  // namespace
+
+Tensor score(const Model& model, const Batch& batch, const Cuts& cuts) {
+  const Tensor hidden = infer_targets(model, batch, cuts).normed;
+  return ops::score(hidden, model.head, batch.target_ids, cuts.loss_chunk).log_probabilities;
+}
+
+Tensor logits(const Model& model, const Batch& batch, const Cuts& cuts) {
+  const Tensor hidden = infer_targets(model, batch, cuts).normed;
+  return ops::logits(hidden, model.head);
+}
+
+Trained accumulate(const Model& model, const Batch& batch, const Training& training) {
+  LayerLoop loop(model, batch, training.plan.cuts.tile, training.observer);
+  Finished targets =
+      finish_targets(model, loop.forward(training.plan.placement, training.host), batch);
+  const Turned turned = turn(model, batch, loop, std::move(targets), training);
+  loop.backward(turned.gradient);
+  return {turned.log_probabilities, loop.offloaded_bytes()};
+}
+
+Tensor next_logits(const Model& model, const Batch& batch, std::vector<Cache>& caches) {
+  const Stream stream = LayerLoop(model, batch, batch.tokens()).infer(&caches);
+  const Stream last{stream.residual.slice(0, -1), stream.branch.slice(0, -1)};
+  return ops::logits(finish(model, last).normed, model.head).squeeze(0);
+}
+
+}  // namespace ftune::passes

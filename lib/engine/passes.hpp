@@ -1,0 +1,39 @@
+// Whole passes of a batch through a model: the blocks, the last norm and the head.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "engine/layer_loop.hpp"
+#include "model/model.hpp"
+#include "ops/loss.hpp"
+#include "plan/plan.hpp"
+
+namespace ftune::passes {
+
+// The log-probabilities of the batch's targets: fp32 [targets].
+Tensor score(const Model& model, const Batch& batch, const Cuts& cuts);
+
+// The logits at the batch's targets, of which there are at most `cuts.loss_chunk`: fp32 [targets,
+// vocabulary]. It takes the same scratch memory as `score`.
+Tensor logits(const Model& model, const Batch& batch, const Cuts& cuts);
+
+struct Training {
+  Plan plan;
+  Tensor host;  // Bytes to offload to.
+  ops::Slopes slopes;
+  Observer observer;
+};
+struct Trained {
+  Tensor log_probabilities;
+  std::int64_t offloaded_bytes = 0;
+};
+
+// As `score`, and then the backward pass, which adds to the parameters' gradients.
+Trained accumulate(const Model& model, const Batch& batch, const Training& training);
+
+// The logits after the last token: fp32 [vocabulary]. The batch continues `caches`, which start
+// empty, and is added to them.
+Tensor next_logits(const Model& model, const Batch& batch, std::vector<Cache>& caches);
+
+}  // namespace ftune::passes

@@ -1,0 +1,35 @@
+#include "ops/rows.hpp"
+
+#include "kernels/rows.hpp"
+#include "ops/dispatch.hpp"
+
+namespace ftune::ops {
+namespace {
+
+kernels::Rows job(const Tensor& table, const Tensor& indices, const Tensor& rows, double scale) {
+  return {matrix(table), indices.const_data_ptr<std::int64_t>(), matrix(rows),
+          static_cast<float>(scale)};
+}
+
+}  // namespace
+
+Tensor gather_rows(const Tensor& table, const Tensor& indices, double scale) {
+  Tensor rows = scratch({indices.size(0), table.size(1)}, table.options());
+  dispatch(
+      "gather_rows", table, packable({table}),
+      [&] { rows.copy_(table.index_select(0, indices) * scale); },
+      [&](kernels::Stream stream) {
+        kernels::gather_rows(job(table, indices, rows, scale), stream);
+      });
+  return rows;
+}
+
+void add_rows(const Tensor& table, const Tensor& indices, const Tensor& rows, double scale) {
+  expect_shape(rows, {indices.size(0), table.size(1)});
+  dispatch(
+      "add_rows", table, packable({table, rows}),
+      [&] { table.index_add_(0, indices, rows.to(table.dtype()), scale); },
+      [&](kernels::Stream stream) { kernels::add_rows(job(table, indices, rows, scale), stream); });
+}
+
+}  // namespace ftune::ops

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "tensor/tensor.hpp"
+
+namespace ftune::ops {
+
+// Row i of the result is scale · table[indices[i]].
+Tensor gather_rows(const Tensor& table, const Tensor& indices, double scale = 1);
+
+// Its backward pass: table[indices[i]] += scale · rows[i], in the order of i.
+void add_rows(const Tensor& table, const Tensor& indices, const Tensor& rows, double scale = 1);
+
+}  // namespace ftune::ops

@@ -1,0 +1,44 @@
+// Finding the fastest plan that fits.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "plan/layout.hpp"
+#include "plan/plan.hpp"
+
+namespace ftune {
+
+// What the largest micro-batch takes under a plan.
+struct Demand {
+  std::vector<Lifetime> scratch;
+  std::int64_t host_bytes = 0;  // Offloaded.
+};
+
+struct Workload {
+  std::function<Demand(const Plan&)> measure;
+  std::int64_t layers = 0;
+  std::int64_t layer_weights = 0;  // In all layers together: a token costs two operations for each.
+  bool quantized = false;
+  bool on_gpu = false;
+
+  std::int64_t longest_example = 0;
+  std::int64_t most_examples = 0;  // In one micro-batch.
+  std::int64_t most_tokens = 0;    // That many examples never have more.
+};
+
+struct Room {
+  std::int64_t arena = 0;
+  std::int64_t host = 0;  // For offloading.
+};
+
+// Nothing, if no plan fits.
+std::optional<Plan> fastest_plan(const Workload& workload, Room room);
+std::optional<Plan> fastest_placement(const Workload& workload, Room room, const Cuts& cuts);
+
+// The plan that takes the least of the device, given `host` bytes to offload to.
+Plan leanest_plan(const Workload& workload, std::int64_t host);
+
+}  // namespace ftune

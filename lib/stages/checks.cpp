@@ -1,0 +1,190 @@
+#include "stages/checks.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include <fmt/ranges.h>
+
+#include "checkpoint/writer.hpp"
+#include "stages/commands.hpp"
+#include "stages/continuity.hpp"
+#include "stages/memory_plan.hpp"
+#include "stages/probe.hpp"
+#include "support/error.hpp"
+#include "support/hash.hpp"
+#include "support/json.hpp"
+#include "support/process.hpp"
+#include "tensor/device.hpp"
+
+namespace ftune {
+
+extern const char* const kTransformersBridge;  // scripts/bridges/transformers_logits.py
+
+namespace {
+
+using Status = Check::Status;
+
+void judge(Check& check, double value, double threshold) {
+  check.value = value;
+  check.threshold = threshold;
+  check.status = value <= threshold ? Status::passed : Status::failed;  // NaN fails.
+}
+
+// Whatever keeps `run` from its verdict is the reason why the check was not run.
+Check attempt(const std::string& name, const Subject& subject,
+              const std::function<void(Check&)>& run) {
+  Check check{.name = name};
+  try {
+    run(check);
+  } catch (const std::exception& failure) {
+    check.status = Status::not_run;
+    check.note = explain(failure);
+  }
+  release_spare_memory(subject.options.device());
+  return check;
+}
+
+Tensor logits_in_ftune(const ModelSource& source, const Subject& subject, const Probe& probe) {
+  return probe_logits(load_model(source, subject.options, Purpose::inference, subject.recipe.seed),
+                      probe.example);
+}
+
+std::string last_line(std::string text) {
+  text.erase(text.find_last_not_of(" \n") + 1);
+  return text.substr(text.rfind('\n') + 1);
+}
+
+struct PeerLogits {
+  Tensor trained;
+  Tensor untrained;
+};
+
+PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& untrained) {
+  const TemporaryFolder folder;
+  const Json request{{"base", untrained.base_weights().folder()},
+                     {"trained", subject.exported},
+                     {"probe", subject.checkpoint / kProbeFile},
+                     {"output", folder.path() / "logits.safetensors"},
+                     {"device", subject.options.device().str()},
+                     {"precision", type_name(subject.options.dtype().toScalarType())},
+                     {"quantize", untrained.quantize}};
+  const char* chosen = std::getenv("FTUNE_PYTHON");
+  const std::string python = chosen != nullptr ? chosen : "python3";
+  release_spare_memory(subject.options.device());
+  write_file(folder.path() / "bridge.py", kTransformersBridge);
+  if (!run_program({python, folder.path() / "bridge.py", request.dump()}, folder.path() / "log")) {
+    throw Error("{} failed: {}. FTUNE_PYTHON names a Python that has transformers and PEFT", python,
+                last_line(read_file(folder.path() / "log")));
+  }
+  const TensorFiles logits(folder.path() / "logits.safetensors");
+  return {logits.view("trained").clone(), logits.view("untrained").clone()};
+}
+
+struct Trace {
+  std::vector<double> losses;
+  std::string state;  // A hash of the checkpoint that would follow.
+};
+
+Trace three_steps(const Trainer& trainer, std::int64_t after) {
+  Trace trace;
+  for (const std::int64_t step : {1, 2, 3})
+    trace.losses.push_back(trainer.step(after + step).metrics.loss);
+  Hash hash;
+  for (const OutputFile& file : trainer.checkpoint_files({}, "")) {
+    stream_file(file, [&](const Tensor& bytes) {
+      const Tensor host = bytes.cpu();
+      hash.add({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
+    });
+  }
+  trace.state = hash.hex();
+  return trace;
+}
+
+}  // namespace
+
+Check check_reload(const Subject& subject) {
+  return attempt("reload", subject, [&](Check& check) {
+    const Probe live = read_probe(subject.checkpoint);
+    const ModelSource source = find_trained_model(subject.exported, subject.recipe.model);
+    judge(check, largest_kl(live.logits, logits_in_ftune(source, subject, live)),
+          subject.recipe.verify.value_or(VerifyRecipe()).kl_threshold);
+    const auto changes = changed_facts(read_record(subject.checkpoint).environment,
+                                       environment_facts(subject.options));
+    if (!changes.empty())
+      check.note = fmt::format("rounding differs, since {}", fmt::join(changes, ", and "));
+  });
+}
+
+Check check_transformers(const Subject& subject) {
+  return attempt("transformers", subject, [&](Check& check) {
+    ModelSource untrained = find_model(subject.recipe.model);
+    if (untrained.random_weights)
+      throw Error("with model.random_weights, transformers has no base to load");
+    untrained.adapter.reset();
+    untrained.lora.reset();
+    const Probe live = read_probe(subject.checkpoint);
+    const Tensor before = logits_in_ftune(untrained, subject, live);
+    const PeerLogits peer = logits_in_transformers(subject, untrained);
+
+    check.untrained_kl = largest_kl(before, peer.untrained);
+    check.training_kl = largest_kl(live.logits, before);
+    const double threshold =
+        subject.recipe.verify.value_or(VerifyRecipe())
+            .hf_kl_threshold.value_or(std::clamp(3 * *check.untrained_kl, 1e-5, 0.1));
+    judge(check, largest_kl(live.logits, peer.trained), threshold);
+    if (check.status == Status::passed && *check.training_kl <= threshold) {
+      check.status = Status::inconclusive;
+      check.note = "training moved the model so little that the untrained one would pass too";
+    }
+  });
+}
+
+// Unbroken steps need a live state to start from, so one step from the checkpoint makes one.
+Check check_resume(const Subject& subject, const std::function<void(const Trainer&)>& disturb) {
+  return attempt("resume", subject, [&](Check& check) {
+    RunRecord record = read_record(subject.checkpoint);
+    Recipe recipe = subject.recipe;
+    recipe.step_scheduler.max_steps = std::max(record.total_steps, record.step + 4);
+    const at::Device device = subject.options.device();
+    const Setup setup(recipe, subject.options.dtype().toScalarType(),
+                      find_model(recipe.model, recipe.lora), Purpose::training, record.started);
+    const MemoryPlan memory =
+        claim_memory(setup, plan_memory(setup, target_of(device), record.cuts), device);
+    const TemporaryFolder folder;
+    const Path saved = folder.path() / "checkpoint";
+
+    const Trace unbroken = [&] {
+      const Trainer trainer(setup, subject.options, memory.plan, subject.checkpoint);
+      trainer.step(++record.step);
+      CheckpointWriter writer(memory.save_buffer, device);
+      writer.save(saved, trainer.checkpoint_files(record, ""));
+      Trace trace = three_steps(trainer, record.step);
+      writer.wait();
+      return trace;
+    }();
+    const Trainer trainer(setup, subject.options, memory.plan, saved);
+    if (disturb) disturb(trainer);
+    const Trace resumed = three_steps(trainer, record.step);
+
+    double largest = 0;
+    for (std::size_t i = 0; i < resumed.losses.size(); ++i) {
+      const double gap = std::abs(resumed.losses[i] - unbroken.losses[i]);
+      if (std::isnan(gap) || gap > largest) largest = gap;
+    }
+    judge(check, largest, 0);
+    if (resumed.state != unbroken.state) {
+      check.status = Status::failed;
+      check.note = "the weights or the optimizer's state differ";
+    }
+  });
+}
+
+std::vector<Check> all_checks(const Subject& subject) {
+  std::vector checks{check_reload(subject), check_transformers(subject)};
+  if (!subject.recipe.verify.value_or(VerifyRecipe()).no_check_resume)
+    checks.push_back(check_resume(subject));
+  return checks;
+}
+
+}  // namespace ftune

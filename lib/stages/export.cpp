@@ -1,0 +1,91 @@
+// `ftune export`
+#include <algorithm>
+#include <array>
+#include <iostream>
+
+#include "checkpoint/manifest.hpp"
+#include "stages/commands.hpp"
+#include "stages/export_folder.hpp"
+#include "stages/probe.hpp"
+#include "stages/run_folder.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+#include "support/strings.hpp"
+#include "tensor/device.hpp"
+
+namespace ftune {
+namespace {
+
+// A checkpoint of an adapter is that adapter and the run's state, so this needs no base model.
+void copy_adapter(const Path& checkpoint, const Path& to) {
+  constexpr std::array kState{kManifestFile, kRecordFile,    kRecipeFile,
+                              kMetricsFile,  kOptimizerFile, kProbeFile};
+  OutputFolder files;
+  for (const Path& file : std::filesystem::directory_iterator(checkpoint)) {
+    if (std::ranges::count(kState, file.filename().string()) == 0)
+      files.push_back({file.filename(), read_file(file)});
+  }
+  write_folder(to, files);
+}
+
+// A 16-bit model may not fit the GPU that its 4-bit base did.
+Tensor merged_logits(const Path& folder, const Example& example, at::TensorOptions options) {
+  const auto logits_on = [&](at::Device device) {
+    return probe_logits(
+        load_model(find_model({.name = folder}), options.device(device), Purpose::inference, 0),
+        example);
+  };
+  try {
+    return logits_on(options.device());
+  } catch (const c10::OutOfMemoryError&) {
+    return logits_on(at::kCPU);
+  }
+}
+
+void merge_adapter(const Path& checkpoint, const Recipe& recipe, const Path& to) {
+  const at::TensorOptions options = open_device(recipe.device, recipe.model.precision);
+  const ModelSource source = find_trained_model(checkpoint, recipe.model);
+  const bool widened = source.four_bit() && options.dtype() == at::kFloat;
+  const at::ScalarType type = widened ? at::kBFloat16 : options.dtype().toScalarType();
+  const Example example = read_probe(checkpoint).example;
+  Tensor unmerged;
+  {
+    const Model model = load_model(source, options, Purpose::inference, recipe.seed);
+    unmerged = probe_logits(model, example);
+    write_folder(to, merged_files(model, source, type));
+  }
+  log::info("Merged in {} into {} {}", type_name(type),
+            source.four_bit() ? "the base that it was trained on: the dequantized 4-bit weights of"
+                              : "the weights of",
+            source.base.name);
+  log::info("The largest KL between the model with its adapter and the merged one is {:.3g}",
+            largest_kl(unmerged, merged_logits(to, example, options)));
+}
+
+}  // namespace
+
+void export_model(const Path& folder, Overrides overrides, const Path& to, bool merge) {
+  const Path target =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(to) / "").parent_path();
+  if (exists(target) && !(is_directory(target) && is_empty(target))) {
+    throw InputError("--to: {} exists, and is not an empty folder. Choose another", to.string());
+  }
+  const Trained trained = find_trained(folder);
+  const Path& checkpoint = trained.require_checkpoint();
+  const Recipe recipe = trained.recipe(overrides);
+
+  if (!exists(checkpoint / peft::kConfigFile)) {
+    if (merge) log::info("This run trained all weights, so there is nothing to merge");
+    const ModelSource source = find_model({.name = checkpoint});
+    const Model model =
+        load_model(source, open_device("cpu", recipe.model.precision), Purpose::inference, 0);
+    write_folder(target, export_files(model, source, {}, Copy::values));
+  } else if (merge) {
+    merge_adapter(checkpoint, recipe, target);
+  } else {
+    copy_adapter(checkpoint, target);
+  }
+  std::cout << printable(to.string()) << '\n';
+}
+
+}  // namespace ftune

@@ -1,0 +1,28 @@
+// A few logits by which two copies of a model are compared.
+#pragma once
+
+#include "data/example.hpp"
+#include "model/model.hpp"
+#include "weights/folder.hpp"
+
+namespace ftune {
+
+struct Probe {
+  Example example;  // The logits are those that predict its targets.
+  Tensor logits;    // fp32 [targets, vocabulary]
+};
+
+// The first targets of `example`, and what leads up to them: where training moves a model most.
+Example probe_example(const Example& example);
+
+OutputFile probe_file(const Probe& probe);
+Probe read_probe(const Path& checkpoint);
+
+// On the CPU.
+Tensor probe_logits(const Model& model, const Example& example);
+
+// The largest KL(reference ‖ other) over the rows of two sets of logits. Not finite if either
+// isn't.
+double largest_kl(const Tensor& reference, const Tensor& other);
+
+}  // namespace ftune

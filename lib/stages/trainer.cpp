@@ -1,0 +1,56 @@
+#include "stages/trainer.hpp"
+
+#include "checkpoint/store.hpp"
+#include "recipe/load.hpp"
+#include "recipe/schedule.hpp"
+#include "stages/export_folder.hpp"
+#include "stages/probe.hpp"
+#include "stages/supervised.hpp"
+
+namespace ftune {
+
+Trainer::Trainer(const Setup& setup, at::TensorOptions options, const Plan& plan,
+                 const std::optional<Path>& checkpoint)
+    : setup_(&setup),
+      model_(load_model(checkpoint ? setup.source.with_weights_of(*checkpoint) : setup.source,
+                        options, Purpose::training, setup.recipe.seed)),
+      optimizer_(model_.parameters, setup.recipe.optimizer),
+      engine_(model_, setup.outline, plan),
+      objective_(std::make_unique<Supervised>(setup.data, setup.schedule, setup.recipe.seed)) {
+  if (checkpoint) restore_state(*checkpoint / kOptimizerFile, optimizer_.state());
+}
+
+Trainer::Outcome Trainer::step(std::int64_t number) const {
+  const double rate = learning_rate(setup_->recipe, number, setup_->schedule.total_steps());
+  const StepLoss loss = objective_->accumulate(engine_, {number, optimizer_.loss_scale()});
+  const ops::Verdict verdict = optimizer_.update(rate, loss.loss);
+  return {.metrics = {.step = number,
+                      .loss = loss.loss.item<double>(),
+                      .grad_norm = verdict.gradient_norm.item<double>(),
+                      .lr = rate,
+                      .tokens = loss.tokens,
+                      .target_tokens = loss.target_tokens,
+                      .skipped = !verdict.applied.item<bool>()},
+          .lowered_scale = verdict.lowered_scale.item<bool>()};
+}
+
+OutputFolder Trainer::export_files() const {
+  return ftune::export_files(model_, setup_->source, setup_->data.chat_template, Copy::values);
+}
+
+OutputFolder Trainer::checkpoint_files(const RunRecord& record, const std::string& metrics) const {
+  OutputFolder files =
+      ftune::export_files(model_, setup_->source, setup_->data.chat_template, Copy::masters);
+  OutputFile moments{.name = std::string(kOptimizerFile)};
+  for (const auto& [name, tensor] : optimizer_.state()) moments.tensors.push_back({name, tensor});
+  const Example example = probe_example(setup_->data.train[0]);
+  files.insert(files.end(),
+               {moments,
+                probe_file({example, engine_.logits(pack({&example, 1}, model_.device()))}),
+                {std::string(kRecordFile), record_text(record)},
+                {std::string(kRecipeFile), to_yaml(setup_->recipe)},
+                {std::string(kMetricsFile), metrics}});
+  return files;
+}
+
+}  // namespace ftune

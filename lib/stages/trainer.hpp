@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "checkpoint/record.hpp"
+#include "engine/engine.hpp"
+#include "engine/optimizer.hpp"
+#include "report/metrics.hpp"
+#include "stages/objective.hpp"
+#include "stages/setup.hpp"
+#include "weights/folder.hpp"
+
+namespace ftune {
+
+// A run's state in memory, and the steps that change it.
+class Trainer {
+ public:
+  // From the setup's model, or from `checkpoint`. The setup must outlive it.
+  Trainer(const Setup& setup, at::TensorOptions options, const Plan& plan,
+          const std::optional<Path>& checkpoint);
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+
+  const Engine& engine() const { return engine_; }
+  const Objective& objective() const { return *objective_; }
+  const Optimizer& optimizer() const { return optimizer_; }
+
+  struct Outcome {
+    StepMetrics metrics;         // All but its speed, memory and validation loss.
+    bool lowered_scale = false;  // Why it was skipped, if that is no fault.
+  };
+  // One guarded update. If it throws, the state is as before.
+  Outcome step(std::int64_t number) const;
+
+  OutputFolder export_files() const;
+  // An export of the masters, and everything else that a resume needs.
+  OutputFolder checkpoint_files(const RunRecord& record, const std::string& metrics) const;
+
+ private:
+  const Setup* setup_;
+  Model model_;
+  Optimizer optimizer_;
+  Engine engine_;
+  std::unique_ptr<const Objective> objective_;
+};
+
+}  // namespace ftune

@@ -1,0 +1,76 @@
+// `ftune verify`, and how checks are shown.
+#include <algorithm>
+#include <array>
+#include <iostream>
+
+#include "stages/checks.hpp"
+#include "stages/commands.hpp"
+#include "stages/run_folder.hpp"
+#include "support/json.hpp"
+#include "support/strings.hpp"
+#include "tensor/device.hpp"
+
+namespace ftune {
+namespace {
+
+const char* word_for(Check::Status status) {
+  constexpr std::array kWords{"passed", "failed", "inconclusive", "not run"};
+  return kWords.at(static_cast<std::size_t>(status));
+}
+
+}  // namespace
+
+bool any_missed(const std::vector<Check>& checks) {
+  return std::ranges::any_of(checks, [](const Check& check) {
+    return check.status == Check::Status::failed || check.status == Check::Status::not_run;
+  });
+}
+
+std::string to_table(const std::vector<Check>& checks) {
+  const auto figure = [](const std::optional<double>& number) {
+    return number ? fmt::format("{:.3g}", *number) : "-";
+  };
+  std::string table =
+      fmt::format("{:14}{:14}{:>10}{:>11}\n", "check", "result", "largest", "threshold");
+  for (const Check& check : checks) {
+    table += fmt::format("{:14}{:14}{:>10}{:>11}\n", check.name, word_for(check.status),
+                         figure(check.value), figure(check.threshold));
+    if (check.untrained_kl) {
+      table += fmt::format("  untrained, the KL is {}; training moved the model by {}\n",
+                           figure(check.untrained_kl), figure(check.training_kl));
+    }
+    if (!check.note.empty()) table += fmt::format("  {}\n", check.note);
+  }
+  return table;
+}
+
+std::string to_json(const std::vector<Check>& checks) {
+  Json json = Json::object();
+  for (const Check& check : checks) {
+    Json& entry = json[check.name];
+    entry["result"] = word_for(check.status);
+    for (const auto& [key, number] : {std::pair("value", check.value),
+                                      {"threshold", check.threshold},
+                                      {"untrained_kl", check.untrained_kl},
+                                      {"training_kl", check.training_kl}}) {
+      if (number) entry[key] = *number;
+    }
+    if (!check.note.empty()) entry["note"] = check.note;
+  }
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + '\n';
+}
+
+Ending verify(const Path& folder, Overrides overrides, bool json) {
+  const Trained trained = find_trained(folder);
+  const Path& checkpoint = trained.require_checkpoint();
+  const Recipe recipe = trained.recipe(overrides);
+  // If the last checkpoint is lost, the one before says nothing about final/.
+  const RunRecord record = read_record(checkpoint);
+  const Path& exported = record.step == record.total_steps ? trained.model : checkpoint;
+  const std::vector<Check> checks = all_checks(
+      {exported, checkpoint, recipe, open_device(recipe.device, recipe.model.precision)});
+  std::cout << (json ? to_json(checks) : printable(to_table(checks)));
+  return {.check_missed = any_missed(checks)};
+}
+
+}  // namespace ftune

@@ -1,0 +1,115 @@
+#include "support/process.hpp"
+
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <utility>
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/file.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "support/error.hpp"
+
+namespace ftune {
+namespace {
+
+std::atomic<int> stop_signal = 0;
+std::atomic<bool> save_requested = false;
+
+void handle(int signal, void (*handler)(int), unsigned flags = 0) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = static_cast<int>(flags | SA_RESTART);
+  sigaction(signal, &action, nullptr);
+}
+
+}  // namespace
+
+void fill_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);  // Takes the lowest free number.
+  }
+}
+
+void outlive_terminal() {
+  handle(SIGUSR1, [](int /*signal*/) { save_requested = true; });
+  // Without SIGXFSZ, a file that passes its size limit is an error like a full disk.
+  for (const int signal : {SIGHUP, SIGPIPE, SIGTTOU, SIGXFSZ}) handle(signal, SIG_IGN);
+}
+
+StopRequests::StopRequests() {
+  stop_signal = 0;
+  const auto note = [](int signal) { stop_signal = signal; };
+  handle(SIGTERM, note);
+  handle(SIGINT, note, SA_RESETHAND);
+}
+
+StopRequests::~StopRequests() {
+  handle(SIGTERM, SIG_DFL);
+  handle(SIGINT, SIG_DFL);
+}
+
+std::optional<int> StopRequests::signal() const {
+  return stop_signal != 0 ? std::optional(stop_signal.load()) : std::nullopt;
+}
+
+bool take_save_request() { return save_requested.exchange(false); }
+
+std::optional<FileLock> FileLock::try_lock(const Path& file) {
+  FileLock lock(open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (lock.descriptor_ < 0)
+    throw Error("{}: can't write it: {}", file.string(), last_system_error());
+  // A file system that has no locks is no reason not to train.
+  if (flock(lock.descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return std::nullopt;
+  return lock;
+}
+
+FileLock::FileLock(FileLock&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+FileLock& FileLock::operator=(FileLock&& other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  return *this;
+}
+
+FileLock::~FileLock() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+TemporaryFolder::TemporaryFolder() {
+  std::string name = std::filesystem::temp_directory_path() / "ftune-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr)
+    throw Error("{}: can't create it: {}", name, last_system_error());
+  path_ = name;
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+bool run_program(const std::vector<std::string>& words, const Path& log) {
+  std::vector<char*> arguments;
+  arguments.reserve(words.size() + 1);
+  for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
+  arguments.push_back(nullptr);
+
+  posix_spawn_file_actions_t streams;
+  posix_spawn_file_actions_init(&streams);
+  posix_spawn_file_actions_addopen(&streams, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_addopen(&streams, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0666);
+  posix_spawn_file_actions_adddup2(&streams, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  errno = posix_spawnp(&child, arguments[0], &streams, nullptr, arguments.data(), environ);
+  const std::string failure = errno != 0 ? last_system_error() : "";
+  posix_spawn_file_actions_destroy(&streams);
+  if (!failure.empty()) throw Error("can't run {}: {}", words[0], failure);
+
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
+}  // namespace ftune

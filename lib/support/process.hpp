@@ -1,0 +1,69 @@
+// This process, and its children.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/files.hpp"
+
+namespace ftune {
+
+// Opens /dev/null on any standard stream that is closed, so that no file takes its number and gets
+// the log written into it.
+void fill_closed_streams();
+
+// From here on, SIGUSR1 asks for a save, and losing the terminal or the reader of the log doesn't
+// end the process.
+void outlive_terminal();
+
+// While one of these lives, SIGTERM and SIGINT ask to stop instead of ending the process. A second
+// SIGINT still ends it.
+class StopRequests {
+ public:
+  StopRequests();
+  StopRequests(const StopRequests&) = delete;
+  StopRequests& operator=(const StopRequests&) = delete;
+  ~StopRequests();
+
+  std::optional<int> signal() const;
+};
+
+// Whether SIGUSR1 came since the last call.
+bool take_save_request();
+
+// Holds `file` locked against other processes. The lock ends with the process, however that ends.
+class FileLock {
+ public:
+  // Nothing, if another process holds it.
+  static std::optional<FileLock> try_lock(const Path& file);
+
+  FileLock(FileLock&& other) noexcept;
+  FileLock& operator=(FileLock&& other) noexcept;
+  ~FileLock();
+
+ private:
+  explicit FileLock(int descriptor) : descriptor_(descriptor) {}
+
+  int descriptor_;
+};
+
+// A new folder under TMPDIR, removed with this object.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const Path& path() const { return path_; }
+
+ private:
+  Path path_;
+};
+
+// Runs a program from the PATH, with no shell, and waits. All that it prints goes to `log`. Returns
+// whether it succeeded; throws Error if it can't be started.
+bool run_program(const std::vector<std::string>& words, const Path& log);
+
+}  // namespace ftune

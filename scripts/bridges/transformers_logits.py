@@ -1,0 +1,52 @@
+"""For `ftune verify`: the probe's logits in transformers and PEFT, before and after training.
+
+The one argument is a JSON request. The build puts this file's text into the program.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def load(folder: str, request: dict[str, Any]) -> Any:
+    dtype = TYPES[request["precision"]]
+    settings: dict[str, Any] = {"dtype": dtype, "device_map": request["device"]}
+    if request["quantize"]:
+        settings["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    return AutoModelForCausalLM.from_pretrained(folder, **settings)
+
+
+def logits(model: Any, request: dict[str, Any]) -> Any:
+    probe = load_file(request["probe"], device=request["device"])
+    with torch.no_grad():
+        everywhere = model.eval()(probe["ids"][None]).logits[0]
+    return everywhere[:-1][probe["is_target"][1:] == 1].float().cpu()
+
+
+def main(request: dict[str, Any]) -> None:
+    model = load(request["base"], request)
+    untrained = logits(model, request)
+    if (Path(request["trained"]) / "adapter_config.json").exists():
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, request["trained"])
+    else:
+        del model
+        model = load(request["trained"], request)
+    save_file({"trained": logits(model, request), "untrained": untrained}, request["output"])
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,104 @@
+#include <fstream>
+
+#include <ATen/ops/arange.h>
+#include <catch2/catch_template_test_macros.hpp>
+
+#include "checkpoint/manifest.hpp"
+#include "checkpoint/record.hpp"
+#include "checkpoint/store.hpp"
+#include "checkpoint/writer.hpp"
+#include "tests/devices.hpp"
+#include "tests/scratch.hpp"
+
+namespace ftune {
+namespace {
+
+void save(const CheckpointStore& store, std::int64_t step, std::optional<double> val_loss = {}) {
+  CheckpointWriter writer(1024, at::kCPU);
+  writer.save(store.path_of(step),
+              {{std::string(kRecordFile), record_text({.step = step, .val_loss = val_loss})}});
+  writer.wait();
+}
+
+std::vector<std::int64_t> steps_in(const CheckpointStore& store) {
+  std::vector<std::int64_t> steps;
+  for (const auto& [step, path] : store.list()) steps.push_back(step);
+  return steps;
+}
+
+}  // namespace
+
+TEMPLATE_TEST_CASE("state far larger than the buffer is saved as it was when the save began", "",
+                   Cpu, Gpu) {
+  const Scratch scratch;
+  const Tensor state = at::arange(100'000, TestType::open(Precision::fp32)).view({1000, 100});
+  const Tensor before = state.clone();
+  CheckpointWriter writer(4099, state.device());
+  writer.save(scratch.path() / "saved",
+              {{"empty", ""},
+               {"state", "", {{"all", state}, {"part", state.slice(1, 3, 9)}}},
+               {"text", "abc"}});
+  state.zero_();
+  writer.wait();
+
+  CHECK(find_damage(scratch.path() / "saved") == std::nullopt);
+  CHECK(read_file(scratch.path() / "saved/text") == "abc");
+  const void* memory = state.data_ptr();
+  restore_state(scratch.path() / "saved/state", std::vector<NamedTensor>{{"all", state}});
+  CHECK(state.equal(before));
+  CHECK(state.data_ptr() == memory);
+}
+
+TEST_CASE("a save that fails on either side leaves nothing behind") {
+  const Scratch scratch;
+  const Tensor state = at::arange(10'000, at::kFloat);
+  CheckpointWriter writer(1024, at::kCPU);
+  bool pruned = false;
+  writer.save(scratch.path() / "saved", {{"no/such/folder", "", {{"all", state}}}},
+              [&] { pruned = true; });
+  CHECK_THROWS_AS(writer.wait(), Error);
+
+  const auto fail = []() -> Tensor { throw Error("lost"); };
+  CHECK_THROWS_AS(
+      writer.save(scratch.path() / "saved", {{"state", "", {{"a", state}, {"b", state, fail}}}}),
+      Error);
+  CHECK_THROWS_AS(writer.wait(), Error);
+  CHECK_FALSE(pruned);
+  CHECK(is_empty(scratch.path()));
+}
+
+TEST_CASE("any changed or missing byte of a checkpoint is noticed") {
+  const Scratch scratch;
+  const CheckpointStore store(scratch.path());
+  save(store, 1);
+  for (const std::string_view name : {kRecordFile, kManifestFile}) {
+    const Path file = store.path_of(1) / name;
+    const std::string whole = read_file(file);
+    const auto noticed = [&](const std::string& bytes) {
+      std::ofstream(file, std::ios::binary) << bytes;
+      return find_damage(store.path_of(1)).has_value();
+    };
+    for (std::size_t i = 0; i < whole.size(); ++i) {
+      REQUIRE(noticed(std::string(whole).replace(i, 1, 1, static_cast<char>(whole[i] ^ 1))));
+      REQUIRE(noticed(std::string(whole).erase(i, 1)));
+    }
+    CHECK(noticed(whole + ' '));
+    remove(file);
+    CHECK(find_damage(store.path_of(1)) == std::string(name) + " is missing");
+    CHECK_FALSE(noticed(whole));
+  }
+}
+
+TEST_CASE("pruning goes by number, and spares the newest and the best") {
+  const Scratch scratch;
+  const CheckpointStore store(scratch.path());
+  save(store, 7, 0.5);
+  save(store, 8, 0.6);
+  for (const std::int64_t step : {9, 999'999, 1'000'000}) save(store, step);
+  scratch.write("step_5_of_mine/notes", "");
+  store.prune(2);
+  CHECK(steps_in(store) == std::vector<std::int64_t>{7, 999'999, 1'000'000});
+  CHECK(exists(scratch.path() / "step_5_of_mine"));
+}
+
+}  // namespace ftune
