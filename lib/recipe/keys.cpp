@@ -95,17 +95,26 @@ Section lora_section() {
 template <typename Pick>
 std::vector<Key> dataset_keys(Pick data) {
   return {
-      key("path", data, &DatasetRecipe::path, input_files(), "JSONL files, read in this order.")
+      key("path", data, &DatasetRecipe::path, data_sources(),
+          "Where the rows are; a list is read in order.")
           .required(),
+      key("revision", data, &DatasetRecipe::revision, text(),
+          "The branch, tag or commit of a data set on the Hub."),
+      key("subset", data, &DatasetRecipe::subset, nullable(text()),
+          "The subset of a folder or a Hub data set that has several."),
+      key("split", data, &DatasetRecipe::split, text(), "The split of a folder or a Hub data set."),
       key("format", data, &DatasetRecipe::format,
-          choice<DatasetFormat>({"auto", "text", "completion", "chat", "tokens"}),
+          choice<DatasetFormat>({"auto", "text", "completion", "chat", "tokens", "sharegpt",
+                                 "alpaca", "squad", "hellaswag"}),
           "What a row holds; auto tells from its columns."),
       key("columns", data, &DatasetRecipe::columns,
-          text_by_name(
-              {"text", "prompt", "completion", "messages", "tools", "input_ids", "labels"}),
+          text_by_name({"text", "prompt", "completion", "messages", "tools", "system",
+                        "instruction", "input", "output", "input_ids", "labels"}),
           "The rows' own names for columns, as in {prompt: question, completion: answer}."),
       key("system_prompt", data, &DatasetRecipe::system_prompt, nullable(text()),
           "A system message for conversations that have none."),
+      key("prompt_pattern", data, &DatasetRecipe::prompt_pattern, nullable(text()),
+          "Makes the prompt from columns, as in \"Spam or not? {text}\"."),
       key("chat_template", data, &DatasetRecipe::chat_template, template_source(),
           "How turns become text; auto is the model's own template."),
       key("template_args", data, &DatasetRecipe::template_args, json_object(),
@@ -113,7 +122,8 @@ std::vector<Key> dataset_keys(Pick data) {
       key("response_marker", data, &DatasetRecipe::response_marker, nullable(text()),
           "For text that is already rendered: the targets follow this."),
       key("train_on", data, &DatasetRecipe::train_on,
-          choice<TrainOn>({"assistant", "last_turn", "all"}), "Which tokens are targets."),
+          choice<TrainOn>({"assistant", "last_turn", "all", "each_turn"}),
+          "Which tokens are targets; each_turn makes an example of each reply."),
       key("too_long", data, &DatasetRecipe::too_long,
           choice<TooLong>({"truncate", "drop", "error"}),
           "What to do with an example longer than model.max_seq_length."),
@@ -139,6 +149,7 @@ Section validation_section() {
     DatasetRecipe& data = recipe.validation_dataset.emplace().dataset;
     data = recipe.dataset;
     data.path.clear();
+    data.split = "validation";
     data.limit.reset();
     data.shuffle = false;
   };
@@ -153,7 +164,8 @@ Section validation_section() {
           .help =
               "The examples to measure the loss on; none unless the section is given. It takes "
               "either fraction or the keys of dataset. Those default to the training set's "
-              "values, but for path and limit; the order is never shuffled.",
+              "values, but for path, limit and split, which is validation; the order is never "
+              "shuffled.",
           .keys = std::move(keys),
           .switch_on = read_like_training_set,
           .is_on = [](const Recipe& recipe) { return recipe.validation_dataset.has_value(); }};

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "recipe/automodel/import.hpp"
 #include "recipe/overrides.hpp"
 #include "recipe/scalars.hpp"
 #include "recipe/schema.hpp"
@@ -28,7 +29,7 @@ void check_names_in(const Section& section, const Value& entries) {
   }
 }
 
-Value read_tree(const Path& file, std::span<const std::string> overrides) {
+Value read_tree(const Path& file, std::span<const std::string> words) {
   Value root = read_yaml(file);
   if (root.is_null()) root = {.kind = Value::Kind::map};
   if (!root.is_map()) {
@@ -36,8 +37,13 @@ Value read_tree(const Path& file, std::span<const std::string> overrides) {
                      root.place);
   }
   root.place = file.string();
-  check_names_in(schema().front(), root);  // Before an override can cover a mistake.
-  apply_overrides(root, overrides);
+  const std::vector<Override> overrides = read_overrides(words);
+  if (automodel::is_recipe(root)) {
+    root = automodel::import_recipe(std::move(root), overrides);
+  } else {
+    check_names_in(schema().front(), root);  // Before an override can cover a mistake.
+    apply_overrides(root, overrides);
+  }
   check_names_in(schema().front(), root);
   return root;
 }

@@ -10,8 +10,9 @@
 
 namespace ftune {
 
-// Reads a YAML recipe, applies the command line's words (`--a.b=v`, `--a.b v`, `--flag`), checks
-// it, and finds its inputs. Throws InputError with the place of the first mistake.
+// Reads a YAML recipe, ours or NeMo Automodel's, applies the command line's words (`--a.b=v`,
+// `--a.b v`, `--flag`), checks it, and finds its inputs. Throws InputError with the place of the
+// first mistake.
 Recipe load_recipe(const Path& file, std::span<const std::string> overrides = {});
 
 // Reads what `to_yaml` wrote, to learn what a run did. Its inputs need not exist any more.

@@ -23,14 +23,7 @@ struct Target {
 };
 
 Target find_target(const std::string& name) {
-  Target target{.name = name, .path = {""}};
-  for (const char letter : name) {
-    if (letter == '.') {
-      target.path.emplace_back();
-    } else {
-      target.path.back() += letter;
-    }
-  }
+  Target target{.name = name, .path = split_dotted(name)};
   const Section* section = find_section(target.path.front());
   const std::size_t depth = section == nullptr ? 0 : 1;
   target.section = section == nullptr ? &schema().front() : section;
@@ -62,16 +55,6 @@ Value read_value(const Target& target, const std::optional<std::string>& text) {
   return is_yaml ? parse_override(target.name, *text) : plain_scalar(*text, command_line);
 }
 
-// The entry of `parent` called `name`; either is made if need be.
-Value& entry_of(Value& parent, const std::string& name) {
-  if (!parent.is_map()) {
-    parent = {.kind = Value::Kind::map, .key = parent.key, .place = std::string(command_line)};
-  }
-  const auto found = std::ranges::find(parent.children, name, &Value::key);
-  if (found != parent.children.end()) return *found;
-  return parent.children.emplace_back(Value{.key = name});
-}
-
 // Of two keys that exclude each other, the command line's wins over the file's.
 void drop_rivals(Value& entries, const Section& section, const Key& key) {
   std::erase_if(entries.children, [&](const Value& entry) {
@@ -83,21 +66,21 @@ void drop_rivals(Value& entries, const Section& section, const Key& key) {
 
 void set(Value& root, const Target& target, Value value) {
   if (target.key != nullptr && !target.section->name.empty() && !value.is_null()) {
-    drop_rivals(entry_of(root, target.section->name), *target.section, *target.key);
+    drop_rivals(root.reach(target.section->name, command_line), *target.section, *target.key);
   }
-  Value* slot = &root;
-  for (const std::string& name : target.path) slot = &entry_of(*slot, name);
+  Value& slot = root.reach(target.name, command_line);
   const bool already_on =
-      target.key == nullptr && slot->is_map() && parse_boolean(value.text) == true;
+      target.key == nullptr && slot.is_map() && parse_boolean(value.text) == true;
   if (already_on && target.section->switch_on != nullptr) return;
   value.key = target.path.back();
   value.place = command_line;
-  *slot = std::move(value);
+  slot = std::move(value);
 }
 
 }  // namespace
 
-void apply_overrides(Value& root, std::span<const std::string> words) {
+std::vector<Override> read_overrides(std::span<const std::string> words) {
+  std::vector<Override> overrides;
   for (std::size_t i = 0; i < words.size(); ++i) {
     const std::string& word = words[i];
     if (!word.starts_with("--") || word == "--") {
@@ -107,13 +90,20 @@ void apply_overrides(Value& root, std::span<const std::string> words) {
           command_line, quote(word));
     }
     const std::size_t equals = word.find('=');
-    const Target target = find_target(word.substr(0, equals).substr(2));
     std::optional<std::string> text;
     if (equals != std::string::npos) {
       text = word.substr(equals + 1);
     } else if (i + 1 < words.size() && !words[i + 1].starts_with("--")) {
       text = words[++i];
     }
+    overrides.push_back({.name = word.substr(0, equals).substr(2), .value = std::move(text)});
+  }
+  return overrides;
+}
+
+void apply_overrides(Value& root, std::span<const Override> overrides) {
+  for (const auto& [name, text] : overrides) {
+    const Target target = find_target(name);
     set(root, target, read_value(target, text));
   }
 }

@@ -1,14 +1,24 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "recipe/value.hpp"
 
 namespace ftune::recipe {
 
-// Writes `--a.b=v`, `--a.b v` and `--flag` into the recipe's tree; later words win. Throws
-// InputError for an unknown key, a missing value or a stray word.
-void apply_overrides(Value& root, std::span<const std::string> words);
+struct Override {
+  std::string name;                  // Dotted.
+  std::optional<std::string> value;  // Empty for a bare `--flag`.
+};
+
+// Reads `--a.b=v`, `--a.b v` and `--flag`. Throws InputError for a stray word.
+std::vector<Override> read_overrides(std::span<const std::string> words);
+
+// Writes them into the recipe's tree; later ones win. Throws InputError for an unknown key or a
+// missing value.
+void apply_overrides(Value& root, std::span<const Override> overrides);
 
 }  // namespace ftune::recipe

@@ -1,8 +1,11 @@
 // The types of types.hpp that name files and folders.
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <set>
 
 #include <fmt/ranges.h>
+#include <fnmatch.h>
 
 #include "recipe/scalars.hpp"
 #include "recipe/types.hpp"
@@ -64,6 +67,55 @@ Path require_input(const Value& value, Entry kind, const Context& context) {
                    shown(value), wanted, fmt::join(tried, " and "));
 }
 
+// Adds the files below `base` that the pattern's `parts` match. `**` is any number of folders.
+void match_glob(const Path& base, Path::iterator part, Path::iterator end, std::set<Path>& files) {
+  std::error_code ignored;
+  if (part == end) {
+    if (fs::is_regular_file(base, ignored)) files.insert(base);
+    return;
+  }
+  if (part->string().find_first_of("*?[") == std::string::npos ||
+      fs::exists(base / *part, ignored)) {
+    return match_glob(base / *part, std::next(part), end, files);
+  }
+  const bool any_depth = *part == "**" && std::next(part) != end;
+  if (any_depth) match_glob(base, std::next(part), end, files);
+  for (const fs::directory_entry& entry : fs::directory_iterator(base, ignored)) {
+    if (fnmatch(part->c_str(), entry.path().filename().c_str(), FNM_PERIOD) != 0) continue;
+    if (!any_depth) {
+      match_glob(entry.path(), std::next(part), end, files);
+    } else if (!entry.is_symlink(ignored)) {
+      match_glob(entry.path(), part, end, files);
+    }
+  }
+}
+
+// "owner/name", unless it reads more like a mistyped path.
+bool is_hub_id(const Value& value, const Context& context) {
+  const Path path = value.text;
+  const std::string ending = lower_case(path.extension().string());
+  for (const char* known : {".json", ".jsonl", ".csv", ".tsv", ".txt", ".gz", ".parquet"}) {
+    if (ending == known) return false;
+  }
+  return std::ranges::count(value.text, '/') == 1 && path.is_relative() && path.has_filename() &&
+         value.text.find_first_of("*?[~ ") == std::string::npos &&
+         !find_input({.text = path.parent_path()}, Entry::folder, context);
+}
+
+std::vector<Path> find_data(const Value& value, const Context& context) {
+  if (!context.needs_inputs) return {value.text};
+  for (const Path& path : places_to_look(value, Entry::file, context)) {
+    if (std::error_code ignored; fs::is_directory(path, ignored))
+      return {settle(path, Entry::folder)};
+    if (std::error_code ignored; fs::exists(path, ignored)) return {path};
+    std::set<Path> files;
+    match_glob({}, path.begin(), path.end(), files);
+    if (!files.empty()) return {files.begin(), files.end()};
+  }
+  if (is_hub_id(value, context)) return {value.text};
+  return {require_input(value, Entry::file, context)};
+}
+
 std::string write_path(const Path& path) { return write_text(path.string()); }
 
 }  // namespace
@@ -76,13 +128,13 @@ Type<Path> input_folder() {
   return {"a folder", read, write_path};
 }
 
-Type<std::vector<Path>> input_files() {
+Type<std::vector<Path>> data_sources() {
   using Paths = std::vector<Path>;
   const auto read = [](const Value& value, const Context& context) -> std::optional<Paths> {
     Paths files;
     for (const Value& item : value.is_list() ? value.children : std::vector{value}) {
       if (!is_path(item)) return std::nullopt;
-      files.push_back(require_input(item, Entry::file, context));
+      std::ranges::copy(find_data(item, context), std::back_inserter(files));
     }
     if (files.empty()) return std::nullopt;
     return files;
@@ -90,7 +142,7 @@ Type<std::vector<Path>> input_files() {
   const auto write = [](const Paths& files) {
     return files.size() == 1 ? write_path(files.front()) : write_list({files.begin(), files.end()});
   };
-  return {"a file, or a list of files", read, write, Shape::list};
+  return {"a file, a folder, a glob, a Hub id, or a list of them", read, write, Shape::list};
 }
 
 Type<std::string> folder_or_hub_id() {

@@ -71,7 +71,7 @@ Type<std::string> json_object();
 
 // Inputs are looked for from the working directory, then beside the recipe, and made absolute.
 Type<Path> input_folder();
-Type<std::vector<Path>> input_files();
+Type<std::vector<Path>> data_sources();  // A glob becomes the files that it matches.
 Type<std::string> folder_or_hub_id();
 Type<std::string> template_source();
 Type<Path> output_path();

@@ -29,8 +29,11 @@ std::size_t reference_length(std::string_view text) {
 }
 
 std::string look_up(std::string_view reference, std::string_view place) {
-  const std::string_view inside = reference.substr(2, reference.size() - 3);
-  const std::size_t separator = inside.find(":-");
+  constexpr std::string_view omegaconf = "oc.env:";  // ${oc.env:NAME,default}, as in Automodel.
+  std::string_view inside = reference.substr(2, reference.size() - 3);
+  const std::string_view before_default = inside.starts_with(omegaconf) ? "," : ":-";
+  if (inside.starts_with(omegaconf)) inside.remove_prefix(omegaconf.size());
+  const std::size_t separator = inside.find(before_default);
   const std::string name(inside.substr(0, separator));
   if (!is_variable_name(name)) {
     throw InputError(
@@ -40,7 +43,7 @@ std::string look_up(std::string_view reference, std::string_view place) {
   }
   const char* found = std::getenv(name.c_str());
   if (separator != std::string_view::npos && (found == nullptr || *found == '\0')) {
-    return expand_variables(inside.substr(separator + 2), place);
+    return expand_variables(inside.substr(separator + before_default.size()), place);
   }
   if (found == nullptr) {
     throw InputError("{}: the variable {} is not set; set it, or write ${{{}:-default}}", place,
@@ -60,6 +63,30 @@ bool Value::is_null() const {
 const Value* Value::find(std::string_view name) const {
   const auto entry = std::ranges::find(children, name, &Value::key);
   return is_map() && entry != children.end() ? &*entry : nullptr;
+}
+
+Value& Value::reach(std::string_view dotted, std::string_view where) {
+  Value* value = this;
+  for (const std::string& name : split_dotted(dotted)) {
+    if (!value->is_map())
+      *value = {.kind = Kind::map, .key = value->key, .place = std::string(where)};
+    const auto found = std::ranges::find(value->children, name, &Value::key);
+    value = found != value->children.end() ? &*found
+                                           : &value->children.emplace_back(Value{.key = name});
+  }
+  return *value;
+}
+
+std::vector<std::string> split_dotted(std::string_view dotted) {
+  std::vector<std::string> names{""};
+  for (const char letter : dotted) {
+    if (letter == '.') {
+      names.emplace_back();
+    } else {
+      names.back() += letter;
+    }
+  }
+  return names;
 }
 
 std::string shown(const Value& value) {

@@ -30,7 +30,12 @@ struct Value {
 
   // The map's entry called `name`, or nullptr.
   const Value* find(std::string_view name) const;
+  // The entry at a dotted key. What is missing on the way is made, as if written at `where`.
+  Value& reach(std::string_view dotted, std::string_view where);
 };
+
+// "a.b" as {"a", "b"}; never empty.
+std::vector<std::string> split_dotted(std::string_view dotted);
 
 // The value as a message shows it: `"fast"`, `empty`, `["a", "b"]`.
 std::string shown(const Value& value);

@@ -180,6 +180,7 @@ TEST_CASE_METHOD(Project, "validation rows are read as the training rows are") {
   const std::string training = "  columns: {prompt: q}\n  train_on: all\n  limit: 5\n";
   CHECK(with(training + "validation_dataset: {path: held.jsonl, too_long: drop}")
             .validation_dataset == ValidationRecipe{.dataset = {.path = {write("held.jsonl")},
+                                                                .split = "validation",
                                                                 .columns = {{"prompt", "q"}},
                                                                 .train_on = TrainOn::all,
                                                                 .too_long = TooLong::drop,
@@ -284,7 +285,7 @@ TEST_CASE_METHOD(Project, "a mistake in the file is named with its line and its 
       {"seed:", "5: seed is empty"},
       {"  limit: 1e12", "expected at most 2147483647"},
       {"device: cuda:x", "expected auto, cpu, cuda or cuda:N"},
-      {"  format: csv", "expected auto, text, completion, chat or tokens"},
+      {"  format: csv", "expected auto, text, completion, chat, tokens, sharegpt"},
       {"  system_prompt: {a: b}", R"(is {a: "b"}; expected some text, or null)"},
       {"  columns: {promt: q}", R"(Did you mean "prompt"?)"},
       {"  chat_template: chatml", "there is no such file"},
@@ -298,7 +299,7 @@ TEST_CASE_METHOD(Project, "a mistake in the file is named with its line and its 
       {"optimizer.lr: 1", "write lr: on an indented line under optimizer:"},
       {"optimizer: {momentum: 1}", "Expected one of name, lr, betas"},
       {"validation_dataset: {limit: 1}", "5: validation_dataset.path is missing"},
-      {"validation_dataset: {path: .}", "which is a folder; expected a file"},
+      {"validation_dataset: {path: '*.csv'}", "there is no such file"},
       {"validation_dataset: {fraction: 0.1, path: held.jsonl}", "keep one of them"},
       {"lr_scheduler: {warmup_steps: 1, warmup_ratio: 0.1}", "keep one of them"},
       {"lr_scheduler: {min_lr: 1}", "expected at most optimizer.lr, which is 2e-05"},
@@ -319,7 +320,7 @@ TEST_CASE_METHOD(Project, "a mistake in the file is named with its line and its 
       {"  system_prompt: !include a.txt", "5: the tag !include is not supported"},
       {"lora: &self {rank: *self}", "5: this alias is inside the value that it names"},
       {"seed: ${FTUNE_TEST_UNSET}", "5: the variable FTUNE_TEST_UNSET is not set"},
-      {"seed: ${oc.env:SEED,1}", "expected ${NAME} or ${NAME:-default}"},
+      {"seed: ${env:SEED,1}", "expected ${NAME} or ${NAME:-default}"},
   };
   for (const auto& [lines, message] : cases) {
     CHECK_THAT(refusal(std::string(least) + lines), ContainsSubstring(message));

@@ -1,0 +1,124 @@
+#include "recipe/automodel/datasets.hpp"
+
+#include <algorithm>
+#include <string>
+
+#include <fmt/format.h>
+
+#include "recipe/scalars.hpp"
+
+namespace ftune::recipe::automodel {
+namespace {
+
+// In each function, `in` is the section's name and a dot: both programs call it the same.
+
+void translate_squad(Translation& recipe, const std::string& in) {
+  recipe.set(in + "format", "squad");
+  const Value* name = recipe.take(in + "dataset_name");
+  if (name == nullptr || name->text == "squad") {
+    recipe.set(in + "path", "rajpurkar/squad");
+  } else {
+    recipe.set(in + "path", *name);
+  }
+  recipe.allow_only(in + "fp8", {"false"}, "ftune doesn't train in FP8");
+}
+
+void translate_hellaswag(Translation& recipe, const std::string& in) {
+  recipe.set(in + "format", "hellaswag");
+  recipe.set(in + "chat_template", "none");
+  recipe.copy(in + "path_or_dataset", in + "path");
+  recipe.copy(in + "num_samples_limit", in + "limit");
+}
+
+void translate_chat(Translation& recipe, const std::string& in) {
+  recipe.copy(in + "path_or_dataset_id", in + "path");
+  recipe.copy(in + "name", in + "subset");
+  recipe.copy(in + "chat_template", in + "chat_template");
+  recipe.set(in + "train_on",
+             recipe.take_flag(in + "mask_history", false) ? "last_turn" : "assistant");
+  recipe.allow_only(in + "mask_reasoning_content", {"false"},
+                    "ftune trains on a reply's reasoning; remove the reasoning from the rows");
+}
+
+void translate_column_mapped(Translation& recipe, const std::string& in) {
+  recipe.set(in + "format", "completion");
+  recipe.copy(in + "path_or_dataset_id", in + "path");
+  recipe.copy(in + "name", in + "subset");
+  recipe.copy(in + "column_mapping.answer", in + "columns.completion");
+  recipe.set(in + "train_on",
+             recipe.take_flag(in + "answer_only_loss_mask", true) ? "assistant" : "all");
+  if (recipe.take_flag(in + "use_hf_chat_template", false)) {
+    recipe.copy(in + "column_mapping.context", in + "columns.system");
+    recipe.copy(in + "column_mapping.question", in + "columns.prompt");
+    return;
+  }
+  std::string pattern;
+  for (const char* key : {"column_mapping.context", "column_mapping.question"}) {
+    if (const Value* column = recipe.take(in + key))
+      pattern += fmt::format("{{{}}} ", column->text);
+  }
+  recipe.set(in + "chat_template", "none");
+  recipe.set(in + "prompt_pattern", pattern);
+}
+
+// "train", or "train[:100]" for its first rows.
+void translate_split(Translation& recipe, const std::string& in) {
+  const Value* split = recipe.take(in + "split");
+  if (split == nullptr) return recipe.set(in + "split", "train");
+  const std::string& text = split->text;
+  const std::size_t bracket = std::min(text.find_first_of("[+"), text.size());
+  recipe.set(in + "split", text.substr(0, bracket));
+  const std::string slice = text.substr(bracket);
+  if (slice.empty()) return;
+  const bool is_start = slice.starts_with("[:") && slice.ends_with(']');
+  const std::string count = is_start ? slice.substr(2, slice.size() - 3) : "";
+  if (parse_integer(count) > 0) return recipe.set(in + "limit", count);
+  recipe.refuse(in + "split", "ftune takes a whole split, or its first rows, as in train[:100]");
+}
+
+void translate_dataset(Translation& recipe, const std::string& section) {
+  const std::string in = section + ".";
+  const std::string kind = recipe.take_class(section);
+  if (kind == "make_squad_dataset") {
+    translate_squad(recipe, in);
+  } else if (kind == "HellaSwag") {
+    translate_hellaswag(recipe, in);
+  } else if (kind == "ChatDataset") {
+    translate_chat(recipe, in);
+  } else if (kind == "ColumnMappedTextInstructionDataset") {
+    translate_column_mapped(recipe, in);
+  } else {
+    return recipe.refuse(section,
+                         "expected a _target_ that ends in make_squad_dataset, HellaSwag, "
+                         "ChatDataset or ColumnMappedTextInstructionDataset");
+  }
+  recipe.copy(in + "limit_dataset_samples", in + "limit");
+  translate_split(recipe, in);
+  for (const char* key : {"padding", "pad_to_max_length"}) {
+    recipe.ignore(in + key, "ftune never pads");
+  }
+  recipe.ignore(in + "start_of_turn_token", "ftune finds replies through the template");
+  recipe.ignore(in + "truncation", "dataset.too_long decides on long rows");
+}
+
+}  // namespace
+
+void translate_datasets(Translation& recipe) {
+  translate_dataset(recipe, "dataset");
+  recipe.copy("dataset.seq_length", "model.max_seq_length");
+  if (recipe.find("validation_dataset") != nullptr) {
+    translate_dataset(recipe, "validation_dataset");
+    recipe.ignore("validation_dataset.seq_length", "one length holds for both data sets");
+  }
+
+  for (const char* loader : {"dataloader", "validation_dataloader"}) {
+    recipe.ignore(loader, "ftune makes its own batches");
+  }
+  recipe.copy("dataloader.shuffle", "dataset.shuffle");
+  recipe.allow_only("packed_sequence.packed_sequence_size", {"0"},
+                    "that makes global_batch_size count packs. ftune always packs, and counts "
+                    "examples: set it to 0, and raise global_batch_size to match");
+  recipe.ignore("packed_sequence", "ftune makes its own batches");
+}
+
+}  // namespace ftune::recipe::automodel

@@ -1,0 +1,239 @@
+#include "recipe/automodel/import.hpp"
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "recipe/automodel/datasets.hpp"
+#include "recipe/automodel/translation.hpp"
+#include "recipe/scalars.hpp"
+#include "recipe/schema.hpp"
+#include "recipe/yaml.hpp"
+
+namespace ftune::recipe::automodel {
+namespace {
+
+constexpr std::string_view own_kernels = "ftune runs its own code";
+
+std::optional<double> number_at(const Translation& recipe, const std::string& key) {
+  const Value* value = recipe.find(key);
+  return value == nullptr ? std::nullopt : parse_real(value->text);
+}
+
+void translate_model(Translation& recipe) {
+  const std::string loader = recipe.take_class("model");
+  if (!loader.empty() && loader != "from_pretrained") {
+    recipe.refuse("model._target_", "expected one that ends in from_pretrained");
+  }
+  recipe.copy("model.pretrained_model_name_or_path", "model.name");
+  recipe.copy("model.revision", "model.revision");
+  static const std::map<std::string, std::string> precisions{
+      {"bfloat16", "bf16"}, {"float16", "fp16"}, {"float32", "fp32"}};
+  for (const char* key : {"model.torch_dtype", "model.dtype"}) {
+    const Value* type = recipe.take(key);
+    if (type == nullptr) continue;
+    Value precision = *type;
+    const auto found = precisions.find(split_dotted(type->text).back());
+    if (found != precisions.end()) precision.text = found->second;
+    recipe.set("model.precision", std::move(precision));
+  }
+  for (const char* key : {"model.trust_remote_code", "model.attn_implementation", "model.backend",
+                          "model.use_liger_kernel", "model.use_sdpa_patching", "model.force_hf",
+                          "model.output_hidden_states", "compile"}) {
+    recipe.ignore(key, own_kernels);
+  }
+
+  recipe.ignore("quantization", "ftune has one way to hold 4-bit weights");
+  if (recipe.take_flag("quantization.load_in_4bit", false)) recipe.set("model.quantization", "nf4");
+  recipe.allow_only("quantization.bnb_4bit_quant_type", {"nf4"}, "expected nf4");
+  recipe.allow_only("quantization.load_in_8bit", {"false"}, "use load_in_4bit, or neither");
+  recipe.ignore("fp8", "ftune doesn't train in FP8");
+  recipe.allow_only("fp8.enabled", {"false"}, "ftune doesn't train in FP8; set it to false");
+}
+
+// Their wildcards match a module's whole name, and our names match its end.
+void translate_targets(Translation& recipe) {
+  const Value* patterns = recipe.take("peft.target_modules");
+  if (recipe.take_flag("peft.match_all_linear", false) || patterns == nullptr) return;
+  Value names{.kind = Value::Kind::list, .place = patterns->place};
+  for (Value name : patterns->is_list() ? patterns->children : std::vector{*patterns}) {
+    if (name.text == "*_proj" || name.text == "*proj") return;  // Every linear layer but the head.
+    name.text.erase(0, name.text.find_first_not_of("*."));
+    if (name.text.find('*') != std::string::npos) {
+      return recipe.refuse("peft.target_modules",
+                           "expected *_proj, or names with a wildcard only before them");
+    }
+    names.children.push_back(std::move(name));
+  }
+  if (!names.children.empty()) recipe.set("lora.targets", std::move(names));
+}
+
+void translate_peft(Translation& recipe) {
+  if (recipe.find("peft") == nullptr) return;
+  recipe.take_class("peft");
+  recipe.set("lora.rank", "8");
+  recipe.copy("peft.dim", "lora.rank");
+  recipe.set("lora.alpha", "32");
+  recipe.copy("peft.alpha", "lora.alpha");
+  recipe.copy("peft.dropout", "lora.dropout");
+  const Value* position = recipe.take("peft.dropout_position");
+  if (number_at(recipe, "peft.dropout") > 0 && (position == nullptr || position->text != "pre")) {
+    recipe.warn("peft.dropout", "ftune drops an adapter's inputs, not its outputs");
+  }
+  translate_targets(recipe);
+  recipe.allow_only("peft.exclude_modules", {}, "name the others in target_modules instead");
+  recipe.allow_only("peft.use_dora", {"false"}, "ftune has no DoRA; set it to false");
+  recipe.ignore("peft.lora_A_init", "adapters start as PEFT's do");
+  recipe.ignore("peft.use_triton", own_kernels);
+}
+
+void translate_steps(Translation& recipe) {
+  recipe.set("step_scheduler.ckpt_every_steps", "epoch");
+  if (recipe.find("validation_dataset") != nullptr) {
+    recipe.set("step_scheduler.val_every_steps", "epoch");
+  }
+  for (const std::string key : {"global_batch_size", "local_batch_size", "num_epochs", "max_steps",
+                                "ckpt_every_steps", "val_every_steps"}) {
+    recipe.copy("step_scheduler." + key, "step_scheduler." + key);
+  }
+  recipe.ignore("step_scheduler.save_checkpoint_every_epoch", "ckpt_every_steps alone decides");
+  recipe.ignore("step_scheduler.gc_every_steps", own_kernels);
+  recipe.copy("seed", "seed");
+  recipe.ignore("rng", own_kernels);
+  recipe.copy("rng.seed", "seed");
+}
+
+// Returns the peak rate, or 0 if it is not a number, which the loader then reports.
+double translate_optimizer(Translation& recipe) {
+  const std::string kind = recipe.take_class("optimizer");
+  if (kind != "Adam" && kind != "AdamW" && kind != "FusedAdam") {
+    recipe.refuse("optimizer", "expected a _target_ that ends in Adam, AdamW or FusedAdam");
+  }
+  if (kind == "Adam" && number_at(recipe, "optimizer.weight_decay") > 0) {
+    recipe.warn("optimizer.weight_decay",
+                "ftune decays the weights as AdamW does; Adam adds the decay to the gradient");
+  }
+  recipe.set("optimizer.lr", "1e-3");
+  recipe.set("optimizer.weight_decay", kind == "AdamW" ? "0.01" : "0");
+  for (const std::string key : {"lr", "betas", "eps", "weight_decay"}) {
+    recipe.copy("optimizer." + key, "optimizer." + key);
+  }
+  for (const char* key : {"optimizer.foreach", "optimizer.fused"}) recipe.ignore(key, own_kernels);
+  recipe.copy("clip_grad_norm.max_norm", "optimizer.max_grad_norm");
+  recipe.copy("lr_scheduler.max_lr", "optimizer.lr");
+  for (const char* key : {"lr_scheduler.max_lr", "optimizer.lr"}) {
+    if (recipe.find(key) != nullptr) return number_at(recipe, key).value_or(0);
+  }
+  return 1e-3;
+}
+
+void translate_rates(Translation& recipe, double peak) {
+  if (recipe.find("lr_scheduler") == nullptr) return recipe.set("lr_scheduler.type", "constant");
+  recipe.set("lr_scheduler.type", "cosine");
+  recipe.copy("lr_scheduler.lr_decay_style", "lr_scheduler.type");
+  recipe.set("lr_scheduler.warmup_steps", "auto");
+  recipe.copy("lr_scheduler.lr_warmup_steps", "lr_scheduler.warmup_steps");
+  recipe.set("lr_scheduler.start_lr", format_real(peak / 10));
+  recipe.copy("lr_scheduler.init_lr", "lr_scheduler.start_lr");
+  const Value* style = recipe.find("lr_scheduler.lr_decay_style");
+  if (style == nullptr || style->text != "constant") {
+    recipe.set("lr_scheduler.min_lr", format_real(peak / 100));
+  }
+  recipe.copy("lr_scheduler.min_lr", "lr_scheduler.min_lr");
+  const Value* length = recipe.find("step_scheduler.max_steps");
+  recipe.allow_only("lr_scheduler.lr_decay_steps",
+                    {length == nullptr ? std::string_view() : length->text},
+                    "ftune decays the rate over the whole run; remove it");
+}
+
+void translate_checkpoints(Translation& recipe) {
+  recipe.copy("checkpoint.checkpoint_dir", "output_dir");
+  recipe.set("checkpoint.keep_last", "all");
+  recipe.copy("checkpoint.max_recent_checkpoints", "checkpoint.keep_last");
+  recipe.ignore("checkpoint", "ftune always saves, in its own layout");
+  recipe.refuse("checkpoint.restore_from",
+                "ftune reads only its own checkpoints: remove it, and pass --resume");
+
+  const std::string checks = "ci.checkpoint_robustness";
+  recipe.ignore("ci", "they are for Automodel's CI");
+  if (recipe.find(checks) == nullptr) return;
+  recipe.set("verify.hf_kl_threshold", "5e-3");
+  for (const std::string key : {"kl_threshold", "hf_kl_threshold", "no_check_resume"}) {
+    recipe.copy(checks + "." + key, "verify." + key);
+  }
+}
+
+void translate_rest(Translation& recipe) {
+  const Value* name = recipe.take("recipe");
+  if (name != nullptr && name->is_map()) name = name->find("_target_");
+  if (name != nullptr && !name->text.ends_with("TrainFinetuneRecipeForNextTokenPrediction")) {
+    recipe.refuse("recipe", "ftune runs only TrainFinetuneRecipeForNextTokenPrediction");
+  }
+  recipe.ignore("loss_fn", own_kernels);
+  if (const std::string loss = recipe.take_class("loss_fn"); !loss.ends_with("CrossEntropy")) {
+    recipe.refuse("loss_fn._target_", "ftune's loss is the cross-entropy");
+  }
+  for (const char* key :
+       {"distributed", "distributed_config", "dist_env", "parallelizer", "autopipeline"}) {
+    recipe.ignore(key, "ftune trains on one device, with the same global batch");
+  }
+  for (const char* key : {"wandb", "mlflow"}) recipe.ignore(key, "metrics go to metrics.jsonl");
+}
+
+// A key that both programs have is set afterwards, unless the translation looks into its value.
+bool is_set_afterwards(const std::string& name) {
+  if (name == "optimizer.lr" || name == "optimizer.weight_decay" ||
+      name == "step_scheduler.max_steps" || name.ends_with(".split")) {
+    return false;
+  }
+  const std::vector<std::string> path = split_dotted(name);
+  const Section* section = find_section(path.front());
+  if (section == nullptr) return schema().front().find(name) != nullptr;
+  return path.size() == 1 || section->find(path[1]) != nullptr;
+}
+
+// Automodel reads a value as a Python literal, and makes any key that is missing.
+void apply_to_theirs(Value& root, const Override& word) {
+  std::string text = word.value.value_or("true");
+  if (text.starts_with('(') && text.ends_with(')')) {
+    text = "[" + text.substr(1, text.size() - 2) + "]";
+  }
+  Value value = text.find_first_of("[{'\"") == 0 ? parse_override(word.name, text)
+                                                 : plain_scalar(text, command_line);
+  Value& slot = root.reach(word.name, command_line);
+  value.key = slot.key;
+  slot = std::move(value);
+}
+
+}  // namespace
+
+bool is_recipe(const Value& root) {
+  return std::ranges::any_of(
+      root.children, [](const Value& section) { return section.find("_target_") != nullptr; });
+}
+
+Value import_recipe(Value root, std::span<const Override> overrides) {
+  std::vector<Override> afterwards;
+  for (const Override& word : overrides) {
+    if (is_set_afterwards(word.name)) {
+      afterwards.push_back(word);
+    } else {
+      apply_to_theirs(root, word);
+    }
+  }
+  Translation recipe(std::move(root));
+  translate_model(recipe);
+  translate_peft(recipe);
+  translate_datasets(recipe);
+  translate_steps(recipe);
+  translate_rates(recipe, translate_optimizer(recipe));
+  translate_checkpoints(recipe);
+  translate_rest(recipe);
+  Value ours = std::move(recipe).finish();
+  apply_overrides(ours, afterwards);
+  return ours;
+}
+
+}  // namespace ftune::recipe::automodel
