@@ -6,7 +6,6 @@
 #include <fmt/ranges.h>
 
 #include "support/error.hpp"
-#include "support/log.hpp"
 
 namespace ftune {
 namespace {
@@ -25,6 +24,16 @@ std::string_view explain(Remark remark) {
              "prompt alone ends in other ids; a blank at the join is the usual cause";
     case Remark::own_system_prompt:
       return "the row's own system message takes the place of system_prompt";
+    case Remark::reasoning_removed:
+      return "the chat template removes the reasoning of earlier replies. Those are not targets, "
+             "since they would teach answering without thinking; `train_on: each_turn` trains on "
+             "each with its reasoning";
+    case Remark::reasoning_unwritten:
+      return "the chat template never writes a reply's reasoning, so only the answer is learnt";
+    case Remark::tools_unwritten:
+      return "the chat template doesn't list the row's tools, so the model won't see them";
+    case Remark::special_token_in_text:
+      return "a message spells out a special token, which the model takes for the token itself";
   }
   return {};
 }
@@ -48,16 +57,17 @@ void Collector::add(Encoded row) {
     if (example.target_count() == 0) return cut_to_nothing_.add(example.source);
     cut_.add(example.source);
   }
-  for (const Remark remark : row.remarks) remarks_[remark].add(example.source);
-  dataset_.add(example);
+  for (const auto& [remark, detail] : row.remarks) remarks_[remark].add(example.source, detail);
+  examples_.add(example);
 }
 
 void Collector::add_bad(std::string_view source, std::string_view problem) {
   bad_.add(source, problem);
 }
 
-Dataset Collector::finish() && {
+Dataset Collector::finish(Notes& notes) && {
   refuse_rows();
+  Dataset dataset = std::move(examples_).finish();
 
   std::vector<std::string> losses;
   const auto note = [&](std::string_view verb, const Tally& rows, std::string_view reason) {
@@ -71,16 +81,16 @@ Dataset Collector::finish() && {
        recipe_->response_marker ? "with no response_marker" : "with no target");
   note("skipped", bad_, "as bad");
 
-  if (dataset_.size() == 0) {
+  if (dataset.size() == 0) {
     const bool too_short = !too_long_.empty() || !cut_to_nothing_.empty();
     throw InputError("{}: no example is left: {}. {}", section_, fmt::join(losses, "; "),
                      too_short ? "Raise model.max_seq_length" : "Mend the rows");
   }
-  if (!losses.empty()) log::warn("{}: {}", section_, fmt::join(losses, "; "));
+  if (!losses.empty()) notes.warn("{}: {}", section_, fmt::join(losses, "; "));
   for (const auto& [remark, rows] : remarks_) {
-    log::warn("{}: in {}, {}", section_, rows.summary(), explain(remark));
+    notes.warn("{}: in {}, {}", section_, rows.summary(), explain(remark));
   }
-  return std::move(dataset_);
+  return dataset;
 }
 
 void Collector::refuse_rows() const {

@@ -7,6 +7,7 @@
 
 #include "data/dataset.hpp"
 #include "data/encoder.hpp"
+#include "data/notes.hpp"
 #include "data/tally.hpp"
 #include "recipe/recipe.hpp"
 
@@ -21,9 +22,9 @@ class Collector {
   void add(Encoded row);
   void add_bad(std::string_view source, std::string_view problem);
 
-  // Logs what was cut, dropped, skipped or remarked on. Throws InputError if the recipe doesn't
+  // Notes what was cut, dropped, skipped or remarked on. Throws InputError if the recipe doesn't
   // allow it, or if no example is left.
-  Dataset finish() &&;
+  Dataset finish(Notes& notes) &&;
 
  private:
   void refuse_rows() const;
@@ -31,7 +32,7 @@ class Collector {
   const DatasetRecipe* recipe_;
   std::string section_;
   std::int64_t max_length_;
-  Dataset dataset_;
+  DatasetWriter examples_;
   Tally bad_;
   Tally too_long_;  // Dropped or refused.
   Tally cut_;

@@ -1,43 +1,119 @@
+// A data set's bytes, in the machine's own byte order:
+//
+//   each example    its length in tokens, its ids, its targets, its source
+//   the offsets     of each example, and of their end
+//   the fingerprint
+//   the totals
 #include "data/dataset.hpp"
 
 #include <algorithm>
-#include <string_view>
+#include <cstring>
+#include <utility>
+#include <vector>
 
+#include "data/files/spool.hpp"
+#include "support/error.hpp"
 #include "support/hash.hpp"
 
 namespace ftune {
 namespace {
 
+using Offset = std::uint64_t;
+using Length = std::uint32_t;
+constexpr std::size_t fingerprint_size = 64;
+
 template <typename Value>
-std::string_view bytes_of(const std::vector<Value>& values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Value)};
+std::string_view bytes_of(const Value* values, std::size_t count = 1) {
+  return {reinterpret_cast<const char*>(values), count * sizeof(Value)};
 }
 
-template <typename Values>
-Values slice(const Values& values, const std::vector<std::int64_t>& starts, std::int64_t index) {
-  return Values(values.begin() + starts.at(index), values.begin() + starts.at(index + 1));
+void check(bool holds) {
+  if (!holds)
+    throw Error("the tokenized data is damaged. Delete ftune's cache of it, and run again");
+}
+
+// Copies values from the start of `bytes`, where they need not be aligned.
+template <typename Value>
+void take(std::string_view& bytes, Value* values, std::size_t count = 1) {
+  check(count <= bytes.size() / sizeof(Value));
+  if (count > 0) std::memcpy(values, bytes.data(), count * sizeof(Value));
+  bytes.remove_prefix(count * sizeof(Value));
+}
+
+std::string_view take_last(std::string_view& bytes, std::size_t count, std::size_t size = 1) {
+  check(count <= bytes.size() / size);
+  const std::string_view last = bytes.substr(bytes.size() - count * size);
+  bytes.remove_suffix(last.size());
+  return last;
 }
 
 }  // namespace
 
-void Dataset::add(const Example& example) {
-  ids_.insert(ids_.end(), example.ids.begin(), example.ids.end());
-  is_target_.insert(is_target_.end(), example.is_target.begin(), example.is_target.end());
-  token_starts_.push_back(std::ssize(ids_));
-  sources_ += example.source;
-  source_starts_.push_back(std::ssize(sources_));
-  longest_ = std::max<std::int64_t>(longest_, std::ssize(example.ids));
-  target_count_ += example.target_count();
+Dataset::Dataset(std::shared_ptr<const MappedFile> file, std::string_view bytes)
+    : file_(std::move(file)), bytes_(bytes), examples_(bytes) {
+  std::string_view totals = take_last(examples_, sizeof totals_);
+  take(totals, &totals_);
+  check(totals_.examples >= 0);
+  fingerprint_ = take_last(examples_, fingerprint_size);
+  offsets_ = take_last(examples_, static_cast<std::size_t>(totals_.examples) + 1, sizeof(Offset));
 }
 
 Example Dataset::operator[](std::int64_t index) const {
-  return {.ids = slice(ids_, token_starts_, index),
-          .is_target = slice(is_target_, token_starts_, index),
-          .source = slice(sources_, source_starts_, index)};
+  if (index < 0 || index >= size()) throw Error("there is no example {} of {}", index, size());
+  std::string_view offsets = offsets_.substr(index * sizeof(Offset));
+  Offset begin = 0;
+  Offset end = 0;
+  take(offsets, &begin);
+  take(offsets, &end);
+  check(begin <= end && end <= examples_.size());
+
+  std::string_view bytes = examples_.substr(begin, end - begin);
+  Length length = 0;
+  take(bytes, &length);
+  check(length <= bytes.size());
+  Example example{.ids = std::vector<std::int32_t>(length),
+                  .is_target = std::vector<std::uint8_t>(length)};
+  take(bytes, example.ids.data(), length);
+  take(bytes, example.is_target.data(), length);
+  example.source = bytes;
+  return example;
 }
 
-std::string Dataset::fingerprint() const {
-  return Hash().add(bytes_of(token_starts_)).add(bytes_of(ids_)).add(bytes_of(is_target_)).hex();
+struct DatasetWriter::State {
+  Spool spool;
+  Hash hash;
+  std::vector<Offset> offsets{0};
+  Dataset::Totals totals;
+};
+
+DatasetWriter::DatasetWriter() : state_(std::make_unique<State>()) {}
+DatasetWriter::~DatasetWriter() = default;
+
+void DatasetWriter::add(const Example& example) {
+  auto& [spool, hash, offsets, totals] = *state_;
+  const auto length = static_cast<Length>(example.ids.size());
+  Offset end = offsets.back() + example.source.size();
+  for (const std::string_view part : {bytes_of(&length), bytes_of(example.ids.data(), length),
+                                      bytes_of(example.is_target.data(), length)}) {
+    spool.write(part);
+    hash.add(part);
+    end += part.size();
+  }
+  spool.write(example.source);
+  offsets.push_back(end);
+  ++totals.examples;
+  totals.longest = std::max<std::int64_t>(totals.longest, length);
+  totals.tokens += length;
+  totals.targets += example.target_count();
+}
+
+Dataset DatasetWriter::finish() && {
+  auto& [spool, hash, offsets, totals] = *state_;
+  for (const Offset& offset : offsets) spool.write(bytes_of(&offset));
+  spool.write(hash.hex());
+  spool.write(bytes_of(&totals));
+  const auto file = std::make_shared<const MappedFile>(spool.map());
+  return {file, file->bytes()};
 }
 
 }  // namespace ftune

@@ -1,36 +1,62 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
-#include <vector>
+#include <string_view>
 
 #include "data/example.hpp"
+#include "support/files.hpp"
 
 namespace ftune {
 
-// Examples in file order, stored end to end.
+// Examples in file order. They lie in a mapped file, which copies share.
 class Dataset {
  public:
-  void add(const Example& example);
+  struct Totals {
+    std::int64_t examples = 0;
+    std::int64_t longest = 0;
+    std::int64_t tokens = 0;
+    std::int64_t targets = 0;
+  };
 
-  std::int64_t size() const { return std::ssize(token_starts_) - 1; }
+  Dataset() = default;
+  // `bytes` lie in `file`, and are what another's `bytes()` gave. Throws Error if they can't be.
+  Dataset(std::shared_ptr<const MappedFile> file, std::string_view bytes);
+
+  std::int64_t size() const { return totals_.examples; }
   Example operator[](std::int64_t index) const;
 
-  std::int64_t longest() const { return longest_; }
-  std::int64_t token_count() const { return std::ssize(ids_); }
-  std::int64_t target_count() const { return target_count_; }
+  std::int64_t longest() const { return totals_.longest; }
+  std::int64_t token_count() const { return totals_.tokens; }
+  std::int64_t target_count() const { return totals_.targets; }
 
   // SHA-256 over every example's ids and targets, in order. File names play no part.
-  std::string fingerprint() const;
+  std::string fingerprint() const { return std::string(fingerprint_); }
+
+  std::string_view bytes() const { return bytes_; }
 
  private:
-  std::vector<std::int32_t> ids_;
-  std::vector<std::uint8_t> is_target_;
-  std::vector<std::int64_t> token_starts_{0};
-  std::string sources_;
-  std::vector<std::int64_t> source_starts_{0};
-  std::int64_t longest_ = 0;
-  std::int64_t target_count_ = 0;
+  std::shared_ptr<const MappedFile> file_;
+  std::string_view bytes_;
+  std::string_view examples_;
+  std::string_view offsets_;
+  std::string_view fingerprint_;
+  Totals totals_;
+};
+
+// Makes a data set in a temporary file, so that memory doesn't grow with it.
+class DatasetWriter {
+ public:
+  DatasetWriter();
+  ~DatasetWriter();
+
+  void add(const Example& example);
+  Dataset finish() &&;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace ftune

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <ctime>
+#include <map>
 #include <optional>
-#include <set>
+#include <string>
 #include <vector>
 
+#include "data/dialect.hpp"
 #include "data/example.hpp"
 #include "data/formats.hpp"
 #include "data/targets.hpp"
@@ -15,6 +17,9 @@
 #include "text/tokenizer.hpp"
 
 namespace ftune {
+
+// What templates take for the present, so that all runs of one day get the same examples.
+constexpr std::time_t start_of_day(std::time_t now) { return now - now % (std::time_t{24} * 3600); }
 
 // The template that `recipe` asks for; nothing for `none`, or if the model has none of its own.
 std::optional<ChatTemplate> choose_template(const DatasetRecipe& recipe, const Path& model_folder,
@@ -26,11 +31,17 @@ enum class Remark {
   reply_without_end,
   token_across_boundary,
   own_system_prompt,
+  reasoning_removed,
+  reasoning_unwritten,
+  tools_unwritten,
+  special_token_in_text,
 };
+
+using Remarks = std::map<Remark, std::string>;  // Each with a detail, which may be empty.
 
 struct Encoded {
   Example example;
-  std::set<Remark> remarks;
+  Remarks remarks;
 };
 
 // The recipe and the tokenizer must outlive it. It may be used from several threads at once.
@@ -50,13 +61,16 @@ class Encoder {
  private:
   const ChatTemplate& required_template() const;
   bool add_system_prompt(Chat& chat) const;
+  std::vector<Span> target_turns(const Chat& chat, const std::vector<std::string>& reasoning,
+                                 const RenderedChat& rendered, Remarks& remarks) const;
   Encoding encode_with_start(std::string_view text) const;
   std::vector<TokenRange> marked_replies(const TokenizedText& tokens, std::string_view marker,
-                                         std::set<Remark>& remarks) const;
+                                         Remarks& remarks) const;
 
   const DatasetRecipe* recipe_;
   const Tokenizer* tokenizer_;
   std::optional<ChatTemplate> template_;
+  std::optional<Dialect> dialect_;  // The template's.
   std::vector<TokenId> start_ids_;  // What the tokenizer puts before a text: a BOS, or nothing.
   std::vector<TokenId> stop_ids_;   // The first is the one that ends plain text.
 };

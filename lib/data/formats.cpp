@@ -1,113 +1,155 @@
 #include "data/formats.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <limits>
 #include <utility>
-#include <vector>
 
-#include <fmt/ranges.h>
-
-#include "data/jsonl.hpp"
+#include "data/json_text.hpp"
 #include "data/messages.hpp"
 #include "support/error.hpp"
 
 namespace ftune {
 namespace {
 
-struct Format {
-  DatasetFormat id;
-  std::string_view name;
-  std::vector<std::string> required_columns;
-  std::string_view optional_column;
-};
-
-// The richest first: data sets often keep a `text` or a `prompt` beside what was made from it.
-const std::array<Format, 4>& formats() {
-  static const std::array<Format, 4> all{{
-      {DatasetFormat::tokens, "tokens", {"input_ids"}, "labels"},
-      {DatasetFormat::chat, "chat", {"messages"}, "tools"},
-      {DatasetFormat::completion, "completion", {"prompt", "completion"}, "tools"},
-      {DatasetFormat::text, "text", {"text"}, ""},
-  }};
-  return all;
-}
-
-const Format& find_format(DatasetFormat id) {
-  return *std::ranges::find(formats(), id, &Format::id);
-}
-
-// A row's values, under the names that ftune has for its columns.
-class Columns {
- public:
-  Columns(Json row, const DatasetRecipe& recipe) : row_(std::move(row)), recipe_(&recipe) {}
-
-  std::string key(const std::string& column) const {
-    return is_renamed(column) ? recipe_->columns.at(column) : column;
-  }
-  bool is_renamed(const std::string& column) const { return recipe_->columns.contains(column); }
-  bool has(const std::string& column) const {
-    const auto found = row_.find(key(column));
-    return found != row_.end() && !found->is_null();
-  }
-
-  Json& operator[](const std::string& column) {
-    const auto found = row_.find(key(column));
-    if (found == row_.end()) {
-      throw InputError("the row has no \"{}\"; it has {}", key(column), list_keys());
-    }
-    return *found;
-  }
-
-  std::string list_keys() const {
-    constexpr std::size_t most = 12;
-    std::vector<std::string> keys;
-    for (const auto& item : row_.items()) {
-      if (keys.size() < most) keys.push_back(show(item.key()));
-    }
-    if (keys.empty()) return "no columns";
-    return fmt::format("{}{}", fmt::join(keys, ", "), row_.size() > most ? " and more" : "");
-  }
-
- private:
-  Json row_;
-  const DatasetRecipe* recipe_;
-};
-
-std::string take_string(Columns& row, const std::string& column) {
+// A table's cell holds a list as JSON in a string.
+Json& list_in(const Columns& row, const std::string& column) {
   Json& value = row[column];
-  if (!value.is_string()) refuse(row.key(column), value, "a string");
-  return std::move(value.get_ref<std::string&>());
-}
-
-Json take_messages(Columns& row, const std::string& column) {
-  return read_messages(std::move(row[column]), row.key(column));
-}
-
-// A list of messages, or a string that stands for one message of `role`.
-Json take_turns(Columns& row, const std::string& column, std::string_view role) {
-  if (row[column].is_array()) return take_messages(row, column);
-  return Json::array({make_message(role, take_string(row, column))});
-}
-
-Chat make_chat(Columns& row, Json messages, std::size_t prompt_size = 0) {
-  Json tools = row.has("tools") ? read_tools(std::move(row["tools"]), row.key("tools")) : Json();
-  return {.conversation = {.messages = std::move(messages), .tools = std::move(tools)},
-          .prompt_size = prompt_size};
-}
-
-Content read_completion(Columns& row, bool has_template) {
-  if (!has_template && !row["prompt"].is_array() && !row["completion"].is_array()) {
-    const std::string prompt = take_string(row, "prompt");
-    return PlainText{.text = prompt + take_string(row, "completion"), .prompt_size = prompt.size()};
+  if (value.is_string() && trim(value.get_ref<const std::string&>()).starts_with('[')) {
+    unquote(value, row.key(column));
   }
-  Json messages = take_turns(row, "prompt", "user");
-  const std::size_t prompt_size = messages.size();
-  for (Json& message : take_turns(row, "completion", "assistant")) {
-    messages.push_back(std::move(message));
+  return value;
+}
+
+Json& items_of(Json& object, const std::string& key) {
+  const ColumnNames as_written;
+  Json& list = Columns(object, as_written)[key];
+  if (!list.is_array()) refuse(key, list, "a list");
+  for (const Json& item : list) {
+    if (!item.is_object()) refuse("an item of " + key, item, "an object");
   }
-  return make_chat(row, std::move(messages), prompt_size);
+  return list;
+}
+
+Json take_messages(const Columns& row, const std::string& column) {
+  return read_messages(std::move(list_in(row, column)), row.key(column));
+}
+
+Chat make_chat(const Columns& row, Json messages, DatasetFormat format) {
+  Chat chat{.conversation = {.messages = std::move(messages)}};
+  Json& turns = chat.conversation.messages;
+  const std::string system = format_reads(format, "system") ? row.take_text_if_any("system") : "";
+  if (!system.empty() && turns.front()["role"] != "system") {
+    turns.insert(turns.begin(), make_message("system", system));
+  }
+  for (const std::string column : {"functions", "tools"}) {
+    if (!format_reads(format, column) || !row.has(column)) continue;
+    Json tools = read_tools(std::move(row[column]), row.key(column));
+    if (column == "functions" || format == DatasetFormat::sharegpt) wrap_functions(tools);
+    if (!tools.is_null()) chat.conversation.tools = std::move(tools);
+  }
+  return chat;
+}
+
+// Alpaca's earlier turns: [["question", "answer"], ...].
+Json take_history(const Columns& row) {
+  Json messages = Json::array();
+  if (!row.has("history")) return messages;
+  Json& history = list_in(row, "history");
+  if (!history.is_array()) refuse("history", history, "a list");
+  for (Json& pair : history) {
+    const std::string place = fmt::format("history[{}]", messages.size() / 2);
+    if (!pair.is_array() || pair.size() != 2) refuse(place, pair, "a prompt and its reply");
+    messages.push_back(make_message("user", take_text(pair[0], place + "[0]")));
+    messages.push_back(make_message("assistant", take_text(pair[1], place + "[1]")));
+  }
+  return messages;
+}
+
+std::string alpaca_prompt(const Columns& row, bool is_plain) {
+  const std::string instruction = row.take_text("instruction");
+  const std::string input = row.take_text_if_any("input");
+  if (!is_plain) return input.empty() ? instruction : instruction + "\n\n" + input;
+  return fmt::format("### Instruction:\n{}{}{}\n\n### Response:\n", instruction,
+                     input.empty() ? "" : "\n\n### Input:\n", input);
+}
+
+std::string word_prompt(const Columns& row, const Layout& layout, bool is_plain) {
+  if (layout.prompt_pattern) return row.fill(*layout.prompt_pattern);
+  if (layout.format == DatasetFormat::alpaca) return alpaca_prompt(row, is_plain);
+  if (layout.format == DatasetFormat::hellaswag) return row.take_text("ctx");
+  if (layout.format != DatasetFormat::squad) return row.take_text("prompt");
+  // NeMo Automodel's wording. In plain text, its last blank goes with the answer's first token.
+  return fmt::format("Context: {} Question: {} Answer:{}", row.take_text("context"),
+                     row.take_text("question"), is_plain ? "" : " ");
+}
+
+// The first of {"text": ["a", ...]} or [{"text": "a"}, ...]; empty if the question has none.
+std::string squad_answer(const Columns& row) {
+  Json* answer = &row["answers"];
+  unquote(*answer, "answers");
+  while (answer->is_structured()) {
+    if (answer->is_array() && answer->empty()) return "";
+    answer = answer->is_array() ? &answer->front() : find_loosely(*answer, "text");
+    if (answer == nullptr) throw InputError("answers has no \"text\"; add it");
+  }
+  return std::string(trim(take_text(*answer, "answers.text")));
+}
+
+std::string hellaswag_ending(const Columns& row) {
+  Json& endings = list_in(row, "endings");
+  if (!endings.is_array()) refuse("endings", endings, "a list");
+  const std::string label = row.take_text("label");
+  for (std::size_t i = 0; i < endings.size(); ++i) {
+    if (label == std::to_string(i)) return take_text(endings[i], fmt::format("endings[{}]", i));
+  }
+  refuse("label", label, fmt::format("the index of one of the {} endings", endings.size()));
+}
+
+std::string word_reply(const Columns& row, const Layout& layout, bool is_plain) {
+  if (layout.format == DatasetFormat::alpaca) return row.take_text("output");
+  if (layout.format == DatasetFormat::completion) return row.take_text("completion");
+  const std::string reply =
+      layout.format == DatasetFormat::squad ? squad_answer(row) : hellaswag_ending(row);
+  return is_plain && !reply.empty() && !layout.prompt_pattern ? " " + reply : reply;
+}
+
+bool holds_messages(const Columns& row, const Layout& layout, const std::string& column) {
+  return layout.format == DatasetFormat::completion && row.has(column) && row[column].is_array();
+}
+
+// The prompt of a format that has a single turn.
+Content read_single_prompt(const Columns& row, const Layout& layout, bool has_template) {
+  Json messages = layout.format == DatasetFormat::alpaca ? take_history(row) : Json::array();
+  if (!layout.prompt_pattern && holds_messages(row, layout, "prompt")) {
+    messages = take_messages(row, "prompt");
+  } else if (has_template || !messages.empty() || holds_messages(row, layout, "completion")) {
+    messages.push_back(make_message("user", word_prompt(row, layout, false)));
+  } else {
+    std::string text = word_prompt(row, layout, true);
+    const std::string system =
+        format_reads(layout.format, "system") ? row.take_text_if_any("system") : "";
+    return PlainText{.text = system.empty() ? std::move(text) : system + "\n\n" + text};
+  }
+  return make_chat(row, std::move(messages), layout.format);
+}
+
+Content read_single_turn(const Columns& row, const Layout& layout, bool has_template) {
+  Content content = read_single_prompt(row, layout, has_template);
+  if (auto* plain = std::get_if<PlainText>(&content)) {
+    plain->prompt_size = plain->text.size();
+    plain->text += word_reply(row, layout, true);
+    return content;
+  }
+  Chat& chat = std::get<Chat>(content);
+  Json& messages = chat.conversation.messages;
+  if (layout.format == DatasetFormat::completion) chat.prompt_size = messages.size();
+  if (holds_messages(row, layout, "completion")) {
+    for (Json& message : take_messages(row, "completion")) messages.push_back(std::move(message));
+  } else {
+    messages.push_back(make_message("assistant", word_reply(row, layout, false)));
+  }
+  return content;
 }
 
 std::vector<std::int32_t> read_ids(const Json& list, const std::string& place) {
@@ -123,16 +165,17 @@ std::vector<std::int32_t> read_ids(const Json& list, const std::string& place) {
   return ids;
 }
 
-Example read_tokens(Columns& row) {
+Example read_tokens(const Columns& row) {
   Example example;
-  example.ids = read_ids(row["input_ids"], row.key("input_ids"));
+  example.ids = read_ids(list_in(row, "input_ids"), row.key("input_ids"));
   example.is_target.assign(example.ids.size(), 1);
-  if (row.has("attention_mask") && std::ranges::count(row["attention_mask"], Json(0)) > 0) {
+  if (row.has("attention_mask") &&
+      std::ranges::count(list_in(row, "attention_mask"), Json(0)) > 0) {
     throw InputError("attention_mask has zeros; remove the padding from the row");
   }
   if (!row.has("labels") && !row.is_renamed("labels")) return example;
 
-  const Json& labels = row["labels"];
+  const Json& labels = list_in(row, "labels");
   if (!labels.is_array()) refuse(row.key("labels"), labels, "a list");
   if (labels.size() != example.ids.size()) {
     throw InputError("{} has length {}; expected {}, as {} has", row.key("labels"), labels.size(),
@@ -152,52 +195,55 @@ Example read_tokens(Columns& row) {
 
 }  // namespace
 
-std::string_view format_name(DatasetFormat format) { return find_format(format).name; }
-
-bool format_reads(DatasetFormat format, std::string_view column) {
-  const Format& found = find_format(format);
-  return column == found.optional_column || std::ranges::count(found.required_columns, column) > 0;
+std::vector<Json> unnest(Json row, const Layout& layout) {
+  std::vector<Json> rows;
+  const Columns columns(row, layout.columns);
+  if (layout.format == DatasetFormat::squad && columns.has("paragraphs")) {
+    for (Json& paragraph : items_of(row, "paragraphs")) {
+      for (Json& question : items_of(paragraph, "qas")) {
+        question["context"] = Columns(paragraph, layout.columns)["context"];
+        rows.push_back(std::move(question));
+      }
+    }
+  } else if (layout.format == DatasetFormat::alpaca && columns.has("instances")) {
+    for (Json& instance : items_of(row, "instances")) {
+      instance[columns.key("instruction")] = columns["instruction"];
+      rows.push_back(std::move(instance));
+    }
+  } else {
+    rows.push_back(std::move(row));
+  }
+  return rows;
 }
 
-DatasetFormat detect_format(const Json& row, const DatasetRecipe& recipe) {
-  const Columns columns(row, recipe);
-  const auto is_renamed = [&](const std::string& column) { return columns.is_renamed(column); };
-  const auto is_present = [&](const std::string& column) { return columns.has(column); };
-  for (const Format& format : formats()) {
-    if (std::ranges::any_of(format.required_columns, is_renamed)) return format.id;
-  }
-  for (const Format& format : formats()) {
-    if (std::ranges::all_of(format.required_columns, is_present)) return format.id;
-  }
-  throw InputError(
-      "the row has {}; expected messages, prompt and completion, text, or input_ids. Say which is "
-      "which, as in `columns: {{prompt: question, completion: answer}}`",
-      columns.list_keys());
+Content read_content(Json row, const Layout& layout, bool has_template) {
+  const Columns columns(row, layout.columns);
+  if (layout.format == DatasetFormat::tokens) return read_tokens(columns);
+  if (layout.format == DatasetFormat::text) return PlainText{.text = columns.take_text("text")};
+  if (is_single_turn(layout.format)) return read_single_turn(columns, layout, has_template);
+  return make_chat(columns, take_messages(columns, "messages"), layout.format);
 }
 
-Content read_content(Json row, DatasetFormat format, const DatasetRecipe& recipe,
-                     bool has_template) {
-  Columns columns(std::move(row), recipe);
-  if (format == DatasetFormat::tokens) return read_tokens(columns);
-  if (format == DatasetFormat::chat) return make_chat(columns, take_messages(columns, "messages"));
-  if (format == DatasetFormat::completion) return read_completion(columns, has_template);
-  return PlainText{.text = take_string(columns, "text")};
+Content read_prompt(Json row, const Layout& layout, bool has_template) {
+  const Columns columns(row, layout.columns);
+  if (is_single_turn(layout.format)) return read_single_prompt(columns, layout, has_template);
+  Json messages = take_messages(columns, "messages");
+  if (is_reply(messages.back())) messages.erase(messages.size() - 1);
+  if (messages.empty()) throw InputError("there is nothing before the reply; add a user's turn");
+  return make_chat(columns, std::move(messages), layout.format);
 }
 
-Content read_prompt(Json row, const DatasetRecipe& recipe, bool has_template) {
-  Columns columns(std::move(row), recipe);
-  const bool prefers_prompt =
-      recipe.format == DatasetFormat::completion || columns.is_renamed("prompt");
-  if (columns.has("messages") && !(prefers_prompt && columns.has("prompt"))) {
-    Json messages = take_messages(columns, "messages");
-    if (is_reply(messages.back())) messages.erase(messages.size() - 1);
-    if (messages.empty()) throw InputError("there is nothing before the reply; add a user's turn");
-    return make_chat(columns, std::move(messages));
+std::vector<Chat> split_by_turn(const Chat& chat) {
+  const Json& messages = chat.conversation.messages;
+  std::vector<Chat> chats;
+  Json so_far = Json::array();
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    so_far.push_back(messages[i]);
+    if (i < chat.prompt_size || !is_trained_on(messages[i])) continue;
+    chats.push_back(
+        {.conversation = {.messages = so_far, .tools = chat.conversation.tools}, .prompt_size = i});
   }
-  if (has_template || columns["prompt"].is_array()) {
-    return make_chat(columns, take_turns(columns, "prompt", "user"));
-  }
-  return PlainText{.text = take_string(columns, "prompt")};
+  return chats;
 }
 
 }  // namespace ftune

@@ -3,13 +3,12 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <variant>
+#include <vector>
 
 #include "data/example.hpp"
-#include "recipe/recipe.hpp"
+#include "data/layout.hpp"
 #include "support/json.hpp"
 #include "text/chat_template.hpp"
 
@@ -27,19 +26,16 @@ struct Chat {
 
 using Content = std::variant<PlainText, Chat, Example>;
 
-std::string_view format_name(DatasetFormat format);
-
-// Whether rows of `format` have the column that ftune calls `column`.
-bool format_reads(DatasetFormat format, std::string_view column);
-
-// The format whose columns `row` has. One that the recipe's `columns` speak of comes first.
-DatasetFormat detect_format(const Json& row, const DatasetRecipe& recipe);
+// The rows that `row` holds, as a SQuAD article holds questions; for most, only itself.
+std::vector<Json> unnest(Json row, const Layout& layout);
 
 // With `has_template`, a prompt and a completion that are strings become a chat.
-Content read_content(Json row, DatasetFormat format, const DatasetRecipe& recipe,
-                     bool has_template);
+Content read_content(Json row, const Layout& layout, bool has_template);
 
-// What comes before the reply in a row with a prompt or messages: plain text or a chat.
-Content read_prompt(Json row, const DatasetRecipe& recipe, bool has_template);
+// What comes before the reply: plain text or a chat. The row need not have the reply.
+Content read_prompt(Json row, const Layout& layout, bool has_template);
+
+// For each reply that is a target, the chat that ends with it and has no other.
+std::vector<Chat> split_by_turn(const Chat& chat);
 
 }  // namespace ftune

@@ -18,17 +18,19 @@ struct ModelText {
   Path folder;  // Holds the tokenizer and the chat template. Not read for `tokens` rows.
   std::int64_t vocabulary = 0;         // A row with an id outside it is a bad row.
   std::vector<std::int32_t> stop_ids;  // From the model's configs; the tokenizer's EOS joins them.
-  std::time_t now = 0;                 // The date that templates see.
+  std::time_t now = 0;                 // Templates see the start of its day, in UTC.
 };
 
 struct Datasets {
   Dataset train;
   std::optional<Dataset> validation;
   std::optional<std::string> chat_template;  // The source of the one that training rows used.
+  // The tokenizer's added tokens that training examples hold, in order; none for `tokens` rows.
+  std::vector<std::int32_t> special_ids;
 };
 
 // Neither set is empty, and every example has a target and fits in model.max_seq_length. Logs each
-// set's format and size, and whatever was cut or left out. Throws InputError, with the bad rows
+// set's format and summary, and whatever was cut or left out. Throws InputError, with the bad rows
 // listed together.
 Datasets load_datasets(const Recipe& recipe, const ModelText& model);
 

@@ -4,8 +4,9 @@
 #include <variant>
 
 #include "data/encoder.hpp"
+#include "data/files/row_file.hpp"
 #include "data/formats.hpp"
-#include "data/jsonl.hpp"
+#include "data/json_text.hpp"
 #include "data/messages.hpp"
 #include "data/tally.hpp"
 #include "support/error.hpp"
@@ -62,15 +63,20 @@ std::vector<std::int32_t> Prompter::encode(std::span<const Turn> turns) const {
 }
 
 std::vector<PromptRow> Prompter::read(const Path& file) const {
-  JsonlFile rows(file, file.filename());
+  const DatasetRecipe& recipe = parts_->recipe;
+  RowFile rows(file, file.filename(),
+               [&](const Json& row) { return has_prompt_layout(row, recipe); });
   std::vector<PromptRow> prompts;
   Tally bad;
   while (const std::optional<Row> row = rows.next()) {
     try {
-      std::vector<TokenId> ids =
-          parts_->encode(read_prompt(row->parse(), parts_->recipe, has_template()));
-      prompts.push_back(
-          {.source = row->source, .json = std::string(row->text), .ids = std::move(ids)});
+      const Json values = row->parse();
+      const bool is_json_line =
+          row->value.is_null() && row->text.find_first_of("\r\n") == std::string_view::npos;
+      prompts.push_back({.source = row->source,
+                         .json = is_json_line ? std::string(row->text) : to_spaced_text(values),
+                         .ids = parts_->encode(read_prompt(
+                             values, detect_prompt_layout(values, recipe), has_template()))});
     } catch (const InputError& error) {
       bad.add(row->source, error.what());
     }

@@ -22,14 +22,14 @@ struct Turn {
 
 struct PromptRow {
   std::string source;  // "questions.jsonl:12"
-  std::string json;    // The row as written: one JSON object.
+  std::string json;    // The row as one line of JSON; as written, if it was that.
   std::vector<std::int32_t> ids;
 };
 
 // Every method throws InputError for a prompt that it can't encode, and none gives empty ids.
 class Prompter {
  public:
-  // Of `recipe`, it uses system_prompt, chat_template, template_args, columns and format.
+  // Of `recipe`, it uses the keys that word a prompt, not those that find or pick rows.
   Prompter(const Path& model_folder, const DatasetRecipe& recipe, std::time_t now);
   Prompter(Prompter&& other) noexcept;
   Prompter& operator=(Prompter&& other) noexcept;
@@ -43,7 +43,7 @@ class Prompter {
   // A conversation and the generation prompt. Needs a template.
   std::vector<std::int32_t> encode(std::span<const Turn> turns) const;
 
-  // The `prompt` or `messages` of each row of a JSONL file, less any reply that ends it.
+  // The prompt of each row of a file, in any format that has one, less any reply that ends it.
   std::vector<PromptRow> read(const Path& file) const;
 
  private:

@@ -2,9 +2,8 @@
 
 #include <string>
 
-#include "data/formats.hpp"
+#include "data/layout.hpp"
 #include "support/error.hpp"
-#include "support/log.hpp"
 
 namespace ftune {
 namespace {
@@ -12,8 +11,14 @@ namespace {
 void refuse_impossible(const DatasetRecipe& recipe, std::string_view section, DatasetFormat format,
                        bool has_template) {
   const std::string_view rows = format_name(format);
-  const bool has_turns = format == DatasetFormat::chat || format == DatasetFormat::completion;
-  if (format == DatasetFormat::chat && !has_template) {
+  const bool has_turns = format != DatasetFormat::text && format != DatasetFormat::tokens;
+  if (recipe.prompt_pattern && !is_single_turn(format)) {
+    throw InputError("{}.prompt_pattern: {} rows have no single prompt. Remove it", section, rows);
+  }
+  if (recipe.train_on == TrainOn::each_turn && !has_turns) {
+    throw InputError("{}.train_on: {} rows have no turns. Remove it", section, rows);
+  }
+  if (has_turns && !is_single_turn(format) && !has_template) {
     throw InputError("{}.chat_template: chat rows need a template, and {}. Give a file or its text",
                      section,
                      recipe.chat_template == "none" ? "this is none" : "the model has none");
@@ -44,9 +49,9 @@ void refuse_impossible(const DatasetRecipe& recipe, std::string_view section, Da
 }
 
 void mention_idle(const DatasetRecipe& recipe, std::string_view section, DatasetFormat format,
-                  bool has_template) {
+                  bool has_template, Notes& notes) {
   const auto mention = [&](std::string_view key, std::string_view reason) {
-    log::warn("{}.{} has no effect: these {} rows {}", section, key, format_name(format), reason);
+    notes.warn("{}.{} has no effect: these {} rows {}", section, key, format_name(format), reason);
   };
   if (!has_template && recipe.chat_template != "auto" && recipe.chat_template != "none") {
     mention("chat_template", "go through no template");
@@ -62,9 +67,9 @@ void mention_idle(const DatasetRecipe& recipe, std::string_view section, Dataset
 }  // namespace
 
 void check_settings(const DatasetRecipe& recipe, std::string_view section, DatasetFormat format,
-                    bool has_template) {
+                    bool has_template, Notes& notes) {
   refuse_impossible(recipe, section, format, has_template);
-  mention_idle(recipe, section, format, has_template);
+  mention_idle(recipe, section, format, has_template, notes);
 }
 
 }  // namespace ftune

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
-#include <set>
+#include <utility>
 #include <vector>
 
 #include "support/error.hpp"
@@ -14,24 +13,28 @@ namespace {
 
 // Examples draw lots by their ids, so duplicates draw the same one and form a group.
 using Lot = std::uint64_t;
-using GroupSizes = std::map<Lot, std::int64_t>;
 
 Lot draw_lot(RandomKey key, const Example& example) {
   for (const std::int32_t id : example.ids) key = key.with(id);
   return key.value();
 }
 
-// The lowest lots whose groups fit in `room`; if none fits, the smallest group's.
-std::set<Lot> choose(const GroupSizes& groups, std::int64_t room) {
-  std::set<Lot> chosen;
-  for (const auto& [lot, size] : groups) {
+// The lowest lots whose groups fit in `room`, in order; if none fits, the smallest group's.
+std::vector<Lot> choose(std::vector<Lot> lots, std::int64_t room) {
+  std::ranges::sort(lots);
+  std::vector<Lot> chosen;
+  std::pair smallest{std::ssize(lots), lots.front()};
+  for (auto group = lots.begin(); group != lots.end();) {
+    const Lot lot = *group;
+    const auto size =
+        std::find_if(group, lots.end(), [=](Lot other) { return other != lot; }) - group;
+    group += size;
+    smallest = std::min(smallest, {size, lot});
     if (size > room) continue;
-    chosen.insert(lot);
+    chosen.push_back(lot);
     room -= size;
   }
-  if (chosen.empty()) {
-    chosen.insert(std::ranges::min_element(groups, {}, &GroupSizes::value_type::second)->first);
-  }
+  if (chosen.empty()) chosen.push_back(smallest.second);
   return chosen;
 }
 
@@ -40,24 +43,21 @@ std::set<Lot> choose(const GroupSizes& groups, std::int64_t room) {
 Split hold_out(const Dataset& dataset, double fraction, std::int64_t seed) {
   const RandomKey key = RandomKey(seed).with("validation");
   std::vector<Lot> lots(dataset.size());
-  GroupSizes groups;
-  for (std::int64_t i = 0; i < dataset.size(); ++i) {
-    lots[i] = draw_lot(key, dataset[i]);
-    ++groups[lots[i]];
-  }
-  if (groups.size() < 2) {
+  for (std::int64_t i = 0; i < dataset.size(); ++i) lots[i] = draw_lot(key, dataset[i]);
+  if (std::ranges::adjacent_find(lots, std::not_equal_to()) == lots.end()) {
     throw InputError(
         "validation_dataset.fraction: the data set has only one distinct example, so none can be "
         "held out. Add rows, or remove validation_dataset");
   }
 
   const std::int64_t wanted = std::llround(fraction * static_cast<double>(dataset.size()));
-  const std::set<Lot> chosen = choose(groups, std::min(wanted, dataset.size() - 1));
-  Split split;
+  const std::vector<Lot> chosen = choose(lots, std::min(wanted, dataset.size() - 1));
+  DatasetWriter kept;
+  DatasetWriter held_out;
   for (std::int64_t i = 0; i < dataset.size(); ++i) {
-    (chosen.contains(lots[i]) ? split.held_out : split.kept).add(dataset[i]);
+    (std::ranges::binary_search(chosen, lots[i]) ? held_out : kept).add(dataset[i]);
   }
-  return split;
+  return {.kept = std::move(kept).finish(), .held_out = std::move(held_out).finish()};
 }
 
 }  // namespace ftune

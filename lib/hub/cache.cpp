@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <sstream>
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -17,8 +18,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string folder_name(std::string_view repository) {
-  std::string name = fmt::format("models--{}", repository);
+std::string folder_name(std::string_view repository, RepositoryKind kind) {
+  std::string name =
+      fmt::format("{}--{}", kind == RepositoryKind::model ? "models" : "datasets", repository);
   if (const std::size_t slash = name.find('/'); slash != std::string::npos) {
     name.replace(slash, 1, "--");
   }
@@ -34,8 +36,8 @@ bool is_named(int descriptor, const Path& path) {
 
 }  // namespace
 
-Cache::Cache(const Path& root, std::string_view repository)
-    : folder_(root / folder_name(repository)), locks_(root / ".locks" / folder_name(repository)) {}
+Cache::Cache(const Path& root, std::string_view repository, RepositoryKind kind)
+    : folder_(root / folder_name(repository, kind)), locks_(root / ".locks" / folder_.filename()) {}
 
 std::optional<Listing> Cache::list(const std::string& revision) const {
   Listing listing{.commit = commit_of(revision)};
@@ -45,6 +47,26 @@ std::optional<Listing> Cache::list(const std::string& revision) const {
     if (entry.is_regular_file()) listing.files.insert(entry.path().lexically_relative(folder));
   }
   return listing;
+}
+
+std::optional<Listing> Cache::recall_listing(const std::string& revision) const {
+  Listing listing{.commit = commit_of(revision)};
+  const Path file = folder_ / "ftune-listings" / listing.commit;
+  if (!is_sha1(listing.commit) || !fs::is_regular_file(file)) return std::nullopt;
+  std::istringstream names(read_file(file));
+  for (std::string name; std::getline(names, name, '\0');) {
+    if (stays_inside(name)) listing.files.insert(name);
+  }
+  return listing;
+}
+
+void Cache::keep_listing(const Listing& listing) const {
+  const Path file = folder_ / "ftune-listings" / listing.commit;
+  if (fs::exists(file)) return;
+  std::string names;
+  for (const std::string& name : listing.files) names += name + '\0';
+  fs::create_directories(file.parent_path());
+  write_file(file, names);
 }
 
 void Cache::link(const RemoteFile& file) const {

@@ -4,6 +4,8 @@
 //   models--OWNER--NAME/snapshots/COMMIT/PATH    a relative link to a blob
 //   models--OWNER--NAME/refs/REVISION            the commit that a branch or tag was last seen at
 //   .locks/models--OWNER--NAME/HASH.lock         held while a blob is written
+//
+// A data set's folder starts with datasets--, and also has ftune-listings/COMMIT.
 #pragma once
 
 #include <optional>
@@ -17,7 +19,7 @@ namespace ftune::hub {
 
 class Cache {
  public:
-  Cache(const Path& root, std::string_view repository);
+  Cache(const Path& root, std::string_view repository, RepositoryKind kind = RepositoryKind::model);
 
   Path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
   Path blob(const RemoteFile& file) const { return folder_ / "blobs" / file.hash; }
@@ -25,6 +27,10 @@ class Cache {
 
   // The files that are here of the commit that `revision` last stood for; maybe not all it has.
   std::optional<Listing> list(const std::string& revision) const;
+
+  // All the files of that commit, if `keep_listing` was told of them.
+  std::optional<Listing> recall_listing(const std::string& revision) const;
+  void keep_listing(const Listing& listing) const;
 
   // Puts a file whose blob is here into its snapshot.
   void link(const RemoteFile& file) const;

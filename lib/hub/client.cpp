@@ -69,21 +69,23 @@ bool describes_file(const Response& response) {
 
 }  // namespace
 
-Client::Client(Settings settings, std::string repository)
+Client::Client(Settings settings, std::string repository, RepositoryKind kind)
     : settings_(std::move(settings)),
       repository_(std::move(repository)),
+      is_model_(kind == RepositoryKind::model),
       http_(settings_.certificates) {}
 
 Listing Client::list(const std::string& revision, Patience patience) {
   const bool quick = patience == Patience::one_quick_try;
-  const Request request{.url = fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint,
-                                           repository_, percent_encode(revision)),
-                        .silence_limit = settings_.metadata_timeout,
-                        .time_limit = seconds(quick ? 2 : 0)};
+  const Request request{
+      .url = fmt::format("{}/api/{}/{}/revision/{}", settings_.endpoint,
+                         is_model_ ? "models" : "datasets", repository_, percent_encode(revision)),
+      .silence_limit = settings_.metadata_timeout,
+      .time_limit = seconds(quick ? 2 : 0)};
   const Response response = persist(request, quick ? 0 : most_retries, repository_);
   if (response.header("x-error-code") == "RevisionNotFound") {
-    throw InputError("{} has no branch, tag or commit \"{}\"; check model.revision", repository_,
-                     revision);
+    throw InputError("{} has no branch, tag or commit \"{}\"; check {}.revision", repository_,
+                     revision, is_model_ ? "model" : "dataset");
   }
   if (!response.succeeded()) fail(response, repository_);
   if (auto listing = parse_listing(response.body)) return *std::move(listing);
@@ -140,8 +142,8 @@ void Client::download(const RemoteFile& file, Sink& sink) {
 }
 
 std::string Client::file_url(const std::string& commit, const std::string& path) const {
-  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repository_, commit,
-                     percent_encode(path, "/"));
+  return fmt::format("{}/{}{}/resolve/{}/{}", settings_.endpoint, is_model_ ? "" : "datasets/",
+                     repository_, commit, percent_encode(path, "/"));
 }
 
 Response Client::follow(Request request) {
@@ -178,8 +180,8 @@ void Client::fail(const Response& response, std::string_view subject) const {
           ? "set HF_TOKEN or run `hf auth login`"
           : fmt::format("check that the token in {} may read it", settings_.token_source);
   if (code == "GatedRepo") {
-    throw InputError("{} is gated: ask for access at {}/{}, then {}", repository_,
-                     settings_.endpoint, repository_, token_advice);
+    throw InputError("{} is gated: ask for access at {}/{}{}, then {}", repository_,
+                     settings_.endpoint, is_model_ ? "" : "datasets/", repository_, token_advice);
   }
   if (response.status == 401 && !settings_.token.empty() &&
       response.header("x-error-message").starts_with("Invalid credentials")) {
@@ -189,9 +191,10 @@ void Client::fail(const Response& response, std::string_view subject) const {
   const bool refused = response.status == 401 || response.status == 403 || response.status == 404;
   if (refused && subject == repository_) {
     throw InputError(
-        "{} is not a folder, and {} shows no such model (HTTP {}). Check the spelling; if the "
-        "model is private, {}",
-        repository_, settings_.endpoint, response.status, token_advice);
+        "{0} is not a folder, and {1} shows no such {4} (HTTP {2}). Check the spelling; if the "
+        "{4} is private, {3}",
+        repository_, settings_.endpoint, response.status, token_advice,
+        is_model_ ? "model" : "data set");
   }
   if (refused) {
     throw InputError("{}: {} won't give this file ({}); if access is limited, {}", subject,

@@ -34,11 +34,12 @@ class Sink {
   virtual void clear() = 0;
 };
 
+enum class RepositoryKind { model, dataset };
 enum class Patience { one_quick_try, retry };
 
 class Client {
  public:
-  Client(Settings settings, std::string repository);
+  Client(Settings settings, std::string repository, RepositoryKind kind = RepositoryKind::model);
 
   const std::string& repository() const { return repository_; }
 
@@ -55,6 +56,7 @@ class Client {
 
   Settings settings_;
   std::string repository_;
+  bool is_model_;
   Http http_;
 };
 

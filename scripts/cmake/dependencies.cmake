@@ -21,5 +21,6 @@ ftune_import(spdlog spdlog/spdlog.h)
 ftune_import(pcre2 pcre2.h libpcre2-8.a pcre2-8)
 ftune_import(utf8proc utf8proc.h libutf8proc.a utf8proc)
 ftune_import(yaml yaml-cpp/yaml.h libyaml-cpp.a yaml-cpp)
+ftune_import(zlib zlib.h z)  # The system's, which libcurl loads anyway.
 target_compile_definitions(deps::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
 target_compile_definitions(deps::pcre2 INTERFACE PCRE2_CODE_UNIT_WIDTH=8)

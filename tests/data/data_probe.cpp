@@ -3,6 +3,7 @@
 //
 //   data_probe examples RECIPE        as JSON lines
 //   data_probe show RECIPE            for people
+//   data_probe totals RECIPE NOW [OVERRIDE...]   sizes and fingerprints, at a time in seconds
 //   data_probe prompts RECIPE FILE    a file's rows as prompts, as JSON lines
 //   data_probe prompt RECIPE TEXT     one prompt's ids
 #include <ctime>
@@ -22,17 +23,30 @@ namespace {
 
 constexpr std::time_t now = 1'700'000'000;
 
-Datasets load(const Recipe& recipe) {
+Datasets load(const Recipe& recipe, std::time_t time = now) {
   const Path folder = recipe.model.name;
   const Json config = read_json(folder / "config.json");
   return load_datasets(recipe, {.folder = folder,
                                 .vocabulary = config.at("vocab_size"),
                                 .stop_ids = config.at("eos_token_id"),
-                                .now = now});
+                                .now = time});
+}
+
+void print_totals(const std::vector<std::string>& words) {
+  const Datasets sets =
+      load(load_recipe(words.at(1), std::span(words).subspan(3)), std::stoll(words.at(2)));
+  std::cout << Json{{"examples", sets.train.size()},
+                    {"last", sets.train[sets.train.size() - 1].source},
+                    {"train", sets.train.fingerprint()},
+                    {"validation", sets.validation ? sets.validation->fingerprint() : ""},
+                    {"chat_template", sets.chat_template.value_or("")},
+                    {"special_ids", sets.special_ids}}
+            << '\n';
 }
 
 void run(const std::vector<std::string>& words) {
   const std::string& command = words.at(0);
+  if (command == "totals") return print_totals(words);
   const Recipe recipe = load_recipe(words.at(1));
   if (command == "examples") return print_examples_as_json(std::cout, load(recipe).train);
   if (command == "show") return print_examples(std::cout, load(recipe).train, recipe.model.name);

@@ -43,11 +43,11 @@ Indices epoch_order(const StepSchedule& schedule, std::int64_t epoch) {
 }
 
 Dataset dataset_of(const std::vector<Ids>& rows) {
-  Dataset dataset;
+  DatasetWriter dataset;
   for (const Ids& ids : rows) {
     dataset.add({.ids = ids, .is_target = Targets(ids.size(), 1), .source = "row"});
   }
-  return dataset;
+  return std::move(dataset).finish();
 }
 
 Datasets load_rows(const std::string& bytes, Recipe recipe = {}) {
@@ -183,16 +183,14 @@ TEST_CASE("files as people save them read like clean ones") {
   CHECK(load_rows("\r\n" + one + "\r\n\r\n" + two).train[1].source == "train.jsonl:4");
 }
 
-TEST_CASE("a file that isn't JSONL is named for what it is") {
+TEST_CASE("a file that can't be read is named for what it is") {
   const std::map<std::string, std::string> cases{
       {"", "has no rows"},
-      {"[{\"text\": \"a\"}]", "a JSON array"},
-      {"{\n  \"text\": \"a\"\n}", "spread over several lines"},
-      {"\xff\xfe{\0"s, "UTF-16"},
-      {"\x1f\x8b\x08", "gzip"},
-      {"PAR1", "Parquet"},
+      {"\xff\xfe{\0\0"s, "not valid UTF-16"},
+      {"\x1f\x8b\x08", "the gzip data is cut short"},
+      {"PAR1\x15", "Parquet"},
       {"question,answer\na,b\n", "Expected JSONL"},
-      {R"({"question": "a", "answer": "b"})", R"(the row has "question", "answer"; expected)"},
+      {R"({"ask": "a", "answer": "b"})", R"(the row has "ask", "answer"; expected)"},
   };
   for (const auto& [bytes, message] : cases) {
     CHECK_THROWS_WITH(load_rows(bytes), ContainsSubstring(message));

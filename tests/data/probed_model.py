@@ -28,8 +28,11 @@ class Model:
         (folder / "config.json").write_text(json.dumps(config))
 
     def run(self, command, rows, *words, max_seq_length=100_000, cores=None, **dataset):
-        data = self.folder / "train.jsonl"
-        data.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        """`rows` is a list, or the path of data that is already written."""
+        data = rows
+        if isinstance(rows, list):
+            data = self.folder / "train.jsonl"
+            data.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
         recipe = self.folder / "recipe.yaml"
         model = {"name": str(self.folder), "max_seq_length": max_seq_length}
         recipe.write_text(json.dumps({"model": model, "dataset": {"path": str(data), **dataset}}))
@@ -64,6 +67,17 @@ class Model:
         return self.peer.apply_chat_template(
             messages, return_dict=False, strftime_now=NOW.strftime, **options
         )
+
+    def texts(self, rows, **settings):
+        """Each example's text, with its targets between brackets."""
+        texts = []
+        for example in self.examples(rows, **settings):
+            pairs = zip(example["input_ids"], example["labels"], strict=True)
+            texts.append("")
+            for is_target, run in itertools.groupby(pairs, lambda pair: pair[1] != -100):
+                text = self.peer.decode([token for token, _ in run])
+                texts[-1] += f"⟦{text}⟧" if is_target else text
+        return texts
 
     def targets(self, example):
         """The text of each run of targets."""

@@ -4,67 +4,9 @@ import json
 import os
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from data.probed_model import Model, chat
-
-# Like Llama 3's, it writes the BOS itself; like Qwen's, it has no generation tags, and writes a
-# call's arguments with `tojson`.
-TEMPLATE = (
-    "{{ bos_token }}{% if tools %}{{ tools | tojson }}\n{% endif %}"
-    "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}"
-    "{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
-    "<|end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|turn|>assistant\n{{ opening }}{% endif %}"
-)
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}:\n{{ message.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant:\n{% endif %}"
-)
-
-
-def tool_chat(arguments):
-    call = {"type": "function", "function": {"name": "fly", "arguments": arguments}}
-    return [
-        *chat("Go up."),
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": "ok"},
-        {"role": "assistant", "content": "Done."},
-    ]
-
-
-def make_model(folder, *, template=TEMPLATE, size=330, adds="<s> $A"):
-    """A small byte-level tokenizer that adds a BOS, and pads with its EOS."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size,
-        special_tokens=["<s>", "</s>", "<|turn|>", "<|end|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(["user assistant: yes no ### Assistant: hello there"], trainer)
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=adds, special_tokens=[("<s>", 0), ("</s>", 1)]
-    )
-    folder.mkdir(exist_ok=True)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": "<s>",
-        "eos_token": "</s>",
-        "pad_token": "</s>",
-    }
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    if template:
-        (folder / "chat_template.jinja").write_text(template)
-    return Model(folder, ["<|end|>"])
-
-
-@pytest.fixture
-def model(tmp_path):
-    return make_model(tmp_path)
+from data.probed_model import chat
+from data.small_model import PLAIN_TEMPLATE, TEMPLATE, make_model, tool_chat
 
 
 def test_a_chat_has_exactly_one_bos_in_training_and_in_generation(model):
@@ -231,13 +173,13 @@ def test_bad_messages_are_listed_together(model):
         ([*chat("a"), {**reply, "role": "bot2"}], '[1].role is "bot2"; expected system, user, '),
         ([{"content": "a"}], '[0] has no "role"'),
         (chat("a", None), "[1].content is null; expected a string"),
-        (chat([{"type": "text", "text": "a"}]), "[0].content is a list; expected a string"),
+        (chat([{"type": "image_url"}]), '[0].content[0].type is "image_url"; expected text'),
         (["a"], '[0] is "a"; expected an object'),
         ([], " is an empty list; expected a list of messages"),
         (tool_chat("{oops"), "[1].tool_calls[0].function.arguments should hold JSON"),
         ([{**reply, "tool_calls": [3]}], "[0].tool_calls[0] is 3; expected an object"),
-        ([{**reply, "weight": 0}], "[0].weight is not supported"),
-        ([{**reply, "function_call": {}}], "[0].function_call is not supported"),
+        ([{**reply, "weight": 0.5}], "[0].weight is 0.5; expected 0 or 1"),
+        ([{**reply, "function_call": {"arguments": {}}}], '[0].function_call has no "name"'),
     ]
     rows = [{"messages": messages} for messages, _ in cases]
     message = model.refusal(rows)

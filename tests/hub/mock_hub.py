@@ -26,7 +26,8 @@ class MockHub:
     of LISTING: a (status, headers) pair, "cut", "stall", "no range", "damaged", "long" or "html".
     """
 
-    def __init__(self, tls=None):
+    def __init__(self, tls=None, kind="models"):
+        self.kind = kind
         self.commits = {}
         self.refs = {}
         self.tags = {}  # Sent in place of files' hashes.
@@ -77,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
         path = urlsplit(self.path).path
-        if f"/{REPOSITORY}/" not in path:
+        if f"/{REPOSITORY}/" not in path or ("/datasets/" in path) != (hub.kind == "datasets"):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         route, revision, *rest = path.partition(f"/{REPOSITORY}/")[2].split("/", 2)
         name = unquote(rest[0]) if rest else LISTING

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "support/files.hpp"
+
+namespace ftune {
+
+// Bytes that may be too many for memory. They go to a temporary file that has no name, so nothing
+// is left of it however the process ends.
+class Spool {
+ public:
+  Spool();
+  Spool(const Spool&) = delete;
+  Spool& operator=(const Spool&) = delete;
+  ~Spool();
+
+  void write(std::string_view bytes);
+  // All that was written. It outlasts the spool.
+  MappedFile map();
+
+ private:
+  void flush();
+
+  int descriptor_;
+  std::string buffer_;
+};
+
+}  // namespace ftune

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "support/files.hpp"
+
+namespace ftune {
+
+// A file's text as UTF-8, whether it is stored so, as UTF-16, or with gzip. Throws InputError for a
+// file that is plainly something else, or damaged. Single bad bytes are left for rows to report.
+MappedFile open_text(const Path& path);
+
+}  // namespace ftune

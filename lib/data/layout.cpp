@@ -1,0 +1,195 @@
+#include "data/layout.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <utility>
+
+#include "data/json_text.hpp"
+#include "support/error.hpp"
+
+namespace ftune {
+namespace {
+
+using Names = std::vector<std::string>;
+
+struct Format {
+  DatasetFormat id;
+  std::string_view name;
+  Names prompt;  // The columns that it needs for a prompt,
+  Names reply;   // and those that it needs besides to be trained on.
+  Names optional;
+  std::string nest;  // A column that holds rows, and so stands for those that are needed.
+};
+
+// The richest first: data sets often keep a `text` or a `prompt` beside what was made from it.
+const std::array<Format, 8>& formats() {
+  using enum DatasetFormat;
+  static const std::array<Format, 8> all{{
+      {tokens, "tokens", {}, {"input_ids"}, {"labels", "attention_mask"}},
+      {chat, "chat", {"messages"}, {}, {"tools", "functions", "system"}},
+      {sharegpt, "sharegpt", {"messages"}, {}, {"tools", "functions", "system"}},
+      {completion, "completion", {"prompt"}, {"completion"}, {"tools", "system"}},
+      {squad, "squad", {"context", "question"}, {"answers"}, {}, "paragraphs"},
+      {hellaswag, "hellaswag", {"ctx"}, {"endings", "label"}},
+      {alpaca, "alpaca", {"instruction"}, {"output"}, {"input", "system", "history"}, "instances"},
+      {text, "text", {}, {"text"}},
+  }};
+  return all;
+}
+
+const Format& find_format(DatasetFormat id) {
+  return *std::ranges::find(formats(), id, &Format::id);
+}
+
+Layout layout_of(const Format& format, const DatasetRecipe& recipe) {
+  Layout layout{.format = format.id, .columns = recipe.columns};
+  if (format.id == DatasetFormat::sharegpt) layout.columns.try_emplace("messages", "conversations");
+  if (is_single_turn(format.id)) layout.prompt_pattern = recipe.prompt_pattern;
+  return layout;
+}
+
+bool has_all(Json& row, const Layout& layout, const Names& columns) {
+  const Columns values(row, layout.columns);
+  return std::ranges::all_of(columns, [&](const std::string& name) { return values.has(name); });
+}
+
+bool has_prompt(Json& row, const Layout& layout) {
+  if (!layout.prompt_pattern) return has_all(row, layout, find_format(layout.format).prompt);
+  return std::ranges::all_of(keys_in_pattern(*layout.prompt_pattern), [&](const std::string& key) {
+    return find_loosely(row, key) != nullptr;
+  });
+}
+
+bool is_whole(Json& row, const Layout& layout) {
+  const Format& format = find_format(layout.format);
+  if (!format.nest.empty() && has_all(row, layout, {format.nest})) return true;
+  return has_prompt(row, layout) && has_all(row, layout, format.reply);
+}
+
+// The format that the recipe names, or whose columns it renames.
+const Format* stated_format(const DatasetRecipe& recipe) {
+  if (recipe.format != DatasetFormat::automatic) return &find_format(recipe.format);
+  const auto is_renamed = [&](const std::string& column) {
+    return recipe.columns.contains(column);
+  };
+  for (const Format& format : formats()) {
+    if (std::ranges::any_of(format.prompt, is_renamed) ||
+        std::ranges::any_of(format.reply, is_renamed)) {
+      return &format;
+    }
+  }
+  return nullptr;
+}
+
+// Other names for a prompt and its completion. They count only in a row that has nothing else to
+// read, because a passage or choices beside them would belong in the prompt.
+std::optional<Layout> guess_pair(Json& row, const DatasetRecipe& recipe) {
+  constexpr auto pairs = std::to_array<std::pair<const char*, const char*>>({
+      {"question", "answer"},
+      {"question", "response"},
+      {"prompt", "response"},
+      {"prompt", "answer"},
+      {"instruction", "response"},
+      {"query", "response"},
+      {"input", "output"},
+  });
+  for (const auto& [prompt, completion] : pairs) {
+    Layout layout = layout_of(find_format(DatasetFormat::completion), recipe);
+    layout.columns.try_emplace("prompt", prompt);
+    layout.columns.try_emplace("completion", completion);
+    if (has_prompt(row, layout) && unread_keys(row, layout).empty()) return layout;
+  }
+  return std::nullopt;
+}
+
+std::optional<Layout> find_layout(Json& row, const DatasetRecipe& recipe) {
+  const Format* stated = stated_format(recipe);
+  for (const Format& format : formats()) {
+    if (stated != nullptr && stated != &format) continue;
+    if (stated == nullptr && recipe.prompt_pattern && !is_single_turn(format.id)) continue;
+    if (Layout layout = layout_of(format, recipe); is_whole(row, layout)) return layout;
+  }
+  if (stated != nullptr && stated->id != DatasetFormat::completion) return std::nullopt;
+  std::optional<Layout> guessed = guess_pair(row, recipe);
+  return guessed && is_whole(row, *guessed) ? guessed : std::nullopt;
+}
+
+std::optional<Layout> find_prompt_layout(Json& row, const DatasetRecipe& recipe) {
+  std::vector<Layout> candidates;
+  if (const Format* stated = stated_format(recipe))
+    candidates.push_back(layout_of(*stated, recipe));
+  for (const Format& format : formats()) candidates.push_back(layout_of(format, recipe));
+  candidates.push_back({.format = DatasetFormat::completion, .columns = recipe.columns});
+  for (Layout& layout : candidates) {
+    if (!find_format(layout.format).prompt.empty() && has_prompt(row, layout)) return layout;
+  }
+  return guess_pair(row, recipe);
+}
+
+}  // namespace
+
+std::string_view format_name(DatasetFormat format) { return find_format(format).name; }
+
+bool format_reads(DatasetFormat format, std::string_view column) {
+  const Format& found = find_format(format);
+  return std::ranges::count(found.prompt, column) + std::ranges::count(found.reply, column) +
+             std::ranges::count(found.optional, column) >
+         0;
+}
+
+bool is_single_turn(DatasetFormat format) {
+  return !find_format(format).prompt.empty() && !find_format(format).reply.empty();
+}
+
+Layout detect_layout(Json row, const DatasetRecipe& recipe) {
+  if (std::optional<Layout> layout = find_layout(row, recipe)) return *std::move(layout);
+  if (const Format* stated = stated_format(recipe)) return layout_of(*stated, recipe);
+  const std::string keys = Columns(row, recipe.columns).list_keys();
+  if (recipe.prompt_pattern) {
+    throw InputError(
+        "the row has {}; expected those in prompt_pattern, and a completion. Say which that is, as "
+        "in `columns: {{completion: label}}`",
+        keys);
+  }
+  throw InputError(
+      "the row has {}; expected messages, conversations, prompt and completion, instruction and "
+      "output, text, or input_ids. Say which is which, as in `columns: {{prompt: question, "
+      "completion: answer}}`",
+      keys);
+}
+
+Layout detect_prompt_layout(Json row, const DatasetRecipe& recipe) {
+  if (std::optional<Layout> layout = find_prompt_layout(row, recipe)) return *std::move(layout);
+  const Columns columns(row, recipe.columns);
+  throw InputError("the row has no \"{}\"; it has {}", columns.key("prompt"), columns.list_keys());
+}
+
+bool has_layout(Json row, const DatasetRecipe& recipe) {
+  return find_layout(row, recipe).has_value();
+}
+
+bool has_prompt_layout(Json row, const DatasetRecipe& recipe) {
+  return find_prompt_layout(row, recipe).has_value();
+}
+
+std::vector<std::string> unread_keys(Json row, const Layout& layout) {
+  const Format& format = find_format(layout.format);
+  Names keys{format.nest, "id", "idx", "index", ""};
+  if (layout.prompt_pattern) {
+    std::ranges::copy(keys_in_pattern(*layout.prompt_pattern), std::back_inserter(keys));
+  }
+  const Columns columns(row, layout.columns);
+  for (const Names* names : {&format.prompt, &format.reply, &format.optional}) {
+    for (const std::string& column : *names) keys.push_back(columns.key(column));
+  }
+  std::set<const Json*> read;
+  for (const std::string& key : keys) read.insert(find_loosely(row, key));
+  Names unread;
+  for (const auto& item : row.items()) {
+    if (!read.contains(&item.value())) unread.push_back(item.key());
+  }
+  return unread;
+}
+
+}  // namespace ftune

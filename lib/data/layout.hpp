@@ -1,0 +1,44 @@
+// Which format a row has, and under which names. Functions throw InputError for a row that has
+// none, and leave it to the caller to say which row.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "data/columns.hpp"
+#include "recipe/recipe.hpp"
+#include "support/json.hpp"
+
+namespace ftune {
+
+struct Layout {
+  DatasetFormat format;
+  ColumnNames columns;
+  std::optional<std::string> prompt_pattern;  // Takes the place of the format's own prompt.
+};
+
+std::string_view format_name(DatasetFormat format);
+
+// Whether rows of `format` have the column that ftune calls `column`.
+bool format_reads(DatasetFormat format, std::string_view column);
+
+// Whether a row of `format` is one prompt and one reply, which can go without a chat template.
+bool is_single_turn(DatasetFormat format);
+
+// The recipe's format; else the one that its `columns` speak of; else the one whose columns `row`
+// has.
+Layout detect_layout(Json row, const DatasetRecipe& recipe);
+
+// The same for a row that need not have a reply. The recipe's format only comes first.
+Layout detect_prompt_layout(Json row, const DatasetRecipe& recipe);
+
+// Whether those two find a layout, and `row` has all that it needs.
+bool has_layout(Json row, const DatasetRecipe& recipe);
+bool has_prompt_layout(Json row, const DatasetRecipe& recipe);
+
+// The keys of `row` that `layout` passes over.
+std::vector<std::string> unread_keys(Json row, const Layout& layout);
+
+}  // namespace ftune

@@ -1,0 +1,111 @@
+#include "hub/datasets.hpp"
+
+#include <algorithm>
+#include <filesystem>
+#include <optional>
+
+#include "hub/cache.hpp"
+#include "hub/client.hpp"
+#include "hub/download.hpp"
+#include "hub/names.hpp"
+#include "hub/settings.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+
+namespace ftune {
+namespace hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<Path> join(const Path& folder, const std::vector<std::string>& names) {
+  std::vector<Path> paths;
+  paths.reserve(names.size());
+  for (const std::string& name : names) paths.push_back(folder / name);
+  return paths;
+}
+
+// The files, if the cache has them all. What is in a snapshot may be only some of a split's shards,
+// so this goes by the listing that the Hub last gave.
+std::optional<std::vector<Path>> find_in_cache(const Cache& cache, const std::string& id,
+                                               const std::string& revision,
+                                               const DataSelection& wanted) {
+  const std::optional<Listing> listing = cache.recall_listing(revision);
+  if (!listing) return std::nullopt;
+  try {
+    std::vector<Path> paths = join(cache.snapshot(listing->commit),
+                                   select_data_files(id, listing->files, wanted, Unsplit::train));
+    if (std::ranges::all_of(paths, [](const Path& path) { return exists(path); })) return paths;
+    return std::nullopt;
+  } catch (const InputError&) {
+    return std::nullopt;  // A later commit may have it.
+  }
+}
+
+std::vector<Path> fetch(const std::string& id, const std::string& revision,
+                        const DataSelection& wanted) {
+  const Settings settings = read_settings();
+  const Cache cache(settings.cache, id, RepositoryKind::dataset);
+  const std::optional<std::vector<Path>> cached = find_in_cache(cache, id, revision, wanted);
+  if (!settings.offline_variable.empty()) {
+    if (cached) return *cached;
+    throw InputError(
+        "{} is not a file or a folder, and its split {} is not in {}. Unset {} to download it", id,
+        wanted.split, settings.cache.string(), settings.offline_variable);
+  }
+
+  Client client(settings, id, RepositoryKind::dataset);
+  Listing listing;
+  try {
+    listing = client.list(revision, cached ? Patience::one_quick_try : Patience::retry);
+  } catch (const Error& error) {
+    if (!cached) throw;
+    log::warn("using the cached copy of {}, which may be out of date ({})", id, error.what());
+    return *cached;
+  }
+  const auto names = select_data_files(id, listing.files, wanted, Unsplit::train);
+  if (kind_by_name(names.front()) == FileKind::parquet) {
+    throw InputError(
+        "{0} is stored as Parquet, and this build has no Apache Arrow to read it. Save it as JSONL "
+        "with Python: datasets.load_dataset(\"{0}\", {1}split=\"{2}\").to_json(\"{2}.jsonl\")",
+        id, wanted.subset ? fmt::format("\"{}\", ", *wanted.subset) : "", wanted.split);
+  }
+  fetch_files(client, cache, listing.commit, names);
+  cache.keep_listing(listing);
+  cache.remember(revision, listing.commit);
+  return join(cache.snapshot(listing.commit), names);
+}
+
+}  // namespace
+}  // namespace hub
+
+std::vector<Path> find_data_files(const Path& folder, const DataSelection& wanted) {
+  std::set<std::string> names;
+  try {
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+      if (!entry.is_directory()) names.insert(entry.path().lexically_relative(folder));
+    }
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw InputError("{}: can't list its files: {}", folder.string(), error.code().message());
+  }
+  return hub::join(folder, select_data_files(folder.string(), names, wanted, Unsplit::any));
+}
+
+std::vector<Path> fetch_data_files(const std::string& id, const std::string& revision,
+                                   const DataSelection& wanted) {
+  if (!hub::is_repository_id(id)) {
+    throw InputError("{}: there is no such file or folder, and it is not a Hub id", id);
+  }
+  if (!hub::stays_inside(revision)) {
+    throw InputError("{}: the revision is \"{}\"; expected a branch, a tag or a commit", id,
+                     revision);
+  }
+  try {
+    return hub::fetch(id, revision, wanted);
+  } catch (const std::filesystem::filesystem_error& error) {
+    throw Error("{}: can't keep {} there: {}. HF_HOME moves the cache", error.path1().string(), id,
+                error.code().message());
+  }
+}
+
+}  // namespace ftune
