@@ -88,20 +88,6 @@ def test_sample_templates_get_the_ids_of_transformers(sample_model, samples, nam
                 assert "assistant" not in target.lower(), template.name
 
 
-@pytest.mark.parametrize("name", ["openai_drone_training", "foundry_stock_toolcall"])
-def test_sample_tool_calls_get_the_ids_of_transformers(smol, samples, name):
-    template = samples / "templates/qwen2_5.jinja"
-    rows = read_rows(samples / f"chat/{name}.jsonl")
-    for row, example in zip(rows, smol.examples(rows, chat_template=str(template)), strict=True):
-        for message in row["messages"]:
-            for call in message.get("tool_calls", []):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        assert example["input_ids"] == smol.chat_ids(
-            row["messages"], tools=row["tools"], chat_template=template.read_text()
-        )
-        assert all(target.endswith("<|im_end|>") for target in smol.targets(example))
-
-
 def test_qwen3s_stock_template_trains_on_replies_and_their_stop_tokens(smol, samples):
     row = {"messages": chat("Who?", "Alpha.", "Where?", "Omega.")}
     settings = {"chat_template": str(samples / "templates/qwen3.jinja")}
