@@ -24,3 +24,6 @@ ftune_import(yaml yaml-cpp/yaml.h libyaml-cpp.a yaml-cpp)
 ftune_import(zlib zlib.h z)  # The system's, which libcurl loads anyway.
 target_compile_definitions(deps::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
 target_compile_definitions(deps::pcre2 INTERFACE PCRE2_CODE_UNIT_WIDTH=8)
+
+# The data layer fetches from the Hub and reads gzip. Its target exists only once lib/ is read.
+cmake_language(DEFER CALL target_link_libraries ftune_data PRIVATE ftune_hub deps::zlib)
