@@ -27,11 +27,15 @@ struct Datasets {
   std::optional<std::string> chat_template;  // The source of the one that training rows used.
   // The tokenizer's added tokens that training examples hold, in order; none for `tokens` rows.
   std::vector<std::int32_t> special_ids;
+  // For GRPO, each example's row as a JSON object, whose "prompt" is text or a list of messages.
+  std::vector<std::string> train_rows;
+  std::vector<std::string> validation_rows;
 };
 
 // Neither set is empty, and every example has a target and fits in model.max_seq_length. Logs each
 // set's format and summary, and whatever was cut or left out. Throws InputError, with the bad rows
-// listed together.
+// listed together. For a GRPO recipe the examples are prompts instead: they end in the generation
+// prompt, have no targets, and fit in grpo.max_prompt_length.
 Datasets load_datasets(const Recipe& recipe, const ModelText& model);
 
 }  // namespace ftune

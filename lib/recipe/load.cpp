@@ -205,7 +205,7 @@ class Loader {
 }  // namespace
 }  // namespace recipe
 
-Recipe load_recipe(const Path& file, std::span<const std::string> overrides) {
+Recipe load_recipe(const Path& file, std::span<const std::string> overrides, Method /*method*/) {
   return recipe::Loader(file, overrides, /*to_run=*/true).load();
 }
 

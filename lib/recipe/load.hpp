@@ -10,10 +10,14 @@
 
 namespace ftune {
 
+// What the command is about to do with a recipe. `sft` refuses a grpo section; `grpo` needs one.
+enum class Method { as_written, sft, grpo };
+
 // Reads a YAML recipe, ours or NeMo Automodel's, applies the command line's words (`--a.b=v`,
 // `--a.b v`, `--flag`), checks it, and finds its inputs. Throws InputError with the place of the
 // first mistake.
-Recipe load_recipe(const Path& file, std::span<const std::string> overrides = {});
+Recipe load_recipe(const Path& file, std::span<const std::string> overrides = {},
+                   Method method = Method::as_written);
 
 // Reads what `to_yaml` wrote, to learn what a run did. Its inputs need not exist any more.
 Recipe read_recorded_recipe(const Path& file);

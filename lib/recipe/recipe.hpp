@@ -48,7 +48,8 @@ enum class DatasetFormat {
   sharegpt,
   alpaca,
   squad,
-  hellaswag
+  hellaswag,
+  prompt
 };
 enum class TrainOn { assistant, last_turn, all, each_turn };
 enum class TooLong { truncate, drop, error };
@@ -163,6 +164,56 @@ struct MemoryRecipe {
   bool operator==(const MemoryRecipe&) const = default;
 };
 
+enum class RewardType { exact_match, number_match, regex, json, length, python, command };
+
+// Each type takes only some of the keys; docs/rewards.md says which.
+struct RewardRecipe {
+  RewardType type = RewardType::exact_match;
+  std::string name;  // Unique in the recipe, and never that of another metric.
+  double weight = 1;
+  std::string column = "answer";
+  bool ignore_case = false;
+  double tolerance = 0;
+  std::string pattern;
+  std::int64_t target = 0;  // In tokens.
+  Path file;                // Absolute.
+  std::string function;
+  std::optional<std::string> python;  // Empty means FTUNE_PYTHON, or else python3.
+  std::vector<std::string> run;       // Files among the words are absolute.
+  double timeout_s = 300;
+  std::int64_t workers = 1;
+
+  bool operator==(const RewardRecipe&) const = default;
+};
+
+enum class LossType { dapo, grpo, dr_grpo, bnpo };
+enum class ScaleRewards { group, batch, none };
+enum class ImportanceLevel { token, sequence };
+
+struct GrpoRecipe {
+  std::int64_t num_generations = 8;  // Divides step_scheduler.global_batch_size.
+  std::int64_t max_prompt_length = 1024;
+  std::int64_t max_completion_length = 512;
+  double temperature = 1;
+  double top_p = 1;
+  std::int64_t top_k = 0;  // 0 means off; never negative.
+  double min_p = 0;
+  std::vector<std::string> stop;
+  bool include_stop = false;
+  LossType loss_type = LossType::dapo;
+  double epsilon = 0.2;
+  double epsilon_high = 0.2;
+  std::int64_t num_iterations = 1;
+  ScaleRewards scale_rewards = ScaleRewards::group;
+  ImportanceLevel importance_sampling_level = ImportanceLevel::token;
+  bool mask_truncated_completions = false;
+  double beta = 0;
+  std::optional<double> max_kl;
+  std::vector<RewardRecipe> rewards;  // At least one.
+
+  bool operator==(const GrpoRecipe&) const = default;
+};
+
 struct Recipe {
   Path output_dir;  // As given: a relative path starts at the working directory.
   std::int64_t seed = 42;
@@ -178,6 +229,7 @@ struct Recipe {
   std::optional<VerifyRecipe> verify;
   GuardRecipe guard;
   MemoryRecipe memory;
+  std::optional<GrpoRecipe> grpo;  // Empty for supervised fine-tuning.
 
   bool operator==(const Recipe&) const = default;
 };
