@@ -226,11 +226,15 @@ Content read_content(Json row, const Layout& layout, bool has_template) {
 
 Content read_prompt(Json row, const Layout& layout, bool has_template) {
   const Columns columns(row, layout.columns);
-  if (is_single_turn(layout.format)) return read_single_prompt(columns, layout, has_template);
-  Json messages = take_messages(columns, "messages");
-  if (is_reply(messages.back())) messages.erase(messages.size() - 1);
-  if (messages.empty()) throw InputError("there is nothing before the reply; add a user's turn");
-  return make_chat(columns, std::move(messages), layout.format);
+  Content prompt = is_single_turn(layout.format)
+                       ? read_single_prompt(columns, layout, has_template)
+                       : make_chat(columns, take_messages(columns, "messages"), layout.format);
+  if (auto* chat = std::get_if<Chat>(&prompt)) {
+    Json& messages = chat->conversation.messages;
+    if (is_reply(messages.back())) messages.erase(messages.size() - 1);
+    if (messages.empty()) throw InputError("there is nothing before the reply; add a user's turn");
+  }
+  return prompt;
 }
 
 std::vector<Chat> split_by_turn(const Chat& chat) {

@@ -69,6 +69,7 @@ bool is_whole(Json& row, const Layout& layout) {
 
 // The format that the recipe names, or whose columns it renames.
 const Format* stated_format(const DatasetRecipe& recipe) {
+  if (recipe.format == DatasetFormat::prompt) return &find_format(DatasetFormat::completion);
   if (recipe.format != DatasetFormat::automatic) return &find_format(recipe.format);
   const auto is_renamed = [&](const std::string& column) {
     return recipe.columns.contains(column);

@@ -5,6 +5,7 @@
 
 #include "data/cache.hpp"
 #include "data/prepare.hpp"
+#include "data/prompt_set.hpp"
 #include "data/split.hpp"
 #include "data/summary.hpp"
 #include "data/tally.hpp"
@@ -88,6 +89,7 @@ Datasets load_datasets(const Recipe& recipe, const ModelText& model) {
   if (recipe.validation_dataset && !recipe.validation_dataset->fraction) {
     validation_files = find_files(recipe.validation_dataset->dataset, "validation_dataset");
   }
+  if (recipe.grpo) return load_prompt_sets(recipe, model, train_files, validation_files);
   std::vector<Path> files = train_files;
   files.insert(files.end(), validation_files.begin(), validation_files.end());
 

@@ -2,27 +2,11 @@
 // entry here, and regenerate docs/recipes.md as that page says.
 #include <utility>
 
+#include "recipe/grpo.hpp"
 #include "recipe/schema.hpp"
 
 namespace ftune::recipe {
 namespace {
-
-// A key that is held in the `field` of the struct that `part` picks from a recipe.
-template <typename Pick, typename Part, typename T>
-Key key(const char* name, Pick part, T Part::* field, const Type<T>& type, const char* help) {
-  const auto read = [=](Recipe& recipe, const Value& value, const Context& context) {
-    std::optional<T> item = type.read(value, context);
-    if (!item) return false;
-    part(recipe).*field = *std::move(item);
-    return true;
-  };
-  return {.name = name,
-          .help = help,
-          .expected = type.expected,
-          .shape = type.shape,
-          .read = read,
-          .write = [=](const Recipe& recipe) { return type.write(part(recipe).*field); }};
-}
 
 Section top_section() {
   constexpr auto top = [](auto& recipe) -> auto& { return recipe; };
@@ -56,7 +40,7 @@ Section model_section() {
                   choice<Quantization>({"auto", "none", "nf4"}),
                   "How frozen weights are held; auto is as they are stored. nf4 needs LoRA."),
               key("max_seq_length", model, &ModelRecipe::max_seq_length, whole(2),
-                  "The most tokens in one example."),
+                  "The most tokens in one example; in GRPO, a prompt and its completion."),
               key("random_weights", model, &ModelRecipe::random_weights, boolean(),
                   "Start from random weights, which needs only config.json: for benchmarks."),
           }};
@@ -105,8 +89,8 @@ std::vector<Key> dataset_keys(Pick data) {
       key("split", data, &DatasetRecipe::split, text(), "The split of a folder or a Hub data set."),
       key("format", data, &DatasetRecipe::format,
           choice<DatasetFormat>({"auto", "text", "completion", "chat", "tokens", "sharegpt",
-                                 "alpaca", "squad", "hellaswag"}),
-          "What a row holds; auto tells from its columns."),
+                                 "alpaca", "squad", "hellaswag", "prompt"}),
+          "What a row holds; auto tells from its columns. prompt is for GRPO."),
       key("columns", data, &DatasetRecipe::columns,
           text_by_name({"text", "prompt", "completion", "messages", "tools", "system",
                         "instruction", "input", "output", "input_ids", "labels"}),
@@ -126,7 +110,8 @@ std::vector<Key> dataset_keys(Pick data) {
           "Which tokens are targets; each_turn makes an example of each reply."),
       key("too_long", data, &DatasetRecipe::too_long,
           choice<TooLong>({"truncate", "drop", "error"}),
-          "What to do with an example longer than model.max_seq_length."),
+          "What to do with an example longer than model.max_seq_length. GRPO never truncates: it "
+          "drops a prompt longer than grpo.max_prompt_length."),
       key("bad_rows", data, &DatasetRecipe::bad_rows, choice<BadRows>({"error", "skip"}),
           "What to do with a row that can't be read."),
       key("shuffle", data, &DatasetRecipe::shuffle, boolean(),
@@ -178,7 +163,7 @@ Section step_scheduler_section() {
           .help = "The size of an update, and the length of the run.",
           .keys = {
               key("global_batch_size", steps, &Steps::global_batch_size, whole(1),
-                  "The examples in one update."),
+                  "The examples in one update; in GRPO, the completions."),
               key("local_batch_size", steps, &Steps::local_batch_size, nullable(whole(1), "auto"),
                   "The most examples in one micro-batch; auto is as many as fit."),
               key("gradient_accumulation_steps", steps, &Steps::gradient_accumulation_steps,
@@ -201,7 +186,11 @@ Section optimizer_section() {
   constexpr auto optimizer = [](auto& recipe) -> auto& { return recipe.optimizer; };
   constexpr auto usual_rate = [](Recipe& recipe) {
     const bool names_adapter = exists(Path(recipe.model.name) / "adapter_config.json");
-    recipe.optimizer.lr = recipe.lora || recipe.model.adapter || names_adapter ? 2e-4 : 2e-5;
+    if (recipe.lora || recipe.model.adapter || names_adapter) {
+      recipe.optimizer.lr = recipe.grpo ? 5e-6 : 2e-4;
+    } else {
+      recipe.optimizer.lr = recipe.grpo ? 1e-6 : 2e-5;
+    }
   };
   return {.name = "optimizer",
           .help = "How gradients become updates.",
@@ -210,7 +199,8 @@ Section optimizer_section() {
                   choice<OptimizerName>({"adamw", "adamw_8bit"}),
                   "adamw_8bit keeps each moment in one byte, as bitsandbytes does."),
               key("lr", optimizer, &OptimizerRecipe::lr, real(positive),
-                  "The peak learning rate; auto is 2e-4 for an adapter and 2e-5 for all weights.")
+                  "The peak learning rate; auto is 2e-4 for an adapter and 2e-5 for all weights, "
+                  "and in GRPO 5e-6 and 1e-6.")
                   .automatic(usual_rate),
               key("betas", optimizer, &OptimizerRecipe::betas, two_reals(below_one),
                   "The decay rates of the two moments."),
@@ -297,9 +287,10 @@ Section memory_section() {
 
 const std::vector<Section>& schema() {
   static const std::vector sections{
-      top_section(),        model_section(),          lora_section(),      dataset_section(),
-      validation_section(), step_scheduler_section(), optimizer_section(), lr_scheduler_section(),
-      checkpoint_section(), verify_section(),         guard_section(),     memory_section()};
+      top_section(),          model_section(),      lora_section(),           dataset_section(),
+      validation_section(),   grpo_section(),       step_scheduler_section(), optimizer_section(),
+      lr_scheduler_section(), checkpoint_section(), verify_section(),         guard_section(),
+      memory_section()};
   return sections;
 }
 

@@ -1,8 +1,10 @@
 #include "recipe/load.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "recipe/automodel/import.hpp"
+#include "recipe/grpo.hpp"
 #include "recipe/overrides.hpp"
 #include "recipe/scalars.hpp"
 #include "recipe/schema.hpp"
@@ -29,7 +31,7 @@ void check_names_in(const Section& section, const Value& entries) {
   }
 }
 
-Value read_tree(const Path& file, std::span<const std::string> words) {
+Value read_tree(const Path& file, std::span<const std::string> words, Method method) {
   Value root = read_yaml(file);
   if (root.is_null()) root = {.kind = Value::Kind::map};
   if (!root.is_map()) {
@@ -39,6 +41,14 @@ Value read_tree(const Path& file, std::span<const std::string> words) {
   root.place = file.string();
   const std::vector<Override> overrides = read_overrides(words);
   if (automodel::is_recipe(root)) {
+    const bool asks_for_grpo = std::ranges::any_of(
+        overrides, [](const Override& word) { return word.name.starts_with("grpo"); });
+    if (method == Method::grpo || asks_for_grpo || root.find("grpo") != nullptr) {
+      throw InputError(
+          "{}: a NeMo Automodel recipe is for `ftune sft` only; for GRPO, start from "
+          "recipes/grpo_gsm8k.yaml",
+          root.place);
+    }
     root = automodel::import_recipe(std::move(root), overrides);
   } else {
     check_names_in(schema().front(), root);  // Before an override can cover a mistake.
@@ -50,8 +60,11 @@ Value read_tree(const Path& file, std::span<const std::string> words) {
 
 class Loader {
  public:
-  Loader(const Path& file, std::span<const std::string> overrides, bool to_run)
-      : root_(read_tree(file, overrides)), folder_(file.parent_path()), to_run_(to_run) {
+  Loader(const Path& file, std::span<const std::string> overrides, Method method, bool to_run)
+      : root_(read_tree(file, overrides, method)),
+        folder_(file.parent_path()),
+        method_(method),
+        to_run_(to_run) {
     recipe_.output_dir = "runs" / file.stem();
   }
 
@@ -60,6 +73,7 @@ class Loader {
     check_adapter();
     resolve_batch_size();
     check_rates();
+    settle_grpo(recipe_, [this](auto section, auto key) { return place(section, key); });
     if (to_run_) mention_idle_keys();
     return std::move(recipe_);
   }
@@ -92,9 +106,19 @@ class Loader {
     return entries->is_map() || parse_boolean(entries->text) == true;
   }
 
+  bool is_wanted(const Section& section) const {
+    if (section.name != "grpo" || method_ == Method::as_written) return is_switched_on(section);
+    if (method_ == Method::sft && is_switched_on(section)) {
+      throw InputError(
+          "{}: the recipe has a grpo section; run it with `ftune grpo`, or pass --grpo=false",
+          place("grpo"));
+    }
+    return method_ == Method::grpo;
+  }
+
   void read_section(const Section& section) {
     if (section.switch_on != nullptr) {
-      if (!is_switched_on(section)) return;
+      if (!is_wanted(section)) return;
       section.switch_on(recipe_);
     }
     for (const Key& key : section.keys) {
@@ -194,10 +218,16 @@ class Loader {
     if (recipe_.lr_scheduler.type == LrCurve::constant && recipe_.lr_scheduler.min_lr > 0) {
       idle("lr_scheduler", "min_lr", "the rate is constant");
     }
+    for (const IdleKey& key : idle_in_grpo(recipe_)) idle(key.section, key.name, key.reason);
+    const Value* too_long = find("dataset", "too_long");
+    if (recipe_.grpo && too_long != nullptr && lower_case(too_long->text) == "truncate") {
+      idle("dataset", "too_long", "GRPO drops a long prompt instead of cutting it");
+    }
   }
 
   Value root_;
   Path folder_;
+  Method method_;
   bool to_run_;
   Recipe recipe_;
 };
@@ -205,12 +235,12 @@ class Loader {
 }  // namespace
 }  // namespace recipe
 
-Recipe load_recipe(const Path& file, std::span<const std::string> overrides, Method /*method*/) {
-  return recipe::Loader(file, overrides, /*to_run=*/true).load();
+Recipe load_recipe(const Path& file, std::span<const std::string> overrides, Method method) {
+  return recipe::Loader(file, overrides, method, /*to_run=*/true).load();
 }
 
 Recipe read_recorded_recipe(const Path& file) {
-  return recipe::Loader(file, {}, /*to_run=*/false).load();
+  return recipe::Loader(file, {}, Method::as_written, /*to_run=*/false).load();
 }
 
 }  // namespace ftune

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <set>
+#include <span>
 
 #include <fmt/ranges.h>
 #include <fnmatch.h>
@@ -126,6 +127,42 @@ Type<Path> input_folder() {
     return require_input(value, Entry::folder, context);
   };
   return {"a folder", read, write_path};
+}
+
+Type<Path> input_file() {
+  const auto read = [](const Value& value, const Context& context) -> std::optional<Path> {
+    if (!is_path(value)) return std::nullopt;
+    return require_input(value, Entry::file, context);
+  };
+  return {"a file", read, write_path};
+}
+
+Type<std::string> program() {
+  const auto read = [](const Value& value, const Context& context) -> std::optional<std::string> {
+    if (!is_path(value)) return std::nullopt;
+    if (value.text.find('/') == std::string::npos) return value.text;
+    return require_input(value, Entry::file, context).string();
+  };
+  return {"a program's name or path", read, write_text};
+}
+
+Type<std::vector<std::string>> command_words() {
+  using Words = std::vector<std::string>;
+  const auto read = [](const Value& value, const Context& context) -> std::optional<Words> {
+    if (!value.is_list() || value.children.empty()) return std::nullopt;
+    const auto first = program().read(value.children.front(), context);
+    if (!first) return std::nullopt;
+    Words words{*first};
+    for (const Value& word : std::span(value.children).subspan(1)) {
+      if (!word.is_scalar()) return std::nullopt;
+      const bool may_be_file = word.text.find_first_of("./") != std::string::npos;
+      const auto file = may_be_file ? find_input(word, Entry::file, context) : std::nullopt;
+      words.push_back(file ? file->string() : word.text);
+    }
+    return words;
+  };
+  return {"a list of words, as in [./grader, --strict]; no shell reads them", read, write_list,
+          Shape::list};
 }
 
 Type<std::vector<Path>> data_sources() {

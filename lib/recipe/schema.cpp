@@ -28,6 +28,7 @@ constexpr auto foreign_names = std::to_array<std::pair<std::string_view, std::st
     {"per_device_train_batch_size", "step_scheduler.local_batch_size"},
     {"pretrained_model_name_or_path", "model.name"},
     {"r", "lora.rank"},
+    {"reward_funcs", "grpo.rewards"},
     {"target_modules", "lora.targets"},
 });
 

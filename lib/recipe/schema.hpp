@@ -2,8 +2,10 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "recipe/recipe.hpp"
@@ -30,6 +32,23 @@ struct Key {
   Key automatic(void (*from_earlier_keys)(Recipe&)) &&;
   Key unless(std::string other) &&;
 };
+
+// A key that is held in the `field` of the struct that `part` picks from a recipe.
+template <typename Pick, typename Part, typename T>
+Key key(const char* name, Pick part, T Part::* field, const Type<T>& type, const char* help) {
+  const auto read = [=](Recipe& recipe, const Value& value, const Context& context) {
+    std::optional<T> item = type.read(value, context);
+    if (!item) return false;
+    part(recipe).*field = *std::move(item);
+    return true;
+  };
+  return {.name = name,
+          .help = help,
+          .expected = type.expected,
+          .shape = type.shape,
+          .read = read,
+          .write = [=](const Recipe& recipe) { return type.write(part(recipe).*field); }};
+}
 
 struct Section {
   std::string name;  // Empty for the keys at the top.

@@ -71,6 +71,10 @@ Type<std::string> json_object();
 
 // Inputs are looked for from the working directory, then beside the recipe, and made absolute.
 Type<Path> input_folder();
+Type<Path> input_file();
+Type<std::string> program();  // A name without a slash stays, to be looked for on the PATH.
+// A program and its arguments. One with a dot or a slash that names a file is an input too.
+Type<std::vector<std::string>> command_words();
 Type<std::vector<Path>> data_sources();  // A glob becomes the files that it matches.
 Type<std::string> folder_or_hub_id();
 Type<std::string> template_source();

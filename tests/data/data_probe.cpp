@@ -4,6 +4,7 @@
 //   data_probe examples RECIPE        as JSON lines
 //   data_probe show RECIPE            for people
 //   data_probe totals RECIPE NOW [OVERRIDE...]   sizes and fingerprints, at a time in seconds
+//   data_probe grpo RECIPE            each prompt of a GRPO recipe, with its set and its row
 //   data_probe prompts RECIPE FILE    a file's rows as prompts, as JSON lines
 //   data_probe prompt RECIPE TEXT     one prompt's ids
 #include <ctime>
@@ -44,11 +45,28 @@ void print_totals(const std::vector<std::string>& words) {
             << '\n';
 }
 
+void print_prompt_sets(const Datasets& sets) {
+  const auto print = [](const char* set, const Dataset& prompts, const auto& rows) {
+    for (std::int64_t i = 0; i < prompts.size(); ++i) {
+      const Example example = prompts[i];
+      std::cout << Json{{"set", set},
+                        {"source", example.source},
+                        {"ids", example.ids},
+                        {"targets", example.target_count()},
+                        {"row", Json::parse(rows.at(i))}}
+                << '\n';
+    }
+  };
+  print("train", sets.train, sets.train_rows);
+  if (sets.validation) print("validation", *sets.validation, sets.validation_rows);
+}
+
 void run(const std::vector<std::string>& words) {
   const std::string& command = words.at(0);
   if (command == "totals") return print_totals(words);
   const Recipe recipe = load_recipe(words.at(1));
   if (command == "examples") return print_examples_as_json(std::cout, load(recipe).train);
+  if (command == "grpo") return print_prompt_sets(load(recipe));
   if (command == "show") return print_examples(std::cout, load(recipe).train, recipe.model.name);
 
   const Prompter prompter(recipe.model.name, recipe.dataset, now);

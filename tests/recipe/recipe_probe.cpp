@@ -1,4 +1,6 @@
 // recipe_probe load FILE [OVERRIDE...]          the recipe as resolved
+// recipe_probe sft | grpo FILE [OVERRIDE...]    the same, as that command loads it
+// recipe_probe changes FILE [OVERRIDE...]       the keys that the overrides change
 // recipe_probe rates STEPS FILE [OVERRIDE...]   the learning rate of each step
 // recipe_probe help | reference
 #include <iostream>
@@ -18,6 +20,13 @@ int main(int count, char** arguments) {
   try {
     if (words.at(0) == "load") {
       std::cout << ftune::to_yaml(load(1));
+    } else if (words.at(0) == "sft" || words.at(0) == "grpo") {
+      const auto method = words.at(0) == "sft" ? ftune::Method::sft : ftune::Method::grpo;
+      std::cout << to_yaml(ftune::load_recipe(words.at(1), std::span(words).subspan(2), method));
+    } else if (words.at(0) == "changes") {
+      for (const auto& change : differences(ftune::read_recorded_recipe(words.at(1)), load(1))) {
+        std::cout << change.key << '\n';
+      }
     } else if (words.at(0) == "rates") {
       const std::int64_t steps = std::stoll(words.at(1));
       const ftune::Recipe recipe = load(2);

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "recipe/types.hpp"
+
+namespace ftune::recipe {
+
+// The value of grpo.rewards: one or more maps, each with a type and that type's keys. Every reward
+// leaves with a name of its own.
+Type<std::vector<RewardRecipe>> reward_list();
+
+}  // namespace ftune::recipe

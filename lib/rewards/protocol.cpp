@@ -1,0 +1,85 @@
+#include "rewards/protocol.hpp"
+
+#include "text/utf8.hpp"
+
+namespace ftune::rewards {
+namespace {
+
+// Throws Error for a line that is no JSON object, or so deep that writing it would overflow.
+Json parse_reply(std::string_view line) {
+  static constexpr int deepest = 100;
+  const auto check_depth = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    if (depth > deepest) throw Error("its reply is nested over {} levels deep", deepest);
+    return true;
+  };
+  Json reply = Json::parse(line, check_depth, /*allow_exceptions=*/false);
+  if (reply.is_object() && (reply.contains("rewards") || reply.contains("error"))) return reply;
+  throw Error(
+      "it replied `{}`; expected one line of JSON such as {{\"rewards\": [1, 0.5, null]}}, with no "
+      "NaN. Other output belongs on standard error",
+      excerpt(line));
+}
+
+void check_one_each(const Json& list, std::string_view what, std::size_t count) {
+  if (!list.is_array()) {
+    throw Error("it gave {} as its {}; expected a list", excerpt(list.dump()), what);
+  }
+  if (list.size() != count) {
+    throw Error("it gave {} {} for {} completions; expected one each", list.size(), what, count);
+  }
+}
+
+// An object that the reply need not have.
+const Json& part_of(Json& reply, const char* key) {
+  const Json& part = reply[key];
+  if (part.is_object() || part.is_null()) return part;
+  throw Error("it gave {} as its {}; expected an object", excerpt(part.dump()), key);
+}
+
+double number(const Json& value, std::string_view what) {
+  if (value.is_number()) return value.get<double>();
+  throw Error("it gave {} as {}; expected a number", excerpt(value.dump()), what);
+}
+
+}  // namespace
+
+std::string write_request(const Group& group, Moment moment) {
+  Json ids = Json::array();
+  for (const Attempt& attempt : group.attempts) ids.push_back(attempt.ids);
+  return Json{{"step", moment.step},
+              {"max_steps", moment.max_steps},
+              {"row", group.row},
+              {"completions", group.texts},
+              {"completion_ids", std::move(ids)}}
+      .dump(-1, ' ', /*ensure_ascii=*/true);
+}
+
+Verdict read_reply(std::string_view line, std::size_t count) {
+  Json reply = parse_reply(line);
+  if (const Json& error = reply["error"]; !error.is_null()) {
+    throw Error("{}", error.is_string() ? error.get<std::string>() : error.dump());
+  }
+  Verdict verdict;
+  check_one_each(reply["rewards"], "scores", count);
+  for (const Json& score : reply["rewards"]) {
+    verdict.scores.push_back(score.is_null() ? std::nullopt
+                                             : std::optional(number(score, "a score")));
+  }
+  for (const auto& metric : part_of(reply, "metrics").items()) {
+    verdict.metrics.emplace_back(metric.key(), number(metric.value(), metric.key()));
+  }
+  for (const auto& column : part_of(reply, "extra").items()) {
+    check_one_each(column.value(), "values of " + column.key(), count);
+    for (const Json& value : column.value()) {
+      verdict.extras[column.key()].push_back(value.dump());
+    }
+  }
+  return verdict;
+}
+
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t most = 200;
+  return utf8::repair(text.substr(0, most)) + (text.size() > most ? "..." : "");
+}
+
+}  // namespace ftune::rewards

@@ -1,0 +1,190 @@
+#include "rewards/rewards.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "rewards/protocol.hpp"
+#include "rewards/scorer.hpp"
+#include "support/hash.hpp"
+#include "support/log.hpp"
+#include "support/strings.hpp"
+#include "text/utf8.hpp"
+
+namespace ftune {
+namespace {
+
+using rewards::Group;
+using rewards::Scorer;
+using rewards::Verdict;
+
+bool never() { return false; }
+
+std::vector<Group> group_by_row(std::span<const Attempt> attempts) {
+  std::vector<Group> groups;
+  while (!attempts.empty()) {
+    const std::string_view row = attempts.front().row;
+    const auto end = std::ranges::find_if(attempts, [&](const Attempt& a) { return a.row != row; });
+    Group group{.row = Json::parse(row), .attempts = {attempts.begin(), end}};
+    for (const Attempt& attempt : group.attempts) group.texts.push_back(utf8::repair(attempt.text));
+    groups.push_back(std::move(group));
+    attempts = {end, attempts.end()};
+  }
+  return groups;
+}
+
+std::vector<Path> files_of(const RewardRecipe& reward) {
+  if (reward.type == RewardType::python) return {reward.file};
+  std::vector<Path> files;
+  for (const Path word : reward.run) {
+    if (std::error_code ignored; word.is_absolute() && is_regular_file(word, ignored)) {
+      files.push_back(word);
+    }
+  }
+  return files;
+}
+
+Attempt made_up_attempt(std::string_view row) {
+  return {.row = row, .text = "This is a trial reply: 1", .ids = {0, 1, 2, 3}};
+}
+
+// For a reward that compares with a column, which is cheap enough to try on every row.
+void check_answers(Scorer& scorer, const RewardRecipe& reward, std::span<const std::string> rows) {
+  std::int64_t unusable = 0;
+  std::string first;
+  for (const std::string& row : rows) {
+    const Attempt attempt = made_up_attempt(row);
+    const std::vector<Group> group = group_by_row({&attempt, 1});
+    if (scorer.score(group, {}, never).value().front().scores.front()) continue;
+    if (unusable++ == 0) first = rewards::excerpt(group.front().row[reward.column].dump());
+  }
+  const char* wanted = reward.type == RewardType::number_match ? "number" : "text";
+  if (unusable == std::ssize(rows)) {
+    throw Error("no row has a {} as its \"{}\"; the first has {}. Set its `column`", wanted,
+                reward.column, first);
+  }
+  if (unusable == 0) return;
+  log::warn(
+      "reward {}: {} of {} rows have no {} as their \"{}\", so it passes over them; the first has "
+      "{}",
+      reward.name, human_count(unusable), human_count(std::ssize(rows)), wanted, reward.column,
+      first);
+}
+
+}  // namespace
+
+struct Rewards::State {
+  GrpoRecipe recipe;
+  std::int64_t max_steps;
+  std::vector<std::unique_ptr<Scorer>> scorers;
+  std::map<std::string, std::string> file_hashes;
+  std::map<std::string, double> metrics;
+  std::map<std::string, std::vector<std::string>> extras;
+
+  // Notes what the verdicts hold besides scores, and returns those.
+  std::vector<std::optional<double>> gather(const std::string& name,
+                                            const std::vector<Verdict>& verdicts,
+                                            std::size_t attempts) {
+    std::vector<std::optional<double>> scores;
+    std::map<std::string, std::vector<double>> measured;
+    for (const Verdict& verdict : verdicts) {
+      for (const auto& [metric, value] : verdict.metrics) measured[metric].push_back(value);
+      for (const auto& [column, values] : verdict.extras) {
+        std::vector<std::string>& all = extras.try_emplace(column, attempts, "null").first->second;
+        std::ranges::copy(values, all.begin() + std::ssize(scores));
+      }
+      scores.insert(scores.end(), verdict.scores.begin(), verdict.scores.end());
+    }
+    for (const auto& [metric, values] : measured) {
+      metrics[fmt::format("{}/{}", name, metric)] =
+          std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+    }
+    return scores;
+  }
+};
+
+Rewards::Rewards(const GrpoRecipe& recipe, std::int64_t max_steps)
+    : state_(std::make_unique<State>(State{.recipe = recipe, .max_steps = max_steps})) {
+  for (const RewardRecipe& reward : recipe.rewards) {
+    const bool is_program = reward.type == RewardType::python || reward.type == RewardType::command;
+    try {
+      state_->scorers.push_back(is_program ? rewards::make_program(reward)
+                                           : rewards::make_built_in(reward, recipe));
+      for (const Path& file : files_of(reward)) {
+        state_->file_hashes[file] = Hash().add(MappedFile(file).bytes()).hex();
+      }
+    } catch (const InputError& error) {
+      throw InputError("reward {}: {}", reward.name, error.what());
+    }
+  }
+}
+
+Rewards::Rewards(Rewards&& other) noexcept = default;
+Rewards& Rewards::operator=(Rewards&& other) noexcept = default;
+Rewards::~Rewards() = default;
+
+std::vector<std::string> Rewards::names() const {
+  std::vector<std::string> names(state_->scorers.size());
+  std::ranges::transform(state_->recipe.rewards, names.begin(), &RewardRecipe::name);
+  return names;
+}
+
+std::vector<double> Rewards::weights() const {
+  std::vector<double> weights(state_->scorers.size());
+  std::ranges::transform(state_->recipe.rewards, weights.begin(), &RewardRecipe::weight);
+  return weights;
+}
+
+void Rewards::try_on(std::span<const std::string> rows) {
+  if (rows.empty()) return;
+  const std::vector attempts(state_->recipe.num_generations, made_up_attempt(rows.front()));
+  for (std::size_t i = 0; i < state_->scorers.size(); ++i) {
+    const RewardRecipe& reward = state_->recipe.rewards[i];
+    Scorer& scorer = *state_->scorers[i];
+    try {
+      if (reward.type == RewardType::exact_match || reward.type == RewardType::number_match) {
+        check_answers(scorer, reward, rows);
+      } else {
+        scorer.score(group_by_row(attempts), {.step = 0, .max_steps = state_->max_steps}, never);
+      }
+    } catch (const Error& error) {
+      throw InputError("reward {} failed on a trial reply: {}", reward.name, error.what());
+    }
+  }
+}
+
+Rewards::Scores Rewards::score(std::span<const Attempt> attempts, std::int64_t step) {
+  return score(attempts, step, never).value();
+}
+
+std::optional<Rewards::Scores> Rewards::score(std::span<const Attempt> attempts, std::int64_t step,
+                                              const std::function<bool()>& abandon) {
+  state_->metrics.clear();
+  state_->extras.clear();
+  const std::vector<Group> groups = group_by_row(attempts);
+  Scores scores;
+  for (std::size_t i = 0; i < state_->scorers.size(); ++i) {
+    const std::string& name = state_->recipe.rewards[i].name;
+    try {
+      const auto verdicts = state_->scorers[i]->score(
+          groups, {.step = step, .max_steps = state_->max_steps}, abandon);
+      if (!verdicts) return std::nullopt;
+      scores.push_back(state_->gather(name, *verdicts, attempts.size()));
+    } catch (const Error& error) {
+      throw RewardError("reward {} failed: {}", name, error.what());
+    }
+  }
+  return scores;
+}
+
+const std::map<std::string, double>& Rewards::metrics() const { return state_->metrics; }
+
+const std::map<std::string, std::vector<std::string>>& Rewards::extras() const {
+  return state_->extras;
+}
+
+const std::map<std::string, std::string>& Rewards::file_hashes() const {
+  return state_->file_hashes;
+}
+
+}  // namespace ftune

@@ -1,0 +1,315 @@
+"""Rewards that run in child processes."""
+
+import hashlib
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from rewards.probed_rewards import ROW, python_reward
+
+CHAT = {"prompt": [{"role": "user", "content": "Hi"}], "answer": "42", "tags": {"level": [1]}}
+
+RECORDS_ITS_ARGUMENTS = """
+    import json, pathlib
+    def score(trainer_state, log_extra, log_metric, **others):
+        others["state"] = [trainer_state.global_step, trainer_state.max_steps]
+        pathlib.Path(__file__).with_name("seen.json").write_text(json.dumps(others))
+        return [0.5, None]
+"""
+
+# It leaves its own id and its child's in a file, and hangs on the completion "hang".
+HAS_A_CHILD = """
+    import os, pathlib, subprocess, time
+    child = subprocess.Popen(["sleep", "60"])
+    def score(completions, **others):
+        draft = pathlib.Path(__file__).with_name("draft")
+        draft.write_text(f"{os.getpid()} {child.pid}")
+        draft.rename(draft.with_name("ids"))
+        if "hang" in completions:
+            time.sleep(60)
+        return [1.0] * len(completions)
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def process_ids(folder):
+    wait_until((folder / "ids").exists)
+    return [int(word) for word in (folder / "ids").read_text().split()]
+
+
+def test_a_function_gets_trls_arguments(python, tmp_path):
+    rewards = python(RECORDS_ITS_ARGUMENTS)
+    assert rewards.ask([(ROW, "a"), (ROW, b"b\xff")], step=7)["scores"] == [[0.5, None]]
+    assert json.loads((tmp_path / "seen.json").read_text()) == {
+        "prompts": [ROW["prompt"]] * 2,
+        "completions": ["a", "b\ufffd"],
+        "completion_ids": [[97], [98, 255]],
+        "answer": ["42", "42"],
+        "state": [7, 50],
+    }
+    rewards.scores("a", "b", row=CHAT)
+    seen = json.loads((tmp_path / "seen.json").read_text())
+    assert seen["prompts"] == [CHAT["prompt"]] * 2
+    assert seen["completions"] == [[{"role": "assistant", "content": text}] for text in "ab"]
+    assert seen["tags"] == [CHAT["tags"]] * 2
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(completions, answer): return [c == a for c, a in zip(completions, answer)]",
+        "import numpy\ndef score(**_): return numpy.array([1, 0], dtype='float32')",
+        "from beside import score",
+        "class Judge:\n  def __call__(self, completions, **_): return (1, 0)\nscore = Judge()",
+        """
+        import asyncio
+        loops = set()
+        async def score(**_):
+            await asyncio.sleep(0)
+            loops.add(asyncio.get_running_loop())
+            return [len(loops), 0]
+        """,
+        """
+        from __future__ import annotations
+        import dataclasses, multiprocessing
+        @dataclasses.dataclass
+        class Check:
+            answer: str
+        def is_right(text): return text == Check("42").answer
+        def score(completions, **_):
+            with multiprocessing.Pool(1) as pool:
+                return pool.map(is_right, completions)
+        if __name__ == "__main__":
+            raise SystemExit("this would train")
+        """,
+    ],
+    ids=["few arguments", "array", "import", "object", "async", "pool"],
+)
+def test_functions_of_every_shape_run(python, tmp_path, source):
+    (tmp_path / "beside.py").write_text("def score(**_): return [1.0, 0.0]")
+    rewards = python(source)
+    assert [rewards.scores("42", "41") for _ in range(2)] == [[1, 0]] * 2
+
+
+def test_logged_metrics_and_columns_come_back(python):
+    rewards = python("""
+        def score(completions, answer, log_metric, log_extra, **_):
+            log_metric("gold", float(answer[0]))
+            if answer[0] == "2":
+                log_extra("parsed", [completions[0].upper(), float("nan")])
+            return [0, 0]
+    """)
+    reply = rewards.ask([({**ROW, "answer": answer}, text) for answer in "12" for text in "ab"])
+    assert reply["metrics"] == {"score/gold": 1.5}
+    assert reply["extras"] == {"parsed": ["null", "null", '"A"', "null"]}
+
+
+def test_workers_share_the_groups_and_change_no_score(python):
+    source = """
+        import os, time
+        def score(completions, log_extra, **_):
+            time.sleep(0.05)
+            log_extra("process", [os.getpid()] * len(completions))
+            return [len(text) / sum(map(len, completions)) for text in completions]
+    """
+    pairs = [({**ROW, "id": i}, "x" * (i + j)) for i in range(9) for j in (1, 2, 3)]
+    one = python(source).ask(pairs)
+    rewards = python(source, workers=3)
+    three = [rewards.ask(pairs) for _ in range(3)]
+    assert one["scores"] == [[(i + j) / (3 * i + 6) for i in range(9) for j in (1, 2, 3)]]
+    assert all(reply["scores"] == one["scores"] for reply in three)
+    assert len({pid for reply in three for pid in reply["extras"]["process"]}) == 3
+
+
+def test_what_a_function_prints_reaches_the_log_and_breaks_nothing(python):
+    rewards = python(r"""
+        import os, sys
+        print("loading")
+        def score(completions, **_):
+            print('{"rewards": [9, 9]}')
+            os.write(1, b"raw \xff \x1b[2J\n")
+            os.system("echo from a child")
+            assert sys.stdin.read() == ""
+            if completions[0] == "flood":
+                print("noise\n" * 100_000)
+            print("unfinished", end="")
+            return [1, 2]
+    """)
+    assert rewards.scores("a", "b") == [1, 2]
+    lines = ["loading", '{"rewards": [9, 9]}', "raw \ufffd \\x1b[2J", "from a child", "unfinished"]
+    assert rewards.log.splitlines() == [f"score: {line}" for line in lines]
+    assert rewards.scores("flood", "b") == [1, 2]
+    assert len(rewards.log.splitlines()) < 300
+
+
+@pytest.mark.parametrize(
+    ("statement", "expected"),
+    [
+        ("1 / 0", ["raised ZeroDivisionError", 'scoring.py", line 4, in score', "1 / 0"]),
+        ("sys.exit(3)", ["raised SystemExit", "line 4, in score"]),
+        ("print('bye'); os._exit(3)", ["exited with status 3", "bye"]),
+        ("os.abort()", ["signal 6", "line 4 in score"]),
+        ("return [1, float('nan')]", ["returned nan for completion 1"]),
+        ("return [float('inf'), 1]", ["returned inf for completion 0"]),
+        ("return ['1', 1]", ["returned '1' for completion 0"]),
+        ("return [1]", ["1 scores for 2 completions"]),
+        ("return 1.0", ["returned 1.0; expected a list"]),
+        ("return", ["returned None; expected a list"]),
+    ],
+)
+def test_a_failure_is_reported_by_name_and_the_next_call_works(python, statement, expected):
+    source = f"""\
+        import os, sys
+        def score(completions, **_):
+            if completions[0] == "fail":
+                {statement}
+            return [1, 1]
+    """
+    rewards = python(source, name="judge", workers=2)
+    message = rewards.error("fail", "b")
+    assert message.startswith("reward judge failed: ")
+    assert all(part in message for part in expected), message
+    assert "reward_worker" not in message or "abort" in statement
+    assert rewards.scores("a", "b") == [1, 1]
+
+
+def test_a_hang_is_reported_with_its_place_and_leaves_no_process(python, tmp_path):
+    message = python(HAS_A_CHILD, timeout_s=2).error("hang")
+    assert "no reply within its timeout_s of 2 s" in message
+    assert 'scoring.py", line 9 in score' in message
+    wait_until(lambda: not any(map(is_running, process_ids(tmp_path))))
+
+
+@pytest.mark.parametrize(
+    ("source", "keys", "expected"),
+    [
+        ("def scores(**_): pass", {}, 'no function "score". Did you mean "scores"?'),
+        ("def score(:", {}, "SyntaxError"),
+        ("import no_such_module", {}, "No module named 'no_such_module'"),
+        ("def score(solution, **_): pass", {}, "'solution'; it can have answer, prompts"),
+        ("", {"python": "no-such-python"}, "can't run no-such-python"),
+    ],
+)
+def test_a_trial_finds_a_broken_reward(python, source, keys, expected):
+    message = python(source, **keys).try_on(ROW)["input_error"]
+    assert message.startswith("reward score failed on a trial reply")
+    assert expected in message
+
+
+def test_the_environment_names_the_python_unless_the_recipe_does(start, tmp_path):
+    environment = os.environ | {"FTUNE_PYTHON": "no-such-python"}
+    reward = python_reward(tmp_path, "def score(**_): return [1, 1]")
+    assert start(reward, env=environment).scores("a", "b") == [1, 1]
+    assert "no-such-python" in start({**reward, "python": None}, env=environment).error()
+
+
+def test_the_files_that_rewards_name_are_hashed(python, command, tmp_path):
+    def digest(name):
+        return hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()
+
+    hashes = python("def score(**_): return [1, 1]").try_on(ROW)["hashes"]
+    assert hashes == {str(tmp_path / "scoring.py"): digest("scoring.py")}
+    hashes = command("""input(); print('{"rewards": [1, 1]}')""").try_on(ROW)["hashes"]
+    assert hashes[str(tmp_path / "grader.py")] == digest("grader.py")
+
+
+@pytest.mark.parametrize("ending", ["exit", "kill"])
+def test_children_and_their_children_end_with_the_parent(python, tmp_path, ending):
+    rewards = python(HAS_A_CHILD)
+    rewards.send([(ROW, "hang" if ending == "kill" else "a")])
+    ids = process_ids(tmp_path)
+    assert all(map(is_running, ids))
+    if ending == "kill":
+        rewards.process.kill()
+    else:
+        rewards.close()
+    wait_until(lambda: not any(map(is_running, ids)))
+
+
+def test_ctrl_c_reaches_only_the_parent_which_abandons_the_call(python, tmp_path):
+    rewards = python(HAS_A_CHILD)
+    rewards.send([(ROW, "hang")])
+    assert os.getpgid(process_ids(tmp_path)[0]) != rewards.process.pid
+    os.killpg(rewards.process.pid, signal.SIGINT)
+    assert rewards.receive() == {"abandoned": True}
+    assert rewards.log == ""
+
+
+def test_a_program_starts_with_no_signal_ignored_or_blocked(start):
+    show = 'BEGIN { while (getline < "/proc/self/status") if (/^Sig[BI]/) print > "/dev/stderr" }'
+    rewards = start({"type": "command", "run": ["awk", show]})
+    lines = rewards.error().splitlines()
+    masks = [int(line.split()[1], 16) for line in lines if line.startswith("Sig")]
+    assert [mask & 0x7FFFFFFF for mask in masks] == [0, 0]  # The C library keeps the next two.
+
+
+def test_a_command_gets_its_words_and_the_completions_as_data(command, tmp_path):
+    source = """
+        import json, sys
+        for line in sys.stdin:
+            request = json.loads(line)
+            extra = {"seen": [request, sys.argv[1:]]}
+            print(json.dumps({"rewards": [0.25, None], "extra": extra}), flush=True)
+    """
+    words = ["a b", "$(echo c); *", ""]
+    texts = ['"\n$(echo d)`echo e`\0\u2028', "é" * 200_000]
+    reply = command(source, *words).ask([(CHAT, text) for text in texts], step=3)
+    assert reply["scores"] == [[0.25, None]]
+    request, arguments = map(json.loads, reply["extras"]["seen"])
+    assert arguments == words
+    ids = [list(text.encode()) for text in texts]
+    expected = {"step": 3, "max_steps": 50, "row": CHAT, "completions": texts}
+    assert request == {**expected, "completion_ids": ids}
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("Loading the grader", "replied `Loading the grader`"),
+        ('{"rewards": [NaN, 1]}', "with no NaN"),
+        ('{"rewards": [1e999, 1]}', "with no NaN"),
+        ('{"rewards": ["1", 1]}', 'gave "1" as a score'),
+        ('{"rewards": 1}', "expected a list"),
+        ('{"rewards": [1, 1], "metrics": [1]}', "expected an object"),
+        ('{"rewards": [1, 1], "extra": {"note": [1]}}', "1 values of note for 2"),
+        ('{"rewards": ' + "[" * 200 + "]" * 200 + "}", "levels deep"),
+        ('{"error": "no licence"}', "reward command failed: no licence"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_reply_outside_the_protocol_is_explained(command, line, expected):
+    assert expected in command(f"input(); print({line!r})").error()
+
+
+def test_a_second_reply_is_not_taken_for_the_next_prompts(command):
+    rewards = command(r"""
+        import os, sys
+        for line in sys.stdin:
+            os.write(1, b'{"rewards": [1, 1]}\n' * 2)
+    """)
+    assert rewards.scores("a", "b") == [1, 1]
+    assert "a second line for one request" in rewards.error()
+
+
+def test_a_program_that_never_reads_or_heeds_sigterm_is_ended(start):
+    source = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(60)"
+    rewards = start({"type": "command", "run": [sys.executable, "-c", source], "timeout_s": 0.5})
+    assert "no reply within" in rewards.error("x" * 100_000)
