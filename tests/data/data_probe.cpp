@@ -88,5 +88,8 @@ int main(int count, char** words) {
   } catch (const ftune::InputError& error) {
     std::cerr << error.what() << '\n';
     return 2;
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
   }
 }
