@@ -144,6 +144,11 @@ bool is_single_turn(DatasetFormat format) {
 
 Layout detect_layout(Json row, const DatasetRecipe& recipe) {
   if (std::optional<Layout> layout = find_layout(row, recipe)) return *std::move(layout);
+  // Then a column that is empty in this row counts too, and the row is reported for that.
+  for (Json& value : row) {
+    if (value.is_null()) value = "";
+  }
+  if (std::optional<Layout> layout = find_layout(row, recipe)) return *std::move(layout);
   if (const Format* stated = stated_format(recipe)) return layout_of(*stated, recipe);
   const std::string keys = Columns(row, recipe.columns).list_keys();
   if (recipe.prompt_pattern) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "data/cache.hpp"
+#include "data/files/parquet.hpp"
 #include "data/prepare.hpp"
 #include "data/split.hpp"
 #include "data/summary.hpp"
@@ -24,9 +25,10 @@ std::vector<Path> find_files(const DatasetRecipe& recipe, std::string_view secti
       files.push_back(source);
       continue;
     }
-    const std::vector<Path> chosen = source.is_absolute()
-                                         ? find_data_files(source, wanted)
-                                         : fetch_data_files(source, recipe.revision, wanted);
+    const std::vector<Path> chosen =
+        source.is_absolute()
+            ? find_data_files(source, wanted)
+            : fetch_data_files(source, recipe.revision, wanted, can_read_parquet());
     log::info("{}: taking {}{} from {}", section, chosen.front().filename().string(),
               chosen.size() > 1 ? " and " + count_of(std::ssize(chosen) - 1, "more file") : "",
               source.string());

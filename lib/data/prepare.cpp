@@ -81,7 +81,7 @@ std::pair<Layout, std::string> choose_layout(RowFile& file, const Path& path,
     }
   }
   if (!first_problem.empty()) throw InputError("{}", first_problem);
-  throw InputError("{}: the file has no rows. Write one JSON object a line", path.string());
+  throw InputError("{}: the file has no rows. Add some, or leave it out", path.string());
 }
 
 // What became of one row, or of one that is nested in a row.

@@ -43,7 +43,7 @@ std::optional<std::vector<Path>> find_in_cache(const Cache& cache, const std::st
 }
 
 std::vector<Path> fetch(const std::string& id, const std::string& revision,
-                        const DataSelection& wanted) {
+                        const DataSelection& wanted, bool reads_parquet) {
   const Settings settings = read_settings();
   const Cache cache(settings.cache, id, RepositoryKind::dataset);
   const std::optional<std::vector<Path>> cached = find_in_cache(cache, id, revision, wanted);
@@ -64,10 +64,11 @@ std::vector<Path> fetch(const std::string& id, const std::string& revision,
     return *cached;
   }
   const auto names = select_data_files(id, listing.files, wanted, Unsplit::train);
-  if (kind_by_name(names.front()) == FileKind::parquet) {
+  if (!reads_parquet && kind_by_name(names.front()) == FileKind::parquet) {
     throw InputError(
-        "{0} is stored as Parquet, and this build has no Apache Arrow to read it. Save it as JSONL "
-        "with Python: datasets.load_dataset(\"{0}\", {1}split=\"{2}\").to_json(\"{2}.jsonl\")",
+        "{0} is stored as Parquet, and ftune-parquet, which reads that, is missing. Build ftune "
+        "with pyarrow installed, or save the rows as JSONL with Python: "
+        "datasets.load_dataset(\"{0}\", {1}split=\"{2}\").to_json(\"{2}.jsonl\")",
         id, wanted.subset ? fmt::format("\"{}\", ", *wanted.subset) : "", wanted.split);
   }
   fetch_files(client, cache, listing.commit, names);
@@ -92,7 +93,7 @@ std::vector<Path> find_data_files(const Path& folder, const DataSelection& wante
 }
 
 std::vector<Path> fetch_data_files(const std::string& id, const std::string& revision,
-                                   const DataSelection& wanted) {
+                                   const DataSelection& wanted, bool reads_parquet) {
   if (!hub::is_repository_id(id)) {
     throw InputError("{}: there is no such file or folder, and it is not a Hub id", id);
   }
@@ -101,7 +102,7 @@ std::vector<Path> fetch_data_files(const std::string& id, const std::string& rev
                      revision);
   }
   try {
-    return hub::fetch(id, revision, wanted);
+    return hub::fetch(id, revision, wanted, reads_parquet);
   } catch (const std::filesystem::filesystem_error& error) {
     throw Error("{}: can't keep {} there: {}. HF_HOME moves the cache", error.path1().string(), id,
                 error.code().message());

@@ -150,7 +150,8 @@ std::vector<std::string> select_data_files(const std::string& origin,
                                            const DataSelection& wanted, Unsplit unsplit) {
   Names files;
   std::ranges::copy_if(paths, std::back_inserter(files), is_data);
-  if (files.empty()) throw InputError("{} has no JSON, JSONL, CSV, TSV or text files", origin);
+  if (files.empty())
+    throw InputError("{} has no JSON, JSONL, CSV, TSV, Parquet or text files", origin);
   drop_unless_alone(files, FileKind::text);
   files = select_split(origin, select_subset(origin, files, wanted), wanted.split, unsplit);
   drop_unless_alone(files, FileKind::parquet);

@@ -29,10 +29,10 @@ void refuse_no_break_space(std::string_view line, std::string_view place) {
   }
 }
 
-std::size_t count_values(const Value& value) {
-  std::size_t count = 1;
-  for (const Value& child : value.children) count += count_values(child);
-  return count;
+std::size_t size_in_memory(const Value& value) {
+  std::size_t size = sizeof value + value.text.size() + value.key.size() + value.place.size();
+  for (const Value& child : value.children) size += size_in_memory(child);
+  return size;
 }
 
 // Replaces a map's `<<` entry by those entries of the maps it names that the map lacks.
@@ -78,16 +78,12 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
-    constexpr std::size_t most_copied_values = 100'000;
     const auto found = anchored_.find(anchor);
     if (found == anchored_.end()) {
       throw InputError("{}: this alias is inside the value that it names; write the value out",
                        place_(mark.line));
     }
-    copied_values_ += count_values(found->second);
-    if (copied_values_ > most_copied_values) {
-      throw InputError("{}: aliases make the recipe too large; use fewer", place_(mark.line));
-    }
+    count_copy(found->second);
     add(found->second, YAML::NullAnchor);
   }
 
@@ -119,6 +115,14 @@ class TreeBuilder final : public YAML::EventHandler {
     std::optional<Value> key;  // One that waits for its value.
   };
 
+  void count_copy(const Value& value) {
+    constexpr std::size_t most_copied_bytes = 16 << 20;
+    copied_bytes_ += size_in_memory(value);
+    if (copied_bytes_ > most_copied_bytes) {
+      throw InputError("{}: aliases make the recipe too large; use fewer", value.place);
+    }
+  }
+
   void check_tag(const YAML::Mark& mark, const std::string& tag) const {
     constexpr std::string_view standard = "tag:yaml.org,2002:";
     if (tag.size() <= 1) return;
@@ -133,6 +137,10 @@ class TreeBuilder final : public YAML::EventHandler {
 
   void open(Value::Kind kind, const YAML::Mark& mark, const std::string& tag,
             YAML::anchor_t anchor) {
+    constexpr std::size_t deepest = 100;
+    if (open_.size() == deepest) {
+      throw InputError("{}: the recipe is nested more than {} deep", place_(mark.line), deepest);
+    }
     check_tag(mark, tag);
     open_.push_back({.value = {.kind = kind, .place = place_(mark.line)}, .anchor = anchor});
   }
@@ -145,7 +153,10 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   void add(Value value, YAML::anchor_t anchor) {
-    if (anchor != YAML::NullAnchor) anchored_[anchor] = value;
+    if (anchor != YAML::NullAnchor) {
+      count_copy(value);
+      anchored_[anchor] = value;
+    }
     if (open_.empty()) return set_root(std::move(value));
     Collection& parent = open_.back();
     if (parent.value.is_list()) return parent.value.children.push_back(std::move(value));
@@ -189,7 +200,7 @@ class TreeBuilder final : public YAML::EventHandler {
   Value root_;
   std::vector<Collection> open_;
   std::map<YAML::anchor_t, Value> anchored_;
-  std::size_t copied_values_ = 0;
+  std::size_t copied_bytes_ = 0;
   int document_start_ = -1;
   int last_line_ = 0;
 };

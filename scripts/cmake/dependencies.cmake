@@ -25,5 +25,7 @@ ftune_import(zlib zlib.h z)  # The system's, which libcurl loads anyway.
 target_compile_definitions(deps::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
 target_compile_definitions(deps::pcre2 INTERFACE PCRE2_CODE_UNIT_WIDTH=8)
 
+include(scripts/cmake/arrow.cmake)
+
 # The data layer fetches from the Hub and reads gzip. Its target exists only once lib/ is read.
 cmake_language(DEFER CALL target_link_libraries ftune_data PRIVATE ftune_hub deps::zlib)

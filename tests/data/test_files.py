@@ -112,6 +112,8 @@ def test_a_source_names_the_line_on_which_its_row_starts(model, tmp_path):
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json:2: not valid JSON: there is text"),
         ("a.json", '[{"text": "a"}', "ends before the array is closed"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cut short"),
+        ("a.csv", "prompt,completion\na,\n", "a.csv:2: completion is empty"),
+        ("a.json", '```json\n[{"text": "a"},\n1]\n```', "Remove the lines of backticks"),
         ("a.dat", "some words", "End its name in .csv"),
     ],
 )
@@ -121,6 +123,9 @@ def test_what_is_broken_or_ambiguous_gets_a_message(model, tmp_path, name, conte
 
 def test_a_row_past_a_limit_is_refused(model):
     assert "the limit is 16" in model.refusal([{"text": "a" * 2**24}])
+    assert "nested more than 100" in model.refusal(
+        [{"text": "a", "b": json.loads("[" * 100 + "]" * 100)}]
+    )
     assert "more than 10000 keys" in model.refusal([dict.fromkeys(map(str, range(10_001)), 0)])
 
 
@@ -179,7 +184,10 @@ def test_a_hub_data_set_is_fetched_by_subset_and_split(model, hub, tmp_path, mon
     assert not hub.seen
 
 
-def test_a_hub_data_set_in_parquet_is_refused_before_its_download(model, hub):
+def test_a_hub_data_set_in_parquet_is_refused_before_its_download_if_it_cannot_be_read(
+    model, hub, monkeypatch
+):
+    monkeypatch.setenv("PATH", "")
     hub.publish({"data/train-00000-of-00001.parquet": b"PAR1"})
     assert "to_json" in model.refusal(REPOSITORY)
     assert {seen.name for seen in hub.seen} == {LISTING}

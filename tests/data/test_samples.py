@@ -127,3 +127,15 @@ def test_a_sample_gets_the_ids_of_transformers_and_trains_on_its_replies(smol, s
                 ), where
                 assert target.endswith((smol.peer.eos_token, *STOPS)), (where, target)
                 assert not HEADER.search(target), (where, target)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "nemotron_3_nano", "nemotron_nano_v2"])
+def test_a_reasoning_template_writes_one_block_after_its_own_prompt(smol, samples, name):
+    replies = [{"content": "So.", "reasoning": "Hm."}]
+    replies += [{"content": text} for text in ["Hm.</think>So.", "<think>\nHm.\n</think>\nSo."]]
+    rows = [{"messages": [*chat("a"), {"role": "assistant", **reply}]} for reply in replies]
+    settings = {"chat_template": str(samples / f"templates/{name}.jinja")}
+    prompt = smol.peer.decode(smol.prompts(rows, **settings)[0]["ids"])
+    for text in smol.texts(rows, **settings):
+        assert text.startswith(prompt + "⟦")
+        assert re.findall(r"</?think>|Hm\.|So\.", text) == ["<think>", "Hm.", "</think>", "So."]

@@ -272,7 +272,7 @@ TEST_CASE_METHOD(Project, "a mistake in the file is named with its line and its 
   CHECK(refusal("") == "recipe.yaml: model.name is missing; give a Hub id or a folder");
   CHECK_THAT(refusal("- a"), ContainsSubstring("recipe.yaml:1: this is not a recipe"));
   CHECK_THAT(refusal(","), ContainsSubstring("recipe.yaml:1: not valid YAML"));
-  CHECK_THAT(refusal(std::string(5000, '[')), ContainsSubstring("not valid YAML"));
+  CHECK_THAT(refusal(std::string(5000, '[')), ContainsSubstring("nested more than 100 deep"));
 
   const std::vector<std::pair<const char*, const char*>> cases{
       {"optimizer: {lr: nan}", R"(5: optimizer.lr is "nan")"},

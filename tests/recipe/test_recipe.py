@@ -99,6 +99,13 @@ def test_a_shipped_recipe_loads_without_a_notice(path):
     assert run("load", path).stderr == ""
 
 
+def test_aliases_of_a_long_text_are_refused(recipe):
+    recipe.write_text("a: &a " + "x" * 2**20 + "\nb: [" + "*a, " * 99 + "]")
+    result = subprocess.run([probe("recipe"), "load", recipe], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "aliases make the recipe too large" in result.stderr
+
+
 def test_help_names_every_key(recipe):
     text = run("help").stdout
     for name, value in yaml.safe_load(run("load", recipe, "--lora").stdout).items():

@@ -44,6 +44,9 @@ Json Row::parse() const {
     throw InputError("byte {} of the row, 0x{:02X}, is not UTF-8; save the file as UTF-8",
                      *offset + 1, static_cast<unsigned char>(text[*offset]));
   }
+  if (value.is_null() && text.starts_with("```")) {
+    throw InputError("this is Markdown. Remove the lines of backticks around the data");
+  }
   if (!problem.empty()) throw InputError("{}", problem);
   Json row = value.is_null() ? parse_strictly(text) : value;
   if (!row.is_object()) throw InputError("the row is {}; expected a JSON object", show(row));

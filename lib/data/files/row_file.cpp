@@ -27,7 +27,8 @@ bool starts_like_json(std::string_view text) {
 std::unique_ptr<RowReader> choose_reader(std::string_view text, const Path& path,
                                          const std::string& name, const HeaderTest& is_header) {
   const FileKind kind = kind_by_name(path.string());
-  if (kind == FileKind::json || starts_like_json(text)) return read_json_rows(text, name);
+  if (kind == FileKind::json || kind == FileKind::parquet || starts_like_json(text))
+    return read_json_rows(text, name);
   if (kind == FileKind::csv || kind == FileKind::tsv) {
     return read_table(text, name, kind == FileKind::csv ? ',' : '\t', is_header, true);
   }

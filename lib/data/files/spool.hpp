@@ -17,6 +17,8 @@ class Spool {
   ~Spool();
 
   void write(std::string_view bytes);
+  // For a child process to write to, in place of `write`.
+  int descriptor() const { return descriptor_; }
   // All that was written. It outlasts the spool.
   MappedFile map();
 

@@ -10,6 +10,7 @@
 #define ZLIB_CONST
 #include <zlib.h>
 
+#include "data/files/parquet.hpp"
 #include "data/files/spool.hpp"
 #include "support/error.hpp"
 #include "text/utf8.hpp"
@@ -80,7 +81,6 @@ void refuse_other_kinds(std::string_view bytes, const Path& path) {
   constexpr std::string_view convert =
       "Convert it to JSONL, as Python's datasets does with Dataset.to_json";
   constexpr auto kinds = std::to_array<std::array<std::string_view, 3>>({
-      {"PAR1\x15", "a Parquet file, and this build has no Apache Arrow to read it", convert},
       {"ARROW1\0"sv, "an Arrow file", convert},
       {"\xff\xff\xff\xff", "an Arrow file", convert},
       {"PK\x03\x04", "a zip archive or a spreadsheet", "Unpack it, or save it as CSV in UTF-8"},
@@ -103,6 +103,7 @@ void refuse_other_kinds(std::string_view bytes, const Path& path) {
 
 MappedFile open_text(const Path& path) {
   MappedFile file(path);
+  if (file.bytes().starts_with("PAR1\x15")) return parquet_as_jsonl(path);
   if (file.bytes().starts_with("\x1f\x8b")) file = gunzip(file, path);
   const std::string_view bytes = file.bytes();
   refuse_other_kinds(bytes, path);

@@ -1,0 +1,76 @@
+#include "data/files/parquet.hpp"
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <system_error>
+
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "data/files/spool.hpp"
+#include "data/json_text.hpp"
+#include "support/error.hpp"
+
+namespace ftune {
+namespace {
+
+std::optional<Path> find_converter() {
+  std::error_code ignored;
+  const Path own_folder = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
+  const char* search_path = std::getenv("PATH");
+  std::istringstream folders(own_folder.string() + ":" +
+                             (search_path == nullptr ? "" : search_path));
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    Path program = Path(folder) / "ftune-parquet";
+    if (program.is_absolute() && access(program.c_str(), X_OK) == 0) return program;
+  }
+  return std::nullopt;
+}
+
+// Returns whether the program succeeded.
+bool run(std::string program, std::string argument, const Spool& output, const Spool& errors) {
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, output.descriptor(), STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, errors.descriptor(), STDERR_FILENO);
+  const std::array<char*, 3> words{program.data(), argument.data(), nullptr};
+  pid_t child = 0;
+  const int failure = posix_spawn(&child, words[0], &actions, nullptr, words.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (failure != 0) {
+    throw Error("{}: can't run it: {}", program, std::generic_category().message(failure));
+  }
+  int status = -1;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return status == 0;
+}
+
+}  // namespace
+
+bool can_read_parquet() { return find_converter().has_value(); }
+
+MappedFile parquet_as_jsonl(const Path& path) {
+  const std::optional<Path> converter = find_converter();
+  if (!converter) {
+    throw InputError(
+        "{}: this is a Parquet file, and ftune-parquet, which reads those, is neither beside ftune "
+        "nor on the PATH. Build ftune with pyarrow installed, or convert the file to JSONL",
+        path.string());
+  }
+  Spool rows;
+  Spool errors;
+  if (!run(*converter, path, rows, errors)) {
+    const MappedFile reason = errors.map();
+    throw InputError("{}: can't read it as Parquet: {}", path.string(),
+                     reason.bytes().empty() ? "ftune-parquet was stopped" : trim(reason.bytes()));
+  }
+  return rows.map();
+}
+
+}  // namespace ftune

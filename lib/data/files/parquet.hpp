@@ -1,0 +1,13 @@
+// Parquet is read by the program ftune-parquet, which lies beside this one or on the PATH.
+#pragma once
+
+#include "support/files.hpp"
+
+namespace ftune {
+
+bool can_read_parquet();
+
+// The file's rows as JSONL. Throws InputError if it is damaged, or if that program is missing.
+MappedFile parquet_as_jsonl(const Path& path);
+
+}  // namespace ftune
