@@ -30,6 +30,18 @@ Tensor host_buffer(std::int64_t bytes, at::Device device) {
 }
 
 #if FTUNE_WITH_CUDA
+namespace {
+
+// Not from LibTorch's pool, which makes 128 streams at once: 130 MiB of the GPU.
+c10::cuda::CUDAStream side_stream(at::DeviceIndex device) {
+  thread_local std::map<at::DeviceIndex, cudaStream_t> streams;
+  cudaStream_t& stream = streams[device];
+  if (stream == nullptr) C10_CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return c10::cuda::getStreamFromExternal(stream, device);
+}
+
+}  // namespace
+
 struct Transfer::Event {
   c10::Event event{at::kCUDA};
 };
@@ -39,10 +51,8 @@ Transfer::Transfer(const Tensor& to, const Tensor& from) : source_(from) {
     to.copy_(from);
     return;
   }
-  thread_local std::map<at::DeviceIndex, c10::cuda::CUDAStream> streams;
   const c10::cuda::CUDAStream compute = c10::cuda::getCurrentCUDAStream();
-  const c10::cuda::CUDAStream side =
-      streams.try_emplace(compute.device_index(), c10::cuda::getStreamFromPool()).first->second;
+  const c10::cuda::CUDAStream side = side_stream(compute.device_index());
 
   c10::Event ready(at::kCUDA);
   ready.record(compute);

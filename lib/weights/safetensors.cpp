@@ -15,6 +15,7 @@
 namespace ftune {
 namespace {
 
+constexpr std::uint64_t kLongestHeader = 100'000'000;
 constexpr std::string_view kMend = "Download or copy it again";
 
 using TypeName = std::pair<std::string_view, at::ScalarType>;
@@ -37,6 +38,10 @@ std::pair<std::string_view, std::string_view> split(const Path& file, std::strin
   if (bytes.size() < sizeof length || length > bytes.size() - sizeof length) {
     throw InputError("{}: it ends at byte {}, inside its header: cut short, or not safetensors. {}",
                      file.string(), bytes.size(), kMend);
+  }
+  if (length > kLongestHeader) {
+    throw InputError("{}: its header claims {} bytes, and the format allows {}. {}", file.string(),
+                     length, kLongestHeader, kMend);
   }
   return {bytes.substr(sizeof length, length), bytes.substr(sizeof length + length)};
 }
@@ -65,6 +70,10 @@ TensorFiles TensorFiles::of_model(const Path& folder) {
   std::set<std::string> shards;
   for (const Json& name : index["weight_map"]) shards.insert(name.get<std::string>());
   for (const std::string& shard : shards) {
+    if (shard.find('/') != std::string::npos) {
+      throw InputError("{}: it lists \"{}\"; expected the name of a file beside it",
+                       files.listing_.string(), shard);
+    }
     if (!exists(folder / shard)) {
       throw InputError("{}: it is missing, though {} lists it. {}", (folder / shard).string(),
                        kModelIndexFile, kMend);
@@ -78,7 +87,13 @@ void TensorFiles::add(const Path& file) {
   files_.push_back({file, MappedFile(file)});
   const auto [header_text, data] = split(file, files_.back().mapping.bytes());
   try {
-    const auto header = nlohmann::json::parse(header_text);
+    const auto header =
+        nlohmann::json::parse(header_text, [&](int depth, auto /*event*/, const auto& /*value*/) {
+          if (depth > 3)
+            throw InputError("{}: its header is damaged: it is nested too deeply. {}",
+                             file.string(), kMend);
+          return true;
+        });
     for (const auto& [name, entry] : header.items()) {
       if (name == "__metadata__") continue;
       const auto [begin, end] = entry.at("data_offsets").get<std::array<std::size_t, 2>>();

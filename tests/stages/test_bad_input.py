@@ -108,6 +108,19 @@ def test_missing_weights(run, model):
     assert_refused(run, shard, "missing")
 
 
+def test_an_index_cannot_name_files_outside_its_folder(run, model, tmp_path):
+    (model / "model.safetensors").rename(tmp_path / "elsewhere.safetensors")
+    index = model / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"model.norm.weight": "../elsewhere.safetensors"}}))
+    assert_refused(run, index, "a file beside it")
+
+
+def test_a_header_that_is_nested_without_end(run, model):
+    header = b'{"a": ' + b"[" * 10**6 + b"]" * 10**6 + b"}"
+    (model / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert_refused(run, model / "model.safetensors", "nested too deeply")
+
+
 def test_a_model_too_large_for_the_machine(run, model):
     edit_json(model / "config.json", intermediate_size=2**30)
     assert_refused(run, "needs at least", "smaller model")
