@@ -1,0 +1,76 @@
+"""Other people's files train: NeMo Automodel's recipes, with only the model, the data and the
+job's size changed, and data sets of every kind, under a template that writes tool calls."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from runs import ftune, read_rows
+
+SQUAD = "data/squad_xquad_en.json"
+SQUAD_PATHS = {"dataset.dataset_name": SQUAD, "validation_dataset.dataset_name": SQUAD}
+CHAT_PATHS = {
+    "dataset.path_or_dataset_id": "chat/foundry_stock_toolcall.jsonl",
+    "validation_dataset.path_or_dataset_id": "chat/openai_toy_chat.jsonl",
+}
+
+
+@pytest.fixture(scope="module")
+def model(smollm, tmp_path_factory):
+    """A tiny random model with SmolLM2's tokenizer."""
+    folder = tmp_path_factory.mktemp("model")
+    config = LlamaConfig(
+        vocab_size=json.loads((smollm / "config.json").read_text())["vocab_size"],
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    LlamaForCausalLM(config).save_pretrained(folder)
+    for name in ["tokenizer.json", "tokenizer_config.json"]:
+        shutil.copyfile(smollm / name, folder / name)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "paths", "weights"),
+    [
+        ("llama3_2_1b_squad", SQUAD_PATHS, "model"),
+        ("llama3_2_1b_squad_peft", SQUAD_PATHS, "adapter_model"),
+        ("customizer_nemotron_nano_full_sft_chat", CHAT_PATHS, "model"),
+    ],
+)
+def test_a_sample_recipe_trains(samples, model, tmp_path, name, paths, weights):
+    ftune(
+        "sft",
+        samples / f"automodel/{name}.yaml",
+        f"--model.pretrained_model_name_or_path={model}",
+        *[f"--{key}={samples / path}" for key, path in paths.items()],
+        "--step_scheduler.max_steps=2",
+        "--step_scheduler.global_batch_size=8",
+        cwd=tmp_path,
+    )
+    (final,) = tmp_path.rglob("final")
+    recipe = yaml.safe_load((final.parent / "recipe.yaml").read_text())
+    assert recipe["seed"] == 1111
+    assert ("verify" in recipe) == name.startswith("customizer")
+    steps = read_rows((final.parent / "metrics.jsonl").read_text())
+    assert [line["step"] for line in steps] == [1, 2]
+    assert steps[0]["lr"] == recipe["optimizer"]["lr"]
+    assert (final / f"{weights}.safetensors").exists()
+
+
+def test_every_sample_data_file_trains(samples, model, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("step_scheduler: {max_steps: 1, global_batch_size: 1}")
+    files = [*(samples / "chat").iterdir(), *(samples / "data").iterdir()]
+    assert files
+    for file in files:
+        words = [f"--model.name={model}", f"--dataset.path={file}", f"--output_dir={file.stem}"]
+        template = f"--dataset.chat_template={samples}/templates/qwen2_5.jinja"
+        ftune("sft", recipe, *words, template, cwd=tmp_path)
+        (step,) = read_rows((tmp_path / file.stem / "metrics.jsonl").read_text())
+        assert step["loss"] > 0
