@@ -32,7 +32,7 @@ Tensor host_buffer(std::int64_t bytes, at::Device device) {
 #if FTUNE_WITH_CUDA
 namespace {
 
-// Not from LibTorch's pool, which makes 128 streams at once: 130 MiB of the GPU.
+// Not from LibTorch's pool, which makes 128 streams at once: 70 MiB of the GPU.
 c10::cuda::CUDAStream side_stream(at::DeviceIndex device) {
   thread_local std::map<at::DeviceIndex, cudaStream_t> streams;
   cudaStream_t& stream = streams[device];

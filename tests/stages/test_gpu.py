@@ -64,7 +64,7 @@ def test_200_steps_in_bf16_and_their_repeat(model, method, tmp_path):
     cpu = train(tmp_path / "cpu", model, method, "cpu", "fp32", 200)
     gpu, again = (train(tmp_path / name, model, method, "cuda", "bf16", 200) for name in "ab")
     print([(run.metrics("loss")[-1], run.metrics("val_loss")) for run in (cpu, gpu)])
-    assert cpu.metrics("val_loss")[-1] < cpu.metrics("loss")[0] - 0.5
+    assert cpu.metrics("val_loss")[-1] < 0.95 * cpu.metrics("loss")[0]
     assert gpu.metrics("val_loss") == pytest.approx(cpu.metrics("val_loss"), rel=0.01)
     assert gpu.metrics("loss")[-1] == pytest.approx(cpu.metrics("loss")[-1], rel=0.01)
     assert "reference" not in gpu.log

@@ -164,7 +164,8 @@ def state_at(run, step):
     ],
 )
 def test_a_step_that_is_not_finite_is_skipped_and_located(embedding, place, device, tmp_path):
-    model = model_with_rare_token(tmp_path / "model", embedding, rms_norm_eps=1e-36)
+    settings = {"rms_norm_eps": 1e-36, "num_hidden_layers": 4}
+    model = model_with_rare_token(tmp_path / "model", embedding, **settings)
     run = one_row_a_step(tmp_path, model, {3}, device=device).train()
     assert run.metrics("skipped") == [step == 3 for step in range(1, 9)]
     assert f"{place}, for train.jsonl:3\n" in run.log
