@@ -6,7 +6,7 @@ target_link_libraries(ftune_support PUBLIC deps::fmt nlohmann_json::nlohmann_jso
 ftune_layer(recipe USES support LINKS deps::yaml)
 ftune_layer(hub USES support LINKS CURL::libcurl)
 ftune_layer(text USES support LINKS deps::pcre2 deps::utf8proc)
-ftune_layer(data USES recipe text)
+ftune_layer(data USES hub recipe text LINKS deps::zlib)
 ftune_layer(report USES support)
 ftune_layer(plan USES support)
 

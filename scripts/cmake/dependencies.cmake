@@ -26,6 +26,3 @@ target_compile_definitions(deps::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
 target_compile_definitions(deps::pcre2 INTERFACE PCRE2_CODE_UNIT_WIDTH=8)
 
 include(scripts/cmake/arrow.cmake)
-
-# The data layer fetches from the Hub and reads gzip. Its target exists only once lib/ is read.
-cmake_language(DEFER CALL target_link_libraries ftune_data PRIVATE ftune_hub deps::zlib)
