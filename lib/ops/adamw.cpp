@@ -72,9 +72,9 @@ std::int64_t AdamW::state_bytes(std::int64_t elements, bool eight_bit) {
 // No weight moves by more than rate · max_norm / ε. Below 2^100 that is less than half the gap
 // between the largest floats, so a finite weight stays finite. But fp16 ends at 65,504.
 bool AdamW::needs_rehearsal(const AdamWSettings& settings) const {
-  return in_fp16() ||
-         !(settings.rate * settings.max_gradient_norm / settings.epsilon < 0x1p100 &&
-           settings.max_gradient_norm < 0x1p60 && settings.rate * settings.weight_decay <= 2);
+  return in_fp16() || settings.max_gradient_norm >= 0x1p60 ||
+         settings.rate * settings.max_gradient_norm / settings.epsilon >= 0x1p100 ||
+         settings.rate * settings.weight_decay > 2;
 }
 
 struct AdamW::Updated {

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <regex>
 
+#include <fmt/format.h>
+
 #include "support/json.hpp"
 #include "weights/config.hpp"
 
