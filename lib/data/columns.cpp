@@ -32,7 +32,7 @@ std::string expand(std::string_view pattern, const Replace& replace) {
 
 }  // namespace
 
-const std::string& Columns::key(const std::string& column) const {
+std::string Columns::key(const std::string& column) const {
   return is_renamed(column) ? names_->at(column) : column;
 }
 

@@ -20,7 +20,7 @@ class Columns {
   Columns(Json& row, const ColumnNames& names) : row_(&row), names_(&names) {}
 
   // The row's own name for the column.
-  const std::string& key(const std::string& column) const;
+  std::string key(const std::string& column) const;
   bool is_renamed(const std::string& column) const { return names_->contains(column); }
   bool has(const std::string& column) const;  // And it is not null.
 

@@ -36,7 +36,7 @@ void check(bool holds) {
 template <typename Value>
 void take(std::string_view& bytes, Value* values, std::size_t count = 1) {
   check(count <= bytes.size() / sizeof(Value));
-  if (count > 0) std::memcpy(values, bytes.data(), count * sizeof(Value));
+  if (count > 0) bytes.copy(reinterpret_cast<char*>(values), count * sizeof(Value));
   bytes.remove_prefix(count * sizeof(Value));
 }
 

@@ -21,7 +21,7 @@ Json& field(Json& object, const char* key, const std::string& place) {
 }
 
 bool has(const Json& object, const char* key) {
-  return object.contains(key) && !object[key].is_null() && object[key] != "";
+  return object.contains(key) && !object[key].is_null() && object[key] != Json("");
 }
 
 Json take(Json& object, const char* key) {
@@ -140,7 +140,7 @@ void read_text(Json& message, const std::string& place) {
   for (const char* key : {"thinking", "reasoning", "reasoning_content"}) {
     if (!message.contains(key)) continue;
     Json value = take(message, key);
-    if (!value.is_null() && value != "") reasoning = take_text(value, place + "." + key);
+    if (!value.is_null() && value != Json("")) reasoning = take_text(value, place + "." + key);
   }
 
   const bool is_result = message["role"] == "tool";

@@ -16,8 +16,6 @@ namespace ftune {
 namespace hub {
 namespace {
 
-namespace fs = std::filesystem;
-
 std::vector<Path> join(const Path& folder, const std::vector<std::string>& names) {
   std::vector<Path> paths;
   paths.reserve(names.size());

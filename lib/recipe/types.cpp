@@ -186,7 +186,7 @@ Type<std::string> device_name() {
   const auto read = [](const Value& value, const Context&) -> std::optional<std::string> {
     constexpr std::string_view numbered = "cuda:";
     constexpr std::int64_t most_devices = 128;  // LibTorch's device index is a signed byte.
-    const std::string name = lower_case(value.text);
+    std::string name = lower_case(value.text);
     if (name == "auto" || name == "cpu" || name == "cuda") return name;
     if (!name.starts_with(numbered)) return std::nullopt;
     const auto index = parse_integer(name.substr(numbered.size()));
@@ -250,7 +250,9 @@ Type<std::size_t> one_of(Names words) {
     if (found == words.end()) return std::nullopt;
     return found - words.begin();
   };
-  return {either(words), read, [=](std::size_t position) { return words.at(position); }};
+  std::string expected = either(words);
+  return {std::move(expected), read,
+          [words = std::move(words)](std::size_t position) { return words.at(position); }};
 }
 
 }  // namespace ftune::recipe

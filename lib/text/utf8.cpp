@@ -18,8 +18,8 @@ Sequence scan(std::string_view bytes) {
   if (lead < 0xC2 || lead > 0xF4) return {1, false};
 
   // The second byte's range rules out overlong forms, surrogates and anything past U+10FFFF.
-  int low = 0x80;
-  int high = 0xBF;
+  unsigned char low = 0x80;
+  unsigned char high = 0xBF;
   if (lead == 0xE0) low = 0xA0;
   if (lead == 0xED) high = 0x9F;
   if (lead == 0xF0) low = 0x90;

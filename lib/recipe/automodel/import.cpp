@@ -161,7 +161,7 @@ void translate_checkpoints(Translation& recipe) {
   if (recipe.find(checks) == nullptr) return;
   recipe.set("verify.hf_kl_threshold", "5e-3");
   for (const std::string key : {"kl_threshold", "hf_kl_threshold", "no_check_resume"}) {
-    recipe.copy(checks + "." + key, "verify." + key);
+    recipe.copy(fmt::format("{}.{}", checks, key), "verify." + key);
   }
 }
 

@@ -96,6 +96,7 @@ void Translation::judge(const Value& value, const std::string& key, const Verdic
     for (const Value& child : value.children) judge(child, key + "." + child.key, verdict, account);
   } else if (verdict == nullptr) {
     std::vector<std::string> known;
+    known.reserve(verdicts_.size());
     for (const auto& [name, unused] : verdicts_) known.push_back(name);
     account.refusals.push_back(
         fmt::format("{}: {} is not a key that ftune can honour; remove it.{}", value.place, key,

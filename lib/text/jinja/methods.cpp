@@ -240,7 +240,7 @@ Value count_items(const Value& self, const Arguments& arguments) {
 
 Value index_of_item(const Value& self, const Arguments& arguments) {
   const List& items = self.items();
-  const auto found = std::find(items.begin(), items.end(), arguments.bind("value")[0]);
+  const auto found = std::ranges::find(items, arguments.bind("value")[0]);
   if (found == items.end()) throw Fault("the list does not contain what index() looks for");
   return found - items.begin();
 }
