@@ -19,8 +19,9 @@ ftune_layer(ops TORCH USES tensor)
 ftune_layer(weights TORCH USES ops)
 ftune_layer(model TORCH USES weights)
 ftune_layer(engine TORCH USES model)
+ftune_layer(rollout TORCH USES engine)
 ftune_layer(checkpoint TORCH USES weights)
-ftune_layer(stages TORCH USES checkpoint engine hub report)
+ftune_layer(stages TORCH USES checkpoint engine hub report rollout)
 ftune_embed(ftune_stages kTransformersBridge
             ${PROJECT_SOURCE_DIR}/scripts/bridges/transformers_logits.py)
 set_source_files_properties(stages/continuity.cpp PROPERTIES

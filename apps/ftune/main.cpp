@@ -148,9 +148,18 @@ class CommandLine {
         ->excludes(prompt);
     command->add_option("--system_prompt", generate_.system_prompt, "In place of the run's");
     command->add_option("--max_new_tokens", generate_.max_new_tokens, "The longest reply")
-        ->check(CLI::PositiveNumber);
+        ->check(CLI::Range(1, 1 << 24));
     command->add_option("--temperature", generate_.temperature, "0 takes the likeliest token")
         ->check(CLI::NonNegativeNumber);
+    command->add_option("--top_k", generate_.top_k, "Draw from this many tokens; 0 for all")
+        ->check(CLI::NonNegativeNumber);
+    command->add_option("--top_p", generate_.top_p, "From the fewest with this much probability")
+        ->check(CLI::Range(0.0, 1.0));
+    command->add_option("--min_p", generate_.min_p, "From those with this share of the highest")
+        ->check(CLI::Range(0.0, 1.0));
+    command->add_option("--stop", generate_.stop, "End a reply before any of these texts")
+        ->check([](const std::string& text) { return text.empty() ? "it is empty" : ""; })
+        ->default_str("");
     command->add_option("--seed", generate_.seed, "For sampling");
     command->add_option("--device", generate_.device, "auto, cpu, cuda or cuda:N");
     const auto set_precision = [this](const std::string& name) {

@@ -33,12 +33,12 @@ std::span<Stash> LayerLoop::stashes_of(std::int64_t layer) {
   return layer < 0 ? std::span<Stash>() : std::span(stashes_).subspan(layer * each, each);
 }
 
-Stream LayerLoop::infer(std::vector<Cache>* caches) const {
-  if (caches != nullptr) caches->resize(model_->blocks.size());
+Stream LayerLoop::infer(const Cache* cache) const {
   Stream stream = embed();
   for (std::int64_t block = 0; block < std::ssize(model_->blocks); ++block) {
     Pass pass = pass_through(block, /*backward=*/false);
-    if (caches != nullptr) pass.cache = &(*caches)[block];
+    pass.cache = cache;
+    pass.block = block;
     model_->blocks[block]->forward(stream, pass);
   }
   return stream;

@@ -30,8 +30,8 @@ class LayerLoop {
   LayerLoop(const Model& model, const Batch& batch, std::int64_t tile_rows, Observer observer = {})
       : model_(&model), batch_(&batch), tile_rows_(tile_rows), observer_(std::move(observer)) {}
 
-  // Keeps nothing. With `caches`, the batch continues them and is added to them.
-  Stream infer(std::vector<Cache>* caches = nullptr) const;
+  // Keeps nothing. With a `cache`, the batch is added to it.
+  Stream infer(const Cache* cache = nullptr) const;
 
   // Keeps what `backward` needs, as `placement` says. `host` is where offloaded bytes wait.
   Stream forward(const Placement& placement, const Tensor& host);

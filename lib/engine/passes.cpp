@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops/matmul.hpp"
 #include "ops/rows.hpp"
 
 namespace ftune::passes {
@@ -77,10 +78,10 @@ Trained accumulate(const Model& model, const Batch& batch, const Training& train
   return {turned.log_probabilities, loop.offloaded_bytes()};
 }
 
-Tensor next_logits(const Model& model, const Batch& batch, std::vector<Cache>& caches) {
-  const Stream stream = LayerLoop(model, batch, batch.tokens()).infer(&caches);
-  const Stream last{stream.residual.slice(0, -1), stream.branch.slice(0, -1)};
-  return ops::logits(finish(model, last).normed, model.head).squeeze(0);
+void next_products(const Model& model, const Batch& batch, const Cache& cache,
+                   const Tensor& products) {
+  const Stream stream = LayerLoop(model, batch, batch.tokens()).infer(&cache);
+  ops::matmul(products, finish(model, stream).normed, model.head.weight.t());
 }
 
 }  // namespace ftune::passes

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "engine/layer_loop.hpp"
 #include "model/model.hpp"
@@ -32,8 +31,9 @@ struct Trained {
 // As `score`, and then the backward pass, which adds to the parameters' gradients.
 Trained accumulate(const Model& model, const Batch& batch, const Training& training);
 
-// The logits after the last token: fp32 [vocabulary]. The batch continues `caches`, which start
-// empty, and is added to them.
-Tensor next_logits(const Model& model, const Batch& batch, std::vector<Cache>& caches);
+// A decoding step. Writes the head's products, which its scale and cap would make logits, to
+// `products`: [rows, vocabulary].
+void next_products(const Model& model, const Batch& batch, const Cache& cache,
+                   const Tensor& products);
 
 }  // namespace ftune::passes

@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include <ATen/ops/cat.h>
-
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -21,11 +19,6 @@ enum Slot : std::uint8_t {
   kKeys,
   kSlots
 };
-
-Tensor remember(Tensor& earlier, const Tensor& latest) {
-  earlier = earlier.defined() ? at::cat({earlier, latest}) : latest.contiguous();
-  return earlier;
-}
 
 }  // namespace
 
@@ -67,7 +60,7 @@ void Attention::project(Stream& stream, Saved& saved, const Pass& pass) const {
     saved[kInput] = stream.residual;
     saved[kProjected] = in_.new_output(pass);
     saved[kInLowRank] = in_.new_low_rank(pass);
-    in_.forward(in_.fetch(), normed, saved[kProjected], saved[kInLowRank], pass);
+    in_.forward(in_.fetch(pass), normed, saved[kProjected], saved[kInLowRank], pass);
     pass.show("q, k and v projections", saved[kProjected]);
   }
   const Flat flat = split(saved[kProjected]);
@@ -81,26 +74,32 @@ ops::Heads Attention::heads(const Saved& saved) const {
   return {saved[kQueries], saved[kKeys], by_head(split(saved[kProjected]).values)};
 }
 
+void Attention::attend(const Saved& saved, const Pass& pass) const {
+  const ops::Heads own = heads(saved);
+  if (pass.cache != nullptr) {
+    const ops::Paged paged{pass.cache->pages[pass.block], pass.cache->table, pass.batch.positions};
+    ops::store_in_pages(own.keys, own.values, paged);
+    if (pass.decodes()) {
+      ops::attend_to_pages(own.queries, paged, scale_, window_, saved[kAttended]);
+      return;
+    }
+  }
+  ops::attention(own, visibility(pass), {saved[kAttended], saved[kLogNormalizers]});
+}
+
 Saved Attention::forward(Stream& stream, const Pass& pass) const {
   Saved saved;
   project(stream, saved, pass);
   const Activations attended = out_.new_input(pass);
   saved[kAttended] = by_head(attended.values());
   saved[kLogNormalizers] = scratch(saved[kAttended].sizes().slice(0, 2), frequencies_.options());
-  {
-    ops::Heads seen = heads(saved);
-    if (pass.cache != nullptr) {
-      seen.keys = remember(pass.cache->keys, seen.keys);
-      seen.values = remember(pass.cache->values, seen.values);
-    }
-    ops::attention(seen, visibility(pass), {saved[kAttended], saved[kLogNormalizers]});
-    pass.show("attention", saved[kAttended]);
-  }
+  attend(saved, pass);
+  pass.show("attention", saved[kAttended]);
   if (!pass.keeps_all) saved.resize(kFirstSpare);
 
   stream.branch = out_.new_output(pass);
   saved[kOutLowRank] = out_.new_low_rank(pass);
-  out_.forward(out_.fetch(), attended, stream.branch, saved[kOutLowRank], pass);
+  out_.forward(out_.fetch(pass), attended, stream.branch, saved[kOutLowRank], pass);
   pass.show("output projection", stream.branch);
   return saved;
 }
@@ -111,7 +110,7 @@ void Attention::backward(Saved saved, const Activations& gradient, const Pass& p
     Stream input{saved[kInput]};
     project(input, saved, pass);
   }
-  Tensor attended_gradient = by_head(out_.backward_input(out_.fetch(), gradient, pass));
+  Tensor attended_gradient = by_head(out_.backward_input(out_.fetch(pass), gradient, pass));
   pass.show("output projection", attended_gradient);
   out_.backward_weights(gradient, saved[kAttended].flatten(1), saved[kOutLowRank], pass);
 
@@ -129,7 +128,7 @@ void Attention::backward(Saved saved, const Activations& gradient, const Pass& p
     pass.show("rotary positions", projected_gradient.values());
   }
 
-  const Tensor normed_gradient = in_.backward_input(in_.fetch(), projected_gradient, pass);
+  const Tensor normed_gradient = in_.backward_input(in_.fetch(pass), projected_gradient, pass);
   pass.show("q, k and v projections", normed_gradient);
   const Tensor normed =
       ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradient.values());

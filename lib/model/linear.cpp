@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/four_bit_product.hpp"
 #include "ops/matmul.hpp"
 #include "ops/noise.hpp"
 
@@ -77,8 +78,14 @@ Linear::Adapter Linear::add_adapter(const std::string& module, Tile outputs, Til
                             .value = columns(outputs.of(b_), ranks)})};
 }
 
-Tensor Linear::fetch() const {
+bool Linear::decodes_packed() const {
+  return options_.dtype() != at::kFloat &&
+         std::ranges::all_of(parts_, [](const Part& part) { return part.packed.has_value(); });
+}
+
+Tensor Linear::fetch(const Pass& pass) const {
   if (matrix_.defined()) return matrix_;
+  if (pass.decodes() && decodes_packed()) return {};
   Tensor matrix = scratch({outputs_ + border_, inputs_ + border_}, options_);
   for (const Part& part : parts_) {
     const Tensor rows = part.outputs.of(weights_in(matrix));
@@ -121,8 +128,16 @@ void Linear::forward(const Tensor& matrix, const Activations& input, const Tenso
                      const Tensor& low_rank, const Pass& pass) const {
   project_down(input, low_rank, pass);
   if (biases_.defined()) output.copy_(biases_);
-  ops::matmul(output, input.with_margin(border_), matrix.narrow(0, 0, outputs_).t(),
-              {.scale = scale_, .keep = biases_.defined() ? scale_ : 0});
+  const ops::Blend blend{.scale = scale_, .keep = biases_.defined() ? scale_ : 0};
+  if (matrix.defined()) {
+    ops::matmul(output, input.with_margin(border_), matrix.narrow(0, 0, outputs_).t(), blend);
+    return;
+  }
+  std::vector<ops::FourBit> packed;
+  for (const Part& part : parts_) {
+    if (part.packed) packed.push_back(*part.packed);
+  }
+  ops::four_bit_product(output, input.with_margin(border_), packed, b_, blend);
 }
 
 Tensor Linear::backward_input(const Tensor& matrix, const Activations& gradient,

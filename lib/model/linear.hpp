@@ -46,8 +46,9 @@ class Linear {
   }
 
   // The matrix above, for `forward` and `backward_input`. Four-bit weights are unpacked into
-  // scratch memory, so it is held no longer than it is needed.
-  Tensor fetch() const;
+  // scratch memory, so it is held no longer than it is needed. A decoding step has too few rows to
+  // pay for that: it gets no matrix, and `forward` multiplies by the packed weights.
+  Tensor fetch(const Pass& pass) const;
 
   // Writes u to the input's margin, and to `low_rank` if that is defined.
   void project_down(const Activations& input, const Tensor& low_rank, const Pass& pass) const;
@@ -89,6 +90,8 @@ class Linear {
   Tensor b_in(const Tensor& matrix) const {
     return matrix.narrow(0, 0, outputs_).narrow(1, inputs_, border_);
   }
+
+  bool decodes_packed() const;
 
   bool drops(const Pass& pass) const { return border_ > 0 && pass.training && dropout_ > 0; }
   Tensor drop(const Adapter& adapter, const Tensor& input, const Pass& pass) const;

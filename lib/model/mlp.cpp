@@ -32,8 +32,8 @@ Saved Mlp::forward(Stream& stream, const Pass& whole) const {
   stream.branch = out_.new_output(whole);
   Saved saved = whole.keeps_all ? new_saved(stream.residual, whole) : Saved{stream.residual};
 
-  const Tensor in_matrix = in_.fetch();
-  const Tensor out_matrix = out_.fetch();
+  const Tensor in_matrix = in_.fetch(whole);
+  const Tensor out_matrix = out_.fetch(whole);
   for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
     const Pass pass = whole.on(tile);
     const Saved own =
@@ -51,8 +51,8 @@ Saved Mlp::forward(Stream& stream, const Pass& whole) const {
 
 void Mlp::backward(Saved saved, const Activations& whole_gradient, const Pass& whole) const {
   const bool kept_all = saved.size() == kSlots;
-  const Tensor in_matrix = in_.fetch();
-  const Tensor out_matrix = out_.fetch();
+  const Tensor in_matrix = in_.fetch(whole);
+  const Tensor out_matrix = out_.fetch(whole);
   for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
     const Pass pass = whole.on(tile);
     const Activations gradient = whole_gradient.rows(tile);

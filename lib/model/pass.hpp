@@ -1,17 +1,21 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <string_view>
 
+#include "ops/pages.hpp"
 #include "tensor/batch.hpp"
 #include "tensor/tensor.hpp"
 
 namespace ftune {
 
-// What a block remembers of earlier tokens while generating.
+// What the blocks remember of earlier tokens while generating. A pass adds its own tokens.
 struct Cache {
-  Tensor keys;
-  Tensor values;
+  std::span<const ops::Pages> pages;  // For each block.
+  ops::PageTable table;
+  // Whether each row is the next token of a sequence of its own. Otherwise the batch is a prompt.
+  bool decoding = false;
 };
 
 // Is shown what each operation of a block gives, in either direction.
@@ -24,8 +28,11 @@ struct Pass {
   bool training = false;   // Whether dropout applies.
   bool keeps_all = false;  // Whether to save what the backward pass could compute again.
   std::int64_t tile_rows = batch.tokens();  // For blocks that can take a few rows at a time.
-  Cache* cache = nullptr;                   // When generating.
+  const Cache* cache = nullptr;             // When generating,
+  std::int64_t block = 0;                   // and whose pages to use.
   Watch watch;
+
+  bool decodes() const { return cache != nullptr && cache->decoding; }
 
   Pass on(Tile rows) const {
     Pass part = *this;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "recipe/recipe.hpp"
 #include "support/files.hpp"
@@ -54,6 +55,10 @@ struct GenerateRequest {
   Precision precision = Precision::automatic;
   std::int64_t max_new_tokens = 256;
   double temperature = 0;
+  std::int64_t top_k = 0;
+  double top_p = 1;
+  double min_p = 0;
+  std::vector<std::string> stop;
   std::int64_t seed = 42;
 };
 void generate(const GenerateRequest& request);

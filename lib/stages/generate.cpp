@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <ctime>
 #include <iostream>
 #include <vector>
@@ -6,7 +7,7 @@
 #include <unistd.h>
 
 #include "data/prompt.hpp"
-#include "engine/sampler.hpp"
+#include "rollout/rollout.hpp"
 #include "stages/commands.hpp"
 #include "stages/model_source.hpp"
 #include "stages/run_folder.hpp"
@@ -19,61 +20,98 @@
 namespace ftune {
 namespace {
 
+// A file's answers are printed after each batch of this many.
+constexpr std::size_t kRowsAtOnce = 256;
+
 class Speaker {
  public:
   Speaker(Model model, const ModelSource& source, const Tokenizer& tokenizer,
           const GenerateRequest& request)
       : model_(std::move(model)),
+        outline_(outline_model(source, model_.head.weight.scalar_type(), Purpose::inference)),
         tokenizer_(&tokenizer),
-        sampling_{request.max_new_tokens, request.temperature, source.stop_ids},
+        sampling_{.max_new_tokens = request.max_new_tokens,
+                  .temperature = request.temperature,
+                  .top_k = request.top_k,
+                  .top_p = request.top_p,
+                  .min_p = request.min_p,
+                  .stop_ids = source.stop_ids,
+                  .stop_strings = request.stop},
         key_(RandomKey(request.seed).with("sampling")) {
     if (const auto eos = tokenizer.eos()) sampling_.stop_ids.push_back(*eos);
   }
 
-  struct Reply {
-    std::string text;
-    bool finished = false;
-  };
-
-  // With `aloud`, the reply also goes to standard output as it is made.
-  Reply reply(std::span<const std::int32_t> prompt, bool aloud) {
+  Request ask(std::vector<std::int32_t> prompt) {
     if (const std::int32_t id = std::ranges::max(prompt); id >= model_.description.vocabulary) {
       throw InputError(
           "the prompt has the token {}, which the model's vocabulary of {} lacks. Check "
           "that the tokenizer is this model's",
           tokenizer_->piece(id), model_.description.vocabulary);
     }
-    Reply reply;
-    const auto add = [&](const std::string& text) {
-      reply.text += text;
-      if (aloud) std::cout << printable(text) << std::flush;
-    };
-    StreamDecoder decoder(*tokenizer_, /*skip_special=*/true);
-    reply.finished = sample_reply(model_, prompt, sampling_, key_.with(replies_++),
-                                  [&](std::int32_t id) { add(decoder.push(id)); });
-    add(decoder.flush());
-    if (aloud) std::cout << '\n' << std::flush;
-    if (aloud && !reply.finished)
-      log::info("(cut off at --max_new_tokens {})", sampling_.max_new_tokens);
-    return reply;
+    return {.prompt = std::move(prompt), .key = key_.with(asked_++)};
+  }
+
+  Completions answer(std::span<const Request> requests, const Listener& listener = {}) const {
+    const std::int64_t most_together = model_.device().is_cuda() ? 64 : 16;
+    RolloutShape shape{.most_sequences = std::min(std::ssize(requests), most_together),
+                       .longest_completion = sampling_.max_new_tokens};
+    for (const Request& request : requests) {
+      shape.longest_prompt = std::max(shape.longest_prompt, std::ssize(request.prompt));
+    }
+    Rollout rollout(model_, outline_, shape, memory_for(shape), tokenizer_);
+    return rollout.generate(requests, sampling_, {}, listener).value_or(Completions());
+  }
+
+  // The reply goes to standard output as it is made.
+  std::string say(std::vector<std::int32_t> prompt) {
+    const auto print = [](std::int64_t /*request*/, std::int64_t /*member*/,
+                          std::string_view text) { std::cout << printable(text) << std::flush; };
+    const Completion reply = answer(std::array{ask(std::move(prompt))}, print).front().front();
+    std::cout << '\n' << std::flush;
+    if (!reply.finished) log::info("(cut off at --max_new_tokens {})", sampling_.max_new_tokens);
+    return reply.text;
   }
 
  private:
+  // Half of what there is leaves room for the libraries, and on the host for the weights.
+  Tensor memory_for(const RolloutShape& shape) const {
+    const at::Device device = model_.device();
+    const std::int64_t available = device.is_cuda() ? free_memory(device) : total_memory(device);
+    const std::int64_t least = Rollout::least_bytes(outline_, shape);
+    if (least > available) {
+      throw InputError(
+          "a prompt of {} tokens and a reply of {} need {} of memory, but there is {}. Lower "
+          "--max_new_tokens, or shorten the prompt",
+          human_count(shape.longest_prompt), human_count(shape.longest_completion),
+          human_bytes(least), human_bytes(available));
+    }
+    const std::int64_t bytes =
+        std::clamp(available / 2, least, Rollout::ample_bytes(outline_, shape));
+    return model_.head.weight.new_empty({bytes}, at::kByte);
+  }
+
   Model model_;
+  Model outline_;
   const Tokenizer* tokenizer_;
   Sampling sampling_;
   RandomKey key_;
-  std::int64_t replies_ = 0;
+  std::int64_t asked_ = 0;
 };
 
-void answer_rows(Speaker& speaker, const std::vector<PromptRow>& rows) {
-  for (const PromptRow& row : rows) {
-    const Speaker::Reply reply = speaker.reply(row.ids, /*aloud=*/false);
-    Json line = Json::parse(row.json);
-    line["reply"] = reply.text;
-    line["finish_reason"] = reply.finished ? "stop" : "length";
-    std::cout << line.dump(-1, ' ', /*ensure_ascii=*/isatty(STDOUT_FILENO) == 1) << '\n'
-              << std::flush;
+void answer_rows(Speaker& speaker, std::span<const PromptRow> rows) {
+  while (!rows.empty()) {
+    std::vector<Request> requests;
+    for (const PromptRow& row : rows.first(std::min(rows.size(), kRowsAtOnce))) {
+      requests.push_back(speaker.ask(row.ids));
+    }
+    for (const std::vector<Completion>& replies : speaker.answer(requests)) {
+      Json line = Json::parse(rows.front().json);
+      line["reply"] = replies.front().text;
+      line["finish_reason"] = replies.front().finished ? "stop" : "length";
+      std::cout << line.dump(-1, ' ', /*ensure_ascii=*/isatty(STDOUT_FILENO) == 1) << '\n'
+                << std::flush;
+      rows = rows.subspan(1);
+    }
   }
 }
 
@@ -85,7 +123,7 @@ void chat(Speaker& speaker, const Prompter& prompter) {
     if (line.empty()) continue;
     turns.push_back({"user", line});
     const auto prompt = prompter.has_template() ? prompter.encode(turns) : prompter.encode(line);
-    turns.push_back({"assistant", speaker.reply(prompt, /*aloud=*/true).text});
+    turns.push_back({"assistant", speaker.say(prompt)});
   }
 }
 
@@ -110,7 +148,7 @@ void generate(const GenerateRequest& request) {
   if (request.input) {
     answer_rows(speaker, rows);
   } else if (request.prompt) {
-    speaker.reply(prompter.encode(*request.prompt), /*aloud=*/true);
+    speaker.say(prompter.encode(*request.prompt));
   } else {
     chat(speaker, prompter);
   }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "plan/layout.hpp"
@@ -19,6 +20,8 @@ std::vector<Lifetime> record_scratch(const std::function<void()>& pass);
 class Arena {
  public:
   Arena(std::int64_t bytes, at::Device device);
+  // In bytes that it shares with others, who take turns with it.
+  explicit Arena(Tensor memory) : memory_(std::move(memory)) {}
 
   // Runs `pass`, with `scratch` giving out this memory. Throws if it strays from its recording.
   void run(const Layout& layout, const std::function<void()>& pass) const;

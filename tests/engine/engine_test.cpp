@@ -79,20 +79,6 @@ TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions re
   CHECK(batch.target_rows.equal(upload(std::vector<std::int64_t>{0, 1, 3}, at::kCPU)));
 }
 
-TEMPLATE_TEST_CASE("generating through the cache gives the logits of a whole pass", "", Cpu, Gpu) {
-  const Model model = small_model(TestType::open(Precision::fp32), LoraRecipe());
-  const Example text = example(13, 1);
-  const Tensor whole = passes::logits(model, pack({&text, 1}, model.device()), kWhole);
-  std::vector<Cache> caches;
-  std::int64_t cached = 0;
-  for (const std::int64_t count : {4, 1, 1, 5, 1}) {
-    const Batch batch =
-        continuation(std::span(text.ids).subspan(cached, count), cached, model.device());
-    cached += count;
-    CHECK(relative_error(passes::next_logits(model, batch, caches), whole[cached - 1]) < 1e-5);
-  }
-}
-
 TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however the step is cut",
                    "", Cpu, Gpu) {
   const LoraRecipe lora{

@@ -1,0 +1,124 @@
+#include "rollout/decoder.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "engine/passes.hpp"
+#include "support/error.hpp"
+#include "support/strings.hpp"
+#include "tensor/device.hpp"
+
+namespace ftune {
+namespace {
+
+// A sequence that ends early in a run of steps idles for the rest of it.
+constexpr std::int64_t kStepsOnGpu = 8;
+
+// The state is these vectors, one after the other, and then the page table.
+enum Field : std::uint8_t { kIds, kPositions, kKeys, kStarts, kFields };
+
+std::int64_t pages_that_fit(const Footprint& footprint, std::int64_t bytes) {
+  const std::int64_t least = footprint.bytes(footprint.least_pages);
+  if (bytes < least) {
+    throw Error("rollouts need {} of memory, but were given {}", human_bytes(least),
+                human_bytes(bytes));
+  }
+  return std::min((bytes - footprint.bytes(0)) / footprint.page_bytes, footprint.ample_pages);
+}
+
+Batch batch_of(std::vector<std::int32_t> ids, at::Device device) {
+  const std::size_t count = ids.size();
+  const Example example{std::move(ids), std::vector<std::uint8_t>(count)};
+  return pack({&example, 1}, device);
+}
+
+}  // namespace
+
+Decoder::Decoder(const Model& model, const Model& outline, const RolloutShape& shape,
+                 const Tensor& memory)
+    : model_(&model),
+      footprint_(outline, shape),
+      page_count_(pages_that_fit(footprint_, memory.numel())),
+      arena_(memory),
+      products_(
+          products_in(memory.slice(0, footprint_.scratch_bytes), model, shape.most_sequences)),
+      pages_(pages_in(memory.slice(0, footprint_.bytes(0)), model, page_count_)),
+      state_(memory.new_empty({shape.most_sequences * (kFields + footprint_.table_width)},
+                              at::kLong)) {
+  const std::int64_t steps = memory.is_cuda() ? kStepsOnGpu : 1;
+  drawn_ = {memory.new_empty({steps, shape.most_sequences}, at::kLong),
+            memory.new_empty({steps, shape.most_sequences}, at::kFloat)};
+}
+
+void Decoder::prefill(std::span<const std::int32_t> ids, const std::vector<std::int64_t>& pages,
+                      std::int64_t start) const {
+  const at::Device device = model_->device();
+  const Batch batch = batch_of({ids.begin(), ids.end()}, device);
+  const Cache cache{.pages = pages_,
+                    .table = {upload(pages, device).expand({batch.tokens(), -1}),
+                              upload(std::vector(ids.size(), start), device)}};
+  arena_.run(footprint_.prefill, [&] { LayerLoop(*model_, batch, kPrefillTile).infer(&cache); });
+}
+
+Decoder::Rows Decoder::state_of(std::int64_t rows) const {
+  const auto field = [&](Field which) { return state_.narrow(0, which * rows, rows); };
+  const Tensor pages = state_.narrow(0, kFields * rows, rows * footprint_.table_width);
+  return {field(kIds), field(kPositions), field(kKeys), {pages.view({rows, -1}), field(kStarts)}};
+}
+
+// Rows beyond the cursors get zeros, which make a sequence that starts in the spare page.
+void Decoder::load(std::span<const Cursor> cursors, std::int64_t rows) const {
+  std::vector<std::int64_t> state(rows * (kFields + footprint_.table_width));
+  for (std::int64_t row = 0; const Cursor& cursor : cursors) {
+    state[kIds * rows + row] = cursor.id;
+    state[kPositions * rows + row] = cursor.position;
+    state[kKeys * rows + row] = static_cast<std::int64_t>(cursor.key.value());
+    state[kStarts * rows + row] = cursor.start;
+    std::ranges::copy(cursor.pages, state.begin() + kFields * rows + row * footprint_.table_width);
+    ++row;
+  }
+  state_.narrow(0, 0, std::ssize(state)).copy_(upload(state, state_.device()));
+}
+
+const Graph& Decoder::step_for(std::int64_t rows) {
+  if (const auto found = steps_.find(rows); found != steps_.end()) return found->second;
+  const Rows state = state_of(rows);
+  Batch batch = batch_of(std::vector<std::int32_t>(rows), model_->device());
+  batch.ids = state.ids;
+  batch.positions = state.positions;
+  const auto step = [this, batch, table = state.table] {
+    const Cache cache{.pages = pages_, .table = table, .decoding = true};
+    arena_.run(footprint_.step, [&] {
+      passes::next_products(*model_, batch, cache, products_.narrow(0, 0, batch.tokens()));
+    });
+  };
+  return steps_.try_emplace(rows, model_->device(), step).first->second;
+}
+
+ops::Drawn Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps,
+                           const kernels::Filters& filters) {
+  // On a GPU each count of rows takes a graph of its own, and spare rows cost next to nothing.
+  const std::int64_t count = std::ssize(cursors);
+  const auto bucket = static_cast<std::int64_t>(std::bit_ceil(cursors.size()));
+  const std::int64_t rows =
+      state_.is_cuda() ? std::min(std::max<std::int64_t>(bucket, 8), products_.size(0)) : count;
+  load(cursors, rows);
+  const Graph& step = step_for(rows);
+
+  const Rows state = state_of(rows);
+  const Tile used{0, count};
+  for (std::int64_t i = 0; i < steps; ++i) {
+    step.run();
+    const ops::Drawn drawn{used.of(drawn_.ids[i]), used.of(drawn_.log_probabilities[i])};
+    ops::sample(used.of(products_), model_->head, filters,
+                {used.of(state.keys), used.of(state.positions)}, drawn);
+    used.of(state.ids).copy_(drawn.ids);
+    used.of(state.positions).add_(1);
+  }
+  const auto fetch = [&](const Tensor& all) {
+    return all.cpu().narrow(0, 0, steps).narrow(1, 0, count);
+  };
+  return {fetch(drawn_.ids), fetch(drawn_.log_probabilities)};
+}
+
+}  // namespace ftune

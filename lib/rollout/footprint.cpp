@@ -1,0 +1,88 @@
+#include "rollout/footprint.hpp"
+
+#include <algorithm>
+#include <array>
+#include <variant>
+
+#include "engine/passes.hpp"
+#include "ops/matmul.hpp"
+#include "tensor/arena.hpp"
+
+namespace ftune {
+namespace {
+
+// Of one token's keys in a block, as [kv_heads, head_size]; zeros if it has no attention.
+std::array<std::int64_t, 2> key_shape(const BlockDescription& block) {
+  const auto* attention = std::get_if<AttentionDescription>(&block);
+  if (attention == nullptr) return {};
+  const std::int64_t head_size = 2 * std::ssize(attention->frequencies);
+  return {attention->in.parts.back().outputs / head_size, head_size};
+}
+
+// Rows are padded, because a vocabulary can have any size.
+std::int64_t product_stride(const Model& model) {
+  return round_up(model.description.vocabulary, ops::row_alignment(model.head.weight.options()));
+}
+
+}  // namespace
+
+std::vector<ops::Pages> pages_in(const Tensor& memory, const Model& model, std::int64_t pages) {
+  const std::int64_t slots = pages * kernels::kPageTokens;
+  std::int64_t used = 0;
+  const auto take = [&](std::int64_t kv_heads, std::int64_t head_size) {
+    const std::int64_t bytes = slots * kv_heads * head_size * model.head.weight.element_size();
+    const Tensor part = memory.narrow(0, std::exchange(used, used + bytes), bytes);
+    return part.view(model.head.weight.scalar_type()).view({slots, kv_heads, head_size});
+  };
+  std::vector<ops::Pages> by_block;
+  for (const BlockDescription& block : model.description.blocks) {
+    const auto [kv_heads, head_size] = key_shape(block);
+    by_block.push_back(kv_heads > 0
+                           ? ops::Pages{take(kv_heads, head_size), take(kv_heads, head_size)}
+                           : ops::Pages());
+  }
+  return by_block;
+}
+
+Tensor products_in(const Tensor& memory, const Model& model, std::int64_t rows) {
+  return memory.narrow(0, 0, rows * product_stride(model) * model.head.weight.element_size())
+      .view(model.head.weight.scalar_type())
+      .view({rows, -1})
+      .narrow(1, 0, model.description.vocabulary);
+}
+
+Footprint::Footprint(const Model& outline, const RolloutShape& shape)
+    : table_width(pages_for(shape.longest_prompt - 1) + pages_for(shape.longest_completion)),
+      least_pages(kSparePages + table_width) {
+  // One prompt more than full groups need lets a group start while others are ending.
+  const std::int64_t groups = round_up(shape.most_sequences, shape.group) / shape.group;
+  ample_pages = kSparePages + shape.most_sequences * pages_for(shape.longest_completion) +
+                std::min(groups + 1, shape.most_sequences) * pages_for(shape.longest_prompt - 1);
+
+  const Tensor& weight = outline.head.weight;
+  product_bytes = shape.most_sequences * product_stride(outline) * weight.element_size();
+  for (const BlockDescription& block : outline.description.blocks) {
+    const auto [kv_heads, head_size] = key_shape(block);
+    page_bytes += 2 * kernels::kPageTokens * kv_heads * head_size * weight.element_size();
+  }
+
+  const Tensor memory = weight.new_empty({product_bytes + page_bytes}, at::kByte);
+  const std::vector<ops::Pages> pages = pages_in(memory, outline, 1);
+  const auto record = [&](std::int64_t rows, bool decoding) {
+    const Example blank{std::vector<std::int32_t>(rows), std::vector<std::uint8_t>(rows)};
+    const Batch batch = pack({&blank, 1}, at::kMeta);
+    const Cache cache{pages, {batch.ids.new_empty({rows, table_width}), batch.ids}, decoding};
+    return lay_out(record_scratch([&] {
+      if (decoding) {
+        passes::next_products(outline, batch, cache, products_in(memory, outline, rows));
+      } else {
+        LayerLoop(outline, batch, kPrefillTile).infer(&cache);
+      }
+    }));
+  };
+  prefill = record(shape.longest_prompt, /*decoding=*/false);
+  step = record(shape.most_sequences, /*decoding=*/true);
+  scratch_bytes = std::max(prefill.size, step.size);
+}
+
+}  // namespace ftune

@@ -1,0 +1,54 @@
+// Draws many completions at once from a live model. docs/rollouts.md explains how.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "model/model.hpp"
+#include "rollout/decoder.hpp"
+#include "rollout/sampling.hpp"
+#include "text/tokenizer.hpp"
+
+namespace ftune {
+
+// For each request, its members' completions.
+using Completions = std::vector<std::vector<Completion>>;
+
+// Is given each piece of a completion's text as soon as no stop string can take it back.
+using Listener = std::function<void(std::int64_t request, std::int64_t member, std::string_view)>;
+
+// Results repeat to the bit. They never depend on earlier calls or on what the memory held, and
+// are the same for every size of memory from `ample_bytes` up. With less, fewer sequences run
+// together, which can change rounding: so they then depend on the size too.
+class Rollout {
+ public:
+  // `outline` is the model on the meta device. The least memory runs one sequence of the greatest
+  // length at a time, and ample memory `shape.most_sequences` of them.
+  static std::int64_t least_bytes(const Model& outline, const RolloutShape& shape);
+  static std::int64_t ample_bytes(const Model& outline, const RolloutShape& shape);
+
+  // `memory` is bytes on the model's device, which others may overwrite between calls. The weights
+  // may change between calls too, in place. Only text and stop strings need `tokenizer`.
+  Rollout(const Model& model, const Model& outline, const RolloutShape& shape, const Tensor& memory,
+          const Tokenizer* tokenizer);
+
+  // Gives nothing if `abandon`, which is asked every few tokens, says so. Throws Error if the
+  // model's logits aren't finite.
+  std::optional<Completions> generate(std::span<const Request> requests, const Sampling& sampling,
+                                      const std::function<bool()>& abandon = {},
+                                      const Listener& listener = {});
+
+ private:
+  void check(std::span<const Request> requests, const Sampling& sampling) const;
+
+  std::int64_t vocabulary_;
+  RolloutShape shape_;
+  const Tokenizer* tokenizer_;
+  Decoder decoder_;
+};
+
+}  // namespace ftune

@@ -1,0 +1,248 @@
+#include "rollout/rollout.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+
+#include <catch2/catch_template_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+
+#include "engine/passes.hpp"
+#include "model/families/families.hpp"
+#include "model/loading.hpp"
+#include "ops/noise.hpp"
+#include "support/stopwatch.hpp"
+#include "tests/devices.hpp"
+#include "tests/scratch.hpp"
+
+namespace ftune {
+namespace {
+
+using Catch::Matchers::ContainsSubstring;
+using std::int64_t;
+
+constexpr std::string_view kSmall = R"({
+  "model_type": "qwen3", "vocab_size": 97, "hidden_size": 64, "intermediate_size": 128,
+  "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
+  "attention_bias": true, "use_sliding_window": true, "sliding_window": 20,
+  "max_window_layers": 1})";
+
+constexpr RolloutShape kShape{.most_sequences = 5, .longest_prompt = 40, .longest_completion = 35};
+
+// A model with an adapter, and its outline.
+struct Policy {
+  explicit Policy(at::TensorOptions options, bool four_bit = false, std::string_view text = kSmall)
+      : model(build(text, options, four_bit ? random_packer(RandomKey(1), options) : Packer())),
+        outline(build(text, options.device(at::kMeta), four_bit ? outline_nf4 : Packer())) {
+    randomize_base(model, RandomKey(1));
+    draw_adapter(2);
+  }
+
+  void draw_adapter(std::uint64_t seed) const {
+    for (const Parameter& parameter : model.parameters) {
+      if (!parameter.is_lora()) continue;
+      const double bound = 1 / std::sqrt(model.description.width);
+      ops::fill_uniform(parameter.master, RandomKey(seed).with(parameter.name), bound);
+      parameter.value.copy_(parameter.master);
+    }
+  }
+
+  // Bytes that are NaN in every type.
+  Tensor memory(int64_t bytes) const { return model.head.weight.new_full({bytes}, 255, at::kByte); }
+  Tensor ample(const RolloutShape& shape = kShape) const {
+    return memory(Rollout::ample_bytes(outline, shape));
+  }
+  Rollout rollout(const Tensor& bytes, const RolloutShape& shape = kShape) const {
+    return {model, outline, shape, bytes, nullptr};
+  }
+
+  static Model build(std::string_view text, at::TensorOptions options, const Packer& packer) {
+    const Scratch scratch;
+    const Config config(scratch.write("config.json", std::string(text)));
+    return {describe_model(config), {LoraRecipe{.rank = 16}}, options, packer};
+  }
+  static ops::FourBit outline_nf4(const std::string& /*name*/, int64_t rows, int64_t columns) {
+    return ops::empty_nf4(rows, columns, at::kMeta);
+  }
+
+  Model model;
+  Model outline;
+};
+
+Request request(int64_t length, int64_t count, std::uint64_t seed) {
+  Request made{.count = count, .key = RandomKey(seed)};
+  for (int64_t i = 0; i < length; ++i) {
+    made.prompt.push_back(static_cast<std::int32_t>(made.key.with("prompt").bits(i) % 97));
+  }
+  return made;
+}
+
+// More sequences than run at once, with prompts on either side of a page's end.
+std::vector<Request> mixed_requests() {
+  return {request(40, 3, 1), request(1, 2, 2), request(17, 7, 3), request(18, 1, 4)};
+}
+
+Sampling until_a_stop(double temperature = 1) {
+  return {.max_new_tokens = 35, .temperature = temperature, .stop_ids = {3, 50, 71}};
+}
+
+Completions complete(Rollout& rollout, std::span<const Request> requests,
+                     const Sampling& sampling) {
+  return rollout.generate(requests, sampling).value_or(Completions());
+}
+
+template <typename Field>
+std::vector<Field> all_of(const Completions& completions, Field Completion::* field) {
+  std::vector<Field> found;
+  for (const auto& group : completions) {
+    for (const Completion& completion : group) found.push_back(completion.*field);
+  }
+  return found;
+}
+
+// Between the sampler's log-probabilities, and those of a whole pass over the same ids.
+double mean_gap(const Model& model, std::span<const Request> requests,
+                const Completions& completions, double temperature) {
+  double sum = 0;
+  double count = 0;
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    for (const Completion& completion : completions.at(i)) {
+      Example whole{requests[i].prompt, std::vector<std::uint8_t>(requests[i].prompt.size())};
+      whole.ids.insert(whole.ids.end(), completion.ids.begin(), completion.ids.end());
+      whole.is_target.resize(whole.ids.size(), 1);
+      const Batch batch = pack({&whole, 1}, model.device());
+      const Cuts cuts{.tile = 1024, .loss_chunk = 1024};
+      const Tensor expected = temperature == 1 ? passes::score(model, batch, cuts)
+                                               : (passes::logits(model, batch, cuts) / temperature)
+                                                     .log_softmax(1)
+                                                     .gather(1, batch.target_ids.unsqueeze(1))
+                                                     .squeeze(1);
+      const Tensor sampled = upload(completion.log_probabilities, model.device());
+      sum += (sampled - expected).abs().sum().item<double>();
+      count += static_cast<double>(completion.ids.size());
+    }
+  }
+  return sum / count;
+}
+
+}  // namespace
+
+TEMPLATE_TEST_CASE("the sampler's log-probabilities are the trainer's, as the adapter changes", "",
+                   Cpu, Gpu) {
+  const auto [precision, tolerance] = GENERATE(table<Precision, double>(
+      {{Precision::fp32, 1e-5}, {Precision::bf16, 4e-3}, {Precision::fp16, 5e-4}}));
+  const auto [four_bit, temperature] = GENERATE(table<bool, double>({{false, 1}, {true, 0.6}}));
+  const Policy policy(TestType::open(precision), four_bit);
+  const std::vector<Request> requests = mixed_requests();
+  Rollout rollout = policy.rollout(policy.ample());
+  Sampling sampling = until_a_stop(temperature);
+  sampling.top_k = 30;
+
+  const Completions before = complete(rollout, requests, sampling);
+  CHECK(mean_gap(policy.model, requests, before, temperature) < tolerance);
+  policy.draw_adapter(3);
+  CHECK(mean_gap(policy.model, requests, before, temperature) > 0.05);
+  CHECK(mean_gap(policy.model, requests, complete(rollout, requests, sampling), temperature) <
+        tolerance);
+}
+
+TEMPLATE_TEST_CASE("results don't depend on earlier calls, or on what the memory held", "", Cpu,
+                   Gpu) {
+  const Policy policy(TestType::open(Precision::automatic), GENERATE(false, true));
+  const std::vector<Request> requests = mixed_requests();
+  const Tensor memory = policy.ample();
+  Rollout fresh = policy.rollout(memory);
+  const Completions expected = complete(fresh, requests, until_a_stop());
+
+  const Tensor larger = policy.memory(3 * memory.numel()).zero_();
+  Rollout used = policy.rollout(larger);
+  complete(used, std::vector{request(9, 4, 8)}, {.max_new_tokens = 3, .temperature = 0});
+  int asked = 0;
+  CHECK_FALSE(used.generate(requests, until_a_stop(), [&] { return ++asked > 6; }));
+  const Completions again = complete(used, requests, until_a_stop());
+  CHECK(all_of(again, &Completion::ids) == all_of(expected, &Completion::ids));
+  CHECK(all_of(again, &Completion::log_probabilities) ==
+        all_of(expected, &Completion::log_probabilities));
+  CHECK(expected[2][0].ids != expected[2][1].ids);
+}
+
+TEMPLATE_TEST_CASE("in the least memory, sequences take turns and draw the same", "", Cpu, Gpu) {
+  const Policy policy(TestType::open(Precision::fp32));
+  const int64_t least = Rollout::least_bytes(policy.outline, kShape);
+  Rollout tight = policy.rollout(policy.memory(least));
+  Rollout roomy = policy.rollout(policy.ample());
+  CHECK(all_of(complete(tight, mixed_requests(), until_a_stop()), &Completion::ids) ==
+        all_of(complete(roomy, mixed_requests(), until_a_stop()), &Completion::ids));
+  CHECK_THROWS_WITH(policy.rollout(policy.memory(least - 1)), ContainsSubstring("rollouts need"));
+}
+
+TEST_CASE("a group's prompt is stored once") {
+  const Policy policy(Cpu::open(Precision::fp32));
+  RolloutShape shape{.most_sequences = 8, .longest_prompt = 161, .longest_completion = 16};
+  const Footprint footprint(policy.outline, shape);
+  Rollout rollout = policy.rollout(policy.memory(footprint.bytes(kSparePages + 10 + 8)), shape);
+  int rounds = 0;
+  rollout.generate(std::vector{request(161, 8, 1)}, {.max_new_tokens = 16},
+                   [&] { return ++rounds < 0; });
+  CHECK(rounds == 8 + 16);  // Each start and each step: so all eight ran together.
+}
+
+TEMPLATE_TEST_CASE("a completion ends at whichever stop id comes first", "", Cpu, Gpu) {
+  const Policy policy(TestType::open(Precision::fp32));
+  Rollout rollout = policy.rollout(policy.ample());
+  auto expected =
+      all_of(complete(rollout, mixed_requests(), {.max_new_tokens = 35}), &Completion::ids);
+  const Sampling sampling{.max_new_tokens = 35,
+                          .stop_ids = {expected[0][0], expected[4][1], expected[9][2]}};
+  std::vector<bool> finished;
+  for (std::vector<std::int32_t>& ids : expected) {
+    const auto stop = std::ranges::find_first_of(ids, sampling.stop_ids);
+    finished.push_back(stop != ids.end());
+    if (finished.back()) ids.erase(stop + 1, ids.end());
+  }
+  const Completions stopped = complete(rollout, mixed_requests(), sampling);
+  CHECK(all_of(stopped, &Completion::ids) == expected);
+  CHECK(all_of(stopped, &Completion::finished) == finished);
+  CHECK(std::ranges::count(finished, false) > 0);
+  for (const std::int32_t id : sampling.stop_ids) {
+    CHECK(std::ranges::any_of(expected, [&](const auto& ids) { return ids.back() == id; }));
+  }
+}
+
+TEMPLATE_TEST_CASE("a NaN in the model, or a request that can't be met, is an error", "", Cpu,
+                   Gpu) {
+  const Policy policy(TestType::open(Precision::automatic));
+  Rollout rollout = policy.rollout(policy.ample());
+  const auto run = [&](const Request& one) { complete(rollout, {&one, 1}, until_a_stop()); };
+  CHECK_THROWS_WITH(run(request(41, 1, 1)), ContainsSubstring("1 to 40 tokens"));
+  CHECK_THROWS_WITH(run({.prompt = {97}}), ContainsSubstring("vocabulary"));
+  policy.model.head.weight[5][5].fill_(NAN);
+  CHECK_THROWS_WITH(run(request(4, 2, 1)), ContainsSubstring("aren't finite"));
+  policy.model.head.weight[5][5].fill_(0);
+  CHECK_NOTHROW(run(request(4, 2, 1)));
+}
+
+// A benchmark, which runs only when asked for: rollout_test [speed]
+TEST_CASE("time rollouts of Qwen3-4B's shape", "[.speed]") {
+  constexpr std::string_view kLarge = R"({
+    "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728,
+    "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+    "tie_word_embeddings": true})";
+  constexpr RolloutShape kGroups{32, 512, 512, 8};
+  const bool four_bit = GENERATE(false, true);
+  const Policy policy(Gpu::open(Precision::bf16), four_bit, kLarge);
+  Rollout rollout = policy.rollout(policy.ample(kGroups), kGroups);
+  const std::vector requests{request(512, 8, 1), request(512, 8, 2), request(512, 8, 3),
+                             request(512, 8, 4)};
+  complete(rollout, requests, {.max_new_tokens = 1});
+  const Stopwatch stopwatch;
+  const Completions completions = complete(rollout, requests, {.max_new_tokens = 512});
+  const double rate = 32 * 512 / stopwatch.seconds();
+  std::cout << fmt::format("{}: {:.0f} tokens/s, prompts included; mean gap {:.4f}\n",
+                           four_bit ? "NF4" : "bf16", rate,
+                           mean_gap(policy.model, std::span(requests).first(1), completions, 1))
+            << std::flush;
+}
+
+}  // namespace ftune
