@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include <fmt/format.h>
+
 #include "recipe/automodel/datasets.hpp"
 #include "recipe/automodel/translation.hpp"
 #include "recipe/scalars.hpp"
