@@ -11,7 +11,7 @@ inline constexpr int kWidestAttentionHead = 256;
 // A window that hides nothing.
 inline constexpr int kWidestWindow = 1 << 30;
 
-constexpr std::int64_t attention_schedule_size(std::int64_t tokens) { return 4 + 2 * tokens; }
+constexpr std::int64_t attention_schedule_size(std::int64_t keys) { return 4 + 2 * keys; }
 
 struct Attention {
   Matrix queries;          // [tokens, heads · head_size]
@@ -28,14 +28,13 @@ struct Attention {
   int head_size;
   int window;              // How many keys a query sees, its own included.
   float scale;             // Positive.
-  std::int32_t* schedule;  // Scratch: [attention_schedule_size(tokens)].
+  std::int32_t* schedule;  // Scratch: [attention_schedule_size(keys)].
 };
 
 // `capability` picks the kernels: 75 for Turing's, which take only fp16, and so on. It may be lower
 // than the card's own.
 void attention(const Attention& job, int capability, Stream stream);
 
-// Each segment has as many keys as queries.
 struct AttentionBackward : Attention {
   Matrix output_gradient;
   Matrix query_gradient;

@@ -23,7 +23,7 @@ ftune_layer(model TORCH USES weights)
 ftune_layer(engine TORCH USES model)
 ftune_layer(rollout TORCH USES engine)
 ftune_layer(checkpoint TORCH USES weights)
-ftune_layer(stages TORCH USES checkpoint engine hub report rollout)
+ftune_layer(stages TORCH USES checkpoint engine hub report rewards rollout)
 ftune_embed(ftune_stages kTransformersBridge
             ${PROJECT_SOURCE_DIR}/scripts/bridges/transformers_logits.py)
 set_source_files_properties(stages/continuity.cpp PROPERTIES

@@ -49,6 +49,7 @@ def outcome(folder):
     lines = read_rows((folder / "metrics.jsonl").read_text())
     last = max(folder.glob("checkpoints/step_??????"))
     files = [*folder.glob("final/*.safetensors"), *last.glob("*.safetensors")]
+    files += [*folder.glob("completions.jsonl"), *last.glob("*.cbor")]
     return {
         "metrics": [{key: line[key] for key in line if key not in measured} for line in lines],
         "files": {
@@ -75,10 +76,11 @@ class Run:
         recipe = {"output_dir": str(self.path), "device": "cpu"} | sections
         recipe["model"] = {"name": str(model)} | sections.get("model", {})
         recipe["dataset"] = {"path": str(self.data)} | sections.get("dataset", {})
+        self.method = "grpo" if "grpo" in sections else "sft"
         self.recipe.write_text(yaml.safe_dump(recipe))
 
     def train(self, *words, **options):
-        self.log = ftune("sft", self.recipe, *words, **options).stderr
+        self.log = ftune(self.method, self.recipe, *words, **options).stderr
         return self
 
     def resume(self, *words, **options):
@@ -87,7 +89,7 @@ class Run:
 
     def start(self, *words, **options):
         """Starts training in the background."""
-        command = [BUILD / "ftune", "sft", self.recipe, *words]
+        command = [BUILD / "ftune", self.method, self.recipe, *words]
         return subprocess.Popen(command, text=True, **{"stderr": subprocess.PIPE} | options)
 
     def wait_for_step(self, process, step):

@@ -58,10 +58,12 @@ class CommandLine {
   }
 
   CLI::App* add_on_recipe(const std::string& name, const std::string& summary,
-                          const std::function<void(const Recipe&)>& run) {
+                          const std::function<void(const Recipe&)>& run,
+                          Method method = Method::as_written) {
     CLI::App* command = add_with_overrides(name, summary);
     command->add_option("recipe", recipe_, "A YAML recipe")->required();
-    return command->callback([=, this] { run(load_recipe(recipe_, command->remaining())); });
+    return command->callback(
+        [=, this] { run(load_recipe(recipe_, command->remaining(), method)); });
   }
 
   CLI::App* add_on_checkpoint(const std::string& name, const std::string& summary,
@@ -72,10 +74,9 @@ class CommandLine {
     return command->callback([=, this] { run(checkpoint_.value(), command->remaining()); });
   }
 
-  void add_training() {
-    CLI::App* command =
-        add_on_recipe("sft", "Fine-tune a model on examples",
-                      [this](const Recipe& recipe) { ending_ = sft(recipe, earlier_); });
+  void add_method(const std::string& name, const std::string& summary, Method method) {
+    CLI::App* command = add_on_recipe(
+        name, summary, [this](const Recipe& recipe) { ending_ = train(recipe, earlier_); }, method);
     auto* go_on = command->add_flag_callback(
         "--resume", [this] { earlier_ = EarlierRun::resume; },
         "Go on from output_dir's checkpoint, if it has one");
@@ -84,7 +85,11 @@ class CommandLine {
             "--overwrite", [this] { earlier_ = EarlierRun::overwrite; },
             "Replace an earlier run in output_dir")
         ->excludes(go_on);
+  }
 
+  void add_training() {
+    add_method("sft", "Fine-tune a model on examples", Method::sft);
+    add_method("grpo", "Train a model on rewards for its own completions", Method::grpo);
     add_on_checkpoint("resume", "Go on from a checkpoint",
                       [this](const Path& from, Overrides overrides) {
                         ending_ = resume(from, overrides, overwrite_);
@@ -115,7 +120,7 @@ class CommandLine {
 
   void add_results() {
     CLI::App* command =
-        add_on_recipe("eval", "Print the validation loss",
+        add_on_recipe("eval", "Print the validation loss, or for GRPO the reward",
                       [this](const Recipe& recipe) { eval(recipe, checkpoint_, json_); });
     command->add_option("--ckpt", checkpoint_,
                         "What a run trained, in place of the recipe's model");

@@ -298,15 +298,16 @@ void with_shape(const Attention& job, Body body) {
 void hopper_attention(const Attention& job, Stream stream) {
   with_shape(job, [&]<typename T, int kSize> {
     using Pass = Forward<T, kSize>;
-    start_blocks<Pass>(job, make_schedule(job, Pass::kRows, stream), stream);
+    start_blocks<Pass>(job, make_schedule(job, Side::queries, Pass::kRows, stream), stream);
   });
 }
 
 void hopper_attention(const AttentionBackward& job, Stream stream) {
-  const int64_t tiles = make_schedule(job, kBackwardRows, stream);
+  const int64_t tiles = make_schedule(job, Side::queries, kBackwardRows, stream);
   with_shape(job, [&]<typename T, int kSize> {
     start_blocks<QueryGradient<T, kSize>>(job, tiles, stream);
-    start_blocks<KeyGradient<T, kSize>>(job, tiles, stream);
+    start_blocks<KeyGradient<T, kSize>>(job, turn_to_keys(job, tiles, kBackwardRows, stream),
+                                        stream);
   });
 }
 

@@ -256,15 +256,15 @@ void with_shape(const Attention& job, int capability, Body body) {
 
 void portable_attention(const Attention& job, int capability, Stream stream) {
   with_shape(job, capability, [&]<typename S> {
-    start<Forward, S>(job, make_schedule(job, S::kRows, stream), stream);
+    start<Forward, S>(job, make_schedule(job, Side::queries, S::kRows, stream), stream);
   });
 }
 
 void portable_attention(const AttentionBackward& job, int capability, Stream stream) {
   with_shape(job, capability, [&]<typename S> {
-    const int64_t tiles = make_schedule(job, S::kRows, stream);
+    const int64_t tiles = make_schedule(job, Side::queries, S::kRows, stream);
     start<QueryGradient, S>(job, tiles, stream);
-    start<KeyGradient, S>(job, tiles, stream);
+    start<KeyGradient, S>(job, turn_to_keys(job, tiles, S::kRows, stream), stream);
   });
 }
 

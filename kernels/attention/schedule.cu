@@ -8,14 +8,15 @@ namespace {
 
 constexpr int kBuckets = 1024;  // One for each thread. The deepest tiles share the first.
 
-__global__ void __launch_bounds__(kBuckets) schedule_kernel(Attention job, int tile_rows) {
+__global__ void __launch_bounds__(kBuckets)
+    schedule_kernel(Attention job, const std::int32_t* starts, int tile_rows) {
   __shared__ int places[kBuckets];
   __shared__ int warp_totals[kWarp];
   const int lane = threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp;
   const auto for_each_tile = [&](auto visit) {
     for (int segment = lane; segment < job.segments; segment += kWarp) {
-      const int rows = job.row_starts[segment + 1] - job.row_starts[segment];
+      const int rows = starts[segment + 1] - starts[segment];
       for (int depth = warp; depth * tile_rows < rows; depth += kBuckets / kWarp) {
         visit(Schedule::Tile{segment, depth}, &places[max(kBuckets - 1 - depth, 0)]);
       }
@@ -47,10 +48,12 @@ __global__ void __launch_bounds__(kBuckets) schedule_kernel(Attention job, int t
 
 }  // namespace
 
-int64_t make_schedule(const Attention& job, int tile_rows, Stream stream) {
-  schedule_kernel<<<1, kBuckets, 0, stream>>>(job, tile_rows);
+int64_t make_schedule(const Attention& job, Side side, int tile_rows, Stream stream) {
+  const bool keys = side == Side::keys;
+  schedule_kernel<<<1, kBuckets, 0, stream>>>(job, keys ? job.key_starts : job.row_starts,
+                                              tile_rows);
   check_launch("attention's schedule");
-  return job.queries.rows / tile_rows + job.segments;
+  return (keys ? job.keys : job.queries).rows / tile_rows + job.segments;
 }
 
 }  // namespace ftune::kernels

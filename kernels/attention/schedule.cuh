@@ -37,8 +37,14 @@ inline int card_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-// Fills in `job.schedule`, and returns a bound on its count.
-int64_t make_schedule(const Attention& job, int tile_rows, Stream stream);
+// Fills in `job.schedule` with the tiles of one side, and returns a bound on its count.
+int64_t make_schedule(const Attention& job, Side side, int tile_rows, Stream stream);
+
+// The same for the keys, after the queries' `tiles`, which will do unless there are more keys.
+inline int64_t turn_to_keys(const Attention& job, int64_t tiles, int tile_rows, Stream stream) {
+  return job.keys.rows == job.queries.rows ? tiles
+                                           : make_schedule(job, Side::keys, tile_rows, stream);
+}
 
 __device__ inline Schedule& schedule_of(const Attention& job) {
   return *reinterpret_cast<Schedule*>(job.schedule);
@@ -87,8 +93,11 @@ __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number
     const int skipped = ((keys.count - 1) / tile_rows - depth) * tile_rows;
     const Rows rest = keys.after(skipped);
     const int count = min(rest.count, tile_rows);
-    const int seen_by = min(rest.count, count + job.window - 1);
-    return {{rest.first, count}, {queries.first + skipped, seen_by}, head, 0};
+    const int lead = max(rest.count - queries.count, 0);
+    const Rows later = queries.after(queries.count - (rest.count - lead));
+    // Keys that the window hides from every query still get one, masked, and so a gradient of 0.
+    const int seen_by = max(min(later.count, count + job.window - 1 - lead), 1);
+    return {{rest.first, count}, {later.first, seen_by}, head, lead};
   }
 }
 

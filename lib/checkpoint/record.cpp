@@ -25,12 +25,15 @@ std::string record_text(const RunRecord& record) {
                   {"total_steps", record.total_steps},
                   {"consecutive_skips", record.consecutive_skips},
                   {"val_loss", record.val_loss ? Json(*record.val_loss) : Json()},
+                  {"owes_validation", record.owes_validation},
                   {"started", record.started},
                   {"cuts",
                    {{"most_tokens", record.cuts.most_tokens},
                     {"most_examples", record.cuts.most_examples},
                     {"tile", record.cuts.tile},
-                    {"loss_chunk", record.cuts.loss_chunk}}},
+                    {"loss_chunk", record.cuts.loss_chunk},
+                    {"most_keys", record.cuts.most_keys},
+                    {"rollout_bytes", record.cuts.rollout_bytes}}},
                   {"inputs", to_object(record.inputs)},
                   {"environment", to_object(record.environment)}};
   return json.dump(2) + '\n';
@@ -45,9 +48,11 @@ RunRecord read_record(const Path& checkpoint) {
             .total_steps = json.at("total_steps"),
             .consecutive_skips = json.at("consecutive_skips"),
             .val_loss = val_loss.is_null() ? std::nullopt : std::optional(val_loss.get<double>()),
+            .owes_validation = json.value("owes_validation", false),
             .started = json.at("started"),
             .cuts = {cuts.at("most_tokens"), cuts.at("most_examples"), cuts.at("tile"),
-                     cuts.at("loss_chunk")},
+                     cuts.at("loss_chunk"), cuts.value("most_keys", std::int64_t{0}),
+                     cuts.value("rollout_bytes", std::int64_t{0})},
             .inputs = to_facts(json.at("inputs")),
             .environment = to_facts(json.at("environment"))};
   } catch (const Json::exception& error) {

@@ -19,6 +19,8 @@ inline constexpr std::string_view kRecipeFile = "recipe.yaml";
 inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
 inline constexpr std::string_view kOptimizerFile = "optimizer.safetensors";
 inline constexpr std::string_view kProbeFile = "probe.safetensors";
+inline constexpr std::string_view kReferenceFile = "reference.safetensors";
+inline constexpr std::string_view kRolloutsFile = "rollouts.cbor";
 
 // Named values, in the order in which a difference in one explains a difference in the next.
 using Facts = std::vector<std::pair<std::string, std::string>>;
@@ -28,7 +30,8 @@ struct RunRecord {
   std::int64_t step = 0;  // The last that is done.
   std::int64_t total_steps = 0;
   std::int64_t consecutive_skips = 0;
-  std::optional<double> val_loss;  // At `step`.
+  std::optional<double> val_loss;  // At `step`. For GRPO, the negated reward: the lowest is best.
+  bool owes_validation = false;    // That of `step` was cut short.
   std::time_t started = 0;         // The date that chat templates see.
   Cuts cuts;
   Facts inputs;       // Hashes, which a resume must find again.

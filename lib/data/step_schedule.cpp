@@ -25,14 +25,16 @@ StepSchedule::StepSchedule(const Recipe& recipe, std::int64_t example_count)
     : key_(RandomKey(recipe.seed).with("shuffle")),
       shuffle_(recipe.dataset.shuffle),
       example_count_(example_count),
-      batch_size_(recipe.step_scheduler.global_batch_size),
-      steps_per_epoch_((example_count - 1) / batch_size_ + 1),
+      batch_size_(recipe.step_scheduler.global_batch_size /
+                  (recipe.grpo ? recipe.grpo->num_generations : 1)),
+      iterations_(recipe.grpo ? recipe.grpo->num_iterations : 1),
+      steps_per_epoch_(((example_count - 1) / batch_size_ + 1) * iterations_),
       total_steps_(recipe.step_scheduler.max_steps.value_or(recipe.step_scheduler.num_epochs *
                                                             steps_per_epoch_)) {}
 
 std::vector<std::int64_t> StepSchedule::examples_of(std::int64_t step) const {
   const RandomKey key = key_.with((step - 1) / steps_per_epoch_);
-  const std::int64_t begin = (step - 1) % steps_per_epoch_ * batch_size_;
+  const std::int64_t begin = (step - 1) % steps_per_epoch_ / iterations_ * batch_size_;
   const std::int64_t end = std::min(begin + batch_size_, example_count_);
   std::vector<std::int64_t> examples;
   examples.reserve(end - begin);

@@ -9,7 +9,8 @@
 namespace ftune {
 
 // Which examples each step trains on. It holds no state: a step's examples follow from the seed and
-// the step's number, so a run can start at any step. Steps count from 1.
+// the step's number, so a run can start at any step. Steps count from 1. In GRPO the examples are
+// prompts, and grpo.num_iterations steps in a row have the same ones.
 class StepSchedule {
  public:
   StepSchedule(const Recipe& recipe, std::int64_t example_count);
@@ -21,6 +22,9 @@ class StepSchedule {
   // Indices into the data set.
   std::vector<std::int64_t> examples_of(std::int64_t step) const;
 
+  // Whether `step` has the examples of the one before it.
+  bool repeats(std::int64_t step) const { return (step - 1) % iterations_ != 0; }
+
   // Whether `interval` ends with `step`. Every interval ends with the last step.
   bool is_due(Interval interval, std::int64_t step) const;
 
@@ -29,6 +33,7 @@ class StepSchedule {
   bool shuffle_;
   std::int64_t example_count_;
   std::int64_t batch_size_;
+  std::int64_t iterations_;
   std::int64_t steps_per_epoch_;
   std::int64_t total_steps_;
 };

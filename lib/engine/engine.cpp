@@ -4,12 +4,14 @@
 #include <utility>
 #include <vector>
 
+#include "tensor/device.hpp"
 #include "tensor/transfer.hpp"
 
 namespace ftune {
 namespace {
 
-// Memory depends on the counts of tokens and targets alone, so short segments do, and are quick.
+// Memory depends on the counts of tokens, keys and targets alone, so short segments do, and are
+// quick.
 Batch largest_batch(const Cuts& cuts, at::Device device) {
   constexpr std::int64_t kSegment = 512;
   std::vector<Example> examples;
@@ -19,7 +21,20 @@ Batch largest_batch(const Cuts& cuts, at::Device device) {
   }
   Batch batch = pack(examples, device);
   batch.target_rows = batch.target_ids = batch.ids;
+  if (cuts.most_keys > 0) {
+    std::vector<std::int32_t> starts = batch.rows.starts;
+    starts.back() = static_cast<std::int32_t>(cuts.most_keys);
+    std::vector<std::int64_t> sources(cuts.most_keys);
+    for (std::int64_t i = 0; i < cuts.most_keys; ++i) sources[i] = i % cuts.most_tokens;
+    batch.keys = Segments(std::move(starts), device);
+    batch.keys.sources = upload(sources, device);
+  }
   return batch;
+}
+
+Layout unshared_scoring(const Model& outline, Cuts cuts) {
+  cuts.most_keys = 0;
+  return lay_out(measure_scoring(outline, cuts).scratch);
 }
 
 Tensor no_slopes(const Tensor& log_probabilities, std::int64_t /*first*/) {
@@ -44,15 +59,17 @@ Demand measure_scoring(const Model& outline, const Cuts& cuts) {
 }
 
 Engine::Engine(const Model& model, const Model& outline, const Plan& plan)
-    : Engine(model, plan, outline.tuning.training ? measure_training(outline, plan) : Demand(),
-             measure_scoring(outline, plan.cuts)) {}
+    : Engine(model, outline, plan,
+             outline.tuning.training ? measure_training(outline, plan) : Demand()) {}
 
-Engine::Engine(const Model& model, const Plan& plan, Demand training, Demand scoring)
+Engine::Engine(const Model& model, const Model& outline, const Plan& plan, Demand training)
     : model_(&model),
       plan_(plan),
       training_(lay_out(std::move(training.scratch))),
-      scoring_(lay_out(std::move(scoring.scratch))),
-      arena_(std::max(training_.size, scoring_.size), model.device()),
+      scoring_(lay_out(measure_scoring(outline, plan.cuts).scratch)),
+      probing_(plan.cuts.most_keys > 0 ? unshared_scoring(outline, plan.cuts) : scoring_),
+      arena_(std::max({training_.size, scoring_.size, probing_.size, plan.cuts.rollout_bytes}),
+             model.device()),
       host_(host_buffer(training.host_bytes, model.device())) {}
 
 Tensor Engine::score(const Batch& batch) const {
@@ -63,7 +80,7 @@ Tensor Engine::score(const Batch& batch) const {
 
 Tensor Engine::logits(const Batch& batch) const {
   Tensor result;
-  arena_.run(scoring_, [&] { result = passes::logits(*model_, batch, cuts()); });
+  arena_.run(probing_, [&] { result = passes::logits(*model_, batch, cuts()); });
   return result;
 }
 

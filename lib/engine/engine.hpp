@@ -21,8 +21,13 @@ class Engine {
   const Model& model() const { return *model_; }
   const Cuts& cuts() const { return plan_.cuts; }
 
-  Tensor score(const Batch& batch) const;
+  // The plan's bytes for rollouts, which take turns with the passes in one arena.
+  Tensor memory() const { return arena_.memory().narrow(0, 0, cuts().rollout_bytes); }
+
+  // Batches come from `pack_shared` if the plan has `most_keys`, and else from `pack`, as those for
+  // `logits` always do.
   Tensor logits(const Batch& batch) const;
+  Tensor score(const Batch& batch) const;
   Tensor accumulate(const Batch& batch, const ops::Slopes& slopes,
                     const Observer& observer = {}) const;
 
@@ -32,12 +37,13 @@ class Engine {
   void zero_gradients() const;
 
  private:
-  Engine(const Model& model, const Plan& plan, Demand training, Demand scoring);
+  Engine(const Model& model, const Model& outline, const Plan& plan, Demand training);
 
   const Model* model_;
   Plan plan_;
   Layout training_;
   Layout scoring_;
+  Layout probing_;
   Arena arena_;
   Tensor host_;
 };

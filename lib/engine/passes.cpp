@@ -30,6 +30,14 @@ Finished infer_targets(const Model& model, const Batch& batch, const Cuts& cuts)
   return finish_targets(model, LayerLoop(model, batch, cuts.tile).infer(), batch);
 }
 
+// Dividing the cap too divides what comes out of it.
+ops::OutputLayer head_for(const Model& model, const Batch& batch) {
+  ops::OutputLayer head = model.head;
+  head.scale /= batch.temperature;
+  head.cap /= batch.temperature;
+  return head;
+}
+
 struct Turned {
   Tensor log_probabilities;
   Activations gradient;  // Of the last stream, with the margin that the blocks need.
@@ -40,8 +48,8 @@ Turned turn(const Model& model, const Batch& batch, const LayerLoop& loop, Finis
             const Training& training) {
   const std::string& norm = model.description.final_norm.module;
   loop.show({norm, "norm"}, targets.normed);
-  ops::Scored scored = ops::score(std::exchange(targets.normed, {}), model.head, batch.target_ids,
-                                  training.plan.cuts.loss_chunk, training.slopes);
+  ops::Scored scored = ops::score(std::exchange(targets.normed, {}), head_for(model, batch),
+                                  batch.target_ids, training.plan.cuts.loss_chunk, training.slopes);
   loop.show({model.description.head, "loss"}, scored.log_probabilities);
   loop.show({model.description.head, "loss", /*backward=*/true}, scored.hidden_gradient);
 
@@ -61,7 +69,8 @@ Turned turn(const Model& model, const Batch& batch, const LayerLoop& loop, Finis
 
 Tensor score(const Model& model, const Batch& batch, const Cuts& cuts) {
   const Tensor hidden = infer_targets(model, batch, cuts).normed;
-  return ops::score(hidden, model.head, batch.target_ids, cuts.loss_chunk).log_probabilities;
+  return ops::score(hidden, head_for(model, batch), batch.target_ids, cuts.loss_chunk)
+      .log_probabilities;
 }
 
 Tensor logits(const Model& model, const Batch& batch, const Cuts& cuts) {

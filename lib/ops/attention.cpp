@@ -7,6 +7,7 @@
 
 #include "kernels/attention.hpp"
 #include "ops/dispatch.hpp"
+#include "ops/rows.hpp"
 
 namespace ftune::ops {
 namespace {
@@ -56,9 +57,8 @@ bool kernel_fits(const Heads& heads, const Visibility& visibility, const Attende
          visibility.scale > 0 && packable_heads(heads) && packable({flat(attended.output)});
 }
 
-Tensor new_schedule(const Tensor& queries) {
-  return scratch({kernels::attention_schedule_size(queries.size(0))},
-                 queries.options().dtype(at::kInt));
+Tensor new_schedule(const Tensor& keys) {
+  return scratch({kernels::attention_schedule_size(keys.size(0))}, keys.options().dtype(at::kInt));
 }
 
 kernels::Attention job(const Heads& heads, const Visibility& visibility, const Attended& attended,
@@ -91,11 +91,10 @@ void expect_shapes(const Heads& heads, const Visibility& visibility, const Atten
   expect_shape(attended.log_normalizers, {tokens, heads.queries.size(1)});
 }
 
-}  // namespace
-
-void attention(const Heads& heads, const Visibility& visibility, const Attended& attended) {
+// Here and in `backward`, the keys lie as `visibility.keys` has them.
+void forward(const Heads& heads, const Visibility& visibility, const Attended& attended) {
   expect_shapes(heads, visibility, attended);
-  const Tensor schedule = new_schedule(heads.queries);
+  const Tensor schedule = new_schedule(heads.keys);
   dispatch(
       "attention", heads.queries, kernel_fits(heads, visibility, attended),
       [&] { attended.output.copy_(reference(heads, visibility)); },
@@ -105,19 +104,18 @@ void attention(const Heads& heads, const Visibility& visibility, const Attended&
       });
 }
 
-void attention_backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
-                        const Tensor& output_gradient, const Heads& gradients) {
+void backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
+              const Tensor& output_gradient, const Heads& gradients) {
   expect_shapes(heads, visibility, attended);
   expect_shape(output_gradient, heads.queries.sizes());
   expect_shape(gradients.queries, heads.queries.sizes());
   expect_shape(gradients.keys, heads.keys.sizes());
   expect_shape(gradients.values, heads.values.sizes());
-  const Tensor schedule = new_schedule(heads.queries);
+  const Tensor schedule = new_schedule(heads.keys);
   const Tensor statistics = scratch({heads.queries.size(1), 2, heads.queries.size(0)},
                                     heads.queries.options().dtype(at::kFloat));
   const bool fits = kernel_fits(heads, visibility, attended) && packable_heads(gradients) &&
-                    packable({flat(output_gradient)}) &&
-                    visibility.rows.starts == visibility.keys.starts;
+                    packable({flat(output_gradient)});
   dispatch(
       "attention", heads.queries, fits,
       [&] {
@@ -137,6 +135,42 @@ void attention_backward(const Heads& heads, const Visibility& visibility, const 
         backward.statistics = statistics.data_ptr<float>();
         kernels::attention_backward(backward, compute_capability(schedule.device()), stream);
       });
+}
+
+// Copying a parent's keys before each child's costs far less than computing them again, and leaves
+// the kernels one run of keys for each segment.
+Heads gathered(const Heads& heads, const Tensor& sources) {
+  const auto gather = [&](const Tensor& by_head) {
+    return gather_rows(flat(by_head), sources).unflatten(1, by_head.sizes().slice(1));
+  };
+  return {heads.queries, gather(heads.keys), gather(heads.values)};
+}
+
+void sum_by_source(const Tensor& gradient, const Tensor& sources, const Tensor& by_key) {
+  const Tensor sums = scratch(flat(gradient).sizes(), gradient.options().dtype(at::kFloat));
+  add_rows(sums.zero_(), sources, flat(by_key));
+  flat(gradient).copy_(sums);
+}
+
+}  // namespace
+
+void attention(const Heads& heads, const Visibility& visibility, const Attended& attended) {
+  const Tensor& sources = visibility.keys.sources;
+  forward(sources.defined() ? gathered(heads, sources) : heads, visibility, attended);
+}
+
+void attention_backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
+                        const Tensor& output_gradient, const Heads& gradients) {
+  const Tensor& sources = visibility.keys.sources;
+  if (!sources.defined()) {
+    backward(heads, visibility, attended, output_gradient, gradients);
+    return;
+  }
+  const Heads seen = gathered(heads, sources);
+  const Heads by_key{gradients.queries, scratch_like(seen.keys), scratch_like(seen.values)};
+  backward(seen, visibility, attended, output_gradient, by_key);
+  sum_by_source(gradients.keys, sources, by_key.keys);
+  sum_by_source(gradients.values, sources, by_key.values);
 }
 
 }  // namespace ftune::ops

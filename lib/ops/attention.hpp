@@ -14,7 +14,8 @@ struct Heads {
   Tensor values;   // [keys, kv_heads, head_size]
 };
 
-// A segment's last query lines up with its last key.
+// A segment's last query lines up with its last key. If `keys` has sources, the keys and values
+// are given with a row for each token, and the gradient of one that several segments see is a sum.
 struct Visibility {
   const Segments& rows;
   const Segments& keys;

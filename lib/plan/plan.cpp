@@ -17,4 +17,24 @@ std::vector<MicroBatch> cut(std::span<const std::int64_t> lengths, const Cuts& c
   return batches;
 }
 
+std::vector<MicroBatch> cut_shared(std::span<const SharedLength> lengths, const Cuts& cuts) {
+  std::vector<MicroBatch> batches;
+  std::int64_t tokens = 0;
+  std::int64_t keys = 0;
+  for (std::int64_t i = 0; i < std::ssize(lengths); ++i) {
+    const auto [group, shared, own] = lengths[i];
+    const std::int64_t added = i > 0 && lengths[i - 1].group == group ? own : shared + own;
+    tokens += added;
+    keys += shared + added;
+    if (batches.empty() || batches.back().count == cuts.most_examples ||
+        tokens > cuts.most_tokens || keys > cuts.most_keys) {
+      batches.push_back({.first = i});
+      tokens = shared + own;
+      keys = shared + tokens;
+    }
+    ++batches.back().count;
+  }
+  return batches;
+}
+
 }  // namespace ftune

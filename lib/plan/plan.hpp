@@ -14,6 +14,10 @@ struct Cuts {
   std::int64_t most_examples = 0;
   std::int64_t tile = 0;        // Tokens that go through an MLP at once.
   std::int64_t loss_chunk = 0;  // Targets whose logits exist at once.
+  // These two are 0 without rollouts. The first counts the keys of a micro-batch, in which a shared
+  // prompt's come again for each completion.
+  std::int64_t most_keys = 0;
+  std::int64_t rollout_bytes = 0;  // They decide which sequences are decoded together.
 
   bool operator==(const Cuts&) const = default;
 };
@@ -42,5 +46,13 @@ struct MicroBatch {
 
 // Cuts examples of these lengths, in order, into as few micro-batches as `cuts` allow.
 std::vector<MicroBatch> cut(std::span<const std::int64_t> lengths, const Cuts& cuts);
+
+// An example whose first tokens are computed once for all its neighbours of the same group.
+struct SharedLength {
+  std::int64_t group = 0;
+  std::int64_t shared = 0;
+  std::int64_t own = 0;
+};
+std::vector<MicroBatch> cut_shared(std::span<const SharedLength> lengths, const Cuts& cuts);
 
 }  // namespace ftune

@@ -15,13 +15,16 @@ struct Ample {
 constexpr Ample kAmpleOnGpu{.tokens = 8192, .loss_chunk = 2048};
 constexpr Ample kAmpleOnCpu{.tokens = 1024, .loss_chunk = 256};
 constexpr std::int64_t kSmallestTile = 512;
+// With shared prompts. One completion needs up to 2; only very short ones are held back by this.
+constexpr std::int64_t kKeysForEachToken = 4;
 
 Cuts cuts_for(const Workload& workload, std::int64_t tokens, std::int64_t tile) {
   const Ample ample = workload.on_gpu ? kAmpleOnGpu : kAmpleOnCpu;
   // Logits take about as much as an MLP's activations for four times as many tokens.
   const std::int64_t chunk =
       std::clamp<std::int64_t>(tile / 4, kSmallestTile / 2, ample.loss_chunk);
-  return {tokens, workload.most_examples, std::min(tile, tokens), std::min(chunk, tokens)};
+  return {tokens, workload.most_examples, std::min(tile, tokens), std::min(chunk, tokens),
+          workload.group > 1 ? kKeysForEachToken * tokens : 0};
 }
 
 // From the largest pieces to the smallest.
@@ -42,6 +45,16 @@ std::vector<Cuts> candidate_cuts(const Workload& workload) {
 // Estimates of time, as a share of what it takes to keep everything and use large pieces. They are
 // an H100's. A slower card hides transfers and small products better, so it loses nothing by them.
 
+// A shared prompt is computed again in each micro-batch that its group reaches into.
+double cost_of_repeats(const Workload& workload, const Cuts& cuts) {
+  const std::int64_t own = workload.longest_example - workload.shared_tokens;
+  const std::int64_t together = std::min(
+      {(cuts.most_tokens - workload.shared_tokens) / own, cuts.most_examples, workload.group});
+  const std::int64_t repeats = (workload.group - 1) / together;
+  return static_cast<double>(repeats * workload.shared_tokens) /
+         static_cast<double>(workload.shared_tokens + workload.group * own);
+}
+
 double cost_of_cuts(const Workload& workload, const Cuts& cuts) {
   // Each piece costs as much as this many more tokens in it would.
   const double each_batch = workload.quantized ? 350 : 100;
@@ -49,7 +62,7 @@ double cost_of_cuts(const Workload& workload, const Cuts& cuts) {
   constexpr double kEachChunk = 12;
   return each_batch / static_cast<double>(cuts.most_tokens) +
          kEachTile / static_cast<double>(cuts.tile) +
-         kEachChunk / static_cast<double>(cuts.loss_chunk);
+         kEachChunk / static_cast<double>(cuts.loss_chunk) + cost_of_repeats(workload, cuts);
 }
 
 double cost(const Workload& workload, const Plan& plan, std::int64_t host_bytes) {

@@ -136,6 +136,7 @@ std::set<std::string> names_of_metrics() {
           "completion_length",
           "truncated_share",
           "flat_group_share",
+          "clipped_share",
           "logprob_gap"};
 }
 

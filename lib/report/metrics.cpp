@@ -18,6 +18,17 @@ std::string to_json_line(const StepMetrics& metrics) {
             {"peak_memory_bytes", metrics.peak_memory_bytes},
             {"skipped", metrics.skipped}};
   if (metrics.val_loss) line["val_loss"] = *metrics.val_loss;
+  if (const auto& policy = metrics.policy) {
+    line["reward"] = policy->reward;
+    for (const auto& [name, value] : policy->by_name) line[name] = value;
+    line["kl"] = policy->kl;
+    line["completion_length"] = policy->completion_length;
+    line["truncated_share"] = policy->truncated_share;
+    line["flat_group_share"] = policy->flat_group_share;
+    line["clipped_share"] = policy->clipped_share;
+    line["logprob_gap"] = policy->logprob_gap;
+  }
+  if (metrics.val_reward) line["val_reward"] = *metrics.val_reward;
   return line.dump() + '\n';
 }
 
@@ -33,6 +44,11 @@ void MetricsFile::add(const StepMetrics& metrics) {
   if (!(file_ << line << std::flush)) {
     throw Error("{}: can't write it: {}", path_.string(), last_system_error());
   }
+}
+
+void MetricsFile::add_to_last(double val_reward) {
+  text_.insert(text_.rfind('}'), R"(,"val_reward":)" + Json(val_reward).dump());
+  *this = MetricsFile(path_, text_);
 }
 
 }  // namespace ftune

@@ -7,6 +7,20 @@
 #include "support/strings.hpp"
 
 namespace ftune {
+namespace {
+
+// On-policy, GRPO's loss is near zero however well the run goes, so it isn't shown.
+std::string headline(const StepMetrics& metrics) {
+  const auto& policy = metrics.policy;
+  if (!policy) return fmt::format("loss {:.4f}  grad norm {:.3g}", metrics.loss, metrics.grad_norm);
+  std::string text =
+      fmt::format("reward {:.3f}  grad norm {:.3g}  length {:.0f}  flat {:.0f}%", policy->reward,
+                  metrics.grad_norm, policy->completion_length, 100 * policy->flat_group_share);
+  if (!std::isnan(policy->kl)) text += fmt::format("  KL {:.2g}", policy->kl);
+  return text;
+}
+
+}  // namespace
 
 Progress::~Progress() { log::status(""); }
 
@@ -18,14 +32,15 @@ std::string Progress::show(const StepMetrics& metrics) {
   seconds_each_ += (seconds - seconds_each_) / static_cast<double>(averaged);
 
   std::string line = fmt::format(
-      "step {}/{}  loss {:.4f}  grad norm {:.3g}  {} tokens/s  {}  {} left", metrics.step,
-      total_steps_, metrics.loss, metrics.grad_norm,
+      "step {}/{}  {}  {} tokens/s  {}  {} left", metrics.step, total_steps_, headline(metrics),
       human_count(std::llround(metrics.tokens_per_s)), human_bytes(metrics.peak_memory_bytes),
       human_duration(seconds_each_ * static_cast<double>(total_steps_ - metrics.step)));
   if (metrics.val_loss) line += fmt::format("  val loss {:.4f}", *metrics.val_loss);
+  if (metrics.val_reward) line += fmt::format("  val reward {:.3f}", *metrics.val_reward);
 
   const bool due = steps_seen_ == 1 || metrics.step % log_every_steps_ == 0;
-  if (metrics.val_loss || metrics.step == total_steps_ || (due && !log::on_terminal())) {
+  if (metrics.val_loss || metrics.val_reward || metrics.step == total_steps_ ||
+      (due && !log::on_terminal())) {
     log::status("");
     log::info("{}", line);
   } else {

@@ -91,7 +91,7 @@ Trace three_steps(const Trainer& trainer, std::int64_t after) {
   for (const std::int64_t step : {1, 2, 3})
     trace.losses.push_back(trainer.step(after + step).metrics.loss);
   Hash hash;
-  for (const OutputFile& file : trainer.checkpoint_files({}, "")) {
+  for (const OutputFile& file : trainer.checkpoint_files({.step = after + 3}, "")) {
     stream_file(file, [&](const Tensor& bytes) {
       const Tensor host = bytes.cpu();
       hash.add({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});

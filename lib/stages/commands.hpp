@@ -24,7 +24,8 @@ struct Ending {
 // What to do when `output_dir` holds an earlier run.
 enum class EarlierRun : std::uint8_t { refuse, resume, overwrite };
 
-Ending sft(const Recipe& recipe, EarlierRun earlier);
+// SFT, or GRPO if the recipe has that section.
+Ending train(const Recipe& recipe, EarlierRun earlier);
 
 // `folder` is a checkpoint or a run folder. With `overwrite`, whatever is in the way is dropped.
 Ending resume(const Path& folder, Overrides overrides, bool overwrite);
@@ -42,7 +43,7 @@ struct InspectRequest {
 };
 void inspect(const Recipe& recipe, const InspectRequest& request);
 
-// Validation loss of the recipe's model, or of what was trained in `trained`.
+// Validation loss or reward of the recipe's model, or of what was trained in `trained`.
 void eval(const Recipe& recipe, const std::optional<Path>& trained, bool json);
 
 struct GenerateRequest {

@@ -8,6 +8,7 @@
 
 #include "checkpoint/manifest.hpp"
 #include "recipe/load.hpp"
+#include "stages/grpo/reference.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
 #include "support/log.hpp"
@@ -17,6 +18,7 @@ namespace ftune {
 namespace {
 
 constexpr std::string_view kValidation = "validation examples";
+constexpr std::string_view kRewardFile = "reward file ";
 
 // Of their contents alone, so that the files may move.
 std::string hash_of(std::vector<Path> files) {
@@ -55,6 +57,13 @@ std::shared_future<Facts> hash_inputs(const Setup& setup) {
       {"chat template", data.chat_template ? Hash().add(*data.chat_template).hex() : "none"},
       {"training examples", data.train.fingerprint()},
       {std::string(kValidation), data.validation ? data.validation->fingerprint() : "none"}};
+  if (setup.rewards) {
+    Hash rows;
+    for (const std::string& row : data.train_rows) rows.add(row);
+    facts.emplace_back("training rows", rows.hex());
+    for (const auto& [file, hash] : setup.rewards->file_hashes())
+      facts.emplace_back(std::string(kRewardFile) + Path(file).filename().string(), hash);
+  }
   return std::async(std::launch::async,
                     [facts = std::move(facts), files = weight_files(source)]() mutable {
                       facts.emplace_back("base weights", hash_of(files));
@@ -72,6 +81,16 @@ Facts environment_facts(const at::TensorOptions& options) {
 }
 
 void check_overrides(const Recipe& before, const Recipe& after) {
+  if (before.grpo.has_value() != after.grpo.has_value()) {
+    throw InputError(
+        "a run can't turn from SFT to GRPO or back. Start a new one, with this one's result as "
+        "model.name");
+  }
+  if (needs_reference(after) && !needs_reference(before)) {
+    throw InputError(
+        "grpo.beta and grpo.max_kl need the model as the run began, and a run without either "
+        "doesn't keep it. Leave them as they were, or start a new run");
+  }
   for (const auto& [key, old_value, new_value] : differences(before, after)) {
     const bool shapes_state =
         key == "lora" ||
@@ -87,7 +106,8 @@ void check_overrides(const Recipe& before, const Recipe& after) {
     if (key == "output_dir") continue;
     const bool harmless =
         is_under(key, {"checkpoint", "guard", "memory", "verify", "validation_dataset", "device",
-                       "dataset.path", "model.name", "model.revision", "model.adapter"}) ||
+                       "dataset.path", "model.name", "model.revision", "model.adapter",
+                       "grpo.max_kl"}) ||
         key.ends_with("_every_steps") || key.ends_with("max_minutes");
     log::info("{} was {} and is now {}{}", key, old_value, new_value,
               harmless ? "" : ", so the run goes another way from here");
@@ -97,6 +117,11 @@ void check_overrides(const Recipe& before, const Recipe& after) {
 void check_inputs(const Facts& before, const Facts& now) {
   for (const auto& [name, hash] : now) {
     if (hash == value_of(before, name)) continue;
+    if (name.starts_with(kRewardFile)) {
+      log::warn("the {} changed, so rewards from here on can't be compared with earlier ones",
+                name);
+      continue;
+    }
     if (name != kValidation) {
       throw InputError(
           "the {} changed since the checkpoint was saved, so this would not be the same run. "

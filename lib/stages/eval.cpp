@@ -4,7 +4,7 @@
 #include "stages/commands.hpp"
 #include "stages/memory_plan.hpp"
 #include "stages/run_folder.hpp"
-#include "stages/supervised.hpp"
+#include "stages/trainer.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
 #include "tensor/device.hpp"
@@ -25,12 +25,13 @@ void eval(const Recipe& recipe, const std::optional<Path>& trained, bool json) {
                     std::time(nullptr));
   const MemoryPlan memory =
       claim_memory(setup, plan_memory(setup, target_of(options.device())), options.device());
-  const Model model = load_model(source, options, Purpose::inference, recipe.seed);
+  const Model model = load_model(setup.source, options, Purpose::inference, recipe.seed);
 
-  const double loss =
-      mean_loss(Engine(model, setup.outline, memory.plan), setup.data.validation.value());
-  std::cout << (json ? Json{{"val_loss", loss}}.dump() : fmt::format("val_loss {:.6f}", loss))
-            << '\n';
+  const Engine engine(model, setup.outline, memory.plan);
+  const auto [loss, reward] = make_objective(setup, engine)->validate(engine, {});
+  const std::string name = reward ? "val_reward" : "val_loss";
+  const double value = reward ? *reward : loss.value();
+  std::cout << (json ? Json{{name, value}}.dump() : fmt::format("{} {:.6f}", name, value)) << '\n';
 }
 
 }  // namespace ftune

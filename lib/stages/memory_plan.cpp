@@ -11,6 +11,8 @@
 #include "engine/engine.hpp"
 #include "engine/optimizer.hpp"
 #include "plan/search.hpp"
+#include "stages/grpo/explorer.hpp"
+#include "stages/grpo/reference.hpp"
 #include "support/error.hpp"
 #include "support/host.hpp"
 #include "support/log.hpp"
@@ -26,6 +28,7 @@ constexpr std::int64_t kMebibyte = 1 << 20;
 constexpr std::int64_t kBareContext = 520 * kMebibyte;
 constexpr std::int64_t kContext = 760 * kMebibyte;
 constexpr std::int64_t kLooseTensors = 128 * kMebibyte;
+constexpr std::int64_t kRollouts = 256 * kMebibyte;  // Their kernels and captured graphs.
 // The program, its libraries and the data; on the CPU, also the references' temporaries.
 constexpr std::int64_t kHostRuntime = 1536 * kMebibyte;
 
@@ -50,10 +53,10 @@ class Planner {
     count_tensors();
     fixed_.budget = setup.recipe.memory.budget.value_or(target.memory);
     fixed_.runtime = target.gpu ? kContext + kLooseTensors : kHostRuntime + fixed_.save_buffer;
+    if (target.gpu && setup.recipe.grpo) fixed_.runtime += kRollouts;
     host_room_ = target.gpu ? host_memory() - kHostRuntime - fixed_.save_buffer : 0;
 
     const StepSchedulerRecipe& steps = setup.recipe.step_scheduler;
-    const Datasets& data = setup.data;
     workload_.measure = [&outline](const Plan& plan) {
       return outline.tuning.training ? measure_training(outline, plan)
                                      : measure_scoring(outline, plan.cuts);
@@ -62,32 +65,52 @@ class Planner {
     workload_.quantized = !outline.packed.empty();
     workload_.on_gpu = target.gpu;
     workload_.most_examples = steps.local_batch_size.value_or(steps.global_batch_size);
-    limit_length(std::max(data.train.longest(), data.validation ? data.validation->longest() : 0));
+    limit_length(setup.recipe.grpo ? setup.recipe.grpo->max_completion_length
+                                   : setup.longest_example());
   }
 
   std::int64_t longest() const { return workload_.longest_example; }
+  // Of an example, or in GRPO of a completion.
+  std::int64_t length_limit() const { return length_limit_; }
 
   bool allows(const Cuts& cuts) const {
-    return cuts.most_tokens >= longest() && cuts.most_examples == workload_.most_examples;
+    return cuts.most_tokens >= longest() && cuts.most_examples == workload_.most_examples &&
+           cuts.rollout_bytes >= least_for_rollouts_;
   }
 
   void limit_length(std::int64_t tokens) {
-    workload_.longest_example = tokens;
-    workload_.most_tokens = std::max(
-        tokens, std::min(tokens * workload_.most_examples, setup_->data.train.token_count()));
+    length_limit_ = workload_.longest_example = tokens;
+    if (!setup_->recipe.grpo) {
+      workload_.most_tokens = std::max(
+          tokens, std::min(tokens * workload_.most_examples, setup_->data.train.token_count()));
+      return;
+    }
+    RolloutShape shape = rollout_shape(*setup_);
+    shape.longest_completion = tokens;
+    workload_.shared_tokens = shape.longest_prompt;
+    workload_.group = shape.group;
+    workload_.longest_example += shape.longest_prompt;
+    workload_.most_tokens = longest() * workload_.most_examples;
+    least_for_rollouts_ = Rollout::least_bytes(*outline_, shape);
+    ample_for_rollouts_ = Rollout::ample_bytes(*outline_, shape);
   }
 
   std::optional<MemoryPlan> fastest(std::int64_t memory,
                                     const std::optional<Cuts>& cuts = {}) const {
     const Room room{memory - fixed_.resident(), host_room_};
-    if (room.arena < fixed_.staging) return std::nullopt;
+    // Rollouts can't shrink later, when the driver turns out to hold some of the card.
+    const std::int64_t for_rollouts =
+        cuts ? cuts->rollout_bytes
+             : std::max(least_for_rollouts_,
+                        std::min(room.arena - memory / 32, ample_for_rollouts_));
+    if (room.arena < std::max(fixed_.staging, for_rollouts)) return std::nullopt;
     const auto plan =
         cuts ? fastest_placement(workload_, room, *cuts) : fastest_plan(workload_, room);
-    return plan ? std::optional(completed(*plan)) : std::nullopt;
+    return plan ? std::optional(completed(*plan, for_rollouts)) : std::nullopt;
   }
 
   std::int64_t least_needed() const {
-    return completed(leanest_plan(workload_, host_room_)).peak();
+    return completed(leanest_plan(workload_, host_room_), least_for_rollouts_).peak();
   }
   const MemoryPlan& fixed() const { return fixed_; }
 
@@ -115,8 +138,9 @@ class Planner {
     const Recipe& recipe = setup_->recipe;
     const std::int64_t moments = Optimizer::state_bytes(outline_->parameters, recipe.optimizer);
     const std::int64_t masters = tuned * static_cast<std::int64_t>(sizeof(float));
-    fixed_.training_state += moments;
-    fixed_.checkpoint = masters + moments;
+    const std::int64_t reference = needs_reference(recipe) ? ReferencePolicy::bytes(*outline_) : 0;
+    fixed_.training_state += moments + reference;
+    fixed_.checkpoint = masters + moments + reference;
     fixed_.save_buffer = CheckpointWriter::buffer_bytes(fixed_.checkpoint);
 
     const StepSchedule& schedule = setup_->schedule;
@@ -129,13 +153,14 @@ class Planner {
     fixed_.disk = std::min(saves, at_once) * fixed_.checkpoint + masters;
   }
 
-  MemoryPlan completed(const Plan& plan) const {
+  MemoryPlan completed(const Plan& plan, std::int64_t for_rollouts) const {
     MemoryPlan whole = fixed_;
     whole.plan = plan;
+    whole.plan.cuts.rollout_bytes = for_rollouts;
     const Demand demand = workload_.measure(plan);
     whole.most_alive = most_alive(demand.scratch);
     whole.while_validating = lay_out(measure_scoring(*outline_, plan.cuts).scratch).size;
-    whole.arena = std::max(lay_out(demand.scratch).size, whole.while_validating);
+    whole.arena = std::max({lay_out(demand.scratch).size, whole.while_validating, for_rollouts});
     whole.offloaded = demand.host_bytes;
     return whole;
   }
@@ -145,6 +170,9 @@ class Planner {
   MemoryPlan fixed_;
   Workload workload_;
   std::int64_t host_room_ = 0;
+  std::int64_t length_limit_ = 0;
+  std::int64_t least_for_rollouts_ = 0;
+  std::int64_t ample_for_rollouts_ = 0;
 };
 
 // Each of these is tried, so what is named does fit.
@@ -157,13 +185,14 @@ std::vector<std::string> changes_that_fit(const Setup& setup, Target target) {
     return planner.least_needed() > budget;
   };
   constexpr std::int64_t kLengthStep = 64;
-  const auto steps = std::views::iota(std::int64_t{1}, planner.longest() / kLengthStep + 1);
+  const auto steps = std::views::iota(std::int64_t{1}, planner.length_limit() / kLengthStep + 1);
   const auto fitting = std::ranges::partition_point(
                            steps, [&](std::int64_t n) { return !too_long(n * kLengthStep); }) -
                        steps.begin();
   if (fitting > 0)
-    changes.push_back(
-        fmt::format("model.max_seq_length: {}", static_cast<std::int64_t>(fitting) * kLengthStep));
+    changes.push_back(fmt::format(
+        "{}: {}", setup.recipe.grpo ? "grpo.max_completion_length" : "model.max_seq_length",
+        static_cast<std::int64_t>(fitting) * kLengthStep));
 
   ModelSource changed = setup.source;
   std::vector<std::string> words;

@@ -24,7 +24,7 @@ struct MemoryPlan {
 
   std::int64_t runtime = 0;  // The CUDA context, libraries, and small temporaries.
   std::int64_t weights = 0;
-  std::int64_t training_state = 0;  // Masters, gradients and moments.
+  std::int64_t training_state = 0;  // Masters, gradients, moments and any reference policy.
   std::int64_t staging = 0;         // While loading, before there is an arena.
   std::int64_t arena = 0;
   std::int64_t most_alive = 0;        // In the arena, while training,

@@ -1,24 +1,40 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "engine/engine.hpp"
+#include "report/metrics.hpp"
 #include "tensor/tensor.hpp"
+#include "weights/folder.hpp"
 
 namespace ftune {
 
 struct Step {
   std::int64_t number = 0;
   Tensor loss_scale;  // An fp32 scalar on the device, by which gradients are to be multiplied.
+  // Asked during work that can take minutes. On a yes, that work throws Abandoned.
+  std::function<bool()> abandon = [] { return false; };
 };
+
+struct Abandoned : std::exception {};
 
 struct StepLoss {
   Tensor loss;  // An fp64 scalar on the device.
   std::int64_t tokens = 0;
   std::int64_t target_tokens = 0;
+  std::optional<PolicyMetrics> policy;
+  std::string completions;  // Lines for completions.jsonl.
+};
+
+// One of the two, if there is anything to validate on.
+struct Validation {
+  std::optional<double> loss;
+  std::optional<double> reward;
 };
 
 struct Fault {
@@ -32,14 +48,17 @@ class Objective {
   virtual ~Objective() = default;
 
   // Runs the batches of `step`, and adds the gradient of its loss to the model's.
-  virtual StepLoss accumulate(const Engine& engine, const Step& step) const = 0;
+  virtual StepLoss accumulate(const Engine& engine, const Step& step) = 0;
 
-  // Runs the step's examples again, one by one, for those that give something that isn't finite.
-  virtual std::vector<Fault> find_faults(const Engine& engine, const Step& step) const = 0;
+  // Both are about the latest step. The first runs its examples again, one by one, for those that
+  // give something that isn't finite.
+  virtual std::vector<Fault> find_faults(const Engine& engine, const Step& step) = 0;
   virtual std::vector<std::string> sources(std::int64_t step) const = 0;
 
-  // The validation loss, if there is anything to validate on.
-  virtual std::optional<double> validate(const Engine& engine) const = 0;
+  virtual Validation validate(const Engine& engine, const Step& step) = 0;
+
+  // What a checkpoint after `step` must hold for it.
+  virtual OutputFolder state_files(std::int64_t /*step*/) const { return {}; }
 };
 
 }  // namespace ftune

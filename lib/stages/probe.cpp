@@ -17,7 +17,12 @@ constexpr std::int64_t kMostAfter = 16;
 
 }  // namespace
 
-Example probe_example(const Example& example) {
+Example probe_example(Example example) {
+  if (example.target_count() == 0) {
+    example.ids.push_back(0);
+    example.is_target.assign(example.ids.size(), 0);
+    std::fill_n(example.is_target.rbegin(), std::min(kMostAfter, std::ssize(example.ids) - 1), 1);
+  }
   const std::int64_t target = std::ranges::find(example.is_target, 1) - example.is_target.begin();
   const std::int64_t first = std::max<std::int64_t>(0, target - kMostBefore);
   const std::int64_t end = std::min(std::ssize(example.ids), target + kMostAfter);

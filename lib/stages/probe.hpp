@@ -13,7 +13,8 @@ struct Probe {
 };
 
 // The first targets of `example`, and what leads up to them: where training moves a model most.
-Example probe_example(const Example& example);
+// For a prompt, which has none: its last tokens, and the start of the reply.
+Example probe_example(Example example);
 
 OutputFile probe_file(const Probe& probe);
 Probe read_probe(const Path& checkpoint);

@@ -91,8 +91,9 @@ Trained find_trained(const Path& folder) {
   const std::optional<Path> newest = run.checkpoints().newest_whole();
   if (!exists(run.final()) && !newest) {
     throw InputError(
-        "--ckpt: the run in {} has saved nothing yet. To start it again: ftune sft {} --resume",
-        folder.string(), run.recipe().string());
+        "--ckpt: the run in {} has saved nothing yet. To start it again: ftune {} {} --resume",
+        folder.string(), read_recorded_recipe(run.recipe()).grpo ? "grpo" : "sft",
+        run.recipe().string());
   }
   return {exists(run.final()) ? run.final() : *newest, newest, run.path()};
 }

@@ -21,6 +21,7 @@ class RunFolder {
   const Path& path() const { return path_; }
   Path recipe() const { return path_ / kRecipeFile; }
   Path metrics() const { return path_ / kMetricsFile; }
+  Path completions() const { return path_ / "completions.jsonl"; }
   Path final() const { return path_ / "final"; }
   Path checks() const { return path_ / "verify.json"; }
   CheckpointStore checkpoints() const { return CheckpointStore(path_ / "checkpoints"); }

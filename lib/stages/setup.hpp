@@ -1,19 +1,25 @@
 #pragma once
 
+#include <cstdint>
 #include <ctime>
+#include <memory>
 
 #include "data/load.hpp"
 #include "data/step_schedule.hpp"
 #include "model/model.hpp"
 #include "recipe/recipe.hpp"
+#include "rewards/rewards.hpp"
 #include "stages/model_source.hpp"
 
 namespace ftune {
 
 // All that a run is known by before any weight is loaded. Making one checks the recipe against the
-// model, and reads the data.
+// model, reads the data, and tries the rewards on it.
 struct Setup {
   Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date);
+
+  // In either data set. For GRPO, the longest prompt.
+  std::int64_t longest_example() const;
 
   Recipe recipe;  // With its precision resolved.
   ModelSource source;
@@ -21,6 +27,7 @@ struct Setup {
   std::time_t started;
   Datasets data;
   StepSchedule schedule;
+  std::unique_ptr<Rewards> rewards;  // For GRPO.
 };
 
 }  // namespace ftune

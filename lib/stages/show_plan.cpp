@@ -28,28 +28,34 @@ struct Table {
 // Loading and resuming fill buffers that exist already, and saving streams out of them.
 std::vector<Table> tables(const MemoryPlan& memory) {
   const std::int64_t resident = memory.resident();
-  return {{"parts",
-           "On the device",
-           {{"runtime", "runtime", memory.runtime},
-            {"weights", "weights", memory.weights},
-            {"training_state", "gradients and optimizer", memory.training_state},
-            {"arena", "arena for activations", memory.arena},
-            {"arena_alive", "  alive in it at most", memory.most_alive}}},
-          {"phases",
-           "In use, by phase",
-           {{"loading", "loading", resident + memory.staging},
-            {"training", "training", resident + memory.arena},
-            {"validation", "validation", resident + memory.while_validating},
-            {"saving", "saving", resident + memory.while_validating},
-            {"resuming", "resuming", resident + memory.staging}}},
-          {"host",
-           "On the host",
-           {{"offloaded", "offloaded activations", memory.offloaded},
-            {"save_buffer", "buffer for saving", memory.save_buffer}}},
-          {"disk",
-           "On disk",
-           {{"checkpoint", "one checkpoint", memory.checkpoint},
-            {"most", "the run at most", memory.disk}}}};
+  const std::int64_t rollouts = memory.plan.cuts.rollout_bytes;
+  std::vector<Table> all{{"parts",
+                          "On the device",
+                          {{"runtime", "runtime", memory.runtime},
+                           {"weights", "weights", memory.weights},
+                           {"training_state", "gradients and optimizer", memory.training_state},
+                           {"arena", "arena for activations", memory.arena},
+                           {"arena_alive", "  alive in it at most", memory.most_alive}}},
+                         {"phases",
+                          "In use, by phase",
+                          {{"loading", "loading", resident + memory.staging},
+                           {"training", "training", resident + memory.arena},
+                           {"validation", "validation",
+                            resident + (rollouts > 0 ? rollouts : memory.while_validating)},
+                           {"saving", "saving", resident + memory.while_validating},
+                           {"resuming", "resuming", resident + memory.staging}}},
+                         {"host",
+                          "On the host",
+                          {{"offloaded", "offloaded activations", memory.offloaded},
+                           {"save_buffer", "buffer for saving", memory.save_buffer}}},
+                         {"disk",
+                          "On disk",
+                          {{"checkpoint", "one checkpoint", memory.checkpoint},
+                           {"most", "the run at most", memory.disk}}}};
+  std::vector<Row>& phases = all[1].rows;
+  if (rollouts > 0)
+    phases.insert(phases.begin() + 1, {"rollouts", "rollouts", resident + rollouts});
+  return all;
 }
 
 Json to_json(const Setup& setup, const MemoryPlan& memory) {

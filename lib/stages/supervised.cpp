@@ -54,7 +54,7 @@ class Examples {
 
 }  // namespace
 
-StepLoss Supervised::accumulate(const Engine& engine, const Step& step) const {
+StepLoss Supervised::accumulate(const Engine& engine, const Step& step) {
   const Examples examples(data_->train, schedule_->examples_of(step.number),
                           dropout_key_.with(step.number));
   const ops::Slopes slopes = examples.slopes(step);
@@ -64,7 +64,7 @@ StepLoss Supervised::accumulate(const Engine& engine, const Step& step) const {
           examples.targets()};
 }
 
-std::vector<Fault> Supervised::find_faults(const Engine& engine, const Step& step) const {
+std::vector<Fault> Supervised::find_faults(const Engine& engine, const Step& step) {
   const Examples examples(data_->train, schedule_->examples_of(step.number),
                           dropout_key_.with(step.number));
   std::vector<Fault> faults;
@@ -84,12 +84,9 @@ std::vector<std::string> Supervised::sources(std::int64_t step) const {
   return sources;
 }
 
-std::optional<double> Supervised::validate(const Engine& engine) const {
-  if (!data_->validation) return std::nullopt;
-  return mean_loss(engine, *data_->validation);
-}
-
-double mean_loss(const Engine& engine, const Dataset& dataset) {
+Validation Supervised::validate(const Engine& engine, const Step& /*step*/) {
+  if (!data_->validation) return {};
+  const Dataset& dataset = *data_->validation;
   constexpr std::int64_t kHeldAtOnce = 1024;
   double total = 0;
   for (std::int64_t first = 0; first < dataset.size(); first += kHeldAtOnce) {
@@ -99,7 +96,7 @@ double mean_loss(const Engine& engine, const Dataset& dataset) {
                  .total_loss(engine, [&](const Batch& batch) { return engine.score(batch); })
                  .item<double>();
   }
-  return total / static_cast<double>(dataset.target_count());
+  return {.loss = total / static_cast<double>(dataset.target_count())};
 }
 
 }  // namespace ftune

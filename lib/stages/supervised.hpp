@@ -14,18 +14,15 @@ class Supervised final : public Objective {
   Supervised(const Datasets& data, const StepSchedule& schedule, std::int64_t seed)
       : data_(&data), schedule_(&schedule), dropout_key_(RandomKey(seed).with("dropout")) {}
 
-  StepLoss accumulate(const Engine& engine, const Step& step) const override;
-  std::vector<Fault> find_faults(const Engine& engine, const Step& step) const override;
+  StepLoss accumulate(const Engine& engine, const Step& step) override;
+  std::vector<Fault> find_faults(const Engine& engine, const Step& step) override;
   std::vector<std::string> sources(std::int64_t step) const override;
-  std::optional<double> validate(const Engine& engine) const override;
+  Validation validate(const Engine& engine, const Step& step) override;
 
  private:
   const Datasets* data_;
   const StepSchedule* schedule_;
   RandomKey dropout_key_;
 };
-
-// The mean cross-entropy over all of a data set's targets.
-double mean_loss(const Engine& engine, const Dataset& dataset);
 
 }  // namespace ftune

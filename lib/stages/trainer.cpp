@@ -1,13 +1,22 @@
 #include "stages/trainer.hpp"
 
+#include <utility>
+
 #include "checkpoint/store.hpp"
 #include "recipe/load.hpp"
 #include "recipe/schedule.hpp"
 #include "stages/export_folder.hpp"
+#include "stages/grpo/reinforcement.hpp"
 #include "stages/probe.hpp"
 #include "stages/supervised.hpp"
 
 namespace ftune {
+
+std::unique_ptr<Objective> make_objective(const Setup& setup, const Engine& engine,
+                                          const std::optional<Path>& checkpoint) {
+  if (setup.recipe.grpo) return std::make_unique<Reinforcement>(setup, engine, checkpoint);
+  return std::make_unique<Supervised>(setup.data, setup.schedule, setup.recipe.seed);
+}
 
 Trainer::Trainer(const Setup& setup, at::TensorOptions options, const Plan& plan,
                  const std::optional<Path>& checkpoint)
@@ -16,13 +25,13 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const Plan& plan
                         options, Purpose::training, setup.recipe.seed)),
       optimizer_(model_.parameters, setup.recipe.optimizer),
       engine_(model_, setup.outline, plan),
-      objective_(std::make_unique<Supervised>(setup.data, setup.schedule, setup.recipe.seed)) {
+      objective_(make_objective(setup, engine_, checkpoint)) {
   if (checkpoint) restore_state(*checkpoint / kOptimizerFile, optimizer_.state());
 }
 
-Trainer::Outcome Trainer::step(std::int64_t number) const {
+Trainer::Outcome Trainer::step(std::int64_t number, const std::function<bool()>& abandon) const {
   const double rate = learning_rate(setup_->recipe, number, setup_->schedule.total_steps());
-  const StepLoss loss = objective_->accumulate(engine_, {number, optimizer_.loss_scale()});
+  StepLoss loss = objective_->accumulate(engine_, {number, optimizer_.loss_scale(), abandon});
   const ops::Verdict verdict = optimizer_.update(rate, loss.loss);
   return {.metrics = {.step = number,
                       .loss = loss.loss.item<double>(),
@@ -30,8 +39,10 @@ Trainer::Outcome Trainer::step(std::int64_t number) const {
                       .lr = rate,
                       .tokens = loss.tokens,
                       .target_tokens = loss.target_tokens,
-                      .skipped = !verdict.applied.item<bool>()},
-          .lowered_scale = verdict.lowered_scale.item<bool>()};
+                      .skipped = !verdict.applied.item<bool>(),
+                      .policy = std::move(loss.policy)},
+          .lowered_scale = verdict.lowered_scale.item<bool>(),
+          .completions = std::move(loss.completions)};
 }
 
 OutputFolder Trainer::export_files() const {
@@ -50,6 +61,7 @@ OutputFolder Trainer::checkpoint_files(const RunRecord& record, const std::strin
                 {std::string(kRecordFile), record_text(record)},
                 {std::string(kRecipeFile), to_yaml(setup_->recipe)},
                 {std::string(kMetricsFile), metrics}});
+  for (OutputFile& file : objective_->state_files(record.step)) files.push_back(std::move(file));
   return files;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -14,6 +15,10 @@
 
 namespace ftune {
 
+// The recipe's. The setup and the engine must outlive it.
+std::unique_ptr<Objective> make_objective(const Setup& setup, const Engine& engine,
+                                          const std::optional<Path>& checkpoint = {});
+
 // A run's state in memory, and the steps that change it.
 class Trainer {
  public:
@@ -24,15 +29,16 @@ class Trainer {
   Trainer& operator=(const Trainer&) = delete;
 
   const Engine& engine() const { return engine_; }
-  const Objective& objective() const { return *objective_; }
+  Objective& objective() const { return *objective_; }
   const Optimizer& optimizer() const { return optimizer_; }
 
   struct Outcome {
     StepMetrics metrics;         // All but its speed, memory and validation loss.
     bool lowered_scale = false;  // Why it was skipped, if that is no fault.
+    std::string completions;
   };
   // One guarded update. If it throws, the state is as before.
-  Outcome step(std::int64_t number) const;
+  Outcome step(std::int64_t number, const std::function<bool()>& abandon = Step().abandon) const;
 
   OutputFolder export_files() const;
   // An export of the masters, and everything else that a resume needs.
@@ -43,7 +49,7 @@ class Trainer {
   Model model_;
   Optimizer optimizer_;
   Engine engine_;
-  std::unique_ptr<const Objective> objective_;
+  std::unique_ptr<Objective> objective_;
 };
 
 }  // namespace ftune

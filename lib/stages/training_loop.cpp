@@ -1,6 +1,8 @@
 #include "stages/training_loop.hpp"
 
 #include <algorithm>
+#include <exception>
+#include <functional>
 #include <span>
 #include <utility>
 
@@ -8,6 +10,7 @@
 
 #include "checkpoint/writer.hpp"
 #include "engine/guard.hpp"
+#include "report/completions.hpp"
 #include "report/progress.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
@@ -37,13 +40,14 @@ class Loop {
         record_(start_.record),
         saved_step_(start_.saved_step),
         metrics_(folder.metrics(), start_.metrics),
+        completions_(folder.completions(), start_.completions, record_.step),
         progress_(schedule_.total_steps(), recipe_.step_scheduler.log_every_steps),
         writer_(memory.save_buffer, trainer.engine().model().device()),
         seconds_to_save_(static_cast<double>(memory.checkpoint) / kSlowDiskBytesPerSecond) {}
 
   Stop run() {
-    const StopRequests stop;
-    while (!finished() && !stop.signal() && !out_of_time()) {
+    if (record_.owes_validation) make_up_validation();
+    while (!failure_ && !cause_to_stop()) {
       take_step();
       if (record_.consecutive_skips >= recipe_.guard.max_consecutive_skips) give_up();
       if (take_save_request() ||
@@ -52,13 +56,41 @@ class Loop {
       writer_.check();
     }
     save_and_wait();
-    return {finished(), stop.signal()};
+    if (failure_) std::rethrow_exception(failure_);
+    return {cause_to_stop().value(), stop_.signal()};
   }
 
  private:
   static constexpr double kSlowDiskBytesPerSecond = 100e6;
 
-  bool finished() const { return record_.step >= schedule_.total_steps(); }
+  std::optional<Stop::Cause> cause_to_stop() const {
+    if (record_.step >= schedule_.total_steps() && !record_.owes_validation)
+      return Stop::Cause::finished;
+    if (stop_.signal()) return Stop::Cause::signal;
+    if (passed_max_kl_) return Stop::Cause::max_kl;
+    return out_of_time() ? std::optional(Stop::Cause::max_minutes) : std::nullopt;
+  }
+
+  // Whether `work` came to its end. If not, the state is as it was, and the run is to save and
+  // stop.
+  bool survives(const std::function<void()>& work) {
+    try {
+      work();
+      return true;
+    } catch (const Abandoned&) {
+      return false;
+    } catch (const Error&) {
+      failure_ = std::current_exception();
+    } catch (const c10::OutOfMemoryError&) {
+      failure_ = std::current_exception();
+    }
+    return false;
+  }
+
+  Step latest_step() const {
+    return {record_.step, trainer_.optimizer().loss_scale(),
+            [this] { return stop_.signal().has_value(); }};
+  }
 
   // Leaves room for the slowest step so far, for a save that may be under way, and for the last.
   bool out_of_time() const {
@@ -69,10 +101,13 @@ class Loop {
 
   void take_step() {
     const Stopwatch whole;
-    auto [metrics, lowered_scale] = update();
+    Trainer::Outcome outcome;
+    if (!survives([&] { outcome = trainer_.step(record_.step + 1, latest_step().abandon); }))
+      return;
+    StepMetrics& metrics = outcome.metrics;
     metrics.tokens_per_s = static_cast<double>(metrics.tokens) / since_update_.seconds();
     record_.step = metrics.step;
-    if (lowered_scale) {
+    if (outcome.lowered_scale) {
       log::info("step {}: a gradient overflowed fp16, so the loss scale is now {}", metrics.step,
                 trainer_.optimizer().loss_scale().item<double>());
     } else if (metrics.skipped) {
@@ -82,30 +117,59 @@ class Loop {
       record_.consecutive_skips = 0;
       report_spikes(metrics);
     }
+    if (metrics.policy) watch_policy(*metrics.policy);
+    record_.val_loss.reset();
     if (schedule_.is_due(recipe_.step_scheduler.val_every_steps, metrics.step)) {
-      metrics.val_loss = trainer_.objective().validate(trainer_.engine());
+      const Validation validation = validate();
+      metrics.val_loss = validation.loss;
+      metrics.val_reward = validation.reward;
     }
-    record_.val_loss = metrics.val_loss;
 
     since_update_ = {};
     metrics.peak_memory_bytes = peak_memory(trainer_.engine().model().device());
+    completions_.add(outcome.completions);
     metrics_.add(metrics);
     progress_.show(metrics);
     slowest_step_ = std::max(slowest_step_, whole.seconds());
   }
 
-  Trainer::Outcome update() {
-    try {
-      return trainer_.step(record_.step + 1);
-    } catch (const c10::OutOfMemoryError&) {
-      save_and_wait();
-      throw;
+  Validation validate() {
+    Validation validation;
+    record_.owes_validation = !survives(
+        [&] { validation = trainer_.objective().validate(trainer_.engine(), latest_step()); });
+    record_.val_loss = validation.reward ? -*validation.reward : validation.loss;
+    return validation;
+  }
+
+  void make_up_validation() {
+    const Validation validation = validate();
+    if (record_.owes_validation) return;
+    if (validation.reward) metrics_.add_to_last(*validation.reward);
+    saved_step_ = 0;
+    save();
+  }
+
+  void watch_policy(const PolicyMetrics& policy) {
+    constexpr double kMostlyFlat = 0.9;
+    constexpr std::int64_t kFirstWarning = 10;
+    constexpr std::int64_t kBetweenWarnings = 100;
+    flat_steps_ = policy.flat_group_share >= kMostlyFlat ? flat_steps_ + 1 : 0;
+    if (flat_steps_ % kBetweenWarnings == kFirstWarning) {
+      log::warn(
+          "step {}: for {} steps, nearly every group's completions got equal rewards, which teach "
+          "nothing. Look at completions.jsonl: the prompts may be too easy or too hard, the "
+          "completions cut off, or the reward too coarse",
+          record_.step, flat_steps_);
     }
+    const std::optional<double> limit = recipe_.grpo.value().max_kl;
+    passed_max_kl_ = limit && policy.kl > *limit;
+    if (passed_max_kl_)
+      log::warn("step {}: the KL from the reference is {:.3g}, past grpo.max_kl", record_.step,
+                policy.kl);
   }
 
   void report_fault(const StepMetrics& metrics) const {
-    const auto faults = trainer_.objective().find_faults(
-        trainer_.engine(), {metrics.step, trainer_.optimizer().loss_scale()});
+    const auto faults = trainer_.objective().find_faults(trainer_.engine(), latest_step());
     if (faults.empty()) {
       log::warn(
           "step {} was skipped: each example alone is finite, but their sum or the update at a "
@@ -127,8 +191,11 @@ class Loop {
                   first_few(trainer_.objective().sources(metrics.step)));
       }
     };
-    watch(loss_spikes_, "loss", metrics.loss);
-    watch(gradient_spikes_, "gradient norm", metrics.grad_norm);
+    // GRPO's loss is near zero, and so is its gradient when groups are flat: neither is a
+    // yardstick.
+    if (!metrics.policy) watch(loss_spikes_, "loss", metrics.loss);
+    if (!metrics.policy || metrics.policy->flat_group_share < 1)
+      watch(gradient_spikes_, "gradient norm", metrics.grad_norm);
   }
 
   [[noreturn]] void give_up() {
@@ -171,10 +238,16 @@ class Loop {
   std::int64_t saved_step_;
 
   MetricsFile metrics_;
+  CompletionsFile completions_;
   Progress progress_;
   CheckpointWriter writer_;
   SpikeDetector loss_spikes_{3};
   SpikeDetector gradient_spikes_{10};
+  std::int64_t flat_steps_ = 0;
+
+  StopRequests stop_;
+  bool passed_max_kl_ = false;
+  std::exception_ptr failure_;
 
   Stopwatch since_update_;
   double slowest_step_ = 0;
@@ -183,8 +256,8 @@ class Loop {
 
 }  // namespace
 
-Stop train(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory,
-           const RunFolder& folder, Start start) {
+Stop run_steps(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory,
+               const RunFolder& folder, Start start) {
   return Loop(trainer, setup, memory, folder, std::move(start)).run();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <future>
 #include <optional>
 #include <string>
@@ -17,18 +18,21 @@ struct Start {
   RunRecord record;
   std::shared_future<Facts> inputs;  // For the record. A new run needs them only at its first save.
   std::string metrics;               // The lines so far.
+  Path completions;                  // The file that has theirs.
   std::int64_t saved_step = 0;       // The newest that the run folder has.
   Stopwatch since_launch;
 };
 
 struct Stop {
-  bool finished = false;      // Whether the last step is done. If not, it was asked to stop, or
-  std::optional<int> signal;  // was running out of time.
+  enum class Cause : std::uint8_t { finished, signal, max_minutes, max_kl };
+
+  Cause cause = Cause::finished;
+  std::optional<int> signal;
 };
 
 // Runs the remaining steps, with their metrics, validation and checkpoints. However it ends, and
-// that includes the guard giving up, it saves first.
-Stop train(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory,
-           const RunFolder& folder, Start start);
+// that includes the guard giving up and a reward failing, it saves first.
+Stop run_steps(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory,
+               const RunFolder& folder, Start start);
 
 }  // namespace ftune

@@ -26,6 +26,9 @@ class Arena {
   // Runs `pass`, with `scratch` giving out this memory. Throws if it strays from its recording.
   void run(const Layout& layout, const std::function<void()>& pass) const;
 
+  // Its bytes, for other uses between passes. The next pass overwrites them.
+  const Tensor& memory() const { return memory_; }
+
  private:
   Tensor memory_;
 };

@@ -46,6 +46,51 @@ Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
           .target_ids = upload(target_ids, device)};
 }
 
+Batch pack_shared(std::span<const Branch> branches, at::Device device) {
+  std::vector<std::int64_t> ids;
+  std::vector<std::int64_t> positions;
+  std::vector<std::int64_t> sources;
+  std::vector<std::int64_t> target_rows;
+  std::vector<std::int64_t> target_ids;
+  std::vector<std::int32_t> row_starts{0};
+  std::vector<std::int32_t> key_starts{0};
+  const auto add_row = [&](std::int32_t id, std::int64_t position) {
+    sources.push_back(std::ssize(ids));
+    ids.push_back(id);
+    positions.push_back(position);
+  };
+  const auto end_segment = [&] {
+    row_starts.push_back(static_cast<std::int32_t>(ids.size()));
+    key_starts.push_back(static_cast<std::int32_t>(sources.size()));
+  };
+
+  const std::int32_t* shared_prompt = nullptr;
+  std::int64_t parent = 0;  // Its first row.
+  for (const auto& [prompt, targets] : branches) {
+    const std::int64_t shared = std::ssize(prompt) - 1;
+    if (std::exchange(shared_prompt, prompt.data()) != prompt.data() && shared > 0) {
+      parent = std::ssize(ids);
+      for (std::int64_t i = 0; i < shared; ++i) add_row(prompt[i], i);
+      end_segment();
+    }
+    for (std::int64_t i = 0; i < shared; ++i) sources.push_back(parent + i);
+    for (std::int64_t i = 0; i < std::ssize(targets); ++i) {
+      target_rows.push_back(std::ssize(ids));
+      target_ids.push_back(targets[i]);
+      add_row(i == 0 ? prompt.back() : targets[i - 1], shared + i);
+    }
+    end_segment();
+  }
+  Segments keys(std::move(key_starts), device);
+  keys.sources = upload(sources, device);
+  return {.ids = upload(ids, device),
+          .positions = upload(positions, device),
+          .rows = Segments(std::move(row_starts), device),
+          .keys = keys,
+          .target_rows = upload(target_rows, device),
+          .target_ids = upload(target_ids, device)};
+}
+
 Batch continuation(std::span<const std::int32_t> ids, std::int64_t cached, at::Device device) {
   const auto count = static_cast<std::int32_t>(ids.size());
   std::vector<std::int64_t> positions(ids.size());

@@ -18,6 +18,9 @@ struct Segments {
   std::vector<std::int32_t> starts;
   Tensor device_starts;
   std::int64_t longest = 0;
+  // For keys, when segments continue a parent: the batch's row that each key comes from, int64
+  // [starts.back()]. A parent's rows are listed again for each child. Else undefined.
+  Tensor sources;
 };
 
 struct Batch {
@@ -27,9 +30,10 @@ struct Batch {
   // so that dropout doesn't depend on how a step is cut into batches.
   Tensor row_keys;
   Segments rows;
-  Segments keys;       // What each segment attends to: itself, after any tokens that are cached.
-  Tensor target_rows;  // [targets]: the rows that predict a target,
-  Tensor target_ids;   // [targets]: and what each should predict.
+  Segments keys;           // What each segment attends to: itself, after its parent or a cache.
+  Tensor target_rows;      // [targets]: the rows that predict a target,
+  Tensor target_ids;       // [targets]: and what each should predict.
+  double temperature = 1;  // The targets' log-probabilities are those of logits / temperature.
 
   std::int64_t tokens() const { return ids.size(0); }
 };
@@ -37,6 +41,16 @@ struct Batch {
 // One segment for each example. Example i is number `first_number + i` under `key`.
 Batch pack(std::span<const Example> examples, at::Device device, RandomKey key = RandomKey(),
            std::int64_t first_number = 0);
+
+// Neither part is empty.
+struct Branch {
+  std::span<const std::int32_t> prompt;
+  std::span<const std::int32_t> targets;
+};
+
+// One segment for each branch, with a row for each target. Neighbours whose prompt is the same span
+// continue one parent segment, which holds all of it but the last token. There are no row keys.
+Batch pack_shared(std::span<const Branch> branches, at::Device device);
 
 // One segment that follows `cached` earlier tokens, and has no targets.
 Batch continuation(std::span<const std::int32_t> ids, std::int64_t cached, at::Device device);

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "ops/attention.hpp"
+#include "tensor/device.hpp"
 #include "tests/ops/cases.hpp"
 
 namespace ftune {
@@ -19,6 +20,7 @@ struct AttentionShape {
   std::optional<int64_t> window;
   std::int32_t cached = 0;  // Extra keys before the last segment.
   bool poisoned = false;    // Whether the second segment is all NaN, and left out of the results.
+  bool shared = false;      // Whether the first segment is the parent of all the others.
 };
 
 // Segments of lengths 1, 2, ... `longest`, `rounds` times over.
@@ -28,43 +30,61 @@ std::vector<std::int32_t> staircase(int longest, int rounds) {
   return starts;
 }
 
+Segments keys_of(const AttentionShape& shape, at::Device device) {
+  std::vector<std::int32_t> starts = shape.starts;
+  starts.back() += shape.cached;
+  if (!shape.shared) return {starts, device};
+  std::vector<int64_t> sources;
+  const auto add = [&](std::size_t segment) {
+    for (int64_t row = shape.starts[segment]; row < shape.starts[segment + 1]; ++row)
+      sources.push_back(row);
+  };
+  for (std::size_t segment = 0; segment + 1 < starts.size(); ++segment) {
+    if (segment > 0) add(0);
+    add(segment);
+    starts[segment + 1] = static_cast<std::int32_t>(sources.size());
+  }
+  Segments keys(starts, device);
+  keys.sources = upload(sources, device);
+  return keys;
+}
+
 Case attention(const AttentionShape& shape) {
-  return {fmt::format("attention {} in {} segments {}/{}x{} window={} cached={} poisoned={}",
-                      shape.starts.back(), shape.starts.size() - 1, shape.heads, shape.kv_heads,
-                      shape.size, shape.window.value_or(0), shape.cached, shape.poisoned),
-          [=](Inputs& in) -> Run {
-            std::vector<std::int32_t> key_starts = shape.starts;
-            key_starts.back() += shape.cached;
-            const Segments rows(shape.starts, in.options().device());
-            const Segments keys(key_starts, in.options().device());
-            const auto fill_poisoned = [=](const Tensor& tensor, double value) {
-              if (shape.poisoned) tensor.slice(0, shape.starts[1], shape.starts[2]).fill_(value);
-              return tensor;
-            };
-            const auto draw = [&](const Segments& segments, int64_t heads) {
-              const Tensor drawn = in.matrix(segments.starts.back(), heads * shape.size, 2);
-              return fill_poisoned(drawn, std::numeric_limits<double>::quiet_NaN())
-                  .unflatten(1, {heads, -1});
-            };
-            const ops::Heads heads{draw(rows, shape.heads), draw(keys, shape.kv_heads),
-                                   draw(keys, shape.kv_heads)};
-            const auto room = [&](const Tensor& like) {
-              return in.output(like.size(0), like.size(1) * shape.size)
-                  .unflatten(1, {like.size(1), -1});
-            };
-            const ops::Attended y{room(heads.queries),
-                                  in.accumulator({shape.starts.back(), shape.heads})};
-            const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values)};
-            return [=, dy = draw(rows, shape.heads).contiguous()] {
-              const ops::Visibility visibility{rows, keys, 0.11, shape.window};
-              ops::attention(heads, visibility, y);
-              if (shape.cached > 0) return Results{{"y", y.output}};
-              ops::attention_backward(heads, visibility, y, dy, d);
-              Results results{{"y", y.output}, {"dq", d.queries}, {"dk", d.keys}, {"dv", d.values}};
-              for (const NamedTensor& result : results) fill_poisoned(result.tensor, 0);
-              return results;
-            };
-          }};
+  return {
+      fmt::format("attention {} in {} segments {}/{}x{} window={} cached={} poisoned={} shared={}",
+                  shape.starts.back(), shape.starts.size() - 1, shape.heads, shape.kv_heads,
+                  shape.size, shape.window.value_or(0), shape.cached, shape.poisoned, shape.shared),
+      [=](Inputs& in) -> Run {
+        const Segments rows(shape.starts, in.options().device());
+        const Segments keys = keys_of(shape, in.options().device());
+        const Segments& given = shape.shared ? rows : keys;
+        const auto fill_poisoned = [=](const Tensor& tensor, double value) {
+          if (shape.poisoned) tensor.slice(0, shape.starts[1], shape.starts[2]).fill_(value);
+          return tensor;
+        };
+        const auto draw = [&](const Segments& segments, int64_t heads) {
+          const Tensor drawn = in.matrix(segments.starts.back(), heads * shape.size, 2);
+          return fill_poisoned(drawn, std::numeric_limits<double>::quiet_NaN())
+              .unflatten(1, {heads, -1});
+        };
+        const ops::Heads heads{draw(rows, shape.heads), draw(given, shape.kv_heads),
+                               draw(given, shape.kv_heads)};
+        const auto room = [&](const Tensor& like) {
+          return in.output(like.size(0), like.size(1) * shape.size)
+              .unflatten(1, {like.size(1), -1});
+        };
+        const ops::Attended y{room(heads.queries),
+                              in.accumulator({shape.starts.back(), shape.heads})};
+        const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values)};
+        return [=, dy = draw(rows, shape.heads).contiguous()] {
+          const ops::Visibility visibility{rows, keys, 0.11, shape.window};
+          ops::attention(heads, visibility, y);
+          ops::attention_backward(heads, visibility, y, dy, d);
+          Results results{{"y", y.output}, {"dq", d.queries}, {"dk", d.keys}, {"dv", d.values}};
+          for (const NamedTensor& result : results) fill_poisoned(result.tensor, 0);
+          return results;
+        };
+      }};
 }
 
 const Cases cases({.awkward =
@@ -88,6 +108,9 @@ const Cases cases({.awkward =
                            attention({staircase(12, 4), 8, 4, 128}),
                            attention({{0, 150, 171, 300}, 2, 1, 64, {}, 0, true}),
                            attention({{0, 150, 171, 300}, 2, 1, 128, 90, 0, true}),
+                           attention({{0, 300, 301, 450, 483}, 4, 2, 128, {}, 0, false, true}),
+                           attention({{0, 300, 301, 450, 483}, 4, 2, 64, 70, 0, false, true}),
+                           attention({{0, 7, 200, 202}, 2, 1, 32, {}, 0, false, true}),
                        },
                    .large = {
                        attention({{0, 2048, 4096, 6144, 8192}, 32, 8, 64}),

@@ -83,4 +83,15 @@ TEST_CASE("examples are cut in order, by tokens and by count") {
         std::vector<MicroBatch>{{0, 2}, {2, 1}, {3, 1}, {4, 3}, {7, 1}});
 }
 
+TEST_CASE("a shared prompt counts once in tokens, and for each completion in keys") {
+  const std::vector<SharedLength> lengths{{0, 10, 2}, {0, 10, 2}, {0, 10, 2}, {1, 5, 4}};
+  const auto cut_at = [&](std::int64_t tokens, std::int64_t keys) {
+    return cut_shared(lengths, {.most_tokens = tokens, .most_examples = 8, .most_keys = keys});
+  };
+  CHECK(cut_at(25, 60) == std::vector<MicroBatch>{{0, 4}});
+  CHECK(cut_at(24, 60) == std::vector<MicroBatch>{{0, 3}, {3, 1}});
+  CHECK(cut_at(25, 45) == std::vector<MicroBatch>{{0, 2}, {2, 2}});
+  CHECK(cut_at(14, 60) == std::vector<MicroBatch>{{0, 2}, {2, 1}, {3, 1}});
+}
+
 }  // namespace ftune

@@ -2,9 +2,11 @@
 
 #include <catch2/catch_test_macros.hpp>
 
+#include "report/completions.hpp"
 #include "report/metrics.hpp"
 #include "report/progress.hpp"
 #include "support/json.hpp"
+#include "tests/scratch.hpp"
 
 namespace ftune {
 
@@ -25,6 +27,17 @@ TEST_CASE("the time left leaves the first step's warming up out") {
                        .tokens_per_s = 2000,
                        .peak_memory_bytes = 3 << 20}) ==
         "step 2/102  loss 1.5000  grad norm 2  2,000 tokens/s  3.00 MiB  3m20s left");
+}
+
+TEST_CASE("a resume keeps the completions up to its step, and no half line") {
+  const Scratch scratch;
+  const Path file = scratch.path() / "completions.jsonl";
+  const std::string early = "{\"step\":1,\"a\":0}\n{\"step\":9,\"a\":0}\n";
+  for (const char* rest : {"{\"step\":10,\"a\":0}\n", "{\"step\":1"}) {
+    write_file(file, early + rest);
+    CompletionsFile(file, file, 9).add("next\n");
+    CHECK(read_file(file) == early + "next\n");
+  }
 }
 
 }  // namespace ftune

@@ -1,4 +1,4 @@
-// `ftune sft` and `ftune resume`: one run, from its start or from a checkpoint.
+// `ftune sft`, `ftune grpo` and `ftune resume`: one run, from its start or from a checkpoint.
 #include <ctime>
 #include <iostream>
 
@@ -30,10 +30,16 @@ void check_disk(const RunFolder& folder, const MemoryPlan& memory) {
 
 void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOptions& options) {
   log::info("Training {}", describe_tuning(setup.outline));
-  log::info("{} steps of {} examples on {}", human_count(setup.schedule.total_steps()),
-            setup.recipe.step_scheduler.global_batch_size, describe(options));
+  log::info("{} steps of {} {} on {}", human_count(setup.schedule.total_steps()),
+            setup.recipe.step_scheduler.global_batch_size,
+            setup.recipe.grpo ? "completions" : "examples", describe(options));
   log::info("Planned to peak at {} of {}: {}", human_bytes(memory.peak()),
             human_bytes(memory.budget), describe(memory.plan, setup.outline.layers()));
+}
+
+const char* words_for(Stop::Cause cause) {
+  if (cause == Stop::Cause::signal) return "on a signal";
+  return cause == Stop::Cause::max_kl ? "at grpo.max_kl" : "in time for max_minutes";
 }
 
 // Brings `start` up to date for this process, and says what differs from the checkpoint's.
@@ -59,7 +65,8 @@ Ending run(const Recipe& recipe, RunFolder& folder, const std::optional<Path>& c
   outlive_terminal();
   Start start{
       .record = checkpoint ? read_record(*checkpoint) : RunRecord{.started = std::time(nullptr)},
-      .metrics = checkpoint ? read_file(*checkpoint / kMetricsFile) : ""};
+      .metrics = checkpoint ? read_file(*checkpoint / kMetricsFile) : "",
+      .completions = checkpoint ? RunFolder(*checkpoint / ".." / "..").completions() : Path()};
   const Stopwatch since_launch = start.since_launch;
   const at::TensorOptions options = open_device(recipe.device, recipe.model.precision);
   const Setup setup(recipe, options.dtype().toScalarType(), find_model(recipe.model, recipe.lora),
@@ -89,10 +96,11 @@ Ending run(const Recipe& recipe, RunFolder& folder, const std::optional<Path>& c
     // In another folder, nothing is this run's yet.
     start.saved_step = checkpoint && folder.holds(*checkpoint) ? start.record.step : 0;
     folder.start(setup.recipe, start.saved_step);
-    const Stop stop = train(trainer, setup, memory, folder, std::move(start));
-    if (!stop.finished) {
-      log::info("Stopped {}. To go on: ftune resume --ckpt {}",
-                stop.signal ? "on a signal" : "in time for max_minutes", folder.path().string());
+    const Stop stop = run_steps(trainer, setup, memory, folder, std::move(start));
+    if (stop.cause != Stop::Cause::finished) {
+      log::info("Stopped {}. To go on: ftune resume --ckpt {}{}", words_for(stop.cause),
+                folder.path().string(),
+                stop.cause == Stop::Cause::max_kl ? " --grpo.max_kl HIGHER" : "");
       return {.signal = stop.signal};
     }
     write_folder(folder.final(), trainer.export_files());
@@ -133,7 +141,7 @@ std::optional<Ending> already_finished(const Recipe& recipe, const RunFolder& fo
 
 }  // namespace
 
-Ending sft(const Recipe& recipe, EarlierRun earlier) {
+Ending train(const Recipe& recipe, EarlierRun earlier) {
   RunFolder folder(recipe.output_dir);
   folder.claim(recipe);
   if (earlier == EarlierRun::refuse && folder.holds_run()) {

@@ -1,0 +1,231 @@
+#include "stages/grpo/policy_loss.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include <ATen/ops/cat.h>
+
+#include "engine/guard.hpp"
+#include "tensor/device.hpp"
+
+namespace ftune {
+namespace {
+
+template <typename Number>
+void append(std::vector<Number>& list, const std::vector<Number>& more) {
+  list.insert(list.end(), more.begin(), more.end());
+}
+
+double mean(const std::vector<float>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+}  // namespace
+
+// Each has a number for each token.
+struct PolicyLoss::Terms {
+  Tensor losses;
+  Tensor slopes;  // Of the whole loss, by the token's log-probability.
+  Tensor clipped;
+  Tensor divergences;  // Undefined without a reference.
+};
+
+// What the formula needs of each token, besides its log-probability.
+class PolicyLoss::Targets {
+ public:
+  Targets(const GrpoRecipe& recipe, Members members, at::Device device) : recipe_(&recipe) {
+    const bool by_sequence = recipe.importance_sampling_level == ImportanceLevel::sequence;
+    std::vector<float> advantages;
+    std::vector<float> weights;
+    std::vector<float> old;
+    std::vector<float> sequence_ratios;
+    std::vector<float> reference;
+    for (const auto& [group, sample, weight, latest] : members) {
+      const std::size_t end = weights.size() + sample->ids.size();
+      advantages.resize(end, static_cast<float>(sample->advantage));
+      weights.resize(end, static_cast<float>(weight));
+      append(old, sample->old);
+      append(reference, sample->reference);
+      if (by_sequence && !sample->old.empty())
+        sequence_ratios.resize(end, static_cast<float>(std::exp(mean(latest) - mean(sample->old))));
+    }
+    const auto if_known = [&](const std::vector<float>& values) {
+      return values.size() == weights.size() ? upload(values, device) : Tensor();
+    };
+    advantages_ = upload(advantages, device);
+    weights_ = upload(weights, device);
+    old_ = if_known(old);
+    sequence_ratios_ = if_known(sequence_ratios);
+    reference_ = if_known(reference);
+  }
+
+  // A sequence's ratio moves with each of its n tokens by 1/n, and enters n terms of one weight. So
+  // its slopes have the form of a token's.
+  Terms terms(const Tensor& log_probabilities, std::int64_t first) const {
+    const Tile tile{first, log_probabilities.size(0)};
+    const Tensor old = old_.defined() ? tile.of(old_) : log_probabilities;
+    const Tensor ratios =
+        sequence_ratios_.defined() ? tile.of(sequence_ratios_) : (log_probabilities - old).exp();
+    const Tensor free = ratios * tile.of(advantages_);
+    const Tensor held =
+        ratios.clamp(1 - recipe_->epsilon, 1 + recipe_->epsilon_high) * tile.of(advantages_);
+
+    Terms terms{.losses = -free.minimum(held), .clipped = held < free};
+    terms.slopes = -free.masked_fill(terms.clipped, 0);
+    if (reference_.defined()) {
+      const Tensor difference = tile.of(reference_) - log_probabilities;
+      terms.divergences = difference.expm1() - difference;
+      if (recipe_->beta > 0) {
+        terms.losses.add_(terms.divergences, recipe_->beta);
+        terms.slopes.sub_(difference.expm1(), recipe_->beta);
+      }
+    }
+    terms.losses.mul_(tile.of(weights_));
+    terms.slopes.mul_(tile.of(weights_));
+    return terms;
+  }
+
+ private:
+  const GrpoRecipe* recipe_;
+  Tensor advantages_;
+  Tensor weights_;
+  Tensor old_;  // Undefined before the round's first update, when every ratio is 1.
+  Tensor sequence_ratios_;
+  Tensor reference_;
+};
+
+PolicyLoss::PolicyLoss(const GrpoRecipe& recipe, const Engine& engine, Round& round)
+    : recipe_(&recipe), engine_(&engine), round_(&round) {
+  std::int64_t completions = 0;
+  for (Group& group : round.groups) {
+    tokens_ += std::ssize(group.prompt);
+    for (Sample& sample : group.samples) {
+      ++completions;
+      tokens_ += std::ssize(sample.ids);
+      if (recipe.mask_truncated_completions && !sample.finished) continue;
+      unmasked_tokens_ += std::ssize(sample.ids);
+      members_.push_back({&group, &sample});
+    }
+  }
+  for (Member& member : members_) {
+    std::int64_t divisor = unmasked_tokens_;
+    if (recipe.loss_type == LossType::grpo) divisor = completions * std::ssize(member.sample->ids);
+    if (recipe.loss_type == LossType::dr_grpo) divisor = completions * recipe.max_completion_length;
+    member.weight = 1 / static_cast<double>(divisor);
+  }
+  const auto rest = std::ranges::stable_partition(members_, [&](const Member& member) {
+    return recipe.beta > 0 || member.sample->advantage != 0;
+  });
+  trained_count_ = rest.begin() - members_.begin();
+  if (!recipe.max_kl) members_.erase(rest.begin(), rest.end());
+}
+
+Batch PolicyLoss::batch_of(Members members) const {
+  std::vector<Branch> branches;
+  for (const Member& member : members)
+    branches.push_back({member.group->prompt, member.sample->ids});
+  Batch batch = pack_shared(branches, engine_->model().device());
+  batch.temperature = recipe_->temperature;
+  return batch;
+}
+
+ops::Slopes PolicyLoss::slopes_of(Members members, const Tensor& loss_scale) const {
+  return [targets = Targets(*recipe_, members, loss_scale.device()), loss_scale](
+             const Tensor& chunk, std::int64_t first) {
+    return targets.terms(chunk, first).slopes * loss_scale;
+  };
+}
+
+void PolicyLoss::run(Members members, const std::function<Tensor(Members)>& pass) const {
+  if (members.empty()) return;
+  std::vector<SharedLength> lengths;
+  for (const Member& member : members) {
+    lengths.push_back({member.group - round_->groups.data(), std::ssize(member.group->prompt) - 1,
+                       std::ssize(member.sample->ids)});
+  }
+  std::vector<Tensor> results;
+  for (const MicroBatch part : cut_shared(lengths, engine_->cuts()))
+    results.push_back(pass(members.subspan(part.first, part.count)));
+
+  const Tensor all = at::cat(results).cpu();
+  const float* next = all.const_data_ptr<float>();
+  for (Member& member : members) {
+    member.latest.assign(next, next + member.sample->ids.size());
+    next += member.latest.size();
+  }
+}
+
+void PolicyLoss::score(Members members) const {
+  run(members, [&](Members part) { return engine_->score(batch_of(part)); });
+}
+
+// In the micro-batches of training, so that equal weights give a KL of exactly 0.
+void PolicyLoss::consult(const ReferencePolicy& reference) {
+  const auto lacks = [](const Member& member) { return member.sample->reference.empty(); };
+  if (std::ranges::none_of(members_, lacks)) return;
+  reference.stand_in([&] {
+    score(trained());
+    score(watched());
+  });
+  for (Member& member : members_) member.sample->reference = member.latest;
+}
+
+// A token's slope then depends on its whole sequence, which may span several chunks of the loss.
+void PolicyLoss::score_for_sequence_ratios() {
+  const auto has_old = [](const Member& member) { return !member.sample->old.empty(); };
+  if (recipe_->importance_sampling_level == ImportanceLevel::sequence &&
+      std::ranges::any_of(trained(), has_old))
+    score(trained());
+}
+
+StepLoss PolicyLoss::accumulate(const Tensor& loss_scale) {
+  score_for_sequence_ratios();
+  run(trained(), [&](Members part) {
+    return engine_->accumulate(batch_of(part), slopes_of(part, loss_scale));
+  });
+  score(watched());
+
+  StepLoss result{.loss = loss_scale.new_zeros({}, at::kDouble),
+                  .tokens = tokens_,
+                  .target_tokens = unmasked_tokens_,
+                  .policy = round_->metrics};
+  if (!members_.empty()) measure(result);
+  return result;
+}
+
+void PolicyLoss::measure(StepLoss& result) {
+  std::vector<float> latest;
+  std::vector<float> sampled;
+  for (const Member& member : members_) {
+    append(latest, member.latest);
+    append(sampled, member.sample->sampled);
+  }
+  const Tensor log_probabilities = upload(latest, at::kCPU).to(at::kDouble);
+  const Terms terms = Targets(*recipe_, members_, at::kCPU).terms(log_probabilities, 0);
+  result.loss.fill_(terms.losses.sum().item<double>());
+
+  if (members_.front().sample->old.empty()) {
+    round_->metrics.logprob_gap =
+        (log_probabilities - upload(sampled, at::kCPU)).abs().mean().item<double>();
+    for (Member& member : members_) member.sample->old = member.latest;
+  }
+  PolicyMetrics& metrics = result.policy.emplace(round_->metrics);
+  if (terms.divergences.defined()) metrics.kl = terms.divergences.mean().item<double>();
+  metrics.clipped_share =
+      terms.clipped.sum().item<double>() / static_cast<double>(unmasked_tokens_);
+}
+
+std::vector<Fault> PolicyLoss::find_faults(const Tensor& loss_scale) {
+  score_for_sequence_ratios();
+  std::vector<Fault> faults;
+  for (Member& member : trained()) {
+    if (!faults.empty() && faults.back().source == member.group->source) continue;
+    const Members alone(&member, 1);
+    if (const auto place = find_fault(*engine_, batch_of(alone), slopes_of(alone, loss_scale)))
+      faults.push_back({member.group->source, *place});
+  }
+  return faults;
+}
+
+}  // namespace ftune

@@ -1,0 +1,74 @@
+#include "stages/grpo/reinforcement.hpp"
+
+#include <utility>
+
+#include "checkpoint/record.hpp"
+#include "checkpoint/store.hpp"
+#include "recipe/load.hpp"
+#include "stages/grpo/policy_loss.hpp"
+
+namespace ftune {
+namespace {
+
+// What a saved round holds depends on these, and on the loss's not starting or ceasing to use it.
+bool draws_alike(const GrpoRecipe& before, const GrpoRecipe& now) {
+  return before.max_completion_length == now.max_completion_length &&
+         before.temperature == now.temperature && (before.beta > 0) == (now.beta > 0) &&
+         before.mask_truncated_completions == now.mask_truncated_completions;
+}
+
+}  // namespace
+
+Reinforcement::Reinforcement(const Setup& setup, const Engine& engine,
+                             const std::optional<Path>& checkpoint)
+    : setup_(&setup), recipe_(&setup.recipe.grpo.value()), explorer_(setup, engine) {
+  if (needs_reference(setup.recipe) && engine.model().tuning.training)
+    reference_.emplace(engine.model());
+  if (!checkpoint) return;
+  if (reference_) restore_state(*checkpoint / kReferenceFile, reference_->state());
+  if (exists(*checkpoint / kRolloutsFile) &&
+      draws_alike(read_recorded_recipe(*checkpoint / kRecipeFile).grpo.value(), *recipe_))
+    round_ = read_round(*checkpoint / kRolloutsFile);
+}
+
+StepLoss Reinforcement::accumulate(const Engine& engine, const Step& step) {
+  Explorer::Found found = setup_->schedule.repeats(step.number) && !round_.groups.empty()
+                              ? Explorer::Found{round_}
+                              : explorer_.explore(step);
+  PolicyLoss loss(*recipe_, engine, found.round);
+  if (reference_) loss.consult(*reference_);
+  StepLoss result = loss.accumulate(step.loss_scale);
+  result.completions = std::move(found.lines);
+  round_ = std::move(found.round);
+  return result;
+}
+
+std::vector<Fault> Reinforcement::find_faults(const Engine& engine, const Step& step) {
+  return PolicyLoss(*recipe_, engine, round_).find_faults(step.loss_scale);
+}
+
+std::vector<std::string> Reinforcement::sources(std::int64_t /*step*/) const {
+  std::vector<std::string> sources;
+  sources.reserve(round_.groups.size());
+  for (const Group& group : round_.groups) sources.push_back(group.source);
+  return sources;
+}
+
+Validation Reinforcement::validate(const Engine& /*engine*/, const Step& step) {
+  if (!setup_->data.validation) return {};
+  return {.reward = explorer_.validate(step)};
+}
+
+OutputFolder Reinforcement::state_files(std::int64_t step) const {
+  OutputFolder files;
+  if (reference_) {
+    OutputFile file{.name = std::string(kReferenceFile)};
+    for (const auto& [name, tensor] : reference_->state()) file.tensors.push_back({name, tensor});
+    files.push_back(std::move(file));
+  }
+  if (setup_->schedule.repeats(step + 1))
+    files.push_back({std::string(kRolloutsFile), round_bytes(round_)});
+  return files;
+}
+
+}  // namespace ftune

@@ -1,0 +1,28 @@
+#include "stages/grpo/round.hpp"
+
+#include "support/error.hpp"
+#include "support/json.hpp"
+
+namespace ftune {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PolicyMetrics, reward, by_name, completion_length,
+                                   truncated_share, flat_group_share, logprob_gap)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sample, ids, finished, advantage, sampled, old, reference)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, source, prompt, samples)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Round, groups, metrics)
+
+std::string round_bytes(const Round& round) {
+  std::string bytes;
+  nlohmann::json::to_cbor(round, bytes);
+  return bytes;
+}
+
+Round read_round(const Path& file) {
+  try {
+    return nlohmann::json::from_cbor(read_file(file));
+  } catch (const nlohmann::json::exception& error) {
+    throw InputError("{}: {}", file.string(), describe(error));
+  }
+}
+
+}  // namespace ftune
