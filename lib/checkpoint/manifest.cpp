@@ -62,7 +62,8 @@ std::optional<std::string> find_damage(const Path& checkpoint) {
   const std::vector<std::string> hashes = hash_files(files);
   auto hash = hashes.begin();
   for (const auto& [name, entry] : manifest.at("files").items()) {
-    if (*hash++ != entry.at("sha256")) return fmt::format("{} has changed", name);
+    if (*hash++ != entry.at("sha256").get<std::string>())
+      return fmt::format("{} has changed", name);
   }
   return std::nullopt;
 }

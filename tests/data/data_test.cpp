@@ -175,9 +175,10 @@ TEST_CASE("files as people save them read like clean ones") {
   const std::string two = "{\"input_ids\": [3, 4], \"note\": \"a\u2028b\"}";
   const std::string mark = "\xef\xbb\xbf";
   const std::string clean = load_rows(one + "\n" + two + "\n").train.fingerprint();
-  for (const std::string& bytes :
-       {one + "\n" + two, mark + one + "\r\n" + two + "\r\n", one + "\r" + two + "\r",
-        "\n" + one + " \n\t\n" + two + "\n\n", mark + one + "\n" + mark + two}) {
+  const std::vector files{one + "\n" + two, mark + one + "\r\n" + two + "\r\n",
+                          one + "\r" + two + "\r", "\n" + one + " \n\t\n" + two + "\n\n",
+                          mark + one + "\n" + mark + two};
+  for (const std::string& bytes : files) {
     CHECK(load_rows(bytes).train.fingerprint() == clean);
   }
   CHECK(load_rows("\r\n" + one + "\r\n\r\n" + two).train[1].source == "train.jsonl:4");

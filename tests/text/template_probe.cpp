@@ -30,7 +30,7 @@ Json answer(Json& request) {
 }  // namespace
 }  // namespace ftune
 
-int main() {
+int main() try {
   for (std::string line; std::getline(std::cin, line);) {
     ftune::Json request = ftune::Json::parse(line);
     try {
@@ -39,4 +39,7 @@ int main() {
       std::cout << ftune::Json{{"error", error.what()}} << '\n';
     }
   }
+} catch (const std::exception& failure) {
+  std::cerr << failure.what() << '\n';
+  return 1;
 }

@@ -22,7 +22,7 @@ ops::FourBit read_or_quantize(const TensorFiles& files, const std::string& name,
   return weight;
 }
 
-std::vector<OutputTensor> results_for(const TensorFiles& files, const std::string& name) {
+std::vector<NamedTensor> results_for(const TensorFiles& files, const std::string& name) {
   const Tensor source = files.view(name + ".source");
   const std::int64_t planned = read_or_quantize(files, name, source, at::kMeta).bytes();
   const ops::FourBit weight = read_or_quantize(files, name, source, at::kCPU);
