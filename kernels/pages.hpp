@@ -33,7 +33,7 @@ inline constexpr int kPartialExtras = 2;
 
 struct AttendToPages {
   Paged paged;
-  Matrix queries;  // [rows, heads · head_size]
+  Matrix queries;  // [rows, heads · head_size], in bf16 or fp16.
   Matrix output;
   int heads;
   int group;      // Heads for each key head.
@@ -43,6 +43,6 @@ struct AttendToPages {
   int spans;
   float* partials;  // [rows, heads, spans, head_size + kPartialExtras]
 };
-void attend_to_pages(const AttendToPages& job, Stream stream);
+void attend_to_pages(const AttendToPages& job, int capability, Stream stream);
 
 }  // namespace ftune::kernels

@@ -121,7 +121,7 @@ void Linear::project_down(const Activations& input, const Tensor& low_rank,
                   part.adapter->a.value.t(), {.scale = lora_scale_});
     }
   }
-  if (low_rank.defined()) low_rank.copy_(u);
+  if (low_rank.defined() && !pass.decodes()) low_rank.copy_(u);
 }
 
 void Linear::forward(const Tensor& matrix, const Activations& input, const Tensor& output,

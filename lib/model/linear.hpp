@@ -50,7 +50,7 @@ class Linear {
   // pay for that: it gets no matrix, and `forward` multiplies by the packed weights.
   Tensor fetch(const Pass& pass) const;
 
-  // Writes u to the input's margin, and to `low_rank` if that is defined.
+  // Writes u to the input's margin, and to `low_rank` if that is defined, unless it is decoding.
   void project_down(const Activations& input, const Tensor& low_rank, const Pass& pass) const;
   // The same, and then y to `output`.
   void forward(const Tensor& matrix, const Activations& input, const Tensor& output,

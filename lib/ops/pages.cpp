@@ -95,8 +95,8 @@ void attend_to_pages(const Tensor& queries, const Paged& paged, double scale,
                                   queries.options().dtype(at::kFloat));
   dispatch(
       "attend_to_pages", queries,
-      packable({flat(queries)}) && head_size % kernels::kPack == 0 &&
-          head_size <= kernels::kWidestPagedHead,
+      queries.scalar_type() != at::kFloat && packable({flat(queries)}) &&
+          head_size % kernels::kPack == 0 && head_size <= kernels::kWidestPagedHead,
       [&] { output.copy_(reference(queries, paged, scale, seen)); },
       [&](kernels::Stream stream) {
         kernels::attend_to_pages({.paged = for_kernel(paged),
@@ -109,7 +109,7 @@ void attend_to_pages(const Tensor& queries, const Paged& paged, double scale,
                                   .scale = static_cast<float>(scale),
                                   .spans = static_cast<int>(spans),
                                   .partials = partials.data_ptr<float>()},
-                                 stream);
+                                 compute_capability(queries.device()), stream);
       });
 }
 

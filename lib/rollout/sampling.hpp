@@ -25,7 +25,7 @@ struct Sampling {
 struct Request {
   std::vector<std::int32_t> prompt;
   std::int64_t count = 1;
-  RandomKey key = RandomKey();
+  RandomKey key{0};
 };
 
 struct Completion {

@@ -51,7 +51,7 @@ def test_a_stop_string_may_start_and_end_inside_tokens(smollm, counting, tmp_pat
     # The second nearly matches, so what it holds back has to be let go again.
     words = ["--stop", stop, counting[2:9] + "§"]
     assert generate(smollm, "--prompt", COUNTING, *words) == expected + "\n"
-    assert answers(smollm, tmp_path, [COUNTING], *words) == [(expected, "stop")]
+    assert answers(smollm, tmp_path, ["Hi", COUNTING], *words)[1] == (expected, "stop")
     assert generate(smollm, "--prompt", COUNTING, "--stop", counting[-4:] + "§") == counting + "\n"
 
 
@@ -67,6 +67,7 @@ def test_the_generation_config_adds_stop_ids(smollm, counting, tmp_path):
 
 
 @pytest.mark.parametrize("only_the_likeliest", ["--top_k=1", "--top_p=0", "--min_p=1"])
-def test_each_filter_reaches_the_sampler(smollm, counting, tmp_path, only_the_likeliest):
-    found = answers(smollm, tmp_path, ["Hi", COUNTING], "--temperature=5", only_the_likeliest)
-    assert found[1][0] == counting
+def test_each_filter_reaches_the_sampler(smollm, counting, only_the_likeliest):
+    words = ["--temperature=5", only_the_likeliest, "--stop", counting[7:12]]
+    expected = counting[: counting.index(counting[7:12])]
+    assert generate(smollm, "--prompt", COUNTING, *words) == expected + "\n"
