@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <utility>
 
@@ -166,6 +167,14 @@ void Rollout::check(std::span<const Request> requests, const Sampling& sampling)
     }
   };
   expect("completions", sampling.max_new_tokens, shape_.longest_completion);
+  const auto expect_within = [](std::string_view what, double found, double most) {
+    if (std::isnan(found) || found < 0 || found > most) {
+      throw InputError("{} is {}; expected a number from 0 to {:g}", what, found, most);
+    }
+  };
+  expect_within("temperature", sampling.temperature, std::numeric_limits<float>::max());
+  expect_within("top_p", sampling.top_p, 1);
+  expect_within("min_p", sampling.min_p, 1);
   if (tokenizer_ == nullptr && !sampling.stop_strings.empty()) {
     throw Error("rollout: stop strings need a tokenizer");
   }

@@ -217,6 +217,8 @@ TEMPLATE_TEST_CASE("a NaN in the model, or a request that can't be met, is an er
   const auto run = [&](const Request& one) { complete(rollout, {&one, 1}, until_a_stop()); };
   CHECK_THROWS_WITH(run(request(41, 1, 1)), ContainsSubstring("1 to 40 tokens"));
   CHECK_THROWS_WITH(run({.prompt = {97}}), ContainsSubstring("vocabulary"));
+  CHECK_THROWS_WITH(complete(rollout, mixed_requests(), until_a_stop(NAN)),
+                    ContainsSubstring("temperature is nan"));
   policy.model.head.weight[5][5].fill_(NAN);
   CHECK_THROWS_WITH(run(request(4, 2, 1)), ContainsSubstring("aren't finite"));
   policy.model.head.weight[5][5].fill_(0);
