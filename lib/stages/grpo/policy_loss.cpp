@@ -149,7 +149,7 @@ void PolicyLoss::run(Members members, const std::function<Tensor(Members)>& pass
     results.push_back(pass(members.subspan(part.first, part.count)));
 
   const Tensor all = at::cat(results).cpu();
-  const float* next = all.const_data_ptr<float>();
+  const auto* next = all.const_data_ptr<float>();
   for (Member& member : members) {
     member.latest.assign(next, next + member.sample->ids.size());
     next += member.latest.size();
