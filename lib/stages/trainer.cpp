@@ -3,14 +3,33 @@
 #include <utility>
 
 #include "checkpoint/store.hpp"
+#include "model/untrained.hpp"
 #include "recipe/load.hpp"
 #include "recipe/schedule.hpp"
 #include "stages/export_folder.hpp"
 #include "stages/grpo/reinforcement.hpp"
 #include "stages/probe.hpp"
 #include "stages/supervised.hpp"
+#include "support/error.hpp"
+#include "text/tokenizer.hpp"
 
 namespace ftune {
+namespace {
+
+void refuse_untrained_tokens(const Model& model, const Setup& setup) {
+  if (!setup.data.chat_template) return;
+  const std::vector<std::int32_t> ids = untrained_tokens(model, setup.data.special_ids);
+  if (ids.empty()) return;
+  const Tokenizer tokenizer = Tokenizer::load(setup.source.text_folder);
+  std::string pieces;
+  for (const std::int32_t id : ids) pieces.append(tokenizer.piece(id)).append(" ");
+  throw InputError(
+      "the chat template uses {}which {} was never trained on, and an adapter can't teach those. "
+      "Add lora.also_train: [{}, {}], or start from the instruction-tuned model",
+      pieces, setup.source.base.name, model.description.embedding, model.description.head);
+}
+
+}  // namespace
 
 std::unique_ptr<Objective> make_objective(const Setup& setup, const Engine& engine,
                                           const std::optional<Path>& checkpoint) {
@@ -26,6 +45,7 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const Plan& plan
       optimizer_(model_.parameters, setup.recipe.optimizer),
       engine_(model_, setup.outline, plan),
       objective_(make_objective(setup, engine_, checkpoint)) {
+  if (!checkpoint) refuse_untrained_tokens(model_, setup);
   if (checkpoint) restore_state(*checkpoint / kOptimizerFile, optimizer_.state());
 }
 

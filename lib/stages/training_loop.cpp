@@ -178,6 +178,7 @@ class Loop {
       return;
     }
     std::vector<std::string> sources;
+    sources.reserve(faults.size());
     for (const Fault& fault : faults) sources.push_back(fault.source);
     log::warn("step {} was skipped: the first value that isn't finite is in {}, for {}",
               metrics.step, faults.front().place, first_few(sources));

@@ -3,6 +3,8 @@
 #include <array>
 #include <iostream>
 
+#include <fmt/format.h>
+
 #include "stages/checks.hpp"
 #include "stages/commands.hpp"
 #include "stages/run_folder.hpp"

@@ -1,6 +1,7 @@
 """Bad input gives status 2 and one message, before anything is written."""
 
 import json
+import shutil
 
 import pytest
 from peft import LoraConfig, get_peft_model
@@ -119,6 +120,21 @@ def test_a_header_that_is_nested_without_end(run, model):
     header = b'{"a": ' + b"[" * 10**6 + b"]" * 10**6 + b"}"
     (model / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
     assert_refused(run, model / "model.safetensors", "nested too deeply")
+
+
+@pytest.mark.parametrize("table", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_chat_tokens_that_a_base_model_never_met(smollm, table, tmp_path):
+    model = peer.save_random_model(tmp_path / "base", vocab_size=49152, tie_word_embeddings=False)
+    for name in ["tokenizer.json", "tokenizer_config.json"]:
+        shutil.copy(smollm / name, model)
+    weights = load_file(model / "model.safetensors")
+    weights[table][2:4] = 0  # <|im_end|> and its neighbour.
+    save_file(weights, model / "model.safetensors")
+    run = Run(tmp_path, model, [{"prompt": "Hello", "completion": "Hi"}], lora={})
+
+    assert_refused(run, "uses <|im_end|> which", "lora.also_train: [model.embed_tokens, lm_head]")
+    run.train("--lora.also_train=[model.embed_tokens, lm_head]")
+    assert run.weights()["base_model.model.lm_head.weight"][2].any()
 
 
 def test_a_model_too_large_for_the_machine(run, model):
