@@ -111,7 +111,7 @@ def test_a_source_names_the_line_on_which_its_row_starts(model, tmp_path):
         ("a.json", '[{"text": "a"}\n{"text": "b"}]', "a.json:2: not valid JSON: expected a comma"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json:2: not valid JSON: there is text"),
         ("a.json", '[{"text": "a"}', "ends before the array is closed"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cut short"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cut short"),
         ("a.csv", "prompt,completion\na,\n", "a.csv:2: completion is empty"),
         ("a.json", '```json\n[{"text": "a"},\n1]\n```', "Remove the lines of backticks"),
         ("a.dat", "some words", "End its name in .csv"),
