@@ -1,7 +1,7 @@
 # ftune grpo recipes/grpo_quickstart.yaml
 #
-# Teaches a small model to answer in one short sentence and then stop, from rewards alone: the data
-# has only questions. It takes a few minutes on two CPU cores.
+# Teaches a small model to answer in one short sentence and then stop, from rewards alone: it is
+# never shown a reply. It takes a few minutes on a CPU.
 output_dir: runs/grpo_quickstart
 
 model:
@@ -13,7 +13,6 @@ lora:
 dataset:
   path: data/grpo_quickstart_train.jsonl
   system_prompt: Be brief.
-  prompt_pattern: "Answer briefly: {prompt}"
 
 validation_dataset:
   path: data/grpo_quickstart_validation.jsonl
@@ -25,13 +24,15 @@ grpo:
   temperature: 0.7
   rewards:                  # docs/rewards.md has the other types.
     - {type: regex, name: one_sentence, pattern: '^[A-Z][^.!?\n]* [^.!?\n]+\.$'}
-    - {type: length, target: 6}
+    - {type: length, target: 9}
+    # Without this one, it learns to be short by leaving the answer out: "A whale lives."
+    - {type: python, file: grpo_quickstart_rewards.py, function: correct}
 
 step_scheduler:
   global_batch_size: 16     # Completions in one update: 2 prompts times 8.
-  max_steps: 25
-  val_every_steps: 25
+  max_steps: 30
+  val_every_steps: 15
   log_every_steps: 5
 
 optimizer:
-  lr: 5e-4                  # High, because the run is only 25 steps long.
+  lr: 3e-4                  # High, because the run is only 30 steps long.
