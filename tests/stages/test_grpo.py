@@ -57,7 +57,17 @@ def test_it_learns_and_the_sampler_keeps_up(model, method, tmp_path):
     assert run.metrics("val_reward") == [after]
     assert 0 < max(filter(None, run.metrics("logprob_gap"))) < 1e-4
     assert run.metrics("share_of_a") == run.metrics("reward")
-    assert "step 1/25  reward 0." in run.log and "loss" not in run.log.split("step 1/25")[1]
+
+
+def test_a_loss_of_zero_is_neither_shown_nor_taken_for_a_fault(model, tmp_path):
+    """Every completion weighs the same in this loss, so a group's advantages cancel."""
+    run = letters.run(tmp_path, model, grpo={"loss_type": "grpo"}).train()
+    assert run.metrics("loss") == pytest.approx([0] * 6, abs=1e-6)
+    first = run.metrics()[0]
+    assert first["grad_norm"] > 0 and not any(run.metrics("skipped"))
+    lead = f"step 1/6  reward {first['reward']:.3f}  grad norm {first['grad_norm']:.3g}  "
+    assert lead in run.log
+    assert "warning" not in run.log and "loss" not in run.log.replace(str(tmp_path), "")
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -190,13 +200,14 @@ def test_flat_groups_are_counted_and_warned_of(model, tmp_path):
 
 
 def test_every_stop_id_ends_a_completion_and_sampled_ids_are_trained(tmp_path):
-    model = letters.save_model(tmp_path / "model", eos_token_id=None)
+    """The config, the generation config and the tokenizer each name ids that the others don't."""
+    model = letters.save_model(tmp_path / "model", eos_token_id=0)
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, letters.END]}))
     steps = {"global_batch_size": 384, "max_steps": 1}
     run = letters.run(tmp_path, model, step_scheduler=steps, grpo={"num_generations": 32}, lora={})
     lines = letters.completions(run.train())
     drawn = [line["extras"]["ids"] for line in lines]
-    stops = {1, letters.EOS, letters.END}
+    stops = {0, 1, letters.EOS, letters.END}
     assert [line["finished"] for line in lines] == [ids[-1] in stops for ids in drawn]
     assert stops <= {ids[-1] for ids in drawn} and not any(stops & set(ids[:-1]) for ids in drawn)
 
@@ -205,6 +216,38 @@ def test_every_stop_id_ends_a_completion_and_sampled_ids_are_trained(tmp_path):
     (metrics,) = run.metrics()
     assert metrics["target_tokens"] == sum(map(len, drawn)) and metrics["logprob_gap"] < 1e-4
     assert metrics["truncated_share"] == pytest.approx(mean(not x["finished"] for x in lines))
+
+
+@pytest.mark.parametrize("only_the_likeliest", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}])
+def test_each_of_the_recipes_filters_reaches_the_sampler(model, only_the_likeliest, tmp_path):
+    run = letters.run(tmp_path, model, step_scheduler={"max_steps": 1}, grpo=only_the_likeliest)
+    lines = letters.completions(run.train())
+    assert len({(line["source"], *line["extras"]["ids"]) for line in lines}) == 3  # One a prompt.
+
+
+@pytest.mark.parametrize("include_stop", [False, True])
+def test_a_stop_string_cuts_the_text_and_leaves_the_ids(model, include_stop, tmp_path):
+    steps = {"global_batch_size": 96, "max_steps": 1}
+    settings = {"stop": "a", "include_stop": include_stop}
+    run = letters.run(tmp_path, model, step_scheduler=steps, grpo=settings).train()
+    lines, stops = letters.completions(run), {letters.A, letters.AB}
+    assert stops <= {line["extras"]["ids"][-1] for line in lines}
+    for line in lines:
+        ids = line["extras"]["ids"]
+        assert not stops & set(ids[:-1])
+        assert line["finished"] == (ids[-1] in stops | {letters.EOS})
+        text = "".join(letters.TOKENS[i] for i in ids if i >= letters.A)
+        before, stop, _ = text.partition("a")
+        assert line["completion"] == before + stop * include_stop
+
+
+def test_the_share_of_replies_without_a_number_is_a_metric(model, tmp_path):
+    rows = [row | {"answer": "#### 42"} for row in letters.prompts(3)]
+    rewards = [{"type": "number_match", "name": "right"}]
+    run = letters.run(
+        tmp_path, model, rows=rows, step_scheduler={"max_steps": 1}, grpo={"rewards": rewards}
+    ).train()
+    assert run.metrics("right") == [0] and run.metrics("right/unparsed_share") == [1]
 
 
 def test_the_guard_keeps_a_bad_step_from_the_weights(model, tmp_path):
