@@ -238,11 +238,20 @@ __global__ void __launch_bounds__(kThreads, 3) update_kernel(const AdamW job) {
 
 }  // namespace
 
-void adamw(const AdamW& job, Stream stream) {
+void adamw_measure(const AdamW& job, Stream stream) {
+  launch("adamw", job.value_type,
+         [&]<typename T> { sum_squares_kernel<<<job.chunk_count, kThreads, 0, stream>>>(job); });
+}
+
+void adamw_judge(const AdamW& job, Stream stream) {
   launch("adamw", job.value_type, [&]<typename T> {
-    sum_squares_kernel<<<job.chunk_count, kThreads, 0, stream>>>(job);
     judge_kernel<<<1, kMostThreads, 0, stream>>>(job);
     if (job.rehearse) rehearse_kernel<T><<<job.chunk_count, kThreads, 0, stream>>>(job);
+  });
+}
+
+void adamw_apply(const AdamW& job, Stream stream) {
+  launch("adamw", job.value_type, [&]<typename T> {
     update_kernel<T><<<job.chunk_count, kThreads, 0, stream>>>(job);
     conclude_kernel<<<1, 1, 0, stream>>>(job);
   });

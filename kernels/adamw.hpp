@@ -76,7 +76,11 @@ struct AdamW {
   double* lowered_scale;     // Written: 1 or 0.
 };
 
-// Clips the gradients and applies them, unless they or the loss aren't finite. Zeroes them anyway.
-void adamw(const AdamW& job, Stream stream);
+// An update is these three in turn. Ranks that each have a share of the tensors pool what one
+// stage wrote before they start the next.
+void adamw_measure(const AdamW& job, Stream stream);  // Writes `partials`: sums of squares.
+void adamw_judge(const AdamW& job, Stream stream);    // Writes `gradient_norm` and `applied`.
+// Clips the gradients and applies them, if `applied` says so. Zeroes them anyway.
+void adamw_apply(const AdamW& job, Stream stream);
 
 }  // namespace ftune::kernels

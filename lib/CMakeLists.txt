@@ -1,5 +1,5 @@
 # The layers, lowest first. docs/architecture.md says what each is for.
-ftune_layer(support USES kernels LINKS deps::spdlog OpenSSL::Crypto)
+ftune_layer(support USES kernels LINKS deps::spdlog OpenSSL::Crypto ${CMAKE_DL_LIBS})
 target_include_directories(ftune_support PUBLIC .)
 target_link_libraries(ftune_support PUBLIC deps::fmt nlohmann_json::nlohmann_json Threads::Threads)
 
@@ -19,10 +19,11 @@ target_precompile_headers(ftune_tensor PRIVATE
 
 ftune_layer(ops TORCH USES tensor)
 ftune_layer(weights TORCH USES ops)
-ftune_layer(model TORCH USES weights)
+ftune_layer(parallel TORCH USES weights LINKS deps::c10d)
+ftune_layer(model TORCH USES parallel)
 ftune_layer(engine TORCH USES model)
 ftune_layer(rollout TORCH USES engine)
-ftune_layer(checkpoint TORCH USES weights)
+ftune_layer(checkpoint TORCH USES parallel)
 ftune_layer(stages TORCH USES checkpoint engine hub report rewards rollout)
 ftune_embed(ftune_stages kTransformersBridge
             ${PROJECT_SOURCE_DIR}/scripts/bridges/transformers_logits.py)

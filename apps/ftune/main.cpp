@@ -1,5 +1,6 @@
 // The command line and the exit statuses. docs/commands.md describes both.
 #include <cstdint>
+#include <cstdlib>
 #include <exception>
 #include <functional>
 #include <iostream>
@@ -189,19 +190,35 @@ class CommandLine {
   Ending ending_;
 };
 
+Status report(const std::exception& failure) {
+  log::status("");
+  log::write(log::Level::error, explain(failure));
+  return dynamic_cast<const InputError*>(&failure) != nullptr ? kBadInput : kFailed;
+}
+
+// The thread that watches the other ranks throws their failure, which nothing can catch.
+[[noreturn]] void end_at_once() {
+  try {
+    if (std::current_exception()) std::rethrow_exception(std::current_exception());
+  } catch (const std::exception& failure) {
+    std::_Exit(report(failure));
+  }
+  std::abort();
+}
+
 }  // namespace
 }  // namespace ftune
 
 int main(int argc, char** argv) {
   using namespace ftune;
   fill_closed_streams();
+  std::set_terminate(end_at_once);
   try {
+    leave_log_to_first_rank();
     const Ending ending = CommandLine().run(argc, argv);
     if (ending.signal) return kSignalled + *ending.signal;
     return ending.check_missed ? kCheckMissed : kDone;
   } catch (const std::exception& failure) {
-    log::status("");
-    log::write(log::Level::error, explain(failure));
-    return dynamic_cast<const InputError*>(&failure) != nullptr ? kBadInput : kFailed;
+    return report(failure);
   }
 }

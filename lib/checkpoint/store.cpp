@@ -1,8 +1,12 @@
 #include "checkpoint/store.hpp"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <limits>
+#include <memory>
 #include <ranges>
+#include <set>
 #include <string>
 
 #include "checkpoint/manifest.hpp"
@@ -107,15 +111,43 @@ void require_whole(const Path& checkpoint) {
   }
 }
 
+OutputFolder model_in(const Path& checkpoint) {
+  constexpr std::array kState{kManifestFile, kRecordFile,    kRecipeFile,    kMetricsFile,
+                              kProbeFile,    kOptimizerFile, kReferenceFile, kRolloutsFile};
+  std::set<Path> paths;
+  for (const Path& path : fs::directory_iterator(checkpoint)) paths.insert(whole_of(path));
+  OutputFolder files;
+  for (const Path& path : paths) {
+    if (std::ranges::count(kState, path.filename().string()) > 0) continue;
+    OutputFile& file = files.emplace_back(path.filename());
+    if (exists(path)) {
+      file.text = read_file(path);
+      continue;
+    }
+    const auto parts = std::make_shared<TensorFiles>(path);
+    for (const std::string& name : parts->names())
+      file.tensors.push_back({name, parts->outline(name), [=] { return parts->view(name); }});
+  }
+  return files;
+}
+
+OutputFile state_file(std::string_view name, std::span<const NamedTensor> state) {
+  OutputFile file{.name = std::string(name)};
+  for (const NamedTensor& each : state)
+    file.tensors.push_back({.name = each.name, .tensor = each.tensor, .shard = each.shard});
+  return file;
+}
+
 void restore_state(const Path& file, std::span<const NamedTensor> state) {
   const TensorFiles stored(file);
-  for (const auto& [name, tensor] : state) {
-    const Tensor source = stored.contains(name) ? stored.view(name) : Tensor();
-    if (!source.defined() || source.sizes() != tensor.sizes() || source.dtype() != tensor.dtype()) {
+  for (const auto& [name, tensor, shard] : state) {
+    const Tensor source = stored.contains(name) ? stored.outline(name) : Tensor();
+    if (!source.defined() || source.sizes().vec() != whole_shape(tensor, shard) ||
+        source.dtype() != tensor.dtype()) {
       throw InputError("{}: it has no {} that fits this run. Resume with the run's own settings",
                        file.string(), name);
     }
-    tensor.copy_(source);
+    tensor.copy_(shard ? stored.view(name, {shard->first, tensor.size(0)}) : stored.view(name));
     stored.release(name);
   }
 }

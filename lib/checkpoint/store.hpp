@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "support/files.hpp"
-#include "tensor/tensor.hpp"
+#include "weights/folder.hpp"
 
 namespace ftune {
 
@@ -37,7 +37,13 @@ class CheckpointStore {
 // Throws InputError, naming the file, if the checkpoint is damaged.
 void require_whole(const Path& checkpoint);
 
-// Copies a file's tensors into `state`, which exists already, so this takes no further memory.
+// The adapter or the model that a checkpoint holds, without the run's state and with no file in
+// parts.
+OutputFolder model_in(const Path& checkpoint);
+
+// State as a file, and back: this copies a file's tensors into `state`, which exists already, so
+// this takes no further memory.
+OutputFile state_file(std::string_view name, std::span<const NamedTensor> state);
 void restore_state(const Path& file, std::span<const NamedTensor> state);
 
 }  // namespace ftune

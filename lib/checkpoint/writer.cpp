@@ -9,11 +9,16 @@
 #include <utility>
 
 #include "checkpoint/manifest.hpp"
+#include "parallel/output.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
+#include "support/json.hpp"
 #include "tensor/transfer.hpp"
 
 namespace ftune {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ManifestEntry, name, bytes, sha256)
+
 namespace {
 
 // A ring of bytes from one thread to another. Positions count from the start of the first file.
@@ -90,11 +95,10 @@ class Pipe {
   bool broken_ = false;
 };
 
-void write_checkpoint(const Path& folder, std::vector<ManifestEntry> entries, Pipe& pipe) {
-  AtomicFolder output(folder);
+void write_files(const Path& folder, std::vector<ManifestEntry>& entries, Pipe& pipe) {
   for (std::size_t number = 0; number < entries.size(); ++number) {
     ManifestEntry& entry = entries[number];
-    AtomicFile file(output.draft() / entry.name);
+    AtomicFile file(folder / entry.name);
     Hash hash;
     pipe.read_file(number, [&](std::string_view bytes) {
       hash.add(bytes);
@@ -104,8 +108,21 @@ void write_checkpoint(const Path& folder, std::vector<ManifestEntry> entries, Pi
     file.commit();
     entry.sha256 = hash.hex();
   }
-  write_file(output.draft() / kManifestFile, manifest_text(entries));
-  output.commit();
+}
+
+void write_checkpoint(const Path& folder, std::vector<ManifestEntry> entries, Pipe& pipe,
+                      const Team& team) {
+  std::optional<AtomicFolder> output;
+  const Path draft = team.from_leader([&] { return output.emplace(folder).draft().string(); });
+  team.together([&] { write_files(draft, entries, pipe); });
+  std::vector<ManifestEntry> all;
+  for (const std::string& listed : team.gather(nlohmann::json(entries).dump())) {
+    for (const auto& entry : nlohmann::json::parse(listed)) all.push_back(entry);
+  }
+  team.on_leader([&] {
+    write_file(draft / kManifestFile, manifest_text(all));
+    output.value().commit();
+  });
 }
 
 }  // namespace
@@ -116,23 +133,24 @@ std::int64_t CheckpointWriter::buffer_bytes(std::int64_t state_bytes) {
   return std::min(state_bytes + kOtherFiles, kMost);
 }
 
-CheckpointWriter::CheckpointWriter(std::int64_t buffer_bytes, at::Device device)
-    : buffer_(host_buffer(buffer_bytes, device)) {}
+CheckpointWriter::CheckpointWriter(std::int64_t buffer_bytes, at::Device device, const Team& team)
+    : team_(team.aside()), buffer_(host_buffer(buffer_bytes, device)) {}
 
-void CheckpointWriter::save(const Path& folder, const OutputFolder& files,
+void CheckpointWriter::save(const Path& folder, const OutputFolder& all_files,
                             std::function<void()> then) {
   wait();
+  const OutputFolder files = own_files(all_files, team_);
   std::vector<ManifestEntry> entries;
   for (const OutputFile& file : files) entries.push_back({file.name});
   const auto pipe = std::make_shared<Pipe>(buffer_);
-  writing_ = std::async(std::launch::async, [=, then = std::move(then)] {
+  writing_ = std::async(std::launch::async, [=, team = team_, then = std::move(then)] {
     try {
-      pipe->or_break([&] { write_checkpoint(folder, entries, *pipe); });
+      pipe->or_break([&] { write_checkpoint(folder, entries, *pipe, team); });
     } catch (const Error& error) {
       throw Error("{} could not be saved: {}. Earlier checkpoints are whole; make room, and resume",
                   folder.filename().string(), error.what());
     }
-    if (then) then();
+    if (then && team.leads()) then();
   });
   pipe->or_break([&] {
     for (const OutputFile& file : files) {

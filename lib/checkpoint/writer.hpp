@@ -4,6 +4,7 @@
 #include <functional>
 #include <future>
 
+#include "parallel/team.hpp"
 #include "support/files.hpp"
 #include "weights/folder.hpp"
 
@@ -11,22 +12,24 @@ namespace ftune {
 
 // Saves in the background. State is copied into a bounded buffer on the host, from which another
 // thread hashes, writes and syncs it; the folder gets its name only when all of that is done.
+// Each rank of a team writes its own files into the one folder.
 class CheckpointWriter {
  public:
   // The buffer that state of this size gets.
   static std::int64_t buffer_bytes(std::int64_t state_bytes);
 
-  CheckpointWriter(std::int64_t buffer_bytes, at::Device device);
+  CheckpointWriter(std::int64_t buffer_bytes, at::Device device, const Team& team = Team());
 
   // Returns once the tensors may change again: at once if they fit the buffer, and else when the
-  // disk has taken the rest. `then` runs on the other thread, after a good save.
-  void save(const Path& folder, const OutputFolder& files, std::function<void()> then = {});
+  // disk has taken the rest. `then` runs on rank 0's other thread, after a good save.
+  void save(const Path& folder, const OutputFolder& all_files, std::function<void()> then = {});
 
   // Both throw if the last save failed. `wait` waits for it, and `check` doesn't.
   void wait();
   void check();
 
  private:
+  Team team_;
   Tensor buffer_;
   std::future<void> writing_;  // Last, so that it is waited for before the buffer goes.
 };

@@ -93,8 +93,27 @@ Tensor Engine::accumulate(const Batch& batch, const ops::Slopes& slopes,
   return result;
 }
 
+void Engine::together(const std::function<void()>& passes) const {
+  team().together(passes, [&] { model_->exchange->settle(); });
+}
+
+void Engine::accumulate_step(std::int64_t count,
+                             const std::function<void(std::int64_t)>& accumulate_one) const {
+  Exchange& exchange = *model_->exchange;
+  const auto passes = [&] {
+    for (std::int64_t i = 0; i < count; ++i) {
+      if (i + 1 == count) exchange.expect_last();
+      accumulate_one(i);
+    }
+  };
+  team().together(passes, [&] {
+    exchange.expect_last();
+    exchange.settle();
+  });
+}
+
 void Engine::try_worst_case() const {
-  accumulate(largest_batch(cuts(), model_->device()), no_slopes);
+  together([&] { accumulate(largest_batch(cuts(), model_->device()), no_slopes); });
   zero_gradients();
 }
 

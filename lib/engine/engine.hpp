@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <vector>
+
 #include "engine/passes.hpp"
 #include "model/model.hpp"
 #include "plan/layout.hpp"
@@ -19,6 +22,7 @@ class Engine {
   Engine(const Model& model, const Model& outline, const Plan& plan);
 
   const Model& model() const { return *model_; }
+  const Team& team() const { return model_->team(); }
   const Cuts& cuts() const { return plan_.cuts; }
 
   // The plan's bytes for rollouts, which take turns with the passes in one arena.
@@ -30,6 +34,13 @@ class Engine {
   Tensor score(const Batch& batch) const;
   Tensor accumulate(const Batch& batch, const ops::Slopes& slopes,
                     const Observer& observer = {}) const;
+
+  // With several ranks, either all make the same passes, or each makes its own within one of these
+  // two. The first is `Team::together`. The second calls `accumulate_one` for each of this rank's
+  // `count` micro-batches, which may be none, and leaves the gradients of the whole step.
+  void together(const std::function<void()>& passes) const;
+  void accumulate_step(std::int64_t count,
+                       const std::function<void(std::int64_t)>& accumulate_one) const;
 
   // Runs the largest micro-batch that the plan allows, and leaves no trace of it.
   void try_worst_case() const;

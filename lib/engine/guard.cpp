@@ -11,6 +11,7 @@ namespace {
 
 // The extremes are NaN if any element is, and finding them takes no memory.
 bool is_finite(const Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
   return std::isfinite(tensor.amax().item<double>()) && std::isfinite(tensor.amin().item<double>());
 }
 
@@ -31,7 +32,10 @@ std::optional<std::string> find_fault(const Engine& engine, const Batch& batch,
     }
   }
   engine.zero_gradients();
-  return fault;
+  for (std::string& found : engine.team().gather(fault.value_or(""))) {
+    if (!found.empty()) return std::move(found);
+  }
+  return std::nullopt;
 }
 
 std::optional<double> SpikeDetector::add(double value) {

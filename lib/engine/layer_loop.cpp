@@ -8,6 +8,7 @@ namespace ftune {
 
 Stream LayerLoop::embed() const {
   const ModelDescription& description = model_->description;
+  model_->exchange->fetch(Units::kEmbedding);
   Stream stream{
       ops::gather_rows(model_->embedding.value, batch_->ids, description.embedding_scale)};
   show({description.embedding, "embedding"}, stream.residual);
@@ -34,8 +35,11 @@ std::span<Stash> LayerLoop::stashes_of(std::int64_t layer) {
 }
 
 Stream LayerLoop::infer(const Cache* cache) const {
+  model_->exchange->begin(Exchange::Trip::forward);
   Stream stream = embed();
+  const std::int64_t each = model_->description.blocks_each_layer;
   for (std::int64_t block = 0; block < std::ssize(model_->blocks); ++block) {
+    if (block % each == 0) model_->exchange->fetch(Units::of_layer(block / each));
     Pass pass = pass_through(block, /*backward=*/false);
     pass.cache = cache;
     pass.block = block;
@@ -48,9 +52,11 @@ Stream LayerLoop::infer(const Cache* cache) const {
 Stream LayerLoop::forward(const Placement& placement, const Tensor& host) {
   placement_ = placement;
   stashes_.resize(model_->blocks.size());
+  model_->exchange->begin(Exchange::Trip::there_and_back);
   Stream stream = embed();
   std::int64_t block = 0;
   for (std::int64_t layer = 0; layer < model_->layers(); ++layer) {
+    model_->exchange->fetch(Units::of_layer(layer));
     for (Stash& stash : stashes_of(layer)) {
       Pass pass = pass_through(block, /*backward=*/false);
       pass.keeps_all = layer >= placement.trimmed;
@@ -84,20 +90,24 @@ void LayerLoop::rerun(std::int64_t layer) {
 }
 
 void LayerLoop::backward(const Activations& gradient) {
+  model_->exchange->reduce(model_->units().head());
   std::int64_t block = std::ssize(model_->blocks);
   for (std::int64_t layer = model_->layers() - 1; layer >= 0; --layer) {
     for (Stash& stash : stashes_of(layer - 1)) stash.start_return();
+    model_->exchange->fetch(Units::of_layer(layer));
     if (layer < placement_.rerun) rerun(layer);
     for (std::int64_t i = 0; i < model_->description.blocks_each_layer; ++i) {
       --block;
       model_->blocks[block]->backward(stashes_[block].take(), gradient,
                                       pass_through(block, /*backward=*/true));
     }
+    model_->exchange->reduce(Units::of_layer(layer));
   }
   if (model_->embedding.gradient.defined()) {
     ops::add_rows(model_->embedding.gradient, batch_->ids, gradient.values(),
                   model_->description.embedding_scale);
   }
+  model_->exchange->reduce(Units::kEmbedding);
 }
 
 }  // namespace ftune

@@ -1,5 +1,5 @@
 // The one loop over a model's blocks, for training, validation and generation. Keeping, computing
-// again and offloading happen here, and nowhere else.
+// again, offloading and trading with other ranks happen here, and nowhere else.
 #pragma once
 
 #include <cstdint>

@@ -19,21 +19,29 @@ std::vector<ops::TrainedTensor> trained(std::span<const Parameter> parameters,
                        .decays = parameter.role != Parameter::Role::bias &&
                                  parameter.role != Parameter::Role::norm,
                        .eight_bit = recipe.name == OptimizerName::adamw_8bit &&
-                                    parameter.role != Parameter::Role::embedding});
+                                    parameter.role != Parameter::Role::embedding,
+                       .shard = parameter.shard});
   }
   return tensors;
 }
 
+// Replicas have the same gradients, and so reach the same verdict unaided.
+ops::AdamW::Pool pool_of(const Spread& spread) {
+  if (!spread.sharded) return {};
+  return [team = spread.team](const Tensor& number) { team.sum(number); };
+}
+
 }  // namespace
 
-Optimizer::Optimizer(std::span<const Parameter> parameters, const OptimizerRecipe& recipe)
-    : recipe_(recipe), adamw_(trained(parameters, recipe)) {}
+Optimizer::Optimizer(std::span<const Parameter> parameters, const OptimizerRecipe& recipe,
+                     const Spread& spread)
+    : recipe_(recipe), adamw_(trained(parameters, recipe), pool_of(spread)) {}
 
 std::int64_t Optimizer::state_bytes(std::span<const Parameter> parameters,
                                     const OptimizerRecipe& recipe) {
   std::int64_t bytes = 0;
   for (const ops::TrainedTensor& tensor : trained(parameters, recipe)) {
-    bytes += ops::AdamW::state_bytes(tensor.value.numel(), tensor.eight_bit);
+    bytes += ops::AdamW::state_bytes(tensor);
   }
   return bytes;
 }

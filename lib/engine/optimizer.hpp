@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "model/builder.hpp"
 #include "ops/adamw.hpp"
 #include "recipe/recipe.hpp"
 #include "tensor/parameter.hpp"
@@ -13,7 +14,8 @@ namespace ftune {
 // The recipe's optimizer, over the parameters that have gradients.
 class Optimizer {
  public:
-  Optimizer(std::span<const Parameter> parameters, const OptimizerRecipe& recipe);
+  Optimizer(std::span<const Parameter> parameters, const OptimizerRecipe& recipe,
+            const Spread& spread = {});
 
   // Applies the gradients and zeroes them. A step that isn't finite never reaches the weights or
   // the moments. `loss` is the step's: an fp64 scalar on the device.

@@ -15,6 +15,7 @@ struct Finished {
 };
 
 Finished finish(const Model& model, const Stream& stream) {
+  model.exchange->fetch(model.units().head());
   const Tensor normed = scratch_like(stream.residual);
   return {ops::add_norm(stream.residual, stream.branch, model.final_norm, normed), normed};
 }

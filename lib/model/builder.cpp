@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include "parallel/replicas.hpp"
 #include "weights/peft.hpp"
 
 namespace ftune {
@@ -31,30 +33,71 @@ double lora_scale(const LoraRecipe& lora) {
   return lora.alpha / (lora.rslora ? std::sqrt(rank) : rank);
 }
 
-Tensor Builder::empty(at::IntArrayRef shape) const { return at::empty(shape, options_); }
+Builder::Builder(Tuning tuning, at::TensorOptions options, Packer packer, Spread spread,
+                 Units units)
+    : tuning_(std::move(tuning)),
+      options_(options),
+      packer_(std::move(packer)),
+      team_(std::move(spread.team)),
+      units_(units) {
+  const auto window = [&] { return Window(team_.seat(), units, options.device()); };
+  if (spread.sharded) windows_ = {window(), window()};
+}
 
-Tensor Builder::gradient(at::IntArrayRef shape) const {
-  return tuning_.training ? at::zeros(shape, options_.dtype(at::kFloat)) : Tensor();
+Tensor Builder::empty(at::IntArrayRef shape) {
+  return windows_ ? windows_->weights.new_view(unit_, shape, options_.dtype().toScalarType())
+                  : at::empty(shape, options_);
+}
+
+Tensor Builder::gradient(at::IntArrayRef shape) {
+  if (!tuning_.training) return {};
+  return windows_ ? windows_->gradients.new_view(unit_, shape, at::kFloat)
+                  : at::zeros(shape, options_.dtype(at::kFloat));
 }
 
 Parameter Builder::add(Parameter parameter) {
-  const Tensor& value = parameter.value;
   if (parameter.tuned && !parameter.gradient.defined())
-    parameter.gradient = gradient(value.sizes());
-  // An adapter is exported from its masters, so it has them even when it isn't being trained.
-  if (parameter.gradient.defined() || parameter.is_lora()) {
-    const bool will_do = value.scalar_type() == at::kFloat && value.is_contiguous();
-    parameter.master = will_do ? value : value.new_empty(value.sizes(), at::kFloat);
+    parameter.gradient = gradient(parameter.value.sizes());
+  parameter.unit = unit_;
+
+  Parameter& held = parameters_.emplace_back(parameter);
+  if (windows_) {
+    held.shard = {rows_of_rank(held.value.sizes(), team_.seat()).first, held.value.size(0)};
+    held.value = windows_->weights.split(unit_, held.value);
+    if (held.gradient.defined())
+      held.gradient = windows_->gradients.split(unit_, held.gradient).zero_();
   }
-  return parameters_.emplace_back(std::move(parameter));
+  // An adapter is exported from its masters, so it has them even when it isn't being trained.
+  if (held.gradient.defined() || held.is_lora()) {
+    const bool will_do = held.value.scalar_type() == at::kFloat && held.value.is_contiguous();
+    held.master = will_do ? held.value : held.value.new_empty(held.value.sizes(), at::kFloat);
+  }
+  return parameter;
 }
 
 std::optional<ops::FourBit> Builder::add_packed(const Projection& projection, std::int64_t inputs) {
   if (!packer_ || (tuning_.lora && tuning_.tunes(projection.module))) return std::nullopt;
   const std::string name = projection.module + ".weight";
   std::optional<ops::FourBit> weight = packer_(name, projection.outputs, inputs);
-  if (weight) packed_.push_back({name, *weight});
+  if (!weight) return std::nullopt;
+
+  ops::FourBit held = *weight;
+  for (const auto part : {&ops::FourBit::codes, &ops::FourBit::scales}) {
+    if (!windows_) break;
+    const Tensor whole = held.*part;
+    *weight.*part = windows_->weights.new_view(unit_, whole.sizes(), whole.scalar_type());
+    held.*part = windows_->weights.split(unit_, *weight.*part)
+                     .copy_(rows_of_rank(whole.sizes(), team_.seat()).of(whole));
+  }
+  packed_.push_back({name, held});
   return weight;
+}
+
+std::unique_ptr<Exchange> Builder::make_exchange() {
+  if (windows_)
+    return std::make_unique<Shards>(team_, units_, std::move(*windows_), options_.device());
+  if (team_.size() > 1) return std::make_unique<Replicas>(team_, units_, parameters_);
+  return std::make_unique<Exchange>();
 }
 
 ops::Norm Builder::add_norm(const NormDescription& norm) {

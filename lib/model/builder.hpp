@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,6 +10,7 @@
 #include "model/description.hpp"
 #include "ops/four_bit.hpp"
 #include "ops/norm.hpp"
+#include "parallel/shards.hpp"
 #include "recipe/recipe.hpp"
 #include "tensor/parameter.hpp"
 
@@ -37,21 +39,31 @@ struct PackedWeight {
   ops::FourBit weight;
 };
 
+// How a model lies on a run's ranks.
+struct Spread {
+  Team team;
+  bool sharded = false;
+};
+
 // Makes a model's parameters while its blocks are constructed, and lists them.
 class Builder {
  public:
-  Builder(Tuning tuning, at::TensorOptions options, Packer packer = {})
-      : tuning_(std::move(tuning)), options_(options), packer_(std::move(packer)) {}
+  Builder(Tuning tuning, at::TensorOptions options, Packer packer = {}, Spread spread = {},
+          Units units = {});
+
+  // What follows belongs to this unit.
+  void enter(std::int64_t unit) { unit_ = unit; }
 
   const Tuning& tuning() const { return tuning_; }
   const at::TensorOptions& options() const { return options_; }
 
   // In the type that the model computes in.
-  Tensor empty(at::IntArrayRef shape) const;
+  Tensor empty(at::IntArrayRef shape);
   // In fp32 and zeroed; undefined unless the model is for training.
-  Tensor gradient(at::IntArrayRef shape) const;
+  Tensor gradient(at::IntArrayRef shape);
 
-  // Lists `parameter`, with whatever a tuned one needs and doesn't have yet.
+  // Lists `parameter`, with whatever a tuned one needs and doesn't have yet. It returns what to
+  // compute with; of a sharded model, it lists only this rank's rows.
   Parameter add(Parameter parameter);
   ops::Norm add_norm(const NormDescription& norm);
   // Lists the projection's weight, if it is frozen and held in four bits.
@@ -59,11 +71,17 @@ class Builder {
 
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::vector<PackedWeight>& packed() const { return packed_; }
+  // Comes last.
+  std::unique_ptr<Exchange> make_exchange();
 
  private:
   Tuning tuning_;
   at::TensorOptions options_;
   Packer packer_;
+  Team team_;
+  Units units_;
+  std::int64_t unit_ = Units::kEmbedding;
+  std::optional<Shards::Windows> windows_;
   std::vector<Parameter> parameters_;
   std::vector<PackedWeight> packed_;
 };

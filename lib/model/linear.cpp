@@ -55,7 +55,7 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
   }
 }
 
-void Linear::allocate(const Builder& builder, bool dense) {
+void Linear::allocate(Builder& builder, bool dense) {
   if (dense) matrix_ = builder.empty({outputs_ + border_, inputs_ + border_});
   if (border_ == 0) return;
   a_ = (dense ? a_in(matrix_) : builder.empty({border_, inputs_})).zero_();

@@ -78,7 +78,7 @@ class Linear {
     std::optional<Adapter> adapter;
   };
 
-  void allocate(const Builder& builder, bool dense);
+  void allocate(Builder& builder, bool dense);
   Adapter add_adapter(const std::string& module, Tile outputs, Tile ranks, Builder& builder) const;
 
   Tensor weights_in(const Tensor& matrix) const {

@@ -29,7 +29,7 @@ struct Reading {
 std::string head_weight(const ModelDescription& model) { return model.head + ".weight"; }
 std::string embedding_weight(const ModelDescription& model) { return model.embedding + ".weight"; }
 
-Tensor checked_view(const TensorFiles& files, const std::string& name, at::IntArrayRef shape) {
+void check_tensor(const TensorFiles& files, const std::string& name, at::IntArrayRef shape) {
   const std::string file = files.file_of(name).string();
   if (is_four_bit(files, name)) {
     throw InputError(
@@ -37,19 +37,18 @@ Tensor checked_view(const TensorFiles& files, const std::string& name, at::IntAr
         "lora.also_train, or start from the unquantized model",
         file, name);
   }
-  Tensor stored = files.view(name);
+  const Tensor stored = files.outline(name);
   if (stored.sizes() != shape) {
     throw InputError("{}: {} has the shape {}, but the config calls for {}. {}", file, name,
                      stored.sizes().vec(), shape.vec(), kMend);
   }
   if (!stored.is_floating_point()) throw InputError("{}: {} holds integers. {}", file, name, kMend);
-  return stored;
 }
 
 void check(const TensorFiles& files, const std::vector<Reading>& readings,
            std::set<std::string> expected) {
   for (const auto& [name, parameter] : readings) {
-    checked_view(files, name, parameter->value.sizes());
+    check_tensor(files, name, parameter->shape());
     expected.insert(name);
   }
   for (const std::string& name : files.names()) {
@@ -65,11 +64,18 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
   for (std::size_t i = 0; i < readings.size(); ++i) {
     const Reading& reading = readings[i];
     log::status(fmt::format("Loading weights: {} of {} tensors", i + 1, readings.size()));
-    const Tensor stored = files.view(reading.stored_name);
+    const Tensor stored = files.view(reading.stored_name, reading.parameter->own_rows());
     for_each_slice(stored, [&](Tile rows) { reading.parameter->assign(stored, rows); });
     files.release(reading.stored_name);
   }
   log::status("");
+}
+
+// Fills one of the parameter's tensors with its rows of what a single rank would draw.
+void draw(const Tensor& into, const Parameter& parameter, RandomKey key, double bound) {
+  const Tensor whole = parameter.shard ? into.new_empty(parameter.shape()) : into;
+  ops::fill_uniform(whole, key.with(parameter.name), bound);
+  if (parameter.shard) into.copy_(parameter.own_rows().of(whole));
 }
 
 }  // namespace
@@ -101,7 +107,8 @@ Packer stored_packer(const TensorFiles& files, bool quantize, at::Device device)
     if (is_four_bit(files, name)) return read_four_bit(files, name, rows, columns, device);
     if (!quantize) return std::nullopt;
     log::status(fmt::format("Quantizing {}", name));
-    const Tensor stored = checked_view(files, name, {rows, columns});
+    check_tensor(files, name, {rows, columns});
+    const Tensor stored = files.view(name);
     ops::FourBit packed = ops::empty_nf4(rows, columns, device);
     ops::quantize(packed, [&](Tile tile) { return tile.of(stored); });
     files.release(name);
@@ -123,7 +130,7 @@ void randomize_base(const Model& model, RandomKey key) {
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
     if (parameter.value.dim() == 2) {
-      ops::fill_uniform(parameter.value, key.with(parameter.name), kRandomBound);
+      draw(parameter.value, parameter, key, kRandomBound);
     } else {
       parameter.value.fill_(parameter.role == Parameter::Role::norm ? 1 : 0);
     }
@@ -136,7 +143,7 @@ void start_adapters(const Model& model, RandomKey key) {
     if (!parameter.is_lora()) continue;
     const Tensor& master = parameter.master;
     if (parameter.role == Parameter::Role::lora_a) {
-      ops::fill_uniform(master, key.with(parameter.name), 1 / std::sqrt(master.size(1)));
+      draw(master, parameter, key, 1 / std::sqrt(master.size(1)));
     } else {
       master.zero_();
     }

@@ -18,19 +18,29 @@ struct Model {
   // memory, which is enough for planning. Throws InputError if the tuning names a module that
   // the model doesn't have.
   Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
-        const Packer& packer = {});
+        const Packer& packer = {}, Spread on_ranks = {});
 
   at::Device device() const { return embedding.value.device(); }
-  std::int64_t layers() const { return std::ssize(blocks) / description.blocks_each_layer; }
+  std::int64_t layers() const {
+    return std::ssize(description.blocks) / description.blocks_each_layer;
+  }
+  Units units() const { return {layers(), description.tied}; }
+  const Team& team() const { return spread.team; }
+  // The head's or the embedding's, as `parameters` has it.
+  const Parameter& held_table(const std::string& module) const;
 
   ModelDescription description;
   Tuning tuning;
+  Spread spread;
 
+  // What a pass computes with. When sharded, a unit's tensors are good only after its fetch.
+  std::unique_ptr<Exchange> exchange;
   Parameter embedding;
   std::vector<std::unique_ptr<const Block>> blocks;
   ops::Norm final_norm;
   ops::OutputLayer head;
 
+  // What this rank holds.
   std::vector<Parameter> parameters;  // A tied weight is listed once, as the embedding.
   std::vector<PackedWeight> packed;   // The frozen weights that are in four bits instead.
 };

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,7 +21,8 @@ struct TrainedTensor {
   Tensor master;
   Tensor gradient;
   bool decays = false;
-  bool eight_bit = false;  // Its moments, unless it has fewer than 4,096 elements.
+  bool eight_bit = false;      // Its moments, unless it has fewer than 4,096 elements.
+  std::optional<Shard> shard;  // It starts at a multiple of 256 elements, or has no rows.
 };
 
 // fp64 scalars on the device.
@@ -33,7 +36,10 @@ struct Verdict {
 // are torch's, and for 8-bit moments those of bitsandbytes' CUDA kernel.
 class AdamW {
  public:
-  explicit AdamW(const std::vector<TrainedTensor>& tensors);
+  // For shards: replaces an fp64 scalar on the device with its sum over all ranks.
+  using Pool = std::function<void(const Tensor&)>;
+
+  explicit AdamW(const std::vector<TrainedTensor>& tensors, Pool pool = {});
 
   // Applies the gradients and zeroes them. If they or `loss` (an fp64 scalar, not scaled) aren't
   // finite, or a result wouldn't be, it only zeroes them. On a GPU this is decided without the
@@ -51,7 +57,7 @@ class AdamW {
   std::vector<NamedTensor> state() const;
 
   // What the moments of one tensor take.
-  static std::int64_t state_bytes(std::int64_t elements, bool eight_bit);
+  static std::int64_t state_bytes(const TrainedTensor& tensor);
 
  private:
   struct Entry {
@@ -66,7 +72,10 @@ class AdamW {
   void reference(const AdamWSettings& settings, const Tensor& loss, const Verdict& verdict) const;
   bool needs_rehearsal(const AdamWSettings& settings) const;
   bool in_fp16() const { return good_steps_.defined(); }
+  void pool_squares(const Tensor& sums) const;
+  void pool_verdicts(const Tensor& applied) const;
 
+  Pool pool_;
   std::vector<Entry> entries_;
   Tensor updates_;
   Tensor loss_scale_;

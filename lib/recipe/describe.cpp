@@ -15,7 +15,7 @@ using recipe::Section;
 
 std::string default_of(const Section& section, const Key& key) {
   if (key.is_required) return "required";
-  if (key.derive != nullptr) return "auto";
+  if (key.derives_unasked) return "auto";
   Recipe defaults{.output_dir = "runs/RECIPE_NAME"};
   if (section.switch_on != nullptr) section.switch_on(defaults);
   return key.write(defaults);

@@ -1,9 +1,11 @@
 // The table of keys. To add one, give its struct in recipe.hpp a field with the default, add an
 // entry here, and regenerate docs/recipes.md as that page says.
+#include <algorithm>
 #include <utility>
 
 #include "recipe/grpo.hpp"
 #include "recipe/schema.hpp"
+#include "support/launcher.hpp"
 
 namespace ftune::recipe {
 namespace {
@@ -159,27 +161,29 @@ Section validation_section() {
 Section step_scheduler_section() {
   using Steps = StepSchedulerRecipe;
   constexpr auto steps = [](auto& recipe) -> auto& { return recipe.step_scheduler; };
-  return {.name = "step_scheduler",
-          .help = "The size of an update, and the length of the run.",
-          .keys = {
-              key("global_batch_size", steps, &Steps::global_batch_size, whole(1),
-                  "The examples in one update; in GRPO, the completions."),
-              key("local_batch_size", steps, &Steps::local_batch_size, nullable(whole(1), "auto"),
-                  "The most examples in one micro-batch; auto is as many as fit."),
-              key("gradient_accumulation_steps", steps, &Steps::gradient_accumulation_steps,
-                  nullable(whole(1)), "Sets global_batch_size to local_batch_size times this."),
-              key("num_epochs", steps, &Steps::num_epochs, whole(1), "Passes over the examples."),
-              key("max_steps", steps, &Steps::max_steps, nullable(whole(1)),
-                  "When set, the run's length in updates, over as many epochs as that takes."),
-              key("max_minutes", steps, &Steps::max_minutes, nullable(real(positive)),
-                  "Save and stop, with status 0, in time for this limit on one process."),
-              key("ckpt_every_steps", steps, &Steps::ckpt_every_steps, interval(),
-                  "How often to save a checkpoint; the last step always does."),
-              key("val_every_steps", steps, &Steps::val_every_steps, interval(),
-                  "How often to validate; the last step always does."),
-              key("log_every_steps", steps, &Steps::log_every_steps, whole(1),
-                  "How often to print a line when there is no terminal."),
-          }};
+  return {
+      .name = "step_scheduler",
+      .help = "The size of an update, and the length of the run.",
+      .keys = {
+          key("global_batch_size", steps, &Steps::global_batch_size, whole(1),
+              "The examples in one update; in GRPO, the completions."),
+          key("local_batch_size", steps, &Steps::local_batch_size, nullable(whole(1), "auto"),
+              "The most examples in one micro-batch; auto is as many as fit."),
+          key("gradient_accumulation_steps", steps, &Steps::gradient_accumulation_steps,
+              nullable(whole(1)),
+              "Sets global_batch_size, for good, to this times local_batch_size times the ranks."),
+          key("num_epochs", steps, &Steps::num_epochs, whole(1), "Passes over the examples."),
+          key("max_steps", steps, &Steps::max_steps, nullable(whole(1)),
+              "When set, the run's length in updates, over as many epochs as that takes."),
+          key("max_minutes", steps, &Steps::max_minutes, nullable(real(positive)),
+              "Save and stop, with status 0, in time for this limit on one process."),
+          key("ckpt_every_steps", steps, &Steps::ckpt_every_steps, interval(),
+              "How often to save a checkpoint; the last step always does."),
+          key("val_every_steps", steps, &Steps::val_every_steps, interval(),
+              "How often to validate; the last step always does."),
+          key("log_every_steps", steps, &Steps::log_every_steps, whole(1),
+              "How often to print a line when there is no terminal."),
+      }};
 }
 
 Section optimizer_section() {
@@ -283,14 +287,44 @@ Section memory_section() {
           "A hard cap on all that the process takes on its device; auto is the whole device.")}};
 }
 
+Section distributed_section() {
+  constexpr auto distributed = [](auto& recipe) -> auto& { return recipe.distributed; };
+  constexpr auto one_for_each_gpu = [](Recipe& recipe) {
+    const bool picks_gpus = recipe.device == "auto" || recipe.device == "cuda";
+    recipe.distributed.ranks = picks_gpus ? std::max<std::int64_t>(count_gpus(), 1) : 1;
+  };
+  return {.name = "distributed",
+          .help = "Training on several GPUs or hosts; see docs/distributed.md.",
+          .keys = {
+              key("ranks", distributed, &DistributedRecipe::ranks, whole(1, 1 << 16),
+                  "The processes to start on this host; auto is one for each GPU. Under torchrun, "
+                  "srun or mpirun, the launcher's count takes its place.")
+                  .on_request(one_for_each_gpu),
+              key("strategy", distributed, &DistributedRecipe::strategy,
+                  choice<Strategy>({"auto", "replicate", "shard"}),
+                  "Whether each rank holds the whole model or a share of it; auto replicates if "
+                  "that fits."),
+          }};
+}
+
+Section dist_env_section() {
+  constexpr auto environment = [](auto& recipe) -> auto& { return recipe.dist_env; };
+  return {
+      .name = "dist_env",
+      .help = "How ranks wait for each other.",
+      .keys = {key("timeout_minutes", environment, &DistEnvRecipe::timeout_minutes, real(positive),
+                   "The longest wait for weights or gradients. Loading, saving and rewards "
+                   "don't count.")}};
+}
+
 }  // namespace
 
 const std::vector<Section>& schema() {
   static const std::vector sections{
-      top_section(),          model_section(),      lora_section(),           dataset_section(),
-      validation_section(),   grpo_section(),       step_scheduler_section(), optimizer_section(),
-      lr_scheduler_section(), checkpoint_section(), verify_section(),         guard_section(),
-      memory_section()};
+      top_section(),          model_section(),       lora_section(),           dataset_section(),
+      validation_section(),   grpo_section(),        step_scheduler_section(), optimizer_section(),
+      lr_scheduler_section(), checkpoint_section(),  verify_section(),         guard_section(),
+      memory_section(),       distributed_section(), dist_env_section()};
   return sections;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "recipe/automodel/import.hpp"
 #include "recipe/grpo.hpp"
@@ -10,6 +11,7 @@
 #include "recipe/schema.hpp"
 #include "recipe/yaml.hpp"
 #include "support/error.hpp"
+#include "support/launcher.hpp"
 #include "support/log.hpp"
 
 namespace ftune {
@@ -71,6 +73,8 @@ class Loader {
   Recipe load() && {
     for (const Section& section : schema()) read_section(section);
     check_adapter();
+    if (const auto launch = to_run_ ? find_launch() : std::nullopt)
+      recipe_.distributed.ranks = launch->seat.ranks;
     resolve_batch_size();
     check_rates();
     settle_grpo(recipe_, [this](auto section, auto key) { return place(section, key); });
@@ -139,7 +143,8 @@ class Loader {
     const Context context{
         .key = section.dotted(key.name), .recipe_folder = folder_, .needs_inputs = to_run_};
     const Value* value = find(section.name, key.name);
-    if (key.derive != nullptr && (value == nullptr || lower_case(value->text) == "auto")) {
+    if (key.derive != nullptr &&
+        (value == nullptr ? key.derives_unasked : lower_case(value->text) == "auto")) {
       key.derive(recipe_);
     } else if (value != nullptr && !key.read(recipe_, *value, context)) {
       throw InputError("{}: {} is {}; expected {}", value->place, context.key, shown(*value),
@@ -169,7 +174,9 @@ class Loader {
           "give one, or set only global_batch_size",
           where);
     }
-    const std::int64_t product = *steps.local_batch_size * *steps.gradient_accumulation_steps;
+    const std::int64_t ranks = recipe_.distributed.ranks;
+    std::int64_t product = *steps.local_batch_size * *steps.gradient_accumulation_steps;
+    if (product <= std::numeric_limits<std::int32_t>::max()) product *= ranks;
     if (product > std::numeric_limits<std::int32_t>::max()) {
       throw InputError(
           "{}: an update of {} examples is too large; lower "
@@ -180,12 +187,14 @@ class Loader {
     if (stated != nullptr && steps.global_batch_size != product) {
       throw InputError(
           "{}: step_scheduler.global_batch_size is {}, but local_batch_size {} times "
-          "gradient_accumulation_steps {} is {}; make them agree, or set "
+          "gradient_accumulation_steps {}{} is {}; make them agree, or set "
           "gradient_accumulation_steps to null",
           stated->place, steps.global_batch_size, *steps.local_batch_size,
-          *steps.gradient_accumulation_steps, product);
+          *steps.gradient_accumulation_steps,
+          ranks > 1 ? fmt::format(" times {} ranks", ranks) : "", product);
     }
     steps.global_batch_size = product;
+    steps.gradient_accumulation_steps.reset();
   }
 
   void check_rates() const {
@@ -217,6 +226,12 @@ class Loader {
     }
     if (recipe_.lr_scheduler.type == LrCurve::constant && recipe_.lr_scheduler.min_lr > 0) {
       idle("lr_scheduler", "min_lr", "the rate is constant");
+    }
+    if (recipe_.distributed.ranks == 1) {
+      if (recipe_.distributed != defaults.distributed)
+        idle("distributed", "strategy", "there is one rank");
+      if (recipe_.dist_env != defaults.dist_env)
+        idle("dist_env", "timeout_minutes", "there is one rank");
     }
     for (const IdleKey& key : idle_in_grpo(recipe_)) idle(key.section, key.name, key.reason);
     const Value* too_long = find("dataset", "too_long");

@@ -100,8 +100,9 @@ struct Interval {
 
 struct StepSchedulerRecipe {
   std::int64_t global_batch_size = 16;
-  std::optional<std::int64_t> local_batch_size;             // Empty means as many as fit.
-  std::optional<std::int64_t> gradient_accumulation_steps;  // Already part of the global size.
+  std::optional<std::int64_t> local_batch_size;  // Empty means as many as fit.
+  // Empty after loading, which makes it part of the global size for good.
+  std::optional<std::int64_t> gradient_accumulation_steps;
   std::int64_t num_epochs = 1;
   std::optional<std::int64_t> max_steps;
   std::optional<double> max_minutes;
@@ -162,6 +163,21 @@ struct MemoryRecipe {
   std::optional<std::int64_t> budget;  // In bytes. Empty means the whole device.
 
   bool operator==(const MemoryRecipe&) const = default;
+};
+
+enum class Strategy { automatic, replicate, shard };
+
+struct DistributedRecipe {
+  std::int64_t ranks = 1;  // A launcher's, if there is one.
+  Strategy strategy = Strategy::automatic;
+
+  bool operator==(const DistributedRecipe&) const = default;
+};
+
+struct DistEnvRecipe {
+  double timeout_minutes = 30;
+
+  bool operator==(const DistEnvRecipe&) const = default;
 };
 
 enum class RewardType { exact_match, number_match, regex, json, length, python, command };
@@ -229,6 +245,8 @@ struct Recipe {
   std::optional<VerifyRecipe> verify;
   GuardRecipe guard;
   MemoryRecipe memory;
+  DistributedRecipe distributed;
+  DistEnvRecipe dist_env;
   std::optional<GrpoRecipe> grpo;  // Empty for supervised fine-tuning.
 
   bool operator==(const Recipe&) const = default;

@@ -80,6 +80,11 @@ Key Key::required() && {
 }
 
 Key Key::automatic(void (*from_earlier_keys)(Recipe&)) && {
+  derives_unasked = true;
+  return std::move(*this).on_request(from_earlier_keys);
+}
+
+Key Key::on_request(void (*from_earlier_keys)(Recipe&)) && {
   derive = from_earlier_keys;
   expected += ", or auto";
   return std::move(*this);

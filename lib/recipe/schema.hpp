@@ -26,10 +26,13 @@ struct Key {
   // A key that is left out keeps the default of its field, but for these.
   bool is_required = false;
   void (*derive)(Recipe&) = nullptr;  // Sets it from earlier keys; `auto` asks for the same.
-  std::string rival;                  // A key of the section that, when set, takes its place.
+  bool derives_unasked = false;
+  std::string rival;  // A key of the section that, when set, takes its place.
 
   Key required() &&;
   Key automatic(void (*from_earlier_keys)(Recipe&)) &&;
+  // The same, but only when the recipe says `auto`.
+  Key on_request(void (*from_earlier_keys)(Recipe&)) &&;
   Key unless(std::string other) &&;
 };
 

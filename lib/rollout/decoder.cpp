@@ -92,7 +92,9 @@ const Graph& Decoder::step_for(std::int64_t rows) {
       passes::next_products(*model_, batch, cache, products_.narrow(0, 0, batch.tokens()));
     });
   };
-  return steps_.try_emplace(rows, model_->device(), step).first->second;
+  // The hosts of a sharded model agree on each pass, which no graph can hold.
+  return steps_.emplace(rows, model_->spread.sharded ? Graph(step) : Graph(model_->device(), step))
+      .first->second;
 }
 
 ops::Drawn Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps,

@@ -55,7 +55,7 @@ class Schedule {
       decoder_->prefill(std::span(request.prompt).first(shared), group.pages, start);
     }
     Cursor cursor{group.pages, start, shared, request.prompt.back(),
-                  request.key.with(next_member_)};
+                  request.key.with(request.first + next_member_)};
     take_pages(own_pages, cursor.pages);
     cursors_.push_back(std::move(cursor));
     running_.push_back({next_request_,

@@ -21,11 +21,12 @@ struct Sampling {
   bool include_stop = false;              // Whether the text keeps the stop string.
 };
 
-// `count` completions of one prompt. Member m draws from `key.with(m)`, by position.
+// `count` completions of one prompt. Member m draws from `key.with(first + m)`, by position.
 struct Request {
   std::vector<std::int32_t> prompt;
   std::int64_t count = 1;
   RandomKey key{0};
+  std::int64_t first = 0;
 };
 
 struct Completion {

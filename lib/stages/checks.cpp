@@ -6,11 +6,13 @@
 
 #include <fmt/ranges.h>
 
-#include "checkpoint/writer.hpp"
+#include "checkpoint/store.hpp"
 #include "stages/commands.hpp"
 #include "stages/continuity.hpp"
 #include "stages/memory_plan.hpp"
 #include "stages/probe.hpp"
+#include "stages/ranks.hpp"
+#include "stages/saver.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
 #include "support/json.hpp"
@@ -38,6 +40,7 @@ Check attempt(const std::string& name, const Subject& subject,
   try {
     run(check);
   } catch (const std::exception& failure) {
+    if (!subject.team.in_step_after(failure)) throw;
     check.status = Status::not_run;
     check.note = explain(failure);
   }
@@ -45,9 +48,16 @@ Check attempt(const std::string& name, const Subject& subject,
   return check;
 }
 
+// Shards give the same logits as the whole, and fit wherever the run did.
 Tensor logits_in_ftune(const ModelSource& source, const Subject& subject, const Probe& probe) {
-  return probe_logits(load_model(source, subject.options, Purpose::inference, subject.recipe.seed),
-                      probe.example);
+  const bool sharded =
+      subject.team.size() > 1 && subject.recipe.distributed.strategy != Strategy::replicate;
+  std::optional<Model> model;
+  subject.team.together([&] {
+    model = load_model(source, subject.options, Purpose::inference, subject.recipe.seed,
+                       {subject.team, sharded});
+  });
+  return probe_logits(model.value(), probe.example);
 }
 
 std::string last_line(std::string text) {
@@ -62,8 +72,13 @@ struct PeerLogits {
 
 PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& untrained) {
   const TemporaryFolder folder;
+  Path trained = subject.exported;
+  if (exists(part_of(trained / kOptimizerFile, 0))) {
+    trained = folder.path() / "joined";
+    write_folder(trained, model_in(subject.exported));
+  }
   const Json request{{"base", untrained.base_weights().folder()},
-                     {"trained", subject.exported},
+                     {"trained", trained},
                      {"probe", subject.checkpoint / kProbeFile},
                      {"output", folder.path() / "logits.safetensors"},
                      {"device", subject.options.device().str()},
@@ -91,7 +106,8 @@ Trace three_steps(const Trainer& trainer, std::int64_t after) {
   for (const std::int64_t step : {1, 2, 3})
     trace.losses.push_back(trainer.step(after + step).metrics.loss);
   Hash hash;
-  for (const OutputFile& file : trainer.checkpoint_files({.step = after + 3}, "")) {
+  const OutputFolder files = trainer.checkpoint_files({.step = after + 3}, "");
+  for (const OutputFile& file : files) {
     stream_file(file, [&](const Tensor& bytes) {
       const Tensor host = bytes.cpu();
       hash.add({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
@@ -119,13 +135,17 @@ Check check_reload(const Subject& subject) {
 Check check_transformers(const Subject& subject) {
   return attempt("transformers", subject, [&](Check& check) {
     ModelSource untrained = find_model(subject.recipe.model);
-    if (untrained.random_weights)
-      throw Error("with model.random_weights, transformers has no base to load");
+    subject.team.on_leader([&] {
+      if (untrained.random_weights)
+        throw Error("with model.random_weights, transformers has no base to load");
+    });
     untrained.adapter.reset();
     untrained.lora.reset();
     const Probe live = read_probe(subject.checkpoint);
     const Tensor before = logits_in_ftune(untrained, subject, live);
-    const PeerLogits peer = logits_in_transformers(subject, untrained);
+    PeerLogits peer;
+    subject.team.on_leader([&] { peer = logits_in_transformers(subject, untrained); });
+    if (!subject.team.leads()) return;
 
     check.untrained_kl = largest_kl(before, peer.untrained);
     check.training_kl = largest_kl(live.logits, before);
@@ -147,23 +167,30 @@ Check check_resume(const Subject& subject, const std::function<void(const Traine
     Recipe recipe = subject.recipe;
     recipe.step_scheduler.max_steps = std::max(record.total_steps, record.step + 4);
     const at::Device device = subject.options.device();
-    const Setup setup(recipe, subject.options.dtype().toScalarType(),
-                      find_model(recipe.model, recipe.lora), Purpose::training, record.started);
-    const MemoryPlan memory =
-        claim_memory(setup, plan_memory(setup, target_of(device), record.cuts), device);
-    const TemporaryFolder folder;
-    const Path saved = folder.path() / "checkpoint";
+    const Team& team = subject.team;
+    const auto setup = set_up(team, [&] {
+      return Setup(recipe, subject.options.dtype().toScalarType(),
+                   find_model(recipe.model, recipe.lora), Purpose::training, record.started, team);
+    });
+    const MemoryPlan memory = settle_memory(*setup, device, team, record.cuts);
+    // Other hosts can't see this one's temporary files.
+    std::optional<TemporaryFolder> folder;
+    const Path saved = team.from_leader([&] {
+      folder.emplace(team.seat().one_host() ? std::filesystem::temp_directory_path()
+                                            : subject.checkpoint.parent_path());
+      return folder.value().path() / "checkpoint";
+    });
 
     const Trace unbroken = [&] {
-      const Trainer trainer(setup, subject.options, memory.plan, subject.checkpoint);
+      const Trainer trainer(*setup, subject.options, team, memory, subject.checkpoint);
       trainer.step(++record.step);
-      CheckpointWriter writer(memory.save_buffer, device);
-      writer.save(saved, trainer.checkpoint_files(record, ""));
+      Saver saver(trainer, memory);
+      saver.save(saved, record, "");
       Trace trace = three_steps(trainer, record.step);
-      writer.wait();
+      team.together([&] { saver.wait(); });
       return trace;
     }();
-    const Trainer trainer(setup, subject.options, memory.plan, saved);
+    const Trainer trainer(*setup, subject.options, team, memory, saved);
     if (disturb) disturb(trainer);
     const Trace resumed = three_steps(trainer, record.step);
 
@@ -173,7 +200,7 @@ Check check_resume(const Subject& subject, const std::function<void(const Traine
       if (std::isnan(gap) || gap > largest) largest = gap;
     }
     judge(check, largest, 0);
-    if (resumed.state != unbroken.state) {
+    if (team.any(resumed.state != unbroken.state)) {
       check.status = Status::failed;
       check.note = "the weights or the optimizer's state differ";
     }

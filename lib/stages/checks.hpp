@@ -17,6 +17,7 @@ struct Subject {
   Path checkpoint;  // against the live model's logits in here.
   Recipe recipe;
   at::TensorOptions options;
+  Team team;  // All of it runs each check, and rank 0 has the verdict.
 };
 
 struct Check {

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <exception>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "parallel/failure.hpp"
 #include "recipe/recipe.hpp"
 #include "support/files.hpp"
 
@@ -64,7 +64,7 @@ struct GenerateRequest {
 };
 void generate(const GenerateRequest& request);
 
-// What to tell the user of an exception from any layer, LibTorch's included: no stack trace.
-std::string explain(const std::exception& failure);
+// Under a launcher, keeps the other ranks from repeating all that rank 0 says.
+void leave_log_to_first_rank();
 
 }  // namespace ftune

@@ -107,7 +107,7 @@ void check_overrides(const Recipe& before, const Recipe& after) {
     const bool harmless =
         is_under(key, {"checkpoint", "guard", "memory", "verify", "validation_dataset", "device",
                        "dataset.path", "model.name", "model.revision", "model.adapter",
-                       "grpo.max_kl"}) ||
+                       "grpo.max_kl", "distributed", "dist_env"}) ||
         key.ends_with("_every_steps") || key.ends_with("max_minutes");
     log::info("{} was {} and is now {}{}", key, old_value, new_value,
               harmless ? "" : ", so the run goes another way from here");

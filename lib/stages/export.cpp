@@ -1,9 +1,7 @@
 // `ftune export`
-#include <algorithm>
-#include <array>
 #include <iostream>
 
-#include "checkpoint/manifest.hpp"
+#include "checkpoint/store.hpp"
 #include "stages/commands.hpp"
 #include "stages/export_folder.hpp"
 #include "stages/probe.hpp"
@@ -15,18 +13,6 @@
 
 namespace ftune {
 namespace {
-
-// A checkpoint of an adapter is that adapter and the run's state, so this needs no base model.
-void copy_adapter(const Path& checkpoint, const Path& to) {
-  constexpr std::array kState{kManifestFile, kRecordFile,    kRecipeFile,
-                              kMetricsFile,  kOptimizerFile, kProbeFile};
-  OutputFolder files;
-  for (const Path& file : std::filesystem::directory_iterator(checkpoint)) {
-    if (std::ranges::count(kState, file.filename().string()) == 0)
-      files.push_back({file.filename(), read_file(file)});
-  }
-  write_folder(to, files);
-}
 
 // A 16-bit model may not fit the GPU that its 4-bit base did.
 Tensor merged_logits(const Path& folder, const Example& example, at::TensorOptions options) {
@@ -83,7 +69,7 @@ void export_model(const Path& folder, Overrides overrides, const Path& to, bool 
   } else if (merge) {
     merge_adapter(checkpoint, recipe, target);
   } else {
-    copy_adapter(checkpoint, target);
+    write_folder(target, model_in(checkpoint));  // This needs no base model.
   }
   std::cout << printable(to.string()) << '\n';
 }

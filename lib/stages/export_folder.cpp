@@ -14,19 +14,22 @@ namespace {
 
 std::string indented(const Json& json) { return json.dump(2) + '\n'; }
 
-const Tensor& tensor_of(const Parameter& parameter, Copy copy) {
-  return parameter.is_lora() || copy == Copy::masters ? parameter.master : parameter.value;
+OutputTensor output_of(const Parameter& parameter, std::string name, Copy copy) {
+  const bool master = parameter.is_lora() || copy == Copy::masters;
+  return {.name = std::move(name),
+          .tensor = master ? parameter.master : parameter.value,
+          .shard = parameter.shard};
 }
 
 OutputFolder adapter_files(const Model& model, const ModelSource& source, Copy copy) {
   std::vector<OutputTensor> tensors;
   for (const Parameter& parameter : model.parameters) {
     if (parameter.tuned)
-      tensors.push_back({peft::tensor_name(parameter.name), tensor_of(parameter, copy)});
+      tensors.push_back(output_of(parameter, peft::tensor_name(parameter.name), copy));
   }
   if (model.description.tied && model.embedding.tuned) {
-    tensors.push_back(
-        {peft::tensor_name(model.description.head + ".weight"), tensor_of(model.embedding, copy)});
+    const std::string& head = model.description.head;
+    tensors.push_back(output_of(model.held_table(head), peft::tensor_name(head + ".weight"), copy));
   }
   return {
       {std::string(peft::kConfigFile), peft::config_text(source.base, settings_for_peft(model))},
@@ -83,7 +86,7 @@ OutputFolder export_files(const Model& model, const ModelSource& source,
   std::vector<OutputTensor> tensors;
   tensors.reserve(model.parameters.size());
   for (const Parameter& parameter : model.parameters)
-    tensors.push_back({parameter.name, tensor_of(parameter, copy)});
+    tensors.push_back(output_of(parameter, parameter.name, copy));
   return with_text_files(model_files(model, source, tensors), source, chat_template);
 }
 

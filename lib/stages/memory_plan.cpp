@@ -13,6 +13,7 @@
 #include "plan/search.hpp"
 #include "stages/grpo/explorer.hpp"
 #include "stages/grpo/reference.hpp"
+#include "stages/ranks.hpp"
 #include "support/error.hpp"
 #include "support/host.hpp"
 #include "support/log.hpp"
@@ -29,6 +30,7 @@ constexpr std::int64_t kBareContext = 520 * kMebibyte;
 constexpr std::int64_t kContext = 760 * kMebibyte;
 constexpr std::int64_t kLooseTensors = 128 * kMebibyte;
 constexpr std::int64_t kRollouts = 256 * kMebibyte;  // Their kernels and captured graphs.
+constexpr std::int64_t kNccl = 768 * kMebibyte;      // An allowance, not a measurement.
 // The program, its libraries and the data; on the CPU, also the references' temporaries.
 constexpr std::int64_t kHostRuntime = 1536 * kMebibyte;
 
@@ -48,13 +50,26 @@ class Storages {
 // One way to run the recipe: as it stands, or with a change that might make it fit.
 class Planner {
  public:
-  Planner(const Setup& setup, const Model& outline, Target target)
-      : setup_(&setup), outline_(&outline) {
-    count_tensors();
+  Planner(const Setup& setup, Target target, bool sharded)
+      : Planner(setup, setup.source, setup.outline, target, sharded) {}
+
+  Planner(const Setup& setup, const ModelSource& source, const Model& outline, Target target,
+          bool sharded)
+      : setup_(&setup), outline_(&outline), fixed_{.sharded = sharded, .target = target} {
+    const std::int64_t ranks = setup.recipe.distributed.ranks;
+    count_whole_model();
+    if (ranks == 1) {
+      count_held(outline);
+    } else {
+      count_held(outline_model(source, outline.embedding.value.scalar_type(),
+                               outline.tuning.training ? Purpose::training : Purpose::inference,
+                               {Team({.ranks = ranks}), sharded}));
+    }
     fixed_.budget = setup.recipe.memory.budget.value_or(target.memory);
     fixed_.runtime = target.gpu ? kContext + kLooseTensors : kHostRuntime + fixed_.save_buffer;
     if (target.gpu && setup.recipe.grpo) fixed_.runtime += kRollouts;
-    host_room_ = target.gpu ? host_memory() - kHostRuntime - fixed_.save_buffer : 0;
+    if (target.gpu && ranks > 1) fixed_.runtime += kNccl;
+    host_room_ = target.gpu ? target.host - kHostRuntime - fixed_.save_buffer : 0;
 
     const StepSchedulerRecipe& steps = setup.recipe.step_scheduler;
     workload_.measure = [&outline](const Plan& plan) {
@@ -64,7 +79,9 @@ class Planner {
     workload_.layers = outline.layers();
     workload_.quantized = !outline.packed.empty();
     workload_.on_gpu = target.gpu;
-    workload_.most_examples = steps.local_batch_size.value_or(steps.global_batch_size);
+    // A rank that is dealt short examples can have more than its even share.
+    workload_.most_examples = steps.local_batch_size.value_or(
+        std::min(steps.global_batch_size, 2 * round_up(steps.global_batch_size, ranks) / ranks));
     limit_length(setup.recipe.grpo ? setup.recipe.grpo->max_completion_length
                                    : setup.longest_example());
   }
@@ -115,34 +132,54 @@ class Planner {
   const MemoryPlan& fixed() const { return fixed_; }
 
  private:
-  void count_tensors() {
+  struct State {
+    std::int64_t masters = 0;
+    std::int64_t others = 0;  // Moments, and any reference policy.
+  };
+  State state_of(const Model& model) const {
+    if (!model.tuning.training) return {};
+    const Recipe& recipe = setup_->recipe;
+    State state{.others = Optimizer::state_bytes(model.parameters, recipe.optimizer)};
+    if (needs_reference(recipe)) state.others += ReferencePolicy::bytes(model);
+    for (const Parameter& parameter : model.parameters) {
+      if (parameter.tuned) state.masters += parameter.value.numel() * std::int64_t{sizeof(float)};
+    }
+    return state;
+  }
+
+  // `held` is the model as rank 0 has it.
+  void count_held(const Model& held) {
     Storages storages;
-    std::int64_t tuned = 0;
-    for (const Parameter& parameter : outline_->parameters) {
+    for (const Parameter& parameter : held.parameters) {
       fixed_.weights += storages.add(parameter.value);
       fixed_.training_state += storages.add(parameter.master) + storages.add(parameter.gradient);
-      if (parameter.tuned) tuned += parameter.value.numel();
-      workload_.layer_weights += parameter.value.numel();
     }
-    workload_.layer_weights -=
-        outline_->embedding.value.numel() * (outline_->description.tied ? 1 : 2);
+    for (const auto& [name, weight] : held.packed) fixed_.weights += weight.bytes();
+    fixed_.exchange = held.exchange->overhead();
+    if (!held.tuning.training) return;
+    const auto [masters, others] = state_of(held);
+    fixed_.training_state += others;
+    fixed_.save_buffer = CheckpointWriter::buffer_bytes(masters + others);
+  }
+
+  void count_whole_model() {
+    const Tensor& table = outline_->embedding.value;
+    for (const Parameter& parameter : outline_->parameters)
+      workload_.layer_weights += parameter.value.numel();
+    workload_.layer_weights -= table.numel() * (outline_->description.tied ? 1 : 2);
+    // A whole matrix exists only when it is drawn at random, but this is far below any arena.
+    if (fixed_.sharded && setup_->source.random_weights)
+      fixed_.staging = table.numel() * table.element_size();
     for (const auto& [name, weight] : outline_->packed) {
-      fixed_.weights += weight.bytes();
       workload_.layer_weights += weight.rows * weight.columns;
-      // A whole matrix exists only when it is drawn at random, but this is far below any arena.
-      fixed_.staging = std::max(
-          fixed_.staging, weight.rows * weight.columns * outline_->embedding.value.element_size());
+      fixed_.staging =
+          std::max(fixed_.staging, weight.rows * weight.columns * table.element_size());
     }
     if (!outline_->tuning.training) return;
 
     const Recipe& recipe = setup_->recipe;
-    const std::int64_t moments = Optimizer::state_bytes(outline_->parameters, recipe.optimizer);
-    const std::int64_t masters = tuned * static_cast<std::int64_t>(sizeof(float));
-    const std::int64_t reference = needs_reference(recipe) ? ReferencePolicy::bytes(*outline_) : 0;
-    fixed_.training_state += moments + reference;
-    fixed_.checkpoint = masters + moments + reference;
-    fixed_.save_buffer = CheckpointWriter::buffer_bytes(fixed_.checkpoint);
-
+    const auto [masters, others] = state_of(*outline_);
+    fixed_.checkpoint = masters + others;
     const StepSchedule& schedule = setup_->schedule;
     const Interval every = recipe.step_scheduler.ckpt_every_steps;
     const std::int64_t interval = every.each_epoch ? schedule.steps_per_epoch() : every.steps;
@@ -176,10 +213,13 @@ class Planner {
 };
 
 // Each of these is tried, so what is named does fit.
-std::vector<std::string> changes_that_fit(const Setup& setup, Target target) {
+std::vector<std::string> changes_that_fit(const Setup& setup, Target target, bool sharded) {
   std::vector<std::string> changes;
-  Planner planner(setup, setup.outline, target);
+  Planner planner(setup, target, sharded);
   const std::int64_t budget = planner.fixed().budget;
+  if (setup.recipe.distributed.ranks > 1 && !sharded &&
+      Planner(setup, target, /*sharded=*/true).least_needed() <= budget)
+    changes.emplace_back("distributed.strategy: shard");
   const auto too_long = [&](std::int64_t tokens) {
     planner.limit_length(tokens);
     return planner.least_needed() > budget;
@@ -200,7 +240,7 @@ std::vector<std::string> changes_that_fit(const Setup& setup, Target target) {
     words.push_back(word);
     const Model outline =
         outline_model(changed, setup.outline.embedding.value.scalar_type(), Purpose::training);
-    if (Planner(setup, outline, target).least_needed() > budget) return false;
+    if (Planner(setup, changed, outline, target, sharded).least_needed() > budget) return false;
     changes.push_back(fmt::format("{}", fmt::join(words, " and ")));
     return true;
   };
@@ -215,42 +255,12 @@ std::vector<std::string> changes_that_fit(const Setup& setup, Target target) {
   return changes;
 }
 
-}  // namespace
-
-Target target_of(at::Device device) { return {device.is_cuda(), total_memory(device)}; }
-
-MemoryPlan plan_memory(const Setup& setup, Target target, const std::optional<Cuts>& cuts) {
-  const Planner planner(setup, setup.outline, target);
-  const std::int64_t budget = planner.fixed().budget;
-  const char* holder = target.gpu ? "GPU" : "host";
-  if (budget > target.memory) {
-    throw InputError("memory.budget is {}, but the {} has only {}. Lower it, or use auto",
-                     human_bytes(budget), holder, human_bytes(target.memory));
-  }
-  if (cuts && planner.allows(*cuts)) {
-    if (auto plan = planner.fastest(budget, cuts)) return *plan;
-  }
-  if (auto plan = planner.fastest(budget)) return *plan;
-
-  const std::vector<std::string> changes = changes_that_fit(setup, target);
-  throw InputError(
-      "this needs at least {}, of which {} for weights and {} for gradients and the optimizer, "
-      "with "
-      "examples of up to {} tokens, but {} {}. {}",
-      human_bytes(planner.least_needed()), human_bytes(planner.fixed().weights),
-      human_bytes(planner.fixed().training_state), human_count(planner.longest()),
-      setup.recipe.memory.budget ? "memory.budget is" : fmt::format("the {} has", holder),
-      human_bytes(budget),
-      changes.empty() ? "Choose a smaller model"
-                      : fmt::format("It would fit with {}", fmt::join(changes, "; or with ")));
-}
-
 MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned, at::Device device) {
   if (!device.is_cuda()) return planned;
   const std::int64_t available = free_memory(device) + kBareContext;
   if (available < planned.peak()) {
     const auto leaner =
-        Planner(setup, setup.outline, target_of(device)).fastest(available, planned.plan.cuts);
+        Planner(setup, planned.target, planned.sharded).fastest(available, planned.plan.cuts);
     if (!leaner) {
       throw Error(
           "only {} of the GPU is free, and this run needs {}. Close the programs that use it, or "
@@ -263,6 +273,71 @@ MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned, at::Device devic
   }
   limit_memory(device, planned.budget - kContext);
   return planned;
+}
+
+// In the order of preference.
+std::vector<Planner> planners_for(const Setup& setup, Target target) {
+  const auto [ranks, strategy] = setup.recipe.distributed;
+  std::vector<Planner> planners;
+  if (ranks == 1 || strategy != Strategy::shard)
+    planners.emplace_back(setup, target, /*sharded=*/false);
+  if (ranks > 1 && strategy != Strategy::replicate)
+    planners.emplace_back(setup, target, /*sharded=*/true);
+  return planners;
+}
+
+}  // namespace
+
+Target target_of(at::Device device, const Recipe& recipe, const Team& team) {
+  const std::int64_t neighbours = team.seat().local_ranks;
+  const auto least = [&](std::int64_t own) { return -team.largest(-own); };
+  return {.gpu = device.is_cuda(),
+          .memory = least(total_memory(device) / (shares_device(recipe, device) ? neighbours : 1)),
+          .host = least(host_memory() / neighbours)};
+}
+
+MemoryPlan plan_memory(const Setup& setup, Target target, const std::optional<Cuts>& cuts) {
+  const std::int64_t budget = setup.recipe.memory.budget.value_or(target.memory);
+  const std::string holder =
+      fmt::format("{} {}", setup.recipe.distributed.ranks > 1 ? "each rank's share of the" : "the",
+                  target.gpu ? "GPU" : "host");
+  if (budget > target.memory) {
+    throw InputError("memory.budget is {}, but {} has only {}. Lower it, or use auto",
+                     human_bytes(budget), holder, human_bytes(target.memory));
+  }
+  const std::vector<Planner> planners = planners_for(setup, target);
+  for (const Planner& planner : planners) {
+    if (cuts && planner.allows(*cuts)) {
+      if (auto plan = planner.fastest(budget, cuts)) return *plan;
+    }
+    if (auto plan = planner.fastest(budget)) return *plan;
+  }
+
+  const Planner& planner = *std::ranges::min_element(planners, {}, &Planner::least_needed);
+  const std::vector<std::string> changes = changes_that_fit(setup, target, planner.fixed().sharded);
+  throw InputError(
+      "this needs at least {}, of which {} for weights and {} for gradients and the optimizer, "
+      "with "
+      "examples of up to {} tokens, but {} {}. {}",
+      human_bytes(planner.least_needed()), human_bytes(planner.fixed().weights),
+      human_bytes(planner.fixed().training_state), human_count(planner.longest()),
+      setup.recipe.memory.budget ? "memory.budget is" : holder + " has", human_bytes(budget),
+      changes.empty() ? "Choose a smaller model"
+                      : fmt::format("It would fit with {}", fmt::join(changes, "; or with ")));
+}
+
+MemoryPlan settle_memory(const Setup& setup, at::Device device, const Team& team,
+                         const std::optional<Cuts>& cuts) {
+  const Target target = target_of(device, setup.recipe, team);
+  MemoryPlan memory;
+  team.together([&] { memory = claim_memory(setup, plan_memory(setup, target, cuts), device); });
+  return memory;
+}
+
+std::string describe_strategy(const Setup& setup, const MemoryPlan& memory) {
+  const std::int64_t ranks = setup.recipe.distributed.ranks;
+  if (ranks == 1) return "none";
+  return fmt::format("{} over {} ranks", memory.sharded ? "shard" : "replicate", ranks);
 }
 
 std::string describe(const Plan& plan, std::int64_t layers) {

@@ -117,7 +117,8 @@ ModelSource find_trained_model(const Path& folder, const ModelRecipe& run) {
   return find_model(trained);
 }
 
-Model outline_model(const ModelSource& source, at::ScalarType type, Purpose purpose) {
+Model outline_model(const ModelSource& source, at::ScalarType type, Purpose purpose,
+                    const Spread& spread) {
   std::optional<TensorFiles> files;
   Packer packer;
   if (source.stored_in_four_bits) {
@@ -127,12 +128,12 @@ Model outline_model(const ModelSource& source, at::ScalarType type, Purpose purp
       return ops::empty_nf4(rows, columns, at::kMeta);
     };
   }
-  return {source.description, tuning_of(source, purpose), at::dtype(type).device(at::kMeta),
-          packer};
+  return {source.description, tuning_of(source, purpose), at::dtype(type).device(at::kMeta), packer,
+          spread};
 }
 
 Model load_model(const ModelSource& source, at::TensorOptions options, Purpose purpose,
-                 std::int64_t seed) {
+                 std::int64_t seed, const Spread& spread) {
   std::optional<TensorFiles> base;
   if (!source.random_weights) {
     base = source.base_weights();
@@ -154,7 +155,7 @@ Model load_model(const ModelSource& source, at::TensorOptions options, Purpose p
     packer = base ? stored_packer(*base, source.quantize, options.device())
                   : random_packer(key, options);
   }
-  Model model(std::move(description), tuning_of(source, purpose), options, packer);
+  Model model(std::move(description), tuning_of(source, purpose), options, packer, spread);
   if (base) {
     load_base(model, *base, source.description.tied);
   } else {

@@ -50,9 +50,10 @@ ModelSource find_trained_model(const Path& folder, const ModelRecipe& run);
 enum class Purpose : std::uint8_t { inference, training };
 
 // On the meta device, with no memory behind it: for checking a recipe, and for planning.
-Model outline_model(const ModelSource& source, at::ScalarType type, Purpose purpose);
+Model outline_model(const ModelSource& source, at::ScalarType type, Purpose purpose,
+                    const Spread& spread = {});
 
 Model load_model(const ModelSource& source, at::TensorOptions options, Purpose purpose,
-                 std::int64_t seed);
+                 std::int64_t seed, const Spread& spread = {});
 
 }  // namespace ftune

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <exception>
 #include <functional>
 #include <optional>
 #include <string>
@@ -21,17 +20,15 @@ struct Step {
   std::function<bool()> abandon = [] { return false; };
 };
 
-struct Abandoned : std::exception {};
-
 struct StepLoss {
   Tensor loss;  // An fp64 scalar on the device.
   std::int64_t tokens = 0;
   std::int64_t target_tokens = 0;
   std::optional<PolicyMetrics> policy;
-  std::string completions;  // Lines for completions.jsonl.
+  std::string completions;  // Lines for completions.jsonl, on rank 0.
 };
 
-// One of the two, if there is anything to validate on.
+// One of the two, if there is anything to validate on. Only rank 0 need learn its value.
 struct Validation {
   std::optional<double> loss;
   std::optional<double> reward;
@@ -42,7 +39,8 @@ struct Fault {
   std::string place;
 };
 
-// What is being learnt. The training loop knows nothing else about it.
+// What is being learnt. The training loop knows nothing else about it. All ranks make the same
+// calls, and it is for the objective to share the work out.
 class Objective {
  public:
   virtual ~Objective() = default;

@@ -3,10 +3,12 @@
 #include <iostream>
 
 #include "model/targets.hpp"
+#include "parallel/output.hpp"
 #include "recipe/load.hpp"
 #include "stages/checks.hpp"
 #include "stages/commands.hpp"
 #include "stages/continuity.hpp"
+#include "stages/ranks.hpp"
 #include "stages/training_loop.hpp"
 #include "support/error.hpp"
 #include "support/host.hpp"
@@ -33,6 +35,8 @@ void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOpti
   log::info("{} steps of {} {} on {}", human_count(setup.schedule.total_steps()),
             setup.recipe.step_scheduler.global_batch_size,
             setup.recipe.grpo ? "completions" : "examples", describe(options));
+  if (setup.recipe.distributed.ranks > 1)
+    log::info("Strategy: {}", describe_strategy(setup, memory));
   log::info("Planned to peak at {} of {}: {}", human_bytes(memory.peak()),
             human_bytes(memory.budget), describe(memory.plan, setup.outline.layers()));
 }
@@ -43,10 +47,12 @@ const char* words_for(Stop::Cause cause) {
 }
 
 // Brings `start` up to date for this process, and says what differs from the checkpoint's.
-void take_over(Start& start, const Setup& setup, const Cuts& cuts,
+void take_over(Start& start, const Setup& setup, const MemoryPlan& memory,
                const at::TensorOptions& options) {
   RunRecord& record = start.record;
-  const Facts environment = environment_facts(options);
+  const Cuts& cuts = memory.plan.cuts;
+  Facts environment = environment_facts(options);
+  environment.emplace_back("the strategy", describe_strategy(setup, memory));
   if (record.step > 0) {
     check_inputs(record.inputs, start.inputs.get());
     std::vector<std::string> changes = changed_facts(record.environment, environment);
@@ -60,133 +66,180 @@ void take_over(Start& start, const Setup& setup, const Cuts& cuts,
   record.environment = environment;
 }
 
+void check_resumable(const Setup& setup, const Path& checkpoint, const RunRecord& record) {
+  check_overrides(read_recorded_recipe(checkpoint / kRecipeFile), setup.recipe);
+  if (record.step > setup.schedule.total_steps()) {
+    throw InputError(
+        "the run would have {} steps, but {} is past that. Resume from an earlier checkpoint",
+        setup.schedule.total_steps(), checkpoint.string());
+  }
+}
+
+void open_folder(RunFolder& folder, const Setup& setup, std::int64_t step, const Team& team) {
+  team.on_leader([&] { folder.start(setup.recipe, step); });
+  team.together([&] {
+    if (exists(folder.recipe())) return;
+    throw Error("output_dir: it can't see {}. Choose a folder that all hosts share",
+                folder.path().string());
+  });
+}
+
+Ending check_result(const Subject& subject, const RunFolder& folder, const Stopwatch& watch) {
+  const std::vector<Check> checks =
+      subject.recipe.verify ? all_checks(subject) : std::vector{check_reload(subject)};
+  if (!subject.team.leads()) return {};
+  write_file(folder.checks(), to_json(checks));
+  log::info("{}Done in {}", to_table(checks), human_duration(watch.seconds()));
+  std::cout << printable(folder.final().string()) << '\n';
+  return {.check_missed = any_missed(checks)};
+}
+
 // Whatever is quick to check comes first, and nothing is written until all input has been read.
-Ending run(const Recipe& recipe, RunFolder& folder, const std::optional<Path>& checkpoint) {
+Ending run(Job& job, const Recipe& recipe, RunFolder& folder,
+           const std::optional<Path>& checkpoint) {
   outlive_terminal();
   Start start{
-      .record = checkpoint ? read_record(*checkpoint) : RunRecord{.started = std::time(nullptr)},
+      .record = checkpoint ? read_record(*checkpoint)
+                           : RunRecord{.started = job.team().largest(std::time(nullptr))},
       .metrics = checkpoint ? read_file(*checkpoint / kMetricsFile) : "",
       .completions = checkpoint ? RunFolder(*checkpoint / ".." / "..").completions() : Path()};
   const Stopwatch since_launch = start.since_launch;
-  const at::TensorOptions options = open_device(recipe.device, recipe.model.precision);
-  const Setup setup(recipe, options.dtype().toScalarType(), find_model(recipe.model, recipe.lora),
-                    Purpose::training, start.record.started);
+  const at::TensorOptions options = start_ranks(job, recipe);
+  const Team& team = job.team();
+  const auto setup = set_up(team, [&] {
+    return Setup(recipe, options.dtype().toScalarType(), find_model(recipe.model, recipe.lora),
+                 Purpose::training, start.record.started, team);
+  });
 
-  std::optional<Cuts> cuts;
-  if (checkpoint) {
-    const Recipe before = read_recorded_recipe(*checkpoint / kRecipeFile);
-    check_overrides(before, setup.recipe);
-    if (start.record.step > setup.schedule.total_steps()) {
-      throw InputError(
-          "the run would have {} steps, but {} is past that. Resume from an earlier checkpoint",
-          setup.schedule.total_steps(), checkpoint->string());
-    }
-    cuts = start.record.cuts;
-  }
-  const MemoryPlan memory =
-      claim_memory(setup, plan_memory(setup, target_of(options.device()), cuts), options.device());
-  check_disk(folder, memory);
-  start.inputs = hash_inputs(setup);
-  take_over(start, setup, memory.plan.cuts, options);
-  announce(setup, memory, options);
+  if (checkpoint) team.on_leader([&] { check_resumable(*setup, *checkpoint, start.record); });
+  const MemoryPlan memory = settle_memory(
+      *setup, options.device(), team, checkpoint ? std::optional(start.record.cuts) : std::nullopt);
+  team.on_leader([&] {
+    check_disk(folder, memory);
+    start.inputs = hash_inputs(*setup);
+    take_over(start, *setup, memory, options);
+    announce(*setup, memory, options);
+  });
 
   {
-    const Trainer trainer(setup, options, memory.plan, checkpoint);
+    const Trainer trainer(*setup, options, team, memory, checkpoint);
     if (options.device().is_cuda()) trainer.engine().try_worst_case();
     // In another folder, nothing is this run's yet.
     start.saved_step = checkpoint && folder.holds(*checkpoint) ? start.record.step : 0;
-    folder.start(setup.recipe, start.saved_step);
-    const Stop stop = run_steps(trainer, setup, memory, folder, std::move(start));
+    team.wait_for_all();  // Until all have loaded, the checkpoint may still be needed.
+    open_folder(folder, *setup, start.saved_step, team);
+    const Stop stop = run_steps(trainer, *setup, memory, folder, std::move(start));
     if (stop.cause != Stop::Cause::finished) {
       log::info("Stopped {}. To go on: ftune resume --ckpt {}{}", words_for(stop.cause),
                 folder.path().string(),
                 stop.cause == Stop::Cause::max_kl ? " --grpo.max_kl HIGHER" : "");
       return {.signal = stop.signal};
     }
-    write_folder(folder.final(), trainer.export_files());
+    write_whole(folder.final(), trainer.export_files(), team);
   }
-
-  const Subject subject{folder.final(), folder.checkpoints().path_of(setup.schedule.total_steps()),
-                        setup.recipe, options};
-  const std::vector<Check> checks =
-      recipe.verify ? all_checks(subject) : std::vector{check_reload(subject)};
-  write_file(folder.checks(), to_json(checks));
-  log::info("{}Done in {}", to_table(checks), human_duration(since_launch.seconds()));
-  std::cout << printable(folder.final().string()) << '\n';
-  return {.check_missed = any_missed(checks)};
+  const Path last = folder.checkpoints().path_of(setup->schedule.total_steps());
+  return check_result({folder.final(), last, setup->recipe, options, team}, folder, since_launch);
 }
 
 // A run is finished when its checks have been recorded, which comes last.
-std::optional<Ending> already_finished(const Recipe& recipe, const RunFolder& folder,
-                                       const Path& checkpoint) {
+bool already_finished(const Recipe& recipe, const RunFolder& folder, const Path& checkpoint) {
   const RunRecord record = read_record(checkpoint);
   if (record.step < record.total_steps || !folder.holds(checkpoint) || !exists(folder.final()) ||
       !exists(folder.checks()))
-    return std::nullopt;
+    return false;
   const StepSchedulerRecipe before = read_recorded_recipe(checkpoint / kRecipeFile).step_scheduler;
   const StepSchedulerRecipe& now = recipe.step_scheduler;
   if (now.max_steps != before.max_steps || now.num_epochs != before.num_epochs ||
       now.global_batch_size != before.global_batch_size)
-    return std::nullopt;
+    return false;
   log::info(
       "This run finished at step {}. To train on, raise step_scheduler.max_steps or num_epochs",
       record.step);
   std::cout << printable(folder.final().string()) << '\n';
-  return Ending();
+  return true;
 }
 
 [[noreturn]] void refuse_used(const RunFolder& folder, std::string_view ways_on) {
   throw InputError("output_dir: {} holds an earlier run. {}", folder.path().string(), ways_on);
 }
 
-}  // namespace
-
-Ending train(const Recipe& recipe, EarlierRun earlier) {
-  RunFolder folder(recipe.output_dir);
+// Claims the folder for `ftune sft` or `ftune grpo`, and gives the checkpoint to go on from.
+std::optional<Path> claim_to_train(RunFolder& folder, const Recipe& recipe, EarlierRun earlier) {
   folder.claim(recipe);
   if (earlier == EarlierRun::refuse && folder.holds_run()) {
     refuse_used(folder, "Pass --resume to go on with it, or --overwrite to replace it");
   }
-  if (earlier != EarlierRun::resume) return run(recipe, folder, std::nullopt);
+  if (earlier != EarlierRun::resume) return std::nullopt;
 
-  const std::optional<Path> checkpoint = folder.checkpoints().newest_whole();
+  std::optional<Path> checkpoint = folder.checkpoints().newest_whole();
   if (!checkpoint && exists(folder.final())) {
     refuse_used(
         folder,
         "It is finished, and has no checkpoint to go on from. Pass --overwrite to replace it");
   }
   if (!checkpoint) log::info("There is no checkpoint to resume from, so the run starts at step 1");
-  const auto finished = checkpoint ? already_finished(recipe, folder, *checkpoint) : std::nullopt;
-  return finished ? *finished : run(recipe, folder, checkpoint);
+  return checkpoint;
 }
 
-Ending resume(const Path& from, Overrides overrides, bool overwrite) {
-  const Trained trained = find_trained(from);
+// `from` is what the user named.
+void refuse_to_overwrite(const RunFolder& folder, const Path& from, const Path& checkpoint) {
+  if (!folder.holds(checkpoint) && folder.holds_run()) {
+    refuse_used(folder, "Choose another folder, or pass --overwrite to replace it");
+  }
+  if (equivalent(from, checkpoint) && folder.holds(checkpoint) &&
+      !equivalent(folder.checkpoints().newest_whole().value(), checkpoint)) {
+    refuse_used(folder,
+                "It has later checkpoints than this one. Pass --output_dir to branch off, or "
+                "--overwrite to drop them");
+  }
+}
+
+Recipe recipe_to_resume(const Trained& trained, Overrides overrides) {
   const Path& checkpoint = trained.require_checkpoint();
   // The recorded output_dir may be from before the folder moved. The user's own comes later, and
   // wins.
   std::vector<std::string> words{"--output_dir", trained.run.value_or(checkpoint).string()};
   words.insert(words.end(), overrides.begin(), overrides.end());
-  const Recipe recipe = load_recipe(checkpoint / kRecipeFile, words);
+  Recipe recipe = load_recipe(checkpoint / kRecipeFile, words);
   if (recipe.output_dir == checkpoint) {
     throw InputError("{} lies in no run folder. Name a new one with --output_dir",
                      checkpoint.string());
   }
+  return recipe;
+}
 
-  RunFolder folder(recipe.output_dir);
-  if (const auto finished = already_finished(recipe, folder, checkpoint)) return *finished;
-  folder.claim(recipe);
-  if (!overwrite && !folder.holds(checkpoint) && folder.holds_run()) {
-    refuse_used(folder, "Choose another folder, or pass --overwrite to replace it");
-  }
-  const bool named_one = std::filesystem::equivalent(from, checkpoint);
-  if (!overwrite && named_one && folder.holds(checkpoint) &&
-      !equivalent(*folder.checkpoints().newest_whole(), checkpoint)) {
-    refuse_used(folder,
-                "It has later checkpoints than this one. Pass --output_dir to branch off, or "
-                "--overwrite to drop them");
-  }
-  return run(recipe, folder, checkpoint);
+}  // namespace
+
+Ending train(const Recipe& recipe, EarlierRun earlier) {
+  Ending ending;
+  Job::run([&](Job& job) {
+    const Team& team = job.team();
+    RunFolder folder(recipe.output_dir);
+    const auto checkpoint =
+        path_from_leader(team, [&] { return claim_to_train(folder, recipe, earlier); });
+    if (checkpoint && team.any(team.leads() && already_finished(recipe, folder, *checkpoint)))
+      return;
+    ending = run(job, recipe, folder, checkpoint);
+  });
+  return ending;
+}
+
+Ending resume(const Path& from, Overrides overrides, bool overwrite) {
+  Ending ending;
+  Job::run([&](Job& job) {
+    const Team& team = job.team();
+    const Trained trained = find_trained(from, team);
+    const Recipe recipe = recipe_to_resume(trained, overrides);
+    const Path& checkpoint = trained.require_checkpoint();
+    RunFolder folder(recipe.output_dir);
+    if (team.any(team.leads() && already_finished(recipe, folder, checkpoint))) return;
+    team.on_leader([&] {
+      folder.claim(recipe);
+      if (!overwrite) refuse_to_overwrite(folder, from, checkpoint);
+    });
+    ending = run(job, recipe, folder, checkpoint);
+  });
+  return ending;
 }
 
 }  // namespace ftune

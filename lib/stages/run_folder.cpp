@@ -75,7 +75,9 @@ Recipe Trained::recipe(Overrides overrides) const {
   return overrides.empty() ? read_recorded_recipe(file) : load_recipe(file, overrides);
 }
 
-Trained find_trained(const Path& folder) {
+namespace {
+
+Trained look_through(const Path& folder) {
   if (!is_directory(folder)) throw InputError("--ckpt: there is no folder {}", folder.string());
   const Path path = fs::canonical(folder);
   if (exists(path / kManifestFile) || exists(path / kRecordFile)) {
@@ -96,6 +98,22 @@ Trained find_trained(const Path& folder) {
         run.recipe().string());
   }
   return {exists(run.final()) ? run.final() : *newest, newest, run.path()};
+}
+
+}  // namespace
+
+Trained find_trained(const Path& folder, const Team& team) {
+  Trained trained;
+  team.on_leader([&] { trained = look_through(folder); });
+  return {team.from_leader([&] { return trained.model; }),
+          path_from_leader(team, [&] { return trained.checkpoint; }),
+          path_from_leader(team, [&] { return trained.run; })};
+}
+
+std::optional<Path> path_from_leader(const Team& team,
+                                     const std::function<std::optional<Path>()>& find) {
+  const Path path = team.from_leader([&] { return find().value_or(""); });
+  return path.empty() ? std::nullopt : std::optional(path);
 }
 
 }  // namespace ftune

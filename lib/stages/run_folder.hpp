@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <utility>
 
 #include "checkpoint/record.hpp"
 #include "checkpoint/store.hpp"
+#include "parallel/team.hpp"
 #include "recipe/recipe.hpp"
 #include "stages/commands.hpp"
 #include "support/files.hpp"
@@ -53,6 +55,11 @@ struct Trained {
   // The run's, with overrides. Without any, its data need not be there any more.
   Recipe recipe(Overrides overrides = {}) const;
 };
-Trained find_trained(const Path& folder);
+// Only rank 0 goes through the files.
+Trained find_trained(const Path& folder, const Team& team = Team());
+
+// What `find` gives on rank 0.
+std::optional<Path> path_from_leader(const Team& team,
+                                     const std::function<std::optional<Path>()>& find);
 
 }  // namespace ftune

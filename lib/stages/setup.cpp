@@ -19,7 +19,7 @@ ModelSource without_dropout_in_grpo(ModelSource source, const Recipe& recipe) {
 }  // namespace
 
 Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose,
-             std::time_t date)
+             std::time_t date, const Team& team)
     : recipe(std::move(given)),
       source(without_dropout_in_grpo(std::move(model), recipe)),
       outline(outline_model(source, type, purpose)),
@@ -29,7 +29,7 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
   for (const Precision precision : {Precision::bf16, Precision::fp16, Precision::fp32}) {
     if (scalar_type(precision) == type) recipe.model.precision = precision;
   }
-  if (!recipe.grpo) return;
+  if (!recipe.grpo || !team.leads()) return;
   rewards = std::make_unique<Rewards>(*recipe.grpo, schedule.total_steps());
   if (purpose == Purpose::training) rewards->try_on(data.train_rows);
   if (data.validation) rewards->try_on(data.validation_rows);

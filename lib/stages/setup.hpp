@@ -16,7 +16,8 @@ namespace ftune {
 // All that a run is known by before any weight is loaded. Making one checks the recipe against the
 // model, reads the data, and tries the rewards on it.
 struct Setup {
-  Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date);
+  Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date,
+        const Team& team = Team());
 
   // In either data set. For GRPO, the longest prompt.
   std::int64_t longest_example() const;
@@ -27,7 +28,7 @@ struct Setup {
   std::time_t started;
   Datasets data;
   StepSchedule schedule;
-  std::unique_ptr<Rewards> rewards;  // For GRPO.
+  std::unique_ptr<Rewards> rewards;  // For GRPO, on rank 0.
 };
 
 }  // namespace ftune

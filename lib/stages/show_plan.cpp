@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <ctime>
 #include <iostream>
 #include <vector>
@@ -6,6 +7,7 @@
 #include "stages/commands.hpp"
 #include "stages/memory_plan.hpp"
 #include "support/error.hpp"
+#include "support/host.hpp"
 #include "support/json.hpp"
 #include "support/strings.hpp"
 #include "tensor/device.hpp"
@@ -26,7 +28,7 @@ struct Table {
 };
 
 // Loading and resuming fill buffers that exist already, and saving streams out of them.
-std::vector<Table> tables(const MemoryPlan& memory) {
+std::vector<Table> tables(const Setup& setup, const MemoryPlan& memory) {
   const std::int64_t resident = memory.resident();
   const std::int64_t rollouts = memory.plan.cuts.rollout_bytes;
   std::vector<Table> all{{"parts",
@@ -55,6 +57,16 @@ std::vector<Table> tables(const MemoryPlan& memory) {
   std::vector<Row>& phases = all[1].rows;
   if (rollouts > 0)
     phases.insert(phases.begin() + 1, {"rollouts", "rollouts", resident + rollouts});
+  if (setup.recipe.distributed.ranks == 1) return all;
+
+  const Overhead& exchange = memory.exchange;
+  all.front().title = "On each rank's device";
+  std::vector<Row>& parts = all.front().rows;
+  parts.insert(parts.end() - 2, {"exchange", "buffers for gathering", exchange.buffers});
+  all.push_back({"traffic",
+                 "Sent by each rank",
+                 {{"each_step", "in each step", exchange.sent_each_step},
+                  {"each_micro_batch", "in each micro-batch", exchange.sent_each_micro_batch}}});
   return all;
 }
 
@@ -63,6 +75,8 @@ Json to_json(const Setup& setup, const MemoryPlan& memory) {
   Json json{{"peak_bytes", memory.peak()},
             {"budget_bytes", memory.budget},
             {"steps", setup.schedule.total_steps()},
+            {"ranks", setup.recipe.distributed.ranks},
+            {"strategy", memory.sharded ? "shard" : "replicate"},
             {"tokens_per_micro_batch", cuts.most_tokens},
             {"tokens_per_mlp_tile", cuts.tile},
             {"targets_per_loss_chunk", cuts.loss_chunk},
@@ -71,7 +85,7 @@ Json to_json(const Setup& setup, const MemoryPlan& memory) {
               {"trimmed", placement.trimmed},
               {"rerun", placement.rerun},
               {"offloaded", placement.offloaded}}}};
-  for (const Table& table : tables(memory)) {
+  for (const Table& table : tables(setup, memory)) {
     for (const Row& row : table.rows) json[table.key][row.key] = row.bytes;
   }
   return json;
@@ -82,7 +96,9 @@ std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::str
       fmt::format("Training {}\n{} steps on {}; {}\n", describe_tuning(setup.outline),
                   human_count(setup.schedule.total_steps()), device,
                   describe(memory.plan, setup.outline.layers()));
-  for (const Table& table : tables(memory)) {
+  if (setup.recipe.distributed.ranks > 1)
+    text += fmt::format("Strategy: {}\n", describe_strategy(setup, memory));
+  for (const Table& table : tables(setup, memory)) {
     text += fmt::format("\n{}\n", table.title);
     for (const Row& row : table.rows)
       text += fmt::format("  {:26}{:>10}\n", row.label, human_bytes(row.bytes));
@@ -95,7 +111,10 @@ std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::str
 
 void show_plan(const Recipe& recipe, bool json) {
   at::ScalarType type = at::kBFloat16;
-  Target target{.gpu = true, .memory = recipe.memory.budget.value_or(0)};
+  constexpr std::int64_t kMostOnAHost = 8;
+  const std::int64_t ranks = recipe.distributed.ranks;
+  const std::int64_t neighbours = std::min(ranks, kMostOnAHost);
+  Target target{true, recipe.memory.budget.value_or(0), host_memory() / neighbours};
   std::string device;
   // With a budget, a machine that has no GPU plans for one of that size.
   if (recipe.device != "cpu" && !has_gpu() && recipe.memory.budget) {
@@ -104,9 +123,9 @@ void show_plan(const Recipe& recipe, bool json) {
   } else if (recipe.device.starts_with("cuda") && !has_gpu()) {
     throw InputError("there is no GPU here. To plan for one, give its size: --memory.budget 22GiB");
   } else {
-    const at::TensorOptions options = open_device(recipe.device, recipe.model.precision);
+    const at::TensorOptions options = open_device(recipe.device, recipe.model.precision, ranks);
     type = options.dtype().toScalarType();
-    target = target_of(options.device());
+    target = target_of(options.device(), recipe, Team({.local_ranks = neighbours}));
     device = describe(options);
   }
   const Setup setup(recipe, type, find_model(recipe.model, recipe.lora), Purpose::training,

@@ -6,9 +6,24 @@
 #include <vector>
 
 #include "engine/guard.hpp"
+#include "plan/deal.hpp"
 
 namespace ftune {
 namespace {
+
+using Numbers = std::vector<std::int64_t>;
+
+template <typename Item>
+std::vector<Item> picked(const std::vector<Item>& items, const Numbers& numbers) {
+  std::vector<Item> some;
+  some.reserve(numbers.size());
+  for (const std::int64_t number : numbers) some.push_back(items[number]);
+  return some;
+}
+
+Tensor zero_loss(const Engine& engine) {
+  return engine.model().embedding.value.new_zeros({}, at::kDouble);
+}
 
 class Examples {
  public:
@@ -26,23 +41,26 @@ class Examples {
   std::int64_t tokens() const { return std::reduce(lengths_.begin(), lengths_.end()); }
   std::int64_t targets() const { return targets_; }
 
-  Batch batch(MicroBatch part, const Engine& engine) const {
-    return pack(std::span(examples_).subspan(part.first, part.count), engine.model().device(), key_,
-                part.first);
+  // This rank's, as numbers of examples.
+  std::vector<Numbers> micro_batches(const Engine& engine) const {
+    std::vector<double> costs;
+    costs.reserve(lengths_.size());
+    for (const std::int64_t length : lengths_)
+      costs.push_back(cost_of(length, 0, engine.model().description.width));
+    const Numbers own = deal(costs, engine.team().seat());
+    std::vector<Numbers> parts;
+    for (const auto [first, count] : cut(picked(lengths_, own), engine.cuts()))
+      parts.emplace_back(own.begin() + first, own.begin() + first + count);
+    return parts;
+  }
+
+  Batch batch(const Numbers& numbers, const Engine& engine) const {
+    return pack(picked(examples_, numbers), engine.model().device(), key_, numbers);
   }
 
   ops::Slopes slopes(const Step& step) const {
     const Tensor slope = step.loss_scale * (-1 / static_cast<double>(targets_));
     return [slope](const Tensor& chunk, std::int64_t /*first*/) { return slope.expand_as(chunk); };
-  }
-
-  // The negated sum of the log-probabilities that `run` gives for each micro-batch.
-  template <typename Run>
-  Tensor total_loss(const Engine& engine, Run run) const {
-    Tensor total = engine.model().embedding.value.new_zeros({}, at::kDouble);
-    for (const MicroBatch part : cut(lengths_, engine.cuts()))
-      total.sub_(run(batch(part, engine)).sum(at::kDouble));
-    return total;
   }
 
  private:
@@ -58,8 +76,12 @@ StepLoss Supervised::accumulate(const Engine& engine, const Step& step) {
   const Examples examples(data_->train, schedule_->examples_of(step.number),
                           dropout_key_.with(step.number));
   const ops::Slopes slopes = examples.slopes(step);
-  const Tensor total = examples.total_loss(
-      engine, [&](const Batch& batch) { return engine.accumulate(batch, slopes); });
+  const std::vector<Numbers> parts = examples.micro_batches(engine);
+  const Tensor total = zero_loss(engine);
+  engine.accumulate_step(std::ssize(parts), [&](std::int64_t part) {
+    total.sub_(engine.accumulate(examples.batch(parts[part], engine), slopes).sum(at::kDouble));
+  });
+  engine.team().sum(total);
   return {total.div_(static_cast<double>(examples.targets())), examples.tokens(),
           examples.targets()};
 }
@@ -69,8 +91,7 @@ std::vector<Fault> Supervised::find_faults(const Engine& engine, const Step& ste
                           dropout_key_.with(step.number));
   std::vector<Fault> faults;
   for (std::int64_t i = 0; i < std::ssize(examples.all()); ++i) {
-    if (const auto place =
-            find_fault(engine, examples.batch({i, 1}, engine), examples.slopes(step))) {
+    if (const auto place = find_fault(engine, examples.batch({i}, engine), examples.slopes(step))) {
       faults.push_back({examples.all()[i].source, *place});
     }
   }
@@ -88,15 +109,18 @@ Validation Supervised::validate(const Engine& engine, const Step& /*step*/) {
   if (!data_->validation) return {};
   const Dataset& dataset = *data_->validation;
   constexpr std::int64_t kHeldAtOnce = 1024;
-  double total = 0;
-  for (std::int64_t first = 0; first < dataset.size(); first += kHeldAtOnce) {
-    std::vector<std::int64_t> indices(std::min(kHeldAtOnce, dataset.size() - first));
-    std::iota(indices.begin(), indices.end(), first);
-    total += Examples(dataset, indices)
-                 .total_loss(engine, [&](const Batch& batch) { return engine.score(batch); })
-                 .item<double>();
-  }
-  return {.loss = total / static_cast<double>(dataset.target_count())};
+  const Tensor total = zero_loss(engine);
+  engine.together([&] {
+    for (std::int64_t first = 0; first < dataset.size(); first += kHeldAtOnce) {
+      Numbers indices(std::min(kHeldAtOnce, dataset.size() - first));
+      std::iota(indices.begin(), indices.end(), first);
+      const Examples examples(dataset, indices);
+      for (const Numbers& part : examples.micro_batches(engine))
+        total.sub_(engine.score(examples.batch(part, engine)).sum(at::kDouble));
+    }
+  });
+  engine.team().sum(total);
+  return {.loss = total.item<double>() / static_cast<double>(dataset.target_count())};
 }
 
 }  // namespace ftune

@@ -16,9 +16,7 @@
 namespace ftune {
 namespace {
 
-void refuse_untrained_tokens(const Model& model, const Setup& setup) {
-  if (!setup.data.chat_template) return;
-  const std::vector<std::int32_t> ids = untrained_tokens(model, setup.data.special_ids);
+void refuse_untrained_tokens(const std::vector<std::int32_t>& ids, const Setup& setup) {
   if (ids.empty()) return;
   const Tokenizer tokenizer = Tokenizer::load(setup.source.text_folder);
   std::string pieces;
@@ -26,7 +24,8 @@ void refuse_untrained_tokens(const Model& model, const Setup& setup) {
   throw InputError(
       "the chat template uses {}which {} was never trained on, and an adapter can't teach those. "
       "Add lora.also_train: [{}, {}], or start from the instruction-tuned model",
-      pieces, setup.source.base.name, model.description.embedding, model.description.head);
+      pieces, setup.source.base.name, setup.source.description.embedding,
+      setup.source.description.head);
 }
 
 }  // namespace
@@ -37,16 +36,20 @@ std::unique_ptr<Objective> make_objective(const Setup& setup, const Engine& engi
   return std::make_unique<Supervised>(setup.data, setup.schedule, setup.recipe.seed);
 }
 
-Trainer::Trainer(const Setup& setup, at::TensorOptions options, const Plan& plan,
-                 const std::optional<Path>& checkpoint)
+Trainer::Trainer(const Setup& setup, at::TensorOptions options, const Team& team,
+                 const MemoryPlan& memory, const std::optional<Path>& checkpoint)
     : setup_(&setup),
       model_(load_model(checkpoint ? setup.source.with_weights_of(*checkpoint) : setup.source,
-                        options, Purpose::training, setup.recipe.seed)),
-      optimizer_(model_.parameters, setup.recipe.optimizer),
-      engine_(model_, setup.outline, plan),
+                        options, Purpose::training, setup.recipe.seed, {team, memory.sharded})),
+      optimizer_(model_.parameters, setup.recipe.optimizer, model_.spread),
+      engine_(model_, setup.outline, memory.plan),
       objective_(make_objective(setup, engine_, checkpoint)) {
-  if (!checkpoint) refuse_untrained_tokens(model_, setup);
-  if (checkpoint) restore_state(*checkpoint / kOptimizerFile, optimizer_.state());
+  if (checkpoint) {
+    restore_state(*checkpoint / kOptimizerFile, optimizer_.state());
+  } else if (setup.data.chat_template) {
+    const std::vector<std::int32_t> ids = untrained_tokens(model_, setup.data.special_ids);
+    team.on_leader([&] { refuse_untrained_tokens(ids, setup); });
+  }
 }
 
 Trainer::Outcome Trainer::step(std::int64_t number, const std::function<bool()>& abandon) const {
@@ -72,11 +75,9 @@ OutputFolder Trainer::export_files() const {
 OutputFolder Trainer::checkpoint_files(const RunRecord& record, const std::string& metrics) const {
   OutputFolder files =
       ftune::export_files(model_, setup_->source, setup_->data.chat_template, Copy::masters);
-  OutputFile moments{.name = std::string(kOptimizerFile)};
-  for (const auto& [name, tensor] : optimizer_.state()) moments.tensors.push_back({name, tensor});
   const Example example = probe_example(setup_->data.train[0]);
   files.insert(files.end(),
-               {moments,
+               {state_file(kOptimizerFile, optimizer_.state()),
                 probe_file({example, engine_.logits(pack({&example, 1}, model_.device()))}),
                 {std::string(kRecordFile), record_text(record)},
                 {std::string(kRecipeFile), to_yaml(setup_->recipe)},

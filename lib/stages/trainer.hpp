@@ -9,6 +9,7 @@
 #include "engine/engine.hpp"
 #include "engine/optimizer.hpp"
 #include "report/metrics.hpp"
+#include "stages/memory_plan.hpp"
 #include "stages/objective.hpp"
 #include "stages/setup.hpp"
 #include "weights/folder.hpp"
@@ -19,11 +20,11 @@ namespace ftune {
 std::unique_ptr<Objective> make_objective(const Setup& setup, const Engine& engine,
                                           const std::optional<Path>& checkpoint = {});
 
-// A run's state in memory, and the steps that change it.
+// A run's state in memory, and the steps that change it. All ranks make the same calls.
 class Trainer {
  public:
   // From the setup's model, or from `checkpoint`. The setup must outlive it.
-  Trainer(const Setup& setup, at::TensorOptions options, const Plan& plan,
+  Trainer(const Setup& setup, at::TensorOptions options, const Team& team, const MemoryPlan& memory,
           const std::optional<Path>& checkpoint);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;

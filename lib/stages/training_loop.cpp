@@ -8,10 +8,10 @@
 
 #include <fmt/ranges.h>
 
-#include "checkpoint/writer.hpp"
 #include "engine/guard.hpp"
 #include "report/completions.hpp"
 #include "report/progress.hpp"
+#include "stages/saver.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
@@ -28,47 +28,64 @@ std::string first_few(const std::vector<std::string>& items) {
   return items.size() > kMost ? fmt::format("{} and {} more", shown, items.size() - kMost) : shown;
 }
 
+// What rank 0 writes down of each step.
+struct Journal {
+  Journal(const Setup& setup, const RunFolder& folder, const Start& start)
+      : metrics(folder.metrics(), start.metrics),
+        completions(folder.completions(), start.completions, start.record.step),
+        progress(setup.schedule.total_steps(), setup.recipe.step_scheduler.log_every_steps) {}
+
+  MetricsFile metrics;
+  CompletionsFile completions;
+  Progress progress;
+};
+
+// Every rank runs this. What one alone can know, such as a signal, is agreed before it counts.
 class Loop {
  public:
   Loop(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory,
        const RunFolder& folder, Start start)
       : trainer_(trainer),
+        team_(trainer.engine().team()),
         recipe_(setup.recipe),
         schedule_(setup.schedule),
         store_(folder.checkpoints()),
         start_(std::move(start)),
         record_(start_.record),
         saved_step_(start_.saved_step),
-        metrics_(folder.metrics(), start_.metrics),
-        completions_(folder.completions(), start_.completions, record_.step),
-        progress_(schedule_.total_steps(), recipe_.step_scheduler.log_every_steps),
-        writer_(memory.save_buffer, trainer.engine().model().device()),
-        seconds_to_save_(static_cast<double>(memory.checkpoint) / kSlowDiskBytesPerSecond) {}
+        saver_(trainer, memory),
+        seconds_to_save_(static_cast<double>(memory.checkpoint) / kSlowDiskBytesPerSecond) {
+    team_.on_leader([&] { journal_.emplace(setup, folder, start_); });
+  }
 
   Stop run() {
     if (record_.owes_validation) make_up_validation();
-    while (!failure_ && !cause_to_stop()) {
+    std::optional<Stop> stop;
+    while (!failure_ && !(stop = agreed_stop())) {
       take_step();
       if (record_.consecutive_skips >= recipe_.guard.max_consecutive_skips) give_up();
-      if (take_save_request() ||
+      if (team_.any(take_save_request()) ||
           schedule_.is_due(recipe_.step_scheduler.ckpt_every_steps, record_.step))
         save();
-      writer_.check();
+      saver_.check();
     }
     save_and_wait();
     if (failure_) std::rethrow_exception(failure_);
-    return {cause_to_stop().value(), stop_.signal()};
+    return stop.value();
   }
 
  private:
   static constexpr double kSlowDiskBytesPerSecond = 100e6;
 
-  std::optional<Stop::Cause> cause_to_stop() const {
-    if (record_.step >= schedule_.total_steps() && !record_.owes_validation)
-      return Stop::Cause::finished;
-    if (stop_.signal()) return Stop::Cause::signal;
-    if (passed_max_kl_) return Stop::Cause::max_kl;
-    return out_of_time() ? std::optional(Stop::Cause::max_minutes) : std::nullopt;
+  // Between steps, this is also where the others wait for a rank whose disk is slow.
+  std::optional<Stop> agreed_stop() const {
+    using enum Stop::Cause;
+    if (record_.step >= schedule_.total_steps() && !record_.owes_validation) return Stop{finished};
+    if (const std::int64_t number = team_.largest(stop_.signal().value_or(0)); number > 0)
+      return Stop{signal, static_cast<int>(number)};
+    if (passed_max_kl_) return Stop{max_kl};
+    const bool limited = recipe_.step_scheduler.max_minutes.has_value();
+    return limited && team_.any(out_of_time()) ? std::optional(Stop{max_minutes}) : std::nullopt;
   }
 
   // Whether `work` came to its end. If not, the state is as it was, and the run is to save and
@@ -79,9 +96,11 @@ class Loop {
       return true;
     } catch (const Abandoned&) {
       return false;
-    } catch (const Error&) {
+    } catch (const Error& failure) {
+      if (!team_.in_step_after(failure)) throw;
       failure_ = std::current_exception();
-    } catch (const c10::OutOfMemoryError&) {
+    } catch (const c10::OutOfMemoryError& failure) {
+      if (!team_.in_step_after(failure)) throw;
       failure_ = std::current_exception();
     }
     return false;
@@ -126,10 +145,12 @@ class Loop {
     }
 
     since_update_ = {};
-    metrics.peak_memory_bytes = peak_memory(trainer_.engine().model().device());
-    completions_.add(outcome.completions);
-    metrics_.add(metrics);
-    progress_.show(metrics);
+    metrics.peak_memory_bytes = team_.largest(peak_memory(trainer_.engine().model().device()));
+    if (journal_) {
+      journal_->completions.add(outcome.completions);
+      journal_->metrics.add(metrics);
+      journal_->progress.show(metrics);
+    }
     slowest_step_ = std::max(slowest_step_, whole.seconds());
   }
 
@@ -144,7 +165,7 @@ class Loop {
   void make_up_validation() {
     const Validation validation = validate();
     if (record_.owes_validation) return;
-    if (validation.reward) metrics_.add_to_last(*validation.reward);
+    if (validation.reward && journal_) journal_->metrics.add_to_last(*validation.reward);
     saved_step_ = 0;
     save();
   }
@@ -199,10 +220,14 @@ class Loop {
       watch(gradient_spikes_, "gradient norm", metrics.grad_norm);
   }
 
-  [[noreturn]] void give_up() {
+  void give_up() {
     const std::int64_t skips = std::exchange(record_.consecutive_skips, 0);
     save_and_wait();
-    throw Error(
+    team_.on_leader([&] { throw too_many(skips); });
+  }
+
+  Error too_many(std::int64_t skips) const {
+    return Error(
         "{} steps in a row were not finite. None reached the weights, and the last good state is "
         "in {}. Look at "
         "the examples named above; if they are sound, resume with a lower optimizer.lr{}",
@@ -215,11 +240,11 @@ class Loop {
   void save() {
     if (saved_step_ == record_.step) return;
     const Stopwatch held;
-    record_.inputs = start_.inputs.get();
-    writer_.save(store_.path_of(record_.step), trainer_.checkpoint_files(record_, metrics_.text()),
-                 [store = store_, keep = recipe_.checkpoint.keep_last] {
-                   if (keep) store.prune(*keep);
-                 });
+    if (team_.leads()) record_.inputs = start_.inputs.get();
+    saver_.save(store_.path_of(record_.step), record_, journal_ ? journal_->metrics.text() : "",
+                [store = store_, keep = recipe_.checkpoint.keep_last] {
+                  if (keep) store.prune(*keep);
+                });
     saved_step_ = record_.step;
     log::info("Saving step {}, which held training up for {:.2f}s", record_.step, held.seconds());
     since_update_ = {};
@@ -227,10 +252,11 @@ class Loop {
 
   void save_and_wait() {
     save();
-    writer_.wait();
+    team_.together([&] { saver_.wait(); });
   }
 
   const Trainer& trainer_;
+  const Team& team_;
   const Recipe& recipe_;
   const StepSchedule& schedule_;
   CheckpointStore store_;
@@ -238,10 +264,8 @@ class Loop {
   RunRecord record_;
   std::int64_t saved_step_;
 
-  MetricsFile metrics_;
-  CompletionsFile completions_;
-  Progress progress_;
-  CheckpointWriter writer_;
+  std::optional<Journal> journal_;
+  Saver saver_;
   SpikeDetector loss_spikes_{3};
   SpikeDetector gradient_spikes_{10};
   std::int64_t flat_steps_ = 0;

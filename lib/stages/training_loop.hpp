@@ -16,10 +16,11 @@ namespace ftune {
 // Where the loop takes over from.
 struct Start {
   RunRecord record;
-  std::shared_future<Facts> inputs;  // For the record. A new run needs them only at its first save.
-  std::string metrics;               // The lines so far.
-  Path completions;                  // The file that has theirs.
-  std::int64_t saved_step = 0;       // The newest that the run folder has.
+  // For the record, on rank 0. A new run needs them only at its first save.
+  std::shared_future<Facts> inputs;
+  std::string metrics;          // The lines so far.
+  Path completions;             // The file that has theirs.
+  std::int64_t saved_step = 0;  // The newest that the run folder has.
   Stopwatch since_launch;
 };
 

@@ -7,10 +7,10 @@
 
 #include "stages/checks.hpp"
 #include "stages/commands.hpp"
+#include "stages/ranks.hpp"
 #include "stages/run_folder.hpp"
 #include "support/json.hpp"
 #include "support/strings.hpp"
-#include "tensor/device.hpp"
 
 namespace ftune {
 namespace {
@@ -63,16 +63,23 @@ std::string to_json(const std::vector<Check>& checks) {
 }
 
 Ending verify(const Path& folder, Overrides overrides, bool json) {
-  const Trained trained = find_trained(folder);
-  const Path& checkpoint = trained.require_checkpoint();
-  const Recipe recipe = trained.recipe(overrides);
-  // If the last checkpoint is lost, the one before says nothing about final/.
-  const RunRecord record = read_record(checkpoint);
-  const Path& exported = record.step == record.total_steps ? trained.model : checkpoint;
-  const std::vector<Check> checks = all_checks(
-      {exported, checkpoint, recipe, open_device(recipe.device, recipe.model.precision)});
-  std::cout << (json ? to_json(checks) : printable(to_table(checks)));
-  return {.check_missed = any_missed(checks)};
+  Ending ending;
+  Job::run([&](Job& job) {
+    const Trained trained = find_trained(folder, job.team());
+    const Path& checkpoint = trained.require_checkpoint();
+    Recipe recipe = trained.recipe(overrides);
+    if (find_launch()) recipe.distributed.ranks = job.team().size();
+    // If the last checkpoint is lost, the one before says nothing about final/.
+    const RunRecord record = read_record(checkpoint);
+    const Path& exported = record.step == record.total_steps ? trained.model : checkpoint;
+    const at::TensorOptions options = start_ranks(job, recipe);
+    const std::vector<Check> checks =
+        all_checks({exported, checkpoint, recipe, options, job.team()});
+    if (!job.team().leads()) return;
+    std::cout << (json ? to_json(checks) : printable(to_table(checks)));
+    ending.check_missed = any_missed(checks);
+  });
+  return ending;
 }
 
 }  // namespace ftune

@@ -77,15 +77,6 @@ std::string describe_ending(int status) {
 
 }  // namespace
 
-ChildProcess::Descriptor& ChildProcess::Descriptor::operator=(Descriptor&& other) noexcept {
-  std::swap(number_, other.number_);
-  return *this;
-}
-
-ChildProcess::Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
-
 ChildProcess::Pipe::Pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) throw Error("can't make a pipe: {}", last_system_error());

@@ -5,10 +5,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include <sys/types.h>
+
+#include "support/descriptor.hpp"
 
 namespace ftune {
 
@@ -40,19 +41,6 @@ class ChildProcess {
   void terminate();
 
  private:
-  class Descriptor {
-   public:
-    explicit Descriptor(int number = -1) : number_(number) {}
-    Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-    Descriptor& operator=(Descriptor&& other) noexcept;
-    ~Descriptor();
-
-    int number() const { return number_; }
-
-   private:
-    int number_;
-  };
-
   struct Pipe {
     Pipe();
     Descriptor reader;

@@ -1,5 +1,6 @@
 #include "support/log.hpp"
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
@@ -15,6 +16,8 @@
 
 namespace ftune::log {
 namespace {
+
+std::atomic<bool> quiet = false;
 
 class Console {
  public:
@@ -61,7 +64,11 @@ Console& console() {
 
 }  // namespace
 
-void write(Level level, std::string_view message) { console().write(level, message); }
+void write(Level level, std::string_view message) {
+  if (!quiet || level == Level::error) console().write(level, message);
+}
+
+void quieten() { quiet = true; }
 
 bool on_terminal() {
   const char* kind = std::getenv("TERM");
@@ -69,7 +76,7 @@ bool on_terminal() {
 }
 
 void status(std::string_view line) {
-  if (on_terminal()) console().set_status(line);
+  if (!quiet && on_terminal()) console().set_status(line);
 }
 
 }  // namespace ftune::log

@@ -22,6 +22,9 @@ void warn(fmt::format_string<Args...> message, Args&&... args) {
   write(Level::warning, fmt::format(message, std::forward<Args>(args)...));
 }
 
+// From here on only errors are written, and no status: for ranks that would repeat the first.
+void quieten();
+
 // Whether standard error is a terminal, on which `status` shows.
 bool on_terminal();
 

@@ -4,7 +4,6 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
-#include <utility>
 
 #include <fcntl.h>
 #include <spawn.h>
@@ -61,26 +60,16 @@ bool take_save_request() { return save_requested.exchange(false); }
 
 std::optional<FileLock> FileLock::try_lock(const Path& file) {
   FileLock lock(open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (lock.descriptor_ < 0)
+  if (lock.descriptor_.number() < 0)
     throw Error("{}: can't write it: {}", file.string(), last_system_error());
   // A file system that has no locks is no reason not to train.
-  if (flock(lock.descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return std::nullopt;
+  if (flock(lock.descriptor_.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    return std::nullopt;
   return lock;
 }
 
-FileLock::FileLock(FileLock&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-
-FileLock& FileLock::operator=(FileLock&& other) noexcept {
-  std::swap(descriptor_, other.descriptor_);
-  return *this;
-}
-
-FileLock::~FileLock() {
-  if (descriptor_ >= 0) close(descriptor_);
-}
-
-TemporaryFolder::TemporaryFolder() {
-  std::string name = std::filesystem::temp_directory_path() / "ftune-XXXXXX";
+TemporaryFolder::TemporaryFolder(const Path& parent) {
+  std::string name = parent / "ftune-XXXXXX";
   if (mkdtemp(name.data()) == nullptr)
     throw Error("{}: can't create it: {}", name, last_system_error());
   path_ = name;

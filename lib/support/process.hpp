@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "support/descriptor.hpp"
 #include "support/files.hpp"
 
 namespace ftune {
@@ -38,20 +39,16 @@ class FileLock {
   // Nothing, if another process holds it.
   static std::optional<FileLock> try_lock(const Path& file);
 
-  FileLock(FileLock&& other) noexcept;
-  FileLock& operator=(FileLock&& other) noexcept;
-  ~FileLock();
-
  private:
   explicit FileLock(int descriptor) : descriptor_(descriptor) {}
 
-  int descriptor_;
+  Descriptor descriptor_;
 };
 
-// A new folder under TMPDIR, removed with this object.
+// A new folder, removed with this object.
 class TemporaryFolder {
  public:
-  TemporaryFolder();
+  explicit TemporaryFolder(const Path& parent = std::filesystem::temp_directory_path());
   TemporaryFolder(const TemporaryFolder&) = delete;
   TemporaryFolder& operator=(const TemporaryFolder&) = delete;
   ~TemporaryFolder();

@@ -1,7 +1,6 @@
 #include "tensor/batch.hpp"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "tensor/device.hpp"
@@ -16,7 +15,7 @@ Segments::Segments(std::vector<std::int32_t> boundaries, at::Device device)
 }
 
 Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
-           std::int64_t first_number) {
+           std::span<const std::int64_t> numbers) {
   std::vector<std::int64_t> ids;
   std::vector<std::int64_t> positions;
   std::vector<std::int64_t> row_keys;
@@ -24,7 +23,8 @@ Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
   std::vector<std::int64_t> target_ids;
   std::vector<std::int32_t> starts{0};
   for (const Example& example : examples) {
-    const RandomKey example_key = key.with(first_number++);
+    const std::int64_t index = &example - examples.data();
+    const RandomKey example_key = key.with(numbers.empty() ? index : numbers[index]);
     for (std::int64_t position = 0; position < std::ssize(example.ids); ++position) {
       if (position > 0 && example.is_target[position] != 0) {
         target_rows.push_back(std::ssize(ids) - 1);
@@ -89,16 +89,6 @@ Batch pack_shared(std::span<const Branch> branches, at::Device device) {
           .keys = keys,
           .target_rows = upload(target_rows, device),
           .target_ids = upload(target_ids, device)};
-}
-
-Batch continuation(std::span<const std::int32_t> ids, std::int64_t cached, at::Device device) {
-  const auto count = static_cast<std::int32_t>(ids.size());
-  std::vector<std::int64_t> positions(ids.size());
-  std::iota(positions.begin(), positions.end(), cached);
-  return {.ids = upload(std::vector<std::int64_t>(ids.begin(), ids.end()), device),
-          .positions = upload(positions, device),
-          .rows = Segments({0, count}, device),
-          .keys = Segments({0, static_cast<std::int32_t>(cached) + count}, device)};
 }
 
 }  // namespace ftune

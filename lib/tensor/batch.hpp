@@ -38,9 +38,9 @@ struct Batch {
   std::int64_t tokens() const { return ids.size(0); }
 };
 
-// One segment for each example. Example i is number `first_number + i` under `key`.
+// One segment for each example. Under `key`, example i has `numbers[i]`, or without those i.
 Batch pack(std::span<const Example> examples, at::Device device, RandomKey key = RandomKey(),
-           std::int64_t first_number = 0);
+           std::span<const std::int64_t> numbers = {});
 
 // Neither part is empty.
 struct Branch {
@@ -51,8 +51,5 @@ struct Branch {
 // One segment for each branch, with a row for each target. Neighbours whose prompt is the same span
 // continue one parent segment, which holds all of it but the last token. There are no row keys.
 Batch pack_shared(std::span<const Branch> branches, at::Device device);
-
-// One segment that follows `cached` earlier tokens, and has no targets.
-Batch continuation(std::span<const std::int32_t> ids, std::int64_t cached, at::Device device);
 
 }  // namespace ftune

@@ -94,7 +94,7 @@ void keep_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, kGibibyte);
 }
 
-at::Device choose_device(std::string_view name) {
+at::Device choose_device(std::string_view name, std::int64_t in_use) {
   if (name == "cpu") return at::kCPU;
   const auto numbered = name.starts_with("cuda:") ? whole_number(name.substr(5)) : std::nullopt;
   if (!numbered && name != "auto" && name != "cuda") {
@@ -113,17 +113,20 @@ at::Device choose_device(std::string_view name) {
   if (index >= count) {
     throw InputError("device is {}, but the last GPU here is cuda:{}", name, count - 1);
   }
-  if (count > 1) log::info("Using cuda:{}; the other {} GPUs stay idle", index, count - 1);
+  if (count > in_use) {
+    log::info("{} of the {} GPUs stay idle; distributed.ranks: auto would use all", count - in_use,
+              count);
+  }
   return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
 }
 
 }  // namespace
 
-at::TensorOptions open_device(std::string_view name, Precision precision) {
+at::TensorOptions open_device(std::string_view name, Precision precision, std::int64_t in_use) {
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 
-  const at::Device device = choose_device(name);
+  const at::Device device = choose_device(name, in_use);
   if (device.is_cuda()) {
     const Gpu& gpu = gpus().found[device.index()];
     if (gpu.capability < 75) {
@@ -144,7 +147,12 @@ at::TensorOptions open_device(std::string_view name, Precision precision) {
   return at::TensorOptions(device).dtype(scalar_type(precision));
 }
 
-bool has_gpu() { return !gpus().found.empty(); }
+std::int64_t gpu_count() { return std::ssize(gpus().found); }
+
+void share_cores(std::int64_t processes) {
+  if (processes == 1 || std::getenv("OMP_NUM_THREADS") != nullptr) return;
+  at::set_num_threads(std::max(1, at::get_num_threads() / static_cast<int>(processes)));
+}
 
 at::ScalarType scalar_type(Precision precision) {
   if (precision == Precision::bf16) return at::kBFloat16;

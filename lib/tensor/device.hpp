@@ -16,11 +16,16 @@ namespace ftune {
 inline constexpr bool kWithCuda = FTUNE_WITH_CUDA;
 
 // Picks the device that `name` asks for (auto, cpu, cuda, cuda:N) and the type to compute in, and
-// sets LibTorch up to repeat its results. Throws InputError if either can't be had.
-at::TensorOptions open_device(std::string_view name, Precision precision);
+// sets LibTorch up to repeat its results. Throws InputError if either can't be had. The run uses
+// `in_use` of this host's GPUs, and any others are mentioned.
+at::TensorOptions open_device(std::string_view name, Precision precision, std::int64_t in_use = 1);
 
-// Whether there is a GPU that `open_device` could pick.
-bool has_gpu();
+// How many GPUs `open_device` could pick from.
+std::int64_t gpu_count();
+inline bool has_gpu() { return gpu_count() > 0; }
+
+// Leaves the host's cores to `processes` in equal shares, unless OMP_NUM_THREADS says otherwise.
+void share_cores(std::int64_t processes);
 
 at::ScalarType scalar_type(Precision precision);
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <utility>
 
 #include "tensor/tensor.hpp"
 
@@ -14,6 +15,8 @@ class Graph {
   // `work` must use the same addresses every time, and never wait for the device. On a GPU it also
   // runs once here, so running it twice in a row must do no harm.
   Graph(at::Device device, std::function<void()> work);
+  // For work that can't be captured: it is called on any device.
+  explicit Graph(std::function<void()> work) : work_(std::move(work)) {}
 
   void run() const;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "tensor/tensor.hpp"
@@ -22,9 +23,14 @@ struct Parameter {
   // In fp32, and defined only while the parameter is being trained.
   Tensor gradient;
 
+  std::int64_t unit = 0;       // What it travels with between ranks: see parallel/exchange.hpp.
+  std::optional<Shard> shard;  // Of all three tensors.
+
+  std::vector<std::int64_t> shape() const { return whole_shape(value, shard); }
+  Tile own_rows() const { return {shard ? shard->first : 0, value.size(0)}; }
   bool is_lora() const { return role == Role::lora_a || role == Role::lora_b; }
 
-  // Sets some rows, from a source of any type on any device.
+  // Sets some of its own rows, from a source of any type on any device.
   void assign(const Tensor& source, Tile rows) const {
     const Tensor moved = rows.of(source).to(value.device());
     if (master.defined() && !master.is_same(value)) rows.of(master).copy_(moved);

@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
@@ -11,9 +13,23 @@ namespace ftune {
 
 using at::Tensor;
 
+// Says that a tensor is this rank's rows of a larger one.
+struct Shard {
+  std::int64_t first = 0;
+  std::int64_t whole_rows = 0;
+};
+
+inline std::vector<std::int64_t> whole_shape(const Tensor& tensor,
+                                             const std::optional<Shard>& shard) {
+  std::vector<std::int64_t> shape = tensor.sizes().vec();
+  if (shard) shape.front() = shard->whole_rows;
+  return shape;
+}
+
 struct NamedTensor {
   std::string name;
   Tensor tensor;
+  std::optional<Shard> shard;
 };
 
 constexpr std::int64_t round_up(std::int64_t amount, std::int64_t unit) {

@@ -19,7 +19,7 @@ Tensor bytes_of(std::string_view text) {
 std::string safetensors_header(const std::vector<OutputTensor>& tensors) {
   nlohmann::json header{{"__metadata__", {{"format", "pt"}}}};
   std::size_t offset = 0;
-  for (const auto& [name, tensor, compute] : tensors) {
+  for (const auto& [name, tensor, compute, shard] : tensors) {
     header[name] = {{"dtype", safetensors_type(tensor.scalar_type())},
                     {"shape", tensor.sizes().vec()},
                     {"data_offsets", {offset, offset + tensor.nbytes()}}};
@@ -39,7 +39,8 @@ OutputFolder model_weight_files(const std::vector<OutputTensor>& tensors,
   std::int64_t room = 0;
   std::int64_t total = 0;
   for (const OutputTensor& output : tensors) {
-    const auto bytes = static_cast<std::int64_t>(output.tensor.nbytes());
+    const auto bytes = c10::multiply_integers(whole_shape(output.tensor, output.shard)) *
+                       output.tensor.element_size();
     if (files.empty() || bytes > room) {
       files.push_back({.name = std::string(kModelFile)});
       room = shard_bytes;
@@ -70,7 +71,7 @@ void stream_file(const OutputFile& file, const std::function<void(const Tensor&)
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const OutputTensor& output) { return output.tensor.element_size(); });
   sink(bytes_of(safetensors_header(ordered)));
-  for (const auto& [name, tensor, compute] : ordered) {
+  for (const auto& [name, tensor, compute, shard] : ordered) {
     const Tensor whole = compute ? compute() : tensor;
     for_each_slice(whole, [&](Tile tile) {
       sink((whole.dim() == 0 ? whole : tile.of(whole)).contiguous().view(-1).view(at::kByte));

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@ struct OutputTensor {
   std::string name;
   Tensor tensor;  // On any device. With `compute`, it gives only the shape and the type.
   std::function<Tensor()> compute;  // For tensors that shouldn't all exist at once.
+  std::optional<Shard> shard;       // See parallel/output.hpp for how those are written.
 };
 
 struct OutputFile {

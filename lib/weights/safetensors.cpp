@@ -2,20 +2,19 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <set>
 #include <utility>
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
-#include <fmt/ranges.h>
 
 #include "support/error.hpp"
 #include "support/json.hpp"
+#include "weights/safetensors_header.hpp"
 
 namespace ftune {
 namespace {
 
-constexpr std::uint64_t kLongestHeader = 100'000'000;
 constexpr std::string_view kMend = "Download or copy it again";
 
 using TypeName = std::pair<std::string_view, at::ScalarType>;
@@ -27,31 +26,25 @@ constexpr std::array<TypeName, 7> kTypes{{{"F64", at::kDouble},
                                           {"I8", at::kChar},
                                           {"U8", at::kByte}}};
 
-// A file is the header's length in 8 bytes, the header in JSON, and the tensors' bytes.
-std::pair<std::string_view, std::string_view> split(const Path& file, std::string_view bytes) {
-  if (bytes.starts_with("version https://git-lfs")) {
-    throw InputError("{}: this is a Git LFS pointer, not the weights. Run `git lfs pull` there",
-                     file.string());
-  }
-  std::uint64_t length = 0;
-  if (bytes.size() >= sizeof length) std::memcpy(&length, bytes.data(), sizeof length);
-  if (bytes.size() < sizeof length || length > bytes.size() - sizeof length) {
-    throw InputError("{}: it ends at byte {}, inside its header: cut short, or not safetensors. {}",
-                     file.string(), bytes.size(), kMend);
-  }
-  if (length > kLongestHeader) {
-    throw InputError("{}: its header claims {} bytes, and the format allows {}. {}", file.string(),
-                     length, kLongestHeader, kMend);
-  }
-  return {bytes.substr(sizeof length, length), bytes.substr(sizeof length + length)};
-}
+constexpr std::string_view kPartMark = ".part-";
+
+bool is_stored(const Path& file) { return exists(file) || exists(part_of(file, 0)); }
 
 }  // namespace
+
+Path part_of(const Path& file, std::int64_t rank) {
+  return Path(file).replace_extension(fmt::format("{}{:05}.safetensors", kPartMark, rank));
+}
+
+Path whole_of(const Path& part) {
+  if (!part.stem().extension().string().starts_with(kPartMark)) return part;
+  return Path(part).replace_extension().replace_extension(part.extension());
+}
 
 TensorFiles::TensorFiles(const Path& file) : listing_(file) { add(file); }
 
 TensorFiles TensorFiles::of_model(const Path& folder) {
-  if (exists(folder / kModelFile)) return TensorFiles(folder / kModelFile);
+  if (is_stored(folder / kModelFile)) return TensorFiles(folder / kModelFile);
   TensorFiles files;
   files.listing_ = folder / kModelIndexFile;
   if (!exists(files.listing_)) {
@@ -74,7 +67,7 @@ TensorFiles TensorFiles::of_model(const Path& folder) {
       throw InputError("{}: it lists \"{}\"; expected the name of a file beside it",
                        files.listing_.string(), shard);
     }
-    if (!exists(folder / shard)) {
+    if (!is_stored(folder / shard)) {
       throw InputError("{}: it is missing, though {} lists it. {}", (folder / shard).string(),
                        kModelIndexFile, kMend);
     }
@@ -84,30 +77,17 @@ TensorFiles TensorFiles::of_model(const Path& folder) {
 }
 
 void TensorFiles::add(const Path& file) {
-  files_.push_back({file, MappedFile(file)});
-  const auto [header_text, data] = split(file, files_.back().mapping.bytes());
-  try {
-    const auto header =
-        nlohmann::json::parse(header_text, [&](int depth, auto /*event*/, const auto& /*value*/) {
-          if (depth > 3)
-            throw InputError("{}: its header is damaged: it is nested too deeply. {}",
-                             file.string(), kMend);
-          return true;
-        });
-    for (const auto& [name, entry] : header.items()) {
-      if (name == "__metadata__") continue;
-      const auto [begin, end] = entry.at("data_offsets").get<std::array<std::size_t, 2>>();
-      if (begin > end || end > data.size()) {
-        throw InputError(
-            "{}: it is cut short: {} should end at byte {} of the data, but there are "
-            "only {}. {}",
-            file.string(), name, end, data.size(), kMend);
-      }
-      entries_[name] = {files_.size() - 1, entry.at("dtype"), entry.at("shape"),
-                        data.substr(begin, end - begin)};
+  std::vector<Path> parts;
+  while (!exists(file) && exists(part_of(file, std::ssize(parts))))
+    parts.push_back(part_of(file, std::ssize(parts)));
+  if (parts.empty()) parts.push_back(file);
+  for (const Path& part : parts) {
+    files_.push_back({part, MappedFile(part)});
+    for (auto& [name, type, shape, bytes] :
+         list_stored_tensors(files_.back().mapping.bytes(), part.string())) {
+      if (part == parts.front()) entries_[name].clear();
+      entries_[name].push_back({files_.size() - 1, std::move(type), std::move(shape), bytes});
     }
-  } catch (const nlohmann::json::exception& error) {
-    throw InputError("{}: its header is damaged: {}. {}", file.string(), describe(error), kMend);
   }
 }
 
@@ -119,10 +99,10 @@ std::vector<std::string> TensorFiles::names() const {
 }
 
 const Path& TensorFiles::file_of(const std::string& name) const {
-  return contains(name) ? files_[entries_.at(name).file].path : listing_;
+  return contains(name) ? files_[entries_.at(name).front().file].path : listing_;
 }
 
-Tensor TensorFiles::view(const std::string& name) const {
+std::vector<Tensor> TensorFiles::pieces(const std::string& name) const {
   const std::string file = file_of(name).string();
   if (!contains(name)) {
     throw InputError(
@@ -130,24 +110,52 @@ Tensor TensorFiles::view(const std::string& name) const {
         "belong together",
         file, name);
   }
-  const Entry& entry = entries_.at(name);
-  const auto* type = std::ranges::find(kTypes, entry.type, &TypeName::first);
+  const Entry& first = entries_.at(name).front();
+  const auto* type = std::ranges::find(kTypes, first.type, &TypeName::first);
   if (type == kTypes.end()) {
     throw InputError("{}: {} is stored as {}; expected BF16, F16 or F32. Use an unquantized model",
-                     file, name, entry.type);
+                     file, name, first.type);
   }
-  auto bytes = static_cast<double>(at::elementSize(type->second));  // A double can't wrap around.
-  for (const std::int64_t size : entry.shape) bytes *= size < 0 ? NAN : static_cast<double>(size);
-  if (bytes != static_cast<double>(entry.bytes.size())) {
-    throw InputError("{}: its header is damaged: {} has {} bytes, which is not {} of {}. {}", file,
-                     name, entry.bytes.size(), entry.shape, entry.type, kMend);
+  std::vector<Tensor> all;
+  for (const Entry& entry : entries_.at(name)) {
+    const bool follows =
+        entry.type == first.type && !entry.shape.empty() && !first.shape.empty() &&
+        at::IntArrayRef(entry.shape).slice(1) == at::IntArrayRef(first.shape).slice(1);
+    if (&entry != &first && !follows) {
+      throw InputError("{}: its rows of {} don't fit those in {}. {}",
+                       files_[entry.file].path.string(), name, file, kMend);
+    }
+    all.push_back(at::from_blob(const_cast<char*>(entry.bytes.data()), entry.shape, type->second));
   }
-  return at::from_blob(const_cast<char*>(entry.bytes.data()), entry.shape, type->second);
+  return all;
+}
+
+Tensor TensorFiles::view(const std::string& name) const {
+  const std::vector<Tensor> all = pieces(name);
+  return all.size() == 1 ? all.front() : at::cat(all);
+}
+
+Tensor TensorFiles::view(const std::string& name, Tile rows) const {
+  std::vector<Tensor> wanted;
+  for (const Tensor& piece : pieces(name)) {
+    const Tensor some = piece.slice(0, std::max<std::int64_t>(rows.first, 0),
+                                    std::max<std::int64_t>(rows.first + rows.rows, 0));
+    if (some.size(0) == rows.rows) return some;
+    wanted.push_back(some);
+    rows.first -= piece.size(0);
+  }
+  return at::cat(wanted);
+}
+
+Tensor TensorFiles::outline(const std::string& name) const {
+  const std::vector<Tensor> all = pieces(name);
+  std::vector<std::int64_t> shape = all.front().sizes().vec();
+  for (std::size_t i = 1; i < all.size(); ++i) shape.front() += all[i].size(0);
+  return all.front().new_empty(shape, at::device(at::kMeta));
 }
 
 void TensorFiles::release(const std::string& name) const {
-  const Entry& entry = entries_.at(name);
-  files_[entry.file].mapping.release(entry.bytes);
+  for (const Entry& entry : entries_.at(name)) files_[entry.file].mapping.release(entry.bytes);
 }
 
 std::string_view safetensors_type(at::ScalarType type) {

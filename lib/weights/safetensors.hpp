@@ -15,8 +15,13 @@ namespace ftune {
 inline constexpr std::string_view kModelFile = "model.safetensors";
 inline constexpr std::string_view kModelIndexFile = "model.safetensors.index.json";
 
-// The tensors of one file, or of all of a model's shards. Whatever is missing, cut short or
-// malformed is an InputError.
+// What one rank writes in place of `file`, with its rows of each tensor.
+Path part_of(const Path& file, std::int64_t rank);
+// The file that `part` stands for; or `part` itself, if it is no part.
+Path whole_of(const Path& part);
+
+// The tensors of one file, or of all of a model's shards. A file's parts are read as the file.
+// Whatever is missing, cut short or malformed is an InputError.
 class TensorFiles {
  public:
   explicit TensorFiles(const Path& file);
@@ -30,7 +35,11 @@ class TensorFiles {
   const Path& file_of(const std::string& name) const;
 
   // On the CPU, over the mapped bytes: read-only, and valid as long as this object.
+  // Rows from several parts are copied.
   Tensor view(const std::string& name) const;
+  Tensor view(const std::string& name, Tile rows) const;
+  // Its shape and type, on the meta device.
+  Tensor outline(const std::string& name) const;
   // Gives the memory behind a view back, once it has been copied.
   void release(const std::string& name) const;
 
@@ -48,10 +57,11 @@ class TensorFiles {
 
   TensorFiles() = default;
   void add(const Path& file);
+  std::vector<Tensor> pieces(const std::string& name) const;
 
   Path listing_;
   std::vector<File> files_;
-  std::map<std::string, Entry> entries_;
+  std::map<std::string, std::vector<Entry>> entries_;  // One for each part that has it.
 };
 
 // "BF16", "F32" and so on.

@@ -16,6 +16,18 @@ target_link_libraries(deps::torch INTERFACE
 # Searched last, because the wheel has its own copies of fmt and other libraries.
 target_compile_options(deps::torch INTERFACE "SHELL:-idirafter ${torch_root}/include")
 
+# The headers of c10d, LibTorch's collectives.
+add_library(deps::c10d INTERFACE IMPORTED)
+target_compile_definitions(deps::c10d INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
+target_compile_options(deps::c10d INTERFACE
+  "SHELL:-idirafter ${torch_root}/include/torch/csrc/api/include")
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT c10d/gloo/${header}.h
+       CONTENT "#include <gloo/declarations.h>\n")
+endforeach()
+configure_file(${CMAKE_CURRENT_LIST_DIR}/gloo_declarations.h.in c10d/gloo/declarations.h COPYONLY)
+target_include_directories(deps::c10d INTERFACE ${CMAKE_CURRENT_BINARY_DIR}/c10d)
+
 if(FTUNE_WITH_CUDA)
   if(NOT EXISTS ${torch_root}/lib/libtorch_cuda.so)
     message(FATAL_ERROR "The PyTorch in ${torch_root} has no CUDA. Install one that has, or "
@@ -30,6 +42,9 @@ if(FTUNE_WITH_CUDA)
                        ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
     target_link_libraries(deps::cuda INTERFACE ${${name}_LIBRARY})
   endforeach()
+  find_path(nccl_INCLUDE_DIR nccl.h REQUIRED HINTS ${torch_root}/../nvidia/nccl/include)
+  target_include_directories(deps::c10d INTERFACE ${nccl_INCLUDE_DIR})
+  target_compile_definitions(deps::c10d INTERFACE USE_C10D_NCCL)
   # libtorch_cuda registers its kernels when it is loaded, so the linker must not drop it.
   target_link_libraries(deps::torch INTERFACE deps::cuda ${torch_root}/lib/libc10_cuda.so
     "-Wl,--push-state,--no-as-needed" ${torch_root}/lib/libtorch_cuda.so "-Wl,--pop-state")

@@ -186,8 +186,8 @@ TEST_CASE("a spike is measured against the recent median") {
 TEMPLATE_TEST_CASE("updates too small for bf16 add up as they do in fp32", "", Cpu, Gpu) {
   const at::TensorOptions options = TestType::open(Precision::bf16);
   Builder builder({.training = true}, options);
-  const Parameter weight =
-      builder.add({.name = "weight", .tuned = true, .value = builder.empty({1, 8})});
+  builder.add({.name = "weight", .tuned = true, .value = builder.empty({1, 8})});
+  const Parameter weight = builder.parameters().front();
   weight.assign(at::ones({1, 8}));
   const Optimizer optimizer({&weight, 1}, {});
   for (int step = 0; step < 1000; ++step) {
@@ -203,8 +203,8 @@ TEMPLATE_TEST_CASE("a step that isn't finite changes nothing", "", Cpu, Gpu) {
   const auto [gradient, loss, rate] = GENERATE(table<double, double, double>(
       {{NAN, 1, 1e-3}, {INFINITY, 1, 1e-3}, {1, NAN, 1e-3}, {1, INFINITY, 1e-3}, {1, 1, 1e39}}));
   Builder builder({.training = true}, options);
-  const Parameter weight =
-      builder.add({.name = "weight", .tuned = true, .value = builder.empty({2, 8})});
+  builder.add({.name = "weight", .tuned = true, .value = builder.empty({2, 8})});
+  const Parameter weight = builder.parameters().front();
   weight.assign(at::ones({2, 8}));
   const Optimizer optimizer({&weight, 1}, {});
   const auto update = [&](double by, double at_loss, double at_rate) {

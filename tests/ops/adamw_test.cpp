@@ -111,11 +111,11 @@ TEST_CASE("AdamW knows the size of its moments beforehand") {
     for (const bool eight_bit : {false, true}) {
       const Tensor value = Inputs(at::kFloat).vector(elements);
       std::int64_t bytes = 0;
-      for (const auto& [name, part] :
+      for (const auto& [name, part, shard] :
            ops::AdamW({{"w", value, value, value.clone(), false, eight_bit}}).state()) {
         if (name.ends_with("/w")) bytes += part.numel() * part.element_size();
       }
-      CHECK(bytes == ops::AdamW::state_bytes(elements, eight_bit));
+      CHECK(bytes == ops::AdamW::state_bytes({.value = value, .eight_bit = eight_bit}));
       CHECK((bytes < 3 * elements) == (eight_bit && elements >= 4096));
     }
   }

@@ -79,7 +79,7 @@ TEST_CASE("the CPU and a GPU give the same 4-bit codes and weights, across tiles
     const Tensor source = Inputs(at::kBFloat16).matrix(4201, columns).pow(3);
     const ops::FourBit on_cpu = quantized(source);
     const ops::FourBit on_gpu = quantized(source.to(gpu));
-    for (std::size_t i = 0; const auto& [name, part] : parts_of(on_gpu)) {
+    for (std::size_t i = 0; const auto& [name, part, shard] : parts_of(on_gpu)) {
       INFO(name);
       CHECK(part.cpu().equal(parts_of(on_cpu)[i++].tensor));
     }

@@ -2,6 +2,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
+#include "plan/deal.hpp"
 #include "plan/search.hpp"
 #include "support/random.hpp"
 
@@ -92,6 +93,29 @@ TEST_CASE("a shared prompt counts once in tokens, and for each completion in key
   CHECK(cut_at(24, 60) == std::vector<MicroBatch>{{0, 3}, {3, 1}});
   CHECK(cut_at(25, 45) == std::vector<MicroBatch>{{0, 2}, {2, 2}});
   CHECK(cut_at(14, 60) == std::vector<MicroBatch>{{0, 2}, {2, 1}, {3, 1}});
+}
+
+TEST_CASE("examples are dealt out by cost, and a rank may get none") {
+  using Items = std::vector<std::int64_t>;
+  const std::vector<double> costs{1, 2, 9, 3, 3};
+  CHECK(deal(costs, {}) == Items{0, 1, 2, 3, 4});
+  CHECK(deal(costs, {.rank = 0, .ranks = 2}) == Items{2});
+  CHECK(deal(costs, {.rank = 1, .ranks = 2}) == Items{0, 1, 3, 4});
+  CHECK(deal(costs, {.rank = 5, .ranks = 6}).empty());
+}
+
+TEST_CASE("runs of neighbours cover all items once, in the order of the ranks") {
+  const std::vector<double> costs{1, 2, 9, 3, 3};
+  CHECK(deal_run(costs, {.rank = 0, .ranks = 2}) == MicroBatch{0, 3});
+  for (std::int64_t ranks = 1; ranks < 9; ++ranks) {
+    std::int64_t next = 0;
+    for (std::int64_t rank = 0; rank < ranks; ++rank) {
+      const MicroBatch run = deal_run(costs, {rank, ranks});
+      CHECK(run.first == next);
+      next += run.count;
+    }
+    CHECK(next == 5);
+  }
 }
 
 }  // namespace ftune

@@ -13,7 +13,7 @@ int main(int argc, char** argv) try {
   const Subject subject{checkpoint, checkpoint, recipe,
                         open_device(recipe.device, recipe.model.precision)};
   std::cout << to_json({check_resume(subject, [](const Trainer& resumed) {
-    for (const auto& [name, tensor] : resumed.optimizer().state()) tensor.zero_();
+    for (const auto& [name, tensor, shard] : resumed.optimizer().state()) tensor.zero_();
   })});
 } catch (const std::exception& failure) {
   std::cerr << ftune::explain(failure) << '\n';

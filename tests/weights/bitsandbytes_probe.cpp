@@ -50,7 +50,7 @@ int main(int argc, char** argv) try {
     if (!source.ends_with(".source")) continue;
     const std::string name = source.substr(0, source.rfind('.'));
     try {
-      for (const auto& [part, tensor] : results_for(files, name)) {
+      for (const auto& [part, tensor, shard] : results_for(files, name)) {
         if (tensor.defined()) results.push_back({fmt::format("{}.{}", name, part), tensor});
       }
     } catch (const InputError& error) {

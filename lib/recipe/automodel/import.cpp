@@ -177,15 +177,18 @@ void translate_rest(Translation& recipe) {
   if (const std::string loss = recipe.take_class("loss_fn"); !loss.ends_with("CrossEntropy")) {
     recipe.refuse("loss_fn._target_", "ftune's loss is the cross-entropy");
   }
+  recipe.copy("dist_env.timeout_minutes", "dist_env.timeout_minutes");
   for (const char* key :
        {"distributed", "distributed_config", "dist_env", "parallelizer", "autopipeline"}) {
-    recipe.ignore(key, "ftune trains on one device, with the same global batch");
+    recipe.ignore(key, "ftune lays the model out itself, on the ranks that it is started with");
   }
   for (const char* key : {"wandb", "mlflow"}) recipe.ignore(key, "metrics go to metrics.jsonl");
 }
 
 // A key that both programs have is set afterwards, unless the translation looks into its value.
-bool is_set_afterwards(const std::string& name) {
+bool is_set_afterwards(const Override& word) {
+  const std::string& name = word.name;
+  if (name == "distributed.strategy") return word.value == "replicate" || word.value == "shard";
   if (name == "optimizer.lr" || name == "optimizer.weight_decay" ||
       name == "step_scheduler.max_steps" || name.ends_with(".split")) {
     return false;
@@ -219,7 +222,7 @@ bool is_recipe(const Value& root) {
 Value import_recipe(Value root, std::span<const Override> overrides) {
   std::vector<Override> afterwards;
   for (const Override& word : overrides) {
-    if (is_set_afterwards(word.name)) {
+    if (is_set_afterwards(word)) {
       afterwards.push_back(word);
     } else {
       apply_to_theirs(root, word);

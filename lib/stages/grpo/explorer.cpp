@@ -10,6 +10,9 @@
 #include "support/json.hpp"
 
 namespace ftune {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Completion, ids, log_probabilities, finished, text)
+
 namespace {
 
 using Totals = std::vector<std::optional<double>>;
@@ -64,16 +67,17 @@ PolicyMetrics describe(const std::vector<Group>& groups) {
 }  // namespace
 
 struct Explorer::Rewarded {
-  Completions completions;
   Rewards::Scores scores;
-  Totals totals;  // Over all prompts, as `scores` are.
+  Totals totals;
 };
 
 RolloutShape rollout_shape(const Setup& setup) {
   // More at once are no faster.
   constexpr std::int64_t kMostSequences = 256;
   const GrpoRecipe& recipe = setup.recipe.grpo.value();
-  return {.most_sequences = std::min(setup.recipe.step_scheduler.global_batch_size, kMostSequences),
+  const std::int64_t ranks = setup.recipe.distributed.ranks;
+  const std::int64_t own = round_up(setup.recipe.step_scheduler.global_batch_size, ranks) / ranks;
+  return {.most_sequences = std::min(own, kMostSequences),
           .longest_prompt = setup.longest_example(),
           .longest_completion = recipe.max_completion_length,
           .group = recipe.num_generations};
@@ -81,36 +85,74 @@ RolloutShape rollout_shape(const Setup& setup) {
 
 Explorer::Explorer(const Setup& setup, const Engine& engine)
     : setup_(&setup),
+      engine_(&engine),
       tokenizer_(Tokenizer::load(setup.source.text_folder)),
       sampling_(sampling_of(setup, tokenizer_)),
       rollout_(engine.model(), setup.outline, rollout_shape(setup), engine.memory(), &tokenizer_) {}
 
-Explorer::Rewarded Explorer::attempt(const Errand& errand, const Step& step) {
+std::vector<Completion> Explorer::draw(const Errand& errand, const Step& step) {
+  const Team& team = engine_->team();
+  const std::int64_t total = std::ssize(errand.indices) * errand.count;
+  const std::int64_t end = total * (team.rank() + 1) / team.size();
   std::vector<Request> requests;
-  for (const std::int64_t index : errand.indices)
-    requests.push_back({errand.prompts[index].ids, errand.count, errand.key.with(index)});
-  std::optional<Completions> completions = rollout_.generate(requests, sampling_, step.abandon);
-  if (!completions) throw Abandoned();
+  for (std::int64_t next = total * team.rank() / team.size(); next < end;
+       next += requests.back().count) {
+    const std::int64_t index = errand.indices[next / errand.count];
+    const std::int64_t member = next % errand.count;
+    requests.push_back({errand.prompts[index].ids, std::min(errand.count - member, end - next),
+                        errand.key.with(index), member});
+  }
+  std::string own;
+  engine_->together([&] {
+    const auto completions = rollout_.generate(requests, sampling_, step.abandon);
+    if (!completions) throw Abandoned();
+    nlohmann::json::to_cbor(*completions, own);
+  });
 
+  std::vector<Completion> all;
+  for (const std::string& bytes : team.gather(own)) {
+    for (const auto& group : nlohmann::json::from_cbor(bytes))
+      all.insert(all.end(), group.begin(), group.end());
+  }
+  return all;
+}
+
+Explorer::Rewarded Explorer::reward(const Errand& errand, std::span<const Completion> drawn,
+                                    const Step& step) const {
   std::vector<Attempt> attempts;
-  for (std::size_t i = 0; i < requests.size(); ++i) {
-    for (const Completion& completion : (*completions)[i])
-      attempts.push_back({errand.rows[errand.indices[i]], completion.text, completion.ids});
+  for (const Completion& completion : drawn) {
+    const std::int64_t index = errand.indices[attempts.size() / errand.count];
+    attempts.push_back({errand.rows[index], completion.text, completion.ids});
   }
   std::optional<Rewards::Scores> scores =
       setup_->rewards->score(attempts, errand.updates, step.abandon);
   if (!scores) throw Abandoned();
   Totals totals = weighted(*scores, setup_->rewards->weights());
-  return {std::move(*completions), std::move(*scores), std::move(totals)};
+  return {std::move(*scores), std::move(totals)};
 }
 
 Explorer::Found Explorer::explore(const Step& step) {
-  const GrpoRecipe& recipe = setup_->recipe.grpo.value();
-  const Datasets& data = setup_->data;
   const std::vector<std::int64_t> indices = setup_->schedule.examples_of(step.number);
-  const RandomKey key = RandomKey(setup_->recipe.seed).with("rollouts").with(step.number);
-  auto [completions, scores, totals] = attempt(
-      {data.train, data.train_rows, indices, recipe.num_generations, key, step.number - 1}, step);
+  const Errand errand{.prompts = setup_->data.train,
+                      .rows = setup_->data.train_rows,
+                      .indices = indices,
+                      .count = setup_->recipe.grpo.value().num_generations,
+                      .key = RandomKey(setup_->recipe.seed).with("rollouts").with(step.number),
+                      .updates = step.number - 1};
+  std::vector<Completion> drawn = draw(errand, step);
+  Found found;
+  const std::string round = engine_->team().from_leader([&] {
+    found = judge(errand, std::move(drawn), step);
+    return round_bytes(found.round);
+  });
+  if (!engine_->team().leads()) found.round = parse_round(round);
+  return found;
+}
+
+Explorer::Found Explorer::judge(const Errand& errand, std::vector<Completion> drawn,
+                                const Step& step) const {
+  const GrpoRecipe& recipe = setup_->recipe.grpo.value();
+  const auto [scores, totals] = reward(errand, drawn, step);
   const std::vector<double> gains =
       advantages(totals, recipe.num_generations, recipe.scale_rewards);
   const Rewards& rewards = *setup_->rewards;
@@ -118,11 +160,11 @@ Explorer::Found Explorer::explore(const Step& step) {
 
   Found found;
   std::size_t number = 0;
-  for (std::size_t i = 0; i < indices.size(); ++i) {
-    const Example example = data.train[indices[i]];
+  for (const std::int64_t index : errand.indices) {
+    const Example example = errand.prompts[index];
     Group& group = found.round.groups.emplace_back(example.source, example.ids);
-    const Json prompt = Json::parse(data.train_rows[indices[i]]).at("prompt");
-    for (Completion& completion : completions[i]) {
+    const Json prompt = Json::parse(errand.rows[index]).at("prompt");
+    for (Completion& completion : std::span(drawn).subspan(number, errand.count)) {
       Json line{{"step", step.number},
                 {"source", group.source},
                 {"prompt", prompt},
@@ -157,9 +199,12 @@ double Explorer::validate(const Step& step) {
   for (std::int64_t first = 0; first < prompts.size(); first += kHeldAtOnce) {
     std::vector<std::int64_t> indices(std::min(kHeldAtOnce, prompts.size() - first));
     std::iota(indices.begin(), indices.end(), first);
-    const Totals totals =
-        attempt({prompts, setup_->data.validation_rows, indices, 1, key, step.number}, step).totals;
-    all.insert(all.end(), totals.begin(), totals.end());
+    const Errand errand{prompts, setup_->data.validation_rows, indices, 1, key, step.number};
+    const std::vector<Completion> drawn = draw(errand, step);
+    engine_->team().on_leader([&] {
+      const Totals totals = reward(errand, drawn, step).totals;
+      all.insert(all.end(), totals.begin(), totals.end());
+    });
   }
   return mean_of(all);
 }

@@ -13,8 +13,9 @@ namespace ftune {
 
 RolloutShape rollout_shape(const Setup& setup);
 
-// Draws completions from the live model, and has them rewarded. Its methods throw Abandoned when
-// the step says so, and RewardError.
+// Draws completions from the live model, and has them rewarded. All ranks draw some, and rank 0
+// rewards them all, so a reward sees the same calls under any layout. Its methods throw Abandoned
+// when the step says so, and RewardError.
 class Explorer {
  public:
   // Both must outlive it.
@@ -22,12 +23,12 @@ class Explorer {
 
   struct Found {
     Round round;
-    std::string lines;  // For completions.jsonl.
+    std::string lines;  // For completions.jsonl, on rank 0.
   };
   Found explore(const Step& step);
 
   // The mean reward of one completion of each validation prompt. The random numbers are the same
-  // every time, so only the model makes a difference.
+  // every time, so only the model makes a difference. Only rank 0 learns it.
   double validate(const Step& step);
 
  private:
@@ -41,9 +42,13 @@ class Explorer {
     RandomKey key;
     std::int64_t updates;
   };
-  Rewarded attempt(const Errand& errand, const Step& step);
+  // Those of all ranks, prompt by prompt.
+  std::vector<Completion> draw(const Errand& errand, const Step& step);
+  Rewarded reward(const Errand& errand, std::span<const Completion> drawn, const Step& step) const;
+  Found judge(const Errand& errand, std::vector<Completion> drawn, const Step& step) const;
 
   const Setup* setup_;
+  const Engine* engine_;
   Tokenizer tokenizer_;
   Sampling sampling_;
   Rollout rollout_;

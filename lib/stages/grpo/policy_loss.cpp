@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
+#include <utility>
 
 #include <ATen/ops/cat.h>
 
 #include "engine/guard.hpp"
+#include "plan/deal.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -137,27 +140,59 @@ ops::Slopes PolicyLoss::slopes_of(Members members, const Tensor& loss_scale) con
   };
 }
 
-void PolicyLoss::run(Members members, const std::function<Tensor(Members)>& pass) const {
-  if (members.empty()) return;
+std::vector<PolicyLoss::Members> PolicyLoss::own_micro_batches(Members members) const {
   std::vector<SharedLength> lengths;
+  std::vector<double> costs;
+  const std::int64_t width = engine_->model().description.width;
   for (const Member& member : members) {
-    lengths.push_back({member.group - round_->groups.data(), std::ssize(member.group->prompt) - 1,
-                       std::ssize(member.sample->ids)});
+    const SharedLength length{member.group - round_->groups.data(),
+                              std::ssize(member.group->prompt) - 1, std::ssize(member.sample->ids)};
+    lengths.push_back(length);
+    costs.push_back(cost_of(length.own, length.shared, width) +
+                    cost_of(length.shared, 0, width) /
+                        static_cast<double>(member.group->samples.size()));
   }
-  std::vector<Tensor> results;
-  for (const MicroBatch part : cut_shared(lengths, engine_->cuts()))
-    results.push_back(pass(members.subspan(part.first, part.count)));
+  const MicroBatch own = deal_run(costs, engine_->team().seat());
+  std::vector<Members> parts;
+  for (const MicroBatch part :
+       cut_shared(std::span(lengths).subspan(own.first, own.count), engine_->cuts()))
+    parts.push_back(members.subspan(own.first + part.first, part.count));
+  return parts;
+}
 
-  const Tensor all = at::cat(results).cpu();
-  const auto* next = all.const_data_ptr<float>();
+void PolicyLoss::pool(Members members, const std::vector<Tensor>& own) const {
+  std::string_view own_bytes;
+  const Tensor joined = own.empty() ? Tensor() : at::cat(own).cpu();
+  if (joined.defined())
+    own_bytes = {static_cast<const char*>(joined.const_data_ptr()), joined.nbytes()};
+  std::string all;
+  for (const std::string& bytes : engine_->team().gather(own_bytes)) all += bytes;
+  const char* next = all.data();
   for (Member& member : members) {
-    member.latest.assign(next, next + member.sample->ids.size());
-    next += member.latest.size();
+    member.latest.resize(member.sample->ids.size());
+    const std::span<std::byte> into = std::as_writable_bytes(std::span(member.latest));
+    std::memcpy(into.data(), std::exchange(next, next + into.size()), into.size());
   }
 }
 
 void PolicyLoss::score(Members members) const {
-  run(members, [&](Members part) { return engine_->score(batch_of(part)); });
+  if (members.empty()) return;
+  std::vector<Tensor> own;
+  engine_->together([&] {
+    for (const Members part : own_micro_batches(members))
+      own.push_back(engine_->score(batch_of(part)));
+  });
+  pool(members, own);
+}
+
+void PolicyLoss::train(Members members, const Tensor& loss_scale) const {
+  if (members.empty()) return;
+  const std::vector<Members> parts = own_micro_batches(members);
+  std::vector<Tensor> own;
+  engine_->accumulate_step(std::ssize(parts), [&](std::int64_t i) {
+    own.push_back(engine_->accumulate(batch_of(parts[i]), slopes_of(parts[i], loss_scale)));
+  });
+  pool(members, own);
 }
 
 // In the micro-batches of training, so that equal weights give a KL of exactly 0.
@@ -181,9 +216,7 @@ void PolicyLoss::score_for_sequence_ratios() {
 
 StepLoss PolicyLoss::accumulate(const Tensor& loss_scale) {
   score_for_sequence_ratios();
-  run(trained(), [&](Members part) {
-    return engine_->accumulate(batch_of(part), slopes_of(part, loss_scale));
-  });
+  train(trained(), loss_scale);
   score(watched());
 
   StepLoss result{.loss = loss_scale.new_zeros({}, at::kDouble),

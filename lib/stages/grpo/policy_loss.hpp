@@ -8,7 +8,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <vector>
 
@@ -19,6 +18,7 @@
 
 namespace ftune {
 
+// Every rank has the whole round. They share its passes out, and pool the log-probabilities.
 class PolicyLoss {
  public:
   // All three must outlive it.
@@ -45,8 +45,10 @@ class PolicyLoss {
 
   Batch batch_of(Members members) const;
   ops::Slopes slopes_of(Members members, const Tensor& loss_scale) const;
-  // Sets each member's `latest` to what `pass` gives for its micro-batch.
-  void run(Members members, const std::function<Tensor(Members)>& pass) const;
+  std::vector<Members> own_micro_batches(Members members) const;
+  // Sets each member's `latest`, given what this rank's micro-batches gave.
+  void pool(Members members, const std::vector<Tensor>& own) const;
+  void train(Members members, const Tensor& loss_scale) const;
   void score(Members members) const;
   void score_for_sequence_ratios();
   void measure(StepLoss& result);

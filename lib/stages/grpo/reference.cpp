@@ -16,7 +16,8 @@ ReferencePolicy::ReferencePolicy(const Model& model) {
   for (const Parameter& parameter : model.parameters) {
     if (!parameter.tuned) continue;
     live_.push_back(parameter.value);
-    kept_.push_back({parameter.name, parameter.value.clone(at::MemoryFormat::Contiguous)});
+    kept_.push_back(
+        {parameter.name, parameter.value.clone(at::MemoryFormat::Contiguous), parameter.shard});
   }
 }
 

@@ -61,11 +61,7 @@ Validation Reinforcement::validate(const Engine& /*engine*/, const Step& step) {
 
 OutputFolder Reinforcement::state_files(std::int64_t step) const {
   OutputFolder files;
-  if (reference_) {
-    OutputFile file{.name = std::string(kReferenceFile)};
-    for (const auto& [name, tensor] : reference_->state()) file.tensors.push_back({name, tensor});
-    files.push_back(std::move(file));
-  }
+  if (reference_) files.push_back(state_file(kReferenceFile, reference_->state()));
   if (setup_->schedule.repeats(step + 1))
     files.push_back({std::string(kRolloutsFile), round_bytes(round_)});
   return files;

@@ -17,9 +17,11 @@ std::string round_bytes(const Round& round) {
   return bytes;
 }
 
+Round parse_round(std::string_view bytes) { return nlohmann::json::from_cbor(bytes); }
+
 Round read_round(const Path& file) {
   try {
-    return nlohmann::json::from_cbor(read_file(file));
+    return parse_round(read_file(file));
   } catch (const nlohmann::json::exception& error) {
     throw InputError("{}: {}", file.string(), describe(error));
   }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "report/metrics.hpp"
@@ -34,6 +35,7 @@ struct Round {
 
 // As CBOR, which keeps every bit of every number.
 std::string round_bytes(const Round& round);
+Round parse_round(std::string_view bytes);
 Round read_round(const Path& file);
 
 }  // namespace ftune

@@ -1,0 +1,46 @@
+#include "plan/deal.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+namespace ftune {
+
+// In a layer, a token takes about 24 · width² operations, and 4 · width for each that it sees.
+double cost_of(std::int64_t tokens, std::int64_t context, std::int64_t width) {
+  const double seen = static_cast<double>(context) + static_cast<double>(tokens) / 2;
+  return static_cast<double>(tokens) * (1 + seen / (6 * static_cast<double>(width)));
+}
+
+std::vector<std::int64_t> deal(std::span<const double> costs, const Seat& seat) {
+  std::vector<std::int64_t> items(costs.size());
+  std::iota(items.begin(), items.end(), 0);
+  std::ranges::stable_sort(items, std::greater(), [&](std::int64_t item) { return costs[item]; });
+  std::vector<double> loads(seat.ranks);
+  std::vector<std::int64_t> own;
+  for (const std::int64_t item : items) {
+    const auto lightest = std::ranges::min_element(loads);
+    *lightest += costs[item];
+    if (lightest - loads.begin() == seat.rank) own.push_back(item);
+  }
+  std::ranges::sort(own);
+  return own;
+}
+
+// An item goes to the rank in whose share of the total its middle lies.
+MicroBatch deal_run(std::span<const double> costs, const Seat& seat) {
+  const double share =
+      std::accumulate(costs.begin(), costs.end(), 0.0) / static_cast<double>(seat.ranks);
+  MicroBatch run;
+  double before = 0;
+  for (const double cost : costs) {
+    const auto rank =
+        std::min(static_cast<std::int64_t>((before + cost / 2) / share), seat.ranks - 1);
+    if (rank < seat.rank) ++run.first;
+    if (rank == seat.rank) ++run.count;
+    before += cost;
+  }
+  return run;
+}
+
+}  // namespace ftune

@@ -1,0 +1,22 @@
+// From a recipe's `device` and `distributed` to ranks that are ready to work.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "parallel/job.hpp"
+#include "recipe/recipe.hpp"
+#include "stages/setup.hpp"
+
+namespace ftune {
+
+// Starts any ranks that are missing, and opens this one's device.
+at::TensorOptions start_ranks(Job& job, const Recipe& recipe);
+
+// Whether all of a host's ranks draw on the same memory.
+bool shares_device(const Recipe& recipe, at::Device device);
+
+// Calls `make` on rank 0 first, so that the others find downloads and caches done.
+std::unique_ptr<const Setup> set_up(const Team& team, const std::function<Setup()>& make);
+
+}  // namespace ftune

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "checkpoint/writer.hpp"
+#include "stages/memory_plan.hpp"
+#include "stages/trainer.hpp"
+
+namespace ftune {
+
+// Writes a trainer's checkpoints: each rank its shard, or else rank 0 the whole. All ranks make the
+// same calls, which are those of CheckpointWriter.
+class Saver {
+ public:
+  Saver(const Trainer& trainer, const MemoryPlan& memory) : trainer_(&trainer) {
+    const Model& model = trainer.engine().model();
+    if (memory.sharded || model.team().leads())
+      writer_.emplace(memory.save_buffer, model.device(), memory.sharded ? model.team() : Team());
+  }
+
+  void save(const Path& folder, const RunRecord& record, const std::string& metrics,
+            std::function<void()> then = {}) {
+    if (writer_)
+      writer_->save(folder, trainer_->checkpoint_files(record, metrics), std::move(then));
+  }
+  void wait() {
+    if (writer_) writer_->wait();
+  }
+  void check() {
+    if (writer_) writer_->check();
+  }
+
+ private:
+  const Trainer* trainer_;
+  std::optional<CheckpointWriter> writer_;
+};
+
+}  // namespace ftune
