@@ -89,6 +89,7 @@ struct DatasetWriter::State {
 DatasetWriter::DatasetWriter() : state_(std::make_unique<State>()) {}
 DatasetWriter::~DatasetWriter() = default;
 
+// Checkpoints hold the hash, so what goes into it is part of their format.
 void DatasetWriter::add(const Example& example) {
   auto& [spool, hash, offsets, totals] = *state_;
   const auto length = static_cast<Length>(example.ids.size());

@@ -105,7 +105,9 @@ def load_in_bitsandbytes(folder):
     ],
     ids=["nf4", "fp4", "some-in-16-bits"],
 )
-def test_a_checkpoint_from_bitsandbytes_gives_its_logits_and_trains(model, layout, tmp_path):
+def test_a_checkpoint_from_bitsandbytes_gives_its_logits_and_trains(layout, tmp_path):
+    # On the CPU, bitsandbytes unpacks a matrix wrongly unless its rows are whole blocks of 64.
+    model = peer.save_random_model(tmp_path / "model", intermediate_size=128)
     save_four_bit(model, tmp_path / "packed", **layout)
     expected = load_in_bitsandbytes(tmp_path / "packed")
     actual = logits(tmp_path / "packed", IDS, tmp_path)

@@ -22,7 +22,7 @@ def run_probe(folder, tensors):
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, files[0])
     done = subprocess.run([probe("bitsandbytes"), *files], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return load_file(files[1]), done.stdout.splitlines()
+    return load_file(files[1]) if files[1].stat().st_size else {}, done.stdout.splitlines()
 
 
 def draw(*shape, dtype=torch.float32):
