@@ -4,7 +4,8 @@
 
 namespace ftune::kernels {
 
-enum class Activation { silu, gelu_tanh };
+// The last has no gate, and no kernel yet.
+enum class Activation { silu, gelu_tanh, relu_squared };
 
 struct Gate {
   Activation activation;

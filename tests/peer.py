@@ -1,8 +1,15 @@
 """Small models and a plain training loop, from transformers, PEFT and torch."""
 
+import copy
+
 import torch
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, get_scheduler
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    get_scheduler,
+)
 
 VOCABULARY = 131
 SIZES = {
@@ -14,6 +21,7 @@ SIZES = {
     "num_key_value_heads": 2,
     "bos_token_id": 1,
     "eos_token_id": 2,
+    "pad_token_id": None,
 }
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -22,6 +30,40 @@ LLAMA3_ROPE = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
+}
+GEMMA3 = {
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 6,
+    "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "rope_theta": 900.0,
+    "rope_local_base_freq": 50.0,
+    "final_logit_softcapping": 3.0,
+}
+MINISTRAL3 = {
+    "head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 16.0,
+        "original_max_position_embeddings": 12,
+        "beta_fast": 1.5,
+        "beta_slow": 0.1,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.3,
+    },
+    "max_position_embeddings": 192,
+}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 2,
 }
 # Each has what sets its family apart switched on, at sizes where it shows.
 FAMILIES = {
@@ -37,39 +79,81 @@ FAMILIES = {
         "attention_bias": True,
         "mlp_bias": True,
     },
+    "gemma3_text": GEMMA3,
+    "gemma3": {"text_config": SIZES | GEMMA3, "vision_config": VISION, "mm_tokens_per_image": 4},
+    "mistral3": {
+        "text_config": SIZES | MINISTRAL3 | {"model_type": "ministral3"},
+        "vision_config": VISION | {"model_type": "pixtral", "head_dim": 8},
+        "image_token_index": VOCABULARY,
+    },
+    "qwen3_moe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+    "nemotron_h": {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "ME*-M",
+        "head_dim": 16,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 8,
+        "n_groups": 2,
+        "ssm_state_size": 5,
+        "chunk_size": 16,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 3,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 48,
+        "moe_latent_size": 40,
+    },
 }
+
+
+def loader_for(config):
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
 def save_random_model(folder, family="llama", shard_size="1GB", **settings):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | settings)
-    model = AutoModelForCausalLM.from_config(config)
+    keys = copy.deepcopy(FAMILIES[family] | settings)
+    config = AutoConfig.for_model(family, **keys if "text_config" in keys else SIZES | keys)
+    model = loader_for(config).from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.normal_(1.0 if "norm" in name else 0.0, 0.1)
+            weight.normal_(1.0 if "norm" in name and "gemma" not in family else 0.0, 0.1)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(0.0, 0.1)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
 def load(model, adapter=None, trainable=False):
-    loaded, report = AutoModelForCausalLM.from_pretrained(
+    loaded, report = loader_for(AutoConfig.from_pretrained(model)).from_pretrained(
         model, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report
+    for module in loaded.modules():
+        if hasattr(module, "time_step_limit"):  # See docs/models.md.
+            module.time_step_limit = tuple(loaded.config.time_step_limit)
     return PeftModel.from_pretrained(loaded, adapter, is_trainable=trainable) if adapter else loaded
 
 
 @torch.no_grad()
 def logits(model, ids):
-    return model.eval()(torch.tensor([ids])).logits[0]
+    return model.eval()(input_ids=torch.tensor([ids])).logits[0]
 
 
 def losses(model, rows):
     """Each row's share of the mean loss over all their targets."""
-    targets = sum(label != -100 for row in rows for label in row["labels"][1:])
-    for row in rows:
+    counts = [sum(label != -100 for label in row["labels"][1:]) for row in rows]
+    for row, count in zip(rows, counts, strict=True):
         ids, labels = torch.tensor([row["input_ids"]]), torch.tensor([row["labels"]])
-        yield model(ids, labels=labels, num_items_in_batch=targets).loss
+        yield model(input_ids=ids, labels=labels).loss * count / sum(counts)
 
 
 @torch.no_grad()

@@ -84,11 +84,12 @@ Tensor Engine::logits(const Batch& batch) const {
   return result;
 }
 
-Tensor Engine::accumulate(const Batch& batch, const ops::Slopes& slopes,
-                          const Observer& observer) const {
+Tensor Engine::accumulate(const Batch& batch, const ops::Slopes& slopes, const Observer& observer,
+                          const Balance* balance) const {
   Tensor result;
   arena_.run(training_, [&] {
-    result = passes::accumulate(*model_, batch, {plan_, host_, slopes, observer}).log_probabilities;
+    result = passes::accumulate(*model_, batch, {plan_, host_, slopes, observer, balance})
+                 .log_probabilities;
   });
   return result;
 }

@@ -32,8 +32,8 @@ class Engine {
   // `logits` always do.
   Tensor logits(const Batch& batch) const;
   Tensor score(const Batch& batch) const;
-  Tensor accumulate(const Batch& batch, const ops::Slopes& slopes,
-                    const Observer& observer = {}) const;
+  Tensor accumulate(const Batch& batch, const ops::Slopes& slopes, const Observer& observer = {},
+                    const Balance* balance = nullptr) const;
 
   // With several ranks, either all make the same passes, or each makes its own within one of these
   // two. The first is `Team::together`. The second calls `accumulate_one` for each of this rank's

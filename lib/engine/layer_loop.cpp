@@ -16,7 +16,10 @@ Stream LayerLoop::embed() const {
 }
 
 Pass LayerLoop::pass_through(std::int64_t block, bool backward) const {
-  Pass pass{.batch = *batch_, .training = !stashes_.empty(), .tile_rows = tile_rows_};
+  Pass pass{.batch = *batch_,
+            .training = !stashes_.empty(),
+            .tile_rows = tile_rows_,
+            .balance = balance_};
   if (observer_) {
     const std::string_view module =
         std::visit([](const auto& kind) -> std::string_view { return kind.module; },
@@ -49,8 +52,9 @@ Stream LayerLoop::infer(const Cache* cache) const {
 }
 
 // A layer's offload has until the end of the next layer. The last layer's is never worth it.
-Stream LayerLoop::forward(const Placement& placement, const Tensor& host) {
+Stream LayerLoop::forward(const Placement& placement, const Tensor& host, const Balance* balance) {
   placement_ = placement;
+  balance_ = balance;
   stashes_.resize(model_->blocks.size());
   model_->exchange->begin(Exchange::Trip::there_and_back);
   Stream stream = embed();
@@ -83,7 +87,7 @@ void LayerLoop::rerun(std::int64_t layer) {
       stash = Stash({ops::add(stream.residual, stream.branch)});
     } else {
       Pass pass = pass_through(index, /*backward=*/false);
-      pass.keeps_all = true;
+      pass.keeps_all = pass.repeats = true;
       stash = Stash(block.forward(stream, pass));
     }
   }
@@ -98,7 +102,7 @@ void LayerLoop::backward(const Activations& gradient) {
     if (layer < placement_.rerun) rerun(layer);
     for (std::int64_t i = 0; i < model_->description.blocks_each_layer; ++i) {
       --block;
-      model_->blocks[block]->backward(stashes_[block].take(), gradient,
+      model_->blocks[block]->backward(stashes_[block].take(), {gradient, gradient.values()},
                                       pass_through(block, /*backward=*/true));
     }
     model_->exchange->reduce(Units::of_layer(layer));

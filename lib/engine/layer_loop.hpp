@@ -34,7 +34,7 @@ class LayerLoop {
   Stream infer(const Cache* cache = nullptr) const;
 
   // Keeps what `backward` needs, as `placement` says. `host` is where offloaded bytes wait.
-  Stream forward(const Placement& placement, const Tensor& host);
+  Stream forward(const Placement& placement, const Tensor& host, const Balance* balance = nullptr);
   // From the gradient of the last stream, which it overwrites, to the parameters'.
   void backward(const Activations& gradient);
 
@@ -56,6 +56,7 @@ class LayerLoop {
   Observer observer_;
 
   Placement placement_;
+  const Balance* balance_ = nullptr;
   std::vector<Stash> stashes_;  // One for each block.
   std::int64_t offloaded_bytes_ = 0;
 };

@@ -11,10 +11,13 @@ std::vector<ops::TrainedTensor> trained(std::span<const Parameter> parameters,
   std::vector<ops::TrainedTensor> tensors;
   for (const Parameter& parameter : parameters) {
     if (!parameter.gradient.defined()) continue;
+    const auto flat = [](const Tensor& tensor) {
+      return tensor.dim() > 2 ? tensor.flatten(1) : tensor;
+    };
     tensors.push_back({.name = parameter.name,
-                       .value = parameter.value,
-                       .master = parameter.master,
-                       .gradient = parameter.gradient,
+                       .value = flat(parameter.value),
+                       .master = flat(parameter.master),
+                       .gradient = flat(parameter.gradient),
                        // As in transformers' Trainer.
                        .decays = parameter.role != Parameter::Role::bias &&
                                  parameter.role != Parameter::Role::norm,

@@ -81,8 +81,8 @@ Tensor logits(const Model& model, const Batch& batch, const Cuts& cuts) {
 
 Trained accumulate(const Model& model, const Batch& batch, const Training& training) {
   LayerLoop loop(model, batch, training.plan.cuts.tile, training.observer);
-  Finished targets =
-      finish_targets(model, loop.forward(training.plan.placement, training.host), batch);
+  Finished targets = finish_targets(
+      model, loop.forward(training.plan.placement, training.host, training.balance), batch);
   const Turned turned = turn(model, batch, loop, std::move(targets), training);
   loop.backward(turned.gradient);
   return {turned.log_probabilities, loop.offloaded_bytes()};

@@ -30,7 +30,8 @@ Attention::Attention(const AttentionDescription& description, Builder& builder)
       key_norm_(description.key_norm ? builder.add_norm(*description.key_norm) : ops::Norm()),
       frequencies_(upload(description.frequencies, builder.options().device())),
       scale_(description.scale),
-      window_(description.window) {}
+      window_(description.window),
+      query_scaling_(description.query_scaling) {}
 
 Attention::Flat Attention::split(const Tensor& side_by_side) const {
   const std::int64_t key_width = (in_.outputs() - out_.inputs()) / 2;
@@ -65,6 +66,8 @@ void Attention::project(Stream& stream, Saved& saved, const Pass& pass) const {
   }
   const Flat flat = split(saved[kProjected]);
   saved[kQueries] = by_head(ops::rope(flat.queries, rotation(query_norm_, pass)));
+  if (query_scaling_)
+    ops::scale_queries(saved[kQueries].flatten(1), pass.batch.positions, *query_scaling_);
   saved[kKeys] = by_head(ops::rope(flat.keys, rotation(key_norm_, pass)));
   pass.show("rotary positions", saved[kQueries]);
   pass.show("rotary positions", saved[kKeys]);
@@ -105,7 +108,8 @@ Saved Attention::forward(Stream& stream, const Pass& pass) const {
 }
 
 // With long sequences this is where memory peaks, so each tensor goes as soon as it can.
-void Attention::backward(Saved saved, const Activations& gradient, const Pass& pass) const {
+void Attention::backward(Saved saved, const Gradients& gradients, const Pass& pass) const {
+  const Activations& gradient = gradients.branch;
   if (saved.size() < kSlots) {
     Stream input{saved[kInput]};
     project(input, saved, pass);
@@ -123,6 +127,7 @@ void Attention::backward(Saved saved, const Activations& gradient, const Pass& p
   attended_gradient = saved[kAttended] = saved[kQueries] = saved[kKeys] = Tensor();
   {
     const Flat flat = split(std::exchange(saved[kProjected], {}));
+    if (query_scaling_) ops::scale_queries(into.queries, pass.batch.positions, *query_scaling_);
     ops::rope_backward(flat.queries, rotation(query_norm_, pass), into.queries, into.queries);
     ops::rope_backward(flat.keys, rotation(key_norm_, pass), into.keys, into.keys);
     pass.show("rotary positions", projected_gradient.values());
@@ -131,8 +136,8 @@ void Attention::backward(Saved saved, const Activations& gradient, const Pass& p
   const Tensor normed_gradient = in_.backward_input(in_.fetch(pass), projected_gradient, pass);
   pass.show("q, k and v projections", normed_gradient);
   const Tensor normed =
-      ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradient.values());
-  pass.show("norm", gradient.values());
+      ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradients.stream);
+  pass.show("norm", gradients.stream);
   in_.backward_weights(projected_gradient, normed, saved[kInLowRank], pass);
 }
 

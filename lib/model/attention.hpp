@@ -15,7 +15,7 @@ class Attention final : public Block {
   Attention(const AttentionDescription& description, Builder& builder);
 
   Saved forward(Stream& stream, const Pass& pass) const override;
-  void backward(Saved saved, const Activations& gradient, const Pass& pass) const override;
+  void backward(Saved saved, const Gradients& gradients, const Pass& pass) const override;
   std::int64_t gradient_margin() const override { return out_.margin(); }
   bool needs_only_input() const override { return false; }
 
@@ -43,6 +43,7 @@ class Attention final : public Block {
   Tensor frequencies_;
   double scale_;
   std::optional<std::int64_t> window_;
+  std::optional<ops::QueryScaling> query_scaling_;
 };
 
 }  // namespace ftune

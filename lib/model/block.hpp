@@ -19,6 +19,13 @@ struct Stream {
 // the block knows what the others are. Any can be undefined.
 using Saved = std::vector<Tensor>;
 
+// Of what a block's forward pass left in the stream. Mostly these are the same memory, so a block
+// must be done with some rows of the first before it adds to those of the second.
+struct Gradients {
+  Activations branch;  // With at least `gradient_margin()` spare columns.
+  Tensor stream;
+};
+
 // One residual branch: a norm, and what follows it. A block holds no state between calls, and
 // there is no autograd graph: the engine decides what is kept, and calls `backward` itself.
 class Block {
@@ -28,14 +35,16 @@ class Block {
   virtual Saved forward(Stream& stream, const Pass& pass) const = 0;
 
   // Turns the stream's gradient after this block into its gradient before it, in place, and adds to
-  // the parameters' gradients. `gradient` has at least `gradient_margin()` spare columns. The
-  // result is the same to the bit whether or not the forward pass kept all.
-  virtual void backward(Saved saved, const Activations& gradient, const Pass& pass) const = 0;
+  // the parameters' gradients. The result is the same to the bit whether or not the forward pass
+  // kept all.
+  virtual void backward(Saved saved, const Gradients& gradients, const Pass& pass) const = 0;
 
   virtual std::int64_t gradient_margin() const = 0;
 
   // Whether `backward` can do with the input alone.
   virtual bool needs_only_input() const = 0;
+  // Whether a decoding step meets the terms of tensor/graph.hpp.
+  virtual bool can_be_captured() const { return true; }
 };
 
 }  // namespace ftune

@@ -44,9 +44,9 @@ Builder::Builder(Tuning tuning, at::TensorOptions options, Packer packer, Spread
   if (spread.sharded) windows_ = {window(), window()};
 }
 
-Tensor Builder::empty(at::IntArrayRef shape) {
-  return windows_ ? windows_->weights.new_view(unit_, shape, options_.dtype().toScalarType())
-                  : at::empty(shape, options_);
+Tensor Builder::empty(at::IntArrayRef shape, at::ScalarType type) {
+  return windows_ ? windows_->weights.new_view(unit_, shape, type)
+                  : at::empty(shape, options_.dtype(type));
 }
 
 Tensor Builder::gradient(at::IntArrayRef shape) {
@@ -75,10 +75,19 @@ Parameter Builder::add(Parameter parameter) {
   return parameter;
 }
 
-std::optional<ops::FourBit> Builder::add_packed(const Projection& projection, std::int64_t inputs) {
-  if (!packer_ || (tuning_.lora && tuning_.tunes(projection.module))) return std::nullopt;
-  const std::string name = projection.module + ".weight";
-  std::optional<ops::FourBit> weight = packer_(name, projection.outputs, inputs);
+Tensor Builder::add_constant(const std::string& name, at::IntArrayRef shape) {
+  return add({.name = name,
+              .role = Parameter::Role::constant,
+              .value = empty(shape, at::kFloat),
+              .stands_alone = false})
+      .value;
+}
+
+std::optional<ops::FourBit> Builder::add_packed(const std::string& module, std::int64_t outputs,
+                                                std::int64_t inputs) {
+  if (!packer_) return std::nullopt;
+  const std::string name = module + ".weight";
+  std::optional<ops::FourBit> weight = packer_(name, outputs, inputs);
   if (!weight) return std::nullopt;
 
   ops::FourBit held = *weight;
@@ -105,7 +114,7 @@ ops::Norm Builder::add_norm(const NormDescription& norm) {
                                 .role = Parameter::Role::norm,
                                 .tuned = tuning_.tunes(norm.module),
                                 .value = empty({norm.width})});
-  return {weight.value, weight.gradient, norm.epsilon};
+  return {weight.value, weight.gradient, norm.epsilon, norm.offset};
 }
 
 }  // namespace ftune

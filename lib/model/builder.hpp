@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -39,6 +40,13 @@ struct PackedWeight {
   ops::FourBit weight;
 };
 
+// What an adapter adds to a weight: b · a, times its scale.
+struct Update {
+  Tensor a;
+  Tensor b;
+};
+using Updates = std::map<std::string, Update>;  // By the weight's name.
+
 // How a model lies on a run's ranks.
 struct Spread {
   Team team;
@@ -58,7 +66,7 @@ class Builder {
   const at::TensorOptions& options() const { return options_; }
 
   // In the type that the model computes in.
-  Tensor empty(at::IntArrayRef shape);
+  Tensor empty(at::IntArrayRef shape) { return empty(shape, options_.dtype().toScalarType()); }
   // In fp32 and zeroed; undefined unless the model is for training.
   Tensor gradient(at::IntArrayRef shape);
 
@@ -66,15 +74,24 @@ class Builder {
   // compute with; of a sharded model, it lists only this rank's rows.
   Parameter add(Parameter parameter);
   ops::Norm add_norm(const NormDescription& norm);
-  // Lists the projection's weight, if it is frozen and held in four bits.
-  std::optional<ops::FourBit> add_packed(const Projection& projection, std::int64_t inputs);
+  // Lists a tensor that is always in fp32, and never trained.
+  Tensor add_constant(const std::string& name, at::IntArrayRef shape);
+  // Lists a frozen projection's weight, if it is held in four bits.
+  std::optional<ops::FourBit> add_packed(const std::string& module, std::int64_t outputs,
+                                         std::int64_t inputs);
+  void add_update(const std::string& module, Update update) {
+    updates_[module + ".weight"] = std::move(update);
+  }
 
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::vector<PackedWeight>& packed() const { return packed_; }
+  const Updates& updates() const { return updates_; }
   // Comes last.
   std::unique_ptr<Exchange> make_exchange();
 
  private:
+  Tensor empty(at::IntArrayRef shape, at::ScalarType type);
+
   Tuning tuning_;
   at::TensorOptions options_;
   Packer packer_;
@@ -84,6 +101,7 @@ class Builder {
   std::optional<Shards::Windows> windows_;
   std::vector<Parameter> parameters_;
   std::vector<PackedWeight> packed_;
+  Updates updates_;
 };
 
 }  // namespace ftune

@@ -4,10 +4,14 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
 #include "kernels/gate.hpp"
+#include "ops/experts.hpp"
+#include "ops/mamba.hpp"
+#include "ops/rope.hpp"
 
 namespace ftune {
 
@@ -15,12 +19,14 @@ struct NormDescription {
   std::string module;
   std::int64_t width = 0;
   double epsilon = 0;
+  double offset = 0;  // Added to the weight.
 };
 
 struct Projection {
   std::string module;
   std::int64_t outputs = 0;
   bool bias = false;
+  bool adaptable = true;
 };
 
 // Projections of one input, with their outputs side by side.
@@ -40,23 +46,66 @@ struct AttentionDescription {
   std::vector<float> frequencies;  // Of the rotary positions: half as many as a head is wide.
   double scale = 1;
   std::optional<std::int64_t> window;
+  std::optional<ops::QueryScaling> query_scaling;
+  std::optional<NormDescription> branch_norm;  // Of its output.
 };
 
 struct MlpDescription {
   std::string module;
   NormDescription norm;
-  LinearDescription in;  // Gate, up.
+  LinearDescription in;  // Gate, if the activation has one; up.
   LinearDescription out;
   kernels::Activation activation = kernels::Activation::silu;
+  std::optional<NormDescription> branch_norm;
 };
 
-using BlockDescription = std::variant<AttentionDescription, MlpDescription>;
+struct ExpertProjection {
+  std::string module;      // Of all experts as one, as in "mlp.experts.gate_up_proj".
+  LinearDescription each;  // Its parts have only their last names, as in "gate_proj".
+};
+
+struct LinearPair {
+  LinearDescription in;
+  LinearDescription out;
+};
+
+struct ExpertsDescription {
+  std::string module;
+  NormDescription norm;
+  std::string router;
+  ops::Routing routing;
+  std::optional<std::string> choice_bias;  // The tensor's name.
+  ExpertProjection in;
+  ExpertProjection out;
+  kernels::Activation activation = kernels::Activation::silu;
+  std::optional<LinearPair> latent;  // Into the experts' width, and back.
+  std::optional<LinearPair> shared;
+};
+
+struct MambaDescription {
+  std::string module;
+  NormDescription norm;
+  LinearDescription in;
+  LinearDescription out;
+  ops::MambaShape shape;
+  bool filter_bias = false;
+};
+
+using BlockDescription =
+    std::variant<AttentionDescription, MlpDescription, ExpertsDescription, MambaDescription>;
+
+// Where files spell the beginning of tensors' names otherwise than transformers' modules do.
+struct Renaming {
+  std::string stored;
+  std::string loaded;
+};
 
 struct ModelDescription {
   std::int64_t vocabulary = 0;
   std::int64_t width = 0;
   std::string embedding;
   double embedding_scale = 1;
+  bool rounds_embedding_scale = false;  // To the type that the model computes in.
   std::vector<BlockDescription> blocks;
   std::int64_t blocks_each_layer = 2;
   NormDescription final_norm;
@@ -64,6 +113,15 @@ struct ModelDescription {
   bool tied = false;  // Whether the head's weight is the embedding's.
   double logit_scale = 1;
   double logit_cap = 0;
+  double balance_weight = 0;  // See model/balance.hpp.
+  bool outgrows_fp16 = false;
+
+  std::vector<Renaming> renamed;
+  // Beginnings of the names of tensors that take no part here, and are exported as they are.
+  std::vector<std::string> carried;
+
+  bool carries(std::string_view tensor) const;
+  std::string stored_name(const std::string& tensor) const;
 };
 
 // The modules that can take a LoRA adapter, in order.

@@ -23,10 +23,15 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
     lora_scale_ = lora_scale(*tuning.lora);
     dropout_ = tuning.lora->dropout;
   }
+  const auto adapts = [&](const Projection& part) {
+    return part.adaptable && tuning.adapts(part.module);
+  };
   for (const Projection& part : description.parts) {
-    parts_.push_back({{outputs_, part.outputs}, builder.add_packed(part, inputs_)});
+    parts_.push_back({{outputs_, part.outputs}});
+    if (!tuning.lora || !tuning.tunes(part.module))
+      parts_.back().packed = builder.add_packed(part.module, part.outputs, inputs_);
     outputs_ += part.outputs;
-    if (tuning.adapts(part.module)) border_ += rank;
+    if (adapts(part)) border_ += rank;
   }
   border_ = round_up(border_, ops::row_alignment(options_));
   allocate(builder,
@@ -48,8 +53,9 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
     }
     if (description.parts[i].bias)
       part.bias = builder.add({module + ".bias", Role::bias, tuned, outputs.of(biases_)});
-    if (tuning.adapts(module)) {
-      part.adapter = add_adapter(module, outputs, ranks, builder);
+    if (adapts(description.parts[i])) {
+      const Adapter& adapter = part.adapter.emplace(add_adapter(module, outputs, ranks, builder));
+      builder.add_update(module, {adapter.a.value, adapter.b.value});
       ranks.first += rank;
     }
   }
@@ -181,6 +187,21 @@ void Linear::backward_weights(const Activations& gradient, const Tensor& input,
     if (drops(pass))
       accumulate(adapter.a.gradient, columns(du, adapter.ranks), drop(adapter, input, pass));
   }
+}
+
+Linear::Trace Linear::apply(const Tensor& input, const Pass& pass) const {
+  Trace trace{fetch(pass), new_input(pass), new_low_rank(pass), new_output(pass)};
+  trace.input.values().copy_(input);
+  forward(trace.matrix, trace.input, trace.output, trace.low_rank, pass);
+  return trace;
+}
+
+Tensor Linear::pull_back(const Trace& trace, const Tensor& gradient, const Pass& pass) const {
+  const Activations with_margin = new_gradient(pass);
+  with_margin.values().copy_(gradient);
+  Tensor input_gradient = backward_input(trace.matrix, with_margin, pass);
+  backward_weights(with_margin, trace.input.values(), trace.low_rank, pass);
+  return input_gradient;
 }
 
 }  // namespace ftune

@@ -63,6 +63,16 @@ class Linear {
   void backward_weights(const Activations& gradient, const Tensor& input, const Tensor& low_rank,
                         const Pass& pass) const;
 
+  // All of the above in two calls, on plain tensors, at the price of a copy each way.
+  struct Trace {
+    Tensor matrix;
+    Activations input;
+    Tensor low_rank;
+    Tensor output;
+  };
+  Trace apply(const Tensor& input, const Pass& pass) const;
+  Tensor pull_back(const Trace& trace, const Tensor& gradient, const Pass& pass) const;
+
  private:
   struct Adapter {
     Tile ranks;  // Its place in the border.

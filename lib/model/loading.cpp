@@ -13,6 +13,7 @@
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "weights/bitsandbytes.hpp"
+#include "weights/fp8.hpp"
 #include "weights/peft.hpp"
 
 namespace ftune {
@@ -53,7 +54,7 @@ void check(const TensorFiles& files, const std::vector<Reading>& readings,
   }
   for (const std::string& name : files.names()) {
     // Old checkpoints hold the rotary frequencies, which follow from the config.
-    if (!expected.contains(name) && !name.ends_with(".inv_freq")) {
+    if (!expected.contains(name) && !name.ends_with(".inv_freq") && !is_fp8_scale(files, name)) {
       throw InputError("{}: the config has no place for the tensor {}. {}",
                        files.file_of(name).string(), name, kMend);
     }
@@ -64,8 +65,11 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
   for (std::size_t i = 0; i < readings.size(); ++i) {
     const Reading& reading = readings[i];
     log::status(fmt::format("Loading weights: {} of {} tensors", i + 1, readings.size()));
-    const Tensor stored = files.view(reading.stored_name, reading.parameter->own_rows());
-    for_each_slice(stored, [&](Tile rows) { reading.parameter->assign(stored, rows); });
+    const Parameter& parameter = *reading.parameter;
+    for_each_slice(parameter.value, [&](Tile own) {
+      const Tile stored{parameter.own_rows().first + own.first, own.rows};
+      parameter.assign(read_rows(files, reading.stored_name, stored), own);
+    });
     files.release(reading.stored_name);
   }
   log::status("");
@@ -74,11 +78,17 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
 // Fills one of the parameter's tensors with its rows of what a single rank would draw.
 void draw(const Tensor& into, const Parameter& parameter, RandomKey key, double bound) {
   const Tensor whole = parameter.shard ? into.new_empty(parameter.shape()) : into;
-  ops::fill_uniform(whole, key.with(parameter.name), bound);
+  ops::fill_uniform(whole.flatten(1), key.with(parameter.name), bound);
   if (parameter.shard) into.copy_(parameter.own_rows().of(whole));
 }
 
 }  // namespace
+
+TensorFiles open_weights(const Path& folder, const ModelDescription& model) {
+  TensorFiles files = TensorFiles::of_model(folder);
+  for (const auto& [stored, loaded] : model.renamed) files.rename(stored, loaded);
+  return files;
+}
 
 void load_base(const Model& model, const TensorFiles& files, bool stored_tied) {
   const std::string head = head_weight(model.description);
@@ -97,6 +107,9 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied) {
     for (std::string& name : four_bit_tensors(files, packed.name))
       also_expected.insert(std::move(name));
   }
+  for (const std::string& name : files.names()) {
+    if (model.description.carries(name)) also_expected.insert(name);
+  }
   check(files, readings, also_expected);
   copy(files, readings);
 }
@@ -108,9 +121,8 @@ Packer stored_packer(const TensorFiles& files, bool quantize, at::Device device)
     if (!quantize) return std::nullopt;
     log::status(fmt::format("Quantizing {}", name));
     check_tensor(files, name, {rows, columns});
-    const Tensor stored = files.view(name);
     ops::FourBit packed = ops::empty_nf4(rows, columns, device);
-    ops::quantize(packed, [&](Tile tile) { return tile.of(stored); });
+    ops::quantize(packed, [&](Tile tile) { return read_rows(files, name, tile); });
     files.release(name);
     return packed;
   };
@@ -129,7 +141,7 @@ Packer random_packer(RandomKey key, const at::TensorOptions& options) {
 void randomize_base(const Model& model, RandomKey key) {
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
-    if (parameter.value.dim() == 2) {
+    if (parameter.value.dim() >= 2) {
       draw(parameter.value, parameter, key, kRandomBound);
     } else {
       parameter.value.fill_(parameter.role == Parameter::Role::norm ? 1 : 0);

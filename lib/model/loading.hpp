@@ -1,5 +1,4 @@
-// Giving a model its weights. A
-// tensor that is missing, spare or of another shape is an InputError.
+// Giving a model its weights. A tensor that is missing, spare or of another shape is an InputError.
 #pragma once
 
 #include "model/model.hpp"
@@ -7,6 +6,9 @@
 #include "weights/safetensors.hpp"
 
 namespace ftune {
+
+// The tensors in `folder`, under the names that the model has for them.
+TensorFiles open_weights(const Path& folder, const ModelDescription& model);
 
 // Every parameter but the adapters. `stored_tied` says that the files may lack the head, which is
 // then the embedding.

@@ -1,6 +1,5 @@
 #include "model/merge.hpp"
 
-#include <map>
 #include <string>
 
 #include <ATen/ops/empty.h>
@@ -8,27 +7,25 @@
 namespace ftune {
 
 std::vector<OutputTensor> merged_weights(const Model& model, at::ScalarType type) {
-  std::map<std::string, Tensor> adapters;
-  for (const Parameter& parameter : model.parameters) {
-    if (parameter.is_lora()) adapters[parameter.name] = parameter.value;
-  }
   const double scale = lora_scale(model.tuning.lora.value());
 
   std::vector<OutputTensor> weights;
   const auto add = [&](const std::string& name, at::IntArrayRef shape,
                        std::function<Tensor()> base) {
-    const std::string module = name.substr(0, name.rfind('.'));
-    const Tensor a = shape.size() == 2 ? adapters[module + ".lora_A.weight"] : Tensor();
-    const Tensor b = shape.size() == 2 ? adapters[module + ".lora_B.weight"] : Tensor();
+    const Update update = model.updates.contains(name) ? model.updates.at(name) : Update();
     const auto compute = [=, base = std::move(base)] {
+      const auto& [a, b] = update;
       if (!a.defined()) return base().to(type);
       return base().to(at::kFloat).addmm(b.to(at::kFloat), a.to(at::kFloat), 1, scale).to(type);
     };
     weights.push_back({name, at::empty(shape, at::dtype(type).device(at::kMeta)), compute});
   };
   for (const Parameter& parameter : model.parameters) {
-    if (!parameter.is_lora())
+    if (parameter.role == Parameter::Role::constant) {
+      weights.push_back({parameter.name, parameter.value});
+    } else if (!parameter.is_lora()) {
       add(parameter.name, parameter.value.sizes(), [=] { return parameter.value; });
+    }
   }
   for (const PackedWeight& packed : model.packed) {
     const std::vector shape{packed.weight.rows, packed.weight.columns};

@@ -49,13 +49,13 @@ Saved Mlp::forward(Stream& stream, const Pass& whole) const {
   return saved;
 }
 
-void Mlp::backward(Saved saved, const Activations& whole_gradient, const Pass& whole) const {
+void Mlp::backward(Saved saved, const Gradients& gradients, const Pass& whole) const {
   const bool kept_all = saved.size() == kSlots;
   const Tensor in_matrix = in_.fetch(whole);
   const Tensor out_matrix = out_.fetch(whole);
   for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
     const Pass pass = whole.on(tile);
-    const Activations gradient = whole_gradient.rows(tile);
+    const Activations gradient = gradients.branch.rows(tile);
     Saved own = kept_all ? rows_of(saved, tile) : new_saved(tile.of(saved[kInput]), pass);
     if (!kept_all) {
       const Activations normed = in_.new_input(pass);
@@ -78,8 +78,8 @@ void Mlp::backward(Saved saved, const Activations& whole_gradient, const Pass& w
     const Tensor normed_gradient = in_.backward_input(in_matrix, gate_up_gradient, pass);
     pass.show("gate and up projections", normed_gradient);
     const Tensor normed =
-        ops::add_norm_backward(own[kInput], norm_, normed_gradient, gradient.values());
-    pass.show("norm", gradient.values());
+        ops::add_norm_backward(own[kInput], norm_, normed_gradient, tile.of(gradients.stream));
+    pass.show("norm", tile.of(gradients.stream));
     in_.backward_weights(gate_up_gradient, normed, own[kInLowRank], pass);
   });
 }

@@ -11,7 +11,7 @@ class Mlp final : public Block {
   Mlp(const MlpDescription& description, Builder& builder);
 
   Saved forward(Stream& stream, const Pass& pass) const override;
-  void backward(Saved saved, const Activations& gradient, const Pass& pass) const override;
+  void backward(Saved saved, const Gradients& gradients, const Pass& pass) const override;
   std::int64_t gradient_margin() const override { return out_.margin(); }
   bool needs_only_input() const override { return true; }
 

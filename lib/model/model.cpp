@@ -3,19 +3,41 @@
 #include <algorithm>
 #include <utility>
 
+#include <ATen/ops/full.h>
+
 #include "model/attention.hpp"
+#include "model/experts.hpp"
+#include "model/mamba.hpp"
 #include "model/mlp.hpp"
+#include "model/normed_branch.hpp"
 #include "model/targets.hpp"
+#include "support/error.hpp"
 
 namespace ftune {
 namespace {
 
-std::unique_ptr<const Block> make_block(const AttentionDescription& block, Builder& builder) {
-  return std::make_unique<Attention>(block, builder);
+using BlockPointer = std::unique_ptr<const Block>;
+
+BlockPointer with_norm(BlockPointer block, const std::optional<NormDescription>& norm,
+                       Builder& builder) {
+  if (!norm) return block;
+  return std::make_unique<NormedBranch>(std::move(block), builder.add_norm(*norm));
 }
 
-std::unique_ptr<const Block> make_block(const MlpDescription& block, Builder& builder) {
-  return std::make_unique<Mlp>(block, builder);
+BlockPointer make_block(const AttentionDescription& block, Builder& builder) {
+  return with_norm(std::make_unique<Attention>(block, builder), block.branch_norm, builder);
+}
+
+BlockPointer make_block(const MlpDescription& block, Builder& builder) {
+  return with_norm(std::make_unique<Mlp>(block, builder), block.branch_norm, builder);
+}
+
+BlockPointer make_block(const ExpertsDescription& block, Builder& builder) {
+  return std::make_unique<Experts>(block, builder);
+}
+
+BlockPointer make_block(const MambaDescription& block, Builder& builder) {
+  return std::make_unique<Mamba>(block, builder);
 }
 
 }  // namespace
@@ -23,6 +45,16 @@ std::unique_ptr<const Block> make_block(const MlpDescription& block, Builder& bu
 Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
              const Packer& packer, Spread on_ranks)
     : description(std::move(described)), tuning(std::move(tuned)), spread(std::move(on_ranks)) {
+  if (description.outgrows_fp16 && options.dtype() == at::kHalf) {
+    throw InputError(
+        "this model's activations outgrow fp16, and would turn into NaN. Set model.precision to "
+        "bf16, or to fp32 on a GPU that lacks it");
+  }
+  if (description.rounds_embedding_scale) {
+    description.embedding_scale =
+        at::full({}, description.embedding_scale, options.device(at::kCPU)).item<double>();
+  }
+  if (tuning.lora) join_expert_targets(description, tuning.lora->targets);
   Builder builder(tuning, options, packer, spread, units());
   const auto add_table = [&](const std::string& module, Parameter::Role role, bool is_tuned) {
     return builder.add({.name = module + ".weight",
@@ -48,8 +80,14 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
 
   parameters = builder.parameters();
   packed = builder.packed();
+  updates = builder.updates();
   exchange = builder.make_exchange();
   check_targets(*this);
+}
+
+// The hosts of a sharded model agree on each pass, which no graph can hold.
+bool Model::can_be_captured() const {
+  return !spread.sharded && std::ranges::all_of(blocks, &Block::can_be_captured);
 }
 
 const Parameter& Model::held_table(const std::string& module) const {

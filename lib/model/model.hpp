@@ -25,6 +25,8 @@ struct Model {
     return std::ssize(description.blocks) / description.blocks_each_layer;
   }
   Units units() const { return {layers(), description.tied}; }
+  // Whether a decoding step meets the terms of tensor/graph.hpp.
+  bool can_be_captured() const;
   const Team& team() const { return spread.team; }
   // The head's or the embedding's, as `parameters` has it.
   const Parameter& held_table(const std::string& module) const;
@@ -39,6 +41,8 @@ struct Model {
   std::vector<std::unique_ptr<const Block>> blocks;
   ops::Norm final_norm;
   ops::OutputLayer head;
+
+  Updates updates;
 
   // What this rank holds.
   std::vector<Parameter> parameters;  // A tied weight is listed once, as the embedding.

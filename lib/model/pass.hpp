@@ -10,12 +10,16 @@
 
 namespace ftune {
 
+class Balance;
+
 // What the blocks remember of earlier tokens while generating. A pass adds its own tokens.
 struct Cache {
   std::span<const ops::Pages> pages;  // For each block.
   ops::PageTable table;
   // Whether each row is the next token of a sequence of its own. Otherwise the batch is a prompt.
   bool decoding = false;
+  std::span<const Tensor> memories;  // For each block: see ops::Memories.
+  Tensor slots;
 };
 
 // Is shown what each operation of a block gives, in either direction.
@@ -30,6 +34,8 @@ struct Pass {
   std::int64_t tile_rows = batch.tokens();  // For blocks that can take a few rows at a time.
   const Cache* cache = nullptr;             // When generating,
   std::int64_t block = 0;                   // and whose pages to use.
+  const Balance* balance = nullptr;
+  bool repeats = false;  // Whether this forward pass was made before.
   Watch watch;
 
   bool decodes() const { return cache != nullptr && cache->decoding; }

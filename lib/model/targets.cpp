@@ -1,6 +1,7 @@
 #include "model/targets.hpp"
 
 #include <algorithm>
+#include <set>
 #include <vector>
 
 #include <fmt/ranges.h>
@@ -34,7 +35,7 @@ std::vector<Kind> by_kind(const Names& modules) {
 Names modules_with_weights(const Model& model) {
   Names modules{model.description.head};
   for (const Parameter& parameter : model.parameters) {
-    if (!parameter.is_lora())
+    if (!parameter.is_lora() && parameter.stands_alone)
       modules.push_back(parameter.name.substr(0, parameter.name.rfind('.')));
   }
   return modules;
@@ -58,6 +59,24 @@ bool reaches(const std::string& name, const Names& modules) {
 }
 
 }  // namespace
+
+void join_expert_targets(const ModelDescription& model, Names& targets) {
+  std::set<std::string> apart;
+  Names joined;
+  for (const BlockDescription& block : model.blocks) {
+    const auto* experts = std::get_if<ExpertsDescription>(&block);
+    if (experts == nullptr || experts->in.each.parts.size() == 1) continue;
+    const std::vector<Projection>& parts = experts->in.each.parts;
+    const auto is_named = [&](const Projection& part) {
+      return std::ranges::count(targets, part.module) > 0;
+    };
+    if (!std::ranges::all_of(parts, is_named)) return;
+    joined.push_back(experts->in.module);
+    for (const Projection& part : parts) apart.insert(part.module);
+  }
+  std::erase_if(targets, [&](const std::string& name) { return apart.contains(name); });
+  targets.insert(targets.end(), joined.begin(), joined.end());
+}
 
 void check_targets(const Model& model) {
   if (!model.tuning.lora) return;
@@ -92,16 +111,24 @@ std::string describe_tuning(const Model& model) {
   if (!model.tuning.lora) return fmt::format("all {} weights", human_count(all));
 
   Names coverage;
-  for (const Kind& kind : by_kind(adapted(model, projections(model.description)))) {
-    coverage.push_back(fmt::format("{} ×{}", kind.name, kind.modules.size()));
+  Names left_out;
+  for (const Kind& kind : by_kind(projections(model.description))) {
+    const std::size_t reached = adapted(model, kind.modules).size();
+    if (reached == 0) {
+      left_out.push_back(kind.name);
+    } else {
+      coverage.push_back(fmt::format("{} ×{}", kind.name, reached));
+    }
   }
   for (const std::string& name : settings_for_peft(model).also_train) {
     coverage.push_back("all of " + name);
   }
-  return fmt::format("LoRA of rank {} on {}: {} of {} weights ({:.2f}%){}", model.tuning.lora->rank,
-                     fmt::join(coverage, ", "), human_count(tuned), human_count(all),
+  return fmt::format("LoRA of rank {} on {}: {} of {} weights ({:.2f}%){}{}{}",
+                     model.tuning.lora->rank, fmt::join(coverage, ", "), human_count(tuned),
+                     human_count(all),
                      100.0 * static_cast<double>(tuned) / static_cast<double>(all),
-                     model.packed.empty() ? "" : ", on a 4-bit base");
+                     model.packed.empty() ? "" : ", on a 4-bit base",
+                     left_out.empty() ? "" : "; no adapter on ", fmt::join(left_out, ", "));
 }
 
 LoraRecipe settings_for_peft(const Model& model) {
@@ -109,7 +136,10 @@ LoraRecipe settings_for_peft(const Model& model) {
   lora.targets.clear();
   for (const Kind& kind : by_kind(projections(model.description))) {
     const Names reached = adapted(model, kind.modules);
-    const Names names = reached == kind.modules ? Names{kind.name} : reached;
+    // A last name alone could also reach into experts, or into what is only carried along.
+    const bool is_plain = reached == kind.modules && model.description.carried.empty() &&
+                          std::ranges::none_of(reached, peft::is_of_experts);
+    const Names names = is_plain ? Names{kind.name} : reached;
     lora.targets.insert(lora.targets.end(), names.begin(), names.end());
   }
 

@@ -2,10 +2,15 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "model/model.hpp"
 
 namespace ftune {
+
+// Experts' projections that are stored apart take one adapter together, as in PEFT. So where
+// `targets` names all of them, such as gate_proj and up_proj, this names that one.
+void join_expert_targets(const ModelDescription& model, std::vector<std::string>& targets);
 
 // Throws InputError if a name in `targets` or `also_train` matches no module.
 void check_targets(const Model& model);

@@ -9,6 +9,7 @@ namespace ftune::ops {
 namespace {
 
 Tensor reference(Activation activation, const Tensor& gate_up) {
+  if (!is_gated(activation)) return gate_up.to(at::kFloat).relu().square();
   const auto halves = gate_up.to(at::kFloat).chunk(2, 1);
   return (activation == Activation::silu ? at::silu(halves[0]) : at::gelu(halves[0], "tanh")) *
          halves[1];
@@ -17,9 +18,9 @@ Tensor reference(Activation activation, const Tensor& gate_up) {
 }  // namespace
 
 void gate(Activation activation, const Tensor& gate_up, const Tensor& output) {
-  expect_shape(gate_up, {output.size(0), 2 * output.size(1)});
+  expect_shape(gate_up, {output.size(0), inputs_for_each(activation) * output.size(1)});
   dispatch(
-      "gate", gate_up, packable({gate_up, output}),
+      "gate", gate_up, is_gated(activation) && packable({gate_up, output}),
       [&] { output.copy_(reference(activation, gate_up)); },
       [&](kernels::Stream stream) {
         kernels::gate({activation, matrix(gate_up), matrix(output)}, stream);
@@ -28,11 +29,13 @@ void gate(Activation activation, const Tensor& gate_up, const Tensor& output) {
 
 void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
                    const Tensor& gate_up_gradient, const Tensor& output) {
-  expect_shape(gate_up, {output_gradient.size(0), 2 * output_gradient.size(1)});
+  expect_shape(gate_up,
+               {output_gradient.size(0), inputs_for_each(activation) * output_gradient.size(1)});
   expect_shape(gate_up_gradient, gate_up.sizes());
   expect_shape(output, output_gradient.sizes());
   dispatch(
-      "gate", gate_up, packable({gate_up, output_gradient, gate_up_gradient, output}),
+      "gate", gate_up,
+      is_gated(activation) && packable({gate_up, output_gradient, gate_up_gradient, output}),
       [&] {
         const auto forward = [&](const auto& in) { return reference(activation, in[0]); };
         gate_up_gradient.copy_(pull_back(forward, {gate_up}, output_gradient)[0]);

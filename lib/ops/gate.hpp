@@ -7,7 +7,11 @@ namespace ftune::ops {
 
 using kernels::Activation;
 
-// output = activation(gate) · up. `gate_up` is [tokens, 2 · width], the gate first.
+inline bool is_gated(Activation activation) { return activation != Activation::relu_squared; }
+inline std::int64_t inputs_for_each(Activation activation) { return is_gated(activation) ? 2 : 1; }
+
+// output = activation(gate) · up. `gate_up` is [tokens, 2 · width], the gate first. Without a gate
+// it is [tokens, width], and output = activation(up).
 void gate(Activation activation, const Tensor& gate_up, const Tensor& output);
 
 // Writes `gate_up_gradient`, and also `output` again, so that nobody has to keep it.

@@ -6,10 +6,18 @@
 #include "ops/dispatch.hpp"
 
 namespace ftune::ops {
+namespace {
 
-Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, double epsilon) {
+bool kernel_fits(const Norm& norm) {
+  return norm.weight.size(0) <= kernels::kWidestNorm && norm.offset == 0;
+}
+
+}  // namespace
+
+Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, const Norm& settings) {
   const Tensor x = input.to(at::kFloat);
-  return x * (x.square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt() * weight.to(at::kFloat);
+  return x * (x.square().mean(-1, /*keepdim=*/true) + settings.epsilon).rsqrt() *
+         (weight.to(at::kFloat) + settings.offset);
 }
 
 Tensor add(const Tensor& residual, const Tensor& branch) {
@@ -25,11 +33,10 @@ Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
   if (branch.defined()) expect_shape(branch, residual.sizes());
   Tensor sum = branch.defined() ? scratch_like(residual) : residual;
   dispatch(
-      "add_norm", residual,
-      packable({residual, branch, normed}) && residual.size(1) <= kernels::kWidestNorm,
+      "add_norm", residual, packable({residual, branch, normed}) && kernel_fits(norm),
       [&] {
         if (branch.defined()) sum.copy_(residual + branch);
-        normed.copy_(rms_norm_reference(sum, norm.weight, norm.epsilon));
+        normed.copy_(rms_norm_reference(sum, norm.weight, norm));
       },
       [&](kernels::Stream stream) {
         kernels::add_norm({.residual = matrix(residual),
@@ -50,15 +57,14 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
   Tensor normed = scratch_like(sum);
   const Tensor partials = partials_for(norm.weight_gradient, sum.size(0));
   dispatch(
-      "add_norm", sum,
-      packable({sum, normed_gradient, sum_gradient}) && sum.size(1) <= kernels::kWidestNorm,
+      "add_norm", sum, packable({sum, normed_gradient, sum_gradient}) && kernel_fits(norm),
       [&] {
-        const auto gradients = pull_back(
-            [&](const auto& in) { return rms_norm_reference(in[0], in[1], norm.epsilon); },
-            {sum, norm.weight}, normed_gradient);
+        const auto gradients =
+            pull_back([&](const auto& in) { return rms_norm_reference(in[0], in[1], norm); },
+                      {sum, norm.weight}, normed_gradient);
         sum_gradient.add_(gradients[0]);
         if (norm.weight_gradient.defined()) norm.weight_gradient.add_(gradients[1]);
-        normed.copy_(rms_norm_reference(sum, norm.weight, norm.epsilon));
+        normed.copy_(rms_norm_reference(sum, norm.weight, norm));
       },
       [&](kernels::Stream stream) {
         kernels::add_norm_backward({.sum = matrix(sum),

@@ -8,10 +8,11 @@ struct Norm {
   Tensor weight;           // [width]
   Tensor weight_gradient;  // fp32 [width], added to; undefined for a frozen weight.
   double epsilon = 0;
+  double offset = 0;  // Added to the weight, in fp32. The kernels take none yet.
 };
 
 // RMSNorm over the last dimension, in plain ATen and fp32.
-Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, double epsilon);
+Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, const Norm& settings);
 
 // residual + branch, rounded as `add_norm` rounds it. `branch` may be undefined.
 Tensor add(const Tensor& residual, const Tensor& branch);

@@ -12,7 +12,7 @@ std::int64_t head_size(const Rotation& rotation) { return 2 * rotation.frequenci
 
 Tensor reference(const Tensor& heads, const Tensor& norm_weight, const Rotation& rotation) {
   Tensor x = heads.to(at::kFloat).unflatten(1, {-1, head_size(rotation)});
-  if (norm_weight.defined()) x = rms_norm_reference(x, norm_weight, rotation.norm.epsilon);
+  if (norm_weight.defined()) x = rms_norm_reference(x, norm_weight, rotation.norm);
   const Tensor angles = rotation.positions.to(at::kFloat).outer(rotation.frequencies).unsqueeze(1);
   const Tensor cosine = angles.cos();
   const Tensor sine = angles.sin();
@@ -23,7 +23,7 @@ Tensor reference(const Tensor& heads, const Tensor& norm_weight, const Rotation&
 
 bool kernel_fits(const Rotation& rotation) {
   return rotation.frequencies.size(0) % kernels::kPack == 0 &&
-         head_size(rotation) <= kernels::kWidestHead;
+         head_size(rotation) <= kernels::kWidestHead && rotation.norm.offset == 0;
 }
 
 kernels::Rotation for_kernel(const Rotation& rotation) {
@@ -72,6 +72,13 @@ void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& 
                                stream);
         add_partials(weight_gradient, partials);
       });
+}
+
+void scale_queries(const Tensor& queries, const Tensor& positions, const QueryScaling& scaling) {
+  expect_shape(queries, {positions.size(0), queries.size(1)});
+  if (queries.is_meta()) return;
+  const Tensor spans = positions.floor_divide(scaling.span).to(at::kFloat);
+  queries.mul_((1 + scaling.strength * spans.log1p()).unsqueeze(1));
 }
 
 }  // namespace ftune::ops

@@ -19,4 +19,12 @@ Tensor rope(const Tensor& heads, const Rotation& rotation);
 void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& output_gradient,
                    const Tensor& input_gradient);
 
+// Sharpens attention far into a sequence, by 1 + strength · ln(1 + ⌊position / span⌋).
+struct QueryScaling {
+  double strength = 0;
+  std::int64_t span = 0;
+};
+// In place, on [tokens, heads · head_size]. It is its own backward pass.
+void scale_queries(const Tensor& queries, const Tensor& positions, const QueryScaling& scaling);
+
 }  // namespace ftune::ops

@@ -15,7 +15,7 @@ namespace {
 constexpr std::int64_t kStepsOnGpu = 8;
 
 // The state is these vectors, one after the other, and then the page table.
-enum Field : std::uint8_t { kIds, kPositions, kKeys, kStarts, kFields };
+enum Field : std::uint8_t { kIds, kPositions, kKeys, kStarts, kSlots, kFields };
 
 std::int64_t pages_that_fit(const Footprint& footprint, std::int64_t bytes) {
   const std::int64_t least = footprint.bytes(footprint.least_pages);
@@ -23,6 +23,7 @@ std::int64_t pages_that_fit(const Footprint& footprint, std::int64_t bytes) {
     throw Error("rollouts need {} of memory, but were given {}", human_bytes(least),
                 human_bytes(bytes));
   }
+  if (footprint.page_bytes == 0) return footprint.ample_pages;
   return std::min((bytes - footprint.bytes(0)) / footprint.page_bytes, footprint.ample_pages);
 }
 
@@ -42,6 +43,8 @@ Decoder::Decoder(const Model& model, const Model& outline, const RolloutShape& s
       arena_(memory),
       products_(
           products_in(memory.slice(0, footprint_.scratch_bytes), model, shape.most_sequences)),
+      memories_(memories_in(memory.slice(0, footprint_.scratch_bytes + footprint_.product_bytes),
+                            model, shape.most_sequences)),
       pages_(pages_in(memory.slice(0, footprint_.bytes(0)), model, page_count_)),
       state_(memory.new_empty({shape.most_sequences * (kFields + footprint_.table_width)},
                               at::kLong)) {
@@ -56,14 +59,31 @@ void Decoder::prefill(std::span<const std::int32_t> ids, const std::vector<std::
   const Batch batch = batch_of({ids.begin(), ids.end()}, device);
   const Cache cache{.pages = pages_,
                     .table = {upload(pages, device).expand({batch.tokens(), -1}),
-                              upload(std::vector(ids.size(), start), device)}};
+                              upload(std::vector(ids.size(), start), device)},
+                    .memories = memories_,
+                    .slots = upload(std::vector{kPromptSlot}, device)};
   arena_.run(footprint_.prefill, [&] { LayerLoop(*model_, batch, kPrefillTile).infer(&cache); });
+}
+
+void Decoder::start_in(std::int64_t slot, bool from_prefill) const {
+  for (const Tensor& slots : memories_) {
+    if (!slots.defined()) continue;
+    if (from_prefill) {
+      slots[slot].copy_(slots[kPromptSlot]);
+    } else {
+      slots[slot].zero_();
+    }
+  }
 }
 
 Decoder::Rows Decoder::state_of(std::int64_t rows) const {
   const auto field = [&](Field which) { return state_.narrow(0, which * rows, rows); };
   const Tensor pages = state_.narrow(0, kFields * rows, rows * footprint_.table_width);
-  return {field(kIds), field(kPositions), field(kKeys), {pages.view({rows, -1}), field(kStarts)}};
+  return {field(kIds),
+          field(kPositions),
+          field(kKeys),
+          {pages.view({rows, -1}), field(kStarts)},
+          field(kSlots)};
 }
 
 // Rows beyond the cursors get zeros, which make a sequence that starts in the spare page.
@@ -74,6 +94,7 @@ void Decoder::load(std::span<const Cursor> cursors, std::int64_t rows) const {
     state[kPositions * rows + row] = cursor.position;
     state[kKeys * rows + row] = static_cast<std::int64_t>(cursor.key.value());
     state[kStarts * rows + row] = cursor.start;
+    state[kSlots * rows + row] = cursor.slot;
     std::ranges::copy(cursor.pages, state.begin() + kFields * rows + row * footprint_.table_width);
     ++row;
   }
@@ -86,14 +107,14 @@ const Graph& Decoder::step_for(std::int64_t rows) {
   Batch batch = batch_of(std::vector<std::int32_t>(rows), model_->device());
   batch.ids = state.ids;
   batch.positions = state.positions;
-  const auto step = [this, batch, table = state.table] {
-    const Cache cache{.pages = pages_, .table = table, .decoding = true};
+  const auto step = [this, batch, state] {
+    const Cache cache{pages_, state.table, /*decoding=*/true, memories_, state.slots};
     arena_.run(footprint_.step, [&] {
       passes::next_products(*model_, batch, cache, products_.narrow(0, 0, batch.tokens()));
     });
   };
-  // The hosts of a sharded model agree on each pass, which no graph can hold.
-  return steps_.emplace(rows, model_->spread.sharded ? Graph(step) : Graph(model_->device(), step))
+  return steps_
+      .emplace(rows, model_->can_be_captured() ? Graph(model_->device(), step) : Graph(step))
       .first->second;
 }
 

@@ -1,4 +1,5 @@
-// The device's side of a rollout. Between calls it remembers nothing but what is in the pages.
+// The device's side of a rollout. Between calls it remembers nothing but what is in the pages and
+// slots.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +24,7 @@ struct Cursor {
   std::int64_t position = 0;
   std::int32_t id = 0;  // The token at `position`.
   RandomKey key;
+  std::int64_t slot = 0;  // Of its memories.
 };
 
 class Decoder {
@@ -42,6 +44,9 @@ class Decoder {
   void prefill(std::span<const std::int32_t> ids, const std::vector<std::int64_t>& pages,
                std::int64_t start) const;
 
+  // Gives `slot` the memories of the latest prefill; or with `from_prefill` off, none.
+  void start_in(std::int64_t slot, bool from_prefill) const;
+
   // Draws `steps` tokens for each sequence, waiting for the device only at the end. The results
   // are [steps, cursors], on the host.
   ops::Drawn decode(std::span<const Cursor> cursors, std::int64_t steps,
@@ -54,6 +59,7 @@ class Decoder {
     Tensor positions;
     Tensor keys;
     ops::PageTable table;
+    Tensor slots;
   };
 
   Rows state_of(std::int64_t rows) const;
@@ -65,6 +71,7 @@ class Decoder {
   std::int64_t page_count_;
   Arena arena_;
   Tensor products_;
+  std::vector<Tensor> memories_;
   std::vector<ops::Pages> pages_;
   Tensor state_;
   ops::Drawn drawn_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <variant>
 
 #include "engine/passes.hpp"
@@ -17,6 +18,16 @@ std::array<std::int64_t, 2> key_shape(const BlockDescription& block) {
   if (attention == nullptr) return {};
   const std::int64_t head_size = 2 * std::ssize(attention->frequencies);
   return {attention->in.parts.back().outputs / head_size, head_size};
+}
+
+std::int64_t remembered_by(const BlockDescription& block) {
+  const auto* mamba = std::get_if<MambaDescription>(&block);
+  return mamba != nullptr ? mamba->shape.remembered() : 0;
+}
+
+std::int64_t bytes_of_memories(const BlockDescription& block, std::int64_t sequences) {
+  return round_up((kSpareSlots + sequences) * remembered_by(block) * std::int64_t{sizeof(float)},
+                  512);
 }
 
 // Rows are padded, because a vocabulary can have any size.
@@ -44,6 +55,21 @@ std::vector<ops::Pages> pages_in(const Tensor& memory, const Model& model, std::
   return by_block;
 }
 
+std::vector<Tensor> memories_in(const Tensor& memory, const Model& model, std::int64_t sequences) {
+  const std::int64_t slots = kSpareSlots + sequences;
+  std::vector<Tensor> by_block;
+  std::int64_t used = 0;
+  for (const BlockDescription& block : model.description.blocks) {
+    const std::int64_t bytes = bytes_of_memories(block, sequences);
+    const Tensor part = memory.narrow(0, std::exchange(used, used + bytes), bytes);
+    by_block.push_back(
+        bytes > 0
+            ? part.view(at::kFloat).narrow(0, 0, slots * remembered_by(block)).view({slots, -1})
+            : Tensor());
+  }
+  return by_block;
+}
+
 Tensor products_in(const Tensor& memory, const Model& model, std::int64_t rows) {
   return memory.narrow(0, 0, rows * product_stride(model) * model.head.weight.element_size())
       .view(model.head.weight.scalar_type())
@@ -64,14 +90,20 @@ Footprint::Footprint(const Model& outline, const RolloutShape& shape)
   for (const BlockDescription& block : outline.description.blocks) {
     const auto [kv_heads, head_size] = key_shape(block);
     page_bytes += 2 * kernels::kPageTokens * kv_heads * head_size * weight.element_size();
+    memory_bytes += bytes_of_memories(block, shape.most_sequences);
   }
 
-  const Tensor memory = weight.new_empty({product_bytes + page_bytes}, at::kByte);
+  const Tensor memory = weight.new_empty({bytes(1)}, at::kByte);
   const std::vector<ops::Pages> pages = pages_in(memory, outline, 1);
+  const std::vector<Tensor> memories = memories_in(memory, outline, shape.most_sequences);
   const auto record = [&](std::int64_t rows, bool decoding) {
     const Example blank{std::vector<std::int32_t>(rows), std::vector<std::uint8_t>(rows)};
     const Batch batch = pack({&blank, 1}, at::kMeta);
-    const Cache cache{pages, {batch.ids.new_empty({rows, table_width}), batch.ids}, decoding};
+    const Cache cache{pages,
+                      {batch.ids.new_empty({rows, table_width}), batch.ids},
+                      decoding,
+                      memories,
+                      batch.ids};
     return lay_out(record_scratch([&] {
       if (decoding) {
         passes::next_products(outline, batch, cache, products_in(memory, outline, rows));

@@ -57,6 +57,9 @@ class Schedule {
     Cursor cursor{group.pages, start, shared, request.prompt.back(),
                   request.key.with(request.first + next_member_)};
     take_pages(own_pages, cursor.pages);
+    cursor.slot = kSpareSlots;
+    while (std::ranges::count(cursors_, cursor.slot, &Cursor::slot) > 0) ++cursor.slot;
+    decoder_->start_in(cursor.slot, /*from_prefill=*/shared > 0);
     cursors_.push_back(std::move(cursor));
     running_.push_back({next_request_,
                         next_member_,

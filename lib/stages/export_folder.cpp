@@ -1,12 +1,18 @@
 #include "stages/export_folder.hpp"
 
+#include <algorithm>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "model/merge.hpp"
 #include "model/targets.hpp"
+#include "support/error.hpp"
 #include "support/json.hpp"
 #include "text/tokenizer.hpp"
+#include "weights/bitsandbytes.hpp"
+#include "weights/config.hpp"
+#include "weights/fp8.hpp"
 #include "weights/peft.hpp"
 
 namespace ftune {
@@ -15,7 +21,7 @@ namespace {
 std::string indented(const Json& json) { return json.dump(2) + '\n'; }
 
 OutputTensor output_of(const Parameter& parameter, std::string name, Copy copy) {
-  const bool master = parameter.is_lora() || copy == Copy::masters;
+  const bool master = parameter.is_lora() || (copy == Copy::masters && parameter.tuned);
   return {.name = std::move(name),
           .tensor = master ? parameter.master : parameter.value,
           .shard = parameter.shard};
@@ -36,18 +42,39 @@ OutputFolder adapter_files(const Model& model, const ModelSource& source, Copy c
       {std::string(peft::kWeightsFile), "", std::move(tensors)}};
 }
 
+std::vector<OutputTensor> carried_tensors(const ModelSource& source) {
+  std::vector<OutputTensor> tensors;
+  if (source.random_weights || source.description.carried.empty()) return tensors;
+  const auto files = std::make_shared<TensorFiles>(source.base_weights());
+  for (const std::string& name : files->names()) {
+    if (!source.description.carries(name)) continue;
+    if (is_four_bit(*files, name) || is_fp8_scale(*files, name)) {
+      throw InputError("{}: ftune can't carry {} along, as it is quantized. Use the original model",
+                       files->file_of(name).string(), name);
+    }
+    tensors.push_back({name, files->outline(name), [=] { return files->view(name); }});
+  }
+  return tensors;
+}
+
 // The config keeps the source's layout and every key of it, known to ftune or not.
 OutputFolder model_files(const Model& model, const ModelSource& source,
-                         const std::vector<OutputTensor>& tensors) {
+                         std::vector<OutputTensor> tensors) {
   const std::map<at::ScalarType, const char*> names{
       {at::kFloat, "float32"}, {at::kBFloat16, "bfloat16"}, {at::kHalf, "float16"}};
   const char* type = names.at(tensors.front().tensor.scalar_type());
-  Json config = read_json(source.base_folder / "config.json");
+  Json config = Config(source.base_folder / "config.json").json();
   if (config.contains("dtype")) config["dtype"] = type;
   if (config.contains("torch_dtype") || !config.contains("dtype")) config["torch_dtype"] = type;
   config["tie_word_embeddings"] = model.description.tied;
+  if (config.contains("text_config")) {
+    config["text_config"]["tie_word_embeddings"] = model.description.tied;
+    for (const char* key : {"dtype", "torch_dtype"}) config["text_config"].erase(key);
+  }
   config.erase("quantization_config");
 
+  for (OutputTensor& output : tensors) output.name = model.description.stored_name(output.name);
+  std::ranges::move(carried_tensors(source), std::back_inserter(tensors));
   OutputFolder files = model_weight_files(tensors);
   files.push_back({"config.json", indented(config)});
   return files;
@@ -59,7 +86,9 @@ OutputFolder with_text_files(OutputFolder files, const ModelSource& source,
   const auto copy = [&](const Path& file) {
     if (exists(file)) texts[file.filename()] = read_file(file);
   };
-  copy(source.base_folder / "generation_config.json");
+  for (const char* name :
+       {"generation_config.json", "preprocessor_config.json", "processor_config.json"})
+    copy(source.base_folder / name);
   for (const char* name :
        {"tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
         "vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json"}) {

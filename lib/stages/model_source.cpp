@@ -1,5 +1,7 @@
 #include "stages/model_source.hpp"
 
+#include <bit>
+
 #include "hub/hub.hpp"
 #include "model/families/families.hpp"
 #include "model/loading.hpp"
@@ -21,8 +23,11 @@ std::vector<std::int32_t> stop_ids(const ModelSource& source) {
        {source.base_folder / "config.json", source.base_folder / "generation_config.json",
         source.text_folder / "generation_config.json"}) {
     if (!exists(file)) continue;
-    for (const std::int32_t id : Config(file).ids("eos_token_id")) {
-      if (std::ranges::count(ids, id) == 0) ids.push_back(id);
+    const Config whole(file);
+    for (const Config& config : {whole, whole.section("text_config")}) {
+      for (const std::int32_t id : config.ids("eos_token_id")) {
+        if (std::ranges::count(ids, id) == 0) ids.push_back(id);
+      }
     }
   }
   return ids;
@@ -31,10 +36,17 @@ std::vector<std::int32_t> stop_ids(const ModelSource& source) {
 bool stored_in_four_bits(const Config& config, const ModelRecipe& recipe) {
   if (!config.is_set("quantization_config")) return false;
   const Config quantization = config.section("quantization_config");
-  if (quantization.text("quant_method", "bitsandbytes") != "bitsandbytes" ||
-      !quantization.flag("load_in_4bit")) {
+  const std::string method = quantization.text("quant_method", "bitsandbytes");
+  if (method == "fp8") {
+    for (const std::int32_t side : quantization.ids("weight_block_size")) {
+      if (!std::has_single_bit(static_cast<std::uint32_t>(side)))
+        quantization.refuse("weight_block_size", "expected powers of two");
+    }
+    return false;
+  }
+  if (method != "bitsandbytes" || !quantization.flag("load_in_4bit")) {
     config.refuse("quantization_config",
-                  "ftune reads only bitsandbytes' 4-bit weights. Use the original model");
+                  "ftune reads only FP8 and bitsandbytes' 4-bit weights. Use the original model");
   }
   if (recipe.quantization == Quantization::none) {
     throw InputError(
@@ -56,7 +68,7 @@ Tuning tuning_of(const ModelSource& source, Purpose purpose) {
 }  // namespace
 
 TensorFiles ModelSource::base_weights() const {
-  return TensorFiles::of_model(locate_model(base.name, base.revision, ModelFiles::all));
+  return open_weights(locate_model(base.name, base.revision, ModelFiles::all), description);
 }
 
 ModelSource ModelSource::with_weights_of(const Path& checkpoint) const {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "engine/guard.hpp"
+#include "model/balance.hpp"
 #include "plan/deal.hpp"
 
 namespace ftune {
@@ -58,6 +60,18 @@ class Examples {
     return pack(picked(examples_, numbers), engine.model().device(), key_, numbers);
   }
 
+  // A sequence's balance counts as much as its targets do.
+  std::optional<Balance> balance(const Numbers& numbers, const Batch& batch, const Engine& engine,
+                                 const Step& step) const {
+    const ModelDescription& model = engine.model().description;
+    if (model.balance_weight == 0) return std::nullopt;
+    std::vector<double> shares;
+    for (const std::int64_t number : numbers)
+      shares.push_back(static_cast<double>(examples_[number].target_count()) /
+                       static_cast<double>(targets_));
+    return Balance(model, batch, shares, step.loss_scale);
+  }
+
   ops::Slopes slopes(const Step& step) const {
     const Tensor slope = step.loss_scale * (-1 / static_cast<double>(targets_));
     return [slope](const Tensor& chunk, std::int64_t /*first*/) { return slope.expand_as(chunk); };
@@ -79,7 +93,11 @@ StepLoss Supervised::accumulate(const Engine& engine, const Step& step) {
   const std::vector<Numbers> parts = examples.micro_batches(engine);
   const Tensor total = zero_loss(engine);
   engine.accumulate_step(std::ssize(parts), [&](std::int64_t part) {
-    total.sub_(engine.accumulate(examples.batch(parts[part], engine), slopes).sum(at::kDouble));
+    const Batch batch = examples.batch(parts[part], engine);
+    const std::optional<Balance> balance = examples.balance(parts[part], batch, engine, step);
+    total.sub_(
+        engine.accumulate(batch, slopes, {}, balance ? &*balance : nullptr).sum(at::kDouble));
+    if (balance) total.add_(balance->loss(), examples.targets());
   });
   engine.team().sum(total);
   return {total.div_(static_cast<double>(examples.targets())), examples.tokens(),

@@ -9,7 +9,7 @@ namespace ftune {
 
 // A named weight. Copies of it share its tensors.
 struct Parameter {
-  enum class Role { matrix, embedding, bias, norm, lora_a, lora_b };
+  enum class Role { matrix, embedding, bias, norm, constant, lora_a, lora_b };
 
   std::string name;  // As transformers has it: model.layers.0.mlp.up_proj.weight
   Role role = Role::matrix;
@@ -23,16 +23,17 @@ struct Parameter {
   // In fp32, and defined only while the parameter is being trained.
   Tensor gradient;
 
-  std::int64_t unit = 0;       // What it travels with between ranks: see parallel/exchange.hpp.
+  bool stands_alone = true;  // Whether PEFT could save its module, and so lora.also_train name it.
+  std::int64_t unit = 0;     // What it travels with between ranks: see parallel/exchange.hpp.
   std::optional<Shard> shard;  // Of all three tensors.
 
   std::vector<std::int64_t> shape() const { return whole_shape(value, shard); }
   Tile own_rows() const { return {shard ? shard->first : 0, value.size(0)}; }
   bool is_lora() const { return role == Role::lora_a || role == Role::lora_b; }
 
-  // Sets some of its own rows, from a source of any type on any device.
+  // Sets some of its own rows, from as many of any type on any device.
   void assign(const Tensor& source, Tile rows) const {
-    const Tensor moved = rows.of(source).to(value.device());
+    const Tensor moved = source.to(value.device());
     if (master.defined() && !master.is_same(value)) rows.of(master).copy_(moved);
     rows.of(value).copy_(moved);
   }

@@ -1,6 +1,7 @@
 #include "weights/config.hpp"
 
 #include <limits>
+#include <regex>
 #include <utility>
 
 #include "support/error.hpp"
@@ -14,15 +15,29 @@ bool is_whole_from(const Json& value, std::int64_t least) {
          value <= std::numeric_limits<std::int32_t>::max();
 }
 
+// Python writes Infinity, which is no JSON. The largest float does as well, for every reader.
+Json read_config(const Path& file) {
+  const std::string text = read_file(file);
+  if (Json::accept(text)) return read_json(file);
+  const std::string mended = std::regex_replace(text, std::regex(R"(\bInfinity\b)"), "3e38");
+  return Json::accept(mended) ? Json::parse(mended) : read_json(file);
+}
+
 }  // namespace
 
 Config::Config(const Path& file)
-    : Config(file.string() + ": ", std::make_shared<const Json>(read_json(file))) {
+    : Config(file.string() + ": ", std::make_shared<const Json>(read_config(file))) {
   if (!values_->is_object()) throw InputError("{}expected a JSON object", place_);
 }
 
 Config::Config(std::string place, std::shared_ptr<const Json> values)
     : place_(std::move(place)), values_(std::move(values)) {}
+
+Config Config::with_defaults(std::string_view defaults) const {
+  Json all = Json::parse(defaults);
+  all.update(*values_);
+  return {place_, std::make_shared<const Json>(std::move(all))};
+}
 
 const Json& Config::at(const std::string& key) const {
   static const Json absent;
@@ -80,6 +95,16 @@ std::vector<std::int32_t> Config::ids(const std::string& key) const {
     ids.push_back(value);
   }
   return ids;
+}
+
+std::vector<double> Config::numbers(const std::string& key) const {
+  std::vector<double> numbers;
+  for (const Json& value : at(key)) {
+    const bool infinite = value == Json{{"__float__", "Infinity"}};
+    if (!infinite && !value.is_number()) refuse(key, "expected a list of numbers");
+    numbers.push_back(infinite ? std::numeric_limits<double>::infinity() : value.get<double>());
+  }
+  return numbers;
 }
 
 Config Config::section(const std::string& key) const {

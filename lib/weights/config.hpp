@@ -19,6 +19,10 @@ class Config {
  public:
   explicit Config(const Path& file);
 
+  // The same, with the keys of the JSON object `defaults` for those that are absent.
+  Config with_defaults(std::string_view defaults) const;
+  const nlohmann::ordered_json& json() const { return *values_; }
+
   // Whether the key has a value other than null.
   bool has(const std::string& key) const;
   // Whether the key is there and null, which some settings tell from being absent.
@@ -35,6 +39,7 @@ class Config {
   // A single value counts as a list of one.
   std::vector<std::string> texts(const std::string& key) const;
   std::vector<std::int32_t> ids(const std::string& key) const;
+  std::vector<double> numbers(const std::string& key) const;
   // The object under `key`, which is empty if there is none.
   Config section(const std::string& key) const;
 

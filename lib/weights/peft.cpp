@@ -18,7 +18,7 @@ constexpr std::string_view kPlainOnly = "ftune reads plain LoRA adapters only";
 // PEFT keeps gaining variants, each switched on by a key of its own. So a key that is set is
 // refused unless it is known to be read here, or to be of no consequence.
 void refuse_variants(const Config& config) {
-  constexpr std::array<std::string_view, 24> kUnderstood{"auto_mapping",
+  constexpr std::array<std::string_view, 25> kUnderstood{"auto_mapping",
                                                          "base_model_name_or_path",
                                                          "bias",
                                                          "corda_config",
@@ -40,6 +40,7 @@ void refuse_variants(const Config& config) {
                                                          "revision",
                                                          "runtime_config",
                                                          "target_modules",
+                                                         "target_parameters",
                                                          "task_type",
                                                          "use_rslora"};
   if (config.text("peft_type") != "LORA") config.refuse("peft_type", kPlainOnly);
@@ -87,6 +88,10 @@ bool names_module(std::string_view name, std::string_view module) {
          (module.ends_with(name) && module[module.size() - name.size() - 1] == '.');
 }
 
+bool is_of_experts(std::string_view module) {
+  return module.substr(0, module.rfind('.')).ends_with(".experts");
+}
+
 Base read_base(const Path& folder) {
   const Config config(folder / kConfigFile);
   return {config.text("base_model_name_or_path"), config.text("revision", "main")};
@@ -102,7 +107,8 @@ LoraRecipe read_settings(const Path& folder, std::span<const std::string> projec
                   .also_train = config.texts("modules_to_save")};
   if (lora.dropout < 0 || lora.dropout >= 1) config.refuse("lora_dropout", "expected 0 up to 1");
   for (const std::string& module : projections) {
-    if (selects(config, "target_modules", module) && !selects(config, "exclude_modules", module) &&
+    const char* key = is_of_experts(module) ? "target_parameters" : "target_modules";
+    if (selects(config, key, module) && !selects(config, "exclude_modules", module) &&
         in_chosen_layer(config, module)) {
       lora.targets.push_back(module);
     }
@@ -117,18 +123,23 @@ std::string config_text(const Base& base, const LoraRecipe& lora) {
   // Some readers insist that a whole alpha is written as one.
   const Json alpha =
       lora.alpha == std::floor(lora.alpha) ? Json(std::llround(lora.alpha)) : Json(lora.alpha);
-  const Json config{{"peft_type", "LORA"},
-                    {"task_type", "CAUSAL_LM"},
-                    {"base_model_name_or_path", base.name},
-                    {"revision", base.revision == "main" ? Json() : Json(base.revision)},
-                    {"inference_mode", true},
-                    {"r", lora.rank},
-                    {"lora_alpha", alpha},
-                    {"lora_dropout", lora.dropout},
-                    {"use_rslora", lora.rslora},
-                    {"bias", "none"},
-                    {"target_modules", lora.targets},
-                    {"modules_to_save", lora.also_train.empty() ? Json() : Json(lora.also_train)}};
+  std::vector<std::string> modules;
+  std::vector<std::string> parameters;
+  for (const std::string& target : lora.targets)
+    (is_of_experts(target) ? parameters : modules).push_back(target);
+  Json config{{"peft_type", "LORA"},
+              {"task_type", "CAUSAL_LM"},
+              {"base_model_name_or_path", base.name},
+              {"revision", base.revision == "main" ? Json() : Json(base.revision)},
+              {"inference_mode", true},
+              {"r", lora.rank},
+              {"lora_alpha", alpha},
+              {"lora_dropout", lora.dropout},
+              {"use_rslora", lora.rslora},
+              {"bias", "none"},
+              {"target_modules", modules},
+              {"modules_to_save", lora.also_train.empty() ? Json() : Json(lora.also_train)}};
+  if (!parameters.empty()) config["target_parameters"] = parameters;
   return config.dump(2) + '\n';
 }
 

@@ -19,6 +19,10 @@ std::string tensor_name(std::string_view parameter);
 // PEFT's rule for a list of names: the whole name of `module`, or its tail after a dot.
 bool names_module(std::string_view name, std::string_view module);
 
+// Whether `module` is a projection of all of a layer's experts, which to PEFT is no module but a
+// parameter.
+bool is_of_experts(std::string_view module);
+
 struct Base {
   std::string name;
   std::string revision;

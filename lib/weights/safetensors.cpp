@@ -18,10 +18,11 @@ namespace {
 constexpr std::string_view kMend = "Download or copy it again";
 
 using TypeName = std::pair<std::string_view, at::ScalarType>;
-constexpr std::array<TypeName, 7> kTypes{{{"F64", at::kDouble},
+constexpr std::array<TypeName, 8> kTypes{{{"F64", at::kDouble},
                                           {"F32", at::kFloat},
                                           {"BF16", at::kBFloat16},
                                           {"F16", at::kHalf},
+                                          {"F8_E4M3", at::kFloat8_e4m3fn},
                                           {"I64", at::kLong},
                                           {"I8", at::kChar},
                                           {"U8", at::kByte}}};
@@ -98,6 +99,15 @@ std::vector<std::string> TensorFiles::names() const {
   return names;
 }
 
+void TensorFiles::rename(const std::string& start, const std::string& new_start) {
+  for (const std::string& name : names()) {
+    if (!name.starts_with(start)) continue;
+    auto entry = entries_.extract(name);
+    entry.key() = new_start + name.substr(start.size());
+    entries_.insert(std::move(entry));
+  }
+}
+
 const Path& TensorFiles::file_of(const std::string& name) const {
   return contains(name) ? files_[entries_.at(name).front().file].path : listing_;
 }
@@ -113,8 +123,9 @@ std::vector<Tensor> TensorFiles::pieces(const std::string& name) const {
   const Entry& first = entries_.at(name).front();
   const auto* type = std::ranges::find(kTypes, first.type, &TypeName::first);
   if (type == kTypes.end()) {
-    throw InputError("{}: {} is stored as {}; expected BF16, F16 or F32. Use an unquantized model",
-                     file, name, first.type);
+    throw InputError(
+        "{}: {} is stored as {}; expected BF16, F16, F32 or F8_E4M3. Use an unquantized model",
+        file, name, first.type);
   }
   std::vector<Tensor> all;
   for (const Entry& entry : entries_.at(name)) {

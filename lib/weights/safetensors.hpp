@@ -31,6 +31,8 @@ class TensorFiles {
   Path folder() const { return listing_.parent_path(); }
   bool contains(const std::string& name) const { return entries_.contains(name); }
   std::vector<std::string> names() const;
+  // From here on, names that begin with `start` begin with `new_start` instead.
+  void rename(const std::string& start, const std::string& new_start);
   // The file that holds `name`; if none does, the one that should have listed it.
   const Path& file_of(const std::string& name) const;
 

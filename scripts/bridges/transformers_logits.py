@@ -10,7 +10,12 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+)
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -25,7 +30,14 @@ def load(folder: str, request: dict[str, Any]) -> Any:
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
         )
-    return AutoModelForCausalLM.from_pretrained(folder, **settings)
+    sees = hasattr(AutoConfig.from_pretrained(folder, trust_remote_code=False), "vision_config")
+    loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    model = loader.from_pretrained(folder, trust_remote_code=False, **settings)
+    # ftune follows the config's limits on Mamba's time step, where transformers adds a floor.
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):
+            module.time_step_limit = tuple(model.config.time_step_limit)
+    return model
 
 
 def logits(model: Any, request: dict[str, Any]) -> Any:

@@ -20,13 +20,26 @@ namespace {
 
 constexpr Cuts kWhole{.most_tokens = 64, .most_examples = 8, .tile = 64, .loss_chunk = 8};
 
-Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {},
-                  bool four_bit = false) {
-  const Scratch scratch;
-  const Config config(scratch.write("config.json", R"({
+constexpr const char* kQwen3 = R"({
     "model_type": "qwen3", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
     "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
-    "use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1})"));
+    "use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1})";
+constexpr const char* kGemma3 = R"({
+    "model_type": "gemma3_text", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
+    "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 16, "sliding_window": 5})";
+constexpr const char* kMamba = R"({
+    "model_type": "nemotron_h", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
+    "hybrid_override_pattern": "M-M", "mamba_num_heads": 8, "mamba_head_dim": 4,
+    "ssm_state_size": 4})";
+constexpr const char* kHybrid = R"({
+    "model_type": "nemotron_h", "vocab_size": 97, "hidden_size": 32, "num_attention_heads": 8,
+    "head_dim": 8, "hybrid_override_pattern": "*EM", "mamba_num_heads": 8, "mamba_head_dim": 4,
+    "ssm_state_size": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16})";
+
+Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {},
+                  bool four_bit = false, const char* family = kQwen3) {
+  const Scratch scratch;
+  const Config config(scratch.write("config.json", family));
   const Packer packer =
       options.device().is_meta()
           ? [](const std::string&, std::int64_t rows,
@@ -66,7 +79,8 @@ double accumulate_sum(const Model& model, const Batch& batch, const Cuts& cuts =
 
 TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions restart", "", Cpu,
                    Gpu) {
-  const Model model = small_model(TestType::open(Precision::automatic));
+  const Model model = small_model(TestType::open(Precision::automatic), {}, false,
+                                  GENERATE(kQwen3, kGemma3, kMamba));
   const Example second = example(9, 2);
   const auto logits_after = [&](const Example& first) {
     return passes::logits(model, pack(std::vector{first, second}, model.device()), kWhole)
@@ -91,8 +105,8 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
 
   const double with_dropout = accumulate_sum(model, batch);
   CHECK(with_dropout != passes::score(model, batch, kWhole).sum(at::kDouble).item<double>());
-  for (const int i : {0, 1})
-    accumulate_sum(in_two, pack({&examples[i], 1}, model.device(), RandomKey(5), i),
+  for (const std::int64_t i : {0, 1})
+    accumulate_sum(in_two, pack({&examples[i], 1}, model.device(), RandomKey(5), {&i, 1}),
                    {.tile = 3, .loss_chunk = 2});
 
   for (std::size_t i = 0; i < model.parameters.size(); ++i) {
@@ -120,14 +134,20 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
 
 TEMPLATE_TEST_CASE("recomputing and offloading change no bit, and take less memory", "", Cpu, Gpu) {
   const at::TensorOptions options = TestType::open(Precision::automatic);
-  const auto [lora, four_bit] = GENERATE(table<std::optional<LoraRecipe>, bool>(
-      {{std::nullopt, false}, {LoraRecipe{.dropout = 0.1}, false}, {LoraRecipe(), true}}));
-  const Model outline = small_model(options.device(at::kMeta), lora, four_bit);
+  const auto [lora, four_bit, family] =
+      GENERATE(table<std::optional<LoraRecipe>, bool, const char*>(
+          {{std::nullopt, false, kQwen3},
+           {LoraRecipe{.dropout = 0.1}, false, kQwen3},
+           {LoraRecipe(), true, kQwen3},
+           {std::nullopt, false, kGemma3},
+           {LoraRecipe(), true, kHybrid}}));
+  const Model outline = small_model(options.device(at::kMeta), lora, four_bit, family);
   const Cuts cuts{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};
   // Smaller than the batch that the memory is laid out for.
   const Batch batch = pack(std::vector{example(150, 1), example(111, 2)}, options.device());
-  const auto gradients = [&, &lora = lora, four_bit = four_bit](const Placement& placement) {
-    const Model model = small_model(options, lora, four_bit);
+  const auto gradients = [&, &lora = lora, four_bit = four_bit,
+                          family = family](const Placement& placement) {
+    const Model model = small_model(options, lora, four_bit, family);
     const Engine engine(model, outline, {cuts, placement});
     engine.try_worst_case();
     std::vector<Tensor> found{engine.accumulate(batch, ones), engine.score(batch)};
@@ -145,7 +165,7 @@ TEMPLATE_TEST_CASE("recomputing and offloading change no bit, and take less memo
   for (const Placement placement :
        {Placement{2, 0, 0}, {3, 0, 0}, {3, 2, 0}, {3, 0, 3}, {3, 3, 3}, {3, 1, 2}}) {
     CHECK(std::ranges::equal(gradients(placement), kept, &Tensor::equal));
-    CHECK(memory(placement) < memory({}));
+    if (family != kHybrid) CHECK(memory(placement) < memory({}));  // Its blocks keep little anyway.
   }
 }
 

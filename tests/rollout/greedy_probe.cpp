@@ -28,7 +28,7 @@ int main(int argc, char** argv) try {
 
   const Model model(describe_model(Config(folder / "config.json")), {}, options);
   const Model outline(model.description, {}, options.device(at::kMeta));
-  load_base(model, TensorFiles::of_model(folder), model.description.tied);
+  load_base(model, open_weights(folder, model.description), model.description.tied);
   const Tensor memory =
       model.head.weight.new_empty({Rollout::ample_bytes(outline, shape)}, at::kByte);
   Rollout rollout(model, outline, shape, memory, nullptr);

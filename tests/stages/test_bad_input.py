@@ -65,7 +65,7 @@ def test_a_bad_row(run):
     ("changes", "parts"),
     [
         ({"model_type": "gpt2"}, ['model_type is "gpt2"', "qwen3"]),
-        ({"rope_parameters": {"rope_type": "yarn"}}, ['rope_parameters.rope_type is "yarn"']),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, ['rope_parameters.rope_type is "dynamic"']),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ({"quantization_config": {"quant_method": "gptq"}}, ["quantization_config"]),
         ({"attention_dropout": 0.1}, ["attention_dropout"]),

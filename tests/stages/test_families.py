@@ -4,12 +4,14 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import peer
-from runs import DEVICES, Run, logits, token_rows
+from runs import DEVICES, Run, ftune, logits, token_rows
 
 IDS = token_rows(1, peer.VOCABULARY, seed=5, longest=60)[0]["input_ids"]
 ROWS = token_rows(15, peer.VOCABULARY)
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
 def assert_same_logits(folder, expected, scratch, device="cpu"):
@@ -68,6 +70,9 @@ def test_five_steps_and_the_export(family, method, device, tmp_path):
     assert peer.mean_loss(exported, ROWS) == pytest.approx(peer.mean_loss(expected, ROWS), rel=1e-4)
     assert_same_logits(run.final, exported, tmp_path, device)
     assert run.checks()["reload"] == {"result": "passed", "value": 0, "threshold": 0}
+    if method == "lora":
+        ftune("export", "--ckpt", run.path, "--merge", "--to", tmp_path / "merged")
+        assert_same_logits(run.final, peer.load(tmp_path / "merged"), tmp_path, device)
 
 
 @pytest.mark.parametrize(
@@ -92,8 +97,10 @@ def test_lora_settings(lora, tmp_path):
         {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
         {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 77.0}},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}},
+        {"rope_parameters": YARN},
+        {"rope_parameters": YARN | {"attention_factor": 0.7, "truncate": False}},
     ],
-    ids=["gelu", "biases", "linear-rope", "theta-only-in-rope-parameters"],
+    ids=["gelu", "biases", "linear-rope", "theta-only-in-rope-parameters", "yarn", "yarn-2"],
 )
 def test_config_settings(settings, tmp_path):
     model = peer.save_random_model(tmp_path / "model", **settings)
@@ -120,3 +127,99 @@ def test_the_older_config_layout_is_read_and_kept(tmp_path):
 def test_weights_stored_in_16_bits(dtype, tmp_path):
     peer.load(peer.save_random_model(tmp_path / "model")).to(dtype).save_pretrained(tmp_path / "16")
     assert_same_logits(tmp_path / "16", peer.load(tmp_path / "16"), tmp_path)
+
+
+def edit_config(model, change):
+    config = json.loads((model / "config.json").read_text())
+    change(config)
+    (model / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_the_balance_loss_and_dense_layers_among_experts(method, tmp_path):
+    settings = {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False}
+    balance = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    model = peer.save_random_model(tmp_path / "model", "qwen3_moe", **settings, **balance)
+    run = five_steps(tmp_path, model, **({"lora": {"rank": 4}} if method == "lora" else {}))
+    assert_trains_like_peer(run, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "coverage"),
+    [
+        ("qwen3_moe", ["gate_proj", "up_proj"], "gate_up_proj ×2: "),
+        ("qwen3_moe", ["q_proj", "down_proj"], "no adapter on k_proj, v_proj, o_proj, gate_up_proj"),
+        ("nemotron_h", ["q_proj", "up_proj"], "no adapter on in_proj, "),
+    ],
+)
+def test_some_targets_among_experts(family, targets, coverage, tmp_path):
+    model = peer.save_random_model(tmp_path / "model", family)
+    run = five_steps(tmp_path, model, lora={"rank": 3, "targets": targets})
+    assert_trains_like_peer(run, model)
+    assert coverage in run.log
+    assert_same_logits(run.final, peer.load(model, run.final), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "words", "message"),
+    [
+        ("nemotron_h", ["--lora.targets=[q_proj,gate_proj]"], '"gate_proj", which matches nothing'),
+        ("nemotron_h", ["--lora.targets=[out_proj]"], '"out_proj", which takes no adapter'),
+        ("qwen3_moe", ["--lora.targets=[up_proj]"], "gate_up_proj"),
+        ("qwen3_moe", ["--lora.dropout=0.1"], "PEFT can't load"),
+        ("gemma3_text", ["--model.precision=fp16"], "outgrow fp16"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused(family, words, message, tmp_path):
+    run = five_steps(tmp_path, peer.save_random_model(tmp_path / "model", family))
+    assert message in run.train(*words, status=2).log
+
+
+def test_small_time_steps_follow_the_config_and_verify_compares_like_with_like(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "nemotron_h", time_step_min=0.9)
+    edit_config(model, lambda config: config.update(time_step_limit=[0.0, float("inf")]))
+    assert "Infinity]" in (model / "config.json").read_text()
+    run = five_steps(tmp_path, model, lora={}, verify={}).train()
+    assert {check["result"] for check in run.checks().values()} == {"passed"}
+    edit_config(model, lambda config: config.update(time_step_limit=[0.6, 0.8]))
+    assert_same_logits(model, peer.load(model), tmp_path)
+
+
+def test_gemmas_older_config_layout(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "gemma3")
+    expected = peer.load(model)
+    older = peer.SIZES | peer.GEMMA3 | {"model_type": "gemma3_text"}
+    edit_config(model, lambda config: config.update(text_config=older))
+    assert_same_logits(model, expected, tmp_path)
+
+
+@pytest.mark.parametrize("block", [None, [32, 16]], ids=["one-scale", "a-grid"])
+def test_fp8_weights_are_scaled_and_the_vision_tower_is_kept(block, tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "mistral3")
+    stored = load_file(model / "model.safetensors")
+    plain = dict(stored)
+    for name, weight in plain.items():
+        if "language_model" not in name or not name.endswith("proj.weight"):
+            continue
+        sides = block or weight.shape
+        scales = torch.rand([size // side for size, side in zip(weight.shape, sides, strict=True)])
+        scales = (scales + 1) / 400
+        spread = torch.kron(scales, torch.ones(tuple(sides)))
+        stored[name] = (weight / spread).to(torch.float8_e4m3fn)
+        stored[name + "_scale_inv"] = scales if block else scales.squeeze()
+        stored[name.replace(".weight", ".activation_scale")] = torch.tensor(7.0)
+        plain[name] = stored[name].float() * spread
+    save_file(plain, model / "model.safetensors", {"format": "pt"})
+    expected = peer.load(model)
+    fp8 = tmp_path / "fp8"
+    fp8.mkdir()
+    save_file(stored, fp8 / "model.safetensors")
+    (fp8 / "config.json").write_text((model / "config.json").read_text())
+    quantization = {"quant_method": "fp8", "weight_block_size": block}
+    edit_config(fp8, lambda config: config.update(quantization_config=quantization))
+    assert_same_logits(fp8, expected, tmp_path)
+
+    exported = five_steps(tmp_path, fp8).train().weights()
+    assert exported.keys() == plain.keys()
+    kept = [name for name in plain if "language_model" not in name]
+    assert kept and all(exported[name].equal(plain[name]) for name in kept)

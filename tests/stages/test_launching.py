@@ -28,7 +28,7 @@ SLOW_DISK = """
 #include <unistd.h>
 
 extern "C" int rename(const char* from, const char* to) {
-  if (strstr(to, "/run/") && strstr(to, ".safetensors") && !strstr(to, "00001")) sleep(3);
+  if (strstr(to, "/run/") && strstr(to, ".safetensors") && !strstr(to, "part-00001")) sleep(3);
   return syscall(SYS_rename, from, to);
 }
 """
@@ -67,7 +67,9 @@ def launched(run, launcher, rank, port, *words):
 
 def listening_addresses(pid):
     sockets = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
-    tables = [path for name in ("tcp", "tcp6") if (path := Path(f"/proc/{pid}/net/{name}")).exists()]
+    tables = [
+        path for name in ("tcp", "tcp6") if (path := Path(f"/proc/{pid}/net/{name}")).exists()
+    ]
     rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
     return {row[1][:-5] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
 

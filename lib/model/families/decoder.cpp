@@ -2,28 +2,42 @@
 
 #include <cmath>
 #include <string>
+#include <utility>
 
 #include <fmt/format.h>
-
-#include "model/families/rope.hpp"
 
 namespace ftune::families {
 namespace {
 
-kernels::Activation activation(const Config& config) {
-  const std::string name = config.text("hidden_act", "silu");
+kernels::Activation activation(const Config& config, const std::string& key) {
+  const std::string name = config.text(key, "silu");
   if (name == "silu" || name == "swish") return kernels::Activation::silu;
   if (name == "gelu_pytorch_tanh" || name == "gelu_new") return kernels::Activation::gelu_tanh;
-  config.refuse("hidden_act", "ftune supports silu and gelu_pytorch_tanh");
+  config.refuse(key, "ftune supports silu and gelu_pytorch_tanh");
 }
 
-NormDescription norm(const Config& config, std::string module, std::int64_t width) {
-  return {std::move(module), width, config.number("rms_norm_eps", 1e-6)};
+MlpDescription mlp(const Config& config, const Decoder& decoder, const std::string& name,
+                   const NormDescription& norm) {
+  const std::int64_t inner = config.size("intermediate_size");
+  return {
+      .module = name,
+      .norm = norm,
+      .in = {norm.width,
+             {{name + ".gate_proj", inner, decoder.mlp_bias},
+              {name + ".up_proj", inner, decoder.mlp_bias}}},
+      .out = {inner, {{name + ".down_proj", norm.width, decoder.mlp_bias}}, decoder.branch_scale},
+      .activation = activation(config, decoder.activation_key)};
 }
 
-AttentionDescription attention(const Config& config, const Decoder& decoder,
-                               const std::string& layer) {
-  const std::int64_t width = config.size("hidden_size");
+}  // namespace
+
+AttentionDescription describe_attention(const Config& config, const Decoder& decoder,
+                                        const std::string& module, const NormDescription& norm,
+                                        std::int64_t layer) {
+  if (config.is_set("attention_dropout")) {
+    config.refuse("attention_dropout", "ftune has no attention dropout. Set it to 0 there");
+  }
+  const std::int64_t width = norm.width;
   const std::int64_t heads = config.size("num_attention_heads");
   const std::int64_t kv_heads =
       config.is_null("num_key_value_heads")
@@ -36,58 +50,69 @@ AttentionDescription attention(const Config& config, const Decoder& decoder,
   }
   if (size == 0 || size % 2 != 0) config.refuse("head_dim", "rotary positions need an even size");
 
-  const std::string name = layer + ".self_attn";
+  auto [frequencies, amplitude] =
+      turning_of(config, decoder.ropes.empty() ? shared_rope(config) : decoder.ropes[layer], size);
   AttentionDescription block{
-      .module = name,
-      .norm = norm(config, layer + ".input_layernorm", width),
+      .module = module,
+      .norm = norm,
       .in = {width,
-             {{name + ".q_proj", heads * size, decoder.qkv_bias},
-              {name + ".k_proj", kv_heads * size, decoder.qkv_bias},
-              {name + ".v_proj", kv_heads * size, decoder.qkv_bias}}},
-      .out = {heads * size, {{name + ".o_proj", width, decoder.out_bias}}, decoder.branch_scale},
-      .frequencies = rope_frequencies(config, size),
-      .scale = decoder.attention_scale.value_or(1 / std::sqrt(size))};
+             {{module + ".q_proj", heads * size, decoder.qkv_bias},
+              {module + ".k_proj", kv_heads * size, decoder.qkv_bias},
+              {module + ".v_proj", kv_heads * size, decoder.qkv_bias}}},
+      .out = {heads * size, {{module + ".o_proj", width, decoder.out_bias}}, decoder.branch_scale},
+      .frequencies = std::move(frequencies),
+      .scale = decoder.attention_scale.value_or(1 / std::sqrt(size)) * amplitude * amplitude,
+      .window = decoder.windows.empty() ? std::nullopt : decoder.windows[layer],
+      .query_scaling = decoder.query_scaling};
   if (decoder.head_norms) {
-    block.query_norm = norm(config, name + ".q_norm", size);
-    block.key_norm = norm(config, name + ".k_norm", size);
+    block.query_norm = {module + ".q_norm", size, norm.epsilon, norm.offset};
+    block.key_norm = {module + ".k_norm", size, norm.epsilon, norm.offset};
   }
   return block;
 }
 
-MlpDescription mlp(const Config& config, const Decoder& decoder, const std::string& layer) {
-  const std::int64_t width = config.size("hidden_size");
-  const std::int64_t inner = config.size("intermediate_size");
-  const std::string name = layer + ".mlp";
-  return {.module = name,
-          .norm = norm(config, layer + ".post_attention_layernorm", width),
-          .in = {width,
-                 {{name + ".gate_proj", inner, decoder.mlp_bias},
-                  {name + ".up_proj", inner, decoder.mlp_bias}}},
-          .out = {inner, {{name + ".down_proj", width, decoder.mlp_bias}}, decoder.branch_scale},
-          .activation = activation(config)};
-}
-
-}  // namespace
-
 ModelDescription describe_decoder(const Config& config, const Decoder& decoder) {
-  if (config.is_set("attention_dropout")) {
-    config.refuse("attention_dropout", "ftune has no attention dropout. Set it to 0 there");
-  }
   const std::int64_t width = config.size("hidden_size");
+  const auto norm = [&](const std::string& module) {
+    return NormDescription{module, width, config.number("rms_norm_eps", 1e-6), decoder.norm_offset};
+  };
   ModelDescription model{.vocabulary = config.size("vocab_size"),
                          .width = width,
-                         .embedding = "model.embed_tokens",
-                         .final_norm = norm(config, "model.norm", width),
+                         .embedding = decoder.root + ".embed_tokens",
+                         .final_norm = norm(decoder.root + ".norm"),
                          .head = "lm_head",
                          .tied = config.flag("tie_word_embeddings")};
   for (std::int64_t i = 0; i < config.size("num_hidden_layers"); ++i) {
-    const std::string layer = fmt::format("model.layers.{}", i);
-    AttentionDescription block = attention(config, decoder, layer);
-    if (!decoder.windows.empty()) block.window = decoder.windows[i];
-    model.blocks.emplace_back(std::move(block));
-    model.blocks.emplace_back(mlp(config, decoder, layer));
+    const std::string layer = fmt::format("{}.layers.{}", decoder.root, i);
+    AttentionDescription first = describe_attention(config, decoder, layer + ".self_attn",
+                                                    norm(layer + ".input_layernorm"), i);
+    MlpDescription second =
+        mlp(config, decoder, layer + ".mlp", norm(layer + ".post_attention_layernorm"));
+    if (decoder.branch_norms) {
+      first.branch_norm = std::exchange(second.norm, norm(layer + ".pre_feedforward_layernorm"));
+      second.branch_norm = norm(layer + ".post_feedforward_layernorm");
+    }
+    model.blocks.emplace_back(std::move(first));
+    model.blocks.emplace_back(std::move(second));
   }
   return model;
+}
+
+std::vector<bool> sliding_layers(const Config& config,
+                                 const std::function<bool(std::int64_t)>& otherwise) {
+  const std::int64_t layers = config.size("num_hidden_layers");
+  const std::vector<std::string> types = config.texts("layer_types");
+  if (!types.empty() && std::ssize(types) != layers) {
+    config.refuse("layer_types", fmt::format("expected one for each of {} layers", layers));
+  }
+  std::vector<bool> sliding;
+  for (std::int64_t i = 0; i < layers; ++i) {
+    if (!types.empty() && types[i] != "full_attention" && types[i] != "sliding_attention") {
+      config.refuse("layer_types", fmt::format("this family has no {} layers", types[i]));
+    }
+    sliding.push_back(types.empty() ? otherwise(i) : types[i] == "sliding_attention");
+  }
+  return sliding;
 }
 
 std::optional<std::int64_t> sliding_window(const Config& config) {
@@ -96,20 +121,13 @@ std::optional<std::int64_t> sliding_window(const Config& config) {
 }
 
 Windows windows_by_layer(const Config& config) {
-  Windows windows(config.size("num_hidden_layers"));
-  const std::vector<std::string> types = config.texts("layer_types");
-  if (!types.empty() && types.size() != windows.size()) {
-    config.refuse("layer_types", fmt::format("expected one for each of {} layers", windows.size()));
-  }
-  for (std::size_t i = 0; i < windows.size(); ++i) {
-    if (!types.empty() && types[i] != "full_attention" && types[i] != "sliding_attention") {
-      config.refuse("layer_types", fmt::format("this family has no {} layers", types[i]));
-    }
-    const bool slides = types.empty()
-                            ? static_cast<double>(i) >= config.number("max_window_layers", 28)
-                            : types[i] == "sliding_attention";
-    if (slides && config.flag("use_sliding_window")) windows[i] = sliding_window(config);
-  }
+  const auto is_late = [&](std::int64_t layer) {
+    return static_cast<double>(layer) >= config.number("max_window_layers", 28);
+  };
+  Windows windows;
+  for (const bool slides : sliding_layers(config, is_late))
+    windows.push_back(slides && config.flag("use_sliding_window") ? sliding_window(config)
+                                                                  : std::nullopt);
   return windows;
 }
 

@@ -14,11 +14,15 @@ double positive(const Config& config, const std::string& key, std::optional<doub
   return value;
 }
 
+double original_context(const Config& config, const Config& rope) {
+  const std::string key = "original_max_position_embeddings";
+  return static_cast<double>(rope.has(key) ? rope.size(key)
+                                           : config.size("max_position_embeddings"));
+}
+
 // Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
 double llama3_slowdown(const Config& config, const Config& rope, double frequency) {
-  const std::string context_key = "original_max_position_embeddings";
-  const auto context = static_cast<double>(
-      rope.has(context_key) ? rope.size(context_key) : config.size("max_position_embeddings"));
+  const double context = original_context(config, rope);
   const double low = positive(rope, "low_freq_factor");
   const double high = positive(rope, "high_freq_factor");
   const double waves = context * frequency / (2 * std::numbers::pi);
@@ -26,37 +30,71 @@ double llama3_slowdown(const Config& config, const Config& rope, double frequenc
   return kept + (1 - kept) / positive(rope, "factor");
 }
 
+// YaRN does the same, but blends evenly over the pairs of a head, of which this is number `pair`.
+double yarn_slowdown(const Config& config, const Config& rope, double theta, double head_size,
+                     double pair) {
+  const auto pair_with = [&](double waves) {
+    return head_size * std::log(original_context(config, rope) / (2 * std::numbers::pi * waves)) /
+           (2 * std::log(theta));
+  };
+  double low = pair_with(positive(rope, "beta_fast", 32));
+  double high = pair_with(positive(rope, "beta_slow", 1));
+  const bool whole = rope.flag("truncate", true);
+  low = std::max(whole ? std::floor(low) : low, 0.0);
+  high = std::min(whole ? std::ceil(high) : high, head_size - 1);
+  const double slowed = std::clamp((pair - low) / (high == low ? 0.001 : high - low), 0.0, 1.0);
+  return 1 - slowed + slowed / positive(rope, "factor");
+}
+
+double yarn_amplitude(const Config& rope) {
+  const auto gain = [&](double strength) {
+    return 1 + 0.1 * strength * std::log(std::max(positive(rope, "factor"), 1.0));
+  };
+  const bool is_ratio = rope.is_set("mscale") && rope.is_set("mscale_all_dim");
+  return rope.number(
+      "attention_factor",
+      is_ratio ? gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim")) : gain(1));
+}
+
 }  // namespace
 
-std::vector<float> rope_frequencies(const Config& config, std::int64_t head_size) {
+Rope shared_rope(const Config& config) {
   const Config rope =
       config.section(config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  for (const Config* place : {&config, &rope}) {
-    if (place->number("partial_rotary_factor", 1) != 1) {
-      place->refuse("partial_rotary_factor", "ftune turns whole heads only");
-    }
-  }
   for (const std::string& key : rope.keys()) {
     if (key.ends_with("_attention"))
       rope.refuse(key, "this family has one RoPE for all its layers");
   }
-  const std::string type_key = rope.has("type") && !rope.has("rope_type") ? "type" : "rope_type";
-  const std::string type = rope.text(type_key, "default");
-  if (type != "default" && type != "linear" && type != "llama3") {
-    rope.refuse(type_key, "ftune supports default, linear and llama3");
+  return {rope, positive(config, "rope_theta", 10'000)};
+}
+
+Turning turning_of(const Config& config, const Rope& rope, std::int64_t head_size) {
+  const Config& settings = rope.settings;
+  for (const Config* place : {&config, &settings}) {
+    if (place->number("partial_rotary_factor", 1) != 1) {
+      place->refuse("partial_rotary_factor", "ftune turns whole heads only");
+    }
+  }
+  const std::string type_key =
+      settings.has("type") && !settings.has("rope_type") ? "type" : "rope_type";
+  const std::string type = settings.text(type_key, "default");
+  if (type != "default" && type != "linear" && type != "llama3" && type != "yarn") {
+    settings.refuse(type_key, "ftune supports default, linear, llama3 and yarn");
   }
 
   // In fp32, as transformers has them: far positions magnify the last bit of a frequency.
-  const auto theta =
-      static_cast<float>(positive(rope, "rope_theta", positive(config, "rope_theta", 10'000)));
-  std::vector<float> frequencies;
-  for (std::int64_t i = 0; i < head_size; i += 2) {
-    double frequency = 1 / std::pow(theta, static_cast<float>(i) / static_cast<float>(head_size));
-    if (type == "linear") frequency /= positive(rope, "factor");
-    if (type == "llama3") frequency *= llama3_slowdown(config, rope, frequency);
-    frequencies.push_back(static_cast<float>(frequency));
+  const auto theta = static_cast<float>(positive(settings, "rope_theta", rope.theta));
+  const auto size = static_cast<float>(head_size);
+  Turning turning{.amplitude = type == "yarn" ? yarn_amplitude(settings) : 1};
+  for (std::int64_t pair = 0; pair < head_size / 2; ++pair) {
+    double frequency = 1 / std::pow(theta, static_cast<float>(2 * pair) / size);
+    if (type == "linear") frequency /= positive(settings, "factor");
+    if (type == "llama3") frequency *= llama3_slowdown(config, settings, frequency);
+    if (type == "yarn")
+      frequency *= yarn_slowdown(config, settings, theta, size, static_cast<double>(pair));
+    turning.frequencies.push_back(static_cast<float>(frequency));
   }
-  return frequencies;
+  return turning;
 }
 
 }  // namespace ftune::families

@@ -7,8 +7,19 @@
 
 namespace ftune::families {
 
-// The head_size / 2 frequencies of the rotary positions, from either layout of config.json:
-// `rope_theta` with `rope_scaling`, or `rope_parameters`.
-std::vector<float> rope_frequencies(const Config& config, std::int64_t head_size);
+struct Rope {
+  Config settings;
+  double theta;  // Unless the settings have their own.
+};
+
+// The one of all layers, from either layout of config.json: `rope_theta` with `rope_scaling`, or
+// `rope_parameters`.
+Rope shared_rope(const Config& config);
+
+struct Turning {
+  std::vector<float> frequencies;  // head_size / 2 of them.
+  double amplitude = 1;            // Multiplies both queries and keys.
+};
+Turning turning_of(const Config& config, const Rope& rope, std::int64_t head_size);
 
 }  // namespace ftune::families

@@ -1,0 +1,154 @@
+#include <cmath>
+#include <map>
+#include <string>
+
+#include <fmt/format.h>
+
+#include "model/families/decoder.hpp"
+#include "model/families/families.hpp"
+
+namespace ftune::families {
+namespace {
+
+constexpr auto kActivation = kernels::Activation::relu_squared;
+
+// A letter for each layer.
+std::string pattern_of(const Config& config) {
+  if (!config.is_set("layers_block_type")) return config.text("hybrid_override_pattern");
+  const std::map<std::string, char> letters{{"mamba", 'M'},     {"linear_attention", 'M'},
+                                            {"attention", '*'}, {"full_attention", '*'},
+                                            {"mlp", '-'},       {"moe", 'E'}};
+  std::string pattern;
+  for (const std::string& type : config.texts("layers_block_type")) {
+    if (!letters.contains(type))
+      config.refuse("layers_block_type", fmt::format("this family has no {} layers", type));
+    pattern += letters.at(type);
+  }
+  return pattern;
+}
+
+// What all kinds of layer have.
+struct Layer {
+  const Config& config;
+  std::string name;
+  NormDescription norm;
+
+  LinearPair there_and_back(const std::string& in, const std::string& out,
+                            std::int64_t inner) const {
+    const bool bias = config.flag("mlp_bias");
+    return {{norm.width, {{name + in, inner, bias}}}, {inner, {{name + out, norm.width, bias}}}};
+  }
+};
+
+MlpDescription mlp(const Layer& layer) {
+  const auto [in, out] =
+      layer.there_and_back(".up_proj", ".down_proj", layer.config.size("intermediate_size"));
+  return {layer.name, layer.norm, in, out, kActivation};
+}
+
+// Frequencies of zero: it knows positions only through the Mamba layers.
+AttentionDescription attention(const Layer& layer) {
+  AttentionDescription block = describe_attention(
+      layer.config, {.default_kv_heads = 8, .default_head_size = 128}, layer.name, layer.norm);
+  block.frequencies.assign(block.frequencies.size(), 0);
+  return block;
+}
+
+MambaDescription mamba(const Layer& layer) {
+  const auto& [config, name, norm] = layer;
+  const auto size = [&config = config](const char* key, const char* older, std::int64_t otherwise) {
+    return config.size(older, config.size(key, otherwise));
+  };
+  std::vector<double> limits = config.numbers("time_step_limit");
+  if (limits.empty()) limits = {0, INFINITY};
+  if (limits.size() != 2) config.refuse("time_step_limit", "expected two numbers");
+  const ops::MambaShape shape{.heads = config.size("mamba_num_heads", 128),
+                              .head_size = config.size("mamba_head_dim", 64),
+                              .groups = size("n_groups", "mamba_n_groups", 8),
+                              .state_size = config.size("ssm_state_size", 128),
+                              .taps = size("conv_kernel", "mamba_d_conv", 4),
+                              .least_step = limits[0],
+                              .most_step = limits[1],
+                              .epsilon = norm.epsilon};
+  if (shape.heads % shape.groups != 0) config.refuse("n_groups", "expected a divisor of the heads");
+  const bool bias = config.flag("use_bias");
+  // PEFT refuses an adapter on out_proj, since fused kernels would pass it by.
+  return {.module = name,
+          .norm = norm,
+          .in = {norm.width, {{name + ".in_proj", shape.inputs(), bias}}},
+          .out = {shape.outputs(), {{name + ".out_proj", norm.width, bias, /*adaptable=*/false}}},
+          .shape = shape,
+          .filter_bias = config.flag("mamba_conv_bias", config.flag("use_conv_bias", true))};
+}
+
+ops::Routing routing_of(const Config& config) {
+  const ops::Routing routing{.experts = config.size("n_routed_experts", 8),
+                             .chosen = config.size("num_experts_per_tok", 2),
+                             .sigmoid = true,
+                             .normalizes = config.flag("norm_topk_prob", true),
+                             .scale = config.number("routed_scaling_factor", 1),
+                             .groups = config.size("n_group", 1),
+                             .kept_groups = config.size("topk_group", 1)};
+  const std::int64_t each_group = routing.experts / routing.groups;
+  if (routing.experts % routing.groups != 0 || each_group < 2)
+    config.refuse("n_group", "expected equal groups of two experts or more");
+  if (routing.kept_groups > routing.groups) config.refuse("topk_group", "expected at most n_group");
+  if (routing.chosen > routing.kept_groups * each_group)
+    config.refuse("num_experts_per_tok", "the chosen groups have fewer experts than that");
+  return routing;
+}
+
+ExpertsDescription experts(const Layer& layer) {
+  const auto& [config, name, norm] = layer;
+  const std::int64_t width = config.size("moe_latent_size", norm.width);
+  const std::int64_t inner = config.size("moe_intermediate_size");
+  ExpertsDescription block{
+      .module = name,
+      .norm = norm,
+      .router = name + ".gate",
+      .routing = routing_of(config),
+      .choice_bias = name + ".gate.e_score_correction_bias",
+      .in = {name + ".experts.up_proj", {width, {{"up_proj", inner}}}},
+      .out = {name + ".experts.down_proj", {inner, {{"down_proj", width}}}},
+      .activation = kActivation,
+      .shared = layer.there_and_back(".shared_experts.up_proj", ".shared_experts.down_proj",
+                                     config.size("moe_shared_expert_intermediate_size"))};
+  if (config.has("moe_latent_size"))
+    block.latent = layer.there_and_back(".fc1_latent_proj", ".fc2_latent_proj", width);
+  return block;
+}
+
+}  // namespace
+
+ModelDescription nemotron_h(const Config& config) {
+  if (config.text("mlp_hidden_act", "relu2") != "relu2")
+    config.refuse("mlp_hidden_act", "ftune supports relu2 in this family");
+  if (config.text("mamba_hidden_act", "silu") != "silu")
+    config.refuse("mamba_hidden_act", "ftune supports silu");
+  const std::int64_t width = config.size("hidden_size");
+  const double epsilon = config.number("layer_norm_epsilon", 1e-5);
+  ModelDescription model{.vocabulary = config.size("vocab_size"),
+                         .width = width,
+                         .embedding = "model.embeddings",
+                         .blocks_each_layer = 1,
+                         .final_norm = {"model.norm_f", width, epsilon},
+                         .head = "lm_head",
+                         .tied = config.flag("tie_word_embeddings"),
+                         .renamed = {{"backbone.", "model."}},
+                         .carried = {"mtp."}};
+  for (const char letter : pattern_of(config)) {
+    const std::string name = fmt::format("model.layers.{}", model.blocks.size());
+    const Layer layer{config, name + ".mixer", {name + ".norm", width, epsilon}};
+    switch (letter) {
+      case 'M': model.blocks.emplace_back(mamba(layer)); break;
+      case '*': model.blocks.emplace_back(attention(layer)); break;
+      case '-': model.blocks.emplace_back(mlp(layer)); break;
+      case 'E': model.blocks.emplace_back(experts(layer)); break;
+      default: config.refuse("hybrid_override_pattern", "expected only M, *, - and E");
+    }
+  }
+  if (model.blocks.empty()) config.refuse("hybrid_override_pattern", "expected at least one layer");
+  return model;
+}
+
+}  // namespace ftune::families

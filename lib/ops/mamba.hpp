@@ -1,0 +1,65 @@
+// Mamba-2, between its two projections. A row of the input is [z, x, B, C, δ]. x, B and C go
+// through a causal convolution and SiLU; then, for each head, with Δ = softplus(δ + step_bias):
+//
+//     S ← exp(−Δ · e^log_rate) · S + Δ · x · Bᵀ          y = S · C + skip · x
+//
+// The output is y · SiLU(z) under an RMSNorm for each group. There are no kernels for this yet.
+#pragma once
+
+#include <cstdint>
+
+#include "tensor/batch.hpp"
+
+namespace ftune::ops {
+
+struct MambaShape {
+  std::int64_t heads = 0;
+  std::int64_t head_size = 0;
+  std::int64_t groups = 0;  // Runs of heads that share B and C.
+  std::int64_t state_size = 0;
+  std::int64_t taps = 0;
+  double least_step = 0;  // Δ is kept within these.
+  double most_step = 0;
+  double epsilon = 0;
+
+  std::int64_t outputs() const { return heads * head_size; }
+  std::int64_t channels() const { return outputs() + 2 * groups * state_size; }
+  std::int64_t inputs() const { return outputs() + channels() + heads; }
+  // What a sequence has to remember: the convolution's last inputs, and S.
+  std::int64_t remembered() const { return (taps - 1) * channels() + outputs() * state_size; }
+};
+
+struct MambaWeights {
+  Tensor filter;       // [channels, 1, taps]
+  Tensor filter_bias;  // [channels], or undefined.
+  Tensor step_bias;    // [heads], as are the next two.
+  Tensor log_rate;
+  Tensor skip;
+  Tensor norm;  // [outputs]
+};
+
+struct Mamba {
+  MambaShape shape;
+  MambaWeights weights;
+  MambaWeights gradients;  // fp32, added to; undefined for frozen weights.
+};
+
+// Where sequences stand between calls.
+struct Memories {
+  Tensor all;    // fp32 [slots, remembered]
+  Tensor slots;  // int64: one for each sequence.
+};
+
+// `input` is [tokens, inputs], and `output` [tokens, outputs]. Each segment starts afresh, or from
+// its parent's end. If `memories` are defined, they are set to where each segment ends.
+void mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const Tensor& output,
+           const Memories& memories = {});
+// Returns the input's gradient.
+Tensor mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
+                      const Tensor& output_gradient);
+
+// Each row is the next token of a sequence of its own.
+void mamba_step(const Tensor& input, const Mamba& mixer, const Memories& memories,
+                const Tensor& output);
+
+}  // namespace ftune::ops
