@@ -25,6 +25,7 @@ std::string record_text(const RunRecord& record) {
                   {"total_steps", record.total_steps},
                   {"consecutive_skips", record.consecutive_skips},
                   {"val_loss", record.val_loss ? Json(*record.val_loss) : Json()},
+                  {"kl", record.kl ? Json(*record.kl) : Json()},
                   {"owes_validation", record.owes_validation},
                   {"started", record.started},
                   {"cuts",
@@ -43,11 +44,15 @@ RunRecord read_record(const Path& checkpoint) {
   const Json json = read_json(checkpoint / kRecordFile);
   try {
     const Json& cuts = json.at("cuts");
-    const Json& val_loss = json.at("val_loss");
+    const auto number = [&](const char* key) -> std::optional<double> {
+      if (!json.contains(key) || json[key].is_null()) return std::nullopt;
+      return json[key].get<double>();
+    };
     return {.step = json.at("step"),
             .total_steps = json.at("total_steps"),
             .consecutive_skips = json.at("consecutive_skips"),
-            .val_loss = val_loss.is_null() ? std::nullopt : std::optional(val_loss.get<double>()),
+            .val_loss = number("val_loss"),
+            .kl = number("kl"),
             .owes_validation = json.value("owes_validation", false),
             .started = json.at("started"),
             .cuts = {cuts.at("most_tokens"), cuts.at("most_examples"), cuts.at("tile"),

@@ -31,6 +31,7 @@ struct RunRecord {
   std::int64_t total_steps = 0;
   std::int64_t consecutive_skips = 0;
   std::optional<double> val_loss;  // At `step`. For GRPO, the negated reward: the lowest is best.
+  std::optional<double> kl;        // From the reference policy, at `step`.
   bool owes_validation = false;    // That of `step` was cut short.
   std::time_t started = 0;         // The date that chat templates see.
   Cuts cuts;

@@ -25,10 +25,12 @@ constexpr std::string_view number = R"(
 
 // Only decoration may follow ####, since Markdown's headings begin with it too.
 constexpr std::string_view after_mark = R"(
-  (?: \#{4} [\s*$]*?
+  (?: \#{4} (?! [ *]* [0-9]++ [.)] [ *]++ \p{L} ) [\s*$]*?
     | \\boxed \s* \{ [^}0-9]{0,80}?
     | <answer> [^<0-9]{0,200}? )
 )";
+// "#### 1. Add them" is a heading, but looks just like "#### 42. That is all".
+constexpr std::string_view after_doubtful_mark = R"( \#{4} [ *]*? )";
 constexpr std::string_view after_phrase = R"( \b answer [\s*]*+ (?: is\b | : ) [\s:*$\\(\[]*? )";
 
 Regex number_after(std::string_view lead) {
@@ -50,7 +52,7 @@ double value_of(std::string_view spelling) {
 
 std::optional<double> find_answer(std::string_view text) {
   static const std::array rules{number_after(after_mark), number_after(after_phrase),
-                                number_after("")};
+                                number_after(after_doubtful_mark), number_after("")};
   for (const Regex& rule : rules) {
     const std::optional<Regex::Match> match = rule.last_in(text);
     if (!match) continue;

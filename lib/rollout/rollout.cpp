@@ -83,7 +83,7 @@ class Schedule {
       auto& [request, member, transcript] = running_[row];
       Cursor& cursor = cursors_[row];
       for (std::int64_t step = 0; step < steps && transcript.room() > 0; ++step) {
-        if (std::isnan(log_probabilities[step][row])) {
+        if (std::isnan(log_probabilities[step][row]) && !sampling_->survives_faults) {
           throw Error(
               "the model's logits aren't finite after {} tokens of prompt and reply. Its weights "
               "are damaged, or its numbers overflow: in fp16, try bf16 or fp32",

@@ -37,7 +37,7 @@ class Rollout {
           const Tokenizer* tokenizer);
 
   // Gives nothing if `abandon`, which is asked every few tokens, says so. Throws Error if the
-  // model's logits aren't finite.
+  // model's logits aren't finite, unless the sampling survives that.
   std::optional<Completions> generate(std::span<const Request> requests, const Sampling& sampling,
                                       const std::function<bool()>& abandon = {},
                                       const Listener& listener = {});

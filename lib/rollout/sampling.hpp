@@ -19,6 +19,7 @@ struct Sampling {
   std::vector<std::int32_t> stop_ids;
   std::vector<std::string> stop_strings;  // Sought in a completion's text.
   bool include_stop = false;              // Whether the text keeps the stop string.
+  bool survives_faults = false;  // Whether logits that aren't finite end only their completion.
 };
 
 // `count` completions of one prompt. Member m draws from `key.with(first + m)`, by position.
@@ -32,7 +33,8 @@ struct Request {
 struct Completion {
   // As they were drawn, up to and including a stop id or the token that completed a stop string.
   std::vector<std::int32_t> ids;
-  // Of logits / temperature, before the filters; at temperature 0, of the logits themselves.
+  // Of logits / temperature, before the filters; at temperature 0, of the logits themselves. The
+  // last is NaN if its logits weren't finite.
   std::vector<float> log_probabilities;
   bool finished = false;  // Whether it stopped, rather than being cut off.
   // Without special tokens, a stop id or what follows a stop string. Empty without a tokenizer.

@@ -1,6 +1,7 @@
 #include "rollout/transcript.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace ftune {
@@ -17,7 +18,7 @@ std::int64_t Transcript::room() const {
 std::string_view Transcript::add(std::int32_t id, float log_probability) {
   completion_->ids.push_back(id);
   completion_->log_probabilities.push_back(log_probability);
-  const bool stops = std::ranges::count(sampling_->stop_ids, id) > 0;
+  const bool stops = std::isnan(log_probability) || std::ranges::count(sampling_->stop_ids, id) > 0;
   if (decoder_) {
     std::string text = stops ? "" : decoder_->push(id);
     if (stops || room() == 0) text += decoder_->flush();

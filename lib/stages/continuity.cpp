@@ -1,6 +1,7 @@
 #include "stages/continuity.hpp"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include <ATen/Version.h>
@@ -61,8 +62,12 @@ std::shared_future<Facts> hash_inputs(const Setup& setup) {
     Hash rows;
     for (const std::string& row : data.train_rows) rows.add(row);
     facts.emplace_back("training rows", rows.hex());
-    for (const auto& [file, hash] : setup.rewards->file_hashes())
-      facts.emplace_back(std::string(kRewardFile) + Path(file).filename().string(), hash);
+    std::map<std::string, std::int64_t> namesakes;  // By their last names, so that they may move.
+    for (const auto& [file, hash] : setup.rewards->file_hashes()) {
+      const std::string name = std::string(kRewardFile) + Path(file).filename().string();
+      const std::int64_t number = ++namesakes[name];
+      facts.emplace_back(number == 1 ? name : fmt::format("{} (number {})", name, number), hash);
+    }
   }
   return std::async(std::launch::async,
                     [facts = std::move(facts), files = weight_files(source)]() mutable {

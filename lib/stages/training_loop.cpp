@@ -83,7 +83,7 @@ class Loop {
     if (record_.step >= schedule_.total_steps() && !record_.owes_validation) return Stop{finished};
     if (const std::int64_t number = team_.largest(stop_.signal().value_or(0)); number > 0)
       return Stop{signal, static_cast<int>(number)};
-    if (passed_max_kl_) return Stop{max_kl};
+    if (passed_max_kl()) return Stop{max_kl};
     const bool limited = recipe_.step_scheduler.max_minutes.has_value();
     return limited && team_.any(out_of_time()) ? std::optional(Stop{max_minutes}) : std::nullopt;
   }
@@ -111,6 +111,10 @@ class Loop {
             [this] { return stop_.signal().has_value(); }};
   }
 
+  bool passed_max_kl() const {
+    return recipe_.grpo && recipe_.grpo->max_kl && record_.kl > recipe_.grpo->max_kl;
+  }
+
   // Leaves room for the slowest step so far, for a save that may be under way, and for the last.
   bool out_of_time() const {
     const std::optional<double> minutes = recipe_.step_scheduler.max_minutes;
@@ -130,13 +134,15 @@ class Loop {
       log::info("step {}: a gradient overflowed fp16, so the loss scale is now {}", metrics.step,
                 trainer_.optimizer().loss_scale().item<double>());
     } else if (metrics.skipped) {
-      ++record_.consecutive_skips;
+      // Rollouts that are trained on again would fail again, and count once.
+      if (record_.consecutive_skips == 0 || !schedule_.repeats(metrics.step))
+        ++record_.consecutive_skips;
       report_fault(metrics);
     } else {
       record_.consecutive_skips = 0;
       report_spikes(metrics);
     }
-    if (metrics.policy) watch_policy(*metrics.policy);
+    if (metrics.policy) watch_policy(*metrics.policy, metrics.target_tokens == 0);
     record_.val_loss.reset();
     if (schedule_.is_due(recipe_.step_scheduler.val_every_steps, metrics.step)) {
       const Validation validation = validate();
@@ -170,21 +176,21 @@ class Loop {
     save();
   }
 
-  void watch_policy(const PolicyMetrics& policy) {
+  void watch_policy(const PolicyMetrics& policy, bool all_masked) {
     constexpr double kMostlyFlat = 0.9;
     constexpr std::int64_t kFirstWarning = 10;
     constexpr std::int64_t kBetweenWarnings = 100;
-    flat_steps_ = policy.flat_group_share >= kMostlyFlat ? flat_steps_ + 1 : 0;
+    flat_steps_ = all_masked || policy.flat_group_share >= kMostlyFlat ? flat_steps_ + 1 : 0;
     if (flat_steps_ % kBetweenWarnings == kFirstWarning) {
       log::warn(
-          "step {}: for {} steps, nearly every group's completions got equal rewards, which teach "
+          "step {}: for {} steps, nearly every group's completions got equal rewards or were "
+          "masked, which teaches "
           "nothing. Look at completions.jsonl: the prompts may be too easy or too hard, the "
           "completions cut off, or the reward too coarse",
           record_.step, flat_steps_);
     }
-    const std::optional<double> limit = recipe_.grpo.value().max_kl;
-    passed_max_kl_ = limit && policy.kl > *limit;
-    if (passed_max_kl_)
+    record_.kl = policy.kl;
+    if (passed_max_kl())
       log::warn("step {}: the KL from the reference is {:.3g}, past grpo.max_kl", record_.step,
                 policy.kl);
   }
@@ -271,7 +277,6 @@ class Loop {
   std::int64_t flat_steps_ = 0;
 
   StopRequests stop_;
-  bool passed_max_kl_ = false;
   std::exception_ptr failure_;
 
   Stopwatch since_update_;

@@ -42,13 +42,14 @@ pid_t spawn(const std::vector<std::string>& words, const std::array<int, 3>& str
     posix_spawn_file_actions_adddup2(&actions, streams.at(stream), stream);
   }
   sigset_t all;
-  sigset_t none;
+  sigset_t blocked;
   sigfillset(&all);
-  sigemptyset(&none);
+  sigemptyset(&blocked);
+  sigaddset(&blocked, SIGUSR1);  // A scheduler sends this request for a save to the whole job.
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setsigdefault(&attributes, &all);
-  posix_spawnattr_setsigmask(&attributes, &none);
+  posix_spawnattr_setsigmask(&attributes, &blocked);
   posix_spawnattr_setpgroup(&attributes, group);
   posix_spawnattr_setflags(&attributes,
                            POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETPGROUP);

@@ -14,6 +14,8 @@ NUMBERS = [
     ("#### **$18**\nThat is 2 more.", 18),
     ("#### 42" + " And so it goes on, for 3 more lines." * 400, 42),
     ("#### 41\nNo, wait.\n#### 42", 42),
+    ("#### 1. Add them\n40 + 2. The answer is 42, in 1 step", 42),
+    ("#### 42. And that took 3 steps", 42),
     ("#### Step 1\nAdd them: 2 + 3 = 5", 5),
     (r"It is \boxed{42}, from step 3.", 42),
     (r"$\boxed{\$1{,}250}$ in 2 weeks", 1250),

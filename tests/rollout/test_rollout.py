@@ -27,9 +27,7 @@ def test_greedy_tokens(family, device, tmp_path):
     model = peer.load(folder)
     model.generation_config.eos_token_id = None
     for prompt, line in zip(prompts, lines, strict=True):
-        expected = model.generate(
-            torch.tensor([prompt]), max_new_tokens=24, do_sample=False, eos_token_id=[]
-        )
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)
         assert prompt + [int(word) for word in line.split()] == expected[0].tolist()
 
 

@@ -8,8 +8,11 @@ import time
 from statistics import mean
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import letters
+import peer
 from runs import DEVICES, ftune, outcome
 
 METHODS = {
@@ -179,6 +182,7 @@ def test_max_kl_saves_and_stops(model, tmp_path):
     *earlier, last = run.metrics("kl")
     assert max(earlier) <= 1e-3 < last and "grpo.max_kl" in run.log
     assert run.saved_steps() == [len(earlier) + 1] and not run.final.exists()
+    assert run.resume().metrics("kl") == [*earlier, last] and "grpo.max_kl" in run.log
     assert len(run.resume("--grpo.max_kl=1000").metrics()) == 9
 
 
@@ -254,3 +258,60 @@ def test_the_guard_keeps_a_bad_step_from_the_weights(model, tmp_path):
     huge = "def share_of_a(completions, **rest): return [1e38 * len(c) for c in completions]"
     run = letters.run(tmp_path, model, huge, grpo={"scale_rewards": "none"}).train(status=1)
     assert run.metrics("skipped") == [True] * 5 and "train.jsonl:" in run.log
+
+
+def test_a_prompt_that_is_not_finite_skips_its_round_once(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "qwen2", vocab_size=len(letters.TOKENS))
+    for file in letters.save_model(tmp_path / "letters").glob("tokenizer*"):
+        shutil.copy(file, model)
+    weights = load_file(model / "model.safetensors")
+    weights["model.embed_tokens.weight"][letters.TOKENS.index("j")] = torch.nan
+    # With the same row in the head as a, which comes first, j is never the likeliest.
+    weights["lm_head.weight"][letters.TOKENS.index("j")] = weights["lm_head.weight"][letters.A]
+    save_file(weights, model / "model.safetensors")
+    run = letters.run(
+        tmp_path,
+        model,
+        rows=[{"prompt": text} for text in ["cd", "cj", "de"]],
+        dataset={"shuffle": False},
+        step_scheduler={"global_batch_size": 4, "max_steps": 9},
+        grpo={"num_iterations": 3, "top_k": 1, "temperature": 1.0},
+        guard={"max_consecutive_skips": 2},
+        lora={},
+    ).train()
+    assert run.metrics("skipped") == [False] * 3 + [True] * 3 + [False] * 3
+    assert "embedding (forward), for train.jsonl:2" in run.log
+
+
+def test_a_run_whose_completions_are_all_masked_is_warned_of(tmp_path):
+    model = letters.save_model(tmp_path / "model")
+    grpo = {"mask_truncated_completions": True, "max_completion_length": 1, "top_k": 2}
+    rewards = "def share_of_a(completions, **rest): return list(range(len(completions)))"
+    rows = [{"prompt": "cd"}] * 3
+    run = letters.run(
+        tmp_path, model, rewards, rows=rows, step_scheduler={"max_steps": 11}, grpo=grpo
+    )
+    assert set(run.train().metrics("truncated_share")) == {1}
+    assert "were masked" in run.log
+
+
+def test_a_request_to_save_may_reach_the_reward_program_too(model, tmp_path):
+    rewards = (
+        "import os, signal\n"
+        "def share_of_a(completions, **rest):\n"
+        "    os.kill(os.getpid(), signal.SIGUSR1)\n"
+        "    return [len(text) for text in completions]\n"
+    )
+    assert len(letters.run(tmp_path, model, rewards).train().metrics()) == 6
+
+
+def test_reward_files_of_one_name_are_told_apart(model, tmp_path):
+    rewards = []
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "r.py").write_text(
+            f"def {name}(prompts, **_): return [0] * len(prompts)"
+        )
+        rewards.append({"type": "python", "file": str(tmp_path / name / "r.py"), "function": name})
+    run = letters.run(tmp_path, model, grpo={"rewards": rewards}).train()
+    assert "changed" not in run.resume("--step_scheduler.max_steps=7").log

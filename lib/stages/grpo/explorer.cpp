@@ -26,7 +26,8 @@ Sampling sampling_of(const Setup& setup, const Tokenizer& tokenizer) {
                     .min_p = recipe.min_p,
                     .stop_ids = setup.source.stop_ids,
                     .stop_strings = recipe.stop,
-                    .include_stop = recipe.include_stop};
+                    .include_stop = recipe.include_stop,
+                    .survives_faults = true};
   if (const auto eos = tokenizer.eos()) sampling.stop_ids.push_back(*eos);
   return sampling;
 }

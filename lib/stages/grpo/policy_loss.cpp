@@ -24,6 +24,8 @@ double mean(const std::vector<float>& values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
+bool broke_off(const Sample& sample) { return std::isnan(sample.sampled.back()); }
+
 }  // namespace
 
 // Each has a number for each token.
@@ -118,7 +120,7 @@ PolicyLoss::PolicyLoss(const GrpoRecipe& recipe, const Engine& engine, Round& ro
     member.weight = 1 / static_cast<double>(divisor);
   }
   const auto rest = std::ranges::stable_partition(members_, [&](const Member& member) {
-    return recipe.beta > 0 || member.sample->advantage != 0;
+    return recipe.beta > 0 || member.sample->advantage != 0 || broke_off(*member.sample);
   });
   trained_count_ = rest.begin() - members_.begin();
   if (!recipe.max_kl) members_.erase(rest.begin(), rest.end());
@@ -237,6 +239,8 @@ void PolicyLoss::measure(StepLoss& result) {
   const Tensor log_probabilities = upload(latest, at::kCPU).to(at::kDouble);
   const Terms terms = Targets(*recipe_, members_, at::kCPU).terms(log_probabilities, 0);
   result.loss.fill_(terms.losses.sum().item<double>());
+  if (std::ranges::any_of(sampled, [](float number) { return std::isnan(number); }))
+    result.loss.fill_(NAN);  // So that the guard skips the step.
 
   if (members_.front().sample->old.empty()) {
     round_->metrics.logprob_gap =
