@@ -2,20 +2,18 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <set>
 #include <utility>
 
 #include <ATen/ops/from_blob.h>
-#include <fmt/ranges.h>
 
 #include "support/error.hpp"
 #include "support/json.hpp"
+#include "weights/safetensors_header.hpp"
 
 namespace ftune {
 namespace {
 
-constexpr std::uint64_t kLongestHeader = 100'000'000;
 constexpr std::string_view kMend = "Download or copy it again";
 
 using TypeName = std::pair<std::string_view, at::ScalarType>;
@@ -26,25 +24,6 @@ constexpr std::array<TypeName, 7> kTypes{{{"F64", at::kDouble},
                                           {"I64", at::kLong},
                                           {"I8", at::kChar},
                                           {"U8", at::kByte}}};
-
-// A file is the header's length in 8 bytes, the header in JSON, and the tensors' bytes.
-std::pair<std::string_view, std::string_view> split(const Path& file, std::string_view bytes) {
-  if (bytes.starts_with("version https://git-lfs")) {
-    throw InputError("{}: this is a Git LFS pointer, not the weights. Run `git lfs pull` there",
-                     file.string());
-  }
-  std::uint64_t length = 0;
-  if (bytes.size() >= sizeof length) std::memcpy(&length, bytes.data(), sizeof length);
-  if (bytes.size() < sizeof length || length > bytes.size() - sizeof length) {
-    throw InputError("{}: it ends at byte {}, inside its header: cut short, or not safetensors. {}",
-                     file.string(), bytes.size(), kMend);
-  }
-  if (length > kLongestHeader) {
-    throw InputError("{}: its header claims {} bytes, and the format allows {}. {}", file.string(),
-                     length, kLongestHeader, kMend);
-  }
-  return {bytes.substr(sizeof length, length), bytes.substr(sizeof length + length)};
-}
 
 }  // namespace
 
@@ -85,29 +64,9 @@ TensorFiles TensorFiles::of_model(const Path& folder) {
 
 void TensorFiles::add(const Path& file) {
   files_.push_back({file, MappedFile(file)});
-  const auto [header_text, data] = split(file, files_.back().mapping.bytes());
-  try {
-    const auto header =
-        nlohmann::json::parse(header_text, [&](int depth, auto /*event*/, const auto& /*value*/) {
-          if (depth > 3)
-            throw InputError("{}: its header is damaged: it is nested too deeply. {}",
-                             file.string(), kMend);
-          return true;
-        });
-    for (const auto& [name, entry] : header.items()) {
-      if (name == "__metadata__") continue;
-      const auto [begin, end] = entry.at("data_offsets").get<std::array<std::size_t, 2>>();
-      if (begin > end || end > data.size()) {
-        throw InputError(
-            "{}: it is cut short: {} should end at byte {} of the data, but there are "
-            "only {}. {}",
-            file.string(), name, end, data.size(), kMend);
-      }
-      entries_[name] = {files_.size() - 1, entry.at("dtype"), entry.at("shape"),
-                        data.substr(begin, end - begin)};
-    }
-  } catch (const nlohmann::json::exception& error) {
-    throw InputError("{}: its header is damaged: {}. {}", file.string(), describe(error), kMend);
+  for (auto& [name, type, shape, bytes] :
+       list_stored_tensors(files_.back().mapping.bytes(), file.string())) {
+    entries_[name] = {files_.size() - 1, std::move(type), std::move(shape), bytes};
   }
 }
 
@@ -135,12 +94,6 @@ Tensor TensorFiles::view(const std::string& name) const {
   if (type == kTypes.end()) {
     throw InputError("{}: {} is stored as {}; expected BF16, F16 or F32. Use an unquantized model",
                      file, name, entry.type);
-  }
-  auto bytes = static_cast<double>(at::elementSize(type->second));  // A double can't wrap around.
-  for (const std::int64_t size : entry.shape) bytes *= size < 0 ? NAN : static_cast<double>(size);
-  if (bytes != static_cast<double>(entry.bytes.size())) {
-    throw InputError("{}: its header is damaged: {} has {} bytes, which is not {} of {}. {}", file,
-                     name, entry.bytes.size(), entry.shape, entry.type, kMend);
   }
   return at::from_blob(const_cast<char*>(entry.bytes.data()), entry.shape, type->second);
 }
