@@ -53,6 +53,8 @@ std::string render_reply(const ChatTemplate& chat_template, const char* key, Jso
     const std::string text = chat_template.render(
         {.messages = Json::array({make_message("user", question), reply})}, false);
     return holds(text, question) ? text.substr(text.find(question)) : text;
+  } catch (const RunawayTemplate&) {
+    throw;  // Otherwise every row would take as long to fail.
   } catch (const InputError&) {
     return "";
   }

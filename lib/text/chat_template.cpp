@@ -52,6 +52,8 @@ template <typename Action>
 auto naming(const std::string& origin, const Action& action) {
   try {
     return action();
+  } catch (const jinja::Exhausted& fault) {
+    throw RunawayTemplate("{}:{}: {}", origin, fault.line, fault.what());
   } catch (const Fault& fault) {
     if (fault.line == 0) throw InputError("{}: {}", origin, fault.what());
     throw InputError("{}:{}: {}", origin, fault.line, fault.what());

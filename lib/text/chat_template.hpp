@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "support/error.hpp"
 #include "support/files.hpp"
 #include "support/json.hpp"
 #include "text/span.hpp"
@@ -31,6 +32,12 @@ struct RenderedChat {
   // One for each assistant message, in order: from where the model would start generating, through
   // the text that closes the turn. Empty only for a message that the template leaves out.
   std::vector<Span> assistant_turns;
+};
+
+// A render was stopped for taking too long.
+class RunawayTemplate : public InputError {
+ public:
+  using InputError::InputError;
 };
 
 // Every mistake, whether in the template or raised by it, is an InputError that names `origin` and

@@ -205,6 +205,12 @@ def test_a_setting_that_cannot_be_honoured_is_refused(model, row, settings):
     assert f"dataset.{next(iter(settings))}" in model.refusal([row], **settings)
 
 
+def test_a_template_that_runs_away_is_refused_before_any_row(model):
+    template = "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(99) }}"
+    message = model.refusal([{"messages": chat("a", "b")}] * 3, chat_template=template)
+    assert message.startswith("chat_template:1: the template takes more than 20000000 steps")
+
+
 def test_an_idle_setting_gets_a_notice(model):
     model.example(
         {"text": "hello"}, chat_template=TEMPLATE, template_args={"a": 1}, columns={"tools": "t"}

@@ -210,6 +210,13 @@ def test_a_header_may_close_the_message_before_it():
     assert marked(answer) == f"<user>{ASK['content']}<stop><assistant>«Zwölf.<stop>»" * 2
 
 
+def test_the_longest_row_is_within_the_limits():
+    source = (HERE / "templates/reasoning.jinja").read_text()
+    reply = {"role": "assistant", "content": "a" * 2**24}
+    (answer,) = ours(case(source, [ASK, reply], mode="training"))
+    assert reply["content"] in answer["text"]
+
+
 def test_a_long_conversation_takes_a_few_renders():
     source = (HERE / "templates/reasoning.jinja").read_text()
     # A render for each turn would take minutes.
@@ -268,6 +275,15 @@ MISTAKES = [
     (repeating("ns.x + ns.x"), "grows past"),
     (repeating("[ns.x]"), "nested more than"),
     ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "steps"),
+    # Few steps, each of which copies, reads or compares much.
+    (repeating("'a' * 10 ** 7"), "works through more than 1 GiB"),
+    ("{% set s = 'a' * 10 ** 7 %}" + repeating("'b' in s"), "works through more than"),
+    ("{{ range(99999) | unique | list }}", "works through more"),
+    (
+        "{% set ns = namespace(a=[], b=[]) %}{% for _ in range(99) %}{% set ns.a = [ns.a, ns.a] %}"
+        "{% set ns.b = [ns.b, ns.b] %}{% endfor %}{{ ns.a == ns.b }}",
+        "works through",
+    ),
 ]
 
 

@@ -78,7 +78,7 @@ class Evaluator {
   }
 
   void count_step() {
-    if (++steps_ > most_steps) throw Fault("the template takes more than {} steps", most_steps);
+    if (++steps_ > most_steps) throw Exhausted("the template takes more than {} steps", most_steps);
   }
 
   Flow execute(const Body& body) {
@@ -297,6 +297,7 @@ class Evaluator {
 }  // namespace
 
 Output evaluate(const Body& body, Variables variables, std::time_t now) {
+  const WorkLimit limit;
   return Evaluator(std::move(variables), now).run(body);
 }
 

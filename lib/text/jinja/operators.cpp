@@ -37,7 +37,8 @@ Sequence repeat(const Sequence& part, std::int64_t times) {
   if (part.empty() || times <= 0) return result;
   check_size(times);
   check_size(times * part.size() * sizeof(part[0]));
-  while (times-- > 0) result.insert(result.end(), part.begin(), part.end());
+  result.resize(times * part.size());
+  for (auto end = result.begin(); end != result.end();) end = std::ranges::copy(part, end).out;
   return result;
 }
 

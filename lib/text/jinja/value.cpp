@@ -1,10 +1,28 @@
 #include "text/jinja/value.hpp"
 
 #include <algorithm>
+#include <limits>
 
 #include "text/jinja/characters.hpp"
 
 namespace ftune::jinja {
+namespace {
+
+constexpr std::size_t most_work = 1 << 30;
+constexpr std::size_t unlimited = std::numeric_limits<std::size_t>::max();
+thread_local std::size_t work_left = unlimited;
+
+void count_work(std::size_t bytes) {
+  if (bytes > work_left) {
+    throw Exhausted("the template works through more than {} GiB of values", most_work >> 30U);
+  }
+  work_left -= bytes;
+}
+
+}  // namespace
+
+WorkLimit::WorkLimit() { work_left = most_work; }
+WorkLimit::~WorkLimit() { work_left = unlimited; }
 
 void check_size(std::size_t bytes) {
   constexpr std::size_t most_mebibytes = 64;
@@ -13,16 +31,20 @@ void check_size(std::size_t bytes) {
 
 Value::Value(std::string text)
     : Value(Kind::string, std::make_shared<std::string>(std::move(text))) {
-  check_size(string().size());
+  const std::size_t size = object<std::string>(true, "").size();
+  check_size(size);
+  count_work(size);
 }
 
 Value::Value(List items, Kind kind) : kind_(kind) {
   check_size(items.size() * sizeof(Value));
+  count_work(items.size() * sizeof(Value));
   for (const Value& item : items) hold(item);
   object_ = std::make_shared<List>(std::move(items));
 }
 
 Value::Value(Dict entries) : kind_(Kind::dict) {
+  count_work(entries.size() * sizeof(Dict::value_type));
   for (const auto& [key, value] : entries) {
     hold(key);
     hold(value);
@@ -31,6 +53,7 @@ Value::Value(Dict entries) : kind_(Kind::dict) {
 }
 
 Value Value::undefined(std::string_view name) {
+  count_work(name.size());
   return {Kind::undefined, std::make_shared<std::string>(name)};
 }
 
@@ -95,7 +118,9 @@ double Value::real() const {
 }
 
 const std::string& Value::string() const {
-  return object<std::string>(is(Kind::string), "a string");
+  const auto& text = object<std::string>(is(Kind::string), "a string");
+  count_work(text.size() / 8);  // Most readers look at only a part.
+  return text;
 }
 const List& Value::items() const { return object<List>(has_items(), "a list"); }
 const Dict& Value::entries() const { return object<Dict>(is(Kind::dict), "a dict"); }
@@ -136,6 +161,7 @@ void Arguments::bind_into(std::span<const std::string_view> names, std::span<Val
 }
 
 bool operator==(const Value& left, const Value& right) {
+  count_work(sizeof(std::int64_t));
   if (left.is_whole() && right.is_whole()) return left.integer() == right.integer();
   if (left.is_number() && right.is_number()) return left.real() == right.real();
   if (left.kind() != right.kind()) return false;

@@ -24,8 +24,24 @@ class Fault : public Error {
   int line = 0;
 };
 
+// The template has used up its steps or its work.
+class Exhausted : public Fault {
+ public:
+  using Fault::Fault;
+};
+
 // Throws if a string or list of `bytes` is more than any conversation needs.
 void check_size(std::size_t bytes);
+
+// While one exists, this thread can make, read and compare only so many bytes of values. Counting
+// a template's steps is not enough, since one step can handle the largest value or many of them.
+class WorkLimit {
+ public:
+  WorkLimit();
+  WorkLimit(const WorkLimit&) = delete;
+  WorkLimit& operator=(const WorkLimit&) = delete;
+  ~WorkLimit();
+};
 
 class Value;
 struct Arguments;
