@@ -19,11 +19,16 @@ class StrictBuilder {
   bool boolean(bool value) { return add(value); }
   bool number_integer(Json::number_integer_t value) { return add(value); }
   bool number_unsigned(Json::number_unsigned_t value) { return add(value); }
-  bool number_float(double value, const std::string& /*spelling*/) { return add(value); }
   bool string(std::string& value) { return add(std::move(value)); }
   static bool binary(Json::binary_t& /*value*/) { return false; }
   bool start_object(std::size_t /*size*/) { return open(); }
   bool start_array(std::size_t /*size*/) { return open(); }
+
+  // An integer beyond 64 bits comes here too, without its last digits.
+  bool number_float(double value, const std::string& spelling) {
+    if (spelling.find_first_of(".eE") != std::string::npos) return add(value);
+    throw InputError("the integer {:.40} needs more than 64 bits; write it as a string", spelling);
+  }
 
   bool key(std::string& name) {
     constexpr std::size_t most_keys = 10'000;

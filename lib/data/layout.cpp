@@ -5,6 +5,8 @@
 #include <set>
 #include <utility>
 
+#include <fmt/ranges.h>
+
 #include "data/json_text.hpp"
 #include "support/error.hpp"
 
@@ -163,6 +165,16 @@ Layout detect_layout(Json row, const DatasetRecipe& recipe) {
       "output, text, or input_ids. Say which is which, as in `columns: {{prompt: question, "
       "completion: answer}}`",
       keys);
+}
+
+void check_layout(Json& row, const Layout& layout, const DatasetRecipe& recipe) {
+  if (!is_whole(row, layout)) return;  // Reading it will say what it lacks.
+  const std::optional<Layout> own = find_layout(row, recipe);
+  if (own && own->format == layout.format && own->columns == layout.columns) return;
+  throw InputError(
+      "the row also has {}, which the {} format of the file's first row would pass over. Mend that "
+      "row, or set `format` or `columns`",
+      fmt::join(unread_keys(row, layout), ", "), format_name(layout.format));
 }
 
 Layout detect_prompt_layout(Json row, const DatasetRecipe& recipe) {

@@ -31,10 +31,14 @@ bool is_single_turn(DatasetFormat format);
 // has.
 Layout detect_layout(Json row, const DatasetRecipe& recipe);
 
-// The same for a row that need not have a reply. The recipe's format only comes first.
+// Throws if `row` has what `layout` needs, but would by itself be read another way. A gap in the
+// file's first row would otherwise make every later one lose a column.
+void check_layout(Json& row, const Layout& layout, const DatasetRecipe& recipe);
+
+// As `detect_layout`, for a row that need not have a reply. The recipe's format only comes first.
 Layout detect_prompt_layout(Json row, const DatasetRecipe& recipe);
 
-// Whether those two find a layout, and `row` has all that it needs.
+// Whether a layout can be detected, and `row` has all that it needs.
 bool has_layout(Json row, const DatasetRecipe& recipe);
 bool has_prompt_layout(Json row, const DatasetRecipe& recipe);
 

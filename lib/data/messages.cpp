@@ -60,7 +60,7 @@ std::string_view read_role(const Json& role, const std::string& place) {
 
 void read_function(Json& function, const std::string& place) {
   const Json& name = field(function, "name", place);
-  if (!name.is_string()) refuse(place + ".name", name, "a string");
+  if (!name.is_string() || name == Json("")) refuse(place + ".name", name, "a function's name");
   Json& arguments = field(function, "arguments", place);
   unquote(arguments, place + ".arguments");
   if (arguments.is_null()) arguments = Json::object();
@@ -162,11 +162,17 @@ void read_message(Json& message, const std::string& place) {
   if (!message.is_object()) refuse(place, message, "an object");
   respell(message, "role", "from");
   respell(message, "content", "value");
+  respell(message, "weight", "train");
+  for (const char* key : {"tool_calls", "function_call", "tool_call_id", "reasoning_content",
+                          "reasoning", "thinking"}) {
+    respell(message, key, key);
+  }
   const std::string_view role = read_role(field(message, "role", place), place);
   message["role"] = role == caller ? "assistant" : role;
   if (has(message, "weight")) {
     Json& weight = message["weight"];
     if (weight.is_boolean()) weight = weight.get<bool>() ? 1 : 0;
+    if (weight == "0" || weight == "1") weight = weight == "1" ? 1 : 0;
     if (weight != 0 && weight != 1) refuse(place + ".weight", weight, "0 or 1");
   }
   read_calls(message, role == caller, place);

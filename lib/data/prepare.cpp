@@ -1,8 +1,6 @@
 #include "data/prepare.hpp"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
 #include <limits>
 #include <map>
 #include <set>
@@ -10,35 +8,17 @@
 #include <variant>
 
 #include <fmt/ranges.h>
-#include <sched.h>
 
 #include "data/collector.hpp"
 #include "data/encoder.hpp"
-#include "data/files/row_file.hpp"
+#include "data/files/row_batches.hpp"
 #include "data/formats.hpp"
 #include "data/settings.hpp"
 #include "support/error.hpp"
-#include "support/log.hpp"
-#include "support/stopwatch.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {
 namespace {
-
-// Calls `work` with each index below `count`, on every core that the process may use.
-template <typename Work>
-void in_parallel(std::size_t count, const Work& work) {
-  cpu_set_t cores;
-  const int threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-  std::atomic<std::size_t> next = 0;
-  std::vector<std::future<void>> workers(std::min<std::size_t>(threads, count));
-  for (std::future<void>& worker : workers) {
-    worker = std::async(std::launch::async, [&] {
-      for (std::size_t index = next++; index < count; index = next++) work(index);
-    });
-  }
-  for (std::future<void>& worker : workers) worker.get();
-}
 
 // The file's name, unless another of the data set's files has it too.
 std::string source_name(const Path& path, const std::vector<Path>& files) {
@@ -131,7 +111,9 @@ struct RowEncoder {
   std::vector<Outcome> operator()(const Row& row) const {
     std::vector<Json> parts;
     try {
-      parts = unnest(row.parse(), layout);
+      Json values = row.parse();
+      check_layout(values, layout, *recipe);
+      parts = unnest(std::move(values), layout);
     } catch (const InputError& error) {
       return {{.source = row.source, .problem = error.what()}};
     }
@@ -148,61 +130,6 @@ struct RowEncoder {
     return outcomes;
   }
 };
-
-// Up to `most` rows, and few enough that their examples fit in memory.
-std::vector<Row> next_rows(RowFile& file, std::int64_t most) {
-  constexpr std::size_t most_bytes = 2 << 20;
-  constexpr std::int64_t most_rows = 16'384;
-  std::vector<Row> rows;
-  for (std::size_t bytes = 0; bytes < most_bytes && std::ssize(rows) < std::min(most, most_rows);) {
-    std::optional<Row> row = file.next();
-    if (!row) break;
-    bytes += row->text.size();
-    rows.push_back(std::move(*row));
-  }
-  return rows;
-}
-
-// A live line on a terminal, else a plain line now and then.
-class Progress {
- public:
-  ~Progress() { log::status(""); }
-
-  void show(std::string_view source, double share) {
-    constexpr double seconds_between_lines = 30;
-    const std::string line = fmt::format("Tokenizing {}, {:.0f}% of the file", source, 100 * share);
-    log::status(line);
-    if (log::on_terminal() || since_line_.seconds() < seconds_between_lines) return;
-    log::info("{}", line);
-    since_line_ = {};
-  }
-
- private:
-  Stopwatch since_line_;
-};
-
-// Takes up to `room` rows of the file, and lowers `room` by their number.
-void collect(RowFile& file, const RowEncoder& encode, Collector& collector, std::int64_t& room) {
-  Progress progress;
-  for (auto rows = next_rows(file, room); !rows.empty(); rows = next_rows(file, room)) {
-    // Threads only fill in each row's own slot, so their number can't change the result.
-    std::vector<std::vector<Outcome>> results(rows.size());
-    in_parallel(rows.size(), [&](std::size_t i) { results[i] = encode(rows[i]); });
-    for (std::vector<Outcome>& outcomes : results) {
-      for (auto& [source, examples, problem] : outcomes) {
-        if (room == 0) return;
-        --room;
-        if (!problem.empty()) collector.add_bad(source, problem);
-        for (Encoded& encoded : examples) {
-          encoded.example.source = source;
-          collector.add(std::move(encoded));
-        }
-      }
-    }
-    file.release();
-    progress.show(rows.back().source, file.share_read());
-  }
-}
 
 }  // namespace
 
@@ -248,7 +175,13 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
       }
       if (rows.has_template()) set.chat_template = rows.encoder->chat_template()->source();
     }
-    collect(file, rows, collector, room);
+    map_rows(file, room, rows, [&](Outcome outcome) {
+      if (!outcome.problem.empty()) collector.add_bad(outcome.source, outcome.problem);
+      for (Encoded& encoded : outcome.examples) {
+        encoded.example.source = outcome.source;
+        collector.add(std::move(encoded));
+      }
+    });
   }
   set.dataset = std::move(collector).finish(*notes_);
   return set;

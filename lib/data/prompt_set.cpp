@@ -9,11 +9,12 @@
 #include <variant>
 
 #include "data/encoder.hpp"
-#include "data/files/row_file.hpp"
+#include "data/files/row_batches.hpp"
 #include "data/formats.hpp"
 #include "data/messages.hpp"
 #include "data/settings.hpp"
 #include "data/split.hpp"
+#include "data/summary.hpp"
 #include "data/tally.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
@@ -24,6 +25,15 @@ namespace {
 struct PromptSet {
   Dataset prompts;
   std::vector<std::string> rows;
+  std::string origin;  // "chat rows"
+};
+
+// What became of one row, or of one that is nested in a row.
+struct Outcome {
+  Example prompt;
+  DatasetFormat format = DatasetFormat::automatic;
+  Json row;
+  std::string problem;
 };
 
 std::string to_text(const Json& row) {
@@ -95,51 +105,63 @@ class PromptReader {
       const bool is_unique = std::ranges::count(files, path.filename(), &Path::filename) == 1;
       RowFile file(path, is_unique ? path.filename() : path,
                    [&](const Json& row) { return has_prompt_layout(row, recipe_); });
-      std::optional<Row> row = file.next();
-      if (!row)
+      if (!file.next())
         throw InputError("{}: the file has no rows. Add some, or leave it out", path.string());
-      for (; row && room_ > 0; row = file.next()) take(*row);
+      file.rewind();
+      map_rows(
+          file, room_, [this](const Row& row) { return outcomes_of(row); },
+          [this](const Outcome& outcome) { add(outcome); });
     }
+    std::string origin;
     Notes notes;
     for (const DatasetFormat format : formats_) {
       check_settings(recipe_, section_, format, chat_template().has_value(), notes);
+      origin += fmt::format("{}{} rows", origin.empty() ? "" : " and ",
+                            format == DatasetFormat::completion ? "prompt" : format_name(format));
     }
     account_for_losses();
     fill_missing_columns();
-    return {.prompts = std::move(prompts_).finish(), .rows = std::move(rows_)};
+    return {.prompts = std::move(prompts_).finish(), .rows = std::move(rows_), .origin = origin};
   }
 
  private:
-  void take(const Row& row) {
+  std::vector<Outcome> outcomes_of(const Row& row) const {
     std::vector<Json> parts;
     try {
       parts = parts_of(row.parse(), recipe_);
     } catch (const InputError& error) {
-      --room_;
-      return bad_.add(row.source, error.what());
+      return {{.prompt = {.source = row.source}, .problem = error.what()}};
     }
-    for (std::size_t i = 0; i < parts.size() && room_ > 0; ++i, --room_) {
-      const std::string source =
-          parts.size() > 1 ? fmt::format("{}#{}", row.source, i + 1) : row.source;
+    std::vector<Outcome> outcomes(parts.size());
+    for (std::size_t i = 0; i < parts.size(); ++i) {
       try {
-        add(std::move(parts[i]), source);
+        outcomes[i] = outcome_of(std::move(parts[i]));
       } catch (const InputError& error) {
-        bad_.add(source, error.what());
+        outcomes[i].problem = error.what();
       }
+      outcomes[i].prompt.source =
+          parts.size() > 1 ? fmt::format("{}#{}", row.source, i + 1) : row.source;
     }
+    return outcomes;
   }
 
-  void add(Json row, const std::string& source) {
+  Outcome outcome_of(Json row) const {
     const Layout layout = layout_of(row, recipe_);
-    formats_.insert(layout.format);
-    Content prompt = read_prompt(row, layout, chat_template().has_value());
-    row["prompt"] = as_trl_passes_it(prompt, row, layout, recipe_);
-    Example example{.ids = encode(std::move(prompt)), .source = source};
-    if (std::ssize(example.ids) > max_length_) {
-      return too_long_.add(source, count_of(std::ssize(example.ids), "token"));
+    Content content = read_prompt(row, layout, chat_template().has_value());
+    row["prompt"] = as_trl_passes_it(content, row, layout, recipe_);
+    Example prompt{.ids = encode(std::move(content))};
+    prompt.is_target.resize(prompt.ids.size());
+    return {.prompt = std::move(prompt), .format = layout.format, .row = std::move(row)};
+  }
+
+  void add(const Outcome& outcome) {
+    const auto& [prompt, format, row, problem] = outcome;
+    if (!problem.empty()) return bad_.add(prompt.source, problem);
+    formats_.insert(format);
+    if (std::ssize(prompt.ids) > max_length_) {
+      return too_long_.add(prompt.source, count_of(std::ssize(prompt.ids), "token"));
     }
-    example.is_target.resize(example.ids.size());
-    prompts_.add(example);
+    prompts_.add(prompt);
     rows_.push_back(to_text(row));
     for (const auto& item : row.items()) ++rows_by_column_[item.key()];
   }
@@ -219,26 +241,6 @@ void hold_out_prompts(Datasets& sets, double fraction, std::int64_t seed) {
   sets.validation = std::move(split.held_out);
 }
 
-void mention_overlap(const Dataset& train, const Dataset& validation) {
-  std::map<std::vector<TokenId>, std::string> sources;
-  for (std::int64_t i = 0; i < validation.size(); ++i) {
-    Example example = validation[i];
-    sources.try_emplace(std::move(example.ids), std::move(example.source));
-  }
-  Tally shared;
-  for (std::int64_t i = 0; i < train.size(); ++i) {
-    if (const auto found = sources.extract(train[i].ids)) shared.add(found.mapped());
-  }
-  if (shared.empty()) return;
-  log::warn("validation_dataset: {}, so its reward will look better than it is",
-            shared.summary("also in the training set"));
-}
-
-void describe_set(std::string_view section, const Dataset& prompts) {
-  log::info("{}: {}; {} tokens on average, longest {}", section, count_of(prompts.size(), "prompt"),
-            human_count(prompts.token_count() / prompts.size()), human_count(prompts.longest()));
-}
-
 std::vector<TokenId> added_tokens_in(const Dataset& prompts, const Tokenizer& tokenizer) {
   std::set<TokenId> added;
   for (std::int64_t i = 0; i < prompts.size(); ++i) {
@@ -262,18 +264,21 @@ Datasets load_prompt_sets(const Recipe& recipe, const ModelText& model,
   Datasets sets{.train = std::move(train.prompts), .train_rows = std::move(train.rows)};
   if (reader.chat_template()) sets.chat_template = reader.chat_template()->source();
 
+  Notes notes;
+  std::string validation_origin = "the training rows";
   if (const auto& validation = recipe.validation_dataset; validation && validation->fraction) {
     hold_out_prompts(sets, *validation->fraction, recipe.seed);
   } else if (validation) {
     PromptSet own =
         PromptReader(validation->dataset, "validation_dataset", model, tokenizer, max_length)
             .read(validation_files);
-    mention_overlap(sets.train, own.prompts);
+    check_overlap(sets.train, own.prompts, notes);
+    validation_origin = own.origin;
     sets.validation = std::move(own.prompts);
     sets.validation_rows = std::move(own.rows);
   }
-  describe_set("dataset", sets.train);
-  if (sets.validation) describe_set("validation_dataset", *sets.validation);
+  summarize("dataset", sets.train, train.origin, notes);
+  if (sets.validation) summarize("validation_dataset", *sets.validation, validation_origin, notes);
   sets.special_ids = added_tokens_in(sets.train, tokenizer);
   return sets;
 }

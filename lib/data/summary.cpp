@@ -42,12 +42,14 @@ void summarize(std::string_view section, const Dataset& dataset, std::string_vie
   const auto length = [&](std::int64_t percent) {
     return human_count(percentile(count_by_length, dataset.size(), percent));
   };
+  // Only prompts have no targets.
+  const std::string noun = dataset.target_count() > 0 ? "example" : "prompt";
   const double share =
       static_cast<double>(dataset.target_count()) / static_cast<double>(dataset.token_count());
-  notes.info(
-      "{}: {} from {}; {} tokens, {:.0f}% targets; lengths: median {}, 90% {}, 99% {}, longest {}",
-      section, count_of(dataset.size(), "example"), origin, human_count(dataset.token_count()),
-      100 * share, length(50), length(90), length(99), human_count(dataset.longest()));
+  notes.info("{}: {} from {}; {} tokens{}; lengths: median {}, 90% {}, 99% {}, longest {}", section,
+             count_of(dataset.size(), noun), origin, human_count(dataset.token_count()),
+             share > 0 ? fmt::format(", {:.0f}% targets", 100 * share) : "", length(50), length(90),
+             length(99), human_count(dataset.longest()));
 
   std::ranges::sort(hashes);
   std::int64_t repeats = 0;
@@ -58,8 +60,8 @@ void summarize(std::string_view section, const Dataset& dataset, std::string_vie
     first = std::min(first, {hashes[i].second, hashes[i - 1].second});
   }
   if (repeats == 0) return;
-  notes.info("{}: {} of earlier examples, all kept ({} repeats {})", section,
-             count_of(repeats, "duplicate"), dataset[first.first].source,
+  notes.info("{}: {} of earlier {}s, all kept ({} repeats {})", section,
+             count_of(repeats, "duplicate"), noun, dataset[first.first].source,
              dataset[first.second].source);
 }
 
@@ -73,8 +75,9 @@ void check_overlap(const Dataset& train, const Dataset& validation, Notes& notes
     if (std::ranges::binary_search(trained, hash_ids(example))) shared.add(example.source);
   }
   if (shared.empty()) return;
-  notes.warn("validation_dataset: {}, so its loss will look better than it is",
-             shared.summary("also in the training set"));
+  notes.warn("validation_dataset: {}, so its {} will look better than it is",
+             shared.summary("also in the training set"),
+             train.target_count() > 0 ? "loss" : "reward");
 }
 
 }  // namespace ftune

@@ -116,6 +116,55 @@ def test_columns_are_not_guessed_beside_others_that_may_belong_in_the_prompt(mod
     assert "columns not used: label" in model.log
 
 
+@pytest.mark.parametrize(
+    ("first", "more"),
+    [
+        ({"input": "a", "output": "b"}, {"instruction": "c"}),
+        ({"question": "a", "answer": "b"}, {"passage": "c"}),
+        ({"text": "a", "messages": None}, {"messages": chat("b", "c")}),
+    ],
+)
+def test_a_gap_in_the_first_row_does_not_cost_the_others_a_column(model, first, more):
+    assert f"train.jsonl:2: the row also has {next(iter(more))}," in model.refusal(
+        [first, first | more]
+    )
+
+
+def test_later_rows_may_have_more_columns_where_those_change_nothing(model):
+    assert len(model.examples([{"text": "a"}, {"text": "b", "label": 1}])) == 2
+    rows = [{"input": "a", "output": "b"}, {"input": "a", "output": "b", "instruction": "c"}]
+    assert len(model.examples(rows, columns={"prompt": "input", "completion": "output"})) == 2
+
+
+def test_an_integer_never_loses_digits(model):
+    assert f"⟦{2**64 - 1}<|end|>⟧" in model.texts([{"prompt": "a", "completion": 2**64 - 1}])[0]
+    message = model.refusal([{"prompt": "a", "completion": 2**64}])
+    assert f"train.jsonl:1: the integer {2**64} needs more than 64 bits" in message
+
+
+def test_the_keys_of_a_message_match_in_any_letter_case(model):
+    messages = [*chat("a", "b", "c"), {"role": "assistant", "tool_calls": [CALL], "reasoning": "d"}]
+    messages[1]["weight"] = 0
+    shouted = [{key.upper(): value for key, value in message.items()} for message in messages]
+    template = TEMPLATE.replace("{{ message.content", "{{ message.reasoning }}{{ message.content")
+    rows = [{"messages": messages}, {"messages": shouted}]
+    plain, other = model.texts(rows, chat_template=template)
+    assert other == plain
+    assert plain.count("⟦") == 1
+    assert '⟦d{"name": "fly"' in plain
+
+
+def test_train_false_is_a_weight_of_0(model):
+    messages = chat("a", "no", "b", "yes")
+    messages[1]["train"] = False
+    assert model.targets(model.example({"messages": messages})) == ["yes<|end|>"]
+
+
+def test_a_call_needs_a_name(model):
+    reply = {"role": "assistant", "tool_calls": [CALL | {"name": ""}]}
+    assert 'tool_calls[0].name is ""' in model.refusal([{"messages": [*chat("a"), reply]}])
+
+
 def test_an_answer_that_is_an_object_is_named_with_its_type(model):
     message = model.refusal([{"instruction": "a", "output": {"k": 1}}])
     assert "train.jsonl:1: output is an object; expected a string" in message
@@ -166,9 +215,10 @@ def test_each_row_keeps_its_own_tools_in_its_own_order(model):
     assert "doesn't list the row's tools" in model.log
 
 
-def test_a_reply_of_weight_0_is_read_but_not_trained_on(model):
+@pytest.mark.parametrize("spell", [int, float, bool, str])
+def test_a_reply_of_weight_0_is_read_but_not_trained_on(model, spell):
     messages = chat("a", "no", "b", "yes")
-    messages[1]["weight"], messages[3]["weight"] = 0, 1
+    messages[1]["weight"], messages[3]["weight"] = spell(0), spell(1)
     example = model.example({"messages": messages})
     assert example["input_ids"] == model.chat_ids(messages)
     assert model.targets(example) == ["yes<|end|>"]

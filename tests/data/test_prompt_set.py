@@ -113,6 +113,13 @@ def test_bad_rows_are_listed_or_skipped(model):
     assert "has no rows" in refusal(model, [])
 
 
+def test_many_prompts_keep_their_order_and_get_a_summary(model):
+    rows = [{"prompt": f"Say {i % 19_999}", "id": i} for i in range(20_000)]
+    assert [prompt["row"] for prompt in prompts(model, rows)] == rows
+    assert "dataset: 20,000 prompts from prompt rows;" in model.log
+    assert "1 duplicate of earlier prompts, all kept (train.jsonl:20000 repeats" in model.log
+
+
 def test_held_out_prompts_keep_their_rows(model):
     rows = [{"prompt": f"Say {i % 20}", "id": i} for i in range(40)]
     found = prompts(model, rows, validation={"fraction": 0.25})

@@ -1,0 +1,71 @@
+#include "data/files/row_batches.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+
+#include <sched.h>
+
+#include "support/log.hpp"
+#include "support/stopwatch.hpp"
+
+namespace ftune {
+namespace {
+
+std::vector<Row> next_rows(RowFile& file, std::int64_t most) {
+  constexpr std::size_t most_bytes = 2 << 20;
+  constexpr std::int64_t most_rows = 16'384;
+  std::vector<Row> rows;
+  for (std::size_t bytes = 0; bytes < most_bytes && std::ssize(rows) < std::min(most, most_rows);) {
+    std::optional<Row> row = file.next();
+    if (!row) break;
+    bytes += row->text.size();
+    rows.push_back(std::move(*row));
+  }
+  return rows;
+}
+
+// A live line on a terminal, else a plain line now and then.
+class Progress {
+ public:
+  ~Progress() { log::status(""); }
+
+  void show(std::string_view source, double share) {
+    constexpr double seconds_between_lines = 30;
+    const std::string line = fmt::format("Tokenizing {}, {:.0f}% of the file", source, 100 * share);
+    log::status(line);
+    if (log::on_terminal() || since_line_.seconds() < seconds_between_lines) return;
+    log::info("{}", line);
+    since_line_ = {};
+  }
+
+ private:
+  Stopwatch since_line_;
+};
+
+}  // namespace
+
+void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
+  cpu_set_t cores;
+  const int threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  std::atomic<std::size_t> next = 0;
+  std::vector<std::future<void>> workers(std::min<std::size_t>(threads, count));
+  for (std::future<void>& worker : workers) {
+    worker = std::async(std::launch::async, [&] {
+      for (std::size_t index = next++; index < count; index = next++) work(index);
+    });
+  }
+  for (std::future<void>& worker : workers) worker.get();
+}
+
+void for_each_batch(RowFile& file, const std::int64_t& room,
+                    const std::function<void(const std::vector<Row>&)>& use) {
+  Progress progress;
+  for (auto rows = next_rows(file, room); !rows.empty(); rows = next_rows(file, room)) {
+    use(rows);
+    file.release();
+    progress.show(rows.back().source, file.share_read());
+  }
+}
+
+}  // namespace ftune
