@@ -1,22 +1,28 @@
-// A fuzz target hands libFuzzer's bytes to one parser. An InputError is the only fit way to fail.
+// A fuzz target hands any bytes to one parser. An InputError is the only fit way for it to fail.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include <fstream>
+#include <stdexcept>
 #include <string_view>
 
-#include "support/error.hpp"
+#include "support/files.hpp"
 
-namespace ftune {
+namespace ftune::fuzz {
 
-void fuzz(std::string_view input);
+void rows(std::string_view input);
+void safetensors(std::string_view input);
+void chat_template(std::string_view input);
+void tokenizer(std::string_view input);
 
-}  // namespace ftune
-
-extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t size) {
-  try {
-    ftune::fuzz({reinterpret_cast<const char*>(bytes), size});
-  } catch (const ftune::InputError&) {
-  }
-  return 0;
+// For what a parser promises about whatever it accepts.
+inline void require(bool holds, const char* promise) {
+  if (!holds) throw std::logic_error(promise);
 }
+
+// Unlike `write_file`, it doesn't wait for the disk.
+inline void overwrite(const Path& file, std::string_view bytes) {
+  std::filesystem::remove(file);
+  std::ofstream(file) << bytes;
+}
+
+}  // namespace ftune::fuzz

@@ -1,12 +1,10 @@
 // The input is a chat template. It renders one conversation, and the replies are looked for.
-#include <cstdlib>
-
 #include "tests/fuzz/fuzz.hpp"
 #include "text/chat_template.hpp"
 
-namespace ftune {
+namespace ftune::fuzz {
 
-void fuzz(std::string_view input) {
+void chat_template(std::string_view input) {
   static const Conversation conversation{.messages = Json::parse(R"([
       {"role": "user", "content": "Go up é"},
       {"role": "assistant", "content": "",
@@ -14,12 +12,14 @@ void fuzz(std::string_view input) {
       {"role": "tool", "content": "ok"},
       {"role": "assistant", "content": "<think>a</think>Done."}])"),
                                          .tools = Json::parse(R"([{"name": "fly"}])")};
-  const ChatTemplate chat_template(std::string(input), "input",
-                                   {.special_tokens = {{"eos_token", "</s>"}}});
-  const RenderedChat rendered = chat_template.render_for_training(conversation);
+  const ChatTemplate parsed(std::string(input), "input",
+                            {.special_tokens = {{"eos_token", "</s>"}}});
+  const RenderedChat rendered = parsed.render_for_training(conversation);
+  require(rendered.assistant_turns.size() == 2, "each reply has a turn");
+  require(rendered.text == parsed.render(conversation, false), "training sees the same text");
   for (const Span turn : rendered.assistant_turns) {
-    if (turn.begin > turn.end || turn.end > rendered.text.size()) std::abort();
+    require(turn.begin <= turn.end && turn.end <= rendered.text.size(), "a turn lies in the text");
   }
 }
 
-}  // namespace ftune
+}  // namespace ftune::fuzz

@@ -1,25 +1,35 @@
-// The input is a line of text, then a tokenizer.json that encodes and decodes it.
+// The input is three lines: a text, a tokenizer.json that encodes and decodes it, and perhaps a
+// tokenizer_config.json.
 #include "text/tokenizer.hpp"
 
-#include <cstdlib>
-#include <fstream>
-
+#include "data/files/reader.hpp"
 #include "tests/fuzz/fuzz.hpp"
 #include "tests/scratch.hpp"
 #include "text/utf8.hpp"
 
-namespace ftune {
+namespace ftune::fuzz {
 
-void fuzz(std::string_view input) {
+void tokenizer(std::string_view input) {
   static const Scratch scratch;
-  const std::string_view text = input.substr(0, input.find('\n'));
-  std::ofstream(scratch.path() / "tokenizer.json") << input.substr(text.size());
-  const Tokenizer tokenizer = Tokenizer::load(scratch.path());
-  const Encoding encoding = tokenizer.encode(text, Tokenizer::Specials::add);
+  Cursor lines{input};
+  const std::string_view text = lines.take_line();
+  overwrite(scratch.path() / "tokenizer.json", lines.take_line());
+  overwrite(scratch.path() / "tokenizer_config.json", lines.rest.empty() ? "{}" : lines.rest);
+  const Tokenizer loaded = Tokenizer::load(scratch.path());
+  const Encoding encoding = loaded.encode(text, Tokenizer::Specials::add);
+  require(encoding.ids.size() == encoding.spans.size(), "each token has a span");
+  Span last;
   for (const Span span : encoding.spans) {
-    if (span.begin > span.end || span.end > text.size()) std::abort();
+    require(span.begin <= span.end && span.end <= text.size(), "a span lies in the text");
+    require(last.begin <= span.begin && last.end <= span.end, "spans are in order");
+    last = span;
   }
-  if (utf8::first_invalid(tokenizer.decode(encoding.ids))) std::abort();
+  require(!utf8::first_invalid(loaded.decode(encoding.ids)), "decoded text is UTF-8");
+  StreamDecoder stream(loaded);
+  for (const TokenId id : encoding.ids) {
+    require(!utf8::first_invalid(stream.push(id)), "a stream gives whole characters");
+  }
+  stream.flush();
 }
 
-}  // namespace ftune
+}  // namespace ftune::fuzz
