@@ -1,10 +1,13 @@
 // The command line and the exit statuses. docs/commands.md describes both.
+#include <algorithm>
 #include <cstdint>
 #include <exception>
 #include <functional>
 #include <iostream>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 
 #include <CLI/CLI.hpp>
 
@@ -25,6 +28,19 @@ enum Status : std::uint8_t {
   kSignalled = 128
 };
 
+// NeMo Automodel names the recipe with --config or -c, anywhere. It has to come before the
+// overrides, or the value of one would be taken for the recipe.
+void put_config_first(std::span<char*> words) {
+  constexpr std::size_t kAfterCommand = 2;
+  for (std::size_t i = kAfterCommand; i < words.size(); ++i) {
+    const std::string_view word = words[i];
+    const bool value_follows = (word == "--config" || word == "-c") && i + 1 < words.size();
+    if (!value_follows && !word.starts_with("--config=")) continue;
+    std::rotate(&words[kAfterCommand], &words[i], &words[i] + (value_follows ? 2 : 1));
+    return;
+  }
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -38,6 +54,7 @@ class CommandLine {
   }
 
   Ending run(int argc, char** argv) {
+    put_config_first({argv, static_cast<std::size_t>(argc)});
     try {
       app_.parse(argc, argv);
     } catch (const CLI::Success& asked) {
@@ -61,7 +78,7 @@ class CommandLine {
                           const std::function<void(const Recipe&)>& run,
                           Method method = Method::as_written) {
     CLI::App* command = add_with_overrides(name, summary);
-    command->add_option("recipe", recipe_, "A YAML recipe")->required();
+    command->add_option("recipe,-c,--config", recipe_, "A YAML recipe")->required();
     return command->callback(
         [=, this] { run(load_recipe(recipe_, command->remaining(), method)); });
   }

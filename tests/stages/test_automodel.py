@@ -8,7 +8,7 @@ import pytest
 import yaml
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from runs import ftune, read_rows
+from runs import ftune, read_rows, write_rows
 
 SQUAD = "data/squad_xquad_en.json"
 SQUAD_PATHS = {"dataset.dataset_name": SQUAD, "validation_dataset.dataset_name": SQUAD}
@@ -74,3 +74,13 @@ def test_every_sample_data_file_trains(samples, model, tmp_path):
         ftune("sft", recipe, *words, template, cwd=tmp_path)
         (step,) = read_rows((tmp_path / file.stem / "metrics.jsonl").read_text())
         assert step["loss"] > 0
+
+
+@pytest.mark.parametrize("words", [["-c", "r.yaml"], ["--config", "r.yaml"], ["--config=r.yaml"]])
+def test_the_recipe_may_be_named_as_automodel_names_it(model, tmp_path, words):
+    write_rows(tmp_path / "rows.jsonl", [{"text": "a"}, {"text": "b"}, {"text": "c"}])
+    (tmp_path / "r.yaml").write_text(f"model: {{name: {model}}}\ndataset: {{path: rows.jsonl}}")
+    limit = ["--dataset.limit", "2"]
+    for line in [[*words, *limit], [*limit, *words]]:
+        assert len(read_rows(ftune("inspect", "--json", *line, cwd=tmp_path).stdout)) == 2
+    assert "other.yaml" in ftune("inspect", "other.yaml", *words, status=2, cwd=tmp_path).stderr
