@@ -1,22 +1,32 @@
-"""Other people's data files, under other people's templates, against transformers."""
+"""Other people's data files, under other people's templates, against transformers. It takes the
+first FTUNE_SAMPLE_ROWS of each file."""
 
 import json
+import os
 import re
 import shutil
 
 import pytest
 from jinja2 import TemplateError
 
-from data.probed_model import Model, chat
+from data.probed_model import NOW, Model, chat
 
-ROWS = 60
+ROWS = int(os.environ.get("FTUNE_SAMPLE_ROWS", "60"))
 ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-# What ends a reply, where that isn't the EOS, and what starts a message, in the sample templates.
+# What ends a reply, where that isn't the EOS, in the sample templates.
 STOPS = ["<|eot_id|>", "<end_of_turn>", "<|end_of_text|>", "<SPECIAL_12>"]
-HEADER = re.compile(
-    r"<\|im_start|<\|start_header|<start_of_turn|<\|start_of_role|<SPECIAL_11|\[INST|"
-    r"<tool_response|<TOOL_RESPONSE|\[TOOL_RESULTS"
-)
+MARKS = ["<think>", "</think>", "[/INST]", "[/TOOL_RESULTS]", "<|end_of_role|>"]
+# For each family of templates: its generation prompt, as far as a finished turn has it, and its
+# stop token. The targets are what follows the first, through the second.
+TURNS = {
+    "gemma3": (r"<start_of_turn>model\n", "<end_of_turn>"),
+    "granite3": (r"<\|start_of_role\|>assistant<\|end_of_role\|>", "<|end_of_text|>"),
+    "llama3": (r"<\|start_header_id\|>assistant<\|end_header_id\|>\n\n", "<|eot_id|>"),
+    "ministral3": (r"\[/INST\]|\[/TOOL_RESULTS\]", "<|im_end|>"),
+    "nemotron_3_nano": (r"<\|im_start\|>assistant\n<think>", "<|im_end|>"),
+    "nemotron_nano_v2": (r"<SPECIAL_11>Assistant\n(?:<think>\n)?", "<SPECIAL_12>"),
+    "qwen": (r"<\|im_start\|>assistant\n", "<|im_end|>"),
+}
 
 
 def openai_chats(rows):
@@ -74,59 +84,60 @@ FILES = {
 
 @pytest.fixture(scope="module")
 def smol(smollm, tmp_path_factory):
-    """SmolLM2's tokenizer, with every template's stop token added."""
+    """SmolLM2's tokenizer, with the tokens added that start and end the templates' replies."""
     folder = tmp_path_factory.mktemp("smol")
     for name in ["tokenizer.json", "tokenizer_config.json"]:
         shutil.copyfile(smollm / name, folder / name)
     tokenizer = Model(folder).peer
     tokenizer.add_tokens(STOPS, special_tokens=True)
+    tokenizer.add_tokens(MARKS)
     tokenizer.save_pretrained(folder)
     return Model(folder, STOPS)
 
 
-def function_names(message):
-    return [call["function"]["name"] for call in message.get("tool_calls", [])]
-
-
-def expected_ids(model, messages, tools, template):
-    """None if the template refuses the conversation, or leaves out a call."""
+def expected_example(model, messages, tools, template, turn):
+    """Its ids and labels; None if the template refuses the conversation, or leaves out a call."""
+    if any("tool_calls" in message for message in messages) and "tool_calls" not in template:
+        return None
+    options = {"tools": tools, "chat_template": template, "strftime_now": NOW.strftime}
     try:
-        ids = model.chat_ids(messages, tools=tools, chat_template=template)
+        text = model.peer.apply_chat_template(messages, tokenize=False, **options)
     except TemplateError:
         return None
-    has_calls = any(map(function_names, messages))
-    return None if has_calls and "tool_calls" not in template else ids
+    prompt, stop = turn
+    replies = [
+        found.span(1) for found in re.finditer(f"(?s)(?:{prompt})(.*?{re.escape(stop)})", text)
+    ]
+    tokens = model.peer(text, add_special_tokens=False, return_offsets_mapping=True)
+    labels = [
+        token if any(first < end and begin < last for first, last in replies) else -100
+        for token, (begin, end) in zip(tokens["input_ids"], tokens["offset_mapping"], strict=True)
+    ]
+    assert len(replies) == sum(message["role"] == "assistant" for message in messages), text
+    return tokens["input_ids"], labels
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_sample_gets_the_ids_of_transformers_and_trains_on_its_replies(smol, samples, name):
     text = (samples / name).read_text()
     lines = filter(None, text.split("\n"))
-    chats = [*FILES[name](map(json.loads, lines) if name.endswith("l") else json.loads(text))][
-        :ROWS
-    ]
+    chats = [*FILES[name](map(json.loads, lines) if name.endswith("l") else json.loads(text))]
+    chats = chats[:ROWS]
     for template in sorted((samples / "templates").glob("*.jinja")):
-        expected = [
-            (turns, expected_ids(smol, turns, tools, template.read_text()))
-            for turns, tools in chats
-        ]
-        expected = [(turns, ids) for turns, ids in expected if ids]
+        (turn,) = (turn for family, turn in TURNS.items() if template.name.startswith(family))
+        source = template.read_text()
+        expected = [*filter(None, (expected_example(smol, *one, source, turn) for one in chats))]
+        print(f"{name}, {template.stem}: {len(expected)} of {len(chats)} rows")
         settings = {"chat_template": str(template), "limit": ROWS, "bad_rows": "skip"}
         if not expected:
             assert "leaves out the call" in smol.refusal(samples / name, **settings)
             continue
         examples = smol.examples(samples / name, **settings)
         assert len(examples) == len(expected), (template.name, smol.log)
-        for example, (turns, ids) in zip(examples, expected, strict=True):
+        for example, (ids, labels) in zip(examples, expected, strict=True):
             where = (template.name, example["source"])
             assert example["input_ids"] == ids, where
-            replies = [turn for turn in turns if turn["role"] == "assistant"]
-            for target, reply in zip(smol.targets(example), replies, strict=True):
-                assert all(
-                    part in target for part in [reply["content"].strip(), *function_names(reply)]
-                ), where
-                assert target.endswith((smol.peer.eos_token, *STOPS)), (where, target)
-                assert not HEADER.search(target), (where, target)
+            assert example["labels"] == labels, (where, smol.targets(example))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "nemotron_3_nano", "nemotron_nano_v2"])
