@@ -9,14 +9,18 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <CLI/CLI.hpp>
 
+#include "apps/ftune/examples.hpp"
 #include "recipe/load.hpp"
+#include "report/html.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {
@@ -48,10 +52,13 @@ class CommandLine {
     app_.set_version_flag("--version", FTUNE_WITH_CUDA ? "ftune " FTUNE_VERSION " (CPU and CUDA)"
                                                        : "ftune " FTUNE_VERSION " (CPU only)");
     app_.require_subcommand(1);
+    add_init();
     add_training();
     add_looking();
     add_results();
     add_generate();
+    add_report();
+    add_examples();
   }
 
   Ending run(int argc, char** argv) {
@@ -71,8 +78,8 @@ class CommandLine {
     return app_.add_subcommand(name, summary)
         ->allow_extras()
         ->footer(
-            "Any key of the recipe can be overridden at the end, as in --optimizer.lr 2e-4. `ftune "
-            "keys` lists them.");
+            "Any key of the recipe can be overridden at the end, as in --optimizer.lr 2e-4.\n"
+            "`ftune keys` lists them.\n\n");
   }
 
   CLI::App* add_on_recipe(const std::string& name, const std::string& summary,
@@ -131,9 +138,9 @@ class CommandLine {
         ->capture_default_str()
         ->excludes(json);
 
-    app_.add_subcommand("keys", "List the keys of a recipe")->callback([] {
-      std::cout << recipe_help();
-    });
+    app_.add_subcommand("keys", "List the keys of a recipe")
+        ->callback([this] { std::cout << (json_ ? recipe_json_schema() : recipe_help()); })
+        ->add_flag("--json", json_, "As a JSON Schema, for editors");
   }
 
   void add_results() {
@@ -194,10 +201,38 @@ class CommandLine {
         ->check(CLI::IsMember({"auto", "bf16", "fp16", "fp32"}));
   }
 
+  void add_init() {
+    CLI::App* command =
+        add_with_overrides("init", "Look at a model and data, and print a recipe to start from");
+    command->add_option("--model", model_, "A Hub id or a folder; by default a small model");
+    command->add_option("--data", data_, "A file, a folder, a glob or a Hub id");
+    command->callback([=, this] { init(model_, data_, command->remaining()); });
+  }
+
+  void add_report() {
+    CLI::App* command =
+        app_.add_subcommand("report", "Write the HTML report of a run, or of several overlaid");
+    command->add_option("runs", runs_, "Run folders")->required();
+    command->add_option("--to", report_, "By default the run's report.html, or comparison.html");
+    command->callback(
+        [this] { std::cout << printable(write_report(runs_, report_).string()) << '\n'; });
+  }
+
+  void add_examples() {
+    app_.get_formatter()->enable_footer_formatting(false);
+    for (CLI::App* command : app_.get_subcommands({}))
+      command->footer(command->get_footer() + examples_of(command->get_name()));
+    app_.footer(examples_of(""));
+  }
+
   CLI::App app_{"Fine-tunes language models from a YAML recipe.", "ftune"};
   Path recipe_;
   std::optional<Path> checkpoint_;
   Path to_;
+  std::optional<std::string> model_;
+  std::optional<std::string> data_;
+  std::vector<Path> runs_;
+  std::optional<Path> report_;
   EarlierRun earlier_ = EarlierRun::refuse;
   bool overwrite_ = false;
   bool merge_ = false;

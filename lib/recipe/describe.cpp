@@ -1,4 +1,6 @@
 // The functions of load.hpp that turn the schema into text.
+#include "recipe/describe.hpp"
+
 #include <sstream>
 
 #include <fmt/format.h>
@@ -12,6 +14,7 @@ namespace {
 using recipe::Key;
 using recipe::schema;
 using recipe::Section;
+using recipe::wrap;
 
 std::string default_of(const Section& section, const Key& key) {
   if (key.is_required) return "required";
@@ -21,7 +24,9 @@ std::string default_of(const Section& section, const Key& key) {
   return key.write(defaults);
 }
 
-std::string wrap(const std::string& paragraph, std::size_t indent) {
+}  // namespace
+
+std::string recipe::wrap(const std::string& paragraph, std::string_view margin) {
   constexpr std::size_t width = 80;
   std::string wrapped;
   std::string line;
@@ -31,12 +36,10 @@ std::string wrap(const std::string& paragraph, std::size_t indent) {
       wrapped += line + '\n';
       line.clear();
     }
-    line.append(line.empty() ? indent : 1, ' ').append(word);
+    line.append(line.empty() ? margin : " ").append(word);
   }
   return wrapped + line + '\n';
 }
-
-}  // namespace
 
 std::string to_yaml(const Recipe& recipe) {
   std::string yaml;
@@ -75,12 +78,12 @@ std::string recipe_help() {
   std::string help = "Recipe keys, with their defaults. Each can be overridden as shown.\n";
   for (const Section& section : schema()) {
     help += '\n';
-    if (!section.name.empty()) help += wrap(section.name + ": " + section.help, 0);
+    if (!section.name.empty()) help += wrap(section.name + ": " + section.help, "");
     for (const Key& key : section.keys) {
       if (key.help.empty()) continue;
       help += fmt::format("  --{}{}{}\n", section.dotted(key.name), key.is_required ? " is " : "=",
                           default_of(section, key));
-      help += wrap(fmt::format("{} Takes {}.", key.help, key.expected), 6);
+      help += wrap(fmt::format("{} Takes {}.", key.help, key.expected), "      ");
     }
   }
   return help;

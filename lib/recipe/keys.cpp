@@ -1,5 +1,5 @@
 // The table of keys. To add one, give its struct in recipe.hpp a field with the default, add an
-// entry here, and regenerate docs/recipes.md as that page says.
+// entry here, and regenerate docs/recipes.md and the JSON Schema as that page says.
 #include <algorithm>
 #include <utility>
 
@@ -317,6 +317,44 @@ Section dist_env_section() {
                    "don't count.")}};
 }
 
+// Takes `none` too, as transformers' report_to does.
+Type<std::vector<Logger>> loggers() {
+  using Loggers = std::vector<Logger>;
+  const Type<Logger> one = choice<Logger>({"tensorboard", "wandb"});
+  const auto read = [=](const Value& value, const Context& context) -> std::optional<Loggers> {
+    const auto words = names().read(value, context);
+    if (!words) return std::nullopt;
+    Loggers found;
+    if (words->size() == 1 && words->front() == "none") return found;
+    for (const std::string& word : *words) {
+      const std::optional<Logger> logger = one.read({.text = word}, context);
+      if (!logger) return std::nullopt;
+      if (std::ranges::count(found, *logger) == 0) found.push_back(*logger);
+    }
+    return found;
+  };
+  const auto write = [=](const Loggers& items) {
+    std::vector<std::string> words(items.size());
+    std::ranges::transform(items, words.begin(), one.write);
+    return write_list(words);
+  };
+  return {"a list of tensorboard, wandb, both or none", read, write, Shape::list,
+          or_word(or_word(one_or_list(one.json_schema), "none"), "null")};
+}
+
+Section logging_section() {
+  constexpr auto logging = [](auto& recipe) -> auto& { return recipe.logging; };
+  return {.name = "logging",
+          .help = "Where metrics go besides metrics.jsonl and report.html; see docs/reports.md.",
+          .keys = {
+              key("report_to", logging, &LoggingRecipe::report_to, loggers(),
+                  "The loggers. One that fails never stops training."),
+              key("wandb", logging, &LoggingRecipe::wandb,
+                  text_by_name({"project", "entity", "group", "name", "id"}),
+                  "Where the run goes in Weights & Biases, as in {project: support-bot}."),
+          }};
+}
+
 }  // namespace
 
 const std::vector<Section>& schema() {
@@ -324,7 +362,7 @@ const std::vector<Section>& schema() {
       top_section(),          model_section(),       lora_section(),           dataset_section(),
       validation_section(),   grpo_section(),        step_scheduler_section(), optimizer_section(),
       lr_scheduler_section(), checkpoint_section(),  verify_section(),         guard_section(),
-      memory_section(),       distributed_section(), dist_env_section()};
+      memory_section(),       distributed_section(), dist_env_section(),       logging_section()};
   return sections;
 }
 

@@ -34,13 +34,13 @@ void check_names_in(const Section& section, const Value& entries) {
 }
 
 Value read_tree(const Path& file, std::span<const std::string> words, Method method) {
-  Value root = read_yaml(file);
+  Value root = file.empty() ? Value() : read_yaml(file);
   if (root.is_null()) root = {.kind = Value::Kind::map};
   if (!root.is_map()) {
     throw InputError("{}: this is not a recipe; expected sections such as model: and dataset:",
                      root.place);
   }
-  root.place = file.string();
+  root.place = file.empty() ? command_line : file.string();
   const std::vector<Override> overrides = read_overrides(words);
   if (automodel::is_recipe(root)) {
     const bool asks_for_grpo = std::ranges::any_of(
@@ -232,6 +232,10 @@ class Loader {
         idle("distributed", "strategy", "there is one rank");
       if (recipe_.dist_env != defaults.dist_env)
         idle("dist_env", "timeout_minutes", "there is one rank");
+    }
+    if (!recipe_.logging.wandb.empty() &&
+        std::ranges::count(recipe_.logging.report_to, Logger::wandb) == 0) {
+      idle("logging", "wandb", "logging.report_to doesn't list wandb");
     }
     for (const IdleKey& key : idle_in_grpo(recipe_)) idle(key.section, key.name, key.reason);
     const Value* too_long = find("dataset", "too_long");

@@ -15,7 +15,7 @@ enum class Method { as_written, sft, grpo };
 
 // Reads a YAML recipe, ours or NeMo Automodel's, applies the command line's words (`--a.b=v`,
 // `--a.b v`, `--flag`), checks it, and finds its inputs. Throws InputError with the place of the
-// first mistake.
+// first mistake. With an empty `file`, the words are the whole recipe.
 Recipe load_recipe(const Path& file, std::span<const std::string> overrides = {},
                    Method method = Method::as_written);
 
@@ -37,5 +37,8 @@ std::string recipe_help();
 
 // The same as Markdown tables, for docs/recipes.md.
 std::string recipe_reference();
+
+// The same as a JSON Schema, for editors.
+std::string recipe_json_schema();
 
 }  // namespace ftune

@@ -162,7 +162,7 @@ Type<std::vector<std::string>> command_words() {
     return words;
   };
   return {"a list of words, as in [./grader, --strict]; no shell reads them", read, write_list,
-          Shape::list};
+          Shape::list, R"({"type": "array", "minItems": 1})"};
 }
 
 Type<std::vector<Path>> data_sources() {
@@ -179,7 +179,8 @@ Type<std::vector<Path>> data_sources() {
   const auto write = [](const Paths& files) {
     return files.size() == 1 ? write_path(files.front()) : write_list({files.begin(), files.end()});
   };
-  return {"a file, a folder, a glob, a Hub id, or a list of them", read, write, Shape::list};
+  return {"a file, a folder, a glob, a Hub id, or a list of them", read, write, Shape::list,
+          one_or_list(text().json_schema)};
 }
 
 Type<std::string> folder_or_hub_id() {

@@ -180,6 +180,15 @@ struct DistEnvRecipe {
   bool operator==(const DistEnvRecipe&) const = default;
 };
 
+enum class Logger { tensorboard, wandb };
+
+struct LoggingRecipe {
+  std::vector<Logger> report_to;             // Each at most once.
+  std::map<std::string, std::string> wandb;  // Arguments of wandb.init.
+
+  bool operator==(const LoggingRecipe&) const = default;
+};
+
 enum class RewardType { exact_match, number_match, regex, json, length, python, command };
 
 // Each type takes only some of the keys; docs/rewards.md says which.
@@ -247,6 +256,7 @@ struct Recipe {
   MemoryRecipe memory;
   DistributedRecipe distributed;
   DistEnvRecipe dist_env;
+  LoggingRecipe logging;
   std::optional<GrpoRecipe> grpo;  // Empty for supervised fine-tuning.
 
   bool operator==(const Recipe&) const = default;

@@ -21,6 +21,7 @@ constexpr std::int64_t most_workers = 256;
 struct Field {
   std::string name;
   std::string expected;
+  std::string json_schema;
   bool is_required;
   std::function<bool(RewardRecipe&, const Value&, const Context&)> read;
   std::function<std::string(const RewardRecipe&)> write;
@@ -39,6 +40,7 @@ Field field(const char* name, T RewardRecipe::* member, const Type<T>& type,
   };
   return {.name = name,
           .expected = type.expected,
+          .json_schema = type.json_schema,
           .is_required = need == Need::required,
           .read = read,
           .write = [=](const RewardRecipe& reward) { return type.write(reward.*member); }};
@@ -182,11 +184,31 @@ std::string write_rewards(const std::vector<RewardRecipe>& rewards) {
   return fmt::format("[{}]", fmt::join(maps, ", "));
 }
 
+std::string json_schema_of_rewards() {
+  std::vector<std::string> kinds;
+  for (int number = 0; number <= static_cast<int>(RewardType::command); ++number) {
+    const RewardRecipe reward{.type = static_cast<RewardType>(number)};
+    std::vector<std::string> properties;
+    std::vector<std::string> required;
+    for (Field& field : fields_of(reward.type)) {
+      if (field.name == "type")
+        field.json_schema = fmt::format(R"({{"const": {}}})", quote(field.write(reward)));
+      properties.push_back(quote(field.name) + ": " + field.json_schema);
+      if (field.is_required) required.push_back(quote(field.name));
+    }
+    kinds.push_back(fmt::format(
+        R"({{"type": "object", "properties": {{{}}}, "required": [{}], "additionalProperties": false}})",
+        fmt::join(properties, ", "), fmt::join(required, ", ")));
+  }
+  return fmt::format(R"({{"type": "array", "minItems": 1, "items": {{"anyOf": [{}]}}}})",
+                     fmt::join(kinds, ", "));
+}
+
 }  // namespace
 
 Type<std::vector<RewardRecipe>> reward_list() {
   return {"a list of rewards, such as [{type: number_match, column: answer}]", read_rewards,
-          write_rewards, Shape::list};
+          write_rewards, Shape::list, json_schema_of_rewards()};
 }
 
 }  // namespace ftune::recipe

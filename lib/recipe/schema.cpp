@@ -87,6 +87,7 @@ Key Key::automatic(void (*from_earlier_keys)(Recipe&)) && {
 Key Key::on_request(void (*from_earlier_keys)(Recipe&)) && {
   derive = from_earlier_keys;
   expected += ", or auto";
+  json_schema = or_word(json_schema, "auto");
   return std::move(*this);
 }
 

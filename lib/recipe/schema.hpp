@@ -19,6 +19,7 @@ struct Key {
   std::string help;  // Empty for a key that is described in another section.
   std::string expected;
   Shape shape;
+  std::string json_schema;
   // Sets the key's field; false if the value is not as expected.
   std::function<bool(Recipe&, const Value&, const Context&)> read;
   std::function<std::string(const Recipe&)> write;
@@ -49,6 +50,7 @@ Key key(const char* name, Pick part, T Part::* field, const Type<T>& type, const
           .help = help,
           .expected = type.expected,
           .shape = type.shape,
+          .json_schema = type.json_schema,
           .read = read,
           .write = [=](const Recipe& recipe) { return type.write(part(recipe).*field); }};
 }

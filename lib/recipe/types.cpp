@@ -91,12 +91,22 @@ std::string write_list(const Names& items) {
   return fmt::format("[{}]", fmt::join(written, ", "));
 }
 
+std::string or_word(std::string_view json_schema, std::string_view word) {
+  return fmt::format(R"({{"anyOf": [{}, {{"const": {}}}]}})", json_schema,
+                     word == "null" ? "null" : quote(word));
+}
+
+std::string one_or_list(std::string_view json_schema) {
+  return fmt::format(R"({{"anyOf": [{0}, {{"type": "array", "items": {0}}}]}})", json_schema);
+}
+
 Type<bool> boolean() {
   const auto read = [](const Value& value, const Context&) -> std::optional<bool> {
     if (value.text == "0" || value.text == "1") return value.text == "1";
     return parse_boolean(value.text);
   };
-  return {"true or false", read, [](bool truth) { return truth ? "true" : "false"; }, Shape::flag};
+  return {"true or false", read, [](bool truth) { return truth ? "true" : "false"; }, Shape::flag,
+          R"({"type": "boolean"})"};
 }
 
 Type<std::int64_t> whole(std::int64_t least, std::int64_t most) {
@@ -109,7 +119,8 @@ Type<std::int64_t> whole(std::int64_t least, std::int64_t most) {
     return number >= least ? number : std::nullopt;
   };
   return {fmt::format("a whole number from {} up", least), read,
-          [](std::int64_t number) { return std::to_string(number); }};
+          [](std::int64_t number) { return std::to_string(number); }, Shape::scalar,
+          fmt::format(R"({{"type": "integer", "minimum": {}, "maximum": {}}})", least, most)};
 }
 
 Type<double> real(Range range) {
@@ -117,7 +128,9 @@ Type<double> real(Range range) {
     const auto number = parse_real(value.text);
     return number && range.holds(*number) ? number : std::nullopt;
   };
-  return {fmt::format("a number {}", range.words), read, format_real};
+  return {fmt::format("a number {}", range.words), read, format_real, Shape::scalar,
+          fmt::format(R"({{"type": "number"{}{}}})", range.json_bounds.empty() ? "" : ", ",
+                      range.json_bounds)};
 }
 
 Type<std::array<double, 2>> two_reals(Range range) {
@@ -133,7 +146,9 @@ Type<std::array<double, 2>> two_reals(Range range) {
   const auto write = [](const Pair& pair) {
     return fmt::format("[{}, {}]", format_real(pair[0]), format_real(pair[1]));
   };
-  return {fmt::format("a list of two numbers {}", range.words), read, write, Shape::list};
+  return {fmt::format("a list of two numbers {}", range.words), read, write, Shape::list,
+          fmt::format(R"({{"type": "array", "items": {}, "minItems": 2, "maxItems": 2}})",
+                      real(range).json_schema)};
 }
 
 Type<std::optional<double>> bound() {
@@ -164,7 +179,8 @@ Type<std::int64_t> byte_count() {
     return bytes % (1 << 20) == 0 ? fmt::format("{}GiB", static_cast<double>(bytes) / 0x1p30)
                                   : fmt::format("{}B", bytes);
   };
-  return {"a size such as 22GiB", read, write};
+  return {"a size such as 22GiB", read, write, Shape::scalar,
+          R"({"type": "string", "pattern": "^[0-9.][0-9._eE+]* ?([MmGg][Ii]?)?[Bb]$"})"};
 }
 
 Type<Interval> interval() {
@@ -177,7 +193,8 @@ Type<Interval> interval() {
   const auto write = [](const Interval& every) {
     return every.each_epoch ? "epoch" : std::to_string(every.steps);
   };
-  return {steps.expected + ", or epoch", read, write};
+  return {steps.expected + ", or epoch", read, write, Shape::scalar,
+          or_word(steps.json_schema, "epoch")};
 }
 
 Type<std::string> text() { return {"some text", read_text, write_text}; }
@@ -193,10 +210,14 @@ Type<std::string> device_name() {
     if (!index || *index < 0 || *index >= most_devices) return std::nullopt;
     return fmt::format("{}{}", numbered, *index);
   };
-  return {"auto, cpu, cuda or cuda:N", read, write_text};
+  return {"auto, cpu, cuda or cuda:N", read, write_text, Shape::scalar,
+          R"json({"type": "string", "pattern": "^(auto|cpu|cuda(:[0-9]+)?)$"})json"};
 }
 
-Type<Names> names() { return {"a list of names", read_names, write_list, Shape::list}; }
+Type<Names> names() {
+  return {"a list of names", read_names, write_list, Shape::list,
+          or_word(one_or_list(text().json_schema), "null")};
+}
 
 Type<Names> names_or_all() {
   const auto read = [](const Value& value, const Context& context) -> std::optional<Names> {
@@ -206,12 +227,16 @@ Type<Names> names_or_all() {
     return found;
   };
   const auto write = [](const Names& items) { return items.empty() ? "all" : write_list(items); };
-  return {"all, or a list of one or more names", read, write, Shape::list};
+  return {"all, or a list of one or more names", read, write, Shape::list,
+          one_or_list(text().json_schema)};
 }
 
 Type<std::map<std::string, std::string>> text_by_name(Names known) {
   using Map = std::map<std::string, std::string>;
   std::string expected = fmt::format("a map from {} to text", either(known));
+  Names properties;
+  for (const std::string& name : known)
+    properties.push_back(quote(name) + ": " + nullable(text()).json_schema);
   auto read = [known = std::move(known)](const Value& value,
                                          const Context& context) -> std::optional<Map> {
     if (!value.is_map() && !value.is_null()) return std::nullopt;
@@ -232,7 +257,11 @@ Type<std::map<std::string, std::string>> text_by_name(Names known) {
     for (const auto& [name, item] : entries) parts.push_back(name + ": " + write_text(item));
     return fmt::format("{{{}}}", fmt::join(parts, ", "));
   };
-  return {std::move(expected), std::move(read), write, Shape::map};
+  return {
+      std::move(expected), std::move(read), write, Shape::map,
+      fmt::format(
+          R"({{"type": ["object", "null"], "properties": {{{}}}, "additionalProperties": false}})",
+          fmt::join(properties, ", "))};
 }
 
 Type<std::string> json_object() {
@@ -241,7 +270,7 @@ Type<std::string> json_object() {
     if (!value.is_map()) return std::nullopt;
     return to_json(value);
   };
-  return {"a map", read, escape_variables, Shape::map};
+  return {"a map", read, escape_variables, Shape::map, R"({"type": ["object", "null"]})"};
 }
 
 Type<std::size_t> one_of(Names words) {
@@ -251,8 +280,11 @@ Type<std::size_t> one_of(Names words) {
     return found - words.begin();
   };
   std::string expected = either(words);
+  Names quoted;
+  for (const std::string& word : words) quoted.push_back(quote(word));
   return {std::move(expected), read,
-          [words = std::move(words)](std::size_t position) { return words.at(position); }};
+          [words = std::move(words)](std::size_t position) { return words.at(position); },
+          Shape::scalar, fmt::format(R"({{"enum": [{}]}})", fmt::join(quoted, ", "))};
 }
 
 }  // namespace ftune::recipe

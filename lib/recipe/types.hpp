@@ -39,18 +39,30 @@ struct Type {
   std::function<std::optional<T>(const Value&, const Context&)> read;
   std::function<std::string(const T&)> write;  // One line of YAML that reads back equal.
   Shape shape = Shape::scalar;
+  std::string json_schema = R"({"type": ["string", "number"]})";  // Of its usual spellings.
 };
+
+// The JSON Schema of what meets `json_schema`, or is `word`.
+std::string or_word(std::string_view json_schema, std::string_view word);
+// The same for one such value, or a list of them.
+std::string one_or_list(std::string_view json_schema);
 
 struct Range {
   std::string_view words;
   bool (*holds)(double);
+  std::string_view json_bounds;  // The same, as keywords of JSON Schema.
 };
 
-inline constexpr Range positive{"above 0", [](double x) { return x > 0; }};
-inline constexpr Range non_negative{"from 0 up", [](double x) { return x >= 0; }};
-inline constexpr Range below_one{"from 0 to below 1", [](double x) { return x >= 0 && x < 1; }};
-inline constexpr Range up_to_one{"from 0 to 1", [](double x) { return x >= 0 && x <= 1; }};
-inline constexpr Range proper{"above 0 and below 1", [](double x) { return x > 0 && x < 1; }};
+inline constexpr Range positive{"above 0", [](double x) { return x > 0; },
+                                R"("exclusiveMinimum": 0)"};
+inline constexpr Range non_negative{"from 0 up", [](double x) { return x >= 0; },
+                                    R"("minimum": 0)"};
+inline constexpr Range below_one{"from 0 to below 1", [](double x) { return x >= 0 && x < 1; },
+                                 R"("minimum": 0, "exclusiveMaximum": 1)"};
+inline constexpr Range up_to_one{"from 0 to 1", [](double x) { return x >= 0 && x <= 1; },
+                                 R"("minimum": 0, "maximum": 1)"};
+inline constexpr Range proper{"above 0 and below 1", [](double x) { return x > 0 && x < 1; },
+                              R"("exclusiveMinimum": 0, "exclusiveMaximum": 1)"};
 
 Type<bool> boolean();
 // By default small enough that the product of two can't overflow.
@@ -87,13 +99,13 @@ Type<std::size_t> one_of(std::vector<std::string> words);
 template <typename Enum>
 Type<Enum> choice(std::vector<std::string> words) {
   const Type<std::size_t> position = one_of(std::move(words));
-  return {
-      .expected = position.expected,
-      .read = [position](const Value& value, const Context& context) -> std::optional<Enum> {
-        if (const auto found = position.read(value, context)) return static_cast<Enum>(*found);
-        return std::nullopt;
-      },
-      .write = [position](Enum item) { return position.write(static_cast<std::size_t>(item)); }};
+  return {.expected = position.expected,
+          .read = [position](const Value& value, const Context& context) -> std::optional<Enum> {
+            if (const auto found = position.read(value, context)) return static_cast<Enum>(*found);
+            return std::nullopt;
+          },
+          .write = [position](Enum item) { return position.write(static_cast<std::size_t>(item)); },
+          .json_schema = position.json_schema};
 }
 
 // `type`, or nothing, which is spelled `word` or null.
@@ -108,7 +120,8 @@ Type<std::optional<T>> nullable(const Type<T>& type, const std::string& word = "
             return value.text == word ? Result(std::in_place) : std::nullopt;
           },
           .write = [=](const std::optional<T>& item) { return item ? type.write(*item) : word; },
-          .shape = type.shape};
+          .shape = type.shape,
+          .json_schema = or_word(or_word(type.json_schema, word), "null")};
 }
 
 // `text` as YAML: bare where no reader could take it for anything else.

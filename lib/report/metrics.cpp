@@ -46,9 +46,11 @@ void MetricsFile::add(const StepMetrics& metrics) {
   }
 }
 
-void MetricsFile::add_to_last(double val_reward) {
+std::string MetricsFile::add_to_last(double val_reward) {
+  const Json last = Json::parse(text_.substr(text_.rfind('\n', text_.size() - 2) + 1));
   text_.insert(text_.rfind('}'), R"(,"val_reward":)" + Json(val_reward).dump());
   *this = MetricsFile(path_, text_);
+  return Json{{"step", last.at("step")}, {"val_reward", val_reward}}.dump() + '\n';
 }
 
 }  // namespace ftune

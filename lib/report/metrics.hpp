@@ -49,8 +49,8 @@ class MetricsFile {
   MetricsFile(Path path, std::string earlier);
 
   void add(const StepMetrics& metrics);
-  // Gives the last line the validation that it went without.
-  void add_to_last(double val_reward);
+  // Gives the last line the validation that it went without, and returns a line with only that.
+  std::string add_to_last(double val_reward);
   const std::string& text() const { return text_; }
 
  private:

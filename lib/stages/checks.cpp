@@ -13,6 +13,7 @@
 #include "stages/probe.hpp"
 #include "stages/ranks.hpp"
 #include "stages/saver.hpp"
+#include "support/child.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
 #include "support/json.hpp"
@@ -84,8 +85,7 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
                      {"device", subject.options.device().str()},
                      {"precision", type_name(subject.options.dtype().toScalarType())},
                      {"quantize", untrained.quantize}};
-  const char* chosen = std::getenv("FTUNE_PYTHON");
-  const std::string python = chosen != nullptr ? chosen : "python3";
+  const std::string python = python_program();
   release_spare_memory(subject.options.device());
   write_file(folder.path() / "bridge.py", kTransformersBridge);
   if (!run_program({python, folder.path() / "bridge.py", request.dump()}, folder.path() / "log")) {

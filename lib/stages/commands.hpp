@@ -34,6 +34,10 @@ Ending verify(const Path& folder, Overrides overrides, bool json);
 
 void export_model(const Path& folder, Overrides overrides, const Path& to, bool merge);
 
+// Prints a recipe that suits both, and this machine. Without either, it looks at nothing.
+void init(const std::optional<std::string>& model, const std::optional<std::string>& data,
+          Overrides overrides);
+
 void show_plan(const Recipe& recipe, bool json);
 
 struct InspectRequest {

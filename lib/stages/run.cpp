@@ -41,6 +41,23 @@ void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOpti
             human_bytes(memory.budget), describe(memory.plan, setup.outline.layers()));
 }
 
+RunSummary summary_of(const Setup& setup, const MemoryPlan& memory,
+                      const at::TensorOptions& options) {
+  const Datasets& data = setup.data;
+  std::string device = describe(options);
+  if (setup.recipe.distributed.ranks > 1) device += ", " + describe_strategy(setup, memory);
+  return {.base_model = setup.source.base.name,
+          .adapter = setup.source.lora.has_value(),
+          .tuning = describe_tuning(setup.outline),
+          .device = device,
+          .total_steps = setup.schedule.total_steps(),
+          .examples = data.train.size(),
+          .tokens = data.train.token_count(),
+          .validation_examples = data.validation ? data.validation->size() : 0,
+          .planned_bytes = memory.peak(),
+          .budget_bytes = memory.budget};
+}
+
 const char* words_for(Stop::Cause cause) {
   if (cause == Stop::Cause::signal) return "on a signal";
   return cause == Stop::Cause::max_kl ? "at grpo.max_kl" : "in time for max_minutes";
@@ -84,11 +101,14 @@ void open_folder(RunFolder& folder, const Setup& setup, std::int64_t step, const
   });
 }
 
-Ending check_result(const Subject& subject, const RunFolder& folder, const Stopwatch& watch) {
+Ending check_result(const Subject& subject, const RunFolder& folder, const Stopwatch& watch,
+                    std::optional<Reporter>& reporter) {
   const std::vector<Check> checks =
       subject.recipe.verify ? all_checks(subject) : std::vector{check_reload(subject)};
   if (!subject.team.leads()) return {};
+  reporter->write_model_card(to_json(checks));
   write_file(folder.checks(), to_json(checks));
+  reporter->end(RunState::finished);
   log::info("{}Done in {}", to_table(checks), human_duration(watch.seconds()));
   std::cout << printable(folder.final().string()) << '\n';
   return {.check_missed = any_missed(checks)};
@@ -121,6 +141,7 @@ Ending run(Job& job, const Recipe& recipe, RunFolder& folder,
     announce(*setup, memory, options);
   });
 
+  std::optional<Reporter> reporter;  // On rank 0.
   {
     const Trainer trainer(*setup, options, team, memory, checkpoint);
     if (options.device().is_cuda()) trainer.engine().try_worst_case();
@@ -128,17 +149,25 @@ Ending run(Job& job, const Recipe& recipe, RunFolder& folder,
     start.saved_step = checkpoint && folder.holds(*checkpoint) ? start.record.step : 0;
     team.wait_for_all();  // Until all have loaded, the checkpoint may still be needed.
     open_folder(folder, *setup, start.saved_step, team);
+    if (team.leads()) {
+      start.reporter =
+          &reporter.emplace(folder, setup->recipe, summary_of(*setup, memory, options),
+                            Past{start.metrics, start.record.step, start.saved_step > 0});
+      log::info("Follow it in {}", folder.report().string());
+    }
     const Stop stop = run_steps(trainer, *setup, memory, folder, std::move(start));
     if (stop.cause != Stop::Cause::finished) {
       log::info("Stopped {}. To go on: ftune resume --ckpt {}{}", words_for(stop.cause),
                 folder.path().string(),
                 stop.cause == Stop::Cause::max_kl ? " --grpo.max_kl HIGHER" : "");
+      if (reporter) reporter->end(RunState::stopped);
       return {.signal = stop.signal};
     }
     write_whole(folder.final(), trainer.export_files(), team);
   }
   const Path last = folder.checkpoints().path_of(setup->schedule.total_steps());
-  return check_result({folder.final(), last, setup->recipe, options, team}, folder, since_launch);
+  return check_result({folder.final(), last, setup->recipe, options, team}, folder, since_launch,
+                      reporter);
 }
 
 // A run is finished when its checks have been recorded, which comes last.

@@ -27,16 +27,16 @@ bool RunFolder::holds(const Path& path) const {
 }
 
 void RunFolder::lock() {
-  if (!lock_) lock_ = FileLock::try_lock(path_ / ".lock");
+  if (!lock_) lock_ = FileLock::try_lock(path() / ".lock");
   if (!lock_) {
     throw InputError(
         "output_dir: another ftune is running in {}. Stop it, or choose another folder",
-        path_.string());
+        path().string());
   }
 }
 
 void RunFolder::claim(const Recipe& run) {
-  const Path existing = nearest_existing(path_);
+  const Path existing = nearest_existing(path());
   if (!is_directory(existing) || access(existing.c_str(), W_OK) != 0) {
     throw InputError(
         "output_dir: {} is not a folder that can be written to. Choose another with --output_dir",
@@ -49,11 +49,11 @@ void RunFolder::claim(const Recipe& run) {
           input.string());
     }
   }
-  if (exists(path_ / ".lock")) lock();
+  if (exists(path() / ".lock")) lock();
 }
 
 void RunFolder::start(const Recipe& run, std::int64_t step) {
-  fs::create_directories(path_);
+  fs::create_directories(path());
   lock();
   // In one stroke, so that a kill can't leave half an export under that name.
   if (const AtomicFolder bin(final()); exists(final())) fs::rename(final(), bin.draft() / "final");

@@ -3,30 +3,24 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
-#include <utility>
 
 #include "checkpoint/record.hpp"
 #include "checkpoint/store.hpp"
 #include "parallel/team.hpp"
 #include "recipe/recipe.hpp"
+#include "report/run_files.hpp"
 #include "stages/commands.hpp"
 #include "support/files.hpp"
 #include "support/process.hpp"
 
 namespace ftune {
 
-// Where a run keeps its things. docs/runs.md describes them.
-class RunFolder {
+// Where a run keeps its things.
+class RunFolder : public RunFiles {
  public:
-  explicit RunFolder(Path path) : path_(std::move(path)) {}
+  using RunFiles::RunFiles;
 
-  const Path& path() const { return path_; }
-  Path recipe() const { return path_ / kRecipeFile; }
-  Path metrics() const { return path_ / kMetricsFile; }
-  Path completions() const { return path_ / "completions.jsonl"; }
-  Path final() const { return path_ / "final"; }
-  Path checks() const { return path_ / "verify.json"; }
-  CheckpointStore checkpoints() const { return CheckpointStore(path_ / "checkpoints"); }
+  CheckpointStore checkpoints() const { return CheckpointStore(path() / "checkpoints"); }
 
   bool holds_run() const;
   bool holds(const Path& path) const;
@@ -41,7 +35,6 @@ class RunFolder {
  private:
   void lock();
 
-  Path path_;
   std::optional<FileLock> lock_;
 };
 

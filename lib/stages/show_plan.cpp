@@ -5,6 +5,7 @@
 
 #include "model/targets.hpp"
 #include "stages/commands.hpp"
+#include "stages/destination.hpp"
 #include "stages/memory_plan.hpp"
 #include "support/error.hpp"
 #include "support/host.hpp"
@@ -109,14 +110,13 @@ std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::str
 
 }  // namespace
 
-void show_plan(const Recipe& recipe, bool json) {
+Destination destination_of(const Recipe& recipe) {
   at::ScalarType type = at::kBFloat16;
   constexpr std::int64_t kMostOnAHost = 8;
   const std::int64_t ranks = recipe.distributed.ranks;
   const std::int64_t neighbours = std::min(ranks, kMostOnAHost);
   Target target{true, recipe.memory.budget.value_or(0), host_memory() / neighbours};
   std::string device;
-  // With a budget, a machine that has no GPU plans for one of that size.
   if (recipe.device != "cpu" && !has_gpu() && recipe.memory.budget) {
     if (recipe.model.precision != Precision::automatic) type = scalar_type(recipe.model.precision);
     device = fmt::format("a GPU in {}", type_name(type));
@@ -128,6 +128,11 @@ void show_plan(const Recipe& recipe, bool json) {
     target = target_of(options.device(), recipe, Team({.local_ranks = neighbours}));
     device = describe(options);
   }
+  return {type, target, device};
+}
+
+void show_plan(const Recipe& recipe, bool json) {
+  const auto [type, target, device] = destination_of(recipe);
   const Setup setup(recipe, type, find_model(recipe.model, recipe.lora), Purpose::training,
                     std::time(nullptr));
   const MemoryPlan memory = plan_memory(setup, target);

@@ -156,6 +156,7 @@ class Loop {
       journal_->completions.add(outcome.completions);
       journal_->metrics.add(metrics);
       journal_->progress.show(metrics);
+      start_.reporter->add(to_json_line(metrics));
     }
     slowest_step_ = std::max(slowest_step_, whole.seconds());
   }
@@ -171,7 +172,8 @@ class Loop {
   void make_up_validation() {
     const Validation validation = validate();
     if (record_.owes_validation) return;
-    if (validation.reward && journal_) journal_->metrics.add_to_last(*validation.reward);
+    if (validation.reward && journal_)
+      start_.reporter->add(journal_->metrics.add_to_last(*validation.reward));
     saved_step_ = 0;
     save();
   }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "checkpoint/record.hpp"
+#include "report/reporter.hpp"
 #include "stages/memory_plan.hpp"
 #include "stages/run_folder.hpp"
 #include "stages/trainer.hpp"
@@ -22,6 +23,7 @@ struct Start {
   Path completions;             // The file that has theirs.
   std::int64_t saved_step = 0;  // The newest that the run folder has.
   Stopwatch since_launch;
+  Reporter* reporter = nullptr;  // On rank 0.
 };
 
 struct Stop {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 
 #include <fcntl.h>
@@ -77,6 +78,11 @@ std::string describe_ending(int status) {
 }
 
 }  // namespace
+
+std::string python_program() {
+  const char* chosen = std::getenv("FTUNE_PYTHON");
+  return chosen != nullptr && *chosen != '\0' ? chosen : "python3";
+}
 
 ChildProcess::Pipe::Pipe() {
   std::array<int, 2> ends{};

@@ -13,6 +13,9 @@
 
 namespace ftune {
 
+// FTUNE_PYTHON, or else python3.
+std::string python_program();
+
 // It has its own process group, so the terminal's Ctrl-C doesn't reach it, and default signal
 // handling. The group ends with this object, or with this process, however that ends.
 class ChildProcess {

@@ -2,7 +2,7 @@
 // recipe_probe sft | grpo FILE [OVERRIDE...]    the same, as that command loads it
 // recipe_probe changes FILE [OVERRIDE...]       the keys that the overrides change
 // recipe_probe rates STEPS FILE [OVERRIDE...]   the learning rate of each step
-// recipe_probe help | reference
+// recipe_probe help | reference | schema
 #include <iostream>
 #include <span>
 #include <string>
@@ -33,6 +33,8 @@ int main(int count, char** arguments) {
       for (std::int64_t step = 1; step <= steps; ++step) {
         std::cout << fmt::format("{}\n", ftune::learning_rate(recipe, step, steps));
       }
+    } else if (words.at(0) == "schema") {
+      std::cout << ftune::recipe_json_schema();
     } else {
       std::cout << (words.at(0) == "help" ? ftune::recipe_help() : ftune::recipe_reference());
     }

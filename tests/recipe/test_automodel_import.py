@@ -138,3 +138,14 @@ def test_a_key_that_works_differently_gets_a_warning(load):
     assert "decays the weights as AdamW does" in load.log
     load("--peft.dropout=0.1")
     assert "drops an adapter's inputs" in load.log
+
+
+def test_the_wandb_section_switches_the_logger_on(load):
+    section = "wandb: {project: p, entity: e, name: n, save_dir: elsewhere}\n"
+    wandb = {"project": "p", "entity": "e", "name": "n"}
+    assert load(more=section)["logging"] == {"report_to": ["wandb"], "wandb": wandb}
+    assert "wandb.save_dir" in load.log
+    assert load()["logging"]["report_to"] == []
+    assert load("--wandb.enable=false", more=section)["logging"]["report_to"] == []
+    load("--wandb.mode=offline", more=section, status=2)
+    assert "WANDB_MODE" in load.log

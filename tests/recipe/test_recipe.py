@@ -87,6 +87,7 @@ def test_python_reads_and_writes_a_resolved_recipe(recipe):
         ("step_scheduler.val_every_steps", 2, "--validation_dataset=null"),
         ("validation_dataset.shuffle", True, "--validation_dataset.path=train.jsonl"),
         ("lr_scheduler.min_lr", 1e-6, "--lr_scheduler.type=constant"),
+        ("logging.wandb", "{project: p}", "--logging.report_to=tensorboard"),
     ],
 )
 def test_an_idle_key_gets_a_notice(recipe, key, value, beside):

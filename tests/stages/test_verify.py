@@ -90,7 +90,7 @@ def test_exporting_an_adapter(adapter_run, tmp_path):
     command = ["export", "--ckpt", adapter_run.checkpoint(4), "--to", tmp_path / "adapter"]
     ftune(*command)
     contents = [
-        {file.name: file.read_bytes() for file in folder.iterdir()}
+        {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "README.md"}
         for folder in (tmp_path / "adapter", adapter_run.final)
     ]
     assert contents[0] == contents[1]

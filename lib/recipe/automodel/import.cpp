@@ -182,7 +182,18 @@ void translate_rest(Translation& recipe) {
        {"distributed", "distributed_config", "dist_env", "parallelizer", "autopipeline"}) {
     recipe.ignore(key, "ftune lays the model out itself, on the ranks that it is started with");
   }
-  for (const char* key : {"wandb", "mlflow"}) recipe.ignore(key, "metrics go to metrics.jsonl");
+}
+
+void translate_loggers(Translation& recipe) {
+  recipe.ignore("mlflow", "metrics go to metrics.jsonl");
+  recipe.ignore("wandb", "W&B's other settings come from its WANDB_ variables");
+  if (recipe.find("wandb") == nullptr || !recipe.take_flag("wandb.enable", true)) return;
+  recipe.set("logging.report_to", "wandb");
+  for (const std::string key : {"project", "entity", "group", "name", "id"}) {
+    recipe.copy("wandb." + key, "logging.wandb." + key);
+  }
+  // Ignoring it would send a run to the service that was meant to stay here.
+  recipe.allow_only("wandb.mode", {"online"}, "remove it, and set WANDB_MODE instead");
 }
 
 // A key that both programs have is set afterwards, unless the translation looks into its value.
@@ -235,6 +246,7 @@ Value import_recipe(Value root, std::span<const Override> overrides) {
   translate_steps(recipe);
   translate_rates(recipe, translate_optimizer(recipe));
   translate_checkpoints(recipe);
+  translate_loggers(recipe);
   translate_rest(recipe);
   Value ours = std::move(recipe).finish();
   apply_overrides(ours, afterwards);

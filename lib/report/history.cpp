@@ -1,0 +1,137 @@
+#include "report/history.hpp"
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <string_view>
+#include <utility>
+
+#include "support/error.hpp"
+#include "support/strings.hpp"
+
+namespace ftune {
+namespace {
+
+constexpr std::size_t kGroupsShown = 8;
+constexpr std::size_t kShownOfAGroup = 8;
+constexpr std::size_t kLongestText = 3000;  // In bytes.
+
+void add_line(History& history, const Json& line) {
+  history.last_step = line.at("step").get<std::int64_t>();
+  for (const auto& [name, value] : line.items()) {
+    if (value.is_number() && name != "step")
+      history.series[name].push_back({history.last_step, value.get<double>()});
+  }
+  if (line.value("skipped", false)) history.skipped.push_back(history.last_step);
+  const auto tokens = line.value<std::int64_t>("tokens", 0);
+  history.tokens += tokens;
+  if (const Json speed = line.value("tokens_per_s", Json()); speed.is_number() && speed > 0)
+    history.seconds += static_cast<double>(tokens) / speed.get<double>();
+}
+
+// Keeps both ends, since an answer comes last.
+std::string shortened(std::string text) {
+  if (text.size() > kLongestText) {
+    const auto character_at = [&](std::size_t offset) {
+      while ((static_cast<unsigned char>(text[offset]) & 0xc0U) == 0x80) --offset;
+      return offset;
+    };
+    const std::size_t from = character_at(kLongestText / 2);
+    const std::size_t size = character_at(text.size() - kLongestText / 2) - from;
+    text.replace(from, size, fmt::format("\n[{} bytes left out]\n", human_count(size)));
+  }
+  return printable(text);
+}
+
+std::string text_of(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+std::string prompt_text(const Json& prompt) {
+  if (!prompt.is_array()) return text_of(prompt);
+  std::string text;
+  for (const Json& message : prompt) {
+    if (!text.empty()) text += "\n\n";
+    text += message.contains("role") && message.contains("content")
+                ? text_of(message["role"]) + ": " + text_of(message["content"])
+                : message.dump();
+  }
+  return text;
+}
+
+// Whole lines, found by any offset in them.
+struct Lines {
+  std::string_view text;
+
+  std::size_t start(std::size_t offset) const {
+    return offset == 0 ? 0 : text.rfind('\n', offset - 1) + 1;
+  }
+  std::size_t next(std::size_t offset) const { return text.find('\n', offset) + 1; }
+  // Empty for a line that isn't a completion.
+  Json parse(std::size_t offset) const {
+    const std::size_t from = start(offset);
+    Json line = Json::parse(text.substr(from, next(offset) - from), nullptr, false);
+    const bool sound = std::ranges::all_of(std::array{"step", "source", "prompt", "completion"},
+                                           [&](const char* key) { return line.contains(key); });
+    return sound ? line : Json();
+  }
+};
+
+bool in_one_group(const Json& first, const Json& other) {
+  return !other.is_null() && other["step"] == first["step"] && other["source"] == first["source"];
+}
+
+Json group_at(const Lines& lines, std::size_t offset, const Json& member) {
+  offset = lines.start(offset);
+  while (offset > 0 && in_one_group(member, lines.parse(offset - 1)))
+    offset = lines.start(offset - 1);
+  Json completions = Json::array();
+  for (; offset < lines.text.size() && completions.size() < kShownOfAGroup;
+       offset = lines.next(offset)) {
+    Json line = lines.parse(offset);
+    if (!in_one_group(member, line)) break;
+    completions.push_back({{"text", shortened(text_of(line["completion"]))},
+                           {"reward", line["reward"]},
+                           {"rewards", line["rewards"]},
+                           {"finished", line["finished"]}});
+  }
+  return {{"step", member["step"]},
+          {"source", printable(text_of(member["source"]))},
+          {"prompt", shortened(prompt_text(member["prompt"]))},
+          {"completions", std::move(completions)}};
+}
+
+}  // namespace
+
+History read_history(const Path& metrics) {
+  std::ifstream file(metrics);
+  if (!file) throw InputError("{}: can't read it: {}", metrics.string(), last_system_error());
+  History history;
+  std::int64_t number = 0;
+  for (std::string line; std::getline(file, line).good();) {
+    ++number;
+    try {
+      add_line(history, Json::parse(line));
+    } catch (const Json::exception& error) {
+      throw InputError("{}:{}: this is not a line of metrics: {}. Remove it", metrics.string(),
+                       number, describe(error));
+    }
+  }
+  return history;
+}
+
+Json sample_completions(const Path& completions) {
+  Json groups = Json::array();
+  if (!exists(completions)) return groups;
+  const MappedFile file(completions);
+  const Lines lines{file.bytes().substr(0, file.bytes().rfind('\n') + 1)};
+  for (std::size_t i = 0; i < kGroupsShown && !lines.text.empty(); ++i) {
+    const std::size_t offset = (lines.text.size() - 1) * i / (kGroupsShown - 1);
+    const Json member = lines.parse(offset);
+    if (!member.is_null() && (groups.empty() || groups.back()["step"] != member["step"]))
+      groups.push_back(group_at(lines, offset, member));
+  }
+  return groups;
+}
+
+}  // namespace ftune

@@ -1,0 +1,148 @@
+#include "report/model_card.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include <fmt/ranges.h>
+
+#include "recipe/scalars.hpp"
+#include "report/run_files.hpp"
+#include "report/shareable.hpp"
+#include "support/strings.hpp"
+#include "text/utf8.hpp"
+
+namespace ftune {
+namespace {
+
+// Longer than any run of backticks in `text`.
+std::string fence_for(std::string_view text, std::size_t least) {
+  std::string fence(least, '`');
+  while (text.find(fence) != std::string_view::npos) fence += '`';
+  return fence;
+}
+
+std::string code(std::string_view given) {
+  std::string text = printable(given);
+  std::ranges::replace(text, '\n', ' ');
+  const std::string fence = fence_for(text, 1);
+  return fmt::format("{0}{1}{2}{1}{0}", fence, fence.size() > 1 ? " " : "", text);
+}
+
+std::string block(std::string_view language, std::string_view lines) {
+  return fmt::format("{0}{1}\n{2}{0}\n", fence_for(lines, 3), language, printable(lines));
+}
+
+std::string front_matter(const Recipe& recipe, const RunSummary& summary) {
+  std::string yaml =
+      fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\ntags: [ftune, {}{}]\n",
+                  summary.adapter ? "peft" : "transformers", recipe.grpo ? "grpo" : "sft",
+                  summary.adapter ? ", lora" : "");
+  // The Hub refuses a card that names a local folder here.
+  if (const std::string id = hub_id_of(summary.base_model);
+      !id.empty() && !recipe.model.random_weights)
+    yaml += fmt::format("base_model: {}\n", recipe::quote(id));
+  std::vector<std::string> datasets;
+  for (const Path& path : recipe.dataset.path) {
+    if (path.is_relative()) datasets.push_back(recipe::quote(path.string()));
+  }
+  if (!datasets.empty()) yaml += fmt::format("datasets: [{}]\n", fmt::join(datasets, ", "));
+  return yaml + "---\n";
+}
+
+std::string sources(const DatasetRecipe& data) {
+  constexpr std::size_t kMost = 5;
+  std::vector<std::string> names;
+  for (const Path& path : std::span(data.path).first(std::min(kMost, data.path.size())))
+    names.push_back(code(shareable_name(path)));
+  if (data.path.size() > kMost)
+    names.push_back(fmt::format("and {} more", data.path.size() - kMost));
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+std::string training(const Recipe& recipe, const RunSummary& summary, const History& history) {
+  const char* noun = recipe.grpo ? "prompts" : "examples";
+  std::string list = fmt::format("- Base model: {}{}\n", code(shareable_name(summary.base_model)),
+                                 recipe.model.random_weights ? ", but with random weights" : "");
+  list += fmt::format("- Trained: {}\n", code(summary.tuning));
+  list += fmt::format("- Data: {} {} of {} tokens in all, from {}\n", human_count(summary.examples),
+                      noun, human_count(summary.tokens), sources(recipe.dataset));
+  if (const auto& validation = recipe.validation_dataset) {
+    list += fmt::format("- Validation: {} {}, {}\n", human_count(summary.validation_examples), noun,
+                        validation->fraction ? "held out from the same rows"
+                                             : "from " + sources(validation->dataset));
+  }
+  if (recipe.grpo) {
+    std::vector<std::string> names;
+    for (const RewardRecipe& reward : recipe.grpo->rewards)
+      names.push_back(fmt::format("{} (weight {})", code(reward.name), reward.weight));
+    list += fmt::format("- Rewards: {}\n", fmt::join(names, ", "));
+  }
+  list += fmt::format("- Steps: {}, of {} {} each{}\n", human_count(history.last_step),
+                      recipe.step_scheduler.global_batch_size, recipe.grpo ? "completions" : noun,
+                      history.skipped.empty()
+                          ? ""
+                          : fmt::format("; {} skipped as not finite", history.skipped.size()));
+  return list + fmt::format("- Hardware: {}\n", summary.device);
+}
+
+std::string results(const Recipe& recipe, const History& history) {
+  std::string table = "| | first | last |\n|---|--:|--:|\n";
+  const auto add = [&](const char* field, const char* label) {
+    const auto found = history.series.find(field);
+    if (found == history.series.end()) return;
+    const auto cell = [](const Point& point) {
+      return fmt::format("{:.4g} (step {})", point.value, human_count(point.step));
+    };
+    table += fmt::format("| {} | {} | {} |\n", label, cell(found->second.front()),
+                         cell(found->second.back()));
+  };
+  if (!recipe.grpo) add("loss", "Loss on the step's examples");
+  add("val_loss", "Validation loss");
+  add("reward", "Mean reward of the step's completions");
+  add("val_reward", "Validation reward");
+  add("kl", "KL from the reference");
+  add("completion_length", "Tokens in a completion");
+  return table;
+}
+
+// Without their notes, which may quote paths.
+std::string verdicts(const Json& checks) {
+  std::string table =
+      "| `ftune verify` check | result | largest difference | threshold |\n|---|---|--:|--:|\n";
+  for (const auto& item : checks.items()) {
+    const auto figure = [&](const char* key) {
+      const Json number = item.value().value(key, Json());
+      return number.is_number() ? fmt::format("{:.3g}", number.get<double>()) : "";
+    };
+    table += fmt::format("| {} | {} | {} | {} |\n", item.key(), item.value().value("result", ""),
+                         figure("value"), figure("threshold"));
+  }
+  return table;
+}
+
+std::string usage(bool adapter) {
+  return fmt::format(
+      "{0}\n\nfolder = \".\"  # This folder, or its id on the Hub.\n"
+      "model = {1}.from_pretrained(folder)\ntokenizer = AutoTokenizer.from_pretrained(folder)\n",
+      adapter ? "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
+              : "from transformers import AutoModelForCausalLM, AutoTokenizer",
+      adapter ? "AutoPeftModelForCausalLM" : "AutoModelForCausalLM");
+}
+
+}  // namespace
+
+std::string model_card(const Recipe& recipe, const RunSummary& summary, const History& history,
+                       std::string_view checks) {
+  return utf8::repair(fmt::format(
+      "{}\n# {}\n\n{} {}, trained with ftune {}.\n\n"
+      "## Training\n\n{}\n## Results\n\n{}\n{}\n## Use\n\n{}\n"
+      "## Recipe\n\nLocal paths are cut to their last names.\n\n{}",
+      printable(front_matter(recipe, summary)), code(RunFiles(recipe.output_dir).name()),
+      summary.adapter ? "A LoRA adapter for" : "A fine-tuned",
+      code(shareable_name(summary.base_model)),
+      recipe.grpo ? "on rewards (GRPO)" : "on examples (SFT)", training(recipe, summary, history),
+      results(recipe, history), verdicts(Json::parse(checks)),
+      block("python", usage(summary.adapter)), block("yaml", shareable_yaml(recipe))));
+}
+
+}  // namespace ftune

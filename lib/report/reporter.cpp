@@ -1,0 +1,97 @@
+#include "report/reporter.hpp"
+
+#include <array>
+#include <utility>
+
+#include "report/model_card.hpp"
+#include "report/sinks.hpp"
+#include "support/json.hpp"
+#include "support/log.hpp"
+
+namespace ftune {
+namespace {
+
+template <typename Work>
+bool attempt(std::string_view name, const Work& work) {
+  try {
+    work();
+    return true;
+  } catch (const std::exception& failure) {
+    log::warn("{} failed, which doesn't affect the run: {}", name, failure.what());
+    return false;
+  }
+}
+
+void clear_up(const RunFiles& run, const Past& past) {
+  std::vector<Path> files;
+  if (!past.in_this_folder) {
+    files = event_files(run);
+    files.insert(files.end(), {run.report(), run.wandb_id()});
+  }
+  // The drafts of reports that were being written when the run was killed.
+  const std::string draft = '.' + run.report().filename().string();
+  for (const Path& file : std::filesystem::directory_iterator(run.path())) {
+    if (file.filename().string().starts_with(draft)) files.push_back(file);
+  }
+  for (const Path& file : files) {
+    if (is_regular_file(file)) std::filesystem::remove(file);
+  }
+}
+
+}  // namespace
+
+Reporter::Reporter(RunFiles run, Recipe recipe, RunSummary summary, const Past& past)
+    : run_(std::move(run)), recipe_(std::move(recipe)), summary_(std::move(summary)) {
+  attempt("clearing earlier reports", [&] { clear_up(run_, past); });
+  write_summary(RunState::training);
+  const auto open = [&](const char* name, const auto& make) {
+    attempt(name, [&] { sinks_.push_back({name, make()}); });
+  };
+  open("the report", [&] { return live_report(run_); });
+  for (const Logger logger : recipe_.logging.report_to) {
+    if (logger == Logger::tensorboard) {
+      open("logging to TensorBoard", [&] { return tensorboard_sink(run_, past); });
+    } else {
+      open("logging to W&B", [&] { return wandb_sink(run_, past, recipe_); });
+    }
+  }
+}
+
+void Reporter::add(std::string_view line) {
+  std::erase_if(sinks_, [&](const NamedSink& named) {
+    return !attempt(named.name, [&] { named.sink->add(Scalars(line)); });
+  });
+}
+
+void Reporter::write_model_card(std::string_view checks) const {
+  attempt("the model card", [&] {
+    write_file(run_.model_card(),
+               model_card(recipe_, summary_, read_history(run_.metrics()), checks));
+  });
+}
+
+void Reporter::end(RunState state) {
+  if (std::exchange(ended_, true)) return;
+  write_summary(state);
+  for (const NamedSink& named : sinks_) attempt(named.name, [&] { named.sink->end(state); });
+  sinks_.clear();
+}
+
+void Reporter::write_summary(RunState state) const {
+  constexpr std::array kStates{"training", "stopped", "failed", "finished"};
+  attempt("the summary", [&] {
+    write_json(run_.summary(), {{"state", kStates.at(static_cast<std::size_t>(state))},
+                                {"method", recipe_.grpo ? "grpo" : "sft"},
+                                {"base_model", summary_.base_model},
+                                {"tuning", summary_.tuning},
+                                {"device", summary_.device},
+                                {"total_steps", summary_.total_steps},
+                                {"examples", summary_.examples},
+                                {"tokens", summary_.tokens},
+                                {"validation_examples", summary_.validation_examples},
+                                {"planned_bytes", summary_.planned_bytes},
+                                {"budget_bytes", summary_.budget_bytes}});
+  });
+}
+
+}  // namespace ftune

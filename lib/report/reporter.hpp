@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "recipe/recipe.hpp"
+#include "report/run_files.hpp"
+#include "report/sink.hpp"
+#include "report/summary.hpp"
+
+namespace ftune {
+
+// All that is written for people about a run: its summary, report, loggers and model card. No
+// result depends on these, so a failure is a warning, and nothing here throws.
+class Reporter {
+ public:
+  Reporter(RunFiles run, Recipe recipe, RunSummary summary, const Past& past);
+  Reporter(const Reporter&) = delete;
+  Reporter& operator=(const Reporter&) = delete;
+  // Without a call of `end`, the run has failed.
+  ~Reporter() { end(RunState::failed); }
+
+  // A line of metrics, once it is in the run's file.
+  void add(std::string_view line);
+  // Into final/. `checks` is the text of verify.json.
+  void write_model_card(std::string_view checks) const;
+  // May wait for loggers.
+  void end(RunState state);
+
+ private:
+  struct NamedSink {
+    const char* name;
+    std::unique_ptr<Sink> sink;
+  };
+
+  void write_summary(RunState state) const;
+
+  RunFiles run_;
+  Recipe recipe_;
+  RunSummary summary_;
+  std::vector<NamedSink> sinks_;
+  bool ended_ = false;
+};
+
+}  // namespace ftune

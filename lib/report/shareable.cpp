@@ -1,0 +1,56 @@
+#include "report/shareable.hpp"
+
+#include "recipe/load.hpp"
+#include "report/run_files.hpp"
+
+namespace ftune {
+namespace {
+
+void shorten(DatasetRecipe& data) {
+  for (Path& path : data.path) path = shareable_name(path);
+  if (!is_template_text(data.chat_template))
+    data.chat_template = shareable_name(data.chat_template);
+}
+
+void shorten(RewardRecipe& reward) {
+  reward.file = shareable_name(reward.file);
+  if (reward.python) reward.python = shareable_name(*reward.python);
+  if (reward.run.empty()) return;
+  reward.run.front() = shareable_name(reward.run.front());
+  if (reward.run.size() > 1) reward.run = {reward.run.front(), "..."};
+}
+
+}  // namespace
+
+std::string hub_id_of(const Path& name) {
+  if (name.is_relative()) return name;
+  constexpr std::string_view kPrefix = "models--";
+  std::string id = name.parent_path().parent_path().filename();
+  if (name.parent_path().filename() != "snapshots" || !id.starts_with(kPrefix)) return {};
+  id.erase(0, kPrefix.size());
+  if (const std::size_t at = id.find("--"); at != std::string::npos) id.replace(at, 2, "/");
+  return id;
+}
+
+std::string shareable_name(const Path& path) {
+  if (path.is_relative()) return path;
+  if (std::string id = hub_id_of(path); !id.empty()) return id;
+  // Every run has a folder of that name.
+  if (path.filename() == "final") return path.parent_path().filename() / path.filename();
+  return path.filename();
+}
+
+std::string shareable_yaml(Recipe recipe) {
+  recipe.output_dir = RunFiles(recipe.output_dir).name();
+  recipe.model.name = shareable_name(recipe.model.name);
+  if (recipe.model.adapter) recipe.model.adapter = shareable_name(*recipe.model.adapter);
+  shorten(recipe.dataset);
+  if (recipe.validation_dataset) shorten(recipe.validation_dataset->dataset);
+  if (recipe.grpo) {
+    for (RewardRecipe& reward : recipe.grpo->rewards) shorten(reward);
+  }
+  recipe.logging = {};
+  return to_yaml(recipe);
+}
+
+}  // namespace ftune

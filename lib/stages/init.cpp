@@ -1,0 +1,89 @@
+// `ftune init`
+#include <algorithm>
+#include <ctime>
+#include <iostream>
+
+#include "recipe/starter.hpp"
+#include "stages/commands.hpp"
+#include "stages/destination.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+#include "support/strings.hpp"
+#include "weights/config.hpp"
+
+namespace ftune {
+namespace {
+
+constexpr const char* kSmallModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+void look_at_data(Starter& starter, const ModelSource& source) {
+  constexpr std::int64_t kLongest = 32768;
+  const std::int64_t limit = std::min(
+      kLongest,
+      Config(source.base_folder / "config.json").size("max_position_embeddings", kLongest));
+  starter.choose("model.max_seq_length", std::to_string(limit));
+  const Datasets data = load_datasets(starter.recipe(), source.text(std::time(nullptr)));
+  std::vector<std::int64_t> lengths(data.train.size());
+  for (std::int64_t i = 0; i < data.train.size(); ++i) lengths[i] = std::ssize(data.train[i].ids);
+  starter.suit(std::move(lengths), limit);
+}
+
+struct Fit {
+  bool fits = false;
+  std::string remark;
+};
+
+Fit try_plan(const Recipe& recipe, const Destination& destination) {
+  const Setup setup(recipe, destination.type, find_model(recipe.model, recipe.lora),
+                    Purpose::training, std::time(nullptr));
+  try {
+    const MemoryPlan memory = plan_memory(setup, destination.target);
+    return {
+        true,
+        fmt::format("This is {} steps on {} examples. On {}, it is planned to take {} of {}.",
+                    human_count(setup.schedule.total_steps()), human_count(setup.data.train.size()),
+                    destination.device, human_bytes(memory.peak()), human_bytes(memory.budget))};
+  } catch (const InputError& error) {
+    return {false, fmt::format("It doesn't fit on {}: {}.", destination.device, error.what())};
+  }
+}
+
+// Turns to four bits only if it must, and if they help.
+Fit make_fit(Starter& starter, const ModelSource& source, const Destination& destination) {
+  Fit plain = try_plan(starter.recipe(), destination);
+  if (plain.fits || !source.lora || source.four_bit()) return plain;
+  Starter packed = starter;
+  packed.choose("model.quantization", "nf4",
+                "Frozen weights are held in 4 bits, as they don't fit otherwise. Remove this on a "
+                "larger device.");
+  Fit smaller = try_plan(packed.recipe(), destination);
+  if (!smaller.fits) return plain;
+  starter = packed;
+  return smaller;
+}
+
+}  // namespace
+
+void init(const std::optional<std::string>& model, const std::optional<std::string>& data,
+          Overrides overrides) {
+  Starter starter(model.value_or(kSmallModel), data, overrides);
+  const bool has_data = data || !starter.is_left_open("dataset.path");
+  const bool looks = has_data || model;
+  const ModelRecipe named = starter.recipe().model;
+  if (!looks || !find_model(named).lora) starter.choose_lora();
+  if (!has_data) {
+    std::cout << starter.text(
+        "With --model and --data, `ftune init` suits the settings to both, and to this machine.");
+    return;
+  }
+
+  const ModelSource source = find_model(named, starter.recipe().lora);
+  look_at_data(starter, source);
+  const Destination destination = destination_of(starter.recipe());
+  log::quieten();  // Each plan reads the data again, and would repeat all that was said of it.
+  const Fit fit = make_fit(starter, source, destination);
+  std::cout << starter.text(fit.remark) << std::flush;
+  if (!fit.fits) throw InputError("{} The recipe was printed all the same", fit.remark);
+}
+
+}  // namespace ftune

@@ -1,0 +1,120 @@
+"""`ftune init`, and the examples in --help."""
+
+import json
+import re
+import shlex
+
+import pytest
+import yaml
+
+import letters
+from runs import ftune, token_rows, write_rows
+
+
+def init(folder, *words, status=0):
+    done = ftune("init", *words, cwd=folder, status=status)
+    (folder / "recipe.yaml").write_text(done.stdout)
+    return yaml.safe_load(done.stdout), done
+
+
+def rows_of_lengths(lengths):
+    return [{"input_ids": [n % 7, n % 11, n % 13] + [1] * (k - 3)} for n, k in enumerate(lengths)]
+
+
+def test_the_recipe_runs_as_printed_without_a_warning(model, tmp_path):
+    write_rows(tmp_path / "my ${rows}: #1.jsonl", token_rows(40, 50))
+    recipe, done = init(tmp_path, "--model", model, "--data", "my ${rows}: #1.jsonl")
+    assert recipe["lora"]["rank"] == 16
+    assert "This is 54 steps on 36 examples" in done.stdout
+    assert [file.name for file in tmp_path.iterdir() if file.is_dir()] == []
+    log = ftune("sft", "recipe.yaml", cwd=tmp_path).stderr
+    assert "54 steps" in log and "no effect" not in log and "val loss" in log
+
+    again, _ = init(tmp_path, "--model", "runs/recipe/final", "--data", "my*.jsonl")
+    assert "lora" not in again and again["optimizer"]["lr"] == 2e-4
+    ftune("plan", "recipe.yaml", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "context", "length", "batch", "epochs", "fraction"),
+    [
+        ([5], 8192, 256, 1, 3, None),
+        ([10] * 99 + [300], 8192, 512, 4, 3, 0.1),
+        ([10] * 5999 + [7000], 8192, 4096, 16, 1, 0.05),
+        ([5000] * 4, 8192, 5120, 1, 3, None),
+        ([500] * 4, 100, 100, 1, 3, None),
+    ],
+    ids=["one row", "few", "an outlier", "all long", "a short context"],
+)
+def test_the_settings_suit_the_data(tmp_path, lengths, context, length, batch, epochs, fraction):
+    letters.save_model(tmp_path / "model", max_position_embeddings=context)
+    write_rows(tmp_path / "train.jsonl", rows_of_lengths(lengths))
+    recipe, done = init(tmp_path, "--model=model", "--data=train.jsonl", "--model.random_weights")
+    steps = recipe["step_scheduler"]
+    assert recipe["model"] == {"name": "model", "max_seq_length": length, "random_weights": True}
+    assert (steps["global_batch_size"], steps["num_epochs"]) == (batch, epochs)
+    assert recipe.get("validation_dataset", {}).get("fraction") == fraction
+    assert ("are cut" in done.stdout.replace("\n  #", "")) == (max(lengths) > length)
+
+
+def test_overrides_win_and_are_written_down(tmp_path):
+    letters.save_model(tmp_path / "model")
+    (tmp_path / "faq.csv").write_text("left,right\n" + "abc,def\n" * 40)
+    words = ["--model=model", "--data=faq.csv", "--model.random_weights"]
+    assert "Say which is which" in init(tmp_path, *words, status=2)[1].stderr
+    words += ["--dataset.columns={prompt: left, completion: right}", "--lora=false", "--verify"]
+    words += ["--validation_dataset.path=faq.csv", "--step_scheduler.max_steps=2", "--seed=1"]
+    recipe, _ = init(tmp_path, *words)
+    assert recipe["dataset"]["columns"] == {"prompt": "left", "completion": "right"}
+    assert (recipe["seed"], recipe["verify"], recipe["optimizer"]["lr"]) == (1, {}, 2e-5)
+    assert list(recipe["validation_dataset"]) == ["path"] and "lora" not in recipe
+    assert "no effect" not in ftune("plan", "recipe.yaml", cwd=tmp_path).stderr
+
+
+def test_rewards_make_it_a_grpo_recipe(tmp_path):
+    letters.save_model(tmp_path / "model")
+    write_rows(tmp_path / "train.jsonl", letters.prompts(4))
+    words = ["--grpo.rewards=[{type: regex, pattern: a}]", "--grpo.max_completion_length=4"]
+    _, done = init(
+        tmp_path, "--model=model", "--data=train.jsonl", "--model.random_weights", *words
+    )
+    assert "ftune grpo recipe.yaml" in done.stdout
+    ftune("grpo", "recipe.yaml", cwd=tmp_path)
+
+
+def test_four_bits_are_chosen_only_if_needed(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8}
+    letters.save_model(tmp_path / "model", **sizes, num_attention_heads=32)
+    write_rows(tmp_path / "train.jsonl", rows_of_lengths([10] * 4))
+    words = ["--model=model", "--data=train.jsonl", "--model.random_weights", "--memory.budget"]
+    assert "quantization" not in init(tmp_path, *words, "12GiB")[0]["model"]
+    assert init(tmp_path, *words, "3GiB")[0]["model"]["quantization"] == "nf4"
+    assert json.loads(ftune("plan", "recipe.yaml", "--json", cwd=tmp_path).stdout)
+    recipe, done = init(tmp_path, *words, "0.5GiB", status=2)
+    assert "doesn't fit" in done.stderr and recipe["memory"]["budget"] == "0.5GiB"
+
+
+def test_without_arguments_it_prints_a_template(model, tmp_path):
+    recipe, done = init(tmp_path)
+    assert (recipe["dataset"]["path"], done.stderr) == ("train.jsonl", "")
+    write_rows(tmp_path / "train.jsonl", token_rows(4, 50))
+    ftune("plan", "recipe.yaml", "--model.name", model, cwd=tmp_path)
+    assert "no such file" in init(tmp_path, "--data=absent.jsonl", status=2)[1].stderr
+
+
+def test_every_command_has_examples_of_options_that_exist():
+    top = ftune("--help").stdout
+    commands = re.findall(r"^  (\w+) ", top.split("SUBCOMMANDS:")[1].split("Examples:")[0], re.M)
+    helps = {command: ftune(command, "--help").stdout for command in commands}
+    assert {"init", "sft", "report"} < set(helps)
+    keys = ftune("keys").stdout + "--lora"
+    for command, text in [("", top), *helps.items()]:
+        examples = text.split("Examples:")[1]
+        assert max(map(len, examples.splitlines())) <= 80
+        lines = re.findall(r"^  ftune (.*)", examples.replace("\\\n", ""), re.M)
+        assert lines, command
+        for name, *words in map(shlex.split, lines):
+            assert command in ("", name)
+            known = helps[name] + (keys if "overridden" in helps[name] else "")
+            for option in (word.split("=")[0] for word in words if word.startswith("--")):
+                assert option in re.findall(r"--[\w.]+", known), option
