@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PINS = {ROOT / f"scripts/pins/{name}.txt" for name in ("libraries", "lint-tools", "python-build")}
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
@@ -50,7 +51,7 @@ def with_headers(source: Path) -> set[Path]:
 def inputs(source: Path, flags: list[str]) -> Iterator[bytes]:
     yield " ".join([str(source), *flags]).replace(str(ROOT), "").encode()
     settings = {folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)}
-    for path in sorted(with_headers(source) | settings | set(ROOT.glob("scripts/pins/*"))):
+    for path in sorted(with_headers(source) | settings | PINS):
         if path.exists():
             yield path.read_bytes()
 

@@ -8,6 +8,8 @@ import pytest
 import yaml
 from transformers import LlamaConfig, LlamaForCausalLM
 
+import peer
+from ranks import layout
 from runs import ftune, read_rows, write_rows
 
 SQUAD = "data/squad_xquad_en.json"
@@ -61,6 +63,29 @@ def test_a_sample_recipe_trains(samples, model, tmp_path, name, paths, weights):
     assert [line["step"] for line in steps] == [1, 2]
     assert steps[0]["lr"] == recipe["optimizer"]["lr"]
     assert (final / f"{weights}.safetensors").exists()
+
+
+def test_the_nemotron_recipe_trains_its_own_family_on_two_ranks(samples, smollm, tmp_path):
+    vocabulary = json.loads((smollm / "config.json").read_text())["vocab_size"]
+    sizes = {"vocab_size": vocabulary, "hidden_size": 16, "hybrid_override_pattern": "ME*"}
+    model = peer.save_random_model(tmp_path / "model", "nemotron_h", **sizes)
+    for name in ["tokenizer.json", "tokenizer_config.json"]:
+        shutil.copyfile(smollm / name, model / name)
+    shutil.copyfile(samples / "templates/nemotron_3_nano.jinja", model / "chat_template.jinja")
+    ftune(
+        "sft",
+        samples / "automodel/customizer_nemotron_nano_full_sft_chat.yaml",
+        f"--model.pretrained_model_name_or_path={model}",
+        *[f"--{key}={samples / path}" for key, path in CHAT_PATHS.items()],
+        "--step_scheduler.max_steps=2",
+        "--step_scheduler.global_batch_size=2",
+        "--verify.no_check_resume=false",
+        *layout(2, "shard"),
+        cwd=tmp_path,
+    )
+    (file,) = tmp_path.rglob("verify.json")
+    checks = json.loads(file.read_text())
+    assert checks["reload"]["result"] == checks["resume"]["result"] == "passed"
 
 
 def test_every_sample_data_file_trains(samples, model, tmp_path):
