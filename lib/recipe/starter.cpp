@@ -68,7 +68,7 @@ void suit_validation(Starter& starter, std::int64_t examples) {
   starter.choose("validation_dataset.fraction", fmt::format("{}", 1 / static_cast<double>(one_in)),
                  fmt::format("About {} examples are held out, to show overfitting. For a file of "
                              "your own, give path instead.",
-                             human_count(examples / one_in)));
+                             human_count(divide_up(examples, one_in))));
 }
 
 void suit_schedule(Starter& starter, std::int64_t examples) {

@@ -97,3 +97,11 @@ def test_report_writes_one_run_or_several(model, tmp_path, browser):
     ]
     ftune("report", first.checkpoint(6), status=2)
     ftune("report", first.path, "--to", tmp_path / "absent/report.html", status=2)
+
+
+def test_only_the_first_rank_reports(model, tmp_path):
+    run = sft(tmp_path, model, logging={"report_to": "tensorboard"}, distributed={"ranks": 2})
+    run.train()
+    assert len(list(run.path.glob("tensorboard/*"))) == 1
+    assert [step for step, _ in tensorboard_scalars(run.path)["val/loss"]] == [3, 6]
+    assert "replicate over 2 ranks" in (run.final / "README.md").read_text()
