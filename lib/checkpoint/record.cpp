@@ -23,6 +23,7 @@ Facts to_facts(const Json& object) {
 std::string record_text(const RunRecord& record) {
   const Json json{{"step", record.step},
                   {"total_steps", record.total_steps},
+                  {"first_ranks", record.first_ranks},
                   {"consecutive_skips", record.consecutive_skips},
                   {"val_loss", record.val_loss ? Json(*record.val_loss) : Json()},
                   {"kl", record.kl ? Json(*record.kl) : Json()},
@@ -50,6 +51,7 @@ RunRecord read_record(const Path& checkpoint) {
     };
     return {.step = json.at("step"),
             .total_steps = json.at("total_steps"),
+            .first_ranks = json.value("first_ranks", std::int64_t{1}),
             .consecutive_skips = json.at("consecutive_skips"),
             .val_loss = number("val_loss"),
             .kl = number("kl"),

@@ -29,6 +29,7 @@ using Facts = std::vector<std::pair<std::string, std::string>>;
 struct RunRecord {
   std::int64_t step = 0;  // The last that is done.
   std::int64_t total_steps = 0;
+  std::int64_t first_ranks = 1;  // That the run began on.
   std::int64_t consecutive_skips = 0;
   std::optional<double> val_loss;  // At `step`. For GRPO, the negated reward: the lowest is best.
   std::optional<double> kl;        // From the reference policy, at `step`.

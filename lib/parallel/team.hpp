@@ -24,8 +24,7 @@ class Team {
 
   Team() = default;
   // Without channels, it is only good for planning.
-  explicit Team(Seat seat, Channels channels = {})
-      : seat_(seat), channels_(std::move(channels)) {}
+  explicit Team(Seat seat, Channels channels = {}) : seat_(seat), channels_(std::move(channels)) {}
 
   const Seat& seat() const { return seat_; }
   std::int64_t rank() const { return seat_.rank; }

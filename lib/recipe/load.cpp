@@ -194,7 +194,6 @@ class Loader {
           ranks > 1 ? fmt::format(" times {} ranks", ranks) : "", product);
     }
     steps.global_batch_size = product;
-    steps.gradient_accumulation_steps.reset();
   }
 
   void check_rates() const {

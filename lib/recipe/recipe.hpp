@@ -101,7 +101,7 @@ struct Interval {
 struct StepSchedulerRecipe {
   std::int64_t global_batch_size = 16;
   std::optional<std::int64_t> local_batch_size;  // Empty means as many as fit.
-  // Empty after loading, which makes it part of the global size for good.
+  // Already part of the global size, as the ranks then are.
   std::optional<std::int64_t> gradient_accumulation_steps;
   std::int64_t num_epochs = 1;
   std::optional<std::int64_t> max_steps;

@@ -1,7 +1,6 @@
 // Rewards that run in child processes.
 #include <atomic>
 #include <chrono>
-#include <cstdlib>
 #include <deque>
 #include <future>
 
@@ -86,8 +85,7 @@ class Worker {
 };
 
 std::string python_for(const RewardRecipe& reward) {
-  const char* chosen = std::getenv("FTUNE_PYTHON");
-  return reward.python.value_or(chosen != nullptr && *chosen != '\0' ? chosen : "python3");
+  return reward.python.value_or(python_program());
 }
 
 class Program : public Scorer {

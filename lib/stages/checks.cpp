@@ -121,8 +121,12 @@ Trace three_steps(const Trainer& trainer, std::int64_t after) {
 
 Check check_reload(const Subject& subject) {
   return attempt("reload", subject, [&](Check& check) {
-    const Probe live = read_probe(subject.checkpoint);
-    const ModelSource source = find_trained_model(subject.exported, subject.recipe.model);
+    Probe live;
+    ModelSource source;
+    subject.team.together([&] {
+      live = read_probe(subject.checkpoint);
+      source = find_trained_model(subject.exported, subject.recipe.model);
+    });
     judge(check, largest_kl(live.logits, logits_in_ftune(source, subject, live)),
           subject.recipe.verify.value_or(VerifyRecipe()).kl_threshold);
     const auto changes = changed_facts(read_record(subject.checkpoint).environment,
@@ -134,14 +138,16 @@ Check check_reload(const Subject& subject) {
 
 Check check_transformers(const Subject& subject) {
   return attempt("transformers", subject, [&](Check& check) {
-    ModelSource untrained = find_model(subject.recipe.model);
-    subject.team.on_leader([&] {
+    Probe live;
+    ModelSource untrained;
+    subject.team.together([&] {
+      live = read_probe(subject.checkpoint);
+      untrained = find_model(subject.recipe.model);
       if (untrained.random_weights)
         throw Error("with model.random_weights, transformers has no base to load");
     });
     untrained.adapter.reset();
     untrained.lora.reset();
-    const Probe live = read_probe(subject.checkpoint);
     const Tensor before = logits_in_ftune(untrained, subject, live);
     PeerLogits peer;
     subject.team.on_leader([&] { peer = logits_in_transformers(subject, untrained); });

@@ -47,6 +47,17 @@ class Storages {
   std::set<const void*> seen_;
 };
 
+// Experts, Mamba and norms with an offset have no kernels yet. The temporaries of their references
+// lie outside the arena, so such a model works in the CPU's small pieces, and gets an allowance.
+bool lacks_kernels(const Model& outline) {
+  return !outline.can_be_captured() || outline.description.final_norm.offset != 0;
+}
+
+std::int64_t allowance_for_references(const Model& outline, std::int64_t longest) {
+  constexpr std::int64_t kBytesForEachElement = 256;  // Counted from the code of Mamba's.
+  return kBytesForEachElement * outline.description.width * std::max<std::int64_t>(longest, 1024);
+}
+
 // One way to run the recipe: as it stands, or with a change that might make it fit.
 class Planner {
  public:
@@ -78,12 +89,14 @@ class Planner {
     };
     workload_.layers = outline.layers();
     workload_.quantized = !outline.packed.empty();
-    workload_.on_gpu = target.gpu;
+    workload_.on_gpu = target.gpu && !lacks_kernels(outline);
     // A rank that is dealt short examples can have more than its even share.
     workload_.most_examples = steps.local_batch_size.value_or(
         std::min(steps.global_batch_size, 2 * round_up(steps.global_batch_size, ranks) / ranks));
     limit_length(setup.recipe.grpo ? setup.recipe.grpo->max_completion_length
                                    : setup.longest_example());
+    if (target.gpu && lacks_kernels(outline))
+      fixed_.runtime += allowance_for_references(outline, longest());
   }
 
   std::int64_t longest() const { return workload_.longest_example; }
@@ -257,7 +270,9 @@ std::vector<std::string> changes_that_fit(const Setup& setup, Target target, boo
 
 MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned, at::Device device) {
   if (!device.is_cuda()) return planned;
-  const std::int64_t available = free_memory(device) + kBareContext;
+  // The plan counts these, and they have been taken already.
+  const std::int64_t own = kBareContext + (setup.recipe.distributed.ranks > 1 ? kNccl : 0);
+  const std::int64_t available = free_memory(device) + own;
   if (available < planned.peak()) {
     const auto leaner =
         Planner(setup, planned.target, planned.sharded).fastest(available, planned.plan.cuts);

@@ -151,7 +151,12 @@ Model load_model(const ModelSource& source, at::TensorOptions options, Purpose p
     base = source.base_weights();
   }
   std::optional<TensorFiles> adapter;
-  if (source.adapter) adapter.emplace(*source.adapter / peft::kWeightsFile);
+  if (source.adapter) {
+    adapter.emplace(*source.adapter / peft::kWeightsFile);
+    // Older adapters name modules as the base's files do.
+    for (const auto& [stored, loaded] : source.description.renamed)
+      adapter->rename(peft::tensor_name(stored), peft::tensor_name(loaded));
+  }
 
   ModelDescription description = source.description;
   if (description.tied && ((base && !keeps_tie(description, *base, /*is_adapter=*/false)) ||

@@ -32,9 +32,13 @@ void check_disk(const RunFolder& folder, const MemoryPlan& memory) {
 
 void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOptions& options) {
   log::info("Training {}", describe_tuning(setup.outline));
-  log::info("{} steps of {} {} on {}", human_count(setup.schedule.total_steps()),
-            setup.recipe.step_scheduler.global_batch_size,
-            setup.recipe.grpo ? "completions" : "examples", describe(options));
+  const auto counted = [](std::int64_t count, std::string_view thing) {
+    return fmt::format("{} {}{}", human_count(count), thing, count == 1 ? "" : "s");
+  };
+  log::info("{} of {} on {}", counted(setup.schedule.total_steps(), "step"),
+            counted(setup.recipe.step_scheduler.global_batch_size,
+                    setup.recipe.grpo ? "completion" : "example"),
+            describe(options));
   if (setup.recipe.distributed.ranks > 1)
     log::info("Strategy: {}", describe_strategy(setup, memory));
   log::info("Planned to peak at {} of {}: {}", human_bytes(memory.peak()),
@@ -120,7 +124,8 @@ Ending run(Job& job, const Recipe& recipe, RunFolder& folder,
   outlive_terminal();
   Start start{
       .record = checkpoint ? read_record(*checkpoint)
-                           : RunRecord{.started = job.team().largest(std::time(nullptr))},
+                           : RunRecord{.first_ranks = recipe.distributed.ranks,
+                                       .started = job.team().largest(std::time(nullptr))},
       .metrics = checkpoint ? read_file(*checkpoint / kMetricsFile) : "",
       .completions = checkpoint ? RunFolder(*checkpoint / ".." / "..").completions() : Path()};
   const Stopwatch since_launch = start.since_launch;
@@ -223,6 +228,16 @@ void refuse_to_overwrite(const RunFolder& folder, const Path& from, const Path& 
   }
 }
 
+// A batch that is stated for each rank stays what it was on the ranks that the run began with.
+Recipe with_first_batch(Recipe recipe, const std::optional<Path>& checkpoint) {
+  StepSchedulerRecipe& steps = recipe.step_scheduler;
+  if (checkpoint && steps.gradient_accumulation_steps) {
+    steps.global_batch_size /= recipe.distributed.ranks;
+    steps.global_batch_size *= read_record(*checkpoint).first_ranks;
+  }
+  return recipe;
+}
+
 Recipe recipe_to_resume(const Trained& trained, Overrides overrides) {
   const Path& checkpoint = trained.require_checkpoint();
   // The recorded output_dir may be from before the folder moved. The user's own comes later, and
@@ -246,9 +261,9 @@ Ending train(const Recipe& recipe, EarlierRun earlier) {
     RunFolder folder(recipe.output_dir);
     const auto checkpoint =
         path_from_leader(team, [&] { return claim_to_train(folder, recipe, earlier); });
-    if (checkpoint && team.any(team.leads() && already_finished(recipe, folder, *checkpoint)))
-      return;
-    ending = run(job, recipe, folder, checkpoint);
+    const Recipe kept = with_first_batch(recipe, checkpoint);
+    if (checkpoint && team.any(team.leads() && already_finished(kept, folder, *checkpoint))) return;
+    ending = run(job, kept, folder, checkpoint);
   });
   return ending;
 }

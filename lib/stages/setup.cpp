@@ -29,6 +29,7 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
   for (const Precision precision : {Precision::bf16, Precision::fp16, Precision::fp32}) {
     if (scalar_type(precision) == type) recipe.model.precision = precision;
   }
+  recipe.step_scheduler.gradient_accumulation_steps.reset();
   if (!recipe.grpo || !team.leads()) return;
   rewards = std::make_unique<Rewards>(*recipe.grpo, schedule.total_steps());
   if (purpose == Purpose::training) rewards->try_on(data.train_rows);

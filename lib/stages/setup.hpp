@@ -22,7 +22,7 @@ struct Setup {
   // In either data set. For GRPO, the longest prompt.
   std::int64_t longest_example() const;
 
-  Recipe recipe;  // With its precision resolved.
+  Recipe recipe;  // With its precision resolved, and its batch no longer tied to the ranks.
   ModelSource source;
   Model outline;
   std::time_t started;

@@ -148,7 +148,11 @@ def test_the_balance_loss_and_dense_layers_among_experts(method, tmp_path):
     ("family", "targets", "coverage"),
     [
         ("qwen3_moe", ["gate_proj", "up_proj"], "gate_up_proj ×2: "),
-        ("qwen3_moe", ["q_proj", "down_proj"], "no adapter on k_proj, v_proj, o_proj, gate_up_proj"),
+        (
+            "qwen3_moe",
+            ["q_proj", "down_proj"],
+            "no adapter on k_proj, v_proj, o_proj, gate_up_proj",
+        ),
         ("nemotron_h", ["q_proj", "up_proj"], "no adapter on in_proj, "),
     ],
 )
@@ -223,3 +227,14 @@ def test_fp8_weights_are_scaled_and_the_vision_tower_is_kept(block, tmp_path):
     assert exported.keys() == plain.keys()
     kept = [name for name in plain if "language_model" not in name]
     assert kept and all(exported[name].equal(plain[name]) for name in kept)
+
+
+def test_an_adapter_with_the_older_names_of_modules(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "nemotron_h")
+    run = five_steps(tmp_path, model, lora={"targets": ["in_proj"]}).train()
+    expected = peer.load(model, run.final)
+    weights = run.weights()
+    older = {name.replace(".model.layers", ".backbone.layers"): weights[name] for name in weights}
+    assert older.keys().isdisjoint(weights)
+    save_file({name: tensor.clone() for name, tensor in older.items()}, run.weights_file())
+    assert_same_logits(run.final, expected, tmp_path)

@@ -21,7 +21,9 @@ STEPS = {"global_batch_size": 4, "ckpt_every_steps": 1}
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("sections", [{"model": {"precision": "bf16"}}, QLORA], ids=["full", "qlora"])
+@pytest.mark.parametrize(
+    "sections", [{"model": {"precision": "bf16"}}, QLORA], ids=["full", "qlora"]
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_reload_and_resume_are_exact(family, sections, device, tmp_path):
     model = peer.save_random_model(tmp_path / "model", family)

@@ -186,6 +186,16 @@ def test_accumulation_counts_the_ranks_once(model, tmp_path):
     assert (
         "of 8 examples" in run.resume("--distributed.ranks=1", "--step_scheduler.max_steps=2").log
     )
+    for steps, ranks in [(3, 3), (4, 3)]:
+        run.train("--resume", f"--step_scheduler.max_steps={steps}", *layout(ranks, "auto"))
+        assert f"{steps} steps of 8 examples" in run.log
+
+
+def test_a_check_that_cannot_run_says_so_on_several_ranks(tmp_path):
+    run = five_steps(tmp_path, "lora").train(*layout(2, "shard"))
+    shutil.rmtree(tmp_path / "model")
+    checks = json.loads(ftune("verify", "--ckpt", run.path, "--json", status=3).stdout)
+    assert {check["result"] for check in checks.values()} == {"not run"}
 
 
 def test_the_plan_shards_what_does_not_fit_whole(tmp_path):
