@@ -68,7 +68,7 @@ std::string shaping_keys(const Recipe& recipe) {
   part.model.max_seq_length = recipe.model.max_seq_length;
   part.dataset.shuffle = true;
   if (recipe.validation_dataset && recipe.validation_dataset->fraction) part.seed = recipe.seed;
-  return to_yaml(part);
+  return to_yaml(part) + (recipe.grpo ? std::to_string(recipe.grpo->max_prompt_length) : "");
 }
 
 // The text of the recipe's keys, and of every file that the tokenizer and templates come from.

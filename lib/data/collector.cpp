@@ -8,7 +8,6 @@
 #include "support/error.hpp"
 
 namespace ftune {
-namespace {
 
 std::string_view explain(Remark remark) {
   switch (remark) {
@@ -37,8 +36,6 @@ std::string_view explain(Remark remark) {
   }
   return {};
 }
-
-}  // namespace
 
 Collector::Collector(const DatasetRecipe& recipe, std::string section, std::int64_t max_length)
     : recipe_(&recipe), section_(std::move(section)), max_length_(max_length) {}

@@ -1,6 +1,6 @@
 // A data set's bytes, in the machine's own byte order:
 //
-//   each example    its length in tokens, its ids, its targets, its source
+//   each example    its row's size, its length in tokens, its ids, its targets, its row, its source
 //   the offsets     of each example, and of their end
 //   the fingerprint
 //   the totals
@@ -58,7 +58,14 @@ Dataset::Dataset(std::shared_ptr<const MappedFile> file, std::string_view bytes)
   offsets_ = take_last(examples_, static_cast<std::size_t>(totals_.examples) + 1, sizeof(Offset));
 }
 
-Example Dataset::operator[](std::int64_t index) const {
+struct Dataset::Stored {
+  Length length = 0;
+  std::string_view tokens;
+  std::string_view row;
+  std::string_view source;
+};
+
+Dataset::Stored Dataset::stored(std::int64_t index) const {
   if (index < 0 || index >= size()) throw Error("there is no example {} of {}", index, size());
   std::string_view offsets = offsets_.substr(index * sizeof(Offset));
   Offset begin = 0;
@@ -68,16 +75,27 @@ Example Dataset::operator[](std::int64_t index) const {
   check(begin <= end && end <= examples_.size());
 
   std::string_view bytes = examples_.substr(begin, end - begin);
+  Length row_size = 0;
   Length length = 0;
+  take(bytes, &row_size);
   take(bytes, &length);
-  check(length <= bytes.size());
+  const std::size_t token_bytes = length * (sizeof(std::int32_t) + sizeof(std::uint8_t));
+  check(token_bytes + row_size <= bytes.size());
+  return {length, bytes.substr(0, token_bytes), bytes.substr(token_bytes, row_size),
+          bytes.substr(token_bytes + row_size)};
+}
+
+Example Dataset::operator[](std::int64_t index) const {
+  auto [length, tokens, row, source] = stored(index);
   Example example{.ids = std::vector<std::int32_t>(length),
-                  .is_target = std::vector<std::uint8_t>(length)};
-  take(bytes, example.ids.data(), length);
-  take(bytes, example.is_target.data(), length);
-  example.source = bytes;
+                  .is_target = std::vector<std::uint8_t>(length),
+                  .source = std::string(source)};
+  take(tokens, example.ids.data(), length);
+  take(tokens, example.is_target.data(), length);
   return example;
 }
+
+std::string_view Dataset::row(std::int64_t index) const { return stored(index).row; }
 
 struct DatasetWriter::State {
   Spool spool;
@@ -90,12 +108,14 @@ DatasetWriter::DatasetWriter() : state_(std::make_unique<State>()) {}
 DatasetWriter::~DatasetWriter() = default;
 
 // Checkpoints hold the hash, so what goes into it is part of their format.
-void DatasetWriter::add(const Example& example) {
+void DatasetWriter::add(const Example& example, std::string_view row) {
   auto& [spool, hash, offsets, totals] = *state_;
   const auto length = static_cast<Length>(example.ids.size());
-  Offset end = offsets.back() + example.source.size();
+  const auto row_size = static_cast<Length>(row.size());
+  spool.write(bytes_of(&row_size));
+  Offset end = offsets.back() + sizeof row_size + example.source.size();
   for (const std::string_view part : {bytes_of(&length), bytes_of(example.ids.data(), length),
-                                      bytes_of(example.is_target.data(), length)}) {
+                                      bytes_of(example.is_target.data(), length), row}) {
     spool.write(part);
     hash.add(part);
     end += part.size();

@@ -26,17 +26,22 @@ class Dataset {
 
   std::int64_t size() const { return totals_.examples; }
   Example operator[](std::int64_t index) const;
+  // For GRPO, its row as a JSON object, whose "prompt" is text or a list of messages. Else empty.
+  std::string_view row(std::int64_t index) const;
 
   std::int64_t longest() const { return totals_.longest; }
   std::int64_t token_count() const { return totals_.tokens; }
   std::int64_t target_count() const { return totals_.targets; }
 
-  // SHA-256 over every example's ids and targets, in order. File names play no part.
+  // SHA-256 over every example's ids, targets and row, in order. File names play no part.
   std::string fingerprint() const { return std::string(fingerprint_); }
 
   std::string_view bytes() const { return bytes_; }
 
  private:
+  struct Stored;
+  Stored stored(std::int64_t index) const;
+
   std::shared_ptr<const MappedFile> file_;
   std::string_view bytes_;
   std::string_view examples_;
@@ -51,7 +56,7 @@ class DatasetWriter {
   DatasetWriter();
   ~DatasetWriter();
 
-  void add(const Example& example);
+  void add(const Example& example, std::string_view row = {});
   Dataset finish() &&;
 
  private:

@@ -55,7 +55,8 @@ bool lists_tools(const Json& tools, const RenderedChat& rendered) {
   return rendered.text.find(tool["name"].get_ref<const std::string&>()) != std::string::npos;
 }
 
-// A special token among `ids` that a message's content spells out; empty if there is none.
+}  // namespace
+
 std::string find_spelled_token(const Json& messages, const std::vector<TokenId>& ids,
                                const Tokenizer& tokenizer) {
   std::vector<TokenId> seen;
@@ -71,8 +72,6 @@ std::string find_spelled_token(const Json& messages, const std::vector<TokenId>&
   }
   return "";
 }
-
-}  // namespace
 
 std::optional<ChatTemplate> choose_template(const DatasetRecipe& recipe, const Path& model_folder,
                                             const Tokenizer& tokenizer, std::time_t now) {

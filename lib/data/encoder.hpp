@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "data/dialect.hpp"
@@ -36,6 +37,13 @@ enum class Remark {
   tools_unwritten,
   special_token_in_text,
 };
+
+// What it means, for the log.
+std::string_view explain(Remark remark);
+
+// A special token among `ids` that a message's content spells out; empty if there is none.
+std::string find_spelled_token(const Json& messages, const std::vector<TokenId>& ids,
+                               const Tokenizer& tokenizer);
 
 using Remarks = std::map<Remark, std::string>;  // Each with a detail, which may be empty.
 

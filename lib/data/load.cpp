@@ -61,7 +61,13 @@ Datasets make_datasets(const Recipe& recipe, const ModelText& model,
                        const std::vector<Path>& train_files,
                        const std::vector<Path>& validation_files, Notes& notes) {
   Preparer preparer(model, recipe.model.max_seq_length, notes);
-  const PreparedSet train = preparer.prepare(recipe.dataset, "dataset", train_files);
+  const auto prepare = [&](const DatasetRecipe& data, const std::string& section,
+                           const std::vector<Path>& files) {
+    if (!recipe.grpo) return preparer.prepare(data, section, files);
+    return prepare_prompts(data, section, files, model, preparer.load_tokenizer(),
+                           recipe.grpo->max_prompt_length, notes);
+  };
+  const PreparedSet train = prepare(recipe.dataset, "dataset", train_files);
   Datasets sets{.train = train.dataset, .chat_template = train.chat_template};
   std::string validation_origin = "the training rows";
   if (const auto& validation = recipe.validation_dataset; validation && validation->fraction) {
@@ -69,7 +75,7 @@ Datasets make_datasets(const Recipe& recipe, const ModelText& model,
     sets.train = std::move(split.kept);
     sets.validation = std::move(split.held_out);
   } else if (validation) {
-    PreparedSet own = preparer.prepare(validation->dataset, "validation_dataset", validation_files);
+    PreparedSet own = prepare(validation->dataset, "validation_dataset", validation_files);
     check_overlap(sets.train, own.dataset, notes);
     sets.validation = std::move(own.dataset);
     validation_origin = own.origin;
@@ -91,7 +97,6 @@ Datasets load_datasets(const Recipe& recipe, const ModelText& model) {
   if (recipe.validation_dataset && !recipe.validation_dataset->fraction) {
     validation_files = find_files(recipe.validation_dataset->dataset, "validation_dataset");
   }
-  if (recipe.grpo) return load_prompt_sets(recipe, model, train_files, validation_files);
   std::vector<Path> files = train_files;
   files.insert(files.end(), validation_files.begin(), validation_files.end());
 

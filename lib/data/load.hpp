@@ -27,9 +27,6 @@ struct Datasets {
   std::optional<std::string> chat_template;  // The source of the one that training rows used.
   // The tokenizer's added tokens that training examples hold, in order; none for `tokens` rows.
   std::vector<std::int32_t> special_ids;
-  // For GRPO, each example's row as a JSON object, whose "prompt" is text or a list of messages.
-  std::vector<std::string> train_rows;
-  std::vector<std::string> validation_rows;
 };
 
 // Neither set is empty, and every example has a target and fits in model.max_seq_length. Logs each

@@ -133,6 +133,11 @@ struct RowEncoder {
 
 }  // namespace
 
+const Tokenizer& Preparer::load_tokenizer() {
+  if (!tokenizer_) tokenizer_ = Tokenizer::load(model_->folder);
+  return *tokenizer_;
+}
+
 PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& section,
                               const std::vector<Path>& files) {
   if (recipe.prompt_pattern) keys_in_pattern(*recipe.prompt_pattern);
@@ -155,14 +160,13 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
     const DatasetFormat format = layout.format;
     RowEncoder rows{.recipe = &recipe, .layout = layout, .vocabulary = model_->vocabulary};
     if (format != DatasetFormat::tokens) {
-      if (!tokenizer_) tokenizer_ = Tokenizer::load(model_->folder);
+      const Tokenizer& tokenizer = load_tokenizer();
       if (!encoders.contains(format)) {
-        encoders.try_emplace(
-            format, recipe, *tokenizer_,
-            format == DatasetFormat::text
-                ? std::nullopt
-                : choose_template(recipe, model_->folder, *tokenizer_, model_->now),
-            model_->stop_ids);
+        encoders.try_emplace(format, recipe, tokenizer,
+                             format == DatasetFormat::text
+                                 ? std::nullopt
+                                 : choose_template(recipe, model_->folder, tokenizer, model_->now),
+                             model_->stop_ids);
       }
       rows.encoder = &encoders.at(format);
     }

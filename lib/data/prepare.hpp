@@ -32,6 +32,7 @@ class Preparer {
 
   // Empty until a row has needed it.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }
+  const Tokenizer& load_tokenizer();
 
  private:
   const ModelText* model_;

@@ -13,8 +13,6 @@
 #include "data/formats.hpp"
 #include "data/messages.hpp"
 #include "data/settings.hpp"
-#include "data/split.hpp"
-#include "data/summary.hpp"
 #include "data/tally.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
@@ -22,17 +20,12 @@
 namespace ftune {
 namespace {
 
-struct PromptSet {
-  Dataset prompts;
-  std::vector<std::string> rows;
-  std::string origin;  // "chat rows"
-};
-
 // What became of one row, or of one that is nested in a row.
 struct Outcome {
   Example prompt;
   DatasetFormat format = DatasetFormat::automatic;
   Json row;
+  std::string spelled_token;
   std::string problem;
 };
 
@@ -91,6 +84,7 @@ class PromptReader {
       : recipe_(for_prompts(recipe)),
         section_(std::move(section)),
         encoder_(recipe_, tokenizer, choose_template(recipe_, model.folder, tokenizer, model.now)),
+        tokenizer_(&tokenizer),
         vocabulary_(model.vocabulary),
         max_length_(max_length),
         room_(recipe.limit.value_or(std::numeric_limits<std::int64_t>::max())) {
@@ -99,7 +93,7 @@ class PromptReader {
 
   const std::optional<ChatTemplate>& chat_template() const { return encoder_.chat_template(); }
 
-  PromptSet read(const std::vector<Path>& files) {
+  PreparedSet read(const std::vector<Path>& files, Notes& notes) {
     for (const Path& path : files) {
       if (room_ == 0) break;
       const bool is_unique = std::ranges::count(files, path.filename(), &Path::filename) == 1;
@@ -113,15 +107,14 @@ class PromptReader {
           [this](const Outcome& outcome) { add(outcome); });
     }
     std::string origin;
-    Notes notes;
     for (const DatasetFormat format : formats_) {
       check_settings(recipe_, section_, format, chat_template().has_value(), notes);
       origin += fmt::format("{}{} rows", origin.empty() ? "" : " and ",
                             format == DatasetFormat::completion ? "prompt" : format_name(format));
     }
-    account_for_losses();
-    fill_missing_columns();
-    return {.prompts = std::move(prompts_).finish(), .rows = std::move(rows_), .origin = origin};
+    account_for_losses(notes);
+    return {with_all_columns(std::move(prompts_).finish()), origin,
+            chat_template() ? std::optional(chat_template()->source()) : std::nullopt};
   }
 
  private:
@@ -149,27 +142,32 @@ class PromptReader {
     const Layout layout = layout_of(row, recipe_);
     Content content = read_prompt(row, layout, chat_template().has_value());
     row["prompt"] = as_trl_passes_it(content, row, layout, recipe_);
-    Example prompt{.ids = encode(std::move(content))};
+    Example prompt{.ids = encode(content)};
     prompt.is_target.resize(prompt.ids.size());
-    return {.prompt = std::move(prompt), .format = layout.format, .row = std::move(row)};
+    const auto* chat = std::get_if<Chat>(&content);
+    std::string spelled =
+        chat != nullptr ? find_spelled_token(chat->conversation.messages, prompt.ids, *tokenizer_)
+                        : "";
+    return {std::move(prompt), layout.format, std::move(row), std::move(spelled)};
   }
 
   void add(const Outcome& outcome) {
-    const auto& [prompt, format, row, problem] = outcome;
+    const auto& [prompt, format, row, spelled_token, problem] = outcome;
     if (!problem.empty()) return bad_.add(prompt.source, problem);
     formats_.insert(format);
     if (std::ssize(prompt.ids) > max_length_) {
       return too_long_.add(prompt.source, count_of(std::ssize(prompt.ids), "token"));
     }
-    prompts_.add(prompt);
-    rows_.push_back(to_text(row));
+    if (!spelled_token.empty()) spelling_.add(prompt.source, spelled_token);
+    prompts_.add(prompt, to_text(row));
+    ++kept_;
     for (const auto& item : row.items()) ++rows_by_column_[item.key()];
   }
 
-  std::vector<TokenId> encode(Content prompt) const {
-    auto* chat = std::get_if<Chat>(&prompt);
+  std::vector<TokenId> encode(const Content& prompt) const {
+    const auto* chat = std::get_if<Chat>(&prompt);
     std::vector<TokenId> ids = chat != nullptr
-                                   ? encoder_.encode_prompt(std::move(*chat))
+                                   ? encoder_.encode_prompt(*chat)
                                    : encoder_.encode_prompt(std::get<PlainText>(prompt));
     if (ids.empty())
       throw InputError("the prompt is empty; give the model some text to go on from");
@@ -180,107 +178,64 @@ class PromptReader {
     return ids;
   }
 
-  void account_for_losses() const {
+  void account_for_losses(Notes& notes) const {
     if (!bad_.empty() && (recipe_.bad_rows == BadRows::error || bad_.count() == rows_seen())) {
       throw InputError("{}\nMend {}{}", bad_.list(), bad_.count() == 1 ? "the row" : "the rows",
-                       rows_.empty() ? "" : fmt::format(", or set {}.bad_rows to skip", section_));
+                       kept_ == 0 ? "" : fmt::format(", or set {}.bad_rows to skip", section_));
     }
-    if (!too_long_.empty() && (recipe_.too_long == TooLong::error || rows_.empty())) {
+    if (!too_long_.empty() && (recipe_.too_long == TooLong::error || kept_ == 0)) {
       throw InputError("{}\nThat is more than grpo.max_prompt_length, {}. Raise it{}",
                        too_long_.list(), max_length_,
-                       rows_.empty() ? "" : fmt::format(", or set {}.too_long to drop", section_));
+                       kept_ == 0 ? "" : fmt::format(", or set {}.too_long to drop", section_));
     }
-    if (rows_.empty()) throw InputError("{}: no row holds a prompt. Add some", section_);
-    if (!bad_.empty()) log::warn("{}: skipped {}", section_, bad_.summary("as bad"));
+    if (kept_ == 0) throw InputError("{}: no row holds a prompt. Add some", section_);
+    if (!bad_.empty()) notes.warn("{}: skipped {}", section_, bad_.summary("as bad"));
+    if (!spelling_.empty())
+      notes.warn("{}: in {}, {}", section_, spelling_.summary(),
+                 explain(Remark::special_token_in_text));
     if (too_long_.empty()) return;
-    log::warn(
+    notes.warn(
         "{}: dropped {}", section_,
         too_long_.summary(fmt::format("longer than grpo.max_prompt_length, {}", max_length_)));
   }
 
-  std::int64_t rows_seen() const { return std::ssize(rows_) + bad_.count() + too_long_.count(); }
+  std::int64_t rows_seen() const { return kept_ + bad_.count() + too_long_.count(); }
 
   // A reward function takes columns as arguments, so every row needs the same ones.
-  void fill_missing_columns() {
-    std::erase_if(rows_by_column_,
-                  [&](const auto& column) { return column.second == rows_.size(); });
-    if (rows_by_column_.empty()) return;
-    for (std::string& text : rows_) {
-      Json row = Json::parse(text);
+  Dataset with_all_columns(Dataset prompts) {
+    std::erase_if(rows_by_column_, [&](const auto& column) { return column.second == kept_; });
+    if (rows_by_column_.empty()) return prompts;
+    DatasetWriter filled;
+    for (std::int64_t i = 0; i < prompts.size(); ++i) {
+      Json row = Json::parse(prompts.row(i));
       for (const auto& [column, count] : rows_by_column_) row.emplace(column, nullptr);
-      text = to_text(row);
+      filled.add(prompts[i], to_text(row));
     }
+    return std::move(filled).finish();
   }
 
   DatasetRecipe recipe_;
   std::string section_;
   Encoder encoder_;
+  const Tokenizer* tokenizer_;
   std::int64_t vocabulary_;
   std::int64_t max_length_;
   std::int64_t room_;
   DatasetWriter prompts_;
-  std::vector<std::string> rows_;
-  std::map<std::string, std::size_t> rows_by_column_;
+  std::int64_t kept_ = 0;
+  std::map<std::string, std::int64_t> rows_by_column_;
   std::set<DatasetFormat> formats_;
   Tally bad_;
   Tally too_long_;
+  Tally spelling_;
 };
-
-// Moves about `fraction` of the training prompts, with their rows, to validation.
-void hold_out_prompts(Datasets& sets, double fraction, std::int64_t seed) {
-  Split split = hold_out(sets.train, fraction, seed);
-  std::vector<std::string> kept;
-  // Both sides are in file order, and equal prompts are on one side.
-  for (std::int64_t i = 0; i < sets.train.size(); ++i) {
-    const std::int64_t next = std::ssize(kept);
-    const bool is_kept = next < split.kept.size() && split.kept[next].ids == sets.train[i].ids;
-    (is_kept ? kept : sets.validation_rows).push_back(std::move(sets.train_rows[i]));
-  }
-  sets.train = std::move(split.kept);
-  sets.train_rows = std::move(kept);
-  sets.validation = std::move(split.held_out);
-}
-
-std::vector<TokenId> added_tokens_in(const Dataset& prompts, const Tokenizer& tokenizer) {
-  std::set<TokenId> added;
-  for (std::int64_t i = 0; i < prompts.size(); ++i) {
-    const Example example = prompts[i];
-    for (const TokenId id : example.ids) {
-      if (tokenizer.is_added(id)) added.insert(id);
-    }
-  }
-  return {added.begin(), added.end()};
-}
 
 }  // namespace
 
-Datasets load_prompt_sets(const Recipe& recipe, const ModelText& model,
-                          const std::vector<Path>& train_files,
-                          const std::vector<Path>& validation_files) {
-  const Tokenizer tokenizer = Tokenizer::load(model.folder);
-  const std::int64_t max_length = recipe.grpo.value().max_prompt_length;
-  PromptReader reader(recipe.dataset, "dataset", model, tokenizer, max_length);
-  PromptSet train = reader.read(train_files);
-  Datasets sets{.train = std::move(train.prompts), .train_rows = std::move(train.rows)};
-  if (reader.chat_template()) sets.chat_template = reader.chat_template()->source();
-
-  Notes notes;
-  std::string validation_origin = "the training rows";
-  if (const auto& validation = recipe.validation_dataset; validation && validation->fraction) {
-    hold_out_prompts(sets, *validation->fraction, recipe.seed);
-  } else if (validation) {
-    PromptSet own =
-        PromptReader(validation->dataset, "validation_dataset", model, tokenizer, max_length)
-            .read(validation_files);
-    check_overlap(sets.train, own.prompts, notes);
-    validation_origin = own.origin;
-    sets.validation = std::move(own.prompts);
-    sets.validation_rows = std::move(own.rows);
-  }
-  summarize("dataset", sets.train, train.origin, notes);
-  if (sets.validation) summarize("validation_dataset", *sets.validation, validation_origin, notes);
-  sets.special_ids = added_tokens_in(sets.train, tokenizer);
-  return sets;
+PreparedSet prepare_prompts(const DatasetRecipe& recipe, const std::string& section,
+                            const std::vector<Path>& files, const ModelText& model,
+                            const Tokenizer& tokenizer, std::int64_t max_length, Notes& notes) {
+  return PromptReader(recipe, section, model, tokenizer, max_length).read(files, notes);
 }
 
 }  // namespace ftune

@@ -55,7 +55,7 @@ Split hold_out(const Dataset& dataset, double fraction, std::int64_t seed) {
   DatasetWriter kept;
   DatasetWriter held_out;
   for (std::int64_t i = 0; i < dataset.size(); ++i) {
-    (std::ranges::binary_search(chosen, lots[i]) ? held_out : kept).add(dataset[i]);
+    (std::ranges::binary_search(chosen, lots[i]) ? held_out : kept).add(dataset[i], dataset.row(i));
   }
   return {.kept = std::move(kept).finish(), .held_out = std::move(held_out).finish()};
 }

@@ -49,17 +49,18 @@ Attempt made_up_attempt(std::string_view row) {
 }
 
 // For a reward that compares with a column, which is cheap enough to try on every row.
-void check_answers(Scorer& scorer, const RewardRecipe& reward, std::span<const std::string> rows) {
+void check_answers(Scorer& scorer, const RewardRecipe& reward, std::int64_t count,
+                   const Rewards::RowAt& row_at) {
   std::int64_t unusable = 0;
   std::string first;
-  for (const std::string& row : rows) {
-    const Attempt attempt = made_up_attempt(row);
+  for (std::int64_t i = 0; i < count; ++i) {
+    const Attempt attempt = made_up_attempt(row_at(i));
     const std::vector<Group> group = group_by_row({&attempt, 1});
     if (scorer.score(group, {}, never).value().front().scores.front()) continue;
     if (unusable++ == 0) first = rewards::excerpt(group.front().row[reward.column].dump());
   }
   const char* wanted = reward.type == RewardType::number_match ? "number" : "text";
-  if (unusable == std::ssize(rows)) {
+  if (unusable == count) {
     throw Error("no row has a {} as its \"{}\"; the first has {}. Set its `column`", wanted,
                 reward.column, first);
   }
@@ -67,8 +68,7 @@ void check_answers(Scorer& scorer, const RewardRecipe& reward, std::span<const s
   log::warn(
       "reward {}: {} of {} rows have no {} as their \"{}\", so it passes over them; the first has "
       "{}",
-      reward.name, human_count(unusable), human_count(std::ssize(rows)), wanted, reward.column,
-      first);
+      reward.name, human_count(unusable), human_count(count), wanted, reward.column, first);
 }
 
 }  // namespace
@@ -135,15 +135,15 @@ std::vector<double> Rewards::weights() const {
   return weights;
 }
 
-void Rewards::try_on(std::span<const std::string> rows) {
-  if (rows.empty()) return;
-  const std::vector attempts(state_->recipe.num_generations, made_up_attempt(rows.front()));
+void Rewards::try_on(std::int64_t count, const RowAt& row_at) {
+  if (count == 0) return;
+  const std::vector attempts(state_->recipe.num_generations, made_up_attempt(row_at(0)));
   for (std::size_t i = 0; i < state_->scorers.size(); ++i) {
     const RewardRecipe& reward = state_->recipe.rewards[i];
     Scorer& scorer = *state_->scorers[i];
     try {
       if (reward.type == RewardType::exact_match || reward.type == RewardType::number_match) {
-        check_answers(scorer, reward, rows);
+        check_answers(scorer, reward, count, row_at);
       } else {
         scorer.score(group_by_row(attempts), {.step = 0, .max_steps = state_->max_steps}, never);
       }

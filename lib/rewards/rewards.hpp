@@ -18,7 +18,7 @@ namespace ftune {
 
 // One completion of one prompt.
 struct Attempt {
-  std::string_view row;  // One of Datasets::train_rows or validation_rows.
+  std::string_view row;  // As Dataset::row gives it.
   std::string text;      // Decoded without special tokens. Need not be valid UTF-8.
   std::vector<std::int32_t> ids;
 };
@@ -44,9 +44,10 @@ class Rewards {
   std::vector<std::string> names() const;
   std::vector<double> weights() const;
 
-  // Throws InputError unless each of `rows` has what the built-in rewards need, and all rewards
-  // can score a group of made-up completions of the first.
-  void try_on(std::span<const std::string> rows);
+  // Throws InputError unless each of `count` rows has what the built-in rewards need, and all
+  // rewards can score a group of made-up completions of the first.
+  using RowAt = std::function<std::string_view(std::int64_t)>;
+  void try_on(std::int64_t count, const RowAt& row_at);
 
   // `step` counts the updates made so far. The attempts of one prompt must be adjacent. Throws
   // RewardError, with the reward's name and what went wrong; the object stays usable.

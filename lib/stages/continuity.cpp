@@ -59,9 +59,6 @@ std::shared_future<Facts> hash_inputs(const Setup& setup) {
       {"training examples", data.train.fingerprint()},
       {std::string(kValidation), data.validation ? data.validation->fingerprint() : "none"}};
   if (setup.rewards) {
-    Hash rows;
-    for (const std::string& row : data.train_rows) rows.add(row);
-    facts.emplace_back("training rows", rows.hex());
     std::map<std::string, std::int64_t> namesakes;  // By their last names, so that they may move.
     for (const auto& [file, hash] : setup.rewards->file_hashes()) {
       const std::string name = std::string(kRewardFile) + Path(file).filename().string();

@@ -32,8 +32,11 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
   recipe.step_scheduler.gradient_accumulation_steps.reset();
   if (!recipe.grpo || !team.leads()) return;
   rewards = std::make_unique<Rewards>(*recipe.grpo, schedule.total_steps());
-  if (purpose == Purpose::training) rewards->try_on(data.train_rows);
-  if (data.validation) rewards->try_on(data.validation_rows);
+  const auto try_on = [&](const Dataset& prompts) {
+    rewards->try_on(prompts.size(), [&](std::int64_t index) { return prompts.row(index); });
+  };
+  if (purpose == Purpose::training) try_on(data.train);
+  if (data.validation) try_on(*data.validation);
 }
 
 std::int64_t Setup::longest_example() const {

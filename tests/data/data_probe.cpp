@@ -46,19 +46,19 @@ void print_totals(const std::vector<std::string>& words) {
 }
 
 void print_prompt_sets(const Datasets& sets) {
-  const auto print = [](const char* set, const Dataset& prompts, const auto& rows) {
+  const auto print = [](const char* set, const Dataset& prompts) {
     for (std::int64_t i = 0; i < prompts.size(); ++i) {
       const Example example = prompts[i];
       std::cout << Json{{"set", set},
                         {"source", example.source},
                         {"ids", example.ids},
                         {"targets", example.target_count()},
-                        {"row", Json::parse(rows.at(i))}}
+                        {"row", Json::parse(prompts.row(i))}}
                 << '\n';
     }
   };
-  print("train", sets.train, sets.train_rows);
-  if (sets.validation) print("validation", *sets.validation, sets.validation_rows);
+  print("train", sets.train);
+  if (sets.validation) print("validation", *sets.validation);
 }
 
 void run(const std::vector<std::string>& words) {

@@ -136,3 +136,15 @@ def test_a_validation_set_of_its_own_is_checked_for_overlap(model):
     found = prompts(model, rows, validation={"path": str(held)}, columns={"prompt": "task"})
     assert [p["row"]["prompt"] for p in found if p["set"] == "validation"] == ["b", "c"]
     assert "1 row also in the training set (held.jsonl:1)" in model.log
+
+
+def test_large_prompt_sets_are_cached_with_their_rows_and_warnings(model):
+    rows = [{"prompt": "hello " * i + "<|end|>", "id": str(i) * 2**20} for i in range(9)]
+    held_out = {"fraction": 0.25}
+    first = run(model, rows, validation=held_out).stdout
+    assert "cached" not in model.log and "spells out a special token" in model.log
+    assert sorted(json.loads(line)["row"]["id"][0] for line in first.splitlines()) == [*"012345678"]
+    assert run(model, rows, validation=held_out).stdout == first
+    assert "cached" in model.log and "spells out a special token" in model.log
+    run(model, rows, longest=999, validation=held_out)
+    assert "cached" not in model.log

@@ -19,7 +19,8 @@ constexpr std::int64_t max_steps = 50;
 
 Json answer(Rewards& rewards, const Json& request, const StopRequests& stop) {
   if (request.contains("try")) {
-    rewards.try_on(request["try"].get<std::vector<std::string>>());
+    const auto rows = request["try"].get<std::vector<std::string>>();
+    rewards.try_on(std::ssize(rows), [&](std::int64_t i) { return std::string_view(rows[i]); });
     return {{"names", rewards.names()},
             {"weights", rewards.weights()},
             {"hashes", rewards.file_hashes()}};

@@ -123,7 +123,7 @@ Explorer::Rewarded Explorer::reward(const Errand& errand, std::span<const Comple
   std::vector<Attempt> attempts;
   for (const Completion& completion : drawn) {
     const std::int64_t index = errand.indices[attempts.size() / errand.count];
-    attempts.push_back({errand.rows[index], completion.text, completion.ids});
+    attempts.push_back({errand.prompts.row(index), completion.text, completion.ids});
   }
   std::optional<Rewards::Scores> scores =
       setup_->rewards->score(attempts, errand.updates, step.abandon);
@@ -135,7 +135,6 @@ Explorer::Rewarded Explorer::reward(const Errand& errand, std::span<const Comple
 Explorer::Found Explorer::explore(const Step& step) {
   const std::vector<std::int64_t> indices = setup_->schedule.examples_of(step.number);
   const Errand errand{.prompts = setup_->data.train,
-                      .rows = setup_->data.train_rows,
                       .indices = indices,
                       .count = setup_->recipe.grpo.value().num_generations,
                       .key = RandomKey(setup_->recipe.seed).with("rollouts").with(step.number),
@@ -164,7 +163,7 @@ Explorer::Found Explorer::judge(const Errand& errand, std::vector<Completion> dr
   for (const std::int64_t index : errand.indices) {
     const Example example = errand.prompts[index];
     Group& group = found.round.groups.emplace_back(example.source, example.ids);
-    const Json prompt = Json::parse(errand.rows[index]).at("prompt");
+    const Json prompt = Json::parse(errand.prompts.row(index)).at("prompt");
     for (Completion& completion : std::span(drawn).subspan(number, errand.count)) {
       Json line{{"step", step.number},
                 {"source", group.source},
@@ -200,7 +199,7 @@ double Explorer::validate(const Step& step) {
   for (std::int64_t first = 0; first < prompts.size(); first += kHeldAtOnce) {
     std::vector<std::int64_t> indices(std::min(kHeldAtOnce, prompts.size() - first));
     std::iota(indices.begin(), indices.end(), first);
-    const Errand errand{prompts, setup_->data.validation_rows, indices, 1, key, step.number};
+    const Errand errand{prompts, indices, 1, key, step.number};
     const std::vector<Completion> drawn = draw(errand, step);
     engine_->team().on_leader([&] {
       const Totals totals = reward(errand, drawn, step).totals;

@@ -36,7 +36,6 @@ class Explorer {
   // `count` completions of each of `indices`. The rewards are told of `updates` made so far.
   struct Errand {
     const Dataset& prompts;
-    std::span<const std::string> rows;
     std::span<const std::int64_t> indices;
     std::int64_t count;
     RandomKey key;
