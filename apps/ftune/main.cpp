@@ -49,8 +49,7 @@ void put_config_first(std::span<char*> words) {
 class CommandLine {
  public:
   CommandLine() {
-    app_.set_version_flag("--version", FTUNE_WITH_CUDA ? "ftune " FTUNE_VERSION " (CPU and CUDA)"
-                                                       : "ftune " FTUNE_VERSION " (CPU only)");
+    app_.set_version_flag("--version", FTUNE_VERSION);
     app_.require_subcommand(1);
     add_init();
     add_training();

@@ -7,7 +7,14 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 if(NOT EXISTS "${torch_root}/lib/libtorch_cpu.so")
-  message(FATAL_ERROR "${FTUNE_PYTHON} has no PyTorch. Run scripts/build, or set FTUNE_PYTHON.")
+  message(FATAL_ERROR "${FTUNE_PYTHON} has no PyTorch. Install it there, set FTUNE_PYTHON to a "
+                      "Python that has it, or run scripts/build.")
+endif()
+file(READ ${torch_root}/version.py versions)
+string(REGEX REPLACE ".*__version__ = '([^']*)'.*" "\\1" FTUNE_TORCH_VERSION "${versions}")
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" release ${FTUNE_TORCH_VERSION})
+if(release VERSION_LESS 2.11)
+  message(FATAL_ERROR "${FTUNE_PYTHON} has PyTorch ${release}, and ftune needs 2.11 or later.")
 endif()
 
 add_library(deps::torch INTERFACE IMPORTED)
@@ -29,11 +36,11 @@ configure_file(${CMAKE_CURRENT_LIST_DIR}/gloo_declarations.h.in c10d/gloo/declar
 target_include_directories(deps::c10d INTERFACE ${CMAKE_CURRENT_BINARY_DIR}/c10d)
 
 if(FTUNE_WITH_CUDA)
-  if(NOT EXISTS ${torch_root}/lib/libtorch_cuda.so)
-    message(FATAL_ERROR "The PyTorch in ${torch_root} has no CUDA. Install one that has, or "
-                        "pass -DFTUNE_CUDA=OFF.")
-  endif()
   string(REGEX MATCH "^[0-9]+" cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
+  if(NOT versions MATCHES "\ncuda[^=]*= '${cuda_major}\\.")
+    message(FATAL_ERROR "nvcc is of CUDA ${cuda_major}, but PyTorch ${FTUNE_TORCH_VERSION} isn't. "
+                        "Install one that is, or pass -DFTUNE_CUDA=OFF.")
+  endif()
   add_library(deps::cuda INTERFACE IMPORTED)
   target_include_directories(deps::cuda INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   foreach(name cudart cublas)
