@@ -75,7 +75,7 @@ constexpr DynamicBook dynamic_book(bool is_signed) {
       if (is_signed) values[count++] = -middle;
     }
   }
-  std::sort(values.begin(), values.end());
+  std::sort(values.begin(), values.end());  // NOLINT(modernize-use-ranges): nvcc compiles this.
   return DynamicBook::of(values);
 }
 

@@ -17,7 +17,8 @@ namespace ftune {
 std::string python_program();
 
 // It has its own process group, so the terminal's Ctrl-C doesn't reach it, and default signal
-// handling. The group ends with this object, or with this process, however that ends.
+// handling but for SIGUSR1, which is blocked. The group ends with this object, or with this
+// process, however that ends.
 class ChildProcess {
  public:
   using Listener = std::function<void(std::string_view line)>;

@@ -253,12 +253,13 @@ def test_ctrl_c_reaches_only_the_parent_which_abandons_the_call(python, tmp_path
     assert rewards.log == ""
 
 
-def test_a_program_starts_with_no_signal_ignored_or_blocked(start):
+def test_a_program_starts_with_no_signal_ignored_and_only_sigusr1_blocked(start):
     show = 'BEGIN { while (getline < "/proc/self/status") if (/^Sig[BI]/) print > "/dev/stderr" }'
     rewards = start({"type": "command", "run": ["awk", show]})
     lines = rewards.error().splitlines()
     masks = [int(line.split()[1], 16) for line in lines if line.startswith("Sig")]
-    assert [mask & 0x7FFFFFFF for mask in masks] == [0, 0]  # The C library keeps the next two.
+    # The C library keeps the next two.
+    assert [mask & 0x7FFFFFFF for mask in masks] == [1 << signal.SIGUSR1 - 1, 0]
 
 
 def test_a_command_gets_its_words_and_the_completions_as_data(command, tmp_path):

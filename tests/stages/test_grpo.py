@@ -266,8 +266,7 @@ def test_a_prompt_that_is_not_finite_skips_its_round_once(tmp_path):
         shutil.copy(file, model)
     weights = load_file(model / "model.safetensors")
     weights["model.embed_tokens.weight"][letters.TOKENS.index("j")] = torch.nan
-    # With the same row in the head as a, which comes first, j is never the likeliest.
-    weights["lm_head.weight"][letters.TOKENS.index("j")] = weights["lm_head.weight"][letters.A]
+    weights["lm_head.weight"][letters.TOKENS.index("j")] = 0  # So it is never the likeliest.
     save_file(weights, model / "model.safetensors")
     run = letters.run(
         tmp_path,
