@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include <ATen/ops/cat.h>
@@ -34,8 +35,8 @@ MambaWeights in_fp32(std::vector<Tensor> list) {
 // groups, h heads of a group, p a head's elements, n the state's.
 class Reference {
  public:
-  Reference(const MambaShape& shape, const MambaWeights& weights, const Tensor& memories)
-      : shape_(shape), weights_(weights) {
+  Reference(const MambaShape& shape, MambaWeights weights, const Tensor& memories)
+      : shape_(shape), weights_(std::move(weights)) {
     const std::int64_t past = (shape.taps - 1) * shape.channels();
     inputs_ = memories.slice(1, 0, past).unflatten(1, {shape.taps - 1, shape.channels()});
     state_ =

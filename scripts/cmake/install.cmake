@@ -4,12 +4,12 @@
 #   libexec/ftune/         the programs, and the one library that has no static build
 #   share/ftune/recipes/
 set(scripts bin)
-set(prefix .)
+set(prefix "")
 if(SKBUILD)
   set(scripts ${SKBUILD_SCRIPTS_DIR})
-  set(prefix ${SKBUILD_DATA_DIR})
+  set(prefix ${SKBUILD_DATA_DIR}/)
 endif()
-set(programs ${prefix}/libexec/ftune)
+set(programs ${prefix}libexec/ftune)
 
 install(PROGRAMS scripts/packaging/launcher.py DESTINATION ${scripts} RENAME ftune)
 set_target_properties(ftune PROPERTIES INSTALL_RPATH $ORIGIN)
@@ -26,5 +26,5 @@ endif()
 file(CONFIGURE OUTPUT built_for.json
      CONTENT "{\"torch\": \"${FTUNE_TORCH_VERSION}\", \"cuda\": \"${CMAKE_CUDA_COMPILER_VERSION}\"}\n")
 install(FILES ${PROJECT_BINARY_DIR}/built_for.json DESTINATION ${programs})
-install(DIRECTORY recipes DESTINATION ${prefix}/share/ftune USE_SOURCE_PERMISSIONS
+install(DIRECTORY recipes DESTINATION ${prefix}share/ftune USE_SOURCE_PERMISSIONS
         PATTERN __pycache__ EXCLUDE)
