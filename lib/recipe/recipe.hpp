@@ -14,7 +14,7 @@
 namespace ftune {
 
 enum class Precision { automatic, bf16, fp16, fp32 };
-enum class Quantization { automatic, none, nf4 };
+enum class Quantization { automatic, none, nf4, fp8 };
 
 struct ModelRecipe {
   std::string name;  // The absolute path of a folder, or else a Hub id.
@@ -165,11 +165,13 @@ struct MemoryRecipe {
   bool operator==(const MemoryRecipe&) const = default;
 };
 
-enum class Strategy { automatic, replicate, shard };
+enum class Strategy { automatic, replicate, shard, split_layers };
 
 struct DistributedRecipe {
   std::int64_t ranks = 1;  // A launcher's, if there is one.
   Strategy strategy = Strategy::automatic;
+  std::vector<std::string> devices;  // For split_layers. Empty means every GPU.
+  std::int64_t ep_size = 1;          // Divides `ranks`.
 
   bool operator==(const DistributedRecipe&) const = default;
 };
