@@ -4,12 +4,13 @@
 
 namespace ftune::kernels {
 
-// The last has no gate, and no kernel yet.
 enum class Activation { silu, gelu_tanh, relu_squared };
+
+constexpr bool is_gated(Activation activation) { return activation != Activation::relu_squared; }
 
 struct Gate {
   Activation activation;
-  Matrix gate_up;  // [tokens, 2 · width], the gate first.
+  Matrix gate_up;  // [tokens, 2 · width], the gate first; without a gate, [tokens, width].
   Matrix output;   // [tokens, width]
 };
 void gate(const Gate& job, Stream stream);

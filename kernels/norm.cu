@@ -29,6 +29,12 @@ __device__ void for_own_packs(int64_t width, Visit visit) {
   }
 }
 
+template <typename T, typename Job>
+__device__ Pack load_weight(const Job& job, int64_t column) {
+  const Pack stored = load<T>(job.weight, 0, column);
+  return make_pack([&](int i) { return stored[i] + job.offset; });
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm job) {
   const int64_t row = blockIdx.x;
@@ -48,7 +54,7 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm jo
 
   const float r = rsqrtf(block_sum(squares) / static_cast<float>(width) + job.epsilon);
   for_own_packs(width, [&](int slot, int64_t column) {
-    const Pack w = load<T>(job.weight, 0, column);
+    const Pack w = load_weight<T>(job, column);
     if (job.branch.data != nullptr) store<T>(job.sum, row, column, x[slot]);
     store<T>(job.normed, row, column, make_pack([&](int i) { return x[slot][i] * r * w[i]; }));
   });
@@ -68,7 +74,7 @@ __global__ void __launch_bounds__(kMostThreads)
     for_own_packs(width, [&](int slot, int64_t column) {
       x[slot] = load<T>(job.sum, row, column);
       dy[slot] = load<T>(job.normed_gradient, row, column);
-      const Pack w = load<T>(job.weight, 0, column);
+      const Pack w = load_weight<T>(job, column);
       squares += dot(x[slot], x[slot]);
       overlap += dot(x[slot], make_pack([&](int i) { return dy[slot][i] * w[i]; }));
     });
@@ -76,7 +82,7 @@ __global__ void __launch_bounds__(kMostThreads)
     const float r = rsqrtf(block_sum(squares) / static_cast<float>(width) + job.epsilon);
     const float along_x = block_sum(overlap) / static_cast<float>(width) * r * r;
     for_own_packs(width, [&](int slot, int64_t column) {
-      const Pack w = load<T>(job.weight, 0, column);
+      const Pack w = load_weight<T>(job, column);
       const Pack dx = load<T>(job.sum_gradient, row, column);
       store<T>(job.sum_gradient, row, column, make_pack([&](int i) {
                  return dx[i] + r * (dy[slot][i] * w[i] - x[slot][i] * along_x);

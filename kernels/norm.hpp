@@ -12,6 +12,7 @@ struct AddNorm {
   Matrix branch;  // Optional. Without it, `sum` is not written.
   Matrix weight;
   float epsilon;
+  float offset;  // Added to the weight.
   Matrix sum;
   Matrix normed;
 };
@@ -21,6 +22,7 @@ struct AddNormBackward {
   Matrix sum;
   Matrix weight;
   float epsilon;
+  float offset;
   Matrix normed_gradient;
   Matrix sum_gradient;     // Added to.
   Matrix normed;           // Computed again, so that nobody has to keep it.

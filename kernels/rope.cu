@@ -78,6 +78,12 @@ struct Lane {
   int offset;
 };
 
+template <typename T>
+__device__ Halves read_weight(const Rotation& rotation, const Lane& lane) {
+  const Halves stored = lane.read<T>(rotation.norm_weight, 0, 0);
+  return map_halves([&](float w, float /*same*/) { return w + rotation.offset; }, stored, stored);
+}
+
 class Turn {
  public:
   __device__ Turn(const Rotation& rotation, const Lane& lane, int64_t row, float direction) {
@@ -107,7 +113,7 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp) rope_kernel(const Rope job)
   if (row >= job.input.rows) return;
   const Lane lane(job.rotation.head_size);
   const Turn turn(job.rotation, lane, row, 1);
-  const Halves w = kNormed ? lane.read<T>(job.rotation.norm_weight, 0, 0) : Halves{};
+  const Halves w = kNormed ? read_weight<T>(job.rotation, lane) : Halves{};
 
   lane.for_heads(job.input, [&](int64_t head) {
     Halves x = lane.read<T>(job.input, row, head);
@@ -122,7 +128,7 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
     rope_backward_kernel(const RopeBackward job, int64_t warps) {
   if (warp_index() >= warps) return;
   const Lane lane(job.rotation.head_size);
-  const Halves w = kNormed ? lane.read<T>(job.rotation.norm_weight, 0, 0) : Halves{};
+  const Halves w = kNormed ? read_weight<T>(job.rotation, lane) : Halves{};
   Halves dw{};
 
   for (int64_t row = warp_index(); row < job.output_gradient.rows; row += warps) {

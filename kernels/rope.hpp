@@ -13,6 +13,7 @@ struct Rotation {
   int head_size;
   Matrix norm_weight;  // Optional. [1, head_size]: RMSNorm of each head, before it is turned.
   float epsilon;
+  float offset;  // Added to that weight.
 };
 
 // `input` and `output` are [tokens, heads · head_size], and may be the same memory.

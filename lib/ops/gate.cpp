@@ -20,7 +20,7 @@ Tensor reference(Activation activation, const Tensor& gate_up) {
 void gate(Activation activation, const Tensor& gate_up, const Tensor& output) {
   expect_shape(gate_up, {output.size(0), inputs_for_each(activation) * output.size(1)});
   dispatch(
-      "gate", gate_up, is_gated(activation) && packable({gate_up, output}),
+      "gate", gate_up, packable({gate_up, output}),
       [&] { output.copy_(reference(activation, gate_up)); },
       [&](kernels::Stream stream) {
         kernels::gate({activation, matrix(gate_up), matrix(output)}, stream);
@@ -34,8 +34,7 @@ void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& o
   expect_shape(gate_up_gradient, gate_up.sizes());
   expect_shape(output, output_gradient.sizes());
   dispatch(
-      "gate", gate_up,
-      is_gated(activation) && packable({gate_up, output_gradient, gate_up_gradient, output}),
+      "gate", gate_up, packable({gate_up, output_gradient, gate_up_gradient, output}),
       [&] {
         const auto forward = [&](const auto& in) { return reference(activation, in[0]); };
         gate_up_gradient.copy_(pull_back(forward, {gate_up}, output_gradient)[0]);

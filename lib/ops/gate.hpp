@@ -7,7 +7,6 @@ namespace ftune::ops {
 
 using kernels::Activation;
 
-inline bool is_gated(Activation activation) { return activation != Activation::relu_squared; }
 inline std::int64_t inputs_for_each(Activation activation) { return is_gated(activation) ? 2 : 1; }
 
 // output = activation(gate) · up. `gate_up` is [tokens, 2 · width], the gate first. Without a gate

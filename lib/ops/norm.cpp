@@ -8,9 +8,7 @@
 namespace ftune::ops {
 namespace {
 
-bool kernel_fits(const Norm& norm) {
-  return norm.weight.size(0) <= kernels::kWidestNorm && norm.offset == 0;
-}
+bool kernel_fits(const Norm& norm) { return norm.weight.size(0) <= kernels::kWidestNorm; }
 
 }  // namespace
 
@@ -43,6 +41,7 @@ Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
                            .branch = matrix(branch),
                            .weight = matrix(norm.weight),
                            .epsilon = static_cast<float>(norm.epsilon),
+                           .offset = static_cast<float>(norm.offset),
                            .sum = matrix(sum),
                            .normed = matrix(normed)},
                           stream);
@@ -70,6 +69,7 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
         kernels::add_norm_backward({.sum = matrix(sum),
                                     .weight = matrix(norm.weight),
                                     .epsilon = static_cast<float>(norm.epsilon),
+                                    .offset = static_cast<float>(norm.offset),
                                     .normed_gradient = matrix(normed_gradient),
                                     .sum_gradient = matrix(sum_gradient),
                                     .normed = matrix(normed),

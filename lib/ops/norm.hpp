@@ -8,7 +8,7 @@ struct Norm {
   Tensor weight;           // [width]
   Tensor weight_gradient;  // fp32 [width], added to; undefined for a frozen weight.
   double epsilon = 0;
-  double offset = 0;  // Added to the weight, in fp32. The kernels take none yet.
+  double offset = 0;  // Added to the weight, in fp32.
 };
 
 // RMSNorm over the last dimension, in plain ATen and fp32.

@@ -23,7 +23,7 @@ Tensor reference(const Tensor& heads, const Tensor& norm_weight, const Rotation&
 
 bool kernel_fits(const Rotation& rotation) {
   return rotation.frequencies.size(0) % kernels::kPack == 0 &&
-         head_size(rotation) <= kernels::kWidestHead && rotation.norm.offset == 0;
+         head_size(rotation) <= kernels::kWidestHead;
 }
 
 kernels::Rotation for_kernel(const Rotation& rotation) {
@@ -31,7 +31,8 @@ kernels::Rotation for_kernel(const Rotation& rotation) {
           .frequencies = rotation.frequencies.const_data_ptr<float>(),
           .head_size = static_cast<int>(head_size(rotation)),
           .norm_weight = matrix(rotation.norm.weight),
-          .epsilon = static_cast<float>(rotation.norm.epsilon)};
+          .epsilon = static_cast<float>(rotation.norm.epsilon),
+          .offset = static_cast<float>(rotation.norm.offset)};
 }
 
 }  // namespace

@@ -55,8 +55,8 @@ namespace {
 
 using std::int64_t;
 
-ops::Norm draw_norm(Inputs& in, int64_t width, bool trained) {
-  return {in.vector(width), trained ? in.accumulator({width}) : Tensor(), 1e-2};
+ops::Norm draw_norm(Inputs& in, int64_t width, bool trained, double offset) {
+  return {in.vector(width), trained ? in.accumulator({width}) : Tensor(), 1e-2, offset};
 }
 
 Case matmul(int64_t rows, int64_t inner, int64_t columns) {
@@ -72,12 +72,13 @@ Case matmul(int64_t rows, int64_t inner, int64_t columns) {
           }};
 }
 
-Case add_norm(int64_t rows, int64_t width, bool branch, bool trained) {
+Case add_norm(int64_t rows, int64_t width, bool branch, bool trained, double offset = 0) {
   return {
-      fmt::format("add_norm {}x{} branch={} trained={}", rows, width, branch, trained),
+      fmt::format("add_norm {}x{} branch={} trained={} offset={}", rows, width, branch, trained,
+                  offset),
       [=](Inputs& in) -> Run {
         return [x = in.matrix(rows, width), b = branch ? in.matrix(rows, width) : Tensor(),
-                norm = draw_norm(in, width, trained), y = in.output(rows, width),
+                norm = draw_norm(in, width, trained, offset), y = in.output(rows, width),
                 dy = in.matrix(rows, width), dx = in.matrix(rows, width)] {
           const Tensor sum = ops::add_norm(x, b, norm, y);
           const Tensor again = ops::add_norm_backward(sum, norm, dy, dx);
@@ -87,12 +88,13 @@ Case add_norm(int64_t rows, int64_t width, bool branch, bool trained) {
       }};
 }
 
-Case rope(int64_t rows, int64_t heads, int64_t size, bool normed, bool trained) {
-  return {fmt::format("rope {}x{}x{} normed={} trained={}", rows, heads, size, normed, trained),
+Case rope(int64_t rows, int64_t heads, int64_t size, bool normed, bool trained, double offset = 0) {
+  return {fmt::format("rope {}x{}x{} normed={} trained={} offset={}", rows, heads, size, normed,
+                      trained, offset),
           [=](Inputs& in) -> Run {
-            const ops::Rotation rotation{in.integers(rows, 131'072),
-                                         in.vector(size / 2).to(at::kFloat).abs(),
-                                         normed ? draw_norm(in, size, trained) : ops::Norm()};
+            const ops::Rotation rotation{
+                in.integers(rows, 131'072), in.vector(size / 2).to(at::kFloat).abs(),
+                normed ? draw_norm(in, size, trained, offset) : ops::Norm()};
             return [rotation, x = in.matrix(rows, heads * size), dy = in.matrix(rows, heads * size),
                     dx = in.output(rows, heads * size)] {
               const Tensor y = ops::rope(x, rotation);
@@ -103,11 +105,12 @@ Case rope(int64_t rows, int64_t heads, int64_t size, bool normed, bool trained) 
 }
 
 Case gate(int64_t rows, int64_t width, ops::Activation activation, double bound) {
-  return {fmt::format("gate {}x{} {} within {}", rows, width,
-                      activation == ops::Activation::silu ? "silu" : "gelu", bound),
+  return {fmt::format("gate {}x{} activation={} within {}", rows, width,
+                      fmt::underlying(activation), bound),
           [=](Inputs& in) -> Run {
-            return [activation, x = in.matrix(rows, 2 * width, bound), y = in.output(rows, width),
-                    dy = in.matrix(rows, width), dx = in.output(rows, 2 * width),
+            const int64_t inputs = ops::inputs_for_each(activation) * width;
+            return [activation, x = in.matrix(rows, inputs, bound), y = in.output(rows, width),
+                    dy = in.matrix(rows, width), dx = in.output(rows, inputs),
                     again = in.output(rows, width)] {
               ops::gate(activation, x, y);
               ops::gate_backward(activation, x, dy, dx, again);
@@ -179,6 +182,7 @@ const Cases cases({.awkward =
                            add_norm(33, 2560, true, false),
                            add_norm(2100, 64, true, true),
                            add_norm(3, 16384, true, true),
+                           add_norm(33, 640, true, true, 1),
 
                            rope(1, 1, 16, false, false),
                            rope(31, 9, 64, false, false),
@@ -186,12 +190,14 @@ const Cases cases({.awkward =
                            rope(33, 32, 128, true, false),
                            rope(2100, 5, 32, true, true),
                            rope(5, 3, 512, true, true),
+                           rope(33, 3, 96, true, true, 1),
 
                            gate(1, 8, ops::Activation::silu, 4),
                            gate(31, 1536, ops::Activation::silu, 200),
                            gate(33, 9728, ops::Activation::silu, 4),
                            gate(33, 1032, ops::Activation::gelu_tanh, 4),
                            gate(31, 64, ops::Activation::gelu_tanh, 200),
+                           gate(33, 1856, ops::Activation::relu_squared, 4),
 
                            loss({1, 8, 3, 4}),
                            loss({31, 64, 49'155, 16}),
