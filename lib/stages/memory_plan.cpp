@@ -292,7 +292,8 @@ MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned, at::Device devic
 
 // In the order of preference.
 std::vector<Planner> planners_for(const Setup& setup, Target target) {
-  const auto [ranks, strategy] = setup.recipe.distributed;
+  const std::int64_t ranks = setup.recipe.distributed.ranks;
+  const Strategy strategy = setup.recipe.distributed.strategy;
   std::vector<Planner> planners;
   if (ranks == 1 || strategy != Strategy::shard)
     planners.emplace_back(setup, target, /*sharded=*/false);
