@@ -190,7 +190,12 @@ class CommandLine {
         ->check([](const std::string& text) { return text.empty() ? "it is empty" : ""; })
         ->default_str("");
     command->add_option("--seed", generate_.seed, "For sampling");
-    command->add_option("--device", generate_.device, "auto, cpu, cuda or cuda:N");
+    command
+        ->add_option("--device", generate_.devices,
+                     "auto, cpu, cuda or cuda:N; cuda:0,cuda:1 splits the layers")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->default_str("auto");
     const auto set_precision = [this](const std::string& name) {
       if (name == "bf16") generate_.precision = Precision::bf16;
       if (name == "fp16") generate_.precision = Precision::fp16;

@@ -36,6 +36,7 @@ std::string record_text(const RunRecord& record) {
                     {"loss_chunk", record.cuts.loss_chunk},
                     {"most_keys", record.cuts.most_keys},
                     {"rollout_bytes", record.cuts.rollout_bytes}}},
+                  {"layers", record.layers},
                   {"inputs", to_object(record.inputs)},
                   {"environment", to_object(record.environment)}};
   return json.dump(2) + '\n';
@@ -60,6 +61,7 @@ RunRecord read_record(const Path& checkpoint) {
             .cuts = {cuts.at("most_tokens"), cuts.at("most_examples"), cuts.at("tile"),
                      cuts.at("loss_chunk"), cuts.value("most_keys", std::int64_t{0}),
                      cuts.value("rollout_bytes", std::int64_t{0})},
+            .layers = json.value("layers", std::vector<std::int64_t>()),
             .inputs = to_facts(json.at("inputs")),
             .environment = to_facts(json.at("environment"))};
   } catch (const Json::exception& error) {

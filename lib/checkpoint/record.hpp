@@ -36,8 +36,9 @@ struct RunRecord {
   bool owes_validation = false;    // That of `step` was cut short.
   std::time_t started = 0;         // The date that chat templates see.
   Cuts cuts;
-  Facts inputs;       // Hashes, which a resume must find again.
-  Facts environment;  // What else decides the bytes that a step gives.
+  std::vector<std::int64_t> layers;  // On each device.
+  Facts inputs;                      // Hashes, which a resume must find again.
+  Facts environment;                 // What else decides the bytes that a step gives.
 };
 
 std::string record_text(const RunRecord& record);

@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include <ATen/ops/empty.h>
+
 #include "tensor/device.hpp"
 #include "tensor/transfer.hpp"
 
@@ -59,8 +61,9 @@ Demand measure_scoring(const Model& outline, const Cuts& cuts) {
 }
 
 Engine::Engine(const Model& model, const Model& outline, const Plan& plan)
-    : Engine(model, outline, plan,
-             outline.tuning.training ? measure_training(outline, plan) : Demand()) {}
+    : Engine(model, outline.split_like(model.sites()), plan,
+             outline.tuning.training ? measure_training(outline.split_like(model.sites()), plan)
+                                     : Demand()) {}
 
 Engine::Engine(const Model& model, const Model& outline, const Plan& plan, Demand training)
     : model_(&model),
@@ -68,9 +71,26 @@ Engine::Engine(const Model& model, const Model& outline, const Plan& plan, Deman
       training_(lay_out(std::move(training.scratch))),
       scoring_(lay_out(measure_scoring(outline, plan.cuts).scratch)),
       probing_(plan.cuts.most_keys > 0 ? unshared_scoring(outline, plan.cuts) : scoring_),
-      arena_(std::max({training_.size, scoring_.size, probing_.size, plan.cuts.rollout_bytes}),
-             model.device()),
+      arena_(allocate()),
       host_(host_buffer(training.host_bytes, model.device())) {}
+
+std::vector<Tensor> Engine::allocate() const {
+  std::vector<Tensor> memory;
+  for (std::int64_t site = 0; site < std::ssize(model_->sites()); ++site) {
+    const std::int64_t bytes =
+        std::max({training_.size(site), scoring_.size(site), probing_.size(site),
+                  plan_.rollout_shares.empty() ? 0 : plan_.rollout_shares[site]});
+    memory.push_back(at::empty({bytes}, at::dtype(at::kByte).device(model_->sites()[site].device)));
+  }
+  return memory;
+}
+
+std::vector<Tensor> Engine::memory() const {
+  std::vector<Tensor> memory = arena_.memory();
+  for (std::size_t site = 0; site < memory.size(); ++site)
+    memory[site] = memory[site].narrow(0, 0, plan_.rollout_shares.at(site));
+  return memory;
+}
 
 Tensor Engine::score(const Batch& batch) const {
   Tensor result;
@@ -85,7 +105,7 @@ Tensor Engine::logits(const Batch& batch) const {
 }
 
 Tensor Engine::accumulate(const Batch& batch, const ops::Slopes& slopes, const Observer& observer,
-                          const Balance* balance) const {
+                          Balance* balance) const {
   Tensor result;
   arena_.run(training_, [&] {
     result = passes::accumulate(*model_, batch, {plan_, host_, slopes, observer, balance})

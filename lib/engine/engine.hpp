@@ -25,15 +25,15 @@ class Engine {
   const Team& team() const { return model_->team(); }
   const Cuts& cuts() const { return plan_.cuts; }
 
-  // The plan's bytes for rollouts, which take turns with the passes in one arena.
-  Tensor memory() const { return arena_.memory().narrow(0, 0, cuts().rollout_bytes); }
+  // The plan's bytes for rollouts on each site, which take turns with the passes in one arena.
+  std::vector<Tensor> memory() const;
 
   // Batches come from `pack_shared` if the plan has `most_keys`, and else from `pack`, as those for
   // `logits` always do.
   Tensor logits(const Batch& batch) const;
   Tensor score(const Batch& batch) const;
   Tensor accumulate(const Batch& batch, const ops::Slopes& slopes, const Observer& observer = {},
-                    const Balance* balance = nullptr) const;
+                    Balance* balance = nullptr) const;
 
   // With several ranks, either all make the same passes, or each makes its own within one of these
   // two. The first is `Team::together`. The second calls `accumulate_one` for each of this rank's
@@ -49,6 +49,7 @@ class Engine {
 
  private:
   Engine(const Model& model, const Model& outline, const Plan& plan, Demand training);
+  std::vector<Tensor> allocate() const;
 
   const Model* model_;
   Plan plan_;

@@ -2,21 +2,81 @@
 
 #include <utility>
 
+#include "model/balance.hpp"
 #include "ops/rows.hpp"
+#include "tensor/arena.hpp"
+#include "tensor/device.hpp"
 
 namespace ftune {
+namespace {
+
+// Pages and memories are with their blocks already. A prompt's rows all show one list of pages.
+Cache moved(Cache cache, at::Device device) {
+  Tensor& pages = cache.table.pages;
+  const Tensor distinct = pages.stride(0) == 0 ? pages[0] : pages;
+  pages = distinct.to(device).expand(pages.sizes());
+  move_to(device, {&cache.table.starts, &cache.slots});
+  return cache;
+}
+
+}  // namespace
+
+// Takes along all that blocks read, other than the stream.
+at::Device LayerLoop::go_to(std::int64_t site) {
+  const at::Device device = model_->sites()[site].device;
+  site_ = site;
+  draw_scratch_from(site);
+  moved_ = site > 0 ? std::optional(given_->to(device)) : std::nullopt;
+  if (given_cache_ != nullptr) cache_ = moved(*given_cache_, device);
+  if (balance_ != nullptr) balance_->move_to(device);
+  return device;
+}
+
+// A copy between GPUs waits for the streams of both, and holds both up until it is done. So the
+// arenas on either side may be used again at once. Adding first is what the next norm would do.
+void LayerLoop::carry(Stream& stream, std::int64_t site) {
+  if (site == site_) return;
+  const Tensor sum = ops::add(stream.residual, stream.branch);
+  const at::Device device = go_to(site);
+  stream = {scratch(sum.sizes(), sum.options().device(device)).copy_(sum)};
+}
+
+// The margin goes too, as only a contiguous copy needs no memory on the way.
+void LayerLoop::carry(Activations& gradient, std::int64_t site, const Activations& on_first) {
+  if (site == site_) return;
+  const std::int64_t margin = model_->gradient_margin();
+  const Tensor whole = gradient.with_margin(margin);
+  const at::Device device = go_to(site);
+  gradient = site == 0 ? on_first
+                       : Activations(whole.size(0), model_->description.width, margin,
+                                     whole.options().device(device));
+  gradient.with_margin(margin).copy_(whole);
+}
+
+// Whether it is one of the `count` layers that a placement means.
+bool LayerLoop::is_among(std::int64_t count, std::int64_t layer) const {
+  const std::int64_t own = site_of(layer);
+  for (std::int64_t site = 0; site < own; ++site) layer -= model_->sites()[site].layers;
+  return layer * model_->layers() < count * model_->sites()[own].layers;
+}
+
+void LayerLoop::start_return(std::int64_t layer) {
+  draw_scratch_from(site_of(layer));
+  for (Stash& stash : stashes_of(layer)) stash.start_return();
+  draw_scratch_from(site_);
+}
 
 Stream LayerLoop::embed() const {
   const ModelDescription& description = model_->description;
   model_->exchange->fetch(Units::kEmbedding);
   Stream stream{
-      ops::gather_rows(model_->embedding.value, batch_->ids, description.embedding_scale)};
+      ops::gather_rows(model_->embedding.value, given_->ids, description.embedding_scale)};
   show({description.embedding, "embedding"}, stream.residual);
   return stream;
 }
 
 Pass LayerLoop::pass_through(std::int64_t block, bool backward) const {
-  Pass pass{.batch = *batch_,
+  Pass pass{.batch = batch(),
             .training = !stashes_.empty(),
             .tile_rows = tile_rows_,
             .balance = balance_};
@@ -37,22 +97,25 @@ std::span<Stash> LayerLoop::stashes_of(std::int64_t layer) {
   return layer < 0 ? std::span<Stash>() : std::span(stashes_).subspan(layer * each, each);
 }
 
-Stream LayerLoop::infer(const Cache* cache) const {
+Stream LayerLoop::infer(const Cache* cache) {
+  given_cache_ = cache;
   model_->exchange->begin(Exchange::Trip::forward);
   Stream stream = embed();
   const std::int64_t each = model_->description.blocks_each_layer;
   for (std::int64_t block = 0; block < std::ssize(model_->blocks); ++block) {
     if (block % each == 0) model_->exchange->fetch(Units::of_layer(block / each));
+    carry(stream, site_of(block / each));
     Pass pass = pass_through(block, /*backward=*/false);
-    pass.cache = cache;
+    pass.cache = cache_ ? &*cache_ : cache;
     pass.block = block;
     model_->blocks[block]->forward(stream, pass);
   }
+  carry(stream, 0);
   return stream;
 }
 
 // A layer's offload has until the end of the next layer. The last layer's is never worth it.
-Stream LayerLoop::forward(const Placement& placement, const Tensor& host, const Balance* balance) {
+Stream LayerLoop::forward(const Placement& placement, const Tensor& host, Balance* balance) {
   placement_ = placement;
   balance_ = balance;
   stashes_.resize(model_->blocks.size());
@@ -61,18 +124,21 @@ Stream LayerLoop::forward(const Placement& placement, const Tensor& host, const 
   std::int64_t block = 0;
   for (std::int64_t layer = 0; layer < model_->layers(); ++layer) {
     model_->exchange->fetch(Units::of_layer(layer));
+    carry(stream, site_of(layer));
     for (Stash& stash : stashes_of(layer)) {
       Pass pass = pass_through(block, /*backward=*/false);
-      pass.keeps_all = layer >= placement.trimmed;
+      pass.keeps_all = !is_among(placement.trimmed, layer);
       Saved saved = model_->blocks[block++]->forward(stream, pass);
-      if (layer < placement.rerun) saved.resize(&stash == stashes_of(layer).data() ? 1 : 0);
+      if (is_among(placement.rerun, layer))
+        saved.resize(&stash == stashes_of(layer).data() ? 1 : 0);
       stash = Stash(std::move(saved));
-      if (layer < placement.offloaded && layer + 1 < model_->layers()) {
+      if (is_among(placement.offloaded, layer) && layer + 1 < model_->layers()) {
         offloaded_bytes_ = stash.start_offload(host, offloaded_bytes_);
       }
     }
     for (Stash& stash : stashes_of(layer - 1)) stash.finish_offload();
   }
+  carry(stream, 0);
   return stream;
 }
 
@@ -93,13 +159,15 @@ void LayerLoop::rerun(std::int64_t layer) {
   }
 }
 
-void LayerLoop::backward(const Activations& gradient) {
+void LayerLoop::backward(const Activations& last) {
+  Activations gradient = last;
   model_->exchange->reduce(model_->units().head());
   std::int64_t block = std::ssize(model_->blocks);
   for (std::int64_t layer = model_->layers() - 1; layer >= 0; --layer) {
-    for (Stash& stash : stashes_of(layer - 1)) stash.start_return();
+    start_return(layer - 1);
+    carry(gradient, site_of(layer), last);
     model_->exchange->fetch(Units::of_layer(layer));
-    if (layer < placement_.rerun) rerun(layer);
+    if (is_among(placement_.rerun, layer)) rerun(layer);
     for (std::int64_t i = 0; i < model_->description.blocks_each_layer; ++i) {
       --block;
       model_->blocks[block]->backward(stashes_[block].take(), {gradient, gradient.values()},
@@ -107,8 +175,9 @@ void LayerLoop::backward(const Activations& gradient) {
     }
     model_->exchange->reduce(Units::of_layer(layer));
   }
+  carry(gradient, 0, last);
   if (model_->embedding.gradient.defined()) {
-    ops::add_rows(model_->embedding.gradient, batch_->ids, gradient.values(),
+    ops::add_rows(model_->embedding.gradient, given_->ids, gradient.values(),
                   model_->description.embedding_scale);
   }
   model_->exchange->reduce(Units::kEmbedding);

@@ -1,9 +1,10 @@
 // The one loop over a model's blocks, for training, validation and generation. Keeping, computing
-// again, offloading and trading with other ranks happen here, and nowhere else.
+// again, offloading, crossing devices and trading with other ranks happen here, and nowhere else.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -24,19 +25,19 @@ struct Place {
 // Is shown what each operation of the model gives.
 using Observer = std::function<void(const Place&, const Tensor& result)>;
 
-// One batch's way through the blocks, and back.
+// One batch's way through the blocks, and back. What it takes and gives is on the first site.
 class LayerLoop {
  public:
   LayerLoop(const Model& model, const Batch& batch, std::int64_t tile_rows, Observer observer = {})
-      : model_(&model), batch_(&batch), tile_rows_(tile_rows), observer_(std::move(observer)) {}
+      : model_(&model), given_(&batch), tile_rows_(tile_rows), observer_(std::move(observer)) {}
 
   // Keeps nothing. With a `cache`, the batch is added to it.
-  Stream infer(const Cache* cache = nullptr) const;
+  Stream infer(const Cache* cache = nullptr);
 
   // Keeps what `backward` needs, as `placement` says. `host` is where offloaded bytes wait.
-  Stream forward(const Placement& placement, const Tensor& host, const Balance* balance = nullptr);
+  Stream forward(const Placement& placement, const Tensor& host, Balance* balance = nullptr);
   // From the gradient of the last stream, which it overwrites, to the parameters'.
-  void backward(const Activations& gradient);
+  void backward(const Activations& last);
 
   std::int64_t offloaded_bytes() const { return offloaded_bytes_; }
 
@@ -45,18 +46,33 @@ class LayerLoop {
   }
 
  private:
+  const Batch& batch() const { return moved_ ? *moved_ : *given_; }
+  std::int64_t site_of(std::int64_t layer) const {
+    return model_->spread.site_of(Units::of_layer(layer));
+  }
+  at::Device go_to(std::int64_t site);
+  void carry(Stream& stream, std::int64_t site);
+  void carry(Activations& gradient, std::int64_t site, const Activations& on_first);
+  bool is_among(std::int64_t count, std::int64_t layer) const;
+  void start_return(std::int64_t layer);
+
   Stream embed() const;
   Pass pass_through(std::int64_t block, bool backward) const;
   std::span<Stash> stashes_of(std::int64_t layer);
   void rerun(std::int64_t layer);
 
   const Model* model_;
-  const Batch* batch_;
+  const Batch* given_;
   std::int64_t tile_rows_;
   Observer observer_;
 
+  std::int64_t site_ = 0;
+  std::optional<Batch> moved_;  // To that site, unless it is the first.
+  const Cache* given_cache_ = nullptr;
+  std::optional<Cache> cache_;
+
   Placement placement_;
-  const Balance* balance_ = nullptr;
+  Balance* balance_ = nullptr;
   std::vector<Stash> stashes_;  // One for each block.
   std::int64_t offloaded_bytes_ = 0;
 };

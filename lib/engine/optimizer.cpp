@@ -7,7 +7,7 @@ namespace ftune {
 namespace {
 
 std::vector<ops::TrainedTensor> trained(std::span<const Parameter> parameters,
-                                        const OptimizerRecipe& recipe) {
+                                        const OptimizerRecipe& recipe, const Spread& spread = {}) {
   std::vector<ops::TrainedTensor> tensors;
   for (const Parameter& parameter : parameters) {
     if (!parameter.gradient.defined()) continue;
@@ -23,7 +23,8 @@ std::vector<ops::TrainedTensor> trained(std::span<const Parameter> parameters,
                                  parameter.role != Parameter::Role::norm,
                        .eight_bit = recipe.name == OptimizerName::adamw_8bit &&
                                     parameter.role != Parameter::Role::embedding,
-                       .shard = parameter.shard});
+                       .shard = parameter.shard,
+                       .site = spread.site_of(parameter.unit)});
   }
   return tensors;
 }
@@ -38,7 +39,9 @@ ops::AdamW::Pool pool_of(const Spread& spread) {
 
 Optimizer::Optimizer(std::span<const Parameter> parameters, const OptimizerRecipe& recipe,
                      const Spread& spread)
-    : recipe_(recipe), adamw_(trained(parameters, recipe), pool_of(spread)) {}
+    : recipe_(recipe),
+      first_site_(parameters.front().value.device()),
+      adamw_(trained(parameters, recipe, spread), pool_of(spread)) {}
 
 std::int64_t Optimizer::state_bytes(std::span<const Parameter> parameters,
                                     const OptimizerRecipe& recipe) {

@@ -21,8 +21,8 @@ class Optimizer {
   // the moments. `loss` is the step's: an fp64 scalar on the device.
   ops::Verdict update(double rate, const Tensor& loss) const;
 
-  // What the objective multiplies its slopes by: an fp32 scalar on the device.
-  const Tensor& loss_scale() const { return adamw_.loss_scale(); }
+  // What the objective multiplies its slopes by: an fp32 scalar on the first site.
+  Tensor loss_scale() const { return adamw_.loss_scale().to(first_site_); }
 
   // All that must survive a resume, which copies into these tensors.
   std::vector<NamedTensor> state() const { return adamw_.state(); }
@@ -33,6 +33,7 @@ class Optimizer {
 
  private:
   OptimizerRecipe recipe_;
+  at::Device first_site_;
   ops::AdamW adamw_;
 };
 

@@ -1,6 +1,5 @@
 #include "engine/passes.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "ops/matmul.hpp"
@@ -23,7 +22,7 @@ Finished finish(const Model& model, const Stream& stream) {
 // Rows that predict no target need neither the last norm nor the head.
 Finished finish_targets(const Model& model, Stream stream, const Batch& batch) {
   stream.residual = ops::gather_rows(stream.residual, batch.target_rows);
-  stream.branch = ops::gather_rows(stream.branch, batch.target_rows);
+  if (stream.branch.defined()) stream.branch = ops::gather_rows(stream.branch, batch.target_rows);
   return finish(model, stream);
 }
 
@@ -59,9 +58,8 @@ Turned turn(const Model& model, const Batch& batch, const LayerLoop& loop, Finis
                          at_targets);
   loop.show({norm, "norm", /*backward=*/true}, at_targets);
 
-  std::int64_t margin = 0;
-  for (const auto& block : model.blocks) margin = std::max(margin, block->gradient_margin());
-  Activations gradient(batch.tokens(), model.description.width, margin, at_targets.options());
+  Activations gradient(batch.tokens(), model.description.width, model.gradient_margin(),
+                       at_targets.options());
   ops::add_rows(gradient.values().zero_(), batch.target_rows, at_targets);
   return {scored.log_probabilities, gradient};
 }

@@ -22,7 +22,7 @@ struct Training {
   Tensor host;  // Bytes to offload to.
   ops::Slopes slopes;
   Observer observer;
-  const Balance* balance = nullptr;
+  Balance* balance = nullptr;
 };
 struct Trained {
   Tensor log_probabilities;

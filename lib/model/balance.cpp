@@ -33,6 +33,10 @@ Balance::Balance(const ModelDescription& model, const Batch& batch, std::span<co
   scores_ = choices_.clone();
 }
 
+void Balance::move_to(at::Device device) {
+  ftune::move_to(device, {&sequence_of_row_, &factors_, &loss_scale_, &choices_, &scores_});
+}
+
 void Balance::count(const ops::Route& route, Tile rows) const {
   const Tensor chosen = route.scores.new_zeros(route.scores.sizes()).scatter_(1, route.experts, 1);
   choices_.index_add_(0, rows.of(sequence_of_row_), chosen);

@@ -20,6 +20,9 @@ class Balance {
   Balance(const ModelDescription& model, const Batch& batch, std::span<const double> shares,
           Tensor loss_scale);
 
+  // It goes wherever the stream does.
+  void move_to(at::Device device);
+
   // For each block's forward pass over some rows.
   void count(const ops::Route& route, Tile rows) const;
 

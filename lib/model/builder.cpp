@@ -8,6 +8,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "parallel/replicas.hpp"
+#include "tensor/device.hpp"
 #include "weights/peft.hpp"
 
 namespace ftune {
@@ -31,6 +32,15 @@ bool Tuning::adapts(std::string_view module) const {
 double lora_scale(const LoraRecipe& lora) {
   const auto rank = static_cast<double>(lora.rank);
   return lora.alpha / (lora.rslora ? std::sqrt(rank) : rank);
+}
+
+std::int64_t Spread::site_of(std::int64_t unit) const {
+  std::int64_t end = Units::of_layer(0);
+  for (std::int64_t site = 0; site < std::ssize(sites); ++site) {
+    end += sites[site].layers;
+    if (unit < end) return site;
+  }
+  return 0;
 }
 
 Builder::Builder(Tuning tuning, at::TensorOptions options, Packer packer, Spread spread,
@@ -89,6 +99,8 @@ std::optional<ops::FourBit> Builder::add_packed(const std::string& module, std::
   const std::string name = module + ".weight";
   std::optional<ops::FourBit> weight = packer_(name, outputs, inputs);
   if (!weight) return std::nullopt;
+  move_to(options_.device(), {&weight->codes, &weight->table, &weight->scales,
+                              &weight->group_maxima, &weight->scale_table, &weight->offset});
 
   ops::FourBit held = *weight;
   for (const auto part : {&ops::FourBit::codes, &ops::FourBit::scales}) {
@@ -98,7 +110,7 @@ std::optional<ops::FourBit> Builder::add_packed(const std::string& module, std::
     held.*part = windows_->weights.split(unit_, *weight.*part)
                      .copy_(rows_of_rank(whole.sizes(), team_.seat()).of(whole));
   }
-  packed_.push_back({name, held});
+  packed_.push_back({name, held, unit_});
   return weight;
 }
 

@@ -38,6 +38,7 @@ using Packer = std::function<std::optional<ops::FourBit>(const std::string& name
 struct PackedWeight {
   std::string name;
   ops::FourBit weight;
+  std::int64_t unit = 0;
 };
 
 // What an adapter adds to a weight: b · a, times its scale.
@@ -47,10 +48,20 @@ struct Update {
 };
 using Updates = std::map<std::string, Update>;  // By the weight's name.
 
-// How a model lies on a run's ranks.
+// A device, and how many neighbouring layers it has. One device can be several sites.
+struct Site {
+  at::Device device = at::kCPU;
+  std::int64_t layers = 0;
+};
+
+// How a model lies on a run's ranks, or on one rank's devices.
 struct Spread {
   Team team;
   bool sharded = false;
+  // The first also has the embedding, the head and the loss. With none, that one has everything.
+  std::vector<Site> sites;
+
+  std::int64_t site_of(std::int64_t unit) const;
 };
 
 // Makes a model's parameters while its blocks are constructed, and lists them.
@@ -59,8 +70,11 @@ class Builder {
   Builder(Tuning tuning, at::TensorOptions options, Packer packer = {}, Spread spread = {},
           Units units = {});
 
-  // What follows belongs to this unit.
-  void enter(std::int64_t unit) { unit_ = unit; }
+  // What follows belongs to this unit, and lies on this device.
+  void enter(std::int64_t unit, at::Device device) {
+    unit_ = unit;
+    options_ = options_.device(device);
+  }
 
   const Tuning& tuning() const { return tuning_; }
   const at::TensorOptions& options() const { return options_; }

@@ -30,7 +30,7 @@ std::vector<OutputTensor> merged_weights(const Model& model, at::ScalarType type
   for (const PackedWeight& packed : model.packed) {
     const std::vector shape{packed.weight.rows, packed.weight.columns};
     add(packed.name, shape, [=, options = model.embedding.value.options()] {
-      Tensor unpacked = at::empty(shape, options);
+      Tensor unpacked = at::empty(shape, options.device(packed.weight.codes.device()));
       ops::dequantize(packed.weight, unpacked);
       return unpacked;
     });

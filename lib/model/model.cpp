@@ -55,7 +55,11 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
         at::full({}, description.embedding_scale, options.device(at::kCPU)).item<double>();
   }
   if (tuning.lora) join_expert_targets(description, tuning.lora->targets);
+  if (spread.sites.empty()) spread.sites = {{options.device(), layers()}};
   Builder builder(tuning, options, packer, spread, units());
+  const auto enter = [&](std::int64_t unit) {
+    builder.enter(unit, sites()[spread.site_of(unit)].device);
+  };
   const auto add_table = [&](const std::string& module, Parameter::Role role, bool is_tuned) {
     return builder.add({.name = module + ".weight",
                         .role = role,
@@ -67,11 +71,11 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   embedding = add_table(description.embedding, Parameter::Role::embedding,
                         tuning.tunes(description.embedding) || (description.tied && tunes_head));
   for (const BlockDescription& block : description.blocks) {
-    builder.enter(Units::of_layer(std::ssize(blocks) / description.blocks_each_layer));
+    enter(Units::of_layer(std::ssize(blocks) / description.blocks_each_layer));
     blocks.push_back(
         std::visit([&](const auto& kind) { return make_block(kind, builder); }, block));
   }
-  builder.enter(units().head());
+  enter(units().head());
   final_norm = builder.add_norm(description.final_norm);
   const Parameter output = description.tied
                                ? embedding
@@ -85,9 +89,24 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   check_targets(*this);
 }
 
-// The hosts of a sharded model agree on each pass, which no graph can hold.
+Model Model::split_like(const std::vector<Site>& others) const {
+  Model outline = *this;
+  outline.spread.sites = others;
+  for (Site& site : outline.spread.sites) site.device = at::kMeta;
+  return outline;
+}
+
+std::int64_t Model::gradient_margin() const {
+  std::int64_t margin = 0;
+  for (const auto& block : blocks) margin = std::max(margin, block->gradient_margin());
+  return margin;
+}
+
+// The hosts of a sharded model agree on each pass, which no graph can hold, and a graph is for one
+// device.
 bool Model::can_be_captured() const {
-  return !spread.sharded && std::ranges::all_of(blocks, &Block::can_be_captured);
+  return !spread.sharded && sites().size() == 1 &&
+         std::ranges::all_of(blocks, &Block::can_be_captured);
 }
 
 const Parameter& Model::held_table(const std::string& module) const {

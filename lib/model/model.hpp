@@ -20,7 +20,17 @@ struct Model {
   Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
         const Packer& packer = {}, Spread on_ranks = {});
 
+  // This outline, with its layers on sites like these. It shares the tensors.
+  Model split_like(const std::vector<Site>& others) const;
+
+  // That of the first site, where batches start and losses end.
   at::Device device() const { return embedding.value.device(); }
+  const std::vector<Site>& sites() const { return spread.sites; }  // One or more.
+  std::int64_t site_of_block(std::int64_t block) const {
+    return spread.site_of(Units::of_layer(block / description.blocks_each_layer));
+  }
+  // The spare columns that the blocks need in the stream's gradient.
+  std::int64_t gradient_margin() const;
   std::int64_t layers() const {
     return std::ssize(description.blocks) / description.blocks_each_layer;
   }
@@ -36,9 +46,9 @@ struct Model {
   Spread spread;
 
   // What a pass computes with. When sharded, a unit's tensors are good only after its fetch.
-  std::unique_ptr<Exchange> exchange;
+  std::shared_ptr<Exchange> exchange;
   Parameter embedding;
-  std::vector<std::unique_ptr<const Block>> blocks;
+  std::vector<std::shared_ptr<const Block>> blocks;
   ops::Norm final_norm;
   ops::OutputLayer head;
 

@@ -107,7 +107,7 @@ std::string describe_tuning(const Model& model) {
     all += parameter.value.numel();
     if (parameter.tuned) tuned += parameter.value.numel();
   }
-  for (const auto& [name, weight] : model.packed) all += weight.rows * weight.columns;
+  for (const auto& [name, weight, unit] : model.packed) all += weight.rows * weight.columns;
   if (!model.tuning.lora) return fmt::format("all {} weights", human_count(all));
 
   Names coverage;

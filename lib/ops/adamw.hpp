@@ -23,9 +23,10 @@ struct TrainedTensor {
   bool decays = false;
   bool eight_bit = false;      // Its moments, unless it has fewer than 4,096 elements.
   std::optional<Shard> shard;  // It starts at a multiple of 256 elements, or has no rows.
+  std::int64_t site = 0;       // Those of one site are on one device.
 };
 
-// fp64 scalars on the device.
+// fp64 scalars, on the first tensor's device.
 struct Verdict {
   Tensor gradient_norm;  // Before clipping, and without the loss scale.
   Tensor applied;        // 1 or 0.
@@ -46,10 +47,10 @@ class AdamW {
   // host.
   Verdict update(const AdamWSettings& settings, const Tensor& loss) const;
 
-  // An fp32 scalar on the device, by which the caller multiplies all gradients. It is 1 unless the
-  // values are fp16. Then it halves, down to 1, when the loss is finite but a gradient isn't, and
-  // doubles after 200 updates without that.
-  const Tensor& loss_scale() const { return loss_scale_; }
+  // An fp32 scalar on the first tensor's device, by which the caller multiplies all gradients. It
+  // is 1 unless the values are fp16. Then it halves, down to 1, when the loss is finite but a
+  // gradient isn't, and doubles after 200 updates without that.
+  const Tensor& loss_scale() const { return parts_.front().loss_scale; }
 
   // All that must survive a resume, which copies into these contiguous tensors: "updates";
   // "mean/NAME" and "square/NAME"; in 8 bits "mean_scale/NAME" and "square_scale/NAME"; and in
@@ -65,23 +66,27 @@ class AdamW {
     Moment mean;
     Moment square;
   };
-  struct Updated;
+  // One site's tensors. The first part's counters are the state; the others take them over for each
+  // update.
+  struct Part {
+    std::vector<Entry> entries;
+    Tensor updates;
+    Tensor loss_scale;
+    Tensor good_steps;    // Updates since the scale last changed or gradients overflowed.
+    Tensor tensor_table;  // What the kernel reads, as bytes on the device.
+    Tensor chunk_table;
 
-  static Updated updated(const Entry& entry, const AdamWSettings& settings, double gradient_factor,
-                         double step);
-  void reference(const AdamWSettings& settings, const Tensor& loss, const Verdict& verdict) const;
-  bool needs_rehearsal(const AdamWSettings& settings) const;
-  bool in_fp16() const { return good_steps_.defined(); }
-  void pool_squares(const Tensor& sums) const;
-  void pool_verdicts(const Tensor& applied) const;
+    explicit Part(const std::vector<TrainedTensor>& tensors);
+    bool in_fp16() const { return good_steps.defined(); }
+  };
+  struct Update;
+
+  bool pools() const { return pool_ || parts_.size() > 1; }
+  void pool_squares(const std::vector<Update>& updates) const;
+  void pool_verdicts(const std::vector<Update>& updates) const;
 
   Pool pool_;
-  std::vector<Entry> entries_;
-  Tensor updates_;
-  Tensor loss_scale_;
-  Tensor good_steps_;    // Updates since the scale last changed or gradients overflowed.
-  Tensor tensor_table_;  // What the kernel reads, as bytes on the device.
-  Tensor chunk_table_;
+  std::vector<Part> parts_;
 };
 
 }  // namespace ftune::ops

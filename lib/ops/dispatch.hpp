@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include <c10/core/DeviceGuard.h>
+
 #include "kernels/matrix.hpp"
 #include "tensor/device.hpp"
 #include "tensor/tensor.hpp"
@@ -35,6 +37,7 @@ void dispatch(std::string_view op, const Tensor& sample, bool fits, Reference re
               [[maybe_unused]] Kernel kernel) {
   if constexpr (kWithCuda) {
     if (sample.is_cuda() && fits) {
+      const c10::DeviceGuard on_its_gpu(sample.device());
       kernel(current_stream());
       return;
     }

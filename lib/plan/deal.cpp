@@ -43,4 +43,30 @@ MicroBatch deal_run(std::span<const double> costs, const Seat& seat) {
   return run;
 }
 
+// Bisects for the smallest share at which filling the devices in turn leaves no layer over.
+std::vector<std::int64_t> deal_layers(std::span<const std::int64_t> bytes,
+                                      std::span<const std::int64_t> rooms) {
+  const auto filled_to = [&](double share) {
+    std::vector<std::int64_t> counts;
+    auto next = bytes.begin();
+    for (const std::int64_t room : rooms) {
+      double left = share * static_cast<double>(std::max<std::int64_t>(room, 1));
+      const auto first = next;
+      for (; next != bytes.end() && static_cast<double>(*next) <= left; ++next)
+        left -= static_cast<double>(*next);
+      counts.push_back(next - first);
+    }
+    return counts;
+  };
+  constexpr int kHalvings = 100;
+  double too_small = 0;
+  double enough = std::accumulate(bytes.begin(), bytes.end(), 0.0);
+  for (int i = 0; i < kHalvings; ++i) {
+    const double middle = (too_small + enough) / 2;
+    const std::vector<std::int64_t> counts = filled_to(middle);
+    (std::reduce(counts.begin(), counts.end()) == std::ssize(bytes) ? enough : too_small) = middle;
+  }
+  return filled_to(enough);
+}
+
 }  // namespace ftune

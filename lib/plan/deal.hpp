@@ -1,4 +1,5 @@
-// Sharing a step's work out among ranks. Each works the same deal out for itself.
+// Sharing a step's work out among ranks, each of which works the same deal out for itself; and a
+// model's layers among devices.
 #pragma once
 
 #include <cstdint>
@@ -18,5 +19,10 @@ std::vector<std::int64_t> deal(std::span<const double> costs, const Seat& seat);
 
 // The same, but as one run of neighbours, for items that share work. Runs follow the ranks' order.
 MicroBatch deal_run(std::span<const double> costs, const Seat& seat);
+
+// How many neighbouring layers, of these sizes, each device gets, so that the fullest uses as small
+// a share of its room as can be. That may be more than all of it, and a device may get none.
+std::vector<std::int64_t> deal_layers(std::span<const std::int64_t> bytes,
+                                      std::span<const std::int64_t> rooms);
 
 }  // namespace ftune

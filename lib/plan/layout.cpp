@@ -12,14 +12,17 @@ Layout first_fit(const std::vector<Lifetime>& lifetimes, const std::vector<std::
   Layout layout{.lifetimes = lifetimes, .offsets = std::vector<std::int64_t>(lifetimes.size())};
   std::vector<std::int64_t> placed;  // By offset.
   for (const std::int64_t next : order) {
+    const std::int64_t site = lifetimes[next].site;
     std::int64_t offset = 0;
     for (const std::int64_t other : placed) {
+      if (lifetimes[other].site != site) continue;
       if (other >= lifetimes[next].end || next >= lifetimes[other].end) continue;
       if (offset + lifetimes[next].bytes <= layout.offsets[other]) break;
       offset = std::max(offset, layout.offsets[other] + lifetimes[other].bytes);
     }
     layout.offsets[next] = offset;
-    layout.size = std::max(layout.size, offset + lifetimes[next].bytes);
+    if (site >= std::ssize(layout.sizes)) layout.sizes.resize(site + 1);
+    layout.sizes[site] = std::max(layout.sizes[site], offset + lifetimes[next].bytes);
     const auto offset_of = [&](std::int64_t tensor) { return layout.offsets[tensor]; };
     placed.insert(std::ranges::upper_bound(placed, offset, {}, offset_of), next);
   }
@@ -28,13 +31,14 @@ Layout first_fit(const std::vector<Lifetime>& lifetimes, const std::vector<std::
 
 }  // namespace
 
-std::int64_t most_alive(const std::vector<Lifetime>& lifetimes) {
+std::int64_t most_alive(const std::vector<Lifetime>& lifetimes, std::int64_t site) {
   std::vector<std::int64_t> freed(lifetimes.size() + 1);
   std::int64_t alive = 0;
   std::int64_t most = 0;
   for (std::size_t time = 0; time < lifetimes.size(); ++time) {
-    alive += lifetimes[time].bytes - freed[time];
-    freed[lifetimes[time].end] += lifetimes[time].bytes;
+    const std::int64_t bytes = lifetimes[time].site == site ? lifetimes[time].bytes : 0;
+    alive += bytes - freed[time];
+    freed[lifetimes[time].end] += bytes;
     most = std::max(most, alive);
   }
   return most;
@@ -50,7 +54,10 @@ Layout lay_out(std::vector<Lifetime> lifetimes) {
   };
   Layout largest_first = greedy([&](std::int64_t i) { return lifetimes[i].bytes; });
   Layout longest_first = greedy([&](std::int64_t i) { return lifetimes[i].end - i; });
-  return std::move(largest_first.size < longest_first.size ? largest_first : longest_first);
+  const auto total = [](const Layout& layout) {
+    return std::reduce(layout.sizes.begin(), layout.sizes.end());
+  };
+  return std::move(total(largest_first) < total(longest_first) ? largest_first : longest_first);
 }
 
 }  // namespace ftune

@@ -23,7 +23,8 @@ struct Cuts {
 };
 
 // What becomes of activations between the forward and the backward pass. That changes no bit, so it
-// can adapt to the memory at hand. Each is a count of layers, from the first.
+// can adapt to the memory at hand. Each is a count of layers, from the first. Of a split model,
+// each site takes its share of the count, rounded up.
 struct Placement {
   std::int64_t trimmed = 0;  // They keep their blocks' inputs and what attention gave, and no more.
   std::int64_t rerun = 0;    // Of those, they keep only the layer's input.
@@ -35,6 +36,7 @@ struct Placement {
 struct Plan {
   Cuts cuts;
   Placement placement;
+  std::vector<std::int64_t> rollout_shares;  // What each site has of `cuts.rollout_bytes`.
 };
 
 struct MicroBatch {

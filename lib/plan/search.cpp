@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
+#include <utility>
 
 namespace ftune {
 namespace {
@@ -94,7 +95,7 @@ constexpr std::array<Way, 4> kWays{
 
 class Search {
  public:
-  Search(const Workload& workload, Room room) : workload_(&workload), room_(room) {}
+  Search(const Workload& workload, Room room) : workload_(&workload), room_(std::move(room)) {}
 
   void consider(const Cuts& cuts) {
     for (const Way way : kWays) {
@@ -103,7 +104,8 @@ class Search {
       };
       if (best_ && cost(*workload_, plan_with(0), 0) >= best_cost_) continue;
       const auto overflows = [&](std::int64_t some) {
-        return most_alive(workload_->measure(plan_with(some)).scratch) > room_.arena;
+        const Demand demand = workload_->measure(plan_with(some));
+        return !fits([&](std::int64_t site) { return most_alive(demand.scratch, site); });
       };
       const auto counts = std::views::iota(std::int64_t{0}, workload_->layers + 1);
       if (overflows(counts.back())) continue;
@@ -116,12 +118,20 @@ class Search {
   const std::optional<Plan>& best() const { return best_; }
 
  private:
+  bool fits(const std::function<std::int64_t(std::int64_t site)>& need) const {
+    for (std::int64_t site = 0; site < std::ssize(room_.arenas); ++site) {
+      if (need(site) > room_.arenas[site]) return false;
+    }
+    return true;
+  }
+
   // Takes `plan` if it fits and is the best yet. Returns whether to stop following its way.
   bool settles(const Plan& plan) {
     Demand demand = workload_->measure(plan);
     const double estimate = cost(*workload_, plan, demand.host_bytes);
     if (demand.host_bytes > room_.host || (best_ && estimate >= best_cost_)) return true;
-    if (lay_out(std::move(demand.scratch)).size > room_.arena) return false;
+    const Layout layout = lay_out(std::move(demand.scratch));
+    if (!fits([&](std::int64_t site) { return layout.size(site); })) return false;
     best_ = plan;
     best_cost_ = estimate;
     return true;
@@ -135,13 +145,14 @@ class Search {
 
 }  // namespace
 
-std::optional<Plan> fastest_plan(const Workload& workload, Room room) {
+std::optional<Plan> fastest_plan(const Workload& workload, const Room& room) {
   Search search(workload, room);
   for (const Cuts& cuts : candidate_cuts(workload)) search.consider(cuts);
   return search.best();
 }
 
-std::optional<Plan> fastest_placement(const Workload& workload, Room room, const Cuts& cuts) {
+std::optional<Plan> fastest_placement(const Workload& workload, const Room& room,
+                                      const Cuts& cuts) {
   Search search(workload, room);
   search.consider(cuts);
   return search.best();

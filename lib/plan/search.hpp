@@ -33,13 +33,13 @@ struct Workload {
 };
 
 struct Room {
-  std::int64_t arena = 0;
-  std::int64_t host = 0;  // For offloading.
+  std::vector<std::int64_t> arenas;  // For each site.
+  std::int64_t host = 0;             // For offloading.
 };
 
 // Nothing, if no plan fits.
-std::optional<Plan> fastest_plan(const Workload& workload, Room room);
-std::optional<Plan> fastest_placement(const Workload& workload, Room room, const Cuts& cuts);
+std::optional<Plan> fastest_plan(const Workload& workload, const Room& room);
+std::optional<Plan> fastest_placement(const Workload& workload, const Room& room, const Cuts& cuts);
 
 // The plan that takes the least of the device, given `host` bytes to offload to.
 Plan leanest_plan(const Workload& workload, std::int64_t host);

@@ -284,7 +284,7 @@ Section memory_section() {
       .help = "The run is planned to fit.",
       .keys = {key(
           "budget", memory, &MemoryRecipe::budget, nullable(byte_count(), "auto"),
-          "A hard cap on all that the process takes on its device; auto is the whole device.")}};
+          "A hard cap on all that the process takes on each device; auto is the whole device.")}};
 }
 
 Section distributed_section() {
@@ -301,9 +301,12 @@ Section distributed_section() {
                   "srun or mpirun, the launcher's count takes its place.")
                   .on_request(one_for_each_gpu),
               key("strategy", distributed, &DistributedRecipe::strategy,
-                  choice<Strategy>({"auto", "replicate", "shard"}),
-                  "Whether each rank holds the whole model or a share of it; auto replicates if "
-                  "that fits."),
+                  choice<Strategy>({"auto", "replicate", "shard", "split_layers"}),
+                  "Each rank holds the whole model, or a share of it; or one rank splits the "
+                  "layers over its devices. auto shards or splits only what doesn't fit whole."),
+              key("devices", distributed, &DistributedRecipe::devices, device_list(),
+                  "What one rank splits the layers over, in place of device; auto is every GPU. "
+                  "The first also has the embedding, the head and the loss."),
           }};
 }
 

@@ -75,6 +75,7 @@ class Loader {
     check_adapter();
     if (const auto launch = to_run_ ? find_launch() : std::nullopt)
       recipe_.distributed.ranks = launch->seat.ranks;
+    check_strategy();
     resolve_batch_size();
     check_rates();
     settle_grpo(recipe_, [this](auto section, auto key) { return place(section, key); });
@@ -164,6 +165,15 @@ class Loader {
         place("lora"));
   }
 
+  void check_strategy() const {
+    const DistributedRecipe& distributed = recipe_.distributed;
+    if (distributed.strategy != Strategy::split_layers || distributed.ranks == 1) return;
+    throw InputError(
+        "{}: distributed.strategy is split_layers, which is for one process, but there are {} "
+        "ranks; start one, or use shard",
+        place("distributed", "strategy"), distributed.ranks);
+  }
+
   void resolve_batch_size() {
     StepSchedulerRecipe& steps = recipe_.step_scheduler;
     if (!steps.gradient_accumulation_steps) return;
@@ -226,9 +236,19 @@ class Loader {
     if (recipe_.lr_scheduler.type == LrCurve::constant && recipe_.lr_scheduler.min_lr > 0) {
       idle("lr_scheduler", "min_lr", "the rate is constant");
     }
+    const Strategy strategy = recipe_.distributed.strategy;
+    const bool for_ranks = strategy == Strategy::replicate || strategy == Strategy::shard;
+    if (!recipe_.distributed.devices.empty()) {
+      if (for_ranks || recipe_.distributed.ranks > 1) {
+        idle("distributed", "devices",
+             "layers are split only on one rank, under split_layers or auto");
+      } else if (recipe_.device != defaults.device) {
+        log::warn("{}: device has no effect, since distributed.devices is set",
+                  place("", "device"));
+      }
+    }
     if (recipe_.distributed.ranks == 1) {
-      if (recipe_.distributed != defaults.distributed)
-        idle("distributed", "strategy", "there is one rank");
+      if (for_ranks) idle("distributed", "strategy", "there is one rank");
       if (recipe_.dist_env != defaults.dist_env)
         idle("dist_env", "timeout_minutes", "there is one rank");
     }

@@ -214,6 +214,24 @@ Type<std::string> device_name() {
           R"json({"type": "string", "pattern": "^(auto|cpu|cuda(:[0-9]+)?)$"})json"};
 }
 
+Type<Names> device_list() {
+  const auto read = [](const Value& value, const Context& context) -> std::optional<Names> {
+    auto found = read_names(value, context);
+    if (!found || found->empty()) return std::nullopt;
+    if (found->size() == 1 && lower_case(found->front()) == "auto") return Names();
+    for (std::string& word : *found) {
+      const auto name = device_name().read({.text = word}, context);
+      if (!name || *name == "auto" || *name == "cuda") return std::nullopt;
+      word = *name;
+    }
+    return found;
+  };
+  const auto write = [](const Names& items) { return items.empty() ? "auto" : write_list(items); };
+  return {"auto, or a list of cpu and cuda:N", read, write, Shape::list,
+          or_word(one_or_list(R"json({"type": "string", "pattern": "^(cpu|cuda:[0-9]+)$"})json"),
+                  "auto")};
+}
+
 Type<Names> names() {
   return {"a list of names", read_names, write_list, Shape::list,
           or_word(one_or_list(text().json_schema), "null")};

@@ -76,6 +76,7 @@ Type<std::int64_t> byte_count();  // 22GiB, 14.5 GB or 800MiB.
 
 Type<std::string> text();
 Type<std::string> device_name();
+Type<std::vector<std::string>> device_list();  // `auto` is the empty list.
 Type<std::vector<std::string>> names();
 Type<std::vector<std::string>> names_or_all();  // `all` is the empty list.
 Type<std::map<std::string, std::string>> text_by_name(std::vector<std::string> known);

@@ -17,14 +17,16 @@ constexpr std::int64_t kStepsOnGpu = 8;
 // The state is these vectors, one after the other, and then the page table.
 enum Field : std::uint8_t { kIds, kPositions, kKeys, kStarts, kSlots, kFields };
 
-std::int64_t pages_that_fit(const Footprint& footprint, std::int64_t bytes) {
-  const std::int64_t least = footprint.bytes(footprint.least_pages);
-  if (bytes < least) {
-    throw Error("rollouts need {} of memory, but were given {}", human_bytes(least),
-                human_bytes(bytes));
+std::int64_t pages_that_fit(const Footprint& footprint, at::TensorList memory) {
+  std::vector<std::int64_t> rooms;
+  for (const std::int64_t least : footprint.shares(footprint.least_pages)) {
+    rooms.push_back(memory.at(rooms.size()).numel());
+    if (rooms.back() < least) {
+      throw Error("rollouts need {} of memory, but were given {}", human_bytes(least),
+                  human_bytes(rooms.back()));
+    }
   }
-  if (footprint.page_bytes == 0) return footprint.ample_pages;
-  return std::min((bytes - footprint.bytes(0)) / footprint.page_bytes, footprint.ample_pages);
+  return footprint.pages_within(rooms);
 }
 
 Batch batch_of(std::vector<std::int32_t> ids, at::Device device) {
@@ -36,21 +38,20 @@ Batch batch_of(std::vector<std::int32_t> ids, at::Device device) {
 }  // namespace
 
 Decoder::Decoder(const Model& model, const Model& outline, const RolloutShape& shape,
-                 const Tensor& memory)
+                 at::TensorList memory)
     : model_(&model),
-      footprint_(outline, shape),
-      page_count_(pages_that_fit(footprint_, memory.numel())),
-      arena_(memory),
-      products_(
-          products_in(memory.slice(0, footprint_.scratch_bytes), model, shape.most_sequences)),
-      memories_(memories_in(memory.slice(0, footprint_.scratch_bytes + footprint_.product_bytes),
-                            model, shape.most_sequences)),
-      pages_(pages_in(memory.slice(0, footprint_.bytes(0)), model, page_count_)),
-      state_(memory.new_empty({shape.most_sequences * (kFields + footprint_.table_width)},
-                              at::kLong)) {
-  const std::int64_t steps = memory.is_cuda() ? kStepsOnGpu : 1;
-  drawn_ = {memory.new_empty({steps, shape.most_sequences}, at::kLong),
-            memory.new_empty({steps, shape.most_sequences}, at::kFloat)};
+      footprint_(outline.split_like(model.sites()), shape),
+      page_count_(pages_that_fit(footprint_, memory)),
+      arena_(memory.vec()),
+      products_(products_in(memory.front().slice(0, footprint_.sites.front().scratch_bytes), model,
+                            shape.most_sequences)),
+      memories_(memories_in(footprint_.for_memories(memory), model, shape.most_sequences)),
+      pages_(pages_in(footprint_.for_pages(memory), model, page_count_)),
+      state_(products_.new_empty({shape.most_sequences * (kFields + footprint_.table_width)},
+                                 at::kLong)) {
+  const std::int64_t steps = state_.is_cuda() ? kStepsOnGpu : 1;
+  drawn_ = {state_.new_empty({steps, shape.most_sequences}, at::kLong),
+            state_.new_empty({steps, shape.most_sequences}, at::kFloat)};
 }
 
 void Decoder::prefill(std::span<const std::int32_t> ids, const std::vector<std::int64_t>& pages,

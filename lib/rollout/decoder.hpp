@@ -30,7 +30,7 @@ struct Cursor {
 class Decoder {
  public:
   Decoder(const Model& model, const Model& outline, const RolloutShape& shape,
-          const Tensor& memory);
+          at::TensorList memory);
   // Its steps hold its address.
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 #include <variant>
 
@@ -35,33 +36,37 @@ std::int64_t product_stride(const Model& model) {
   return round_up(model.description.vocabulary, ops::row_alignment(model.head.weight.options()));
 }
 
+// Cuts `bytes` off the front of `memory`.
+Tensor take(Tensor& memory, std::int64_t bytes) {
+  return std::exchange(memory, memory.slice(0, bytes)).narrow(0, 0, bytes);
+}
+
 }  // namespace
 
-std::vector<ops::Pages> pages_in(const Tensor& memory, const Model& model, std::int64_t pages) {
+std::vector<ops::Pages> pages_in(std::vector<Tensor> memory, const Model& model,
+                                 std::int64_t pages) {
   const std::int64_t slots = pages * kernels::kPageTokens;
-  std::int64_t used = 0;
-  const auto take = [&](std::int64_t kv_heads, std::int64_t head_size) {
-    const std::int64_t bytes = slots * kv_heads * head_size * model.head.weight.element_size();
-    const Tensor part = memory.narrow(0, std::exchange(used, used + bytes), bytes);
-    return part.view(model.head.weight.scalar_type()).view({slots, kv_heads, head_size});
-  };
   std::vector<ops::Pages> by_block;
   for (const BlockDescription& block : model.description.blocks) {
-    const auto [kv_heads, head_size] = key_shape(block);
-    by_block.push_back(kv_heads > 0
-                           ? ops::Pages{take(kv_heads, head_size), take(kv_heads, head_size)}
-                           : ops::Pages());
+    const std::array<std::int64_t, 2> shape = key_shape(block);
+    const auto next = [&] {
+      return take(memory[model.site_of_block(std::ssize(by_block))],
+                  slots * shape[0] * shape[1] * model.head.weight.element_size())
+          .view(model.head.weight.scalar_type())
+          .view({slots, shape[0], shape[1]});
+    };
+    by_block.push_back(shape[0] > 0 ? ops::Pages{next(), next()} : ops::Pages());
   }
   return by_block;
 }
 
-std::vector<Tensor> memories_in(const Tensor& memory, const Model& model, std::int64_t sequences) {
+std::vector<Tensor> memories_in(std::vector<Tensor> memory, const Model& model,
+                                std::int64_t sequences) {
   const std::int64_t slots = kSpareSlots + sequences;
   std::vector<Tensor> by_block;
-  std::int64_t used = 0;
   for (const BlockDescription& block : model.description.blocks) {
     const std::int64_t bytes = bytes_of_memories(block, sequences);
-    const Tensor part = memory.narrow(0, std::exchange(used, used + bytes), bytes);
+    const Tensor part = take(memory[model.site_of_block(std::ssize(by_block))], bytes);
     by_block.push_back(
         bytes > 0
             ? part.view(at::kFloat).narrow(0, 0, slots * remembered_by(block)).view({slots, -1})
@@ -78,7 +83,8 @@ Tensor products_in(const Tensor& memory, const Model& model, std::int64_t rows) 
 }
 
 Footprint::Footprint(const Model& outline, const RolloutShape& shape)
-    : table_width(pages_for(shape.longest_prompt - 1) + pages_for(shape.longest_completion)),
+    : sites(outline.sites().size()),
+      table_width(pages_for(shape.longest_prompt - 1) + pages_for(shape.longest_completion)),
       least_pages(kSparePages + table_width) {
   // One prompt more than full groups need lets a group start while others are ending.
   const std::int64_t groups = round_up(shape.most_sequences, shape.group) / shape.group;
@@ -86,14 +92,16 @@ Footprint::Footprint(const Model& outline, const RolloutShape& shape)
                 std::min(groups + 1, shape.most_sequences) * pages_for(shape.longest_prompt - 1);
 
   const Tensor& weight = outline.head.weight;
-  product_bytes = shape.most_sequences * product_stride(outline) * weight.element_size();
-  for (const BlockDescription& block : outline.description.blocks) {
+  sites.front().product_bytes =
+      shape.most_sequences * product_stride(outline) * weight.element_size();
+  for (std::int64_t index = 0; const BlockDescription& block : outline.description.blocks) {
+    Share& site = sites[outline.site_of_block(index++)];
     const auto [kv_heads, head_size] = key_shape(block);
-    page_bytes += 2 * kernels::kPageTokens * kv_heads * head_size * weight.element_size();
-    memory_bytes += bytes_of_memories(block, shape.most_sequences);
+    site.page_bytes += 2 * kernels::kPageTokens * kv_heads * head_size * weight.element_size();
+    site.memory_bytes += bytes_of_memories(block, shape.most_sequences);
   }
 
-  const Tensor memory = weight.new_empty({bytes(1)}, at::kByte);
+  const std::vector<Tensor> memory(sites.size(), weight.new_empty({bytes(1)}, at::kByte));
   const std::vector<ops::Pages> pages = pages_in(memory, outline, 1);
   const std::vector<Tensor> memories = memories_in(memory, outline, shape.most_sequences);
   const auto record = [&](std::int64_t rows, bool decoding) {
@@ -106,7 +114,7 @@ Footprint::Footprint(const Model& outline, const RolloutShape& shape)
                       batch.ids};
     return lay_out(record_scratch([&] {
       if (decoding) {
-        passes::next_products(outline, batch, cache, products_in(memory, outline, rows));
+        passes::next_products(outline, batch, cache, products_in(memory.front(), outline, rows));
       } else {
         LayerLoop(outline, batch, kPrefillTile).infer(&cache);
       }
@@ -114,7 +122,46 @@ Footprint::Footprint(const Model& outline, const RolloutShape& shape)
   };
   prefill = record(shape.longest_prompt, /*decoding=*/false);
   step = record(shape.most_sequences, /*decoding=*/true);
-  scratch_bytes = std::max(prefill.size, step.size);
+  for (std::int64_t site = 0; site < std::ssize(sites); ++site)
+    sites[site].scratch_bytes = std::max(prefill.size(site), step.size(site));
+}
+
+std::vector<std::int64_t> Footprint::shares(std::int64_t pages) const {
+  std::vector<std::int64_t> each(sites.size());
+  std::ranges::transform(sites, each.begin(), [&](const Share& site) { return site.bytes(pages); });
+  return each;
+}
+
+std::int64_t Footprint::bytes(std::int64_t pages) const {
+  const std::vector<std::int64_t> each = shares(pages);
+  return std::reduce(each.begin(), each.end());
+}
+
+std::int64_t Footprint::pages_within(const std::vector<std::int64_t>& rooms) const {
+  std::int64_t pages = ample_pages;
+  for (std::size_t site = 0; site < sites.size(); ++site) {
+    if (sites[site].page_bytes == 0) continue;
+    pages = std::min(pages, (rooms[site] - sites[site].bytes(0)) / sites[site].page_bytes);
+  }
+  return std::max(pages, least_pages);
+}
+
+std::int64_t Footprint::pages_in_all(std::int64_t room) const {
+  const std::int64_t page = bytes(1) - bytes(0);
+  return page > 0 ? std::clamp((room - bytes(0)) / page, least_pages, ample_pages) : ample_pages;
+}
+
+std::vector<Tensor> Footprint::for_memories(at::TensorList memory) const {
+  std::vector<Tensor> rest = memory.vec();
+  for (std::size_t site = 0; site < sites.size(); ++site)
+    take(rest[site], sites[site].scratch_bytes + sites[site].product_bytes);
+  return rest;
+}
+
+std::vector<Tensor> Footprint::for_pages(at::TensorList memory) const {
+  std::vector<Tensor> rest = memory.vec();
+  for (std::size_t site = 0; site < sites.size(); ++site) take(rest[site], sites[site].bytes(0));
+  return rest;
 }
 
 }  // namespace ftune

@@ -157,7 +157,7 @@ std::int64_t Rollout::ample_bytes(const Model& outline, const RolloutShape& shap
 }
 
 Rollout::Rollout(const Model& model, const Model& outline, const RolloutShape& shape,
-                 const Tensor& memory, const Tokenizer* tokenizer)
+                 at::TensorList memory, const Tokenizer* tokenizer)
     : vocabulary_(model.description.vocabulary),
       shape_(shape),
       tokenizer_(tokenizer),

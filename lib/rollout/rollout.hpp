@@ -31,10 +31,10 @@ class Rollout {
   static std::int64_t least_bytes(const Model& outline, const RolloutShape& shape);
   static std::int64_t ample_bytes(const Model& outline, const RolloutShape& shape);
 
-  // `memory` is bytes on the model's device, which others may overwrite between calls. The weights
-  // may change between calls too, in place. Only text and stop strings need `tokenizer`.
-  Rollout(const Model& model, const Model& outline, const RolloutShape& shape, const Tensor& memory,
-          const Tokenizer* tokenizer);
+  // `memory` is bytes on each of the model's sites, which others may overwrite between calls. The
+  // weights may change between calls too, in place. Only text and stop strings need `tokenizer`.
+  Rollout(const Model& model, const Model& outline, const RolloutShape& shape,
+          at::TensorList memory, const Tokenizer* tokenizer);
 
   // Gives nothing if `abandon`, which is asked every few tokens, says so. Throws Error if the
   // model's logits aren't finite, unless the sampling survives that.

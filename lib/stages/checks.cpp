@@ -13,6 +13,7 @@
 #include "stages/probe.hpp"
 #include "stages/ranks.hpp"
 #include "stages/saver.hpp"
+#include "stages/sites.hpp"
 #include "support/child.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
@@ -49,6 +50,12 @@ Check attempt(const std::string& name, const Subject& subject,
   return check;
 }
 
+// The run's own, if the devices are as many.
+std::vector<Site> sites_for(const ModelSource& source, const Subject& subject) {
+  return sites_for_inference(source, subject.recipe, subject.options,
+                             read_record(subject.checkpoint).layers);
+}
+
 // Shards give the same logits as the whole, and fit wherever the run did.
 Tensor logits_in_ftune(const ModelSource& source, const Subject& subject, const Probe& probe) {
   const bool sharded =
@@ -56,7 +63,7 @@ Tensor logits_in_ftune(const ModelSource& source, const Subject& subject, const 
   std::optional<Model> model;
   subject.team.together([&] {
     model = load_model(source, subject.options, Purpose::inference, subject.recipe.seed,
-                       {subject.team, sharded});
+                       {subject.team, sharded, sites_for(source, subject)});
   });
   return probe_logits(model.value(), probe.example);
 }
@@ -78,11 +85,14 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
     trained = folder.path() / "joined";
     write_folder(trained, model_in(subject.exported));
   }
+  // What had to be split would not fit one GPU there either.
+  const at::Device device =
+      sites_for(untrained, subject).empty() ? subject.options.device() : at::Device(at::kCPU);
   const Json request{{"base", untrained.base_weights().folder()},
                      {"trained", trained},
                      {"probe", subject.checkpoint / kProbeFile},
                      {"output", folder.path() / "logits.safetensors"},
-                     {"device", subject.options.device().str()},
+                     {"device", device.str()},
                      {"precision", type_name(subject.options.dtype().toScalarType())},
                      {"quantize", untrained.quantize}};
   const std::string python = python_program();
@@ -172,13 +182,12 @@ Check check_resume(const Subject& subject, const std::function<void(const Traine
     RunRecord record = read_record(subject.checkpoint);
     Recipe recipe = subject.recipe;
     recipe.step_scheduler.max_steps = std::max(record.total_steps, record.step + 4);
-    const at::Device device = subject.options.device();
     const Team& team = subject.team;
     const auto setup = set_up(team, [&] {
       return Setup(recipe, subject.options.dtype().toScalarType(),
                    find_model(recipe.model, recipe.lora), Purpose::training, record.started, team);
     });
-    const MemoryPlan memory = settle_memory(*setup, device, team, record.cuts);
+    const MemoryPlan memory = settle_memory(*setup, subject.options, team, record.cuts);
     // Other hosts can't see this one's temporary files.
     std::optional<TemporaryFolder> folder;
     const Path saved = team.from_leader([&] {

@@ -56,7 +56,7 @@ struct GenerateRequest {
   std::optional<std::string> prompt;
   std::optional<Path> input;  // With neither this nor a prompt, it is a chat.
   std::optional<std::string> system_prompt;
-  std::string device = "auto";
+  std::vector<std::string> devices{"auto"};  // The layers are split over several.
   Precision precision = Precision::automatic;
   std::int64_t max_new_tokens = 256;
   double temperature = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "recipe/recipe.hpp"
 #include "stages/memory_plan.hpp"
@@ -10,11 +11,11 @@ namespace ftune {
 // What a recipe is planned for, by a command that doesn't train.
 struct Destination {
   at::ScalarType type = at::kBFloat16;
-  Target target;
+  std::vector<Target> targets;
   std::string device;  // "the CPU (2 threads) in fp32"
 };
 
-// With a budget, a machine that has no GPU plans for one of that size.
+// With a budget, a machine that has no GPU plans for GPUs of that size.
 Destination destination_of(const Recipe& recipe);
 
 }  // namespace ftune

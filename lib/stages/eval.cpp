@@ -23,9 +23,9 @@ void eval_on_rank(Job& job, const Recipe& recipe, const std::optional<Path>& tra
         trained ? find_trained_model(folder, recipe.model) : find_model(recipe.model, recipe.lora);
     return Setup(recipe, options.dtype().toScalarType(), source, Purpose::inference, now, team);
   });
-  const MemoryPlan memory = settle_memory(*setup, options.device(), team);
+  const MemoryPlan memory = settle_memory(*setup, options, team);
   const Model model =
-      load_model(setup->source, options, Purpose::inference, recipe.seed, {team, memory.sharded});
+      load_model(setup->source, options, Purpose::inference, recipe.seed, memory.spread(team));
 
   const Engine engine(model, setup->outline, memory.plan);
   const auto [loss, reward] = make_objective(*setup, engine)->validate(engine, {});

@@ -6,6 +6,7 @@
 #include "stages/export_folder.hpp"
 #include "stages/probe.hpp"
 #include "stages/run_folder.hpp"
+#include "stages/sites.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/strings.hpp"
@@ -29,14 +30,15 @@ Tensor merged_logits(const Path& folder, const Example& example, at::TensorOptio
 }
 
 void merge_adapter(const Path& checkpoint, const Recipe& recipe, const Path& to) {
-  const at::TensorOptions options = open_device(recipe.device, recipe.model.precision);
+  const at::TensorOptions options = open_devices(recipe);
   const ModelSource source = find_trained_model(checkpoint, recipe.model);
   const bool widened = source.four_bit() && options.dtype() == at::kFloat;
   const at::ScalarType type = widened ? at::kBFloat16 : options.dtype().toScalarType();
   const Example example = read_probe(checkpoint).example;
   Tensor unmerged;
   {
-    const Model model = load_model(source, options, Purpose::inference, recipe.seed);
+    const Model model = load_model(source, options, Purpose::inference, recipe.seed,
+                                   {.sites = sites_for_inference(source, recipe, options)});
     unmerged = probe_logits(model, example);
     write_folder(to, merged_files(model, source, type));
   }

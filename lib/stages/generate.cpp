@@ -4,6 +4,7 @@
 #include <iostream>
 #include <vector>
 
+#include <ATen/ops/empty.h>
 #include <unistd.h>
 
 #include "data/prompt.hpp"
@@ -11,6 +12,7 @@
 #include "stages/commands.hpp"
 #include "stages/model_source.hpp"
 #include "stages/run_folder.hpp"
+#include "stages/sites.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
 #include "support/log.hpp"
@@ -28,7 +30,8 @@ class Speaker {
   Speaker(Model model, const ModelSource& source, const Tokenizer& tokenizer,
           const GenerateRequest& request)
       : model_(std::move(model)),
-        outline_(outline_model(source, model_.head.weight.scalar_type(), Purpose::inference)),
+        outline_(outline_model(source, model_.head.weight.scalar_type(), Purpose::inference)
+                     .split_like(model_.sites())),
         tokenizer_(&tokenizer),
         sampling_{.max_new_tokens = request.max_new_tokens,
                   .temperature = request.temperature,
@@ -74,20 +77,29 @@ class Speaker {
 
  private:
   // Half of what there is leaves room for the libraries, and on the host for the weights.
-  Tensor memory_for(const RolloutShape& shape) const {
-    const at::Device device = model_.device();
-    const std::int64_t available = device.is_cuda() ? free_memory(device) : total_memory(device);
-    const std::int64_t least = Rollout::least_bytes(outline_, shape);
-    if (least > available) {
-      throw InputError(
-          "a prompt of {} tokens and a reply of {} need {} of memory, but there is {}. Lower "
-          "--max_new_tokens, or shorten the prompt",
-          human_count(shape.longest_prompt), human_count(shape.longest_completion),
-          human_bytes(least), human_bytes(available));
+  std::vector<Tensor> memory_for(const RolloutShape& shape) const {
+    const std::vector<Site>& sites = model_.sites();
+    const Footprint footprint(outline_, shape);
+    std::vector<std::int64_t> rooms;
+    for (const std::int64_t least : footprint.shares(footprint.least_pages)) {
+      const at::Device device = sites[rooms.size()].device;
+      const std::int64_t available =
+          (device.is_cuda() ? free_memory(device) : total_memory(device)) /
+          std::ranges::count(sites, device, &Site::device);
+      if (least > available) {
+        throw InputError(
+            "a prompt of {} tokens and a reply of {} need {} of memory, but there is {}. Lower "
+            "--max_new_tokens, or shorten the prompt",
+            human_count(shape.longest_prompt), human_count(shape.longest_completion),
+            human_bytes(least), human_bytes(available));
+      }
+      rooms.push_back(available / 2);
     }
-    const std::int64_t bytes =
-        std::clamp(available / 2, least, Rollout::ample_bytes(outline_, shape));
-    return model_.head.weight.new_empty({bytes}, at::kByte);
+    std::vector<Tensor> memory;
+    for (const std::int64_t bytes : footprint.shares(footprint.pages_within(rooms)))
+      memory.push_back(
+          at::empty({bytes}, at::dtype(at::kByte).device(sites[memory.size()].device)));
+    return memory;
   }
 
   Model model_;
@@ -97,6 +109,22 @@ class Speaker {
   RandomKey key_;
   std::int64_t asked_ = 0;
 };
+
+// One that says no more than where to run.
+Recipe recipe_for(const GenerateRequest& request) {
+  Recipe recipe;
+  recipe.model.precision = request.precision;
+  if (request.devices.size() == 1) {
+    recipe.device = request.devices.front();
+    return recipe;
+  }
+  recipe.distributed.strategy = Strategy::split_layers;
+  for (const std::string& name : request.devices) {
+    if (name == "auto") throw InputError("--device lists auto; expected cpu or cuda:N in a list");
+    recipe.distributed.devices.push_back(open_device(name, request.precision).device().str());
+  }
+  return recipe;
+}
 
 void answer_rows(Speaker& speaker, std::span<const PromptRow> rows) {
   while (!rows.empty()) {
@@ -142,8 +170,10 @@ void generate(const GenerateRequest& request) {
   const Prompter prompter(source.text_folder, wording, std::time(nullptr));
   const auto rows = request.input ? prompter.read(*request.input) : std::vector<PromptRow>();
 
-  const at::TensorOptions options = open_device(request.device, request.precision);
-  Speaker speaker(load_model(source, options, Purpose::inference, run.seed), source,
+  const Recipe where = recipe_for(request);
+  const at::TensorOptions options = open_devices(where);
+  const Spread spread{.sites = sites_for_inference(source, where, options)};
+  Speaker speaker(load_model(source, options, Purpose::inference, run.seed, spread), source,
                   prompter.tokenizer(), request);
   if (request.input) {
     answer_rows(speaker, rows);

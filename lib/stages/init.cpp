@@ -37,12 +37,12 @@ Fit try_plan(const Recipe& recipe, const Destination& destination) {
   const Setup setup(recipe, destination.type, find_model(recipe.model, recipe.lora),
                     Purpose::training, std::time(nullptr));
   try {
-    const MemoryPlan memory = plan_memory(setup, destination.target);
+    const MemoryPlan memory = plan_memory(setup, destination.targets);
     return {
         true,
         fmt::format("This is {} steps on {} examples. On {}, it is planned to take {} of {}.",
                     human_count(setup.schedule.total_steps()), human_count(setup.data.train.size()),
-                    destination.device, human_bytes(memory.peak()), human_bytes(memory.budget))};
+                    destination.device, human_bytes(memory.peak()), human_bytes(memory.budget()))};
   } catch (const InputError& error) {
     return {false, fmt::format("It doesn't fit on {}: {}.", destination.device, error.what())};
   }

@@ -183,7 +183,7 @@ Model load_model(const ModelSource& source, at::TensorOptions options, Purpose p
   } else {
     start_adapters(model, key);
   }
-  release_spare_memory(model.device());
+  for (const Site& site : model.sites()) release_spare_memory(site.device);
   return model;
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "stages/commands.hpp"
+#include "stages/sites.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "tensor/device.hpp"
@@ -16,8 +17,7 @@ namespace {
 bool names_one_gpu(const Recipe& recipe) { return recipe.device.starts_with("cuda:"); }
 
 std::string device_of(const Recipe& recipe, const Seat& seat) {
-  if (seat.ranks == 1 || recipe.device == "cpu" || names_one_gpu(recipe) || !has_gpu())
-    return recipe.device;
+  if (recipe.device == "cpu" || names_one_gpu(recipe) || !has_gpu()) return recipe.device;
   if (gpu_count() >= seat.local_ranks) return fmt::format("cuda:{}", seat.local_rank);
   // With --gpus-per-task, Slurm shows each rank only its own.
   if (gpu_count() == 1 && std::getenv("SLURM_GPUS_PER_TASK") != nullptr) return "cuda:0";
@@ -44,8 +44,8 @@ at::TensorOptions start_ranks(Job& job, const Recipe& recipe) {
   share_cores(seat.local_ranks);
   at::TensorOptions options;
   job.team().together([&] {
-    options = open_device(device_of(recipe, seat), recipe.model.precision,
-                          names_one_gpu(recipe) ? 1 : seat.local_ranks);
+    options = seat.ranks == 1 ? open_devices(recipe)
+                              : open_device(device_of(recipe, seat), recipe.model.precision);
   });
   const auto kinds =
       job.team().gather(fmt::format("{} in {}", options.device().is_cuda() ? "a GPU" : "the CPU",

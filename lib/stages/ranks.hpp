@@ -10,7 +10,7 @@
 
 namespace ftune {
 
-// Starts any ranks that are missing, and opens this one's device.
+// Starts any ranks that are missing, and opens this one's device, or the first of its devices.
 at::TensorOptions start_ranks(Job& job, const Recipe& recipe);
 
 // Whether all of a host's ranks draw on the same memory.

@@ -1,6 +1,8 @@
 // `ftune sft`, `ftune grpo` and `ftune resume`: one run, from its start or from a checkpoint.
+#include <algorithm>
 #include <ctime>
 #include <iostream>
+#include <set>
 
 #include "model/targets.hpp"
 #include "parallel/output.hpp"
@@ -30,6 +32,18 @@ void check_disk(const RunFolder& folder, const MemoryPlan& memory) {
   }
 }
 
+void mention_idle_gpus(const Recipe& recipe, const MemoryPlan& memory, const Team& team) {
+  std::set<at::DeviceIndex> own;
+  for (const SitePlan& site : memory.sites) {
+    if (site.target.gpu()) own.insert(site.target.device.index());
+  }
+  const bool shared = shares_device(recipe, memory.sites.front().target.device);
+  const std::int64_t idle = gpu_count() - std::ssize(own) * (shared ? 1 : team.seat().local_ranks);
+  if (!own.empty() && idle > 0)
+    log::info("{} of the {} GPUs stay idle; distributed.ranks: auto would use all", idle,
+              gpu_count());
+}
+
 void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOptions& options) {
   log::info("Training {}", describe_tuning(setup.outline));
   const auto counted = [](std::int64_t count, std::string_view thing) {
@@ -39,17 +53,18 @@ void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOpti
             counted(setup.recipe.step_scheduler.global_batch_size,
                     setup.recipe.grpo ? "completion" : "example"),
             describe(options));
-  if (setup.recipe.distributed.ranks > 1)
+  if (setup.recipe.distributed.ranks > 1 || memory.is_split())
     log::info("Strategy: {}", describe_strategy(setup, memory));
   log::info("Planned to peak at {} of {}: {}", human_bytes(memory.peak()),
-            human_bytes(memory.budget), describe(memory.plan, setup.outline.layers()));
+            human_bytes(memory.budget()), describe(memory.plan, setup.outline.layers()));
 }
 
 RunSummary summary_of(const Setup& setup, const MemoryPlan& memory,
                       const at::TensorOptions& options) {
   const Datasets& data = setup.data;
   std::string device = describe(options);
-  if (setup.recipe.distributed.ranks > 1) device += ", " + describe_strategy(setup, memory);
+  if (setup.recipe.distributed.ranks > 1 || memory.is_split())
+    device += ", " + describe_strategy(setup, memory);
   return {.base_model = setup.source.base.name,
           .adapter = setup.source.lora.has_value(),
           .tuning = describe_tuning(setup.outline),
@@ -59,7 +74,7 @@ RunSummary summary_of(const Setup& setup, const MemoryPlan& memory,
           .tokens = data.train.token_count(),
           .validation_examples = data.validation ? data.validation->size() : 0,
           .planned_bytes = memory.peak(),
-          .budget_bytes = memory.budget};
+          .budget_bytes = memory.budget()};
 }
 
 const char* words_for(Stop::Cause cause) {
@@ -84,6 +99,8 @@ void take_over(Start& start, const Setup& setup, const MemoryPlan& memory,
   }
   record.total_steps = setup.schedule.total_steps();
   record.cuts = cuts;
+  record.layers.clear();
+  for (const SitePlan& site : memory.sites) record.layers.push_back(site.layers);
   record.environment = environment;
 }
 
@@ -138,18 +155,20 @@ Ending run(Job& job, const Recipe& recipe, RunFolder& folder,
 
   if (checkpoint) team.on_leader([&] { check_resumable(*setup, *checkpoint, start.record); });
   const MemoryPlan memory = settle_memory(
-      *setup, options.device(), team, checkpoint ? std::optional(start.record.cuts) : std::nullopt);
+      *setup, options, team, checkpoint ? std::optional(start.record.cuts) : std::nullopt);
   team.on_leader([&] {
     check_disk(folder, memory);
     start.inputs = hash_inputs(*setup);
     take_over(start, *setup, memory, options);
+    mention_idle_gpus(recipe, memory, team);
     announce(*setup, memory, options);
   });
 
   std::optional<Reporter> reporter;  // On rank 0.
   {
     const Trainer trainer(*setup, options, team, memory, checkpoint);
-    if (options.device().is_cuda()) trainer.engine().try_worst_case();
+    if (std::ranges::any_of(memory.sites, &Target::gpu, &SitePlan::target))
+      trainer.engine().try_worst_case();
     // In another folder, nothing is this run's yet.
     start.saved_step = checkpoint && folder.holds(*checkpoint) ? start.record.step : 0;
     team.wait_for_all();  // Until all have loaded, the checkpoint may still be needed.

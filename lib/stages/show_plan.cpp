@@ -7,6 +7,7 @@
 #include "stages/commands.hpp"
 #include "stages/destination.hpp"
 #include "stages/memory_plan.hpp"
+#include "stages/sites.hpp"
 #include "support/error.hpp"
 #include "support/host.hpp"
 #include "support/json.hpp"
@@ -24,30 +25,39 @@ struct Row {
 
 struct Table {
   const char* key;
-  const char* title;
+  std::string title;
   std::vector<Row> rows;
 };
 
 // Loading and resuming fill buffers that exist already, and saving streams out of them.
-std::vector<Table> tables(const Setup& setup, const MemoryPlan& memory) {
-  const std::int64_t resident = memory.resident();
-  const std::int64_t rollouts = memory.plan.cuts.rollout_bytes;
-  std::vector<Table> all{{"parts",
-                          "On the device",
-                          {{"runtime", "runtime", memory.runtime},
-                           {"weights", "weights", memory.weights},
-                           {"training_state", "gradients and optimizer", memory.training_state},
-                           {"arena", "arena for activations", memory.arena},
-                           {"arena_alive", "  alive in it at most", memory.most_alive}}},
-                         {"phases",
-                          "In use, by phase",
-                          {{"loading", "loading", resident + memory.staging},
-                           {"training", "training", resident + memory.arena},
-                           {"validation", "validation",
-                            resident + (rollouts > 0 ? rollouts : memory.while_validating)},
-                           {"saving", "saving", resident + memory.while_validating},
-                           {"resuming", "resuming", resident + memory.staging}}},
-                         {"host",
+std::vector<Table> device_tables(const Setup& setup, const SitePlan& site) {
+  const std::int64_t resident = site.resident();
+  Table parts{"parts",
+              "On the device",
+              {{"runtime", "runtime", site.runtime},
+               {"weights", "weights", site.weights},
+               {"training_state", "gradients and optimizer", site.training_state},
+               {"arena", "arena for activations", site.arena},
+               {"arena_alive", "  alive in it at most", site.most_alive}}};
+  Table phases{"phases",
+               "In use, by phase",
+               {{"loading", "loading", resident + site.staging},
+                {"training", "training", resident + site.arena},
+                {"validation", "validation",
+                 resident + (site.rollouts > 0 ? site.rollouts : site.while_validating)},
+                {"saving", "saving", resident + site.while_validating},
+                {"resuming", "resuming", resident + site.staging}}};
+  if (site.rollouts > 0)
+    phases.rows.insert(phases.rows.begin() + 1, {"rollouts", "rollouts", resident + site.rollouts});
+  if (setup.recipe.distributed.ranks > 1) {
+    parts.title = "On each rank's device";
+    parts.rows.insert(parts.rows.end() - 2, {"exchange", "buffers for gathering", site.exchange});
+  }
+  return {parts, phases};
+}
+
+std::vector<Table> other_tables(const Setup& setup, const MemoryPlan& memory) {
+  std::vector<Table> all{{"host",
                           "On the host",
                           {{"offloaded", "offloaded activations", memory.offloaded},
                            {"save_buffer", "buffer for saving", memory.save_buffer}}},
@@ -55,26 +65,40 @@ std::vector<Table> tables(const Setup& setup, const MemoryPlan& memory) {
                           "On disk",
                           {{"checkpoint", "one checkpoint", memory.checkpoint},
                            {"most", "the run at most", memory.disk}}}};
-  std::vector<Row>& phases = all[1].rows;
-  if (rollouts > 0)
-    phases.insert(phases.begin() + 1, {"rollouts", "rollouts", resident + rollouts});
-  if (setup.recipe.distributed.ranks == 1) return all;
-
-  const Overhead& exchange = memory.exchange;
-  all.front().title = "On each rank's device";
-  std::vector<Row>& parts = all.front().rows;
-  parts.insert(parts.end() - 2, {"exchange", "buffers for gathering", exchange.buffers});
-  all.push_back({"traffic",
-                 "Sent by each rank",
-                 {{"each_step", "in each step", exchange.sent_each_step},
-                  {"each_micro_batch", "in each micro-batch", exchange.sent_each_micro_batch}}});
+  const Row each_micro_batch{"each_micro_batch", "in each micro-batch",
+                             memory.traffic.sent_each_micro_batch};
+  if (memory.is_split()) {
+    all.push_back({"traffic", "Sent between the devices", {each_micro_batch}});
+  } else if (setup.recipe.distributed.ranks > 1) {
+    all.push_back(
+        {"traffic",
+         "Sent by each rank",
+         {{"each_step", "in each step", memory.traffic.sent_each_step}, each_micro_batch}});
+  }
   return all;
 }
 
+void add_tables(Json& json, const std::vector<Table>& tables) {
+  for (const Table& table : tables) {
+    for (const Row& row : table.rows) json[table.key][row.key] = row.bytes;
+  }
+}
+
+std::string to_text(const std::vector<Table>& tables) {
+  std::string text;
+  for (const Table& table : tables) {
+    text += fmt::format("\n{}\n", table.title);
+    for (const Row& row : table.rows)
+      text += fmt::format("  {:26}{:>10}\n", row.label, human_bytes(row.bytes));
+  }
+  return text;
+}
+
 Json to_json(const Setup& setup, const MemoryPlan& memory) {
-  const auto& [cuts, placement] = memory.plan;
+  const Cuts& cuts = memory.plan.cuts;
+  const Placement& placement = memory.plan.placement;
   Json json{{"peak_bytes", memory.peak()},
-            {"budget_bytes", memory.budget},
+            {"budget_bytes", memory.budget()},
             {"steps", setup.schedule.total_steps()},
             {"ranks", setup.recipe.distributed.ranks},
             {"strategy", memory.sharded ? "shard" : "replicate"},
@@ -86,8 +110,17 @@ Json to_json(const Setup& setup, const MemoryPlan& memory) {
               {"trimmed", placement.trimmed},
               {"rerun", placement.rerun},
               {"offloaded", placement.offloaded}}}};
-  for (const Table& table : tables(setup, memory)) {
-    for (const Row& row : table.rows) json[table.key][row.key] = row.bytes;
+  add_tables(json, device_tables(setup, memory.largest()));
+  add_tables(json, other_tables(setup, memory));
+  if (!memory.is_split()) return json;
+  json["strategy"] = "split_layers";
+  for (const SitePlan& site : memory.sites) {
+    Json own{{"device", site.target.device.str()},
+             {"layers", site.layers},
+             {"peak_bytes", site.peak()},
+             {"budget_bytes", site.budget}};
+    add_tables(own, device_tables(setup, site));
+    json["devices"].push_back(own);
   }
   return json;
 }
@@ -97,45 +130,48 @@ std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::str
       fmt::format("Training {}\n{} steps on {}; {}\n", describe_tuning(setup.outline),
                   human_count(setup.schedule.total_steps()), device,
                   describe(memory.plan, setup.outline.layers()));
-  if (setup.recipe.distributed.ranks > 1)
+  if (setup.recipe.distributed.ranks > 1 || memory.is_split())
     text += fmt::format("Strategy: {}\n", describe_strategy(setup, memory));
-  for (const Table& table : tables(setup, memory)) {
-    text += fmt::format("\n{}\n", table.title);
-    for (const Row& row : table.rows)
-      text += fmt::format("  {:26}{:>10}\n", row.label, human_bytes(row.bytes));
+  std::string peaks;
+  for (const SitePlan& site : memory.sites) {
+    const std::string name = site.target.device.str();
+    std::vector<Table> tables = device_tables(setup, site);
+    if (memory.is_split()) tables.front().title = "On " + name;
+    text += to_text(tables);
+    peaks += fmt::format("Peak{}: {} of {}\n", memory.is_split() ? " on " + name : "",
+                         human_bytes(site.peak()), human_bytes(site.budget));
   }
-  return text +
-         fmt::format("\nPeak: {} of {}\n", human_bytes(memory.peak()), human_bytes(memory.budget));
+  return text + to_text(other_tables(setup, memory)) + '\n' + peaks;
 }
 
 }  // namespace
 
 Destination destination_of(const Recipe& recipe) {
-  at::ScalarType type = at::kBFloat16;
   constexpr std::int64_t kMostOnAHost = 8;
-  const std::int64_t ranks = recipe.distributed.ranks;
-  const std::int64_t neighbours = std::min(ranks, kMostOnAHost);
-  Target target{true, recipe.memory.budget.value_or(0), host_memory() / neighbours};
-  std::string device;
-  if (recipe.device != "cpu" && !has_gpu() && recipe.memory.budget) {
-    if (recipe.model.precision != Precision::automatic) type = scalar_type(recipe.model.precision);
-    device = fmt::format("a GPU in {}", type_name(type));
-  } else if (recipe.device.starts_with("cuda") && !has_gpu()) {
-    throw InputError("there is no GPU here. To plan for one, give its size: --memory.budget 22GiB");
-  } else {
-    const at::TensorOptions options = open_device(recipe.device, recipe.model.precision, ranks);
-    type = options.dtype().toScalarType();
-    target = target_of(options.device(), recipe, Team({.local_ranks = neighbours}));
-    device = describe(options);
+  const std::int64_t neighbours = std::min(recipe.distributed.ranks, kMostOnAHost);
+  const std::vector<at::Device> listed = listed_devices(recipe);
+  const bool lists_gpu = std::ranges::any_of(listed, &at::Device::is_cuda);
+  if (!has_gpu() && recipe.memory.budget && (listed.empty() ? recipe.device != "cpu" : lists_gpu)) {
+    Destination imagined;
+    if (recipe.model.precision != Precision::automatic)
+      imagined.type = scalar_type(recipe.model.precision);
+    for (const at::Device device : listed.empty() ? std::vector{at::Device(at::kCUDA)} : listed)
+      imagined.targets.push_back({device, *recipe.memory.budget, host_memory() / neighbours});
+    imagined.device = fmt::format("a GPU in {}", type_name(imagined.type));
+    return imagined;
   }
-  return {type, target, device};
+  if (!has_gpu() && (listed.empty() ? recipe.device.starts_with("cuda") : lists_gpu))
+    throw InputError("there is no GPU here. To plan for one, give its size: --memory.budget 22GiB");
+  const at::TensorOptions options = open_devices(recipe);
+  return {options.dtype().toScalarType(),
+          targets_of(options, recipe, Team({.local_ranks = neighbours})), describe(options)};
 }
 
 void show_plan(const Recipe& recipe, bool json) {
-  const auto [type, target, device] = destination_of(recipe);
+  const auto [type, targets, device] = destination_of(recipe);
   const Setup setup(recipe, type, find_model(recipe.model, recipe.lora), Purpose::training,
                     std::time(nullptr));
-  const MemoryPlan memory = plan_memory(setup, target);
+  const MemoryPlan memory = plan_memory(setup, targets);
   std::cout << (json ? to_json(setup, memory).dump() + '\n' : to_text(setup, memory, device));
 }
 

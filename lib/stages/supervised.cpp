@@ -94,7 +94,7 @@ StepLoss Supervised::accumulate(const Engine& engine, const Step& step) {
   const Tensor total = zero_loss(engine);
   engine.accumulate_step(std::ssize(parts), [&](std::int64_t part) {
     const Batch batch = examples.batch(parts[part], engine);
-    const std::optional<Balance> balance = examples.balance(parts[part], batch, engine, step);
+    std::optional<Balance> balance = examples.balance(parts[part], batch, engine, step);
     total.sub_(
         engine.accumulate(batch, slopes, {}, balance ? &*balance : nullptr).sum(at::kDouble));
     if (balance) total.add_(balance->loss(), examples.targets());

@@ -40,7 +40,7 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const Team& team
                  const MemoryPlan& memory, const std::optional<Path>& checkpoint)
     : setup_(&setup),
       model_(load_model(checkpoint ? setup.source.with_weights_of(*checkpoint) : setup.source,
-                        options, Purpose::training, setup.recipe.seed, {team, memory.sharded})),
+                        options, Purpose::training, setup.recipe.seed, memory.spread(team))),
       optimizer_(model_.parameters, setup.recipe.optimizer, model_.spread),
       engine_(model_, setup.outline, memory.plan),
       objective_(make_objective(setup, engine_, checkpoint)) {

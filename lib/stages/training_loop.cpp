@@ -28,6 +28,12 @@ std::string first_few(const std::vector<std::string>& items) {
   return items.size() > kMost ? fmt::format("{} and {} more", shown, items.size() - kMost) : shown;
 }
 
+std::int64_t largest_peak(const Model& model) {
+  std::int64_t bytes = 0;
+  for (const Site& site : model.sites()) bytes = std::max(bytes, peak_memory(site.device));
+  return bytes;
+}
+
 // What rank 0 writes down of each step.
 struct Journal {
   Journal(const Setup& setup, const RunFolder& folder, const Start& start)
@@ -151,7 +157,7 @@ class Loop {
     }
 
     since_update_ = {};
-    metrics.peak_memory_bytes = team_.largest(peak_memory(trainer_.engine().model().device()));
+    metrics.peak_memory_bytes = team_.largest(largest_peak(trainer_.engine().model()));
     if (journal_) {
       journal_->completions.add(outcome.completions);
       journal_->metrics.add(metrics);

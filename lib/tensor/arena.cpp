@@ -22,12 +22,13 @@ class Source {
   virtual ~Source() { current = outer_; }
 
   // Makes room for tensor number `time`, or lets go of one.
-  virtual void* take(std::int64_t bytes) = 0;
+  virtual void* take(std::int64_t bytes, at::Device device) = 0;
   virtual void give_back(std::int64_t number) = 0;
   virtual bool computes() const = 0;
 
   static inline thread_local Source* current = nullptr;
   std::int64_t time = 0;
+  std::int64_t site = 0;
 
  private:
   Source* outer_;
@@ -35,8 +36,8 @@ class Source {
 
 class Recorder final : public Source {
  public:
-  void* take(std::int64_t bytes) override {
-    lifetimes.push_back({bytes});
+  void* take(std::int64_t bytes, at::Device /*device*/) override {
+    lifetimes.push_back({.bytes = bytes, .site = site});
     return nullptr;
   }
   void give_back(std::int64_t number) override { lifetimes[number].end = time; }
@@ -47,26 +48,27 @@ class Recorder final : public Source {
 
 class Player final : public Source {
  public:
-  Player(const Layout& layout, std::byte* memory) : layout_(&layout), memory_(memory) {}
+  Player(const Layout& layout, at::TensorList memory) : layout_(&layout), memory_(memory) {}
 
-  void* take(std::int64_t bytes) override {
+  void* take(std::int64_t bytes, at::Device device) override {
     const auto overdue = [&](std::int64_t number) {
       return layout_->lifetimes[number].end <= time;
     };
     if (time >= std::ssize(layout_->lifetimes) || bytes > layout_->lifetimes[time].bytes ||
+        site != layout_->lifetimes[time].site || device != memory_[site].device() ||
         std::ranges::any_of(alive_, overdue)) {
       throw Error("a pass strayed from its memory plan at tensor {}. This is a fault in ftune",
                   time);
     }
     alive_.push_back(time);
-    return memory_ + layout_->offsets[time];
+    return static_cast<std::byte*>(memory_[site].data_ptr()) + layout_->offsets[time];
   }
   void give_back(std::int64_t number) override { std::erase(alive_, number); }
   bool computes() const override { return true; }
 
  private:
   const Layout* layout_;
-  std::byte* memory_;
+  at::TensorList memory_;
   std::vector<std::int64_t> alive_;
 };
 
@@ -77,7 +79,7 @@ Tensor scratch(at::IntArrayRef shape, const at::TensorOptions& options) {
   if (source == nullptr) return at::empty(shape, options);
   const auto bytes =
       c10::multiply_integers(shape) * static_cast<std::int64_t>(options.dtype().itemsize());
-  void* memory = source->take(round_up(bytes, kAlignment));
+  void* memory = source->take(round_up(bytes, kAlignment), options.device());
   return at::for_blob(memory, shape)
       .deleter([source, number = source->time++](void* /*memory*/) { source->give_back(number); })
       .options(options)
@@ -102,11 +104,12 @@ std::vector<Lifetime> record_scratch(const std::function<void()>& pass) {
   return std::move(recorder.lifetimes);
 }
 
-Arena::Arena(std::int64_t bytes, at::Device device)
-    : memory_(at::empty({bytes}, at::dtype(at::kByte).device(device))) {}
+void draw_scratch_from(std::int64_t site) {
+  if (Source::current != nullptr) Source::current->site = site;
+}
 
 void Arena::run(const Layout& layout, const std::function<void()>& pass) const {
-  Player player(layout, static_cast<std::byte*>(memory_.data_ptr()));
+  Player player(layout, memory_);
   pass();
 }
 

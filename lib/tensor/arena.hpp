@@ -1,4 +1,4 @@
-// One block of memory for all the temporary tensors of a pass.
+// One block of memory, on each site, for all the temporary tensors of a pass.
 //
 // A pass makes the same tensors in the same order for every batch, and none is larger than for the
 // largest batch. So it is recorded once, for that batch, on the meta device, where tensors have
@@ -17,20 +17,22 @@ namespace ftune {
 // The lifetimes of the tensors that `pass` gets from `scratch`. None may outlive it.
 std::vector<Lifetime> record_scratch(const std::function<void()>& pass);
 
+// For the rest of the running pass, `scratch` draws on this site's memory. A pass starts on site 0.
+void draw_scratch_from(std::int64_t site);
+
 class Arena {
  public:
-  Arena(std::int64_t bytes, at::Device device);
-  // In bytes that it shares with others, who take turns with it.
-  explicit Arena(Tensor memory) : memory_(std::move(memory)) {}
+  // In these bytes, for each site. It may share them with others, who take turns with it.
+  explicit Arena(std::vector<Tensor> memory) : memory_(std::move(memory)) {}
 
   // Runs `pass`, with `scratch` giving out this memory. Throws if it strays from its recording.
   void run(const Layout& layout, const std::function<void()>& pass) const;
 
   // Its bytes, for other uses between passes. The next pass overwrites them.
-  const Tensor& memory() const { return memory_; }
+  const std::vector<Tensor>& memory() const { return memory_; }
 
  private:
-  Tensor memory_;
+  std::vector<Tensor> memory_;
 };
 
 }  // namespace ftune

@@ -14,6 +14,13 @@ Segments::Segments(std::vector<std::int32_t> boundaries, at::Device device)
   }
 }
 
+Batch Batch::to(at::Device device) const {
+  Batch copy = *this;
+  move_to(device, {&copy.ids, &copy.positions, &copy.row_keys, &copy.rows.device_starts,
+                   &copy.keys.device_starts, &copy.keys.sources});
+  return copy;
+}
+
 Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
            std::span<const std::int64_t> numbers) {
   std::vector<std::int64_t> ids;

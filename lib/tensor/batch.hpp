@@ -36,6 +36,8 @@ struct Batch {
   double temperature = 1;  // The targets' log-probabilities are those of logits / temperature.
 
   std::int64_t tokens() const { return ids.size(0); }
+  // A copy for blocks on `device`. Its targets stay where they are, with the loss.
+  Batch to(at::Device device) const;
 };
 
 // One segment for each example. Under `key`, example i has `numbers[i]`, or without those i.

@@ -14,6 +14,7 @@
 
 #if FTUNE_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
 
@@ -94,7 +95,7 @@ void keep_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, kGibibyte);
 }
 
-at::Device choose_device(std::string_view name, std::int64_t in_use) {
+at::Device choose_device(std::string_view name) {
   if (name == "cpu") return at::kCPU;
   const auto numbered = name.starts_with("cuda:") ? whole_number(name.substr(5)) : std::nullopt;
   if (!numbered && name != "auto" && name != "cuda") {
@@ -113,20 +114,16 @@ at::Device choose_device(std::string_view name, std::int64_t in_use) {
   if (index >= count) {
     throw InputError("device is {}, but the last GPU here is cuda:{}", name, count - 1);
   }
-  if (count > in_use) {
-    log::info("{} of the {} GPUs stay idle; distributed.ranks: auto would use all", count - in_use,
-              count);
-  }
   return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
 }
 
 }  // namespace
 
-at::TensorOptions open_device(std::string_view name, Precision precision, std::int64_t in_use) {
+at::TensorOptions open_device(std::string_view name, Precision precision) {
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 
-  const at::Device device = choose_device(name, in_use);
+  const at::Device device = choose_device(name);
   if (device.is_cuda()) {
     const Gpu& gpu = gpus().found[device.index()];
     if (gpu.capability < 75) {
@@ -191,6 +188,7 @@ std::int64_t peak_memory(at::Device device) {
 #if FTUNE_WITH_CUDA
 std::int64_t free_memory(at::Device device) {
   release_spare_memory(device);
+  const c10::cuda::CUDAGuard on_it(device);
   std::size_t free = 0;
   std::size_t total = 0;
   C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
@@ -212,6 +210,12 @@ std::int64_t free_memory(at::Device /*device*/) { return 0; }
 void limit_memory(at::Device /*device*/, std::int64_t /*bytes*/) {}
 void release_spare_memory(at::Device /*device*/) {}
 #endif
+
+void move_to(at::Device device, std::initializer_list<Tensor*> tensors) {
+  for (Tensor* tensor : tensors) {
+    if (tensor->defined()) *tensor = tensor->to(device);
+  }
+}
 
 Tensor upload(std::span<const std::byte> bytes, at::ScalarType type, at::Device device) {
   const Tensor staged = at::empty({static_cast<std::int64_t>(bytes.size() / at::elementSize(type))},

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,9 +17,8 @@ namespace ftune {
 inline constexpr bool kWithCuda = FTUNE_WITH_CUDA;
 
 // Picks the device that `name` asks for (auto, cpu, cuda, cuda:N) and the type to compute in, and
-// sets LibTorch up to repeat its results. Throws InputError if either can't be had. The run uses
-// `in_use` of this host's GPUs, and any others are mentioned.
-at::TensorOptions open_device(std::string_view name, Precision precision, std::int64_t in_use = 1);
+// sets LibTorch up to repeat its results. Throws InputError if either can't be had.
+at::TensorOptions open_device(std::string_view name, Precision precision);
 
 // How many GPUs `open_device` could pick from.
 std::int64_t gpu_count();
@@ -54,8 +54,11 @@ void release_spare_memory(at::Device device);
 // The most that tensors have taken at once on a GPU; for the CPU, the process's peak.
 std::int64_t peak_memory(at::Device device);
 
-// Only in a build with CUDA.
+// That of the current GPU. Only in a build with CUDA.
 kernels::Stream current_stream();
+
+// Replaces each with a copy on `device`, unless it is there already, or undefined.
+void move_to(at::Device device, std::initializer_list<Tensor*> tensors);
 
 // A vector with a copy of `bytes`. The host does not wait for the device.
 Tensor upload(std::span<const std::byte> bytes, at::ScalarType type, at::Device device);

@@ -7,6 +7,7 @@
 
 #if FTUNE_WITH_CUDA
 #include <c10/core/Event.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
 
@@ -51,6 +52,7 @@ Transfer::Transfer(const Tensor& to, const Tensor& from) : source_(from) {
     to.copy_(from);
     return;
   }
+  const c10::cuda::CUDAGuard on_its_gpu((to.is_cuda() ? to : from).device());
   const c10::cuda::CUDAStream compute = c10::cuda::getCurrentCUDAStream();
   const c10::cuda::CUDAStream side = side_stream(compute.device_index());
 
@@ -64,7 +66,7 @@ Transfer::Transfer(const Tensor& to, const Tensor& from) : source_(from) {
 }
 
 void Transfer::await() const {
-  if (done_) done_->event.block(c10::cuda::getCurrentCUDAStream());
+  if (done_) done_->event.block(c10::cuda::getCurrentCUDAStream(done_->event.device_index()));
 }
 #else
 Transfer::Transfer(const Tensor& to, const Tensor& from) { to.copy_(from); }

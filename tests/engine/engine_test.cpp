@@ -37,7 +37,8 @@ constexpr const char* kHybrid = R"({
     "ssm_state_size": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16})";
 
 Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {},
-                  bool four_bit = false, const char* family = kQwen3) {
+                  bool four_bit = false, const char* family = kQwen3,
+                  const std::vector<Site>& sites = {}) {
   const Scratch scratch;
   const Config config(scratch.write("config.json", family));
   const Packer packer =
@@ -46,7 +47,7 @@ Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lo
                std::int64_t columns) { return ops::empty_nf4(rows, columns, at::kMeta); }
           : random_packer(RandomKey(1), options);
   Model model(describe_model(config), {lora, /*training=*/true}, options,
-              four_bit ? packer : Packer());
+              four_bit ? packer : Packer(), {.sites = sites});
   if (options.device().is_meta()) return model;
   randomize_base(model, RandomKey(1));
   for (const Parameter& parameter : model.parameters) {
@@ -132,7 +133,8 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
   }
 }
 
-TEMPLATE_TEST_CASE("recomputing and offloading change no bit, and take less memory", "", Cpu, Gpu) {
+TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and take less memory", "",
+                   Cpu, Gpu) {
   const at::TensorOptions options = TestType::open(Precision::automatic);
   const auto [lora, four_bit, family] =
       GENERATE(table<std::optional<LoraRecipe>, bool, const char*>(
@@ -145,9 +147,9 @@ TEMPLATE_TEST_CASE("recomputing and offloading change no bit, and take less memo
   const Cuts cuts{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};
   // Smaller than the batch that the memory is laid out for.
   const Batch batch = pack(std::vector{example(150, 1), example(111, 2)}, options.device());
-  const auto gradients = [&, &lora = lora, four_bit = four_bit,
-                          family = family](const Placement& placement) {
-    const Model model = small_model(options, lora, four_bit, family);
+  const auto gradients = [&, &lora = lora, four_bit = four_bit, family = family](
+                             const Placement& placement, const std::vector<Site>& sites = {}) {
+    const Model model = small_model(options, lora, four_bit, family, sites);
     const Engine engine(model, outline, {cuts, placement});
     engine.try_worst_case();
     std::vector<Tensor> found{engine.accumulate(batch, ones), engine.score(batch)};
@@ -166,7 +168,53 @@ TEMPLATE_TEST_CASE("recomputing and offloading change no bit, and take less memo
        {Placement{2, 0, 0}, {3, 0, 0}, {3, 2, 0}, {3, 0, 3}, {3, 3, 3}, {3, 1, 2}}) {
     CHECK(std::ranges::equal(gradients(placement), kept, &Tensor::equal));
     if (family != kHybrid) CHECK(memory(placement) < memory({}));  // Its blocks keep little anyway.
+    for (const std::int64_t first : {0, 2}) {
+      const std::vector<Site> sites{{options.device(), first}, {options.device(), 3 - first}};
+      CHECK(std::ranges::equal(gradients(placement, sites), kept, &Tensor::equal));
+    }
   }
+}
+
+TEST_CASE("each site of a split model saves memory by its share of a placement") {
+  const Model outline = small_model(at::dtype(at::kFloat).device(at::kMeta))
+                            .split_like({{.layers = 1}, {.layers = 2}});
+  const auto memory = [&](const Placement& placement, std::int64_t site) {
+    return most_alive(measure_training(outline, {kWhole, placement}).scratch, site);
+  };
+  CHECK(memory({1, 0, 0}, 0) < memory({}, 0));
+  CHECK(memory({1, 0, 0}, 1) < memory({}, 1));
+}
+
+TEMPLATE_TEST_CASE("one site's overflow holds back the update of all, and lowers their scale", "",
+                   Cpu, Gpu) {
+  const at::TensorOptions options = TestType::open(Precision::fp16);
+  const std::int64_t guilty = GENERATE(0, 1);
+  const Spread spread{.sites = {{options.device(), 1}, {at::kCPU, 1}}};
+  std::vector<Parameter> weights;
+  for (const Site& site : spread.sites) {
+    const Tensor master = at::ones({4, 8}, at::device(site.device));
+    weights.push_back({.name = std::to_string(weights.size()),
+                       .value = master.to(at::kHalf),
+                       .master = master,
+                       .gradient = master.clone(),
+                       .unit = Units::of_layer(std::ssize(weights))});
+  }
+  const Optimizer optimizer(weights, {}, spread);
+  const Tensor loss = at::ones({}, options.dtype(at::kDouble));
+  const auto first_scale = optimizer.loss_scale().template item<double>();
+
+  weights[guilty].gradient[1][2].fill_(INFINITY);
+  const ops::Verdict refused = optimizer.update(0.125, loss);
+  CHECK_FALSE(refused.applied.item<bool>());
+  CHECK(refused.lowered_scale.item<bool>());
+  for (const Parameter& weight : weights) {
+    CHECK(weight.master.eq(1).all().item<bool>());
+    weight.gradient.add_(first_scale / 2);
+  }
+  const ops::Verdict taken = optimizer.update(0.125, loss);
+  CHECK(taken.gradient_norm.item<double>() == 8);  // Of 64 ones.
+  CHECK(weights[0].value.cpu().equal(weights[1].value));
+  CHECK(weights[1].value.lt(1).all().item<bool>());
 }
 
 TEMPLATE_TEST_CASE("a planted NaN or infinity is located, in either direction", "", Cpu, Gpu) {

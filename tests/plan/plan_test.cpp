@@ -36,27 +36,27 @@ Workload toy(std::int64_t longest) {
 }  // namespace
 
 TEST_CASE("with room to spare, everything is kept, in pieces no larger than helps") {
-  const Plan plan = fastest_plan(toy(2048), {1 << 30}).value();
+  const Plan plan = fastest_plan(toy(2048), {{1 << 30}}).value();
   CHECK(plan.cuts == Cuts{8192, 16, 8192, 2048});
   CHECK(plan.placement == Placement{});
-  CHECK(fastest_plan(toy(20'000), {1 << 30})->cuts.most_tokens == 20'000);
-  CHECK(fastest_plan(toy(10), {1 << 30})->cuts.most_tokens == 160);
+  CHECK(fastest_plan(toy(20'000), {{1 << 30}})->cuts.most_tokens == 20'000);
+  CHECK(fastest_plan(toy(10), {{1 << 30}})->cuts.most_tokens == 160);
 }
 
 TEST_CASE("smaller micro-batches come before recomputing, which goes only as far as it must") {
-  const Plan smaller = fastest_plan(toy(2048), {108 * 2048}).value();
+  const Plan smaller = fastest_plan(toy(2048), {{108 * 2048}}).value();
   CHECK(smaller.cuts.most_tokens == 2048);
   CHECK(smaller.placement == Placement{});
-  CHECK(fastest_placement(toy(2048), {87 * 2048}, smaller.cuts)->placement == Placement{3, 0, 0});
+  CHECK(fastest_placement(toy(2048), {{87 * 2048}}, smaller.cuts)->placement == Placement{3, 0, 0});
 }
 
 TEST_CASE("offloading needs room on the host, and the leanest plan is the last that fits") {
   const Workload workload = toy(8192);
-  CHECK_FALSE(fastest_plan(workload, {9 * 8192, 0}));
-  CHECK(fastest_plan(workload, {9 * 8192, 1 << 30})->placement.offloaded > 0);
+  CHECK_FALSE(fastest_plan(workload, {{9 * 8192}, 0}));
+  CHECK(fastest_plan(workload, {{9 * 8192}, 1 << 30})->placement.offloaded > 0);
   const std::int64_t least = most_alive(workload.measure(leanest_plan(workload, 0)).scratch);
-  CHECK(fastest_plan(workload, {least, 0}));
-  CHECK_FALSE(fastest_plan(workload, {least - 1, 0}));
+  CHECK(fastest_plan(workload, {{least}, 0}));
+  CHECK_FALSE(fastest_plan(workload, {{least - 1}, 0}));
 }
 
 TEST_CASE("tensors that are alive together never overlap") {
@@ -69,13 +69,32 @@ TEST_CASE("tensors that are alive together never overlap") {
   }
   const Layout layout = lay_out(lifetimes);
   for (std::int64_t i = 0; i < 300; ++i) {
-    REQUIRE(layout.offsets[i] + lifetimes[i].bytes <= layout.size);
+    REQUIRE(layout.offsets[i] + lifetimes[i].bytes <= layout.size(0));
     for (std::int64_t j = i + 1; j < lifetimes[i].end; ++j) {
       REQUIRE((layout.offsets[i] + lifetimes[i].bytes <= layout.offsets[j] ||
                layout.offsets[j] + lifetimes[j].bytes <= layout.offsets[i]));
     }
   }
   CHECK(most_alive({{5, 2}, {7, 3}, {6, 3}}) == 13);
+}
+
+TEST_CASE("each site has a layout of its own") {
+  const std::vector<Lifetime> lifetimes{{5, 4, 0}, {7, 3, 2}, {6, 4, 0}, {4, 4, 2}};
+  const Layout layout = lay_out(lifetimes);
+  CHECK(layout.sizes == std::vector<std::int64_t>{11, 0, 7});
+  CHECK(layout.size(3) == 0);
+  CHECK(most_alive(lifetimes, 2) == 7);
+}
+
+TEST_CASE("layers are dealt by the room that each device has") {
+  using Counts = std::vector<std::int64_t>;
+  const Counts even(12, 10);
+  CHECK(deal_layers(even, Counts{100, 100}) == Counts{6, 6});
+  CHECK(deal_layers(even, Counts{50, 100, 150}) == Counts{2, 4, 6});
+  CHECK(deal_layers(even, Counts{-5, 200}) == Counts{0, 12});
+  CHECK(deal_layers(even, Counts{1}) == Counts{12});
+  CHECK(deal_layers(even, Counts{79, 50}) == Counts{7, 5});  // The only way that fits.
+  CHECK(deal_layers(Counts{30, 10, 10, 10}, Counts{40, 40}) == Counts{1, 3});
 }
 
 TEST_CASE("examples are cut in order, by tokens and by count") {

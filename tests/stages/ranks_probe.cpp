@@ -47,8 +47,8 @@ void watch(Job& job, const Recipe& recipe) {
   const at::TensorOptions options = start_ranks(job, recipe);
   const Setup setup(recipe, options.dtype().toScalarType(), find_model(recipe.model, recipe.lora),
                     Purpose::training, 0);
-  const Trainer trainer(setup, options, job.team(),
-                        settle_memory(setup, options.device(), job.team()), std::nullopt);
+  const Trainer trainer(setup, options, job.team(), settle_memory(setup, options, job.team()),
+                        std::nullopt);
   const Example example = setup.data.train[0];
   const auto slopes = [](const Tensor& chunk, std::int64_t /*first*/) { return chunk; };
   const auto note_block = [](const Place& place, const Tensor& /*result*/) {

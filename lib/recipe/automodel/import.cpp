@@ -199,7 +199,8 @@ void translate_loggers(Translation& recipe) {
 // A key that both programs have is set afterwards, unless the translation looks into its value.
 bool is_set_afterwards(const Override& word) {
   const std::string& name = word.name;
-  if (name == "distributed.strategy") return word.value == "replicate" || word.value == "shard";
+  if (name == "distributed.strategy")
+    return word.value == "replicate" || word.value == "shard" || word.value == "split_layers";
   if (name == "optimizer.lr" || name == "optimizer.weight_decay" ||
       name == "step_scheduler.max_steps" || name.ends_with(".split")) {
     return false;

@@ -4,9 +4,9 @@
 
 namespace ftune {
 
-std::int64_t ReferencePolicy::bytes(const Model& model) {
+std::int64_t ReferencePolicy::bytes(std::span<const Parameter> parameters) {
   std::int64_t total = 0;
-  for (const Parameter& parameter : model.parameters) {
+  for (const Parameter& parameter : parameters) {
     if (parameter.tuned) total += parameter.value.numel() * parameter.value.element_size();
   }
   return total;

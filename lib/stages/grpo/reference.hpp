@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "model/model.hpp"
@@ -17,8 +18,8 @@ inline bool needs_reference(const Recipe& recipe) {
 // them while it is used. So one mechanism serves new adapters, trained ones and whole models.
 class ReferencePolicy {
  public:
-  // What it would take. The model may be on the meta device.
-  static std::int64_t bytes(const Model& model);
+  // What it would take for these, which may be on the meta device.
+  static std::int64_t bytes(std::span<const Parameter> parameters);
 
   explicit ReferencePolicy(const Model& model);
 
