@@ -3,10 +3,10 @@ add_library(ftune_kernels INTERFACE)
 target_include_directories(ftune_kernels INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(ftune_kernels INTERFACE FTUNE_WITH_CUDA=$<BOOL:${FTUNE_WITH_CUDA}>)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cu attention/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS *.cu */*.cu)
 if(FTUNE_WITH_CUDA AND sources)
   # wgmma assembles for sm_90a alone. That code is never started on another card.
-  set(hopper_only ${CMAKE_CURRENT_SOURCE_DIR}/attention/hopper.cu)
+  file(GLOB hopper_only CONFIGURE_DEPENDS */hopper.cu)
   list(REMOVE_ITEM sources ${hopper_only})
   add_library(ftune_hopper OBJECT ${hopper_only})
   set_target_properties(ftune_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)

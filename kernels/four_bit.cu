@@ -6,6 +6,8 @@
 // To quantize, a warp takes a block and each lane makes one byte of it. To dequantize, a thread
 // takes a pack from each of several rows, and has all their loads in flight before its first
 // store. Memory bandwidth is the bound: 2.5 bytes a weight.
+#include <algorithm>
+
 #include "kernels/code_book.cuh"
 #include "kernels/four_bit.hpp"
 
@@ -57,10 +59,16 @@ __device__ float scale_at(const Dequantize& job, int64_t index) {
   }
 }
 
+// Experts' matrices are too small for a launch each.
+struct Several {
+  Dequantize jobs[16];
+};
+
 // `strips` blocks lie side by side.
 template <typename T, bool kNested>
 __global__ void __launch_bounds__(kThreads)
-    dequantize_packs_kernel(const Dequantize job, unsigned strips) {
+    dequantize_packs_kernel(const __grid_constant__ Several several, unsigned strips) {
+  const Dequantize& job = several.jobs[blockIdx.y];
   __shared__ float table[16];
   if (threadIdx.x < 16) table[threadIdx.x] = job.table[threadIdx.x];
   const Matrix& output = job.output;
@@ -89,7 +97,9 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <typename T, bool kNested>
-__global__ void __launch_bounds__(kThreads) dequantize_elements_kernel(const Dequantize job) {
+__global__ void __launch_bounds__(kThreads)
+    dequantize_elements_kernel(const __grid_constant__ Several several) {
+  const Dequantize& job = several.jobs[blockIdx.y];
   const Matrix& output = job.output;
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index >= output.rows * output.columns) return;
@@ -98,16 +108,22 @@ __global__ void __launch_bounds__(kThreads) dequantize_elements_kernel(const Deq
       static_cast<T>(job.table[code] * scale_at<kNested>(job, index));
 }
 
+bool alike(const Dequantize& one, const Dequantize& other) {
+  return one.packable == other.packable && one.output.rows == other.output.rows &&
+         one.output.columns == other.output.columns &&
+         (one.group_maxima == nullptr) == (other.group_maxima == nullptr);
+}
+
 template <typename T, bool kNested>
-void start_dequantize(const Dequantize& job, Stream stream) {
-  const Matrix& output = job.output;
-  if (job.packable) {
+void start_dequantize(const Several& several, unsigned count, Stream stream) {
+  const Matrix& output = several.jobs[0].output;
+  if (several.jobs[0].packable) {
     const int64_t strips = divide_up(output.columns, kThreads * kPack);
-    dequantize_packs_kernel<T, kNested>
-        <<<strips * divide_up(output.rows, kRows), kThreads, 0, stream>>>(job, strips);
+    const dim3 blocks(strips * divide_up(output.rows, kRows), count);
+    dequantize_packs_kernel<T, kNested><<<blocks, kThreads, 0, stream>>>(several, strips);
   } else {
-    dequantize_elements_kernel<T, kNested>
-        <<<divide_up(output.rows * output.columns, kThreads), kThreads, 0, stream>>>(job);
+    const dim3 blocks(divide_up(output.rows * output.columns, kThreads), count);
+    dequantize_elements_kernel<T, kNested><<<blocks, kThreads, 0, stream>>>(several);
   }
 }
 
@@ -124,14 +140,19 @@ void nest_scales(const NestScales& job, Stream stream) {
   check_launch("nest_scales");
 }
 
-void dequantize(const Dequantize& job, Stream stream) {
-  launch("dequantize", job.output.type, [&]<typename T> {
-    if (job.group_maxima != nullptr) {
-      start_dequantize<T, true>(job, stream);
-    } else {
-      start_dequantize<T, false>(job, stream);
+void dequantize(std::span<const Dequantize> jobs, Stream stream) {
+  for (unsigned count = 0; !jobs.empty(); jobs = jobs.subspan(count)) {
+    Several several{};
+    for (count = 0; count < std::min(jobs.size(), std::size(several.jobs)); ++count) {
+      if (!alike(jobs[count], jobs[0])) break;
+      several.jobs[count] = jobs[count];
     }
-  });
+    launch("dequantize", jobs[0].output.type, [&]<typename T> {
+      const auto start =
+          jobs[0].group_maxima != nullptr ? start_dequantize<T, true> : start_dequantize<T, false>;
+      start(several, count, stream);
+    });
+  }
 }
 
 }  // namespace ftune::kernels

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "kernels/matrix.hpp"
 
 namespace ftune::kernels {
@@ -36,6 +38,7 @@ struct Dequantize {
   const float* scale_table;
   const float* offset;
 };
-void dequantize(const Dequantize& job, Stream stream);
+// The outputs have one type.
+void dequantize(std::span<const Dequantize> jobs, Stream stream);
 
 }  // namespace ftune::kernels

@@ -39,12 +39,18 @@ struct Place {
                          FTUNE_SUMS_8(i + 16), FTUNE_SUMS_8(i + 24)
 #define FTUNE_SUMS_N64 FTUNE_SUMS_32(0)
 #define FTUNE_SUMS_N128 FTUNE_SUMS_32(0), FTUNE_SUMS_32(32)
+#define FTUNE_SUMS_N256 FTUNE_SUMS_N128, FTUNE_SUMS_32(64), FTUNE_SUMS_32(96)
 #define FTUNE_NAMES_N64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FTUNE_NAMES_N128 FTUNE_NAMES_N64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FTUNE_NAMES_N256 FTUNE_NAMES_N128 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define FTUNE_WGMMA_OF(type, n, rest, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
                " {" FTUNE_NAMES_N##n "}, " rest ";" : FTUNE_SUMS_N##n : __VA_ARGS__)
@@ -55,13 +61,16 @@ struct Place {
     FTUNE_WGMMA_OF("bf16", n, rest, __VA_ARGS__)
 // clang-format on
 
-// sums = left · rightᵀ, over 16 columns, plus the earlier sums if kAdd.
-template <typename T, bool kAdd, int kColumns>
+// sums = left · right, or left · rightᵀ, over 16 columns of `left`; plus the earlier sums if kAdd.
+template <typename T, bool kAdd, bool kTransposed = true, int kColumns>
 __device__ void wgmma(Strip<kColumns>& sums, std::uint64_t left, std::uint64_t right) {
-  static_assert(kColumns == 64 || kColumns == 128);
+  static_assert(kColumns == 64 || kColumns == 128 || kColumns == 256);
   float* const d = sums.values;
-  FTUNE_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"(int{kAdd}));
-  FTUNE_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(left), "l"(right), "n"(int{kAdd}));
+#define FTUNE_OPERANDS "l"(left), "l"(right), "n"(int{kAdd}), "n"(int{!kTransposed})
+  FTUNE_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35", FTUNE_OPERANDS);
+  FTUNE_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67", FTUNE_OPERANDS);
+  FTUNE_WGMMA(256, "%128, %129, %130, 1, 1, 0, %131", FTUNE_OPERANDS);
+#undef FTUNE_OPERANDS
 }
 
 // sums += left · right, over 16 rows of `right`. `left` is four words of an Operand.

@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "ops/matmul.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -39,8 +40,11 @@ void Balance::move_to(at::Device device) {
 
 void Balance::count(const ops::Route& route, Tile rows) const {
   const Tensor chosen = route.scores.new_zeros(route.scores.sizes()).scatter_(1, route.experts, 1);
-  choices_.index_add_(0, rows.of(sequence_of_row_), chosen);
-  scores_.index_add_(0, rows.of(sequence_of_row_), route.scores);
+  // As a product, since ATen's sums by index have no fixed order on a GPU.
+  const Tensor belongs = chosen.new_zeros({choices_.size(0), rows.rows})
+                             .scatter_(0, rows.of(sequence_of_row_).unsqueeze(0), 1);
+  ops::matmul(choices_, belongs, chosen, {.keep = 1});
+  ops::matmul(scores_, belongs, route.scores, {.keep = 1});
 }
 
 Tensor Balance::loss() const { return (factors_ * choices_ * scores_).sum(at::kDouble); }

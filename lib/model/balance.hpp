@@ -9,7 +9,7 @@
 #include <span>
 
 #include "model/description.hpp"
-#include "ops/experts.hpp"
+#include "ops/route.hpp"
 #include "tensor/batch.hpp"
 
 namespace ftune {

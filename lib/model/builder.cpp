@@ -8,6 +8,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "parallel/replicas.hpp"
+#include "support/error.hpp"
 #include "tensor/device.hpp"
 #include "weights/peft.hpp"
 
@@ -49,20 +50,29 @@ Builder::Builder(Tuning tuning, at::TensorOptions options, Packer packer, Spread
       options_(options),
       packer_(std::move(packer)),
       team_(std::move(spread.team)),
-      units_(units) {
-  const auto window = [&] { return Window(team_.seat(), units, options.device()); };
-  if (spread.sharded) windows_ = {window(), window()};
+      units_(units),
+      expert_ranks_(spread.expert_ranks) {
+  if (expert_ranks_ > 1)
+    courier_ = std::make_shared<Courier>(team_.expert_group(expert_ranks_), options);
+  if (!spread.sharded) return;
+  const auto add_windows = [&](const Circle& circle) {
+    const auto window = [&] { return Window(circle.seat, units, options.device()); };
+    all_windows_.push_back({circle, window(), window()});
+  };
+  add_windows(team_.everyone());
+  if (courier_ && team_.size() > expert_ranks_) add_windows(team_.twins(expert_ranks_));
+  windows_ = all_windows_.data();
 }
 
 Tensor Builder::empty(at::IntArrayRef shape, at::ScalarType type) {
-  return windows_ ? windows_->weights.new_view(unit_, shape, type)
-                  : at::empty(shape, options_.dtype(type));
+  return windows_ != nullptr ? windows_->weights.new_view(unit_, shape, type)
+                             : at::empty(shape, options_.dtype(type));
 }
 
 Tensor Builder::gradient(at::IntArrayRef shape) {
   if (!tuning_.training) return {};
-  return windows_ ? windows_->gradients.new_view(unit_, shape, at::kFloat)
-                  : at::zeros(shape, options_.dtype(at::kFloat));
+  return windows_ != nullptr ? windows_->gradients.new_view(unit_, shape, at::kFloat)
+                             : at::zeros(shape, options_.dtype(at::kFloat));
 }
 
 Parameter Builder::add(Parameter parameter) {
@@ -71,8 +81,10 @@ Parameter Builder::add(Parameter parameter) {
   parameter.unit = unit_;
 
   Parameter& held = parameters_.emplace_back(parameter);
-  if (windows_) {
-    held.shard = {rows_of_rank(held.value.sizes(), team_.seat()).first, held.value.size(0)};
+  if (!all_windows_.empty()) held.shard = {0, held.value.size(0)};
+  if (windows_ != nullptr) {
+    held.shard = {rows_of_rank(held.value.sizes(), windows_->circle.seat).first,
+                  held.value.size(0)};
     held.value = windows_->weights.split(unit_, held.value);
     if (held.gradient.defined())
       held.gradient = windows_->gradients.split(unit_, held.gradient).zero_();
@@ -104,19 +116,65 @@ std::optional<ops::FourBit> Builder::add_packed(const std::string& module, std::
 
   ops::FourBit held = *weight;
   for (const auto part : {&ops::FourBit::codes, &ops::FourBit::scales}) {
-    if (!windows_) break;
+    if (windows_ == nullptr) break;
     const Tensor whole = held.*part;
     *weight.*part = windows_->weights.new_view(unit_, whole.sizes(), whole.scalar_type());
     held.*part = windows_->weights.split(unit_, *weight.*part)
-                     .copy_(rows_of_rank(whole.sizes(), team_.seat()).of(whole));
+                     .copy_(rows_of_rank(whole.sizes(), windows_->circle.seat).of(whole));
   }
   packed_.push_back({name, held, unit_});
   return weight;
 }
 
+Tile Builder::own_experts(std::int64_t count) const {
+  if (count % expert_ranks_ != 0) {
+    throw InputError(
+        "a layer's {} experts can't be shared out evenly over {} ranks. Set distributed.ep_size to "
+        "a "
+        "divisor of both",
+        count, expert_ranks_);
+  }
+  if (all_windows_.empty()) return {0, count};
+  const std::int64_t each = count / expert_ranks_;
+  return {team_.expert_group(expert_ranks_).seat.rank * each, each};
+}
+
+void Builder::for_experts(const std::function<void()>& add) {
+  Shards::Windows* const everyones = windows_;
+  if (courier_) windows_ = all_windows_.size() > 1 ? &all_windows_.back() : nullptr;
+  add();
+  windows_ = everyones;
+}
+
+void Builder::add_absent(const std::string& name, at::IntArrayRef shape, bool tuned) {
+  absent_.push_back(name);
+  if (!tuned) return;
+  const Tensor value = at::empty({0, shape[1]}, options_);
+  const Tensor in_fp32 = tuning_.training ? value.new_empty(value.sizes(), at::kFloat) : Tensor();
+  parameters_.push_back({.name = name,
+                         .tuned = true,
+                         .value = value,
+                         .master = in_fp32,
+                         .gradient = in_fp32,
+                         .stands_alone = false,
+                         .unit = unit_,
+                         .shard = Shard{0, shape[0]}});
+}
+
+Courier::Send Builder::add_service(Courier::Service service) {
+  if (!courier_) return {};
+  courier_->add(unit_, std::move(service));
+  return [courier = courier_, unit = unit_](const Parcel& parcel) { courier->send(unit, parcel); };
+}
+
 std::unique_ptr<Exchange> Builder::make_exchange() {
-  if (windows_)
-    return std::make_unique<Shards>(team_, units_, std::move(*windows_), options_.device());
+  if (courier_ && courier_->idle()) {
+    throw InputError(
+        "distributed.ep_size spreads experts over ranks, but this model has none. Leave it out");
+  }
+  if (windows_ != nullptr)
+    return std::make_unique<Shards>(team_, units_, std::move(all_windows_), courier_,
+                                    options_.device());
   if (team_.size() > 1) return std::make_unique<Replicas>(team_, units_, parameters_);
   return std::make_unique<Exchange>();
 }

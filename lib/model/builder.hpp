@@ -60,6 +60,9 @@ struct Spread {
   bool sharded = false;
   // The first also has the embedding, the head and the loss. With none, that one has everything.
   std::vector<Site> sites;
+  // How many ranks share out each layer's experts. Unless it is sharded, such a model is an outline
+  // of all weights, whose passes take the memory that they would on one of those ranks.
+  std::int64_t expert_ranks = 1;
 
   std::int64_t site_of(std::int64_t unit) const;
 };
@@ -69,6 +72,8 @@ class Builder {
  public:
   Builder(Tuning tuning, at::TensorOptions options, Packer packer = {}, Spread spread = {},
           Units units = {});
+  Builder(const Builder&) = delete;
+  Builder& operator=(const Builder&) = delete;
 
   // What follows belongs to this unit, and lies on this device.
   void enter(std::int64_t unit, at::Device device) {
@@ -97,6 +102,16 @@ class Builder {
     updates_[module + ".weight"] = std::move(update);
   }
 
+  // Which of a layer's `count` experts this rank works for. Throws InputError if they don't divide.
+  Tile own_experts(std::int64_t count) const;
+  // What `add` makes is held only by the ranks that work for the same experts.
+  void for_experts(const std::function<void()>& add);
+  // Notes the weight of another rank's expert. A tuned one is listed, with no rows.
+  void add_absent(const std::string& name, at::IntArrayRef shape, bool tuned);
+  // Returns how to reach the unit's experts; nothing, if they are all here.
+  Courier::Send add_service(Courier::Service service);
+
+  const std::vector<std::string>& absent() const { return absent_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::vector<PackedWeight>& packed() const { return packed_; }
   const Updates& updates() const { return updates_; }
@@ -112,7 +127,11 @@ class Builder {
   Team team_;
   Units units_;
   std::int64_t unit_ = Units::kEmbedding;
-  std::optional<Shards::Windows> windows_;
+  std::int64_t expert_ranks_;
+  std::vector<Shards::Windows> all_windows_;  // Everyone's, and then the twins'.
+  Shards::Windows* windows_ = nullptr;        // For what is added now, if it is gathered.
+  std::shared_ptr<Courier> courier_;
+  std::vector<std::string> absent_;
   std::vector<Parameter> parameters_;
   std::vector<PackedWeight> packed_;
   Updates updates_;

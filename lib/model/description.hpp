@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "kernels/gate.hpp"
-#include "ops/experts.hpp"
 #include "ops/mamba.hpp"
 #include "ops/rope.hpp"
+#include "ops/route.hpp"
 
 namespace ftune {
 

@@ -11,30 +11,49 @@ namespace ftune {
 
 ExpertLinear::ExpertLinear(const ExpertProjection& description, std::int64_t experts,
                            const std::string& adapter, Builder& builder)
-    : options_(builder.options()), experts_(experts), inputs_(description.each.inputs) {
+    : options_(builder.options()),
+      experts_(experts),
+      own_(builder.own_experts(experts)),
+      inputs_(description.each.inputs) {
+  for (const Projection& part : description.each.parts) outputs_ += part.outputs;
+  builder.for_experts([&] { add_weights(description, builder); });
+  if (builder.tuning().adapts(description.module)) add_adapters(adapter, builder);
+}
+
+void ExpertLinear::add_weights(const ExpertProjection& description, Builder& builder) {
   const std::string_view parent =
       std::string_view(description.module).substr(0, description.module.rfind('.'));
-  for (std::int64_t expert = 0; expert < experts; ++expert) {
-    outputs_ = 0;
-    for (const Projection& part : description.each.parts) {
-      const std::string module = fmt::format("{}.{}.{}", parent, expert, part.module);
-      parts_.push_back({module,
-                        expert,
-                        {outputs_, part.outputs},
-                        builder.add_packed(module, part.outputs, inputs_)});
-      outputs_ += part.outputs;
+  const auto for_parts = [&](std::int64_t first, std::int64_t end, const auto& visit) {
+    for (std::int64_t expert = first; expert < end; ++expert) {
+      for (const Projection& part : description.each.parts)
+        visit(fmt::format("{}.{}.{}", parent, expert, part.module), part.outputs);
     }
-  }
-
+  };
   const bool tuned = !builder.tuning().lora;
-  if (std::ranges::none_of(parts_, [](const Part& part) { return part.packed.has_value(); })) {
-    matrices_ = builder.empty({experts, outputs_, inputs_});
+  const auto add_absent = [&](const std::string& module, std::int64_t outputs) {
+    builder.add_absent(module + ".weight", {outputs, inputs_}, tuned);
+  };
+
+  std::int64_t rows = 0;
+  for_parts(own_.first, own_.first + own_.rows,
+            [&](const std::string& module, std::int64_t outputs) {
+              const Part& part = parts_.emplace_back(module, Tile{rows, outputs},
+                                                     builder.add_packed(module, outputs, inputs_));
+              if (part.packed) packed_.push_back(*part.packed);
+              rows += outputs;
+            });
+  if (packed_.empty()) {
+    matrices_ = builder.empty({own_.rows, outputs_, inputs_});
     if (tuned) gradients_ = builder.gradient(matrices_.sizes());
   }
+  if (packed_.size() < parts_.size()) packed_.clear();
+
+  // All ranks list their parameters in one order.
+  for_parts(0, own_.first, add_absent);
   for (Part& part : parts_) {
     if (part.packed) continue;
     const auto own = [&](const Tensor& all) {
-      return all.defined() ? part.outputs.of(all[part.expert]) : all;
+      return all.defined() ? part.outputs.of(all.flatten(0, 1)) : all;
     };
     part.dense = matrices_.defined() ? own(matrices_) : builder.empty({part.outputs.rows, inputs_});
     builder.add({.name = part.module + ".weight",
@@ -43,7 +62,7 @@ ExpertLinear::ExpertLinear(const ExpertProjection& description, std::int64_t exp
                  .gradient = own(gradients_),
                  .stands_alone = false});
   }
-  if (builder.tuning().adapts(description.module)) add_adapters(adapter, builder);
+  for_parts(own_.first + own_.rows, experts_, add_absent);
 }
 
 void ExpertLinear::add_adapters(const std::string& adapter, Builder& builder) {
@@ -55,66 +74,93 @@ void ExpertLinear::add_adapters(const std::string& adapter, Builder& builder) {
         lora.dropout);
   }
   lora_scale_ = lora_scale(lora);
+  border_ = round_up(lora.rank, kernels::kPack);
   a_ = builder.add({adapter + ".lora_A.weight", Parameter::Role::lora_a, /*tuned=*/true,
                     builder.empty({experts_ * lora.rank, inputs_})});
   b_ = builder.add({adapter + ".lora_B.weight", Parameter::Role::lora_b, /*tuned=*/true,
                     builder.empty({outputs_, lora.rank * experts_})});
   const Tensor a = each_a(a_.value);
   const Tensor b = each_b(b_.value);
-  for (const Part& part : parts_)
-    builder.add_update(part.module, {a[part.expert], part.outputs.of(b[part.expert])});
-}
-
-void ExpertLinear::for_each_run(
-    const std::function<void(const Tensor&, std::int64_t)>& visit) const {
-  constexpr std::int64_t kUnpackedAtOnce = 8;
-  if (matrices_.defined()) {
-    visit(matrices_, 0);
-    return;
+  for (const Part& part : parts_) {
+    const std::int64_t expert = part.outputs.first / outputs_;
+    const Tile outputs{part.outputs.first % outputs_, part.outputs.rows};
+    builder.add_update(part.module, {a[expert], outputs.of(b[expert])});
   }
-  const std::int64_t each = std::ssize(parts_) / experts_;
-  for_each_tile(experts_, kUnpackedAtOnce, [&](Tile run) {
-    const Tensor matrices = scratch({run.rows, outputs_, inputs_}, options_);
-    for (const Part& part : std::span(parts_).subspan(run.first * each, run.rows * each)) {
-      const Tensor rows = part.outputs.of(matrices[part.expert - run.first]);
-      if (part.packed) {
-        ops::dequantize(*part.packed, rows);
-      } else {
-        rows.copy_(part.dense);
-      }
+}
+
+Tensor ExpertLinear::padded(const Tensor& factors, std::int64_t rank_dimension) const {
+  std::vector<std::int64_t> shape = factors.sizes().vec();
+  const std::int64_t rank = std::exchange(shape[rank_dimension], border_);
+  if (rank == border_ && factors.is_contiguous()) return factors;
+  Tensor copy = scratch(shape, options_);
+  if (rank < border_) copy.zero_();
+  copy.narrow(rank_dimension, 0, rank).copy_(factors);
+  return copy;
+}
+
+Tensor ExpertLinear::unpack(Tile experts) const {
+  const Tensor rows = scratch({experts.rows * outputs_, inputs_}, options_);
+  const std::int64_t each = std::ssize(parts_) / own_.rows;
+  const Tile parts{experts.first * each, experts.rows * each};
+  if (!packed_.empty()) {
+    ops::dequantize(std::span(packed_).subspan(parts.first, parts.rows), rows);
+    return rows.view({-1, outputs_, inputs_});
+  }
+  for (const Part& part : std::span(parts_).subspan(parts.first, parts.rows)) {
+    const Tensor own =
+        rows.narrow(0, part.outputs.first - experts.first * outputs_, part.outputs.rows);
+    if (part.packed) {
+      ops::dequantize(*part.packed, own);
+    } else {
+      own.copy_(part.dense);
     }
-    visit(matrices, run.first);
+  }
+  return rows.view({-1, outputs_, inputs_});
+}
+
+void ExpertLinear::multiply(const Tensor& output, const Tensor& ends, const Tensor& input,
+                            bool transposed, const ops::GroupedTerm& adapted) const {
+  // All experts' four-bit weights at once would take gigabytes.
+  constexpr std::int64_t kUnpackedAtOnce = 16;
+  for_each_tile(own_.rows, matrices_.defined() ? own_.rows : kUnpackedAtOnce, [&](Tile some) {
+    const Tensor matrices = matrices_.defined() ? matrices_ : unpack(some);
+    ops::grouped_matmul(output, ends,
+                        {.term = {input, transposed ? matrices.mT() : matrices},
+                         .added = {adapted.left, some.of(adapted.right)},
+                         .first = some.first});
   });
 }
 
-ExpertLinear::Trace ExpertLinear::apply(const Tensor& input, const ops::Route& route) const {
-  Trace trace{.input = input, .output = scratch({input.size(0), outputs_}, options_)};
-  for_each_run([&](const Tensor& matrices, std::int64_t first) {
-    ops::grouped_matmul(trace.output, input, matrices.mT(), route, {}, first);
-  });
-  if (!a_.value.defined()) return trace;
-  const Tensor a = each_a(a_.value);
-  trace.low_rank = scratch({input.size(0), a.size(1)}, options_);
-  ops::grouped_matmul(trace.low_rank, input, a.mT(), route, {.scale = lora_scale_});
-  ops::grouped_matmul(trace.output, trace.low_rank, each_b(b_.value).mT(), route, {.keep = 1});
-  return trace;
+void ExpertLinear::project_down(const Tensor& input, const Tensor& ends,
+                                const Tensor& low_rank) const {
+  if (border_ == 0) return;
+  ops::grouped_matmul(low_rank, ends, {.term = {input, fetch_a().mT()}, .scale = lora_scale_});
 }
 
-Tensor ExpertLinear::pull_back(const Trace& trace, const Tensor& gradient,
-                               const ops::Route& route) const {
-  Tensor input_gradient = scratch_like(trace.input);
-  for_each_run([&](const Tensor& matrices, std::int64_t first) {
-    ops::grouped_matmul(input_gradient, gradient, matrices, route, {}, first);
-  });
-  if (gradients_.defined()) ops::add_grouped_outer(gradients_, gradient, trace.input, route);
-  if (!a_.value.defined()) return input_gradient;
+void ExpertLinear::forward(const Tensor& input, const Tensor& ends, const Tensor& low_rank,
+                           const Tensor& output) const {
+  project_down(input, ends, low_rank);
+  multiply(output, ends, input, /*transposed=*/true,
+           {low_rank, border_ > 0 ? fetch_b().mT() : Tensor()});
+}
 
-  const Tensor low_rank_gradient = scratch_like(trace.low_rank);
-  ops::grouped_matmul(low_rank_gradient, gradient, each_b(b_.value), route, {.scale = lora_scale_});
-  ops::grouped_matmul(input_gradient, low_rank_gradient, each_a(a_.value), route, {.keep = 1});
-  ops::add_grouped_outer(each_a(a_.gradient), low_rank_gradient, trace.input, route);
-  ops::add_grouped_outer(each_b(b_.gradient), gradient, trace.low_rank, route);
-  return input_gradient;
+Tensor ExpertLinear::backward_input(const Tensor& gradient, const Tensor& ends,
+                                    const Tensor& input_gradient) const {
+  ops::GroupedTerm adapted;
+  if (border_ > 0) {
+    adapted = {scratch({gradient.size(0), border_}, options_), fetch_a()};
+    ops::grouped_matmul(adapted.left, ends, {.term = {gradient, fetch_b()}, .scale = lora_scale_});
+  }
+  multiply(input_gradient, ends, gradient, /*transposed=*/false, adapted);
+  return adapted.left;
+}
+
+void ExpertLinear::backward_weights(const Sides& gradient, const Sides& input,
+                                    const Tensor& ends) const {
+  if (gradients_.defined()) ops::add_grouped_outer(gradients_, ends, gradient.full, input.full);
+  if (border_ == 0) return;
+  ops::add_grouped_outer(each_a(a_.gradient), ends, gradient.low_rank, input.full);
+  ops::add_grouped_outer(each_b(b_.gradient), ends, gradient.full, input.low_rank);
 }
 
 }  // namespace ftune

@@ -1,19 +1,28 @@
 #include "model/experts.hpp"
 
-#include <string>
 #include <utility>
 
 #include "model/balance.hpp"
-#include "ops/gate.hpp"
-#include "ops/rows.hpp"
+#include "ops/matmul.hpp"
 
 namespace ftune {
 namespace {
 
-// PEFT wraps the experts' module once for each projection that it adapts, the first innermost.
-std::string adapter_of(const ExpertProjection& projection, bool wrapped_again) {
-  return projection.module.substr(0, projection.module.rfind('.')) +
-         (wrapped_again ? ".base_layer" : "");
+using ops::Weighted;
+
+// The last three have a row for each copy of a token.
+enum Slot : std::uint8_t {
+  kInput,
+  kLatentSums,
+  kSharedProjected,
+  kProjected,
+  kInLowRank,
+  kOutLowRank,
+  kSlots
+};
+
+ExpertMlps::Kept kept_in(const Saved& saved) {
+  return {saved[kProjected], saved[kInLowRank], saved[kOutLowRank]};
 }
 
 Parameter add_router(const ExpertsDescription& description, Builder& builder) {
@@ -23,27 +32,40 @@ Parameter add_router(const ExpertsDescription& description, Builder& builder) {
        .value = builder.empty({description.routing.experts, description.norm.width})});
 }
 
-}  // namespace
+// A Linear on plain tensors, at the price of a copy, which is little beside the experts' work.
+void apply(const Linear& linear, const Tensor& input, const Tensor& output, const Pass& pass) {
+  const Activations with_margin = linear.new_input(pass);
+  with_margin.values().copy_(input);
+  linear.forward(linear.fetch(pass), with_margin, output, {}, pass);
+}
 
-struct Experts::Trace {
-  Tensor logits;
-  ops::Route route;
-  std::optional<Linear::Trace> into_latent;
-  ExpertLinear::Trace in;
-  ExpertLinear::Trace out;
-  std::optional<Linear::Trace> from_latent;
-  std::optional<Linear::Trace> shared_in;
-  std::optional<Linear::Trace> shared_out;
-  Tensor output;
-};
+Tensor pull_back(const Linear& linear, const Tensor& input, const Tensor& gradient,
+                 const Pass& pass) {
+  const Tensor low_rank = linear.new_low_rank(pass);
+  if (low_rank.defined()) {
+    const Activations with_margin = linear.new_input(pass);
+    with_margin.values().copy_(input);
+    linear.project_down(with_margin, low_rank, pass);
+  }
+  const Activations with_margin = linear.new_gradient(pass);
+  with_margin.values().copy_(gradient);
+  Tensor input_gradient = linear.backward_input(linear.fetch(pass), with_margin, pass);
+  linear.backward_weights(with_margin, input, low_rank, pass);
+  return input_gradient;
+}
+
+}  // namespace
 
 Experts::Experts(const ExpertsDescription& description, Builder& builder)
     : norm_(builder.add_norm(description.norm)),
       routing_(description.routing),
       router_(add_router(description, builder)),
-      in_(description.in, routing_.experts,
-          adapter_of(description.in, builder.tuning().adapts(description.out.module)), builder),
-      out_(description.out, routing_.experts, adapter_of(description.out, false), builder),
+      mlps_(std::make_shared<ExpertMlps>(description, builder)),
+      send_(builder.add_service({routing_.experts, routing_.chosen, mlps_->width(),
+                                 [mlps = mlps_](const Parcel& parcel) {
+                                   parcel.goes_back() ? mlps->backward(parcel, {})
+                                                      : mlps->forward(parcel, {});
+                                 }})),
       activation_(description.activation) {
   if (description.choice_bias)
     choice_bias_ = builder.add_constant(*description.choice_bias, {routing_.experts});
@@ -51,102 +73,136 @@ Experts::Experts(const ExpertsDescription& description, Builder& builder)
   if (description.shared) shared_.emplace(*description.shared, builder);
 }
 
-Tensor Experts::activate(const Tensor& projected) const {
-  Tensor activated =
-      scratch({projected.size(0), projected.size(1) / ops::inputs_for_each(activation_)},
-              projected.options());
-  ops::gate(activation_, projected, activated);
-  return activated;
+// Room for what a backward pass over the rows of `pass` reads.
+Saved Experts::new_saved(const Tensor& input, const Pass& pass, bool for_experts) const {
+  const auto [projected, in_low_rank, out_low_rank] =
+      for_experts ? mlps_->new_kept(pass.tile.rows * routing_.chosen) : ExpertMlps::Kept();
+  return {input,
+          latent_ ? latent_->in.new_output(pass) : Tensor(),
+          shared_ ? shared_->in.new_output(pass) : Tensor(),
+          projected,
+          in_low_rank,
+          out_low_rank};
 }
 
-Tensor Experts::activate_backward(const Tensor& projected, const Tensor& gradient) const {
-  Tensor projected_gradient = scratch_like(projected);
-  ops::gate_backward(activation_, projected, gradient, projected_gradient, scratch_like(gradient));
-  return projected_gradient;
+Saved Experts::rows_of(Saved saved, Tile tile) const {
+  const Tile copies{tile.first * routing_.chosen, tile.rows * routing_.chosen};
+  for (std::size_t slot = 0; slot < saved.size(); ++slot)
+    saved[slot] = (slot < kProjected ? tile : copies).of(saved[slot]);
+  return saved;
 }
 
-Experts::Trace Experts::trace(const Tensor& normed, const Pass& pass) const {
-  Trace traced;
-  traced.logits = scratch({normed.size(0), routing_.experts}, normed.options().dtype(at::kFloat));
-  ops::matmul(traced.logits, normed, router_.value.t());
-  pass.show("router", traced.logits);
-  const ops::Route& route = traced.route = ops::route(traced.logits, choice_bias_, routing_);
+Experts::Routed Experts::route(const Tensor& normed, const Pass& pass) const {
+  const Tensor logits =
+      scratch({normed.size(0), routing_.experts}, normed.options().dtype(at::kFloat));
+  ops::matmul(logits, normed, router_.value.t());
+  Routed routed{logits, ops::route(logits, choice_bias_, routing_),
+                latent_ ? latent_->in.new_output(pass) : normed};
+  if (latent_) apply(latent_->in, normed, routed.input, pass);
+  return routed;
+}
 
-  const Tensor input =
-      latent_ ? traced.into_latent.emplace(latent_->in.apply(normed, pass)).output : normed;
-  traced.in = in_.apply(ops::gather_rows(input, route.tokens), route);
-  traced.out = out_.apply(activate(traced.in.output), route);
-  traced.output = ops::combine(traced.out.output, route);
-  if (latent_)
-    traced.output = traced.from_latent.emplace(latent_->out.apply(traced.output, pass)).output;
-  pass.show("experts", traced.output);
+void Experts::run_experts(const Routed& routed, const Saved& own, const Tensor& sums) const {
+  const Parcel parcel{routed.route.ends, ops::spread(routed.input, routed.route, Weighted::no)};
+  send_ ? send_(parcel) : mlps_->forward(parcel, kept_in(own));
+  ops::combine(parcel.rows, routed.route, Weighted::yes, sums);
+}
 
-  if (shared_) {
-    const Tensor projected = traced.shared_in.emplace(shared_->in.apply(normed, pass)).output;
-    traced.output.add_(
-        traced.shared_out.emplace(shared_->out.apply(activate(projected), pass)).output);
-    pass.show("shared expert", traced.output);
-  }
-  return traced;
+void Experts::add_shared(const Tensor& normed, const Saved& own, const Tensor& output,
+                         const Pass& pass) const {
+  const auto& [in, out] = shared_.value();
+  apply(in, normed, own[kSharedProjected], pass);
+  const Activations activated = out.new_input(pass);
+  ops::gate(activation_, own[kSharedProjected], activated.values());
+  const Tensor shared = out.new_output(pass);
+  out.forward(out.fetch(pass), activated, shared, {}, pass);
+  output.add_(shared);
+  pass.show("shared expert", output);
 }
 
 Saved Experts::forward(Stream& stream, const Pass& whole) const {
-  const Tensor normed = scratch_like(stream.residual);
-  stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed)};
-  whole.show("norm", normed);
-  stream.branch = scratch_like(normed);
+  const Tensor all_normed = scratch_like(stream.residual);
+  stream = {ops::add_norm(stream.residual, stream.branch, norm_, all_normed)};
+  whole.show("norm", all_normed);
+  stream.branch = scratch_like(all_normed);
+  // Experts on other ranks keep nothing, since nobody knows beforehand how many rows they get.
+  Saved saved = whole.keeps_all ? new_saved(stream.residual, whole, /*for_experts=*/!send_)
+                                : Saved{stream.residual};
+
   for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
-    const Trace traced = trace(tile.of(normed), whole.on(tile));
-    tile.of(stream.branch).copy_(traced.output);
-    if (whole.balance != nullptr && !whole.repeats) whole.balance->count(traced.route, tile);
+    const Pass pass = whole.on(tile);
+    const Saved own =
+        pass.keeps_all ? rows_of(saved, tile) : new_saved({}, pass, /*for_experts=*/false);
+    const Tensor normed = tile.of(all_normed);
+    const Tensor output = tile.of(stream.branch);
+    const Routed routed = route(normed, pass);
+    pass.show("router", routed.logits);
+    if (pass.balance != nullptr && !pass.repeats) pass.balance->count(routed.route, tile);
+
+    run_experts(routed, own, latent_ ? own[kLatentSums] : output);
+    if (latent_) apply(latent_->out, own[kLatentSums], output, pass);
+    pass.show("experts", output);
+    if (shared_) add_shared(normed, own, output, pass);
   });
-  return {stream.residual};
+  return saved;
 }
 
-Tensor Experts::pull_back_routed(const Trace& traced, const Tensor& normed, Tensor gradient,
-                                 const Pass& pass) const {
-  const ops::Route& route = traced.route;
-  if (latent_) gradient = latent_->out.pull_back(traced.from_latent.value(), gradient, pass);
-  const Tensor input_gradient = scratch_like(gradient).zero_();
-  auto [rows, weights] = ops::combine_backward(traced.out.output, route, gradient);
-  rows = out_.pull_back(traced.out, rows, route);
-  rows = activate_backward(traced.in.output, rows);
-  rows = in_.pull_back(traced.in, rows, route);
-  ops::add_rows(input_gradient, route.tokens, rows);
-  Tensor normed_gradient =
-      latent_ ? latent_->in.pull_back(traced.into_latent.value(), input_gradient, pass)
-              : input_gradient;
-  pass.show("experts", normed_gradient);
+Tensor Experts::pull_back_routed(const Tensor& normed, const Saved& own, bool kept_all,
+                                 Tensor gradient, const Pass& pass) const {
+  const Routed routed = route(normed, pass);
+  const ops::Route& taken = routed.route;
+  if (latent_) {
+    if (!kept_all) run_experts(routed, own, own[kLatentSums]);
+    gradient = pull_back(latent_->out, own[kLatentSums], gradient, pass);
+  }
+  const Parcel parcel{.ends = taken.ends,
+                      .rows = ops::spread(routed.input, taken, Weighted::no),
+                      .gradient = ops::spread(gradient, taken, Weighted::yes),
+                      .sways = scratch({taken.rows.numel(), 1}, taken.weights.options())};
+  send_ ? send_(parcel) : mlps_->backward(parcel, kept_in(own));
+  gradient = scratch_like(routed.input);
+  ops::combine(parcel.gradient, taken, Weighted::no, gradient);
+  if (latent_) gradient = pull_back(latent_->in, normed, gradient, pass);
+  pass.show("experts", gradient);
 
   const Tensor by_score = pass.balance != nullptr ? pass.balance->slopes(pass.tile) : Tensor();
   const Tensor by_logit =
-      ops::route_backward(traced.logits, routing_, route, weights, by_score, normed.scalar_type());
-  ops::matmul(normed_gradient, by_logit, router_.value, {.keep = 1});
+      ops::route_backward(routed.logits, taken, parcel.sways, by_score, normed.scalar_type());
+  ops::matmul(gradient, by_logit, router_.value, {.keep = 1});
   if (router_.gradient.defined()) ops::matmul(router_.gradient, by_logit.t(), normed, {.keep = 1});
-  pass.show("router", normed_gradient);
-  return normed_gradient;
+  pass.show("router", gradient);
+  return gradient;
 }
 
-Tensor Experts::pull_back_shared(const Trace& traced, const Tensor& gradient,
+Tensor Experts::pull_back_shared(const Tensor& normed, const Saved& own, const Tensor& gradient,
                                  const Pass& pass) const {
   const auto& [in, out] = shared_.value();
-  const Tensor activated = out.pull_back(traced.shared_out.value(), gradient, pass);
-  const Linear::Trace& first = traced.shared_in.value();
-  return in.pull_back(first, activate_backward(first.output, activated), pass);
+  const Tensor& projected = own[kSharedProjected];
+  const Tensor activated = scratch({pass.tile.rows, out.inputs()}, projected.options());
+  ops::gate(activation_, projected, activated);
+  const Tensor projected_gradient = scratch_like(projected);
+  ops::gate_backward(activation_, projected, pull_back(out, activated, gradient, pass),
+                     projected_gradient, activated);
+  return pull_back(in, normed, projected_gradient, pass);
 }
 
 void Experts::backward(Saved saved, const Gradients& gradients, const Pass& whole) const {
+  const bool kept_all = saved.size() == kSlots;
   for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
     const Pass pass = whole.on(tile);
-    const Tensor input = tile.of(saved.front());
-    const Tensor normed = scratch_like(input);
-    ops::add_norm(input, {}, norm_, normed);
-    const Trace traced = trace(normed, pass);
+    const Saved own = kept_all ? rows_of(saved, tile)
+                               : new_saved(tile.of(saved[kInput]), pass, /*for_experts=*/false);
+    const Tensor normed = scratch_like(own[kInput]);
+    ops::add_norm(own[kInput], {}, norm_, normed);
 
     const Tensor gradient = tile.of(gradients.branch.values());
-    const Tensor normed_gradient = pull_back_routed(traced, normed, gradient, pass);
-    if (shared_) normed_gradient.add_(pull_back_shared(traced, gradient, pass));
-    ops::add_norm_backward(input, norm_, normed_gradient, tile.of(gradients.stream));
+    const Tensor normed_gradient = pull_back_routed(normed, own, kept_all, gradient, pass);
+    if (shared_) {
+      if (!kept_all) apply(shared_->in, normed, own[kSharedProjected], pass);
+      normed_gradient.add_(pull_back_shared(normed, own, gradient, pass));
+      pass.show("shared expert", normed_gradient);
+    }
+    ops::add_norm_backward(own[kInput], norm_, normed_gradient, tile.of(gradients.stream));
     pass.show("norm", tile.of(gradients.stream));
   });
 }

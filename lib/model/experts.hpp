@@ -1,16 +1,18 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "model/block.hpp"
-#include "model/expert_linear.hpp"
+#include "model/expert_mlps.hpp"
 #include "model/linear.hpp"
+#include "ops/route.hpp"
 
 namespace ftune {
 
 // A router sends each token of norm(x) through a few of many MLPs, and sums what they give. They
-// may work in a narrower, latent width, and one shared MLP may see every token. It keeps only its
-// input, and computes the rest again, a tile of tokens at a time.
+// may work in a narrower, latent width, and one shared MLP may see every token. It takes a tile of
+// tokens at a time. The route is cheap, and is never kept.
 class Experts final : public Block {
  public:
   Experts(const ExpertsDescription& description, Builder& builder);
@@ -19,7 +21,7 @@ class Experts final : public Block {
   void backward(Saved saved, const Gradients& gradients, const Pass& pass) const override;
   std::int64_t gradient_margin() const override { return 0; }
   bool needs_only_input() const override { return true; }
-  bool can_be_captured() const override { return false; }
+  bool can_be_captured() const override { return mlps_->has_kernels(); }
 
  private:
   struct Pair {
@@ -29,23 +31,32 @@ class Experts final : public Block {
     Linear in;
     Linear out;
   };
-  struct Trace;
+  struct Routed {
+    Tensor logits;
+    ops::Route route;
+    Tensor input;  // What the experts get, by token.
+  };
 
-  Trace trace(const Tensor& normed, const Pass& pass) const;
-  Tensor activate(const Tensor& projected) const;
-  Tensor activate_backward(const Tensor& projected, const Tensor& gradient) const;
+  Saved new_saved(const Tensor& input, const Pass& pass, bool for_experts) const;
+  Saved rows_of(Saved saved, Tile tile) const;
+
+  Routed route(const Tensor& normed, const Pass& pass) const;
+  void run_experts(const Routed& routed, const Saved& own, const Tensor& sums) const;
+  void add_shared(const Tensor& normed, const Saved& own, const Tensor& output,
+                  const Pass& pass) const;
   // Each gives its part of the gradient of norm(x).
-  Tensor pull_back_routed(const Trace& traced, const Tensor& normed, Tensor gradient,
+  Tensor pull_back_routed(const Tensor& normed, const Saved& own, bool kept_all, Tensor gradient,
                           const Pass& pass) const;
-  Tensor pull_back_shared(const Trace& traced, const Tensor& gradient, const Pass& pass) const;
+  Tensor pull_back_shared(const Tensor& normed, const Saved& own, const Tensor& gradient,
+                          const Pass& pass) const;
 
   ops::Norm norm_;
   ops::Routing routing_;
   Parameter router_;
   Tensor choice_bias_;
-  ExpertLinear in_;
-  ExpertLinear out_;
-  kernels::Activation activation_;
+  std::shared_ptr<const ExpertMlps> mlps_;
+  Courier::Send send_;  // If the experts are spread over ranks.
+  ops::Activation activation_;
   std::optional<Pair> latent_;
   std::optional<Pair> shared_;
 };

@@ -1,5 +1,6 @@
 #include "model/loading.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <set>
@@ -34,8 +35,8 @@ void check_tensor(const TensorFiles& files, const std::string& name, at::IntArra
   const std::string file = files.file_of(name).string();
   if (is_four_bit(files, name)) {
     throw InputError(
-        "{}: {} is stored in 4 bits, and can't be trained or used whole. Leave it out of "
-        "lora.also_train, or start from the unquantized model",
+        "{}: {} is stored in 4 bits, which ftune takes only for frozen projections, and not for "
+        "routers, the head or what lora.also_train names. Start from the unquantized model",
         file, name);
   }
   const Tensor stored = files.outline(name);
@@ -77,6 +78,7 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
 
 // Fills one of the parameter's tensors with its rows of what a single rank would draw.
 void draw(const Tensor& into, const Parameter& parameter, RandomKey key, double bound) {
+  if (into.numel() == 0) return;
   const Tensor whole = parameter.shard ? into.new_empty(parameter.shape()) : into;
   ops::fill_uniform(whole.flatten(1), key.with(parameter.name), bound);
   if (parameter.shard) into.copy_(parameter.own_rows().of(whole));
@@ -103,10 +105,11 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied) {
     readings.push_back({name, &parameter});
   }
   std::set<std::string> also_expected{head};
-  for (const PackedWeight& packed : model.packed) {
-    for (std::string& name : four_bit_tensors(files, packed.name))
-      also_expected.insert(std::move(name));
-  }
+  const auto expect = [&](const std::string& weight) {
+    for (std::string& name : four_bit_tensors(files, weight)) also_expected.insert(std::move(name));
+  };
+  for (const PackedWeight& packed : model.packed) expect(packed.name);
+  std::ranges::for_each(model.absent, expect);
   for (const std::string& name : files.names()) {
     if (model.description.carries(name)) also_expected.insert(name);
   }

@@ -84,6 +84,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
 
   parameters = builder.parameters();
   packed = builder.packed();
+  absent = builder.absent();
   updates = builder.updates();
   exchange = builder.make_exchange();
   check_targets(*this);

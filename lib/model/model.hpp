@@ -57,6 +57,7 @@ struct Model {
   // What this rank holds.
   std::vector<Parameter> parameters;  // A tied weight is listed once, as the embedding.
   std::vector<PackedWeight> packed;   // The frozen weights that are in four bits instead.
+  std::vector<std::string> absent;    // The weights of other ranks' experts.
 };
 
 }  // namespace ftune

@@ -26,6 +26,10 @@ bool packable(std::initializer_list<Tensor> matrices);
 // A vector counts as one row, and an undefined tensor as a matrix that is left out.
 kernels::Matrix matrix(const Tensor& tensor);
 
+inline const float* floats_if_any(const Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr<float>() : nullptr;
+}
+
 // Logs, once for each op, that it runs on a GPU without its kernel.
 void report_fallback(std::string_view op);
 

@@ -100,10 +100,6 @@ void dequantize_reference(const FourBit& weight, const Tensor& output) {
   }
 }
 
-const float* floats_if_any(const Tensor& tensor) {
-  return tensor.defined() ? tensor.const_data_ptr<float>() : nullptr;
-}
-
 }  // namespace
 
 int64_t FourBit::bytes() const {
@@ -163,22 +159,37 @@ void quantize(const FourBit& into, const std::function<Tensor(Tile)>& rows_of_so
   nest_scales(scales, into);
 }
 
-void dequantize(const FourBit& weight, const Tensor& output) {
-  expect_shape(output, {weight.rows, weight.columns});
+void dequantize(std::span<const FourBit> weights, const Tensor& output) {
+  int64_t rows = 0;
+  for (const FourBit& weight : weights) rows += weight.rows;
+  expect_shape(output, {rows, weights.front().columns});
   dispatch(
-      "dequantize", output, true, [&] { dequantize_reference(weight, output); },
+      "dequantize", output, true,
+      [&] {
+        for (int64_t first = 0; const FourBit& weight : weights) {
+          dequantize_reference(weight, output.narrow(0, first, weight.rows));
+          first += weight.rows;
+        }
+      },
       [&](kernels::Stream stream) {
-        kernels::dequantize(
-            {.output = matrix(output),
-             .packable = packable({output}),
-             .block_bits = std::countr_zero(static_cast<std::uint64_t>(weight.block_size)),
-             .codes = weight.codes.const_data_ptr<uint8_t>(),
-             .table = weight.table.const_data_ptr<float>(),
-             .scales = weight.scales.const_data_ptr(),
-             .group_maxima = floats_if_any(weight.group_maxima),
-             .scale_table = floats_if_any(weight.scale_table),
-             .offset = floats_if_any(weight.offset)},
-            stream);
+        const bool in_packs = packable({output});
+        std::vector<kernels::Dequantize> jobs;
+        for (kernels::Matrix own = matrix(output); const FourBit& weight : weights) {
+          own.rows = weight.rows;
+          jobs.push_back(
+              {.output = own,
+               .packable = in_packs,
+               .block_bits = std::countr_zero(static_cast<std::uint64_t>(weight.block_size)),
+               .codes = weight.codes.const_data_ptr<uint8_t>(),
+               .table = weight.table.const_data_ptr<float>(),
+               .scales = weight.scales.const_data_ptr(),
+               .group_maxima = floats_if_any(weight.group_maxima),
+               .scale_table = floats_if_any(weight.scale_table),
+               .offset = floats_if_any(weight.offset)});
+          own.data =
+              static_cast<std::byte*>(own.data) + own.rows * own.stride * output.element_size();
+        }
+        kernels::dequantize(jobs, stream);
       });
 }
 

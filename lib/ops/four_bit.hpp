@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 
 #include "tensor/tensor.hpp"
 
@@ -41,7 +42,11 @@ FourBit empty_nf4(std::int64_t rows, std::int64_t columns, at::Device device);
 // returns it also holds 4 bytes for each block. A weight that isn't finite turns all into NaN.
 void quantize(const FourBit& into, const std::function<Tensor(Tile)>& rows_of_source);
 
-// `output` is [rows, columns] in bf16, fp16 or fp32, and may be a slice of a wider matrix.
-void dequantize(const FourBit& weight, const Tensor& output);
+// Writes the matrices one below the other. `output` is in bf16, fp16 or fp32, and may be a slice of
+// a wider matrix.
+void dequantize(std::span<const FourBit> weights, const Tensor& output);
+inline void dequantize(const FourBit& weight, const Tensor& output) {
+  dequantize(std::span(&weight, 1), output);
+}
 
 }  // namespace ftune::ops

@@ -116,6 +116,12 @@ Pending Channel::sum_and_scatter(Tensor own, Tensor all) const {
                  [&] { return backend_->group->_reduce_scatter_base(own, all); });
 }
 
+Pending Channel::trade(Tensor arriving, std::vector<std::int64_t> received, Tensor leaving,
+                       std::vector<std::int64_t> sent) const {
+  return started("ftune::trade",
+                 [&] { return backend_->group->alltoall_base(arriving, leaving, received, sent); });
+}
+
 Pending Channel::broadcast(const Tensor& tensor) const {
   std::vector tensors{tensor};
   return started("ftune::broadcast", [&] { return backend_->group->broadcast(tensors); });

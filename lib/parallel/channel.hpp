@@ -55,6 +55,9 @@ class Channel {
   // Vectors, with `all` as long as every rank's `own` together.
   Pending gather(Tensor all, Tensor own) const;
   Pending sum_and_scatter(Tensor own, Tensor all) const;
+  // All to all. The counts are of rows, for each rank in turn.
+  Pending trade(Tensor arriving, std::vector<std::int64_t> received, Tensor leaving,
+                std::vector<std::int64_t> sent) const;
 
   Pending broadcast(const Tensor& tensor) const;  // From rank 0.
   Pending send(const Tensor& tensor, std::int64_t to) const;

@@ -22,6 +22,7 @@ struct Overhead {
   std::int64_t buffers = 0;
   std::int64_t sent_each_step = 0;
   std::int64_t sent_each_micro_batch = 0;
+  std::int64_t sent_each_token = 0;  // To experts and back, if the routers choose evenly.
 };
 
 // This one does nothing, and is for a single rank.

@@ -31,7 +31,7 @@ void Job::run(const std::function<void(Job&)>& work) {
     if (const auto launch = find_launch(); launch && launch->seat.ranks > 1) job.join(*launch);
     work(job);
     job.team_.wait_for_all();
-    job.channels_.devices.close();
+    for (const Channel& channel : job.device_channels()) channel.close();
   } catch (const std::exception& failure) {
     job.fail(failure);
     throw;
@@ -46,7 +46,7 @@ void Job::fail(const std::exception& failure) {
   if (dynamic_cast<const Shared*>(&failure) != nullptr && !team_.leads())
     std::this_thread::sleep_for(1min);
   lifelines_->fail(pack_failure(failure, team_.name()));
-  channels_.devices.abort();
+  for (const Channel& channel : device_channels()) channel.abort();
 }
 
 void Job::join(Launch launch) {
@@ -114,21 +114,28 @@ void Job::grow(std::int64_t ranks) {
   open_host_channels();
 }
 
-Channel Job::open(const std::string& name, at::Device device,
+Channel Job::open(const std::string& name, Seat seat, at::Device device,
                   std::chrono::milliseconds timeout) const {
-  return {meeting_.value(), {name, team_.seat(), device, address_, timeout}};
+  return {meeting_.value(), {name, seat, device, address_, timeout}};
 }
 
 void Job::open_host_channels() {
-  channels_.hosts = open("hosts", at::kCPU, kNoTimeLimit);
-  channels_.aside = open("aside", at::kCPU, kNoTimeLimit);
+  channels_.hosts = open("hosts", team_.seat(), at::kCPU, kNoTimeLimit);
+  channels_.aside = open("aside", team_.seat(), at::kCPU, kNoTimeLimit);
   team_ = Team(team_.seat(), channels_);
 }
 
-void Job::connect(at::Device device, std::chrono::milliseconds timeout) {
+void Job::connect(at::Device device, std::chrono::milliseconds timeout, std::int64_t expert_ranks) {
   if (team_.size() == 1) return;
   team_.wait_for_all();
-  channels_.devices = open("devices", device, timeout);
+  channels_.devices = open("devices", team_.seat(), device, timeout);
+  if (expert_ranks > 1) {
+    const Seat in_group = team_.expert_group(expert_ranks).seat;
+    const Seat in_twins = team_.twins(expert_ranks).seat;
+    channels_.experts = open(fmt::format("experts {}", in_twins.rank), in_group, device, timeout);
+    if (in_twins.ranks > 1)
+      channels_.twins = open(fmt::format("twins {}", in_group.rank), in_twins, device, timeout);
+  }
   team_ = Team(team_.seat(), channels_);
 }
 

@@ -1,6 +1,7 @@
 // The processes of a run, from their start to their end.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -24,8 +25,8 @@ class Job {
   // before any thread and any use of CUDA.
   void grow(std::int64_t ranks);
 
-  // Gives the team its channel between devices.
-  void connect(at::Device device, std::chrono::milliseconds timeout);
+  // Gives the team its channels between devices, for experts that are spread over `expert_ranks`.
+  void connect(at::Device device, std::chrono::milliseconds timeout, std::int64_t expert_ranks);
 
  private:
   Job() = default;
@@ -33,7 +34,11 @@ class Job {
   std::vector<Lifelines::Line> admit_others(const Launch& launch);
   std::vector<Lifelines::Line> call_leader(const Launch& launch);
   void open_host_channels();
-  Channel open(const std::string& name, at::Device device, std::chrono::milliseconds timeout) const;
+  Channel open(const std::string& name, Seat seat, at::Device device,
+               std::chrono::milliseconds timeout) const;
+  std::array<Channel, 3> device_channels() const {
+    return {channels_.devices, channels_.experts, channels_.twins};
+  }
   void fail(const std::exception& failure);
 
   Team team_;

@@ -10,23 +10,54 @@
 
 namespace ftune {
 
-Shards::Post::Post(Window from, std::int64_t ranks, at::Device device)
+Shards::Post::Post(Window from, Circle among, at::Device device)
     : window(std::move(from)),
+      circle(std::move(among)),
       own(at::zeros({window.largest_slip()}, at::dtype(at::kByte).device(device))),
-      all(own.new_zeros({ranks * own.numel()})) {
+      all(own.new_zeros({circle.seat.ranks * own.numel()})) {
   window.clear();
 }
 
-Tensor Shards::Post::slips(std::int64_t of) const {
-  const std::int64_t ranks = all.numel() / own.numel();
-  return all.narrow(0, 0, ranks * window.slip_bytes(of)).view({ranks, -1});
+Tensor Shards::Post::slips() const {
+  const std::int64_t ranks = circle.seat.ranks;
+  return all.narrow(0, 0, ranks * window.slip_bytes(unit)).view({ranks, -1});
 }
 
-Shards::Shards(Team team, Units units, Windows windows, at::Device device)
-    : team_(std::move(team)),
-      units_(units),
-      weights_(std::move(windows.weights), team_.size(), device),
-      gradients_(std::move(windows.gradients), team_.size(), device) {}
+void Shards::Post::start_gather(std::int64_t of) {
+  if (window.slip_bytes(of) == 0) return;
+  unit = of;
+  window.write_slip(unit, slip());
+  wait = circle.channel.gather(slips().view(-1), slip());
+}
+
+void Shards::Post::finish_gather() {
+  if (!wait) return;
+  std::exchange(wait, {})();
+  window.fill_from(unit, slips());
+}
+
+void Shards::Post::start_scatter(std::int64_t of) {
+  if (window.slip_bytes(of) == 0) return;
+  finish_scatter();
+  unit = of;
+  window.empty_into(unit, slips());
+  wait = circle.channel.sum_and_scatter(slip().view(at::kFloat), slips().view(-1).view(at::kFloat));
+}
+
+void Shards::Post::finish_scatter() {
+  if (!wait) return;
+  std::exchange(wait, {})();
+  window.add_slip(unit, slip());
+}
+
+Shards::Shards(Team team, Units units, std::vector<Windows> windows,
+               std::shared_ptr<const Courier> courier, at::Device device)
+    : team_(std::move(team)), units_(units), courier_(std::move(courier)) {
+  for (auto& [circle, weights, gradients] : windows) {
+    weights_.emplace_back(std::move(weights), circle, device);
+    gradients_.emplace_back(std::move(gradients), circle, device);
+  }
+}
 
 std::vector<Shards::Stop> Shards::route_of(Trip trip) const {
   std::vector<Stop> route;
@@ -63,44 +94,36 @@ void Shards::arrive(Stop stop) {
 }
 
 void Shards::take_next_stop() {
+  if (courier_ && fetched_) courier_->serve(*fetched_);
   const auto [kind, unit] = ahead_.back();
   ahead_.pop_back();
+  fetched_ = kind == Stop::fetch ? std::optional(unit) : std::nullopt;
   if (kind == Stop::fetch) {
-    weights_.wait();
-    weights_.window.fill_from(unit, weights_.slips(unit));
+    std::ranges::for_each(weights_, &Post::finish_gather);
     gather_ahead();
-  } else if (gradients_.window.slip_bytes(unit) > 0) {
-    finish_scatter();
-    gradients_.window.empty_into(unit, gradients_.slips(unit));
-    gradients_.unit = unit;
-    gradients_.wait = team_.devices().sum_and_scatter(
-        gradients_.slip(unit).view(at::kFloat), gradients_.slips(unit).view(-1).view(at::kFloat));
+  } else {
+    for (Post& post : gradients_) post.start_scatter(unit);
   }
-  if (ahead_.empty()) finish_scatter();
+  if (ahead_.empty()) std::ranges::for_each(gradients_, &Post::finish_scatter);
 }
 
 void Shards::gather_ahead() {
   const auto in_order = std::views::reverse(ahead_);
   const auto next = std::ranges::find(in_order, Stop::fetch, &Stop::kind);
   if (next == in_order.end()) return;
-  weights_.window.write_slip(next->unit, weights_.slip(next->unit));
-  weights_.wait =
-      team_.devices().gather(weights_.slips(next->unit).view(-1), weights_.slip(next->unit));
-}
-
-void Shards::finish_scatter() {
-  if (!gradients_.wait) return;
-  std::exchange(gradients_.wait, {})();
-  gradients_.window.add_slip(gradients_.unit, gradients_.slip(gradients_.unit));
+  for (Post& post : weights_) post.start_gather(next->unit);
 }
 
 Overhead Shards::overhead() const {
-  Overhead overhead;
-  for (const Post* post : {&weights_, &gradients_})
-    overhead.buffers += post->window.bytes() + post->own.numel() + post->all.numel();
+  const bool training = gradients_.front().window.bytes() > 0;
+  Overhead overhead = courier_ ? courier_->overhead(training) : Overhead();
+  for (const std::vector<Post>* posts : {&weights_, &gradients_}) {
+    for (const Post& post : *posts)
+      overhead.buffers += post.window.bytes() + post.own.numel() + post.all.numel();
+  }
   for (const auto [kind, unit] : route_of(Trip::there_and_back)) {
-    const Window& window = (kind == Stop::fetch ? weights_ : gradients_).window;
-    overhead.sent_each_micro_batch += (team_.size() - 1) * window.slip_bytes(unit);
+    for (const Post& post : kind == Stop::fetch ? weights_ : gradients_)
+      overhead.sent_each_micro_batch += (post.circle.seat.ranks - 1) * post.window.slip_bytes(unit);
   }
   return overhead;
 }

@@ -17,7 +17,20 @@ Tensor over(Numbers& numbers, at::ScalarType type) {
   return at::from_blob(numbers.data(), {std::ssize(numbers)}, type);
 }
 
+// A circle counts as lying on one host only if the whole run does.
+Seat seat_within(const Seat& run, std::int64_t rank, std::int64_t ranks) {
+  return run.one_host() ? Seat{rank, ranks, rank, ranks} : Seat{rank, ranks, 0, 1};
+}
+
 }  // namespace
+
+Circle Team::expert_group(std::int64_t size) const {
+  return {seat_within(seat_, rank() % size, size), channels_.experts};
+}
+
+Circle Team::twins(std::int64_t size) const {
+  return {seat_within(seat_, rank() / size, seat_.ranks / size), channels_.twins};
+}
 
 std::string Team::name() const {
   if (leads()) return "";

@@ -12,6 +12,12 @@
 
 namespace ftune {
 
+// Some of a run's ranks, and the channel between their devices.
+struct Circle {
+  Seat seat;
+  Channel channel;
+};
+
 // The ranks of a run. All must make the same calls in the same order; for one rank they cost
 // nothing. Waits on the host have no time limit, since it is the lifelines that tell of a death.
 class Team {
@@ -20,6 +26,8 @@ class Team {
     Channel hosts;
     Channel aside;
     Channel devices;
+    Channel experts;
+    Channel twins;
   };
 
   Team() = default;
@@ -59,6 +67,12 @@ class Team {
   // For tensors on the run's device, within dist_env.timeout_minutes.
   const Channel& devices() const { return channels_.devices; }
   void sum(const Tensor& tensor) const;
+
+  Circle everyone() const { return {seat_, channels_.devices}; }
+  // When experts are spread over groups of `size` neighbouring ranks: this rank's group, and the
+  // ranks that have its experts in all groups.
+  Circle expert_group(std::int64_t size) const;
+  Circle twins(std::int64_t size) const;
 
  private:
   std::vector<std::int64_t> gather_numbers(std::int64_t own) const;

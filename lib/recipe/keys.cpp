@@ -307,6 +307,9 @@ Section distributed_section() {
               key("devices", distributed, &DistributedRecipe::devices, device_list(),
                   "What one rank splits the layers over, in place of device; auto is every GPU. "
                   "The first also has the embedding, the head and the loss."),
+              key("ep_size", distributed, &DistributedRecipe::ep_size, whole(1, 1 << 16),
+                  "Over how many neighbouring ranks each layer's experts are spread, under shard; "
+                  "over all, if there are fewer. It divides the ranks and the experts."),
           }};
 }
 

@@ -167,11 +167,23 @@ class Loader {
 
   void check_strategy() const {
     const DistributedRecipe& distributed = recipe_.distributed;
-    if (distributed.strategy != Strategy::split_layers || distributed.ranks == 1) return;
-    throw InputError(
-        "{}: distributed.strategy is split_layers, which is for one process, but there are {} "
-        "ranks; start one, or use shard",
-        place("distributed", "strategy"), distributed.ranks);
+    if (distributed.ranks == 1) return;
+    if (distributed.strategy == Strategy::split_layers) {
+      throw InputError(
+          "{}: distributed.strategy is split_layers, which is for one process, but there are {} "
+          "ranks; start one, or use shard",
+          place("distributed", "strategy"), distributed.ranks);
+    }
+    if (distributed.ep_size > 1 && distributed.strategy == Strategy::replicate) {
+      throw InputError(
+          "{}: distributed.ep_size spreads the experts, but replicate gives each rank all of them; "
+          "use shard, or an ep_size of 1",
+          place("distributed", "ep_size"));
+    }
+    if (distributed.ranks > distributed.ep_size && distributed.ranks % distributed.ep_size != 0) {
+      throw InputError("{}: distributed.ep_size is {}; expected a divisor of the {} ranks",
+                       place("distributed", "ep_size"), distributed.ep_size, distributed.ranks);
+    }
   }
 
   void resolve_batch_size() {
@@ -249,6 +261,7 @@ class Loader {
     }
     if (recipe_.distributed.ranks == 1) {
       if (for_ranks) idle("distributed", "strategy", "there is one rank");
+      if (recipe_.distributed.ep_size > 1) idle("distributed", "ep_size", "there is one rank");
       if (recipe_.dist_env != defaults.dist_env)
         idle("dist_env", "timeout_minutes", "there is one rank");
     }

@@ -62,8 +62,9 @@ Tensor logits_in_ftune(const ModelSource& source, const Subject& subject, const 
       subject.team.size() > 1 && subject.recipe.distributed.strategy != Strategy::replicate;
   std::optional<Model> model;
   subject.team.together([&] {
-    model = load_model(source, subject.options, Purpose::inference, subject.recipe.seed,
-                       {subject.team, sharded, sites_for(source, subject)});
+    model = load_model(
+        source, subject.options, Purpose::inference, subject.recipe.seed,
+        {subject.team, sharded, sites_for(source, subject), expert_ranks(subject.recipe)});
   });
   return probe_logits(model.value(), probe.example);
 }

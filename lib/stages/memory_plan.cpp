@@ -56,7 +56,8 @@ std::vector<std::string> changes_that_fit(const Setup& setup, const Arrangement&
   const auto try_with = [&](const std::string& word) {
     words.push_back(word);
     const Model outline =
-        outline_model(changed, setup.outline.embedding.value.scalar_type(), Purpose::training);
+        outline_model(changed, setup.outline.embedding.value.scalar_type(), Purpose::training,
+                      {.expert_ranks = expert_ranks(setup.recipe)});
     if (!can_fit(Planner(setup, changed, outline, arrangement))) return false;
     changes.push_back(fmt::format("{}", fmt::join(words, " and ")));
     return true;
@@ -105,7 +106,7 @@ std::string holder(const Setup& setup, const Target& target, bool several) {
 MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned) {
   // The plan counts these, and they have been taken already.
   constexpr std::int64_t kBareContext = 520 * kMebibyte;
-  const std::int64_t own = kBareContext + (setup.recipe.distributed.ranks > 1 ? kNccl : 0);
+  const std::int64_t own = kBareContext + nccl_bytes(setup.recipe);
   std::vector<std::int64_t> available;
   std::optional<SitePlan> lacking;  // With what is free for its budget.
   for (const SitePlan& site : planned.sites) {
@@ -141,7 +142,8 @@ std::vector<Planner> planners_for(const Setup& setup, const std::vector<Target>&
   const bool can_split = targets.size() > 1;
   const bool can_shard = distributed.ranks > 1 && distributed.strategy != Strategy::replicate;
   const bool must_spread = (can_split && distributed.strategy == Strategy::split_layers) ||
-                           (can_shard && distributed.strategy == Strategy::shard);
+                           (can_shard && distributed.strategy == Strategy::shard) ||
+                           expert_ranks(setup.recipe) > 1;
   std::vector<Planner> planners;
   if (!must_spread) planners.emplace_back(setup, Arrangement{{targets.front()}});
   if (can_split || can_shard) planners.emplace_back(setup, Arrangement{targets, can_shard});
@@ -151,7 +153,7 @@ std::vector<Planner> planners_for(const Setup& setup, const std::vector<Target>&
 }  // namespace
 
 Spread MemoryPlan::spread(const Team& team) const {
-  Spread whole{team, sharded};
+  Spread whole{.team = team, .sharded = sharded, .expert_ranks = expert_ranks};
   for (const SitePlan& site : sites) whole.sites.push_back({site.target.device, site.layers});
   return whole;
 }
@@ -208,7 +210,9 @@ std::string describe_strategy(const Setup& setup, const MemoryPlan& memory) {
   }
   const std::int64_t ranks = setup.recipe.distributed.ranks;
   if (ranks == 1) return "none";
-  return fmt::format("{} over {} ranks", memory.sharded ? "shard" : "replicate", ranks);
+  return fmt::format(
+      "{} over {} ranks{}", memory.sharded ? "shard" : "replicate", ranks,
+      memory.expert_ranks > 1 ? fmt::format(", experts over {}", memory.expert_ranks) : "");
 }
 
 std::string describe(const Plan& plan, std::int64_t layers) {

@@ -50,6 +50,7 @@ struct SitePlan {
 struct MemoryPlan {
   Plan plan;
   bool sharded = false;
+  std::int64_t expert_ranks = 1;
   std::vector<SitePlan> sites;
   Overhead traffic;
 

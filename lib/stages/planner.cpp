@@ -31,17 +31,6 @@ class Storages {
   std::set<const void*> seen_;
 };
 
-// Experts, Mamba and norms with an offset have no kernels yet. The temporaries of their references
-// lie outside the arena, so such a model works in the CPU's small pieces, and gets an allowance.
-bool lacks_kernels(const Model& outline) {
-  return !outline.can_be_captured() || outline.description.final_norm.offset != 0;
-}
-
-std::int64_t allowance_for_references(const Model& outline, std::int64_t longest) {
-  constexpr std::int64_t kBytesForEachElement = 256;  // Counted from the code of Mamba's.
-  return kBytesForEachElement * outline.description.width * std::max<std::int64_t>(longest, 1024);
-}
-
 struct State {
   std::int64_t masters = 0;
   std::int64_t others = 0;  // Moments, and any reference policy.
@@ -71,9 +60,18 @@ Demand measure(const Model& outline, const Plan& plan) {
 
 }  // namespace
 
+std::int64_t nccl_bytes(const Recipe& recipe) {
+  constexpr std::int64_t kEachChannel = 768 * kMebibyte;
+  const std::int64_t ranks = recipe.distributed.ranks;
+  if (expert_ranks(recipe) == 1) return ranks > 1 ? kEachChannel : 0;
+  return (ranks > expert_ranks(recipe) ? 3 : 2) * kEachChannel;
+}
+
 Planner::Planner(const Setup& setup, const ModelSource& source, const Model& outline,
                  const Arrangement& arrangement)
-    : setup_(&setup), outline_(outline), fixed_{.sharded = arrangement.sharded} {
+    : setup_(&setup),
+      outline_(outline),
+      fixed_{.sharded = arrangement.sharded, .expert_ranks = outline.spread.expert_ranks} {
   for (const Target& target : arrangement.targets) {
     const std::int64_t wanted = setup.recipe.memory.budget.value_or(target.memory);
     fixed_.sites.push_back({.target = target, .budget = std::min(wanted, target.memory)});
@@ -83,9 +81,10 @@ Planner::Planner(const Setup& setup, const ModelSource& source, const Model& out
   if (ranks == 1) {
     count_held(outline);
   } else {
-    count_held(outline_model(source, outline.embedding.value.scalar_type(),
-                             outline.tuning.training ? Purpose::training : Purpose::inference,
-                             {Team({.ranks = ranks}), arrangement.sharded}));
+    count_held(
+        outline_model(source, outline.embedding.value.scalar_type(),
+                      outline.tuning.training ? Purpose::training : Purpose::inference,
+                      {Team({.ranks = ranks}), arrangement.sharded, {}, fixed_.expert_ranks}));
   }
   const bool on_gpus = std::ranges::all_of(arrangement.targets, &Target::gpu);
   host_room_ = on_gpus ? arrangement.targets.front().host - kHostRuntime - fixed_.save_buffer : 0;
@@ -93,7 +92,7 @@ Planner::Planner(const Setup& setup, const ModelSource& source, const Model& out
   const StepSchedulerRecipe& steps = setup.recipe.step_scheduler;
   workload_.layers = outline.layers();
   workload_.quantized = !outline.packed.empty();
-  workload_.on_gpu = on_gpus && !lacks_kernels(outline);
+  workload_.on_gpu = on_gpus;
   // A rank that is dealt short examples can have more than its even share.
   workload_.most_examples = steps.local_batch_size.value_or(
       std::min(steps.global_batch_size, 2 * round_up(steps.global_batch_size, ranks) / ranks));
@@ -157,11 +156,8 @@ void Planner::count_runtime() {
       site.runtime = kHostRuntime + fixed_.save_buffer;
       continue;
     }
-    site.runtime = kContext + kLooseTensors;
+    site.runtime = kContext + kLooseTensors + nccl_bytes(setup_->recipe);
     if (setup_->recipe.grpo) site.runtime += kRollouts;
-    if (setup_->recipe.distributed.ranks > 1) site.runtime += kNccl;
-    if (lacks_kernels(setup_->outline))
-      site.runtime += allowance_for_references(outline_, longest());
   }
 }
 
@@ -262,7 +258,8 @@ MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
   MemoryPlan whole = fixed_;
   whole.plan = plan;
   whole.offloaded = demand.host_bytes;
-  whole.traffic.sent_each_micro_batch += bytes_between_sites(outline_, plan.cuts.most_tokens);
+  whole.traffic.sent_each_micro_batch += bytes_between_sites(outline_, plan.cuts.most_tokens) +
+                                         whole.traffic.sent_each_token * plan.cuts.most_tokens;
   for (std::int64_t i = 0; i < std::ssize(whole.sites); ++i) {
     SitePlan& site = whole.sites[i];
     site.most_alive = most_alive(demand.scratch, i);

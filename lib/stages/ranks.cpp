@@ -61,7 +61,8 @@ at::TensorOptions start_ranks(Job& job, const Recipe& recipe) {
   constexpr double kTwoWeeks = 14 * 24 * 60;
   const std::chrono::duration<double, std::ratio<60>> timeout(
       std::min(recipe.dist_env.timeout_minutes, kTwoWeeks));
-  job.connect(options.device(), std::chrono::ceil<std::chrono::milliseconds>(timeout));
+  job.connect(options.device(), std::chrono::ceil<std::chrono::milliseconds>(timeout),
+              expert_ranks(recipe));
   return options;
 }
 

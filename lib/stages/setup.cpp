@@ -22,7 +22,7 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
              std::time_t date, const Team& team)
     : recipe(std::move(given)),
       source(without_dropout_in_grpo(std::move(model), recipe)),
-      outline(outline_model(source, type, purpose)),
+      outline(outline_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)})),
       started(date),
       data(load_datasets(recipe, source.text(started))),
       schedule(recipe, data.train.size()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <ctime>
 #include <memory>
@@ -12,6 +13,11 @@
 #include "stages/model_source.hpp"
 
 namespace ftune {
+
+// How many ranks share out each layer's experts: ep_size, or all if there are fewer.
+inline std::int64_t expert_ranks(const Recipe& recipe) {
+  return std::min(recipe.distributed.ep_size, recipe.distributed.ranks);
+}
 
 // All that a run is known by before any weight is loaded. Making one checks the recipe against the
 // model, reads the data, and tries the rewards on it.

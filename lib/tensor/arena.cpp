@@ -5,6 +5,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/util/ScopeExit.h>
 
 #include "support/error.hpp"
 
@@ -96,6 +97,12 @@ void for_each_tile(std::int64_t rows, std::int64_t tile_rows,
     body({first, std::min(tile_rows, rows - first)});
     if (source != nullptr && !source->computes()) break;
   }
+}
+
+void outside_arena(const std::function<void()>& work) {
+  Source* const running = std::exchange(Source::current, nullptr);
+  const auto go_on = c10::make_scope_exit([&] { Source::current = running; });
+  work();
 }
 
 std::vector<Lifetime> record_scratch(const std::function<void()>& pass) {

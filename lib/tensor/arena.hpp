@@ -20,6 +20,9 @@ std::vector<Lifetime> record_scratch(const std::function<void()>& pass);
 // For the rest of the running pass, `scratch` draws on this site's memory. A pass starts on site 0.
 void draw_scratch_from(std::int64_t site);
 
+// Runs `work` with `scratch` drawing on the allocator, whatever pass is running.
+void outside_arena(const std::function<void()>& work);
+
 class Arena {
  public:
   // In these bytes, for each site. It may share them with others, who take turns with it.

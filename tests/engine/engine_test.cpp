@@ -27,6 +27,10 @@ constexpr const char* kQwen3 = R"({
 constexpr const char* kGemma3 = R"({
     "model_type": "gemma3_text", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
     "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 16, "sliding_window": 5})";
+constexpr const char* kExperts = R"({
+    "model_type": "qwen3_moe", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
+    "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 16, "num_experts": 20,
+    "num_experts_per_tok": 3, "moe_intermediate_size": 24})";
 constexpr const char* kMamba = R"({
     "model_type": "nemotron_h", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
     "hybrid_override_pattern": "M-M", "mamba_num_heads": 8, "mamba_head_dim": 4,
@@ -34,7 +38,8 @@ constexpr const char* kMamba = R"({
 constexpr const char* kHybrid = R"({
     "model_type": "nemotron_h", "vocab_size": 97, "hidden_size": 32, "num_attention_heads": 8,
     "head_dim": 8, "hybrid_override_pattern": "*EM", "mamba_num_heads": 8, "mamba_head_dim": 4,
-    "ssm_state_size": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16})";
+    "ssm_state_size": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16,
+    "moe_latent_size": 24})";
 
 Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {},
                   bool four_bit = false, const char* family = kQwen3,
@@ -81,7 +86,7 @@ double accumulate_sum(const Model& model, const Batch& batch, const Cuts& cuts =
 TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions restart", "", Cpu,
                    Gpu) {
   const Model model = small_model(TestType::open(Precision::automatic), {}, false,
-                                  GENERATE(kQwen3, kGemma3, kMamba));
+                                  GENERATE(kQwen3, kGemma3, kMamba, kExperts, kHybrid));
   const Example second = example(9, 2);
   const auto logits_after = [&](const Example& first) {
     return passes::logits(model, pack(std::vector{first, second}, model.device()), kWhole)
@@ -142,6 +147,8 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
            {LoraRecipe{.dropout = 0.1}, false, kQwen3},
            {LoraRecipe(), true, kQwen3},
            {std::nullopt, false, kGemma3},
+           {std::nullopt, false, kExperts},
+           {LoraRecipe{.rank = 3}, true, kExperts},
            {LoraRecipe(), true, kHybrid}}));
   const Model outline = small_model(options.device(at::kMeta), lora, four_bit, family);
   const Cuts cuts{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};

@@ -72,7 +72,7 @@ def test_the_nemotron_recipe_trains_its_own_family_on_two_ranks(samples, smollm,
     for name in ["tokenizer.json", "tokenizer_config.json"]:
         shutil.copyfile(smollm / name, model / name)
     shutil.copyfile(samples / "templates/nemotron_3_nano.jinja", model / "chat_template.jinja")
-    ftune(
+    done = ftune(
         "sft",
         samples / "automodel/customizer_nemotron_nano_full_sft_chat.yaml",
         f"--model.pretrained_model_name_or_path={model}",
@@ -83,6 +83,7 @@ def test_the_nemotron_recipe_trains_its_own_family_on_two_ranks(samples, smollm,
         *layout(2, "shard"),
         cwd=tmp_path,
     )
+    assert "shard over 2 ranks, experts over 2" in done.stderr
     (file,) = tmp_path.rglob("verify.json")
     checks = json.loads(file.read_text())
     assert checks["reload"]["result"] == checks["resume"]["result"] == "passed"

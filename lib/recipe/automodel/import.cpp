@@ -177,6 +177,8 @@ void translate_rest(Translation& recipe) {
   if (const std::string loss = recipe.take_class("loss_fn"); !loss.ends_with("CrossEntropy")) {
     recipe.refuse("loss_fn._target_", "ftune's loss is the cross-entropy");
   }
+  if (number_at(recipe, "distributed.ep_size") > 1)
+    recipe.copy("distributed.ep_size", "distributed.ep_size");
   recipe.copy("dist_env.timeout_minutes", "dist_env.timeout_minutes");
   for (const char* key :
        {"distributed", "distributed_config", "dist_env", "parallelizer", "autopipeline"}) {

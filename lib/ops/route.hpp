@@ -1,0 +1,38 @@
+// Sending each token through a few of many experts. Its copies become rows, sorted by expert, so
+// that one grouped product (ops/grouped.hpp) serves them all.
+#pragma once
+
+#include "kernels/route.hpp"
+#include "tensor/tensor.hpp"
+
+namespace ftune::ops {
+
+using kernels::Routing;
+
+struct Route {
+  Routing routing;
+  Tensor scores;   // fp32 [tokens, experts]
+  Tensor experts;  // int64 [tokens, chosen]
+  Tensor weights;  // fp32 [tokens, chosen]
+  Tensor rows;     // int64 [tokens, chosen]
+  Tensor ends;     // int64 [experts]: where each expert's rows end.
+};
+
+// `logits` is fp32 [tokens, experts]. `choice_bias`, if defined, sways the choice but not the
+// weights.
+Route route(const Tensor& logits, const Tensor& choice_bias, const Routing& routing);
+// The gradient of the logits, in `type`. `sways` is fp32 [rows, 1], the gradient of the logarithm
+// of each row's weight. `scores_gradient` may be undefined.
+Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& sways,
+                      const Tensor& scores_gradient, at::ScalarType type);
+
+// Whether each copy is multiplied by its weight. Each of the next two is the other's backward pass.
+enum class Weighted : bool { no, yes };
+// [tokens, width] → [rows, width]
+Tensor spread(const Tensor& by_token, const Route& taken, Weighted weighted);
+void combine(const Tensor& by_row, const Route& taken, Weighted weighted, const Tensor& by_token);
+
+// Writes the dot product of each pair of rows to `dots`: fp32 [rows, 1].
+void row_dots(const Tensor& left, const Tensor& right, const Tensor& dots);
+
+}  // namespace ftune::ops
