@@ -46,7 +46,6 @@ struct Product {
     Factor<Card, T, kTileRows, kLeftDown> left;
     Factor<Card, T, kColumns, kRightDown> right;
   };
-  static constexpr int kBytes = Card::kStages * sizeof(Stage);
 
   Strip<kColumns> sums[kStrips] = {};
 
@@ -166,7 +165,7 @@ void with_shape(Type type, int capability, int64_t columns, Body body) {
 
 template <typename Card, typename T, int kColumns, typename Job>
 void start(void (*kernel)(Job), dim3 blocks, const Job& job, Stream stream) {
-  constexpr int kBytes = Product<Card, T, kColumns, true, true>::kBytes;
+  constexpr int kBytes = Card::kStages * (kTileRows + kColumns) * kInnerStep * sizeof(T);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   kernel<<<blocks, kThreads, kBytes, stream>>>(job);
   check_launch("grouped product");

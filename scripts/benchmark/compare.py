@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from card import Card
@@ -62,7 +62,7 @@ class Bench:
     def write_recipe(self) -> Path:
         """Every setting that the workload doesn't fix keeps its default."""
         workload, folder = self.workload, self.folder
-        (folder / "config.json").write_text(json.dumps(asdict(workload.shape)))
+        (folder / "config.json").write_text(json.dumps(workload.shape.config()))
         draw = random.Random(0)
         with (folder / "train.jsonl").open("w") as rows:
             for _ in range(workload.steps * workload.rows):

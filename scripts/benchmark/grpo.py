@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -54,7 +54,7 @@ class Bench:
     def prepare(self, shape: Shape, prompt_length: int) -> list[str]:
         """Writes a model with a token for each letter, prompts and a reward. Returns their keys."""
         folder = self.folder
-        (folder / "config.json").write_text(json.dumps(asdict(shape)))
+        (folder / "config.json").write_text(json.dumps(shape.config()))
         vocabulary = {letter: i for i, letter in enumerate(string.ascii_letters)}
         tokenizer = {
             "added_tokens": [],

@@ -7,7 +7,8 @@ Like ftune, it logs "step N" as each step ends. Then it prints each step's metri
 import json
 import sys
 import time
-from dataclasses import asdict
+from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -16,29 +17,54 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from workloads import RATE, WORKLOADS, Workload
 
+Loss = Callable[[Any], Any]  # Of a step's ids.
 
-def build(workload: Workload, compiled: bool) -> Any:
-    config = AutoConfig.for_model(**asdict(workload.shape), use_cache=False)
-    torch.set_default_device("cuda")
-    model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    torch.set_default_device(None)
-    decoder = model.model
-    if compiled:
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance as apply_liger
 
-        apply_liger(model, rms_norm=False, rope=False, swiglu=False)
+def lora_for(model: Any, rank: int) -> LoraConfig:
+    """On the same weights as ftune's: all but routers, the head, and Mamba's last projection."""
+    linear = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)]
+    return LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=[name for name in linear if not name.endswith(("lm_head", "out_proj"))],
+        target_parameters=[name for name, _ in model.named_parameters() if ".experts." in name],
+    )
+
+
+def keep_mamba_kernels_whole() -> None:
+    """torch.compile leaves mamba_ssm's scan alone. Its fused form would need causal_conv1d too."""
+    family: Any = sys.modules.get("transformers.models.nemotron_h.modeling_nemotron_h")
+    if family is None or find_spec("mamba_ssm") is None:
+        return
+    family.mamba2_chunk_scan = torch.compiler.disable(family.mamba2_chunk_scan)
+    if find_spec("causal_conv1d") is None:
+        family.mamba2_split_conv1d_scan_combined = lambda *_, **__: None
+
+
+def build(workload: Workload, compiled: bool) -> tuple[Any, Loss]:
+    config = AutoConfig.for_model(**workload.shape.config(), use_cache=False)
+    with torch.device("cuda"):
+        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    keep_mamba_kernels_whole()
     if workload.rank:
-        lora = LoraConfig(
-            r=workload.rank, lora_alpha=2 * workload.rank, target_modules="all-linear"
-        )
-        model = get_peft_model(model, lora)
-    if compiled:
-        for layer in decoder.layers:
-            layer.compile()
-    return model.train()
+        get_peft_model(model, lora_for(model, workload.rank))
+    model.train()
+    if not compiled:
+        return model, lambda ids: model(input_ids=ids, labels=ids).loss
+
+    from liger_kernel.transformers.model.loss_utils import LigerForCausalLMLoss
+
+    for layer in model.model.layers:
+        layer.compile()
+
+    def fused_loss(ids: Any) -> Any:
+        hidden = model.model(input_ids=ids).last_hidden_state
+        return LigerForCausalLMLoss(hidden, model.lm_head.weight, ids, config.hidden_size)
+
+    return model, fused_loss
 
 
-def train(model: Any, workload: Workload, steps: int) -> None:
+def train(model: Any, loss_of: Loss, workload: Workload, steps: int) -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=RATE, weight_decay=0, fused=True)
     size = (steps, workload.rows, workload.length)
@@ -47,9 +73,8 @@ def train(model: Any, workload: Workload, steps: int) -> None:
     for step, ids in enumerate(batches, start=1):
         started = time.perf_counter()
         with torch.autocast("cuda", torch.bfloat16):
-            output = model(input_ids=ids, labels=ids)
-        output.loss.backward()
-        del output
+            loss = loss_of(ids)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, max_norm=1)
         optimizer.step()
         model.zero_grad()
@@ -62,4 +87,4 @@ def train(model: Any, workload: Workload, steps: int) -> None:
 
 if __name__ == "__main__":
     name, step_count, kind = sys.argv[1:]
-    train(build(WORKLOADS[name], kind == "compiled"), WORKLOADS[name], int(step_count))
+    train(*build(WORKLOADS[name], kind == "compiled"), WORKLOADS[name], int(step_count))

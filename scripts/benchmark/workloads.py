@@ -1,6 +1,7 @@
 """What is timed: published model shapes with random weights, on random tokens."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 RATE = 1e-4
 
@@ -18,6 +19,12 @@ class Shape:
     tie_word_embeddings: bool
     num_attention_heads: int = 32
     num_key_value_heads: int = 8
+    more: dict[str, Any] = field(default_factory=dict)  # The keys of one family.
+
+    def config(self) -> dict[str, Any]:
+        keys = asdict(self)
+        more: dict[str, Any] = keys.pop("more")
+        return keys | more
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,38 @@ class Workload:
 LLAMA_1B = Shape("llama", 16, 2048, 8192, 64, 128_256, tie_word_embeddings=True)
 QWEN3_4B = Shape("qwen3", 36, 2560, 9728, 128, 151_936, tie_word_embeddings=True)
 LLAMA_8B = Shape("llama", 32, 4096, 14_336, 128, 128_256, tie_word_embeddings=False)
+GEMMA3_1B = Shape(
+    "gemma3_text", 26, 1152, 6912, 256, 262_144, True, 4, 1,
+    more={"sliding_window": 512, "query_pre_attn_scalar": 256},
+)  # fmt: skip
+MINISTRAL3_3B = Shape(
+    "ministral3", 26, 3072, 9216, 128, 131_072, True, more={"sliding_window": None}
+)
 
+
+def qwen3_30b(layers: int = 48) -> Shape:
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    more = experts | {"norm_topk_prob": True}
+    return Shape("qwen3_moe", layers, 2048, 6144, 128, 151_936, False, 32, 4, more)
+
+
+def nemotron3_nano(layers: int = 52) -> Shape:
+    more = {
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"[:layers],
+        "mamba_num_heads": 64,
+        "mamba_head_dim": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    }
+    return Shape("nemotron_h", layers, 2688, 1856, 128, 131_072, False, 32, 2, more)
+
+
+IN_22_GIB = Workload(
+    qwen3_30b(), rank=8, nf4=True, optimizer="adamw_8bit", budget_gib=22, warm_up=1, timed=2
+)
 ONE_LONG_STEP = Workload(LLAMA_8B, rank=32, rows=1, nf4=True, warm_up=0, timed=1)
 
 WORKLOADS = {
@@ -68,4 +106,11 @@ WORKLOADS = {
     "qwen3-4b-fp16-14gib": Workload(
         QWEN3_4B, rank=64, length=3000, precision="fp16", optimizer="adamw_8bit", budget_gib=14
     ),
+    "gemma3-1b-lora": Workload(GEMMA3_1B),
+    "ministral3-3b-lora": Workload(MINISTRAL3_3B),
+    # These two are cut to a quarter of their depth, as the peer can't hold them whole.
+    "qwen3-30b-cut-lora": Workload(qwen3_30b(layers=12)),
+    "nemotron3-cut-lora": Workload(nemotron3_nano(layers=13)),
+    "qwen3-30b-qlora": IN_22_GIB,
+    "nemotron3-qlora": replace(IN_22_GIB, shape=nemotron3_nano()),
 }
