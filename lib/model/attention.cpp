@@ -15,7 +15,8 @@ enum Slot : std::uint8_t {
   kFirstSpare,  // From here on, they are cheap to compute again.
   kInLowRank = kFirstSpare,
   kProjected,
-  kQueries,  // Turned. Without head norms, these two are views of kProjected.
+  // Turned. Without head norms, these two are views of kProjected; with them, they are never kept.
+  kQueries,
   kKeys,
   kSlots
 };
@@ -64,6 +65,10 @@ void Attention::project(Stream& stream, Saved& saved, const Pass& pass) const {
     in_.forward(in_.fetch(pass), normed, saved[kProjected], saved[kInLowRank], pass);
     pass.show("q, k and v projections", saved[kProjected]);
   }
+  turn(saved, pass);
+}
+
+void Attention::turn(Saved& saved, const Pass& pass) const {
   const Flat flat = split(saved[kProjected]);
   saved[kQueries] = by_head(ops::rope(flat.queries, rotation(query_norm_, pass)));
   if (query_scaling_)
@@ -98,6 +103,8 @@ Saved Attention::forward(Stream& stream, const Pass& pass) const {
   saved[kLogNormalizers] = scratch(saved[kAttended].sizes().slice(0, 2), frequencies_.options());
   attend(saved, pass);
   pass.show("attention", saved[kAttended]);
+  if (query_norm_.weight.defined() && key_norm_.weight.defined())
+    saved[kQueries] = saved[kKeys] = Tensor();
   if (!pass.keeps_all) saved.resize(kFirstSpare);
 
   stream.branch = out_.new_output(pass);
@@ -118,6 +125,7 @@ void Attention::backward(Saved saved, const Gradients& gradients, const Pass& pa
   pass.show("output projection", attended_gradient);
   out_.backward_weights(gradient, saved[kAttended].flatten(1), saved[kOutLowRank], pass);
 
+  if (!saved[kQueries].defined()) turn(saved, pass);
   const Activations projected_gradient = in_.new_gradient(pass);
   const Flat into = split(projected_gradient.values());
   ops::attention_backward(heads(saved), visibility(pass),

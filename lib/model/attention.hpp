@@ -28,6 +28,7 @@ class Attention final : public Block {
   };
 
   void project(Stream& stream, Saved& saved, const Pass& pass) const;
+  void turn(Saved& saved, const Pass& pass) const;
   void attend(const Saved& saved, const Pass& pass) const;
   ops::Heads heads(const Saved& saved) const;
   Flat split(const Tensor& side_by_side) const;
