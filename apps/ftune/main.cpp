@@ -100,7 +100,8 @@ class CommandLine {
 
   void add_method(const std::string& name, const std::string& summary, Method method) {
     CLI::App* command = add_on_recipe(
-        name, summary, [this](const Recipe& recipe) { ending_ = train(recipe, earlier_); }, method);
+        name, summary,
+        [this](const Recipe& recipe) { ending_ = train(recipe, earlier_, profile_); }, method);
     auto* go_on = command->add_flag_callback(
         "--resume", [this] { earlier_ = EarlierRun::resume; },
         "Go on from output_dir's checkpoint, if it has one");
@@ -109,6 +110,7 @@ class CommandLine {
             "--overwrite", [this] { earlier_ = EarlierRun::overwrite; },
             "Replace an earlier run in output_dir")
         ->excludes(go_on);
+    command->add_flag("--profile", profile_, "Log where the time of a warm step goes");
   }
 
   void add_training() {
@@ -239,6 +241,7 @@ class CommandLine {
   std::optional<Path> report_;
   EarlierRun earlier_ = EarlierRun::refuse;
   bool overwrite_ = false;
+  bool profile_ = false;
   bool merge_ = false;
   bool json_ = false;
   InspectRequest inspect_;

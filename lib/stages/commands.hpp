@@ -24,8 +24,8 @@ struct Ending {
 // What to do when `output_dir` holds an earlier run.
 enum class EarlierRun : std::uint8_t { refuse, resume, overwrite };
 
-// SFT, or GRPO if the recipe has that section.
-Ending train(const Recipe& recipe, EarlierRun earlier);
+// SFT, or GRPO if the recipe has that section. With `profile`, it logs where a step's time goes.
+Ending train(const Recipe& recipe, EarlierRun earlier, bool profile);
 
 // `folder` is a checkpoint or a run folder. With `overwrite`, whatever is in the way is dropped.
 Ending resume(const Path& folder, Overrides overrides, bool overwrite);

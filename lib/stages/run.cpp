@@ -136,15 +136,16 @@ Ending check_result(const Subject& subject, const RunFolder& folder, const Stopw
 }
 
 // Whatever is quick to check comes first, and nothing is written until all input has been read.
-Ending run(Job& job, const Recipe& recipe, RunFolder& folder,
-           const std::optional<Path>& checkpoint) {
+Ending run(Job& job, const Recipe& recipe, RunFolder& folder, const std::optional<Path>& checkpoint,
+           bool profile = false) {
   outlive_terminal();
   Start start{
       .record = checkpoint ? read_record(*checkpoint)
                            : RunRecord{.first_ranks = recipe.distributed.ranks,
                                        .started = job.team().largest(std::time(nullptr))},
       .metrics = checkpoint ? read_file(*checkpoint / kMetricsFile) : "",
-      .completions = checkpoint ? RunFolder(*checkpoint / ".." / "..").completions() : Path()};
+      .completions = checkpoint ? RunFolder(*checkpoint / ".." / "..").completions() : Path(),
+      .profile = profile};
   const Stopwatch since_launch = start.since_launch;
   const at::TensorOptions options = start_ranks(job, recipe);
   const Team& team = job.team();
@@ -273,7 +274,7 @@ Recipe recipe_to_resume(const Trained& trained, Overrides overrides) {
 
 }  // namespace
 
-Ending train(const Recipe& recipe, EarlierRun earlier) {
+Ending train(const Recipe& recipe, EarlierRun earlier, bool profile) {
   Ending ending;
   Job::run([&](Job& job) {
     const Team& team = job.team();
@@ -282,7 +283,7 @@ Ending train(const Recipe& recipe, EarlierRun earlier) {
         path_from_leader(team, [&] { return claim_to_train(folder, recipe, earlier); });
     const Recipe kept = with_first_batch(recipe, checkpoint);
     if (checkpoint && team.any(team.leads() && already_finished(kept, folder, *checkpoint))) return;
-    ending = run(job, kept, folder, checkpoint);
+    ending = run(job, kept, folder, checkpoint, profile);
   });
   return ending;
 }

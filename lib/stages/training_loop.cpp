@@ -11,6 +11,7 @@
 #include "engine/guard.hpp"
 #include "report/completions.hpp"
 #include "report/progress.hpp"
+#include "stages/profile.hpp"
 #include "stages/saver.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
@@ -128,11 +129,30 @@ class Loop {
            start_.since_launch.seconds() + 2 * (slowest_step_ + seconds_to_save_) > 60 * *minutes;
   }
 
+  // From this process's third step on, the first that draws its own rollouts; or else the last.
+  bool profiles(std::int64_t step) const {
+    return start_.profile && team_.leads() &&
+           ((step >= start_.record.step + 3 && !schedule_.repeats(step)) ||
+            step == schedule_.total_steps());
+  }
+
+  Trainer::Outcome next_outcome() {
+    const std::int64_t step = record_.step + 1;
+    Trainer::Outcome outcome;
+    const auto take = [&] { outcome = trainer_.step(step, latest_step().abandon); };
+    if (profiles(step)) {
+      log::info("Profile of step {}. {}", step, profile(trainer_.engine().model().device(), take));
+      start_.profile = false;
+    } else {
+      take();
+    }
+    return outcome;
+  }
+
   void take_step() {
     const Stopwatch whole;
     Trainer::Outcome outcome;
-    if (!survives([&] { outcome = trainer_.step(record_.step + 1, latest_step().abandon); }))
-      return;
+    if (!survives([&] { outcome = next_outcome(); })) return;
     StepMetrics& metrics = outcome.metrics;
     metrics.tokens_per_s = static_cast<double>(metrics.tokens) / since_update_.seconds();
     record_.step = metrics.step;

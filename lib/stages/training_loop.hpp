@@ -24,6 +24,7 @@ struct Start {
   std::int64_t saved_step = 0;  // The newest that the run folder has.
   Stopwatch since_launch;
   Reporter* reporter = nullptr;  // On rank 0.
+  bool profile = false;
 };
 
 struct Stop {

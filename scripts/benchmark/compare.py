@@ -87,10 +87,10 @@ class Bench:
         (folder / "recipe.yaml").write_text(json.dumps(recipe))
         return folder / "recipe.yaml"
 
-    def run_ftune(self, ftune: Path) -> Result:
+    def run_ftune(self, ftune: Path, *flags: str) -> Result:
         budget = self.workload.budget_gib
         with self.card.leaving_free(int(budget * GIB) if budget else None):
-            command: list[str | Path] = [ftune, "sft", self.write_recipe()]
+            command: list[str | Path] = [ftune, "sft", self.write_recipe(), *flags]
             return self.measure(command, self.folder / "run/metrics.jsonl")
 
     def run_peer(self, name: str, peer: str) -> Result:
@@ -105,11 +105,13 @@ def logged(pattern: str, result: Result) -> str:
 
 
 def compare(name: str, bench: Bench, options: argparse.Namespace) -> None:
-    ours = bench.run_ftune(options.ftune)
+    ours = bench.run_ftune(options.ftune, *(["--profile"] if options.profile else []))
     planned, save = logged(r"peak at (\S+) GiB", ours), logged(r"training up for (\S+)", ours)
     print(f"{name:22}{'ftune':9}{ours}{planned:>9}{save:>7}", flush=True)
     if options.verbose:
         print(ours.log)
+    elif options.profile:
+        print(logged(r"(Profile of step .*\n(?: .*\n)*)", ours), flush=True)
     if options.peer != "none" and bench.workload.has_peer:
         theirs = bench.run_peer(name, options.peer)
         speed = ours.tokens_per_s / theirs.tokens_per_s
@@ -123,6 +125,7 @@ def main() -> None:
     parser.add_argument("--peer", choices=["compiled", "plain", "none"], default="compiled")
     parser.add_argument("--steps", type=int, default=10, help="the most steps to time")
     parser.add_argument("--verbose", action="store_true", help="show ftune's log")
+    parser.add_argument("--profile", action="store_true", help="show where a step's time goes")
     parser.add_argument("--ftune", type=Path, required=True, help="the program to time")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
