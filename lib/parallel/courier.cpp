@@ -44,7 +44,11 @@ Tensor rows_like(const Tensor& tensor, int64_t rows) {
 
 Tensor picked(const Tensor& tensor, const Tensor& rows) {
   Tensor result = rows_like(tensor, rows.size(0));
-  return at::index_select_out(result, tensor, 0, rows);
+  return tensor.is_meta() ? result : at::index_select_out(result, tensor, 0, rows);
+}
+
+void place_rows(const Tensor& source, const Tensor& into, const Tensor& rows) {
+  if (!into.is_meta()) into.index_copy_(0, rows, source);
 }
 
 }  // namespace
@@ -147,8 +151,9 @@ void Courier::run(const Wave& wave, const Service& service, const Parcel& own) c
     return picked(trade(picked(all, wave.outgoing), wave.sent, wave.received), wave.sorted);
   };
   const auto take_back = [&](const Tensor& results, const Tensor& all) {
-    const Tensor as_they_came = rows_like(results, rows).index_copy_(0, wave.sorted, results);
-    all.index_copy_(0, wave.outgoing, trade(as_they_came, wave.received, wave.sent));
+    const Tensor as_they_came = rows_like(results, rows);
+    place_rows(results, as_they_came, wave.sorted);
+    place_rows(trade(as_they_came, wave.received, wave.sent), all, wave.outgoing);
   };
 
   Parcel parcel{wave.ends, bring(own.rows)};

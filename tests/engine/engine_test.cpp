@@ -85,14 +85,19 @@ double accumulate_sum(const Model& model, const Batch& batch, const Cuts& cuts =
 
 TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions restart", "", Cpu,
                    Gpu) {
-  const Model model = small_model(TestType::open(Precision::automatic), {}, false,
-                                  GENERATE(kQwen3, kGemma3, kMamba, kExperts, kHybrid));
+  const char* family = GENERATE(kQwen3, kGemma3, kMamba, kExperts, kHybrid);
+  const Model model = small_model(TestType::open(Precision::automatic), {}, false, family);
   const Example second = example(9, 2);
   const auto logits_after = [&](const Example& first) {
     return passes::logits(model, pack(std::vector{first, second}, model.device()), kWhole)
         .slice(0, -8);
   };
-  CHECK(logits_after(example(7, 1)).equal(logits_after(example(7, 3))));
+  const Tensor one = logits_after(example(7, 1));
+  const Tensor other = logits_after(example(7, 3));
+  // The CPU's BLAS rounds by how many rows it is given, and an expert's count depends on all
+  // tokens.
+  const bool exact = model.device().is_cuda() || (family != kExperts && family != kHybrid);
+  CHECK((exact ? one.equal(other) : relative_error(one, other) < 1e-6));
 
   const Batch batch = pack(std::vector{example(3, 1), example(2, 2)}, at::kCPU);
   CHECK(batch.positions.equal(upload(std::vector<std::int64_t>{0, 1, 2, 0, 1}, at::kCPU)));

@@ -97,7 +97,7 @@ def test_the_shipped_recipe_fits_and_sends_tokens_in_place_of_experts(samples, t
     (tmp_path / "model").mkdir()
     config = samples / "configs/Nemotron-3-Nano-30B-A3B.config.json"
     shutil.copy(config, tmp_path / "model/config.json")
-    rows = [{"input_ids": [1] * 4096}] * 50
+    rows = [{"input_ids": [row] * 4096} for row in range(50)]
     words = [
         ROOT / "recipes/nemotron3_nano_tools.yaml",
         f"--model.name={tmp_path / 'model'}",
