@@ -32,10 +32,10 @@ std::string block(std::string_view language, std::string_view lines) {
   return fmt::format("{0}{1}\n{2}{0}\n", fence_for(lines, 3), language, printable(lines));
 }
 
-std::string front_matter(const Recipe& recipe, const RunSummary& summary) {
+std::string front_matter(const Recipe& recipe, const RunSummary& summary, bool adapter) {
   std::string yaml =
       fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\ntags: [ftune, {}{}]\n",
-                  summary.adapter ? "peft" : "transformers", recipe.grpo ? "grpo" : "sft",
+                  adapter ? "peft" : "transformers", recipe.grpo ? "grpo" : "sft",
                   summary.adapter ? ", lora" : "");
   // The Hub refuses a card that names a local folder here.
   if (const std::string id = hub_id_of(summary.base_model);
@@ -63,11 +63,16 @@ std::string training(const Recipe& recipe, const RunSummary& summary, const Hist
   const char* noun = recipe.grpo ? "prompts" : "examples";
   std::string list = fmt::format("- Base model: {}{}\n", code(shareable_name(summary.base_model)),
                                  recipe.model.random_weights ? ", but with random weights" : "");
-  list += fmt::format("- Trained: {}\n", code(summary.tuning));
-  list += fmt::format("- Data: {} {} of {} tokens in all, from {}\n", human_count(summary.examples),
-                      noun, human_count(summary.tokens), sources(recipe.dataset));
+  if (!summary.tuning.empty()) list += fmt::format("- Trained: {}\n", code(summary.tuning));
+  const auto counted = [&](std::int64_t count) {
+    return count > 0 ? fmt::format("{} {}", human_count(count), noun) : noun;
+  };
+  list += fmt::format(
+      "- Data: {}{}, from {}\n", counted(summary.examples),
+      summary.tokens > 0 ? fmt::format(" of {} tokens in all", human_count(summary.tokens)) : "",
+      sources(recipe.dataset));
   if (const auto& validation = recipe.validation_dataset) {
-    list += fmt::format("- Validation: {} {}, {}\n", human_count(summary.validation_examples), noun,
+    list += fmt::format("- Validation: {}, {}\n", counted(summary.validation_examples),
                         validation->fraction ? "held out from the same rows"
                                              : "from " + sources(validation->dataset));
   }
@@ -77,12 +82,23 @@ std::string training(const Recipe& recipe, const RunSummary& summary, const Hist
       names.push_back(fmt::format("{} (weight {})", code(reward.name), reward.weight));
     list += fmt::format("- Rewards: {}\n", fmt::join(names, ", "));
   }
-  list += fmt::format("- Steps: {}, of {} {} each{}\n", human_count(history.last_step),
+  list += fmt::format("- Steps: {}{}, of {} {} each{}\n", human_count(history.last_step),
+                      history.last_step < summary.total_steps
+                          ? fmt::format(" of the run's {}", human_count(summary.total_steps))
+                          : "",
                       recipe.step_scheduler.global_batch_size, recipe.grpo ? "completions" : noun,
                       history.skipped.empty()
                           ? ""
                           : fmt::format("; {} skipped as not finite", history.skipped.size()));
-  return list + fmt::format("- Hardware: {}\n", summary.device);
+  if (!summary.device.empty()) list += fmt::format("- Hardware: {}\n", summary.device);
+  return list;
+}
+
+std::string merging(const Merge& merge) {
+  return fmt::format(
+      "The adapter was merged in {} into {}. The results above are from before that. The largest "
+      "KL between the two models, on the first training example, is {:.3g}.\n\n",
+      merge.type, merge.four_bit ? "the dequantized 4-bit base" : "the base", merge.kl);
 }
 
 std::string results(const Recipe& recipe, const History& history) {
@@ -107,6 +123,7 @@ std::string results(const Recipe& recipe, const History& history) {
 
 // Without their notes, which may quote paths.
 std::string verdicts(const Json& checks) {
+  if (checks.empty()) return {};
   std::string table =
       "| `ftune verify` check | result | largest difference | threshold |\n|---|---|--:|--:|\n";
   for (const auto& item : checks.items()) {
@@ -117,7 +134,7 @@ std::string verdicts(const Json& checks) {
     table += fmt::format("| {} | {} | {} | {} |\n", item.key(), item.value().value("result", ""),
                          figure("value"), figure("threshold"));
   }
-  return table;
+  return table + '\n';
 }
 
 std::string usage(bool adapter) {
@@ -132,17 +149,17 @@ std::string usage(bool adapter) {
 }  // namespace
 
 std::string model_card(const Recipe& recipe, const RunSummary& summary, const History& history,
-                       std::string_view checks) {
+                       std::string_view checks, const std::optional<Merge>& merge) {
+  const bool adapter = summary.adapter && !merge;
   return utf8::repair(fmt::format(
       "{}\n# {}\n\n{} {}, trained with ftune {}.\n\n"
-      "## Training\n\n{}\n## Results\n\n{}\n{}\n## Use\n\n{}\n"
+      "## Training\n\n{}\n## Results\n\n{}\n{}{}## Use\n\n{}\n"
       "## Recipe\n\nLocal paths are cut to their last names.\n\n{}",
-      printable(front_matter(recipe, summary)), code(RunFiles(recipe.output_dir).name()),
-      summary.adapter ? "A LoRA adapter for" : "A fine-tuned",
-      code(shareable_name(summary.base_model)),
+      printable(front_matter(recipe, summary, adapter)), code(RunFiles(recipe.output_dir).name()),
+      adapter ? "A LoRA adapter for" : "A fine-tuned", code(shareable_name(summary.base_model)),
       recipe.grpo ? "on rewards (GRPO)" : "on examples (SFT)", training(recipe, summary, history),
-      results(recipe, history), verdicts(Json::parse(checks)),
-      block("python", usage(summary.adapter)), block("yaml", shareable_yaml(recipe))));
+      results(recipe, history), verdicts(Json::parse(checks)), merge ? merging(*merge) : "",
+      block("python", usage(adapter)), block("yaml", shareable_yaml(recipe))));
 }
 
 }  // namespace ftune

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -9,9 +10,18 @@
 
 namespace ftune {
 
-// README.md as the Hugging Face Hub reads it. `checks` is the text of verify.json. Users' text is
-// only ever in code spans and blocks.
+inline constexpr std::string_view kModelCardFile = "README.md";
+
+// How an adapter was added into its base.
+struct Merge {
+  std::string type;       // "bf16"
+  bool four_bit = false;  // The base was dequantized.
+  double kl = 0;          // The largest, from the model with its adapter.
+};
+
+// README.md as the Hugging Face Hub reads it. `checks` is the text of verify.json, or "{}". What
+// `summary` leaves empty goes unsaid. Users' text is only ever in code spans and blocks.
 std::string model_card(const Recipe& recipe, const RunSummary& summary, const History& history,
-                       std::string_view checks);
+                       std::string_view checks, const std::optional<Merge>& merge = {});
 
 }  // namespace ftune

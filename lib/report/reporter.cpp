@@ -1,11 +1,9 @@
 #include "report/reporter.hpp"
 
-#include <array>
 #include <utility>
 
 #include "report/model_card.hpp"
 #include "report/sinks.hpp"
-#include "support/json.hpp"
 #include "support/log.hpp"
 
 namespace ftune {
@@ -43,7 +41,7 @@ void clear_up(const RunFiles& run, const Past& past) {
 Reporter::Reporter(RunFiles run, Recipe recipe, RunSummary summary, const Past& past)
     : run_(std::move(run)), recipe_(std::move(recipe)), summary_(std::move(summary)) {
   attempt("clearing earlier reports", [&] { clear_up(run_, past); });
-  write_summary(RunState::training);
+  record(RunState::training);
   const auto open = [&](const char* name, const auto& make) {
     attempt(name, [&] { sinks_.push_back({name, make()}); });
   };
@@ -65,33 +63,21 @@ void Reporter::add(std::string_view line) {
 
 void Reporter::write_model_card(std::string_view checks) const {
   attempt("the model card", [&] {
-    write_file(run_.model_card(),
+    write_file(run_.final() / kModelCardFile,
                model_card(recipe_, summary_, read_history(run_.metrics()), checks));
   });
 }
 
 void Reporter::end(RunState state) {
   if (std::exchange(ended_, true)) return;
-  write_summary(state);
+  record(state);
   for (const NamedSink& named : sinks_) attempt(named.name, [&] { named.sink->end(state); });
   sinks_.clear();
 }
 
-void Reporter::write_summary(RunState state) const {
-  constexpr std::array kStates{"training", "stopped", "failed", "finished"};
-  attempt("the summary", [&] {
-    write_json(run_.summary(), {{"state", kStates.at(static_cast<std::size_t>(state))},
-                                {"method", recipe_.grpo ? "grpo" : "sft"},
-                                {"base_model", summary_.base_model},
-                                {"tuning", summary_.tuning},
-                                {"device", summary_.device},
-                                {"total_steps", summary_.total_steps},
-                                {"examples", summary_.examples},
-                                {"tokens", summary_.tokens},
-                                {"validation_examples", summary_.validation_examples},
-                                {"planned_bytes", summary_.planned_bytes},
-                                {"budget_bytes", summary_.budget_bytes}});
-  });
+void Reporter::record(RunState state) const {
+  attempt("the summary",
+          [&] { write_summary(run_.summary(), summary_, state, recipe_.grpo ? "grpo" : "sft"); });
 }
 
 }  // namespace ftune

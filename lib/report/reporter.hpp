@@ -35,7 +35,7 @@ class Reporter {
     std::unique_ptr<Sink> sink;
   };
 
-  void write_summary(RunState state) const;
+  void record(RunState state) const;
 
   RunFiles run_;
   Recipe recipe_;

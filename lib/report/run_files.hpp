@@ -20,7 +20,6 @@ class RunFiles {
   Path tensorboard() const { return path_ / "tensorboard"; }
   Path wandb_id() const { return path_ / "wandb" / "id"; }
   Path final() const { return path_ / "final"; }
-  Path model_card() const { return final() / "README.md"; }
   Path checks() const { return path_ / "verify.json"; }
 
   // The folder's own name, however the path was spelled.

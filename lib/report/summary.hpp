@@ -2,6 +2,9 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
+
+#include "support/files.hpp"
 
 namespace ftune {
 
@@ -20,5 +23,10 @@ struct RunSummary {
 };
 
 enum class RunState : std::uint8_t { training, stopped, failed, finished };
+
+// summary.json. `method` is "sft" or "grpo". `adapter` is not kept: a model's own files tell that.
+void write_summary(const Path& file, const RunSummary& summary, RunState state,
+                   std::string_view method);
+RunSummary read_summary(const Path& file);
 
 }  // namespace ftune

@@ -1,7 +1,9 @@
 // `ftune export`
 #include <iostream>
+#include <optional>
 
 #include "checkpoint/store.hpp"
+#include "report/model_card.hpp"
 #include "stages/commands.hpp"
 #include "stages/export_folder.hpp"
 #include "stages/probe.hpp"
@@ -29,7 +31,7 @@ Tensor merged_logits(const Path& folder, const Example& example, at::TensorOptio
   }
 }
 
-void merge_adapter(const Path& checkpoint, const Recipe& recipe, const Path& to) {
+Merge merge_adapter(const Path& checkpoint, const Recipe& recipe, const Path& to) {
   const at::TensorOptions options = open_devices(recipe);
   const ModelSource source = find_trained_model(checkpoint, recipe.model);
   const bool widened = source.four_bit() && options.dtype() == at::kFloat;
@@ -46,8 +48,43 @@ void merge_adapter(const Path& checkpoint, const Recipe& recipe, const Path& to)
             source.four_bit() ? "the base that it was trained on: the dequantized 4-bit weights of"
                               : "the weights of",
             source.base.name);
-  log::info("The largest KL between the model with its adapter and the merged one is {:.3g}",
-            largest_kl(unmerged, merged_logits(to, example, options)));
+  const double kl = largest_kl(unmerged, merged_logits(to, example, options));
+  log::info("The largest KL between the model with its adapter and the merged one is {:.3g}", kl);
+  return {.type = std::string(type_name(type)), .four_bit = source.four_bit(), .kl = kl};
+}
+
+// A checkpoint that was taken out of its run folder knows less.
+RunSummary summary_of(const Trained& trained, const Recipe& recipe) {
+  const Path& checkpoint = trained.require_checkpoint();
+  RunSummary summary{.base_model = recipe.model.name};
+  if (trained.run && exists(RunFiles(*trained.run).summary()))
+    summary = read_summary(RunFiles(*trained.run).summary());
+  summary.adapter = exists(checkpoint / peft::kConfigFile);
+  if (summary.adapter) summary.base_model = peft::read_base(checkpoint).name;
+  summary.total_steps = read_record(checkpoint).total_steps;
+  return summary;
+}
+
+// The checks that a run ended with hold for its last step alone, and not for a merge.
+std::string checks_of(const Trained& trained, std::int64_t step) {
+  if (!trained.run) return "{}";
+  const RunFiles run(*trained.run);
+  return exists(run.checks()) && read_history(run.metrics()).last_step == step
+             ? read_file(run.checks())
+             : "{}";
+}
+
+// As at the end of a run, a card that fails leaves the model as good as it is.
+void write_card(const Trained& trained, const std::optional<Merge>& merge, const Path& to) {
+  try {
+    const Recipe recipe = trained.recipe();
+    const History history = read_history(trained.require_checkpoint() / kMetricsFile);
+    write_file(to / kModelCardFile,
+               model_card(recipe, summary_of(trained, recipe), history,
+                          merge ? "{}" : checks_of(trained, history.last_step), merge));
+  } catch (const std::exception& failure) {
+    log::warn("the model card failed, which doesn't affect the model: {}", failure.what());
+  }
 }
 
 }  // namespace
@@ -62,6 +99,7 @@ void export_model(const Path& folder, Overrides overrides, const Path& to, bool 
   const Path& checkpoint = trained.require_checkpoint();
   const Recipe recipe = trained.recipe(overrides);
 
+  std::optional<Merge> merged;
   if (!exists(checkpoint / peft::kConfigFile)) {
     if (merge) log::info("This run trained all weights, so there is nothing to merge");
     const ModelSource source = find_model({.name = checkpoint});
@@ -69,10 +107,11 @@ void export_model(const Path& folder, Overrides overrides, const Path& to, bool 
         load_model(source, open_device("cpu", recipe.model.precision), Purpose::inference, 0);
     write_folder(target, export_files(model, source, {}, Copy::values));
   } else if (merge) {
-    merge_adapter(checkpoint, recipe, target);
+    merged = merge_adapter(checkpoint, recipe, target);
   } else {
     write_folder(target, model_in(checkpoint));  // This needs no base model.
   }
+  write_card(trained, merged, target);
   std::cout << printable(to.string()) << '\n';
 }
 

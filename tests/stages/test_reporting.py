@@ -1,10 +1,12 @@
 """Reports, loggers and the model card of real runs. tests/report has their details."""
 
 import json
+import shutil
 import signal
 
 import numpy as np
 import pytest
+from huggingface_hub import ModelCard
 
 import letters
 from browser import Browser
@@ -67,6 +69,40 @@ def test_a_run_leaves_its_report_and_card(model, tmp_path, browser):
     assert f"{run.metrics('val_loss')[-1]:.4g} (step 6)" in card
     assert "24 examples" in card and "| reload | passed |" in card
     assert str(tmp_path.parent) not in card
+
+
+def exported_card(checkpoint, to, *words):
+    log = ftune("export", "--ckpt", checkpoint, "--to", to, *words).stderr
+    return ModelCard.load(to / "README.md"), log
+
+
+def test_an_exports_card_tells_of_the_weights_beside_it(model, tmp_path):
+    run = sft(tmp_path, model).train()
+
+    early, _ = exported_card(run.checkpoint(4), tmp_path / "early")
+    assert early.data.library_name == "peft"
+    assert "Steps: 4 of the run's 6," in early.text and "24 examples" in early.text
+    assert f"{run.metrics('loss')[3]:.4g} (step 4)" in early.text
+    assert "(step 6)" not in early.text and "ftune verify" not in early.text
+
+    merged, log = exported_card(run.path, tmp_path / "merged", "--merge")
+    assert merged.data.library_name == "transformers" and "Peft" not in merged.text
+    assert "Steps: 6," in merged.text and "ftune verify" not in merged.text
+    assert f"example, is {log.split('the merged one is ')[1].strip()}." in merged.text
+    assert str(tmp_path.parent) not in str(merged)
+
+
+def test_a_checkpoint_alone_gives_a_card_of_what_it_knows(model, tmp_path):
+    run = sft(tmp_path, model).train()
+    alone = shutil.copytree(run.checkpoint(6), tmp_path / "alone")
+    card, _ = exported_card(alone, tmp_path / "exported")
+    assert f"- Base model: `{model.name}`\n- Data: examples, from `train.jsonl`\n" in card.text
+    assert f"{run.metrics('val_loss')[-1]:.4g} (step 6)" in card.text
+
+    (run.path / "summary.json").write_text("{")
+    log = ftune("export", "--ckpt", run.path, "--to", tmp_path / "cardless").stderr
+    assert "the model card failed" in log
+    assert (tmp_path / "cardless/adapter_model.safetensors").exists()
 
 
 def test_a_stopped_run_says_so(model, tmp_path, browser):

@@ -90,7 +90,7 @@ def test_exporting_an_adapter(adapter_run, tmp_path):
     command = ["export", "--ckpt", adapter_run.checkpoint(4), "--to", tmp_path / "adapter"]
     ftune(*command)
     contents = [
-        {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "README.md"}
+        {file.name: file.read_bytes() for file in folder.iterdir()}
         for folder in (tmp_path / "adapter", adapter_run.final)
     ]
     assert contents[0] == contents[1]
@@ -100,7 +100,7 @@ def test_exporting_an_adapter(adapter_run, tmp_path):
 def test_exporting_all_weights_gives_the_runs_precision(model, tmp_path):
     run = trained(tmp_path, model, "--model.precision=bf16")
     ftune("export", "--ckpt", run.checkpoint(4), "--to", tmp_path / "exported")
-    for name in ["model.safetensors", "config.json"]:
+    for name in ["model.safetensors", "config.json", "README.md"]:
         assert (tmp_path / "exported" / name).read_bytes() == (run.final / name).read_bytes()
 
 

@@ -1,0 +1,38 @@
+#include "report/summary.hpp"
+
+#include <array>
+
+#include "support/json.hpp"
+
+namespace ftune {
+
+void write_summary(const Path& file, const RunSummary& summary, RunState state,
+                   std::string_view method) {
+  constexpr std::array kStates{"training", "stopped", "failed", "finished"};
+  write_json(file, {{"state", kStates.at(static_cast<std::size_t>(state))},
+                    {"method", method},
+                    {"base_model", summary.base_model},
+                    {"tuning", summary.tuning},
+                    {"device", summary.device},
+                    {"total_steps", summary.total_steps},
+                    {"examples", summary.examples},
+                    {"tokens", summary.tokens},
+                    {"validation_examples", summary.validation_examples},
+                    {"planned_bytes", summary.planned_bytes},
+                    {"budget_bytes", summary.budget_bytes}});
+}
+
+RunSummary read_summary(const Path& file) {
+  const Json json = read_json(file);
+  return {.base_model = json.at("base_model"),
+          .tuning = json.at("tuning"),
+          .device = json.at("device"),
+          .total_steps = json.at("total_steps"),
+          .examples = json.at("examples"),
+          .tokens = json.at("tokens"),
+          .validation_examples = json.at("validation_examples"),
+          .planned_bytes = json.at("planned_bytes"),
+          .budget_bytes = json.at("budget_bytes")};
+}
+
+}  // namespace ftune
