@@ -196,6 +196,7 @@ std::int64_t free_memory(at::Device device) {
 }
 
 void limit_memory(at::Device device, std::int64_t bytes) {
+  const c10::cuda::CUDAGuard on_it(device);
   const double share = static_cast<double>(bytes) / static_cast<double>(total_memory(device));
   c10::cuda::CUDACachingAllocator::setMemoryFraction(std::min(share, 1.0), device.index());
 }

@@ -23,9 +23,9 @@ PAIRS = ["cpu,cpu", on_gpu("cuda:0,cuda:0"), *MIXED]
 
 
 def split(devices):
-    """The budget makes the devices alike, so that each gets layers."""
+    """The budget makes a GPU and the host so much alike that each gets layers."""
     words = ["--distributed.strategy=split_layers", f"--distributed.devices={devices}"]
-    return [*words, "--device=auto", "--memory.budget=2GiB"]
+    return [*words, "--device=auto", *(["--memory.budget=8GiB"] if "cuda" in devices else [])]
 
 
 def assert_split(log, devices):
