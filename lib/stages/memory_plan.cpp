@@ -204,6 +204,7 @@ MemoryPlan settle_memory(const Setup& setup, const at::TensorOptions& opened, co
 std::string describe_strategy(const Setup& setup, const MemoryPlan& memory) {
   if (memory.is_split()) {
     std::vector<std::string> parts;
+    parts.reserve(memory.sites.size());
     for (const SitePlan& site : memory.sites)
       parts.push_back(fmt::format("{} on {}", site.layers, site.target.device.str()));
     return fmt::format("split_layers, {}", fmt::join(parts, " and "));

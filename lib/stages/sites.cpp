@@ -51,20 +51,18 @@ std::vector<std::int64_t> layers_by_weights(const Model& outline, const Recipe& 
 
 std::vector<at::Device> listed_devices(const Recipe& recipe) {
   if (!may_split(recipe)) return {};
-  std::vector<at::Device> devices;
-  for (const std::string& name : recipe.distributed.devices) devices.emplace_back(name);
-  return devices;
+  return {recipe.distributed.devices.begin(), recipe.distributed.devices.end()};
 }
 
 at::TensorOptions open_devices(const Recipe& recipe) {
-  const std::vector<at::Device> devices = listed_devices(recipe);
+  std::vector<at::Device> devices = listed_devices(recipe);
   if (devices.empty()) return open_device(recipe.device, recipe.model.precision);
+  std::ranges::reverse(devices);  // The last to be opened stays the current GPU.
   try {
     at::TensorOptions options;
     bool needs_fp16 = false;
-    // The last to be opened stays the current GPU.
-    for (auto device = devices.rbegin(); device != devices.rend(); ++device) {
-      options = open_device(device->str(), recipe.model.precision);
+    for (const at::Device device : devices) {
+      options = open_device(device.str(), recipe.model.precision);
       needs_fp16 = needs_fp16 || options.dtype() == at::kHalf;
     }
     return needs_fp16 ? options.dtype(at::kHalf) : options;
