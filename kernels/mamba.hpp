@@ -1,0 +1,94 @@
+// Mamba-2 between its two projections, as lib/ops/mamba.hpp states it. kernels/mamba/ has the
+// kernels.
+#pragma once
+
+#include "kernels/matrix.hpp"
+
+namespace ftune::kernels {
+
+inline constexpr int kMambaChunk = 64;  // Tokens that the scan takes at once.
+inline constexpr int kMambaSlice = 16;  // Elements of a head that it takes at once.
+inline constexpr int kMostMambaTaps = 4;
+// A group of padded heads has at most this many elements, or packs if the job is `packed`.
+inline constexpr int kWidestMambaGroup = 1024;
+inline constexpr int kMambaTerms = 6;
+
+constexpr int widest_mamba_state(Type type) { return type == Type::fp32 ? 32 : 128; }
+
+// Between the convolution and the norm, zeros fill up each head to whole slices, and each B and C
+// to the widest state. So the scan has one shape for each type.
+struct MambaSizes {
+  int heads;
+  int head_size;
+  int groups;
+  int state_size;
+  int taps;
+  int padded_state;  // widest_mamba_state()
+
+  constexpr int outputs() const { return heads * head_size; }
+  constexpr int channels() const { return outputs() + 2 * groups * state_size; }
+  constexpr int head_slices() const { return (head_size + kMambaSlice - 1) / kMambaSlice; }
+  constexpr int group_slices() const { return heads / groups * head_slices(); }
+  constexpr int padded_outputs() const { return heads * head_slices() * kMambaSlice; }
+  constexpr int padded_channels() const { return padded_outputs() + 2 * groups * padded_state; }
+};
+
+// All are contiguous.
+template <typename Number>
+struct MambaWeights {
+  Number* filter;       // [channels, taps]
+  Number* filter_bias;  // [channels], or null.
+  Number* step_bias;    // [heads], as are the next two.
+  Number* log_rate;
+  Number* skip;
+  Number* norm;  // [outputs]
+};
+
+// As in attention, a segment's keys are its parent's rows, if it has a parent, and then its own.
+struct Mamba {
+  MambaSizes sizes;
+  float least_step;
+  float most_step;
+  float epsilon;
+  MambaWeights<const void> weights;  // Of the input's type.
+  bool packed;  // Whether the type has 16 bits, and all sizes and matrices are in whole packs.
+
+  Matrix input;      // [tokens, outputs + channels + heads]
+  Matrix convolved;  // Scratch: [keys, padded_channels].
+  Matrix scanned;    // [tokens, padded_outputs]: y, before the gate.
+  Matrix output;     // [tokens, outputs]
+
+  Matrix memories;                      // Optional: fp32 [slots, remembered].
+  const std::int64_t* slots = nullptr;  // [segments], or for a decoding step [tokens].
+
+  // A decoding step needs none of these.
+  int segments = 0;
+  const std::int32_t* row_starts = nullptr;  // [segments + 1], as is the next.
+  const std::int32_t* key_starts = nullptr;
+  const std::int64_t* sources = nullptr;  // [keys]: each key's row. Null if they are the same.
+  float* steps = nullptr;                 // Scratch: [2, heads, keys].
+  // Scratch of the input's type: [directions, keys / kMambaChunk + 1, padded_outputs,
+  // padded_state]. The backward pass has two directions.
+  void* states = nullptr;
+};
+
+// `capability` picks the kernels, as for attention.
+void mamba(const Mamba& job, int capability, Stream stream);
+
+// Each row is the next token of the sequence in its slot.
+void mamba_step(const Mamba& job, Stream stream);
+
+// It writes `output` again, and leaves gradients in `convolved` and `scanned`.
+struct MambaBackward : Mamba {
+  bool has_scanned = false;  // Whether `scanned` is as the forward pass left it.
+  Matrix output_gradient;
+  Matrix gate_gradient;    // [tokens, outputs]: of z.
+  Matrix key_gradient;     // [keys, channels + heads]: of the rest of the input.
+  float* terms = nullptr;  // Scratch: [kMambaTerms, heads, keys].
+  // For each weight that is trained, `partial_rows` sums that add up to its gradient.
+  MambaWeights<float> partials{};
+  int partial_rows = 0;
+};
+void mamba_backward(const MambaBackward& job, int capability, Stream stream);
+
+}  // namespace ftune::kernels
