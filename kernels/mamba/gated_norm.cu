@@ -61,33 +61,43 @@ __global__ void __launch_bounds__(kWidestMambaGroup) gated_norm_kernel(const Mam
   }
 }
 
-template <typename T, int kWidth>
+template <typename T, int kWidth, bool kTrained>
 __global__ void __launch_bounds__(kWidestMambaGroup)
     gated_norm_backward_kernel(const MambaBackward job) {
   using Some = Few<T, kWidth>;
   const Place place(job.sizes, blockIdx.x, kWidth);
   float dw[kWidth] = {};
 
-  for (int64_t row = blockIdx.y; row < job.input.rows; row += gridDim.y) {
+  for (int row = blockIdx.y; row < job.input.rows; row += gridDim.y) {
     const Some gradient =
         place.output >= 0 ? Some::load(job.output_gradient, row, place.output) : Some();
-    const Gated<T, kWidth> v(job, row, place);
-    const auto g = [&](int i) { return gradient[i] * v.w[i]; };
+    const Gated<T, kWidth> gated(job, row, place);
+    float v[kWidth], g[kWidth], along_y[kWidth], along_z[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      v[i] = gated[i];
+      g[i] = gradient[i] * gated.w[i];
+      along_y[i] = silu(gated.z[i]);
+      along_z[i] = gated.y[i] * silu_slope(gated.z[i]);
+    }
     const float r =
         rsqrtf(mean<kWidth>(job.sizes, [&](int i) { return v[i] * v[i]; }) + job.epsilon);
-    const float along_v = mean<kWidth>(job.sizes, [&](int i) { return g(i) * v[i]; }) * r * r;
-    const auto dv = [&](int i) { return r * (g(i) - v[i] * along_v); };
-    if (place.column >= 0)
-      Some::store(job.scanned, row, place.column, [&](int i) { return dv(i) * silu(v.z[i]); });
-    if (place.output < 0) continue;
-    Some::store(job.gate_gradient, row, place.output,
-                [&](int i) { return dv(i) * v.y[i] * silu_slope(v.z[i]); });
-    Some::store(job.output, row, place.output, [&](int i) { return v[i] * r * v.w[i]; });
+    if (place.output >= 0)
+      Some::store(job.output, row, place.output, [&](int i) { return v[i] * r * gated.w[i]; });
+    if constexpr (kTrained) {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) dw[i] += gradient[i] * v[i] * r;
+      for (int i = 0; i < kWidth; ++i) dw[i] += gradient[i] * v[i] * r;
+    }
+
+    const float along_v = mean<kWidth>(job.sizes, [&](int i) { return g[i] * v[i]; }) * r * r;
+    const auto dv = [&](int i) { return r * (g[i] - v[i] * along_v); };
+    if (place.column >= 0)
+      Some::store(job.scanned, row, place.column, [&](int i) { return dv(i) * along_y[i]; });
+    if (place.output >= 0)
+      Some::store(job.gate_gradient, row, place.output, [&](int i) { return dv(i) * along_z[i]; });
   }
 
-  if (job.partials.norm == nullptr || place.output < 0) return;
+  if (!kTrained || place.output < 0) return;
 #pragma unroll
   for (int i = 0; i < kWidth; ++i)
     job.partials.norm[int64_t{blockIdx.y} * job.sizes.outputs() + place.output + i] = dw[i];
@@ -113,11 +123,14 @@ void gated_norm(const Mamba& job, Stream stream) {
 }
 
 void gated_norm_backward(const MambaBackward& job, Stream stream) {
-  dim3 blocks = blocks_for(job);
-  if (job.partials.norm != nullptr) blocks.y = job.partial_rows;
   launch_by_width<kPack>("mamba's norm", job, [&]<typename T, int kWidth> {
-    gated_norm_backward_kernel<T, kWidth>
-        <<<blocks, threads_for(job.sizes, kWidth), 0, stream>>>(job);
+    const int threads = threads_for(job.sizes, kWidth);
+    if (job.partials.norm != nullptr) {
+      const dim3 blocks(job.sizes.groups, job.partial_rows);
+      gated_norm_backward_kernel<T, kWidth, true><<<blocks, threads, 0, stream>>>(job);
+    } else {
+      gated_norm_backward_kernel<T, kWidth, false><<<blocks_for(job), threads, 0, stream>>>(job);
+    }
   });
 }
 

@@ -128,7 +128,9 @@ class Blocks {
 template <typename S, int kColumns>
 struct PaddedRows {
   static constexpr int kElements = kChunk * (kColumns + S::kInWord);
-  static constexpr int offset(int row, int column) { return row * (kColumns + S::kInWord) + column; }
+  static constexpr int offset(int row, int column) {
+    return row * (kColumns + S::kInWord) + column;
+  }
 };
 
 // [kChunk, kColumns] of a matrix.
@@ -310,7 +312,7 @@ __device__ void stream_through(Stage (&stages)[kStages], int count, Fetch fetch,
 // A pass is a struct that lies in shared memory.
 template <typename S, typename Pass, typename Job, typename... Arguments>
 __global__ void __launch_bounds__(Pass::kThreads, Pass::kBlocksTogether)
-    pass_kernel(const __grid_constant__ Job job, const Arguments... arguments) {
+    pass_kernel(const __grid_constant__ Job job, Arguments... arguments) {
 #ifdef __CUDA_ARCH__
   if constexpr (__CUDA_ARCH__ >= 10 * S::Card::kCapability) {
     extern __shared__ uint4 memory[];
@@ -332,7 +334,8 @@ void start_as(const Job& job, dim3 blocks, Stream stream, Arguments... arguments
 }
 
 template <template <typename> typename PassOf, typename Job, typename... Arguments>
-void start_pass(const Job& job, int capability, dim3 blocks, Stream stream, Arguments... arguments) {
+void start_pass(const Job& job, int capability, dim3 blocks, Stream stream,
+                Arguments... arguments) {
   if (job.input.type == Type::fp32) {
     start_as<PassOf, Shape<Turing, float>>(job, blocks, stream, arguments...);
   } else if (job.input.type == Type::bf16) {

@@ -4,6 +4,11 @@
 #include <utility>
 
 namespace ftune {
+namespace {
+
+enum Slot : std::uint8_t { kInput, kProjected, kInLowRank, kScanned, kSlots };
+
+}  // namespace
 
 Mamba::Mamba(const MambaDescription& description, Builder& builder)
     : norm_(builder.add_norm(description.norm)),
@@ -33,44 +38,71 @@ Mamba::Mamba(const MambaDescription& description, Builder& builder)
   mixer_.gradients.norm = inner.weight_gradient;
 }
 
-Mamba::Trace Mamba::trace(Stream& stream, const Pass& pass) const {
-  const Tensor normed = scratch_like(stream.residual);
-  stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed)};
-  pass.show("norm", normed);
-  Linear::Trace in = in_.apply(normed, pass);
-  pass.show("input projection", in.output);
+bool Mamba::can_be_captured() const {
+  return ops::has_kernels(mixer_.shape, mixer_.weights.norm.scalar_type());
+}
 
-  const Tensor mixed = scratch({pass.tile.rows, out_.inputs()}, normed.options());
-  const ops::Memories memories =
-      pass.cache != nullptr ? ops::Memories{pass.cache->memories[pass.block], pass.cache->slots}
-                            : ops::Memories();
+// Fills all slots but the last.
+Saved Mamba::project(Stream& stream, const Pass& pass) const {
+  const Activations normed = in_.new_input(pass);
+  stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed.values())};
+  pass.show("norm", normed.values());
+  Saved saved{stream.residual, in_.new_output(pass), in_.new_low_rank(pass), {}};
+  in_.forward(in_.fetch(pass), normed, saved[kProjected], saved[kInLowRank], pass);
+  pass.show("input projection", saved[kProjected]);
+  return saved;
+}
+
+// Returns the last.
+Tensor Mamba::mix(const Tensor& projected, const Tensor& mixed, const Pass& pass) const {
+  if (pass.cache == nullptr) return ops::mamba(projected, mixer_, pass.batch, mixed);
+  const ops::Memories memories{pass.cache->memories[pass.block], pass.cache->slots};
   if (pass.decodes()) {
-    ops::mamba_step(in.output, mixer_, memories, mixed);
+    ops::mamba_step(projected, mixer_, memories, mixed);
   } else {
-    ops::mamba(in.output, mixer_, pass.batch, mixed, memories);
+    ops::mamba(projected, mixer_, pass.batch, mixed, memories);
   }
-  pass.show("scan", mixed);
-  return {std::move(in), out_.apply(mixed, pass)};
+  return {};
 }
 
 Saved Mamba::forward(Stream& stream, const Pass& pass) const {
-  const Tensor branch = trace(stream, pass).out.output;
-  stream.branch = branch;
-  pass.show("output projection", branch);
-  return {stream.residual};
+  Saved saved = project(stream, pass);
+  const Activations mixed = out_.new_input(pass);
+  saved[kScanned] = mix(saved[kProjected], mixed.values(), pass);
+  pass.show("scan", mixed.values());
+  if (!pass.keeps_all) saved.resize(kProjected);
+
+  stream.branch = out_.new_output(pass);
+  out_.forward(out_.fetch(pass), mixed, stream.branch, {}, pass);
+  pass.show("output projection", stream.branch);
+  return saved;
 }
 
 void Mamba::backward(Saved saved, const Gradients& gradients, const Pass& pass) const {
-  Stream input{saved.front()};
-  const Trace traced = trace(input, pass);
-  Tensor gradient = out_.pull_back(traced.out, gradients.branch.values(), pass);
-  pass.show("output projection", gradient);
-  gradient = ops::mamba_backward(traced.in.output, mixer_, pass.batch, gradient);
-  pass.show("scan", gradient);
-  gradient = in_.pull_back(traced.in, gradient, pass);
-  pass.show("input projection", gradient);
-  ops::add_norm_backward(input.residual, norm_, gradient, gradients.stream);
+  if (saved.size() < kSlots) {
+    Stream input{saved[kInput]};
+    saved = project(input, pass);
+  }
+  const Activations projected_gradient = in_.new_gradient(pass);
+  {
+    const Tensor mixed_gradient = out_.backward_input(out_.fetch(pass), gradients.branch, pass);
+    pass.show("output projection", mixed_gradient);
+    const Activations mixed = out_.new_input(pass);
+    ops::mamba_backward(std::exchange(saved[kProjected], {}), mixer_, pass.batch,
+                        std::exchange(saved[kScanned], {}),
+                        {mixed_gradient, projected_gradient.values()}, mixed.values());
+    pass.show("scan", projected_gradient.values());
+    const Tensor low_rank = out_.new_low_rank(pass);
+    out_.project_down(mixed, low_rank, pass);
+    out_.backward_weights(gradients.branch, mixed.values(), low_rank, pass);
+  }
+
+  const Tensor normed_gradient = in_.backward_input(in_.fetch(pass), projected_gradient, pass);
+  pass.show("input projection", normed_gradient);
+  const Tensor normed =
+      ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradients.stream);
   pass.show("norm", gradients.stream);
+  in_.backward_weights(projected_gradient, normed, saved[kInLowRank], pass);
 }
 
 }  // namespace ftune

@@ -6,23 +6,20 @@
 
 namespace ftune {
 
-// out(mamba(in(norm(x)))). It keeps only its input, and computes the rest again.
+// out(mamba(in(norm(x))))
 class Mamba final : public Block {
  public:
   Mamba(const MambaDescription& description, Builder& builder);
 
   Saved forward(Stream& stream, const Pass& pass) const override;
   void backward(Saved saved, const Gradients& gradients, const Pass& pass) const override;
-  std::int64_t gradient_margin() const override { return 0; }
+  std::int64_t gradient_margin() const override { return out_.margin(); }
   bool needs_only_input() const override { return true; }
-  bool can_be_captured() const override { return false; }
+  bool can_be_captured() const override;
 
  private:
-  struct Trace {
-    Linear::Trace in;
-    Linear::Trace out;
-  };
-  Trace trace(Stream& stream, const Pass& pass) const;
+  Saved project(Stream& stream, const Pass& pass) const;
+  Tensor mix(const Tensor& projected, const Tensor& mixed, const Pass& pass) const;
 
   ops::Norm norm_;
   Linear in_;

@@ -11,13 +11,21 @@
 #include <ATen/ops/silu.h>
 #include <ATen/ops/softplus.h>
 
+#include "kernels/mamba.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/norm.hpp"
+#include "ops/rows.hpp"
 
 namespace ftune::ops {
 namespace {
 
-constexpr std::int64_t kChunk = 32;
+constexpr std::int64_t kChunk = 32;  // The reference's.
+constexpr std::int64_t kKeysInPartialSum = 16;
+constexpr std::int64_t kMostPartialSums = 256;
+
+double most_step(const MambaShape& shape) {
+  return std::min<double>(shape.most_step, std::numeric_limits<float>::max());
+}
 
 std::vector<Tensor> listed(const MambaWeights& weights) {
   return {weights.filter,   weights.filter_bias, weights.step_bias,
@@ -49,8 +57,8 @@ class Reference {
         input.to(at::kFloat)
             .split_with_sizes({shape_.outputs(), shape_.channels(), shape_.heads}, 2);
     const Tensor mixed = convolve(parts[1]);
-    const double most = std::min<double>(shape_.most_step, std::numeric_limits<float>::max());
-    const Tensor steps = at::softplus(parts[2] + weights_.step_bias).clamp(shape_.least_step, most);
+    const Tensor steps =
+        at::softplus(parts[2] + weights_.step_bias).clamp(shape_.least_step, most_step(shape_));
     std::vector<Tensor> chunks;
     for (std::int64_t first = 0; first < input.size(1); first += kChunk)
       chunks.push_back(
@@ -124,45 +132,233 @@ Tensor reference(const Tensor& input, const MambaShape& shape, const MambaWeight
   return at::cat(outputs);
 }
 
-}  // namespace
-
-void mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const Tensor& output,
-           const Memories& memories) {
-  expect_shape(input, {batch.tokens(), mixer.shape.inputs()});
-  expect_shape(output, {batch.tokens(), mixer.shape.outputs()});
-  without_kernel("mamba", input, [&] {
-    output.copy_(reference(input, mixer.shape, in_fp32(listed(mixer.weights)), batch, memories));
-  });
+kernels::MambaSizes sizes_of(const MambaShape& shape, at::ScalarType type) {
+  return {.heads = static_cast<int>(shape.heads),
+          .head_size = static_cast<int>(shape.head_size),
+          .groups = static_cast<int>(shape.groups),
+          .state_size = static_cast<int>(shape.state_size),
+          .taps = static_cast<int>(shape.taps),
+          .padded_state = kernels::widest_mamba_state(type == at::kFloat ? kernels::Type::fp32
+                                                                         : kernels::Type::bf16)};
 }
 
-Tensor mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
-                      const Tensor& output_gradient) {
-  expect_shape(output_gradient, {batch.tokens(), mixer.shape.outputs()});
-  Tensor input_gradient = scratch_like(input);
-  without_kernel("mamba", input, [&] {
-    std::vector<Tensor> inputs = listed(mixer.weights);
-    inputs.push_back(input);
-    const auto found = pull_back(
-        [&](const auto& in) { return reference(in.back(), mixer.shape, in_fp32(in), batch); },
-        inputs, output_gradient);
-    input_gradient.copy_(found.back());
-    const std::vector<Tensor> sums = listed(mixer.gradients);
-    for (std::size_t i = 0; i < sums.size(); ++i) {
-      if (sums[i].defined()) sums[i].add_(found[i]);
-    }
-  });
-  return input_gradient;
+bool in_whole_packs(const MambaShape& shape, at::ScalarType type) {
+  return type != at::kFloat && shape.heads % kernels::kPack == 0 &&
+         shape.head_size % kernels::kPack == 0 && shape.state_size % kernels::kPack == 0;
+}
+
+bool sizes_fit(const kernels::MambaSizes& sizes, bool packed) {
+  return sizes.state_size <= sizes.padded_state && sizes.taps <= kernels::kMostMambaTaps &&
+         sizes.padded_outputs() / sizes.groups <=
+             kernels::kWidestMambaGroup * (packed ? kernels::kPack : 1);
+}
+
+template <typename Number>
+kernels::MambaWeights<Number> pointers(const std::vector<Tensor>& list) {
+  const auto to = [&](std::size_t i) {
+    return list[i].defined() ? static_cast<Number*>(list[i].data_ptr()) : nullptr;
+  };
+  return {to(0), to(1), to(2), to(3), to(4), to(5)};
+}
+
+// A call of the kernels, and the scratch memory that all such calls need. As a child goes through
+// its parent's rows again, there may be more `keys` than the input has rows.
+class Call {
+ public:
+  Call(const Tensor& input, const Mamba& mixer, const Tensor& output, std::int64_t keys,
+       Tensor scanned = {})
+      : input_(input),
+        output_(output),
+        mixer_(&mixer),
+        sizes_(sizes_of(mixer.shape, input.scalar_type())),
+        packed_(in_whole_packs(mixer.shape, input.scalar_type()) &&
+                packable({input, output, mixer.weights.norm})),
+        scanned_(scanned.defined()
+                     ? std::move(scanned)
+                     : scratch({input.size(0), sizes_.padded_outputs()}, input.options())),
+        convolved_(scratch({keys, sizes_.padded_channels()}, input.options())) {
+    expect_shape(input, {input.size(0), mixer.shape.inputs()});
+    expect_shape(output, {input.size(0), mixer.shape.outputs()});
+    expect_shape(scanned_, {input.size(0), sizes_.padded_outputs()});
+  }
+
+  void add_scan(const Batch& batch, std::int64_t directions) {
+    expect_shape(input_, {batch.tokens(), mixer_->shape.inputs()});
+    batch_ = &batch;
+    steps_ = new_by_key(2);
+    states_ = scratch({directions, convolved_.size(0) / kernels::kMambaChunk + 1,
+                       sizes_.padded_outputs(), sizes_.padded_state},
+                      input_.options());
+  }
+
+  void also_moves(std::initializer_list<Tensor> matrices) {
+    packed_ = packed_ && packable(matrices);
+  }
+
+  // `count` numbers for each head and key.
+  Tensor new_by_key(std::int64_t count) const {
+    return scratch({count, sizes_.heads, convolved_.size(0)}, input_.options().dtype(at::kFloat));
+  }
+
+  const Tensor& scanned() const { return scanned_; }
+
+  bool fits() const {
+    return sizes_fit(sizes_, packed_) &&
+           (input_.scalar_type() != at::kBFloat16 || compute_capability(input_.device()) >= 80);
+  }
+
+  kernels::Mamba job(const Memories& memories = {}) const {
+    const MambaShape& shape = mixer_->shape;
+    kernels::Mamba job{.sizes = sizes_,
+                       .least_step = static_cast<float>(shape.least_step),
+                       .most_step = static_cast<float>(most_step(shape)),
+                       .epsilon = static_cast<float>(shape.epsilon),
+                       .weights = pointers<const void>(listed(mixer_->weights)),
+                       .packed = packed_,
+                       .input = matrix(input_),
+                       .convolved = matrix(convolved_),
+                       .scanned = matrix(scanned_),
+                       .output = matrix(output_),
+                       .memories = matrix(memories.all)};
+    if (memories.all.defined()) job.slots = memories.slots.const_data_ptr<std::int64_t>();
+    if (batch_ == nullptr) return job;
+    const Segments& keys = batch_->keys;
+    job.segments = static_cast<int>(keys.starts.size() - 1);
+    job.row_starts = batch_->rows.device_starts.const_data_ptr<std::int32_t>();
+    job.key_starts = keys.device_starts.const_data_ptr<std::int32_t>();
+    if (keys.sources.defined()) job.sources = keys.sources.const_data_ptr<std::int64_t>();
+    job.steps = steps_.data_ptr<float>();
+    job.states = states_.data_ptr();
+    return job;
+  }
+
+ private:
+  Tensor input_;
+  Tensor output_;
+  const Mamba* mixer_;
+  const Batch* batch_ = nullptr;
+  kernels::MambaSizes sizes_;
+  bool packed_;
+  Tensor scanned_;
+  Tensor convolved_;
+  Tensor steps_;
+  Tensor states_;
+};
+
+// The gradient of the input's columns after z, with a row for each key.
+class KeyGradient {
+ public:
+  KeyGradient(const Tensor& by_row, const Tensor& sources)
+      : by_row_(by_row), sources_(sources), by_key_(by_row) {
+    if (!sources.defined()) return;
+    const std::int64_t width = round_up(by_row.size(1), kernels::kPack);
+    by_key_ = scratch({sources.size(0), width}, by_row.options());
+    sums_ = scratch({by_row.size(0), width}, by_row.options().dtype(at::kFloat));
+  }
+
+  const Tensor& by_key() const { return by_key_; }
+
+  void sum_by_source() const {
+    if (!sources_.defined()) return;
+    add_rows(sums_.zero_(), sources_, by_key_);
+    by_row_.copy_(sums_.narrow(1, 0, by_row_.size(1)));
+  }
+
+ private:
+  Tensor by_row_;
+  Tensor sources_;
+  Tensor by_key_;
+  Tensor sums_;
+};
+
+void reference_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
+                        const MambaGradients& gradients, const Tensor& output) {
+  std::vector<Tensor> inputs = listed(mixer.weights);
+  inputs.push_back(input);
+  const auto forward = [&](const std::vector<Tensor>& in) {
+    Tensor result = reference(in.back(), mixer.shape, in_fp32(in), batch);
+    output.copy_(result.detach());
+    return result;
+  };
+  const auto found = pull_back(forward, inputs, gradients.of_output);
+  gradients.of_input.copy_(found.back());
+  const std::vector<Tensor> sums = listed(mixer.gradients);
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    if (sums[i].defined()) sums[i].add_(found[i]);
+  }
+}
+
+}  // namespace
+
+bool has_kernels(const MambaShape& shape, at::ScalarType type) {
+  return sizes_fit(sizes_of(shape, type), in_whole_packs(shape, type));
+}
+
+Tensor mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const Tensor& output,
+             const Memories& memories) {
+  Call call(input, mixer, output, batch.keys.starts.back());
+  call.add_scan(batch, /*directions=*/1);
+  dispatch(
+      "mamba", input, call.fits(),
+      [&] {
+        output.copy_(
+            reference(input, mixer.shape, in_fp32(listed(mixer.weights)), batch, memories));
+      },
+      [&](kernels::Stream stream) {
+        kernels::mamba(call.job(memories), compute_capability(input.device()), stream);
+      });
+  return call.scanned();
+}
+
+void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
+                    const Tensor& scanned, const MambaGradients& gradients, const Tensor& output) {
+  expect_shape(gradients.of_output, output.sizes());
+  expect_shape(gradients.of_input, input.sizes());
+  const std::int64_t keys = batch.keys.starts.back();
+  Call call(input, mixer, output, keys, scanned);
+  call.add_scan(batch, /*directions=*/2);
+  call.also_moves({gradients.of_output, gradients.of_input});
+  const Tensor terms = call.new_by_key(kernels::kMambaTerms);
+  const KeyGradient key_gradient(gradients.of_input.slice(1, mixer.shape.outputs()),
+                                 batch.keys.sources);
+  const std::int64_t partial_rows = std::min(keys / kKeysInPartialSum + 1, kMostPartialSums);
+  std::vector<Tensor> sums;
+  std::vector<Tensor> partials;
+  for (const Tensor& sum : listed(mixer.gradients)) {
+    sums.push_back(sum.defined() ? sum.view(-1) : sum);
+    partials.push_back(partials_for(sums.back(), partial_rows));
+  }
+  dispatch(
+      "mamba", input, call.fits(),
+      [&] { reference_backward(input, mixer, batch, gradients, output); },
+      [&](kernels::Stream stream) {
+        kernels::MambaBackward job{call.job()};
+        job.has_scanned = scanned.defined();
+        job.output_gradient = matrix(gradients.of_output);
+        job.gate_gradient = matrix(gradients.of_input.narrow(1, 0, mixer.shape.outputs()));
+        job.key_gradient = matrix(key_gradient.by_key());
+        job.terms = terms.data_ptr<float>();
+        job.partials = pointers<float>(partials);
+        job.partial_rows = static_cast<int>(partial_rows);
+        kernels::mamba_backward(job, compute_capability(input.device()), stream);
+        key_gradient.sum_by_source();
+        for (std::size_t i = 0; i < sums.size(); ++i) add_partials(sums[i], partials[i]);
+      });
 }
 
 void mamba_step(const Tensor& input, const Mamba& mixer, const Memories& memories,
                 const Tensor& output) {
-  expect_shape(input, {memories.slots.size(0), mixer.shape.inputs()});
-  without_kernel("mamba", input, [&] {
-    Reference sequences(mixer.shape, in_fp32(listed(mixer.weights)),
-                        memories.all.index_select(0, memories.slots));
-    output.copy_(sequences.run(input.unsqueeze(1)).squeeze(1));
-    memories.all.index_copy_(0, memories.slots, sequences.memories());
-  });
+  expect_shape(memories.slots, {input.size(0)});
+  const Call call(input, mixer, output, input.size(0));
+  dispatch(
+      "mamba", input, call.fits(),
+      [&] {
+        Reference sequences(mixer.shape, in_fp32(listed(mixer.weights)),
+                            memories.all.index_select(0, memories.slots));
+        output.copy_(sequences.run(input.unsqueeze(1)).squeeze(1));
+        memories.all.index_copy_(0, memories.slots, sequences.memories());
+      },
+      [&](kernels::Stream stream) { kernels::mamba_step(call.job(memories), stream); });
 }
 
 }  // namespace ftune::ops

@@ -3,7 +3,7 @@
 //
 //     S ← exp(−Δ · e^log_rate) · S + Δ · x · Bᵀ          y = S · C + skip · x
 //
-// The output is y · SiLU(z) under an RMSNorm for each group. There are no kernels for this yet.
+// The output is y · SiLU(z) under an RMSNorm for each group. It repeats bit for bit, backward too.
 #pragma once
 
 #include <cstdint>
@@ -50,13 +50,23 @@ struct Memories {
   Tensor slots;  // int64: one for each sequence.
 };
 
+// Whether there are kernels for this shape in this type.
+bool has_kernels(const MambaShape& shape, at::ScalarType type);
+
 // `input` is [tokens, inputs], and `output` [tokens, outputs]. Each segment starts afresh, or from
-// its parent's end. If `memories` are defined, they are set to where each segment ends.
-void mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const Tensor& output,
-           const Memories& memories = {});
-// Returns the input's gradient.
-Tensor mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
-                      const Tensor& output_gradient);
+// its parent's end. If `memories` are defined, they are set to where each segment ends. Returns
+// scratch memory with y, which only `mamba_backward` reads.
+Tensor mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const Tensor& output,
+             const Memories& memories = {});
+
+struct MambaGradients {
+  Tensor of_output;
+  Tensor of_input;  // Is written.
+};
+// Writes `output` again, in passing. It overwrites `scanned`, which is what `mamba` returned; if
+// that is undefined, it computes the same again.
+void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
+                    const Tensor& scanned, const MambaGradients& gradients, const Tensor& output);
 
 // Each row is the next token of a sequence of its own.
 void mamba_step(const Tensor& input, const Mamba& mixer, const Memories& memories,

@@ -104,6 +104,7 @@ void Decoder::load(std::span<const Cursor> cursors, std::int64_t rows) const {
 
 const Graph& Decoder::step_for(std::int64_t rows) {
   if (const auto found = steps_.find(rows); found != steps_.end()) return found->second;
+  load({}, rows);  // Capturing runs the step, which must not take any sequence's memories further.
   const Rows state = state_of(rows);
   Batch batch = batch_of(std::vector<std::int32_t>(rows), model_->device());
   batch.ids = state.ids;
@@ -126,8 +127,8 @@ ops::Drawn Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps,
   const auto bucket = static_cast<std::int64_t>(std::bit_ceil(cursors.size()));
   const std::int64_t rows =
       state_.is_cuda() ? std::min(std::max<std::int64_t>(bucket, 8), products_.size(0)) : count;
-  load(cursors, rows);
   const Graph& step = step_for(rows);
+  load(cursors, rows);
 
   const Rows state = state_of(rows);
   const Tile used{0, count};

@@ -28,6 +28,11 @@ constexpr std::string_view kSmall = R"({
   "attention_bias": true, "use_sliding_window": true, "sliding_window": 20,
   "max_window_layers": 1})";
 
+constexpr std::string_view kRecurrent = R"({
+  "model_type": "nemotron_h", "vocab_size": 97, "hidden_size": 64, "intermediate_size": 128,
+  "hybrid_override_pattern": "M-M", "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2,
+  "ssm_state_size": 16})";
+
 constexpr RolloutShape kShape{.most_sequences = 5, .longest_prompt = 40, .longest_completion = 35};
 
 // A model with an adapter, and its outline.
@@ -145,6 +150,18 @@ TEMPLATE_TEST_CASE("the sampler's log-probabilities are the trainer's, as the ad
   CHECK(mean_gap(policy.model, requests, before, temperature) > 0.05);
   CHECK(mean_gap(policy.model, requests, complete(rollout, requests, sampling), temperature) <
         tolerance);
+}
+
+// The first call captures the steps, on a GPU, and the second doesn't.
+TEMPLATE_TEST_CASE("a recurrent model remembers each token once", "", Cpu, Gpu) {
+  const Policy policy(TestType::open(Precision::fp32), /*four_bit=*/false, kRecurrent);
+  CHECK(policy.model.can_be_captured());
+  const std::vector<Request> requests = mixed_requests();
+  Rollout rollout = policy.rollout(policy.ample());
+  const Completions first = complete(rollout, requests, until_a_stop());
+  CHECK(mean_gap(policy.model, requests, first, 1) < 1e-5);
+  CHECK(all_of(complete(rollout, requests, until_a_stop()), &Completion::log_probabilities) ==
+        all_of(first, &Completion::log_probabilities));
 }
 
 TEMPLATE_TEST_CASE("results don't depend on earlier calls, or on what the memory held", "", Cpu,
