@@ -78,7 +78,8 @@ void mamba(const Mamba& job, int capability, Stream stream);
 // Each row is the next token of the sequence in its slot.
 void mamba_step(const Mamba& job, Stream stream);
 
-// It writes `output` again, and leaves gradients in `convolved` and `scanned`.
+// It writes `output` again, unless that is left out, and leaves gradients in `convolved` and
+// `scanned`.
 struct MambaBackward : Mamba {
   bool has_scanned = false;  // Whether `scanned` is as the forward pass left it.
   Matrix output_gradient;

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kWidestMambaGroup)
     }
     const float r =
         rsqrtf(mean<kWidth>(job.sizes, [&](int i) { return v[i] * v[i]; }) + job.epsilon);
-    if (place.output >= 0)
+    if (place.output >= 0 && job.output.data != nullptr)
       Some::store(job.output, row, place.output, [&](int i) { return v[i] * r * gated.w[i]; });
     if constexpr (kTrained) {
 #pragma unroll
@@ -97,10 +97,12 @@ __global__ void __launch_bounds__(kWidestMambaGroup)
       Some::store(job.gate_gradient, row, place.output, [&](int i) { return dv(i) * along_z[i]; });
   }
 
-  if (!kTrained || place.output < 0) return;
+  if constexpr (kTrained) {
+    if (place.output < 0) return;
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i)
-    job.partials.norm[int64_t{blockIdx.y} * job.sizes.outputs() + place.output + i] = dw[i];
+    for (int i = 0; i < kWidth; ++i)
+      job.partials.norm[int64_t{blockIdx.y} * job.sizes.outputs() + place.output + i] = dw[i];
+  }
 }
 
 int threads_for(const MambaSizes& sizes, int width) {

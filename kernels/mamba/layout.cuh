@@ -78,7 +78,8 @@ __device__ inline int unpadded(int column, int size, int padded_size) {
 __device__ inline int channel_in(const MambaSizes& sizes, int column) {
   if (column < sizes.padded_outputs())
     return unpadded(column, sizes.head_size, sizes.head_slices() * kSlice);
-  const int shared = unpadded(column - sizes.padded_outputs(), sizes.state_size, sizes.padded_state);
+  const int shared =
+      unpadded(column - sizes.padded_outputs(), sizes.state_size, sizes.padded_state);
   return shared < 0 ? -1 : sizes.outputs() + shared;
 }
 
@@ -108,7 +109,7 @@ enum Term {
   kStraddling  // S · dS, for the pairs on both sides of the chunk, in parts at its first keys.
 };
 static_assert(kStraddling + 1 == kMambaTerms);
-inline constexpr int kStraddlingParts = 8;
+inline constexpr int kStraddlingParts = 4;
 
 __device__ inline float* term_at(const MambaBackward& job, Term term, int head, int key) {
   return job.terms + (term * job.sizes.heads + head) * job.convolved.rows + key;

@@ -32,10 +32,10 @@ struct Outputs {
     const int group = blockIdx.x % sizes.groups;
     const Chunk chunk = find_chunk(job, blockIdx.x / sizes.groups);
     if (chunk.count() <= max(chunk.rows().from, 0)) return;
-    const int row = threadIdx.x / kWarp * kBlock;
+    const int row = warp_index() * kBlock;
 
-    shared.b.fetch(job.convolved, chunk.keys(), column_of_b(sizes, group));
-    shared.c.fetch(job.convolved, chunk.keys(), column_of_c(sizes, group));
+    shared.b.fetch({job.convolved, chunk.keys(), column_of_b(sizes, group)});
+    shared.c.fetch({job.convolved, chunk.keys(), column_of_c(sizes, group)});
     S::Card::await_copies();
     __syncthreads();
     Left<S> c[S::kStateBlocks];
@@ -53,11 +53,15 @@ struct Outputs {
     float skip = 0;
     Cursor ahead(sizes, group);
     Cursor cursor = ahead;
-    stream_through<S>(
+    typename Tile<S, kSlice>::Source x_source(job.convolved, chunk.keys(), ahead.column());
+    typename State<S>::Source state_source(
+        state_at<S>(job, /*backward=*/false, chunk.first, ahead.slice));
+    stream_through<S, kThreads>(
         stages, sizes.group_slices(),
         [&](Stage& stage) {
-          stage.x.fetch(job.convolved, chunk.keys(), ahead.column());
-          if (!chunk.is_first()) stage.state.fetch(state_at<S>(job, false, chunk.first, ahead.slice));
+          stage.x.fetch(x_source);
+          x_source.move_right();
+          if (!chunk.is_first()) stage.state.fetch_next(state_source);
           if (ahead.starts_head()) stage.steps.template fetch<S, kTeam>(job, chunk, ahead.head);
           ahead.advance(sizes);
         },
@@ -81,9 +85,7 @@ struct Outputs {
           const Block x = widen<S>(stage.x.read(row, 0));
           y.update([&](float carried, int i) { return carried * reach(i) + skip * x.values[i]; });
 #pragma unroll
-          for (int k = 0; k < kChunkBlocks; ++k) {
-            if (k * kBlock <= row) stage.x.multiply_add(y, mixing[k], k * kBlock, 0);
-          }
+          for (int k = 0; k < kChunkBlocks; ++k) stage.x.multiply_add(y, mixing[k], k * kBlock, 0);
           store_block<S>(job.scanned, chunk.rows(), row, cursor.column(), y);
           cursor.advance(sizes);
         });

@@ -38,7 +38,7 @@ struct Carry {
     const int skipped = blockIdx.x % blocks_in_group(sizes) * kWarps;
     const int first_slice = group * sizes.group_slices() + skipped;
     const int slices = min(sizes.group_slices() - skipped, kWarps);
-    const int warp = threadIdx.x / kWarp;
+    const int warp = warp_index();
     const int slice = first_slice + warp;
     const int head = slice / sizes.head_slices();
 
@@ -48,14 +48,14 @@ struct Carry {
     if (backward) chunk = chunk.after(crossings);
     Chunk ahead = chunk;
     Sums state = {};
-    stream_through<S>(
+    stream_through<S, kThreads>(
         stages, remembers ? crossings + 1 : crossings,
         [&](Stage& stage) {
-          stage.values.fetch(backward ? job.scanned : job.convolved,
-                             backward ? ahead.rows() : ahead.keys(), first_slice * kSlice,
-                             slices * kSlice);
-          stage.shared.fetch(job.convolved, ahead.keys(),
-                             backward ? column_of_c(sizes, group) : column_of_b(sizes, group));
+          stage.values.fetch({backward ? job.scanned : job.convolved,
+                              backward ? ahead.rows() : ahead.keys(), first_slice * kSlice,
+                              slices * kSlice});
+          stage.shared.fetch({job.convolved, ahead.keys(),
+                              backward ? column_of_c(sizes, group) : column_of_b(sizes, group)});
           if (warp < slices) stage.steps[warp].template fetch<S, kWarp>(job, ahead, head);
           ahead = ahead.after(backward ? -1 : 1);
         },
@@ -82,7 +82,8 @@ struct Carry {
       Block values = widen<S>(stage.values.template read<true>(key, warp * kSlice));
       values.update([&](float value, int i) {
         const float size = step(i);
-        return value * (power_of_two(backward ? decay(i) : whole - decay(i)) * (backward ? 1 : size));
+        return value *
+               (power_of_two(backward ? decay(i) : whole - decay(i)) * (backward ? 1 : size));
       });
       const Left<S> left = narrow<S>(values);
 #pragma unroll

@@ -22,6 +22,9 @@ struct Shape {
   static constexpr bool kCopiesAhead = Card::kCapability >= Ampere::kCapability;
 };
 
+// Through a shuffle, so that the compiler knows it to be the same for all lanes.
+__device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
+
 using Block = Strip<kBlock>;
 
 // A block as the left side of a product.
@@ -137,21 +140,42 @@ struct PaddedRows {
 template <typename S, int kColumns>
 class Tile : public Blocks<S, PaddedRows<S, kColumns>> {
  public:
-  // Starts to copy `columns` from `column` on. A whole team calls it.
-  __device__ void fetch(const Matrix& matrix, Window window, int column, int columns = kColumns) {
-    constexpr int kInRow = kColumns / S::kInWord;
-    constexpr int kRowsAtOnce = kTeam / kInRow;
-    const int word = threadIdx.x % kInRow;
-    const int first = threadIdx.x % kTeam / kInRow;
-    const auto* from =
-        element<typename S::T>(matrix, window.first + first, column + word * S::kInWord);
+  // A thread's part in copying `columns` of a matrix, from `column` on.
+  struct Source {
+    const uint4* from;
+    int64_t stride;
+    unsigned present = 0;
+
+    __device__ Source(const Matrix& matrix, Window window, int column, int columns = kColumns)
+        : from(reinterpret_cast<const uint4*>(element<typename S::T>(
+              matrix, window.first + own_row(), column + own_word() * S::kInWord))),
+          stride(matrix.stride / S::kInWord * kRowsAtOnce) {
 #pragma unroll
-    for (int i = 0; i < kChunk / kRowsAtOnce; ++i, from += kRowsAtOnce * matrix.stride) {
-      const int row = first + i * kRowsAtOnce;
-      S::Card::copy(&this->words_[row * (kInRow + 1) + word], reinterpret_cast<const uint4*>(from),
-                    window.has(row) && word * S::kInWord < columns);
+      for (int i = 0; i < kCopies; ++i) {
+        if (window.has(own_row() + i * kRowsAtOnce) && own_word() * S::kInWord < columns)
+          present |= 1U << i;
+      }
+    }
+
+    __device__ void move_right() { from += kInRow; }
+  };
+
+  // Starts the copy. A whole team calls it.
+  __device__ void fetch(const Source& source) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      S::Card::copy(&this->words_[(own_row() + i * kRowsAtOnce) * (kInRow + 1) + own_word()],
+                    source.from + i * source.stride, (source.present >> i & 1U) != 0);
     }
   }
+
+ private:
+  static constexpr int kInRow = kColumns / S::kInWord;
+  static constexpr int kRowsAtOnce = kTeam / kInRow;
+  static constexpr int kCopies = kChunk / kRowsAtOnce;
+
+  __device__ static int own_row() { return threadIdx.x % kTeam / kInRow; }
+  __device__ static int own_word() { return threadIdx.x % kInRow; }
 };
 
 // 8 × 8 quarters of blocks, one after the other: the order in which a warp holds its sums.
@@ -176,33 +200,43 @@ __device__ typename S::T* state_at(const Mamba& job, bool backward, int key, int
 template <typename S>
 class State : public Blocks<S, Quarters<S>> {
  public:
-  // A whole team calls it.
-  __device__ void fetch(const typename S::T* stored) {
+  // A thread's part in copying one slice after the other.
+  struct Source {
+    const uint4* from;
+
+    __device__ explicit Source(const typename S::T* stored)
+        : from(reinterpret_cast<const uint4*>(stored) + threadIdx.x % kTeam) {}
+  };
+
+  // A whole team calls this, and the next.
+  __device__ void fetch_next(Source& source) {
 #pragma unroll
-    for (int first = 0; first < this->kWords; first += kTeam) {
-      const int word = first + threadIdx.x % kTeam;
-      S::Card::copy(&this->words_[word], reinterpret_cast<const uint4*>(stored) + word, true);
-    }
+    for (int first = 0; first < State::kWords; first += kTeam)
+      S::Card::copy(&this->words_[first + threadIdx.x % kTeam], source.from + first, true);
+    source.from += State::kWords;
   }
 
-  // This thread's part of the sum of the two states' products. Two teams call it.
+  // This thread's part of the sum of the two states' products.
   __device__ float overlap(const State& other) const {
-    static_assert(State::kWords <= 2 * kTeam);
-    if (threadIdx.x >= State::kWords) return 0;
-    const uint4 a = this->words_[threadIdx.x];
-    const uint4 b = other.words_[threadIdx.x];
-    const auto values = [](uint4 word) {
-      if constexpr (S::kFp32) {
-        return Block{{__uint_as_float(word.x), __uint_as_float(word.y), __uint_as_float(word.z),
-                      __uint_as_float(word.w)}};
-      } else {
-        return widen<S>({{word.x, word.y, word.z, word.w}});
-      }
-    };
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < S::kInWord; ++i) sum += values(a).values[i] * values(b).values[i];
+    for (int first = 0; first < State::kWords; first += kTeam) {
+      const Block a = values_in(this->words_[first + threadIdx.x % kTeam]);
+      const Block b = values_in(other.words_[first + threadIdx.x % kTeam]);
+#pragma unroll
+      for (int i = 0; i < S::kInWord; ++i) sum += a.values[i] * b.values[i];
+    }
     return sum;
+  }
+
+ private:
+  __device__ static Block values_in(uint4 word) {
+    if constexpr (S::kFp32) {
+      return {{__uint_as_float(word.x), __uint_as_float(word.y), __uint_as_float(word.z),
+               __uint_as_float(word.w)}};
+    } else {
+      return widen<S>({{word.x, word.y, word.z, word.w}});
+    }
   }
 };
 
@@ -294,15 +328,16 @@ __device__ void store_block(const Matrix& matrix, Window window, int row, int co
 }
 
 // Calls `fetch(stage)` and later `use(stage)`, `count` times each, with the copies for all other
-// stages under way meanwhile. All the block's threads call it.
-template <typename S, typename Stage, int kStages, typename Fetch, typename Use>
+// stages under way meanwhile. All the block's kThreads call it, though teams may do so from
+// different places.
+template <typename S, int kThreads, typename Stage, int kStages, typename Fetch, typename Use>
 __device__ void stream_through(Stage (&stages)[kStages], int count, Fetch fetch, Use use) {
   static_assert(kStages >= 2);
 #pragma unroll 1
-  for (int next = 0; next < count + kStages - 1; ++next) {
+  for (unsigned next = 0; next < count + kStages - 1; ++next) {
     if constexpr (S::kCopiesAhead)
       asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-    __syncthreads();
+    asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
     if (next < count) fetch(stages[next % kStages]);
     if constexpr (S::kCopiesAhead) asm volatile("cp.async.commit_group;" ::: "memory");
     if (next >= kStages - 1) use(stages[(next + 1) % kStages]);

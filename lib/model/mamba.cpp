@@ -1,5 +1,6 @@
 #include "model/mamba.hpp"
 
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -14,6 +15,8 @@ Mamba::Mamba(const MambaDescription& description, Builder& builder)
     : norm_(builder.add_norm(description.norm)),
       in_(description.in, builder),
       out_(description.out, builder),
+      out_learns_(out_.margin() > 0 ||
+                  builder.tuning().tunes(description.out.parts.front().module)),
       mixer_{description.shape} {
   using enum Parameter::Role;
   using Weights = ops::MambaWeights;
@@ -87,14 +90,18 @@ void Mamba::backward(Saved saved, const Gradients& gradients, const Pass& pass) 
   {
     const Tensor mixed_gradient = out_.backward_input(out_.fetch(pass), gradients.branch, pass);
     pass.show("output projection", mixed_gradient);
-    const Activations mixed = out_.new_input(pass);
+    std::optional<Activations> mixed;
+    if (out_learns_) mixed = out_.new_input(pass);
     ops::mamba_backward(std::exchange(saved[kProjected], {}), mixer_, pass.batch,
                         std::exchange(saved[kScanned], {}),
-                        {mixed_gradient, projected_gradient.values()}, mixed.values());
+                        {mixed_gradient, projected_gradient.values()},
+                        mixed ? mixed->values() : Tensor());
     pass.show("scan", projected_gradient.values());
-    const Tensor low_rank = out_.new_low_rank(pass);
-    out_.project_down(mixed, low_rank, pass);
-    out_.backward_weights(gradients.branch, mixed.values(), low_rank, pass);
+    if (mixed) {
+      const Tensor low_rank = out_.new_low_rank(pass);
+      out_.project_down(*mixed, low_rank, pass);
+      out_.backward_weights(gradients.branch, mixed->values(), low_rank, pass);
+    }
   }
 
   const Tensor normed_gradient = in_.backward_input(in_.fetch(pass), projected_gradient, pass);

@@ -24,6 +24,7 @@ class Mamba final : public Block {
   ops::Norm norm_;
   Linear in_;
   Linear out_;
+  bool out_learns_;
   ops::Mamba mixer_;
 };
 

@@ -178,7 +178,7 @@ class Call {
                      : scratch({input.size(0), sizes_.padded_outputs()}, input.options())),
         convolved_(scratch({keys, sizes_.padded_channels()}, input.options())) {
     expect_shape(input, {input.size(0), mixer.shape.inputs()});
-    expect_shape(output, {input.size(0), mixer.shape.outputs()});
+    if (output.defined()) expect_shape(output, {input.size(0), mixer.shape.outputs()});
     expect_shape(scanned_, {input.size(0), sizes_.padded_outputs()});
   }
 
@@ -277,7 +277,7 @@ void reference_backward(const Tensor& input, const Mamba& mixer, const Batch& ba
   inputs.push_back(input);
   const auto forward = [&](const std::vector<Tensor>& in) {
     Tensor result = reference(in.back(), mixer.shape, in_fp32(in), batch);
-    output.copy_(result.detach());
+    if (output.defined()) output.copy_(result.detach());
     return result;
   };
   const auto found = pull_back(forward, inputs, gradients.of_output);
@@ -312,7 +312,7 @@ Tensor mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const 
 
 void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
                     const Tensor& scanned, const MambaGradients& gradients, const Tensor& output) {
-  expect_shape(gradients.of_output, output.sizes());
+  expect_shape(gradients.of_output, {batch.tokens(), mixer.shape.outputs()});
   expect_shape(gradients.of_input, input.sizes());
   const std::int64_t keys = batch.keys.starts.back();
   Call call(input, mixer, output, keys, scanned);

@@ -63,8 +63,8 @@ struct MambaGradients {
   Tensor of_output;
   Tensor of_input;  // Is written.
 };
-// Writes `output` again, in passing. It overwrites `scanned`, which is what `mamba` returned; if
-// that is undefined, it computes the same again.
+// Writes `output` again in passing, if that is defined. It overwrites `scanned`, which is what
+// `mamba` returned; if that is undefined, it computes the same again.
 void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
                     const Tensor& scanned, const MambaGradients& gradients, const Tensor& output);
 

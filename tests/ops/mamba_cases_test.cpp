@@ -27,11 +27,18 @@ constexpr ops::MambaShape clamped(ops::MambaShape shape) {
   return shape;
 }
 
+// The norm's gradient cancels along y. Where one token or a few elements make up a whole result,
+// what is left can be so small that the rounding of y to 16 bits stands out, unless ε is large.
+constexpr ops::MambaShape damped(ops::MambaShape shape) {
+  shape.epsilon = 4;
+  return shape;
+}
+
 constexpr ops::MambaShape kNano9B = shape_of(128, 80, 8, 128);
 constexpr ops::MambaShape kNano30B = shape_of(64, 64, 8, 128);
 constexpr ops::MambaShape kSuper = shape_of(128, 64, 8, 128);
 constexpr ops::MambaShape kSmall = shape_of(16, 24, 2, 32);  // It has kernels in fp32 too.
-constexpr ops::MambaShape kOdd = shape_of(18, 5, 2, 7, 3);
+constexpr ops::MambaShape kOdd = damped(shape_of(18, 5, 2, 7, 3));
 
 struct Setting {
   ops::MambaShape shape;
@@ -98,7 +105,7 @@ struct Trip {
         mixer(draw_mixer(in, setting)),
         input(in.matrix(batch.tokens(), mixer.shape.inputs(), 2)),
         output(in.output(batch.tokens(), mixer.shape.outputs())),
-        again(in.output(batch.tokens(), mixer.shape.outputs())),
+        again(setting.trained ? in.output(batch.tokens(), mixer.shape.outputs()) : Tensor()),
         gradients{in.matrix(batch.tokens(), mixer.shape.outputs()),
                   in.output(batch.tokens(), mixer.shape.inputs())} {}
 
@@ -184,7 +191,7 @@ Lengths staircase(int longest) {
 const Cases cases(
     {.awkward =
          {
-             mamba({kSmall, {1}}),
+             mamba({damped(kSmall), {1}}),
              mamba({kSmall, {31, 33, 257, 1, 64, 65, 128}}),
              mamba({.shape = kSmall, .lengths = staircase(20), .keeps = false}),
              mamba({.shape = kSmall, .lengths = {150, 1, 70, 33}, .shared = true}),
@@ -192,7 +199,8 @@ const Cases cases(
              mamba({clamped(kSmall), {200, 63}}),
              mamba({kOdd, {3, 257, 31}}),
              mamba({.shape = kOdd, .lengths = {64, 70, 2}, .shared = true, .keeps = false}),
-             mamba({.shape = shape_of(16, 8, 4, 16, 2), .lengths = {4200}, .biased = false}),
+             mamba(
+                 {.shape = damped(shape_of(16, 8, 4, 16, 2)), .lengths = {4200}, .biased = false}),
              mamba({shape_of(16, 80, 1, 128), {257, 33}}),
              mamba({.shape = shape_of(16, 64, 2, 128), .lengths = {130, 1, 65}, .shared = true}),
              decoding(kSmall, {1, 2, 64, 150}, 4, 3),
