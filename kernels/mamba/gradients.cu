@@ -8,7 +8,8 @@
 // A block takes a chunk of one group, whose heads pass through shared memory a slice at a time. The
 // first two lines mirror each other, so two teams run the same code: one has the keys as the later
 // tokens i, and one as the earlier tokens j, with all matrices transposed. A warp has 16 keys. The
-// gradients overwrite x, B and C, which no other block reads. mma.sync and ldmatrix are the bound.
+// gradients overwrite x, B and C, which no other block reads. One block's sums fill a
+// multiprocessor's registers, so the latency of mma.sync and ldmatrix is the bound.
 #include "kernels/mamba/tiles.cuh"
 
 namespace ftune::kernels::scan {

@@ -151,6 +151,7 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
           {{std::nullopt, false, kQwen3},
            {LoraRecipe{.dropout = 0.1}, false, kQwen3},
            {LoraRecipe(), true, kQwen3},
+           {std::nullopt, false, kMamba},
            {std::nullopt, false, kGemma3},
            {std::nullopt, false, kExperts},
            {LoraRecipe{.rank = 3}, true, kExperts},

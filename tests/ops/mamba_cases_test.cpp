@@ -200,7 +200,7 @@ const Cases cases(
              mamba({kOdd, {3, 257, 31}}),
              mamba({.shape = kOdd, .lengths = {64, 70, 2}, .shared = true, .keeps = false}),
              mamba(
-                 {.shape = damped(shape_of(16, 8, 4, 16, 2)), .lengths = {4200}, .biased = false}),
+                 {.shape = damped(shape_of(32, 8, 2, 16, 2)), .lengths = {4200}, .biased = false}),
              mamba({shape_of(16, 80, 1, 128), {257, 33}}),
              mamba({.shape = shape_of(16, 64, 2, 128), .lengths = {130, 1, 65}, .shared = true}),
              decoding(kSmall, {1, 2, 64, 150}, 4, 3),
