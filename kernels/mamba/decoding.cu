@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) convolve_one_kernel(const Mamba job)
   float sum = 0;
   if (channel >= 0) {
     if (job.weights.filter_bias != nullptr) sum = weight_at<T>(job.weights.filter_bias, channel);
-    float* const past = element<float>(job.memories, job.slots[row], channel);
+    auto* const past = element<float>(job.memories, job.slots[row], channel);
     for (int tap = 0; tap < sizes.taps; ++tap) {
       const float input = tap + 1 < sizes.taps
                               ? past[tap * sizes.channels()]
@@ -47,9 +47,9 @@ __global__ void __launch_bounds__(kThreads) advance_kernel(const Mamba job) {
   const int first = slice % sizes.head_slices() * kSlice + within_slice;
   const auto convolved = [&](int column) { return Few<T, 1>::load(job.convolved, row, column)[0]; };
 
-  float* const own = element<float>(job.memories, job.slots[row],
-                                    (sizes.taps - 1) * sizes.channels() +
-                                        (head * sizes.head_size + first) * sizes.state_size + lane);
+  auto* const own = element<float>(job.memories, job.slots[row],
+                                   (sizes.taps - 1) * sizes.channels() +
+                                       (head * sizes.head_size + first) * sizes.state_size + lane);
   const auto exists = [&](int p, int n) {
     return first + p < sizes.head_size && n * kWarp + lane < sizes.state_size;
   };

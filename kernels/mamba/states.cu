@@ -112,7 +112,7 @@ struct Carry {
 
   __device__ static void remember(const Sums& state, const Mamba& job, int segment, int slice) {
     const MambaSizes& sizes = job.sizes;
-    float* const memory =
+    auto* const memory =
         element<float>(job.memories, job.slots[segment], (sizes.taps - 1) * sizes.channels());
     const int outputs[] = {channel_in(sizes, slice * kSlice + strip_row(0)),
                            channel_in(sizes, slice * kSlice + strip_row(1))};

@@ -330,8 +330,8 @@ __device__ void store_block(const Matrix& matrix, Window window, int row, int co
 // Calls `fetch(stage)` and later `use(stage)`, `count` times each, with the copies for all other
 // stages under way meanwhile. All the block's kThreads call it, though teams may do so from
 // different places.
-template <typename S, int kThreads, typename Stage, int kStages, typename Fetch, typename Use>
-__device__ void stream_through(Stage (&stages)[kStages], int count, Fetch fetch, Use use) {
+template <typename S, int kThreads, typename Stage, unsigned kStages, typename Fetch, typename Use>
+__device__ void stream_through(Stage (&stages)[kStages], unsigned count, Fetch fetch, Use use) {
   static_assert(kStages >= 2);
 #pragma unroll 1
   for (unsigned next = 0; next < count + kStages - 1; ++next) {
@@ -344,18 +344,22 @@ __device__ void stream_through(Stage (&stages)[kStages], int count, Fetch fetch,
   }
 }
 
+#ifdef __CUDA_ARCH__
+constexpr int kCompiledCapability = __CUDA_ARCH__ / 10;
+#else
+constexpr int kCompiledCapability = 0;
+#endif
+
 // A pass is a struct that lies in shared memory.
 template <typename S, typename Pass, typename Job, typename... Arguments>
 __global__ void __launch_bounds__(Pass::kThreads, Pass::kBlocksTogether)
     pass_kernel(const __grid_constant__ Job job, Arguments... arguments) {
-#ifdef __CUDA_ARCH__
-  if constexpr (__CUDA_ARCH__ >= 10 * S::Card::kCapability) {
+  if constexpr (kCompiledCapability >= S::Card::kCapability) {
     extern __shared__ uint4 memory[];
     reinterpret_cast<Pass*>(memory)->run(job, arguments...);
   } else {
     __trap();
   }
-#endif
 }
 
 template <template <typename> typename PassOf, typename S, typename Job, typename... Arguments>
