@@ -18,6 +18,13 @@ using std::int64_t;
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
+// Of the card that this pass of the compiler is for.
+#ifdef __CUDA_ARCH__
+inline constexpr int kCompiledCapability = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int kCompiledCapability = 0;
+#endif
+
 constexpr int64_t divide_up(int64_t amount, int64_t unit) { return (amount + unit - 1) / unit; }
 
 // kPack elements in registers. All arithmetic is fp32, whatever the type in memory.
@@ -111,6 +118,14 @@ __device__ Number block_reduce(Number value, Number identity, Combine combine) {
 template <typename Number>
 __device__ Number block_sum(Number value) {
   return block_reduce(value, Number{0}, [](Number a, Number b) { return a + b; });
+}
+
+inline int card_attribute(cudaDeviceAttr attribute) {
+  int device = 0;
+  int value = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
 }
 
 inline void check_launch(const char* name) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/fp8.hpp"
 #include "kernels/matrix.hpp"
 
 namespace ftune::kernels {
@@ -12,6 +13,7 @@ struct Gate {
   Activation activation;
   Matrix gate_up;  // [tokens, 2 · width], the gate first; without a gate, [tokens, width].
   Matrix output;   // [tokens, width]
+  Fp8 quantized;   // Optional: the output again.
 };
 void gate(const Gate& job, Stream stream);
 
@@ -20,6 +22,7 @@ struct GateBackward {
   Gate forward;
   Matrix output_gradient;
   Matrix gate_up_gradient;
+  Fp8 quantized_gradient;  // Optional. `forward.quantized` is not written.
 };
 void gate_backward(const GateBackward& job, Stream stream);
 

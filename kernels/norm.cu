@@ -6,7 +6,7 @@
 // A block takes a token and keeps its row in registers, two packs a thread, so each element is
 // read once and written once: memory bandwidth is the bound. For dw, a block takes every n-th
 // token and writes its own row of partial sums.
-#include "kernels/device.cuh"
+#include "kernels/fp8/codes.cuh"
 #include "kernels/norm.hpp"
 
 namespace ftune::kernels {
@@ -35,7 +35,7 @@ __device__ Pack load_weight(const Job& job, int64_t column) {
   return make_pack([&](int i) { return stored[i] + job.offset; });
 }
 
-template <typename T>
+template <typename T, bool kQuantizes>
 __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm job) {
   const int64_t row = blockIdx.x;
   const int64_t width = job.residual.columns;
@@ -56,8 +56,18 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm jo
   for_own_packs(width, [&](int slot, int64_t column) {
     const Pack w = load_weight<T>(job, column);
     if (job.branch.data != nullptr) store<T>(job.sum, row, column, x[slot]);
-    store<T>(job.normed, row, column, make_pack([&](int i) { return x[slot][i] * r * w[i]; }));
+    x[slot] = make_pack([&](int i) { return x[slot][i] * r * w[i]; });
+    store<T>(job.normed, row, column, x[slot]);
   });
+
+  if constexpr (kQuantizes) {
+    RowQuantizer<T> quantizer(job.quantized, row);
+    for_own_packs(width, [&](int slot, int64_t /*column*/) { quantizer.see(x[slot]); });
+    quantizer.settle();
+    for_own_packs(width, [&](int slot, int64_t column) {
+      quantizer.write(column, make_pack([&](int i) { return float{static_cast<T>(x[slot][i])}; }));
+    });
+  }
 }
 
 template <typename T, bool kTrained>
@@ -105,7 +115,9 @@ __global__ void __launch_bounds__(kMostThreads)
 
 void add_norm(const AddNorm& job, Stream stream) {
   launch("add_norm", job.residual.type, [&]<typename T> {
-    add_norm_kernel<T><<<job.residual.rows, threads_for(job.residual.columns), 0, stream>>>(job);
+    const auto kernel =
+        job.quantized.codes != nullptr ? add_norm_kernel<T, true> : add_norm_kernel<T, false>;
+    kernel<<<job.residual.rows, threads_for(job.residual.columns), 0, stream>>>(job);
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/fp8.hpp"
 #include "kernels/matrix.hpp"
 
 namespace ftune::kernels {
@@ -15,6 +16,7 @@ struct AddNorm {
   float offset;  // Added to the weight.
   Matrix sum;
   Matrix normed;
+  Fp8 quantized;  // Optional: `normed` again.
 };
 void add_norm(const AddNorm& job, Stream stream);
 

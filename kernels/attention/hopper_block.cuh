@@ -12,7 +12,8 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "kernels/attention/wgmma.cuh"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/tiles/wgmma.cuh"
 
 namespace ftune::kernels {
 

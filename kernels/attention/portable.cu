@@ -7,17 +7,12 @@
 // bound on cards with fast tensor cores, and the tensor cores are on the rest.
 #include <algorithm>
 
-#include "kernels/attention/mma.cuh"
+#include "kernels/tiles/mma.cuh"
 #include "kernels/attention/paths.hpp"
+#include "kernels/attention/softmax.cuh"
 
 namespace ftune::kernels {
 namespace {
-
-#ifdef __CUDA_ARCH__
-constexpr int kCompiledCapability = __CUDA_ARCH__ / 10;
-#else
-constexpr int kCompiledCapability = 0;
-#endif
 
 // The largest tiles that fit the card's shared memory and registers.
 template <typename CardType, typename Type, int kPaddedSize>

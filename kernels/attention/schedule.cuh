@@ -7,7 +7,7 @@
 #pragma once
 
 #include "kernels/attention.hpp"
-#include "kernels/device.cuh"
+#include "kernels/tiles/strip.cuh"
 
 namespace ftune::kernels {
 
@@ -29,14 +29,6 @@ struct Schedule {
 static_assert(sizeof(Schedule) + sizeof(Schedule::Tile) ==
               attention_schedule_size(1) * sizeof(std::int32_t));
 
-inline int card_attribute(cudaDeviceAttr attribute) {
-  int device = 0;
-  int value = 0;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&value, attribute, device);
-  return value;
-}
-
 // Fills in `job.schedule` with the tiles of one side, and returns a bound on its count.
 int64_t make_schedule(const Attention& job, Side side, int tile_rows, Stream stream);
 
@@ -53,15 +45,6 @@ __device__ inline Schedule& schedule_of(const Attention& job) {
 constexpr int heads_on(Side side, const Attention& job) {
   return side == Side::queries ? job.heads : job.heads / job.group;
 }
-
-// Neighbouring rows of a matrix. Where a tile has room for more than `count`, the rest of it is
-// read as zeros and is not written.
-struct Rows {
-  int first;
-  int count;
-
-  __device__ Rows after(int skipped) const { return {first + skipped, count - skipped}; }
-};
 
 struct Piece {
   Rows own;  // None, when the schedule has run out.

@@ -3,17 +3,11 @@
 // Four warps share a tile, 32 rows each, and pass its factors through shared memory; from Ampere
 // on, the next step's arrive during this one's products. The tensor cores bound a wide product, and
 // reading its wide factor bounds a low-rank one.
-#include "kernels/attention/mma.cuh"
+#include "kernels/tiles/mma.cuh"
 #include "kernels/grouped/tiles.cuh"
 
 namespace ftune::kernels {
 namespace {
-
-#ifdef __CUDA_ARCH__
-constexpr int kCompiledCapability = __CUDA_ARCH__ / 10;
-#else
-constexpr int kCompiledCapability = 0;
-#endif
 
 constexpr int kStrips = 2;
 constexpr int kThreads = kTileRows / (kStrips * kStripRows) * kWarp;

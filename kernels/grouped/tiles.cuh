@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
-#include "kernels/attention/schedule.cuh"
 #include "kernels/grouped.hpp"
+#include "kernels/tiles/strip.cuh"
 
 namespace ftune::kernels {
 

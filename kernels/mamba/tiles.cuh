@@ -2,7 +2,7 @@
 // 16 × 16 blocks of them. 16-bit types use mma.sync. fp32 keeps its layout, with plain FMAs.
 #pragma once
 
-#include "kernels/attention/mma.cuh"
+#include "kernels/tiles/mma.cuh"
 #include "kernels/mamba/layout.cuh"
 
 namespace ftune::kernels::scan {
@@ -343,12 +343,6 @@ __device__ void stream_through(Stage (&stages)[kStages], unsigned count, Fetch f
     if (next >= kStages - 1) use(stages[(next + 1) % kStages]);
   }
 }
-
-#ifdef __CUDA_ARCH__
-constexpr int kCompiledCapability = __CUDA_ARCH__ / 10;
-#else
-constexpr int kCompiledCapability = 0;
-#endif
 
 // A pass is a struct that lies in shared memory.
 template <typename S, typename Pass, typename Job, typename... Arguments>

@@ -57,12 +57,13 @@ void Attention::project(Stream& stream, Saved& saved, const Pass& pass) const {
   saved.resize(kSlots);
   {
     const Activations normed = in_.new_input(pass);
-    stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed.values())};
+    const ops::Fp8 codes = in_.new_quantized_input(pass);
+    stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed.values(), codes)};
     pass.show("norm", normed.values());
     saved[kInput] = stream.residual;
     saved[kProjected] = in_.new_output(pass);
     saved[kInLowRank] = in_.new_low_rank(pass);
-    in_.forward(in_.fetch(pass), normed, saved[kProjected], saved[kInLowRank], pass);
+    in_.forward(in_.fetch(pass), normed, saved[kProjected], saved[kInLowRank], pass, codes);
     pass.show("q, k and v projections", saved[kProjected]);
   }
   turn(saved, pass);

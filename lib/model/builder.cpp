@@ -130,8 +130,7 @@ Tile Builder::own_experts(std::int64_t count) const {
   if (count % expert_ranks_ != 0) {
     throw InputError(
         "a layer's {} experts can't be shared out evenly over {} ranks. Set distributed.ep_size to "
-        "a "
-        "divisor of both",
+        "a divisor of both",
         count, expert_ranks_);
   }
   if (all_windows_.empty()) return {0, count};
@@ -165,6 +164,20 @@ Courier::Send Builder::add_service(Courier::Service service) {
   if (!courier_) return {};
   courier_->add(unit_, std::move(service));
   return [courier = courier_, unit = unit_](const Parcel& parcel) { courier->send(unit, parcel); };
+}
+
+ops::Fp8 Builder::add_fp8(const LinearDescription& linear) {
+  if (!tuning_.fp8) return {};
+  Fp8Group group;
+  std::int64_t outputs = 0;
+  for (const Projection& part : linear.parts) {
+    if (tuning_.lora && tuning_.tunes(part.module)) return {};
+    group.names.push_back(part.module + ".weight");
+    outputs += part.outputs;
+  }
+  group.scale = at::empty({1}, options_.dtype(at::kFloat));
+  fp8_groups_.push_back(group);
+  return {empty({outputs, linear.inputs}, at::kFloat8_e4m3fn), group.scale};
 }
 
 std::unique_ptr<Exchange> Builder::make_exchange() {

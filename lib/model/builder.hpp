@@ -21,6 +21,7 @@ namespace ftune {
 struct Tuning {
   std::optional<LoraRecipe> lora;  // Without it, all of them.
   bool training = false;
+  bool fp8 = false;  // Whether the blocks' frozen projections are held, and multiplied, in FP8.
 
   // Whether the module's own weights are tuned.
   bool tunes(std::string_view module) const;
@@ -39,6 +40,12 @@ struct PackedWeight {
   std::string name;
   ops::FourBit weight;
   std::int64_t unit = 0;
+};
+
+// Parameters whose values are codes in FP8, under one scale.
+struct Fp8Group {
+  std::vector<std::string> names;
+  Tensor scale;  // fp32 [1]. Every rank has it.
 };
 
 // What an adapter adds to a weight: b · a, times its scale.
@@ -98,6 +105,8 @@ class Builder {
   // Lists a frozen projection's weight, if it is held in four bits.
   std::optional<ops::FourBit> add_packed(const std::string& module, std::int64_t outputs,
                                          std::int64_t inputs);
+  // Room for a Linear's weights, if they are held in FP8. Each part's rows are still to be added.
+  ops::Fp8 add_fp8(const LinearDescription& linear);
   void add_update(const std::string& module, Update update) {
     updates_[module + ".weight"] = std::move(update);
   }
@@ -114,6 +123,7 @@ class Builder {
   const std::vector<std::string>& absent() const { return absent_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::vector<PackedWeight>& packed() const { return packed_; }
+  const std::vector<Fp8Group>& fp8_groups() const { return fp8_groups_; }
   const Updates& updates() const { return updates_; }
   // Comes last.
   std::unique_ptr<Exchange> make_exchange();
@@ -134,6 +144,7 @@ class Builder {
   std::vector<std::string> absent_;
   std::vector<Parameter> parameters_;
   std::vector<PackedWeight> packed_;
+  std::vector<Fp8Group> fp8_groups_;
   Updates updates_;
 };
 

@@ -13,10 +13,21 @@ using Role = Parameter::Role;
 
 Tensor columns(const Tensor& matrix, Tile tile) { return matrix.narrow(1, tile.first, tile.rows); }
 
+// `ready` if it is defined.
+ops::Fp8 codes_of(const Tensor& values, const ops::Fp8& ready) {
+  if (ready.defined()) return ready;
+  ops::Fp8 quantized = ops::scratch_fp8(values.size(0), values.size(1), values.device());
+  ops::quantize_rows(values, quantized);
+  return quantized;
+}
+
 }  // namespace
 
 Linear::Linear(const LinearDescription& description, Builder& builder)
-    : options_(builder.options()), inputs_(description.inputs), scale_(description.scale) {
+    : options_(builder.options()),
+      inputs_(description.inputs),
+      scale_(description.scale),
+      fp8_(builder.add_fp8(description)) {
   const Tuning& tuning = builder.tuning();
   const std::int64_t rank = tuning.lora ? tuning.lora->rank : 0;
   if (tuning.lora) {
@@ -34,8 +45,8 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
     if (adapts(part)) border_ += rank;
   }
   border_ = round_up(border_, ops::row_alignment(options_));
-  allocate(builder,
-           std::ranges::none_of(parts_, [](const Part& part) { return part.packed.has_value(); }));
+  const auto is_packed = [](const Part& part) { return part.packed.has_value(); };
+  allocate(builder, /*dense=*/!fp8_.defined() && std::ranges::none_of(parts_, is_packed));
   if (std::ranges::any_of(description.parts, &Projection::bias)) {
     biases_ = builder.empty({outputs_}).zero_();
   }
@@ -46,7 +57,9 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
     const Tile outputs = part.outputs;
     const std::string& module = description.parts[i].module;
     const bool tuned = tuning.tunes(module);
-    if (!part.packed) {
+    if (fp8_.defined()) {
+      builder.add({module + ".weight", Role::matrix, /*tuned=*/false, outputs.of(fp8_.codes)});
+    } else if (!part.packed) {
       const Tensor value = matrix_.defined() ? outputs.of(weights_in(matrix_))
                                              : builder.empty({outputs.rows, inputs_});
       part.weight = builder.add({module + ".weight", Role::matrix, tuned, value});
@@ -91,7 +104,7 @@ bool Linear::decodes_packed() const {
 
 Tensor Linear::fetch(const Pass& pass) const {
   if (matrix_.defined()) return matrix_;
-  if (pass.decodes() && decodes_packed()) return {};
+  if (fp8_.defined() || (pass.decodes() && decodes_packed())) return {};
   Tensor matrix = scratch({outputs_ + border_, inputs_ + border_}, options_);
   for (const Part& part : parts_) {
     const Tensor rows = part.outputs.of(weights_in(matrix));
@@ -130,9 +143,24 @@ void Linear::project_down(const Activations& input, const Tensor& low_rank,
   if (low_rank.defined() && !pass.decodes()) low_rank.copy_(u);
 }
 
+ops::Fp8 Linear::new_quantized(std::int64_t width, const Pass& pass) const {
+  return fp8_.defined() ? ops::scratch_fp8(pass.tile.rows, width, options_.device()) : ops::Fp8();
+}
+
+void Linear::forward_in_fp8(const Activations& input, const ops::Fp8& quantized,
+                            const Tensor& output) const {
+  const ops::Thin border = border_ > 0 ? ops::Thin{input.margin(border_), b_} : ops::Thin();
+  ops::fp8_product(output, codes_of(input.values(), quantized), fp8_, border, scale_);
+  if (biases_.defined()) output.add_(biases_, scale_);
+}
+
 void Linear::forward(const Tensor& matrix, const Activations& input, const Tensor& output,
-                     const Tensor& low_rank, const Pass& pass) const {
+                     const Tensor& low_rank, const Pass& pass, const ops::Fp8& quantized) const {
   project_down(input, low_rank, pass);
+  if (fp8_.defined()) {
+    forward_in_fp8(input, quantized, output);
+    return;
+  }
   if (biases_.defined()) output.copy_(biases_);
   const ops::Blend blend{.scale = scale_, .keep = biases_.defined() ? scale_ : 0};
   if (matrix.defined()) {
@@ -146,17 +174,29 @@ void Linear::forward(const Tensor& matrix, const Activations& input, const Tenso
   ops::four_bit_product(output, input.with_margin(border_), packed, b_, blend);
 }
 
-Tensor Linear::backward_input(const Tensor& matrix, const Activations& gradient,
-                              const Pass& pass) const {
+void Linear::multiply_back(const Tensor& dx, const Tensor& matrix, const Activations& gradient,
+                           const ops::Fp8& quantized, bool with_border) const {
+  const std::int64_t border = with_border ? border_ : 0;
+  if (!fp8_.defined()) {
+    ops::matmul(dx, gradient.with_margin(border),
+                matrix.narrow(0, 0, outputs_ + border).narrow(1, 0, inputs_), {.scale = scale_});
+    return;
+  }
+  const ops::Fp8 dy = codes_of(gradient.values(), quantized);
+  ops::Thin thin;
+  if (border > 0)
+    thin = {gradient.margin(border), scratch({inputs_, border}, options_).copy_(a_.t())};
+  ops::fp8_product(dx, dy, ops::transposed(fp8_), thin, scale_);
+}
+
+Tensor Linear::backward_input(const Tensor& matrix, const Activations& gradient, const Pass& pass,
+                              const ops::Fp8& quantized) const {
   const Tensor dy = gradient.values();
   const Tensor du = gradient.margin(border_);
   Tensor dx = scratch({dy.size(0), inputs_}, options_);
   if (border_ > 0) ops::matmul(du, dy, b_, {.scale = lora_scale_});
-  if (!drops(pass)) {
-    ops::matmul(dx, gradient.with_margin(border_), matrix.narrow(1, 0, inputs_), {.scale = scale_});
-    return dx;
-  }
-  ops::matmul(dx, dy, weights_in(matrix), {.scale = scale_});
+  multiply_back(dx, matrix, gradient, quantized, /*with_border=*/!drops(pass));
+  if (!drops(pass)) return dx;
   const Tensor undropped = scratch_like(dx);
   for (const Part& part : parts_) {
     if (!part.adapter) continue;

@@ -11,7 +11,7 @@
 namespace ftune {
 
 // Projections of one input that run as one product: frozen, trained, or with LoRA adapters; dense,
-// or in four bits.
+// in four bits or in FP8.
 //
 // The adapters lie in a border of the weight matrix, and activations come with a margin for their
 // low-rank products, so LoRA widens each base product by a few columns instead of adding another
@@ -22,6 +22,10 @@ namespace ftune {
 //             └ A  0 ┘      dx = [dy | du] · [W ; A]     where du = s · dy · B
 //
 // Each part has its own rows of A and its own block of B; the rest of the border is zero.
+//
+// In FP8 there is no matrix: W, x and dy are codes, and ops::fp8_product takes the border as a
+// second term, in 16 bits. The adapters never see a code: u, du and their gradients come from x and
+// dy.
 class Linear {
  public:
   Linear(const LinearDescription& description, Builder& builder);
@@ -44,6 +48,10 @@ class Linear {
   Tensor new_low_rank(const Pass& pass) const {
     return border_ > 0 ? scratch({pass.tile.rows, border_}, options_) : Tensor();
   }
+  // Undefined unless the weights are in FP8. The op that makes x or dy can fill these in passing;
+  // `forward` and `backward_input` take a pass of their own if they aren't given them.
+  ops::Fp8 new_quantized_input(const Pass& pass) const { return new_quantized(inputs_, pass); }
+  ops::Fp8 new_quantized_gradient(const Pass& pass) const { return new_quantized(outputs_, pass); }
 
   // The matrix above, for `forward` and `backward_input`. Four-bit weights are unpacked into
   // scratch memory, so it is held no longer than it is needed. A decoding step has too few rows to
@@ -54,12 +62,13 @@ class Linear {
   void project_down(const Activations& input, const Tensor& low_rank, const Pass& pass) const;
   // The same, and then y to `output`.
   void forward(const Tensor& matrix, const Activations& input, const Tensor& output,
-               const Tensor& low_rank, const Pass& pass) const;
+               const Tensor& low_rank, const Pass& pass, const ops::Fp8& quantized = {}) const;
 
   // The backward pass comes in two halves, so that the op before this one can compute its output
   // again, between them, as a by-product of its own backward pass. The first returns dx, and leaves
   // du in the gradient's margin; the second adds to the parameters' gradients.
-  Tensor backward_input(const Tensor& matrix, const Activations& gradient, const Pass& pass) const;
+  Tensor backward_input(const Tensor& matrix, const Activations& gradient, const Pass& pass,
+                        const ops::Fp8& quantized = {}) const;
   void backward_weights(const Activations& gradient, const Tensor& input, const Tensor& low_rank,
                         const Pass& pass) const;
 
@@ -83,7 +92,7 @@ class Linear {
   struct Part {
     Tile outputs;
     std::optional<ops::FourBit> packed;
-    Parameter weight;  // Unless it is packed.
+    Parameter weight;  // If it is dense.
     Parameter bias;
     std::optional<Adapter> adapter;
   };
@@ -103,6 +112,13 @@ class Linear {
 
   bool decodes_packed() const;
 
+  ops::Fp8 new_quantized(std::int64_t width, const Pass& pass) const;
+  void forward_in_fp8(const Activations& input, const ops::Fp8& quantized,
+                      const Tensor& output) const;
+  // dx = dy · W, plus du · A if `with_border`.
+  void multiply_back(const Tensor& dx, const Tensor& matrix, const Activations& gradient,
+                     const ops::Fp8& quantized, bool with_border) const;
+
   bool drops(const Pass& pass) const { return border_ > 0 && pass.training && dropout_ > 0; }
   Tensor drop(const Adapter& adapter, const Tensor& input, const Pass& pass) const;
 
@@ -114,7 +130,8 @@ class Linear {
   double lora_scale_ = 0;
   double dropout_ = 0;
 
-  Tensor matrix_;      // [outputs + border, inputs + border], unless a part is in four bits.
+  Tensor matrix_;      // [outputs + border, inputs + border], if all parts are dense.
+  ops::Fp8 fp8_;       // [outputs, inputs], if they are in FP8.
   Tensor a_;           // [border, inputs], and
   Tensor b_;           // [outputs, border]: views of the matrix, if there is one.
   Tensor a_gradient_;  // One product fills it for all parts.

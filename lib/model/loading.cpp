@@ -26,6 +26,7 @@ constexpr std::string_view kMend = "Check that the weights and the config belong
 struct Reading {
   std::string stored_name;
   const Parameter* parameter;
+  Tensor fp8_scale;
 };
 
 std::string head_weight(const ModelDescription& model) { return model.head + ".weight"; }
@@ -49,9 +50,9 @@ void check_tensor(const TensorFiles& files, const std::string& name, at::IntArra
 
 void check(const TensorFiles& files, const std::vector<Reading>& readings,
            std::set<std::string> expected) {
-  for (const auto& [name, parameter] : readings) {
-    check_tensor(files, name, parameter->shape());
-    expected.insert(name);
+  for (const Reading& reading : readings) {
+    check_tensor(files, reading.stored_name, reading.parameter->shape());
+    expected.insert(reading.stored_name);
   }
   for (const std::string& name : files.names()) {
     // Old checkpoints hold the rotary frequencies, which follow from the config.
@@ -62,6 +63,20 @@ void check(const TensorFiles& files, const std::vector<Reading>& readings,
   }
 }
 
+// Every rank reads all rows for this, and so they agree.
+void find_scale(const TensorFiles& files, const Fp8Group& group) {
+  log::status(fmt::format("Quantizing {}", group.names.front()));
+  Tensor largest = group.scale.new_zeros({1});
+  for (const std::string& name : group.names) {
+    for_each_slice(files.outline(name), [&](Tile rows) {
+      const Tensor moved = read_rows(files, name, rows).to(largest.device());
+      largest = largest.maximum(moved.to(at::kFloat).abs().max());
+    });
+    files.release(name);
+  }
+  group.scale.copy_(ops::fp8_weight_scale(largest));
+}
+
 void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
   for (std::size_t i = 0; i < readings.size(); ++i) {
     const Reading& reading = readings[i];
@@ -69,7 +84,9 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
     const Parameter& parameter = *reading.parameter;
     for_each_slice(parameter.value, [&](Tile own) {
       const Tile stored{parameter.own_rows().first + own.first, own.rows};
-      parameter.assign(read_rows(files, reading.stored_name, stored), own);
+      const Tensor rows = read_rows(files, reading.stored_name, stored);
+      const Tensor& scale = reading.fp8_scale;
+      parameter.assign(scale.defined() ? rows.to(scale.device()) / scale : rows, own);
     });
     files.release(reading.stored_name);
   }
@@ -102,7 +119,7 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied) {
     if (stored_tied && !files.contains(name) && (name == head || name == embedding)) {
       name = files.contains(head) ? head : embedding;
     }
-    readings.push_back({name, &parameter});
+    readings.push_back({name, &parameter, model.fp8_scale(parameter)});
   }
   std::set<std::string> also_expected{head};
   const auto expect = [&](const std::string& weight) {
@@ -114,6 +131,7 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied) {
     if (model.description.carries(name)) also_expected.insert(name);
   }
   check(files, readings, also_expected);
+  for (const Fp8Group& group : model.fp8_groups) find_scale(files, group);
   copy(files, readings);
 }
 
@@ -144,7 +162,12 @@ Packer random_packer(RandomKey key, const at::TensorOptions& options) {
 void randomize_base(const Model& model, RandomKey key) {
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
-    if (parameter.value.dim() >= 2) {
+    if (const Tensor scale = model.fp8_scale(parameter); scale.defined()) {
+      const Tensor drawn = model.embedding.value.new_empty(parameter.value.sizes());
+      draw(drawn, parameter, key, kRandomBound);
+      scale.copy_(ops::fp8_weight_scale(scale.fill_(kRandomBound)));
+      parameter.value.copy_(drawn.div_(scale));
+    } else if (parameter.value.dim() >= 2) {
       draw(parameter.value, parameter, key, kRandomBound);
     } else {
       parameter.value.fill_(parameter.role == Parameter::Role::norm ? 1 : 0);

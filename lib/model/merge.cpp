@@ -24,7 +24,9 @@ std::vector<OutputTensor> merged_weights(const Model& model, at::ScalarType type
     if (parameter.role == Parameter::Role::constant) {
       weights.push_back({parameter.name, parameter.value});
     } else if (!parameter.is_lora()) {
-      add(parameter.name, parameter.value.sizes(), [=] { return parameter.value; });
+      add(parameter.name, parameter.value.sizes(), [=, fp8_scale = model.fp8_scale(parameter)] {
+        return fp8_scale.defined() ? parameter.value.to(at::kFloat) * fp8_scale : parameter.value;
+      });
     }
   }
   for (const PackedWeight& packed : model.packed) {

@@ -27,7 +27,8 @@ Saved Mlp::new_saved(const Tensor& input, const Pass& pass) const {
 
 Saved Mlp::forward(Stream& stream, const Pass& whole) const {
   const Activations normed = in_.new_input(whole);
-  stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed.values())};
+  const ops::Fp8 normed_codes = in_.new_quantized_input(whole);
+  stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed.values(), normed_codes)};
   whole.show("norm", normed.values());
   stream.branch = out_.new_output(whole);
   Saved saved = whole.keeps_all ? new_saved(stream.residual, whole) : Saved{stream.residual};
@@ -38,12 +39,14 @@ Saved Mlp::forward(Stream& stream, const Pass& whole) const {
     const Pass pass = whole.on(tile);
     const Saved own =
         pass.keeps_all ? rows_of(saved, tile) : Saved{{}, in_.new_output(pass), {}, {}};
-    in_.forward(in_matrix, normed.rows(tile), own[kGateUp], own[kInLowRank], pass);
+    in_.forward(in_matrix, normed.rows(tile), own[kGateUp], own[kInLowRank], pass,
+                normed_codes.rows(tile));
     pass.show("gate and up projections", own[kGateUp]);
     const Activations gated = out_.new_input(pass);
-    ops::gate(activation_, own[kGateUp], gated.values());
+    const ops::Fp8 gated_codes = out_.new_quantized_input(pass);
+    ops::gate(activation_, own[kGateUp], gated.values(), gated_codes);
     pass.show("activation", gated.values());
-    out_.forward(out_matrix, gated, tile.of(stream.branch), own[kOutLowRank], pass);
+    out_.forward(out_matrix, gated, tile.of(stream.branch), own[kOutLowRank], pass, gated_codes);
   });
   whole.show("down projection", stream.branch);
   return saved;
@@ -59,23 +62,26 @@ void Mlp::backward(Saved saved, const Gradients& gradients, const Pass& whole) c
     Saved own = kept_all ? rows_of(saved, tile) : new_saved(tile.of(saved[kInput]), pass);
     if (!kept_all) {
       const Activations normed = in_.new_input(pass);
-      ops::add_norm(own[kInput], {}, norm_, normed.values());
-      in_.forward(in_matrix, normed, own[kGateUp], own[kInLowRank], pass);
+      const ops::Fp8 codes = in_.new_quantized_input(pass);
+      ops::add_norm(own[kInput], {}, norm_, normed.values(), codes);
+      in_.forward(in_matrix, normed, own[kGateUp], own[kInLowRank], pass, codes);
     }
 
     const Activations gate_up_gradient = in_.new_gradient(pass);
+    const ops::Fp8 gradient_codes = in_.new_quantized_gradient(pass);
     {
       const Tensor gated_gradient = out_.backward_input(out_matrix, gradient, pass);
       pass.show("down projection", gated_gradient);
       const Activations gated = out_.new_input(pass);
       ops::gate_backward(activation_, own[kGateUp], gated_gradient, gate_up_gradient.values(),
-                         gated.values());
+                         gated.values(), gradient_codes);
       pass.show("activation", gate_up_gradient.values());
       if (!kept_all) out_.project_down(gated, own[kOutLowRank], pass);
       out_.backward_weights(gradient, gated.values(), own[kOutLowRank], pass);
     }
 
-    const Tensor normed_gradient = in_.backward_input(in_matrix, gate_up_gradient, pass);
+    const Tensor normed_gradient =
+        in_.backward_input(in_matrix, gate_up_gradient, pass, gradient_codes);
     pass.show("gate and up projections", normed_gradient);
     const Tensor normed =
         ops::add_norm_backward(own[kInput], norm_, normed_gradient, tile.of(gradients.stream));

@@ -85,6 +85,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   parameters = builder.parameters();
   packed = builder.packed();
   absent = builder.absent();
+  fp8_groups = builder.fp8_groups();
   updates = builder.updates();
   exchange = builder.make_exchange();
   check_targets(*this);
@@ -108,6 +109,13 @@ std::int64_t Model::gradient_margin() const {
 bool Model::can_be_captured() const {
   return !spread.sharded && sites().size() == 1 &&
          std::ranges::all_of(blocks, &Block::can_be_captured);
+}
+
+Tensor Model::fp8_scale(const Parameter& parameter) const {
+  for (const Fp8Group& group : fp8_groups) {
+    if (std::ranges::count(group.names, parameter.name) > 0) return group.scale;
+  }
+  return {};
 }
 
 const Parameter& Model::held_table(const std::string& module) const {

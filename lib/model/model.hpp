@@ -40,6 +40,8 @@ struct Model {
   const Team& team() const { return spread.team; }
   // The head's or the embedding's, as `parameters` has it.
   const Parameter& held_table(const std::string& module) const;
+  // What a parameter's values are multiplied by, if they are codes in FP8. Otherwise undefined.
+  Tensor fp8_scale(const Parameter& parameter) const;
 
   ModelDescription description;
   Tuning tuning;
@@ -58,6 +60,7 @@ struct Model {
   std::vector<Parameter> parameters;  // A tied weight is listed once, as the embedding.
   std::vector<PackedWeight> packed;   // The frozen weights that are in four bits instead.
   std::vector<std::string> absent;    // The weights of other ranks' experts.
+  std::vector<Fp8Group> fp8_groups;
 };
 
 }  // namespace ftune

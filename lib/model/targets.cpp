@@ -41,6 +41,11 @@ Names modules_with_weights(const Model& model) {
   return modules;
 }
 
+const char* describe_base(const Model& model) {
+  if (!model.packed.empty()) return ", on a 4-bit base";
+  return model.fp8_groups.empty() ? "" : ", on an FP8 base";
+}
+
 Names adapted(const Model& model, Names modules) {
   std::erase_if(modules, [&](const std::string& module) { return !model.tuning.adapts(module); });
   return modules;
@@ -123,12 +128,11 @@ std::string describe_tuning(const Model& model) {
   for (const std::string& name : settings_for_peft(model).also_train) {
     coverage.push_back("all of " + name);
   }
-  return fmt::format("LoRA of rank {} on {}: {} of {} weights ({:.2f}%){}{}{}",
-                     model.tuning.lora->rank, fmt::join(coverage, ", "), human_count(tuned),
-                     human_count(all),
-                     100.0 * static_cast<double>(tuned) / static_cast<double>(all),
-                     model.packed.empty() ? "" : ", on a 4-bit base",
-                     left_out.empty() ? "" : "; no adapter on ", fmt::join(left_out, ", "));
+  return fmt::format(
+      "LoRA of rank {} on {}: {} of {} weights ({:.2f}%){}{}{}", model.tuning.lora->rank,
+      fmt::join(coverage, ", "), human_count(tuned), human_count(all),
+      100.0 * static_cast<double>(tuned) / static_cast<double>(all), describe_base(model),
+      left_out.empty() ? "" : "; no adapter on ", fmt::join(left_out, ", "));
 }
 
 LoraRecipe settings_for_peft(const Model& model) {

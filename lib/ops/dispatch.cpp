@@ -56,7 +56,8 @@ kernels::Matrix matrix(const Tensor& tensor) {
 void report_fallback(std::string_view op) {
   static std::set<std::string, std::less<>> reported;
   if (reported.emplace(op).second) {
-    log::warn("{} has no kernel for this precision and shape, so its slower reference runs", op);
+    log::warn("{} has no kernel for this GPU, precision and shape, so its slower reference runs",
+              op);
   }
 }
 

@@ -17,33 +17,39 @@ Tensor reference(Activation activation, const Tensor& gate_up) {
 
 }  // namespace
 
-void gate(Activation activation, const Tensor& gate_up, const Tensor& output) {
+void gate(Activation activation, const Tensor& gate_up, const Tensor& output,
+          const Fp8& quantized) {
   expect_shape(gate_up, {output.size(0), inputs_for_each(activation) * output.size(1)});
+  if (quantized.defined()) expect_shape(quantized.codes, output.sizes());
   dispatch(
-      "gate", gate_up, packable({gate_up, output}),
-      [&] { output.copy_(reference(activation, gate_up)); },
+      "gate", gate_up, packable({gate_up, output}) && packable(quantized),
+      [&] { quantize_rows(output.copy_(reference(activation, gate_up)), quantized); },
       [&](kernels::Stream stream) {
-        kernels::gate({activation, matrix(gate_up), matrix(output)}, stream);
+        kernels::gate({activation, matrix(gate_up), matrix(output), matrix(quantized)}, stream);
       });
 }
 
 void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
-                   const Tensor& gate_up_gradient, const Tensor& output) {
+                   const Tensor& gate_up_gradient, const Tensor& output, const Fp8& quantized) {
   expect_shape(gate_up,
                {output_gradient.size(0), inputs_for_each(activation) * output_gradient.size(1)});
   expect_shape(gate_up_gradient, gate_up.sizes());
   expect_shape(output, output_gradient.sizes());
+  if (quantized.defined()) expect_shape(quantized.codes, gate_up.sizes());
   dispatch(
-      "gate", gate_up, packable({gate_up, output_gradient, gate_up_gradient, output}),
+      "gate", gate_up,
+      packable({gate_up, output_gradient, gate_up_gradient, output}) && packable(quantized),
       [&] {
         const auto forward = [&](const auto& in) { return reference(activation, in[0]); };
         gate_up_gradient.copy_(pull_back(forward, {gate_up}, output_gradient)[0]);
+        quantize_rows(gate_up_gradient, quantized);
         output.copy_(reference(activation, gate_up));
       },
       [&](kernels::Stream stream) {
         kernels::gate_backward({.forward = {activation, matrix(gate_up), matrix(output)},
                                 .output_gradient = matrix(output_gradient),
-                                .gate_up_gradient = matrix(gate_up_gradient)},
+                                .gate_up_gradient = matrix(gate_up_gradient),
+                                .quantized_gradient = matrix(quantized)},
                                stream);
       });
 }

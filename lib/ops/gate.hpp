@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/gate.hpp"
+#include "ops/fp8.hpp"
 #include "tensor/tensor.hpp"
 
 namespace ftune::ops {
@@ -10,11 +11,13 @@ using kernels::Activation;
 inline std::int64_t inputs_for_each(Activation activation) { return is_gated(activation) ? 2 : 1; }
 
 // output = activation(gate) · up. `gate_up` is [tokens, 2 · width], the gate first. Without a gate
-// it is [tokens, width], and output = activation(up).
-void gate(Activation activation, const Tensor& gate_up, const Tensor& output);
+// it is [tokens, width], and output = activation(up). `quantized`, if defined, gets the output too.
+void gate(Activation activation, const Tensor& gate_up, const Tensor& output,
+          const Fp8& quantized = {});
 
 // Writes `gate_up_gradient`, and also `output` again, so that nobody has to keep it.
+// `quantized`, if defined, gets the gradient too.
 void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
-                   const Tensor& gate_up_gradient, const Tensor& output);
+                   const Tensor& gate_up_gradient, const Tensor& output, const Fp8& quantized = {});
 
 }  // namespace ftune::ops

@@ -25,16 +25,18 @@ Tensor add(const Tensor& residual, const Tensor& branch) {
 }
 
 Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
-                const Tensor& normed) {
+                const Tensor& normed, const Fp8& quantized) {
   expect_shape(normed, residual.sizes());
   expect_shape(norm.weight, {residual.size(1)});
   if (branch.defined()) expect_shape(branch, residual.sizes());
+  if (quantized.defined()) expect_shape(quantized.codes, residual.sizes());
   Tensor sum = branch.defined() ? scratch_like(residual) : residual;
   dispatch(
-      "add_norm", residual, packable({residual, branch, normed}) && kernel_fits(norm),
+      "add_norm", residual,
+      packable({residual, branch, normed}) && packable(quantized) && kernel_fits(norm),
       [&] {
         if (branch.defined()) sum.copy_(residual + branch);
-        normed.copy_(rms_norm_reference(sum, norm.weight, norm));
+        quantize_rows(normed.copy_(rms_norm_reference(sum, norm.weight, norm)), quantized);
       },
       [&](kernels::Stream stream) {
         kernels::add_norm({.residual = matrix(residual),
@@ -43,7 +45,8 @@ Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
                            .epsilon = static_cast<float>(norm.epsilon),
                            .offset = static_cast<float>(norm.offset),
                            .sum = matrix(sum),
-                           .normed = matrix(normed)},
+                           .normed = matrix(normed),
+                           .quantized = matrix(quantized)},
                           stream);
       });
   return sum;

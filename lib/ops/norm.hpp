@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/fp8.hpp"
 #include "tensor/tensor.hpp"
 
 namespace ftune::ops {
@@ -18,9 +19,9 @@ Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, const Norm&
 Tensor add(const Tensor& residual, const Tensor& branch);
 
 // Returns residual + branch, and writes its RMSNorm to `normed`. All are [tokens, width]; `branch`
-// may be undefined.
+// may be undefined. `quantized`, if defined, gets `normed` too.
 Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
-                const Tensor& normed);
+                const Tensor& normed, const Fp8& quantized = {});
 
 // Adds to `sum_gradient` what reaches `sum` through the norm. Returns the norm's output, computed
 // again, so that nobody has to keep it.

@@ -39,8 +39,9 @@ Section model_section() {
                   "The type to compute in; auto is bf16 on a GPU that has it, else fp16, and fp32 "
                   "on a CPU."),
               key("quantization", model, &ModelRecipe::quantization,
-                  choice<Quantization>({"auto", "none", "nf4"}),
-                  "How frozen weights are held; auto is as they are stored. nf4 needs LoRA."),
+                  choice<Quantization>({"auto", "none", "nf4", "fp8"}),
+                  "How frozen weights are held; auto is in 4 bits if they are stored so, and "
+                  "otherwise none. nf4 and fp8 need LoRA."),
               key("max_seq_length", model, &ModelRecipe::max_seq_length, whole(2),
                   "The most tokens in one example; in GRPO, a prompt and its completion."),
               key("random_weights", model, &ModelRecipe::random_weights, boolean(),

@@ -15,7 +15,7 @@ inline constexpr std::string_view kModelCardFile = "README.md";
 // How an adapter was added into its base.
 struct Merge {
   std::string type;       // "bf16"
-  bool four_bit = false;  // The base was dequantized.
+  std::string quantized;  // "4-bit" or "FP8", if the base was dequantized from that.
   double kl = 0;          // The largest, from the model with its adapter.
 };
 

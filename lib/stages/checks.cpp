@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <utility>
 
 #include <fmt/ranges.h>
 
@@ -151,12 +152,21 @@ Check check_transformers(const Subject& subject) {
   return attempt("transformers", subject, [&](Check& check) {
     Probe live;
     ModelSource untrained;
+    ModelSource trained;
     subject.team.together([&] {
       live = read_probe(subject.checkpoint);
       untrained = find_model(subject.recipe.model);
       if (untrained.random_weights)
         throw Error("with model.random_weights, transformers has no base to load");
+      if (untrained.fp8) trained = find_trained_model(subject.exported, subject.recipe.model);
     });
+    // Transformers has no products that round as these do, and their noise would hide a fault.
+    if (untrained.fp8) {
+      untrained.fp8 = trained.fp8 = false;
+      const Tensor in_fp8 = std::exchange(live.logits, logits_in_ftune(trained, subject, live));
+      check.note = fmt::format("both ran the adapter without FP8, which moves it by a KL of {:.3g}",
+                               largest_kl(in_fp8, live.logits));
+    }
     untrained.adapter.reset();
     untrained.lora.reset();
     const Tensor before = logits_in_ftune(untrained, subject, live);

@@ -44,13 +44,13 @@ Merge merge_adapter(const Path& checkpoint, const Recipe& recipe, const Path& to
     unmerged = probe_logits(model, example);
     write_folder(to, merged_files(model, source, type));
   }
-  log::info("Merged in {} into {} {}", type_name(type),
-            source.four_bit() ? "the base that it was trained on: the dequantized 4-bit weights of"
-                              : "the weights of",
+  const std::string quantized(source.quantized_as());
+  log::info("Merged in {} into the {}weights of {}", type_name(type),
+            quantized.empty() ? "" : fmt::format("base that it was trained on: the dequantized {} ", quantized),
             source.base.name);
   const double kl = largest_kl(unmerged, merged_logits(to, example, options));
   log::info("The largest KL between the model with its adapter and the merged one is {:.3g}", kl);
-  return {.type = std::string(type_name(type)), .four_bit = source.four_bit(), .kl = kl};
+  return {.type = std::string(type_name(type)), .quantized = quantized, .kl = kl};
 }
 
 // A checkpoint that was taken out of its run folder knows less.

@@ -68,6 +68,7 @@ std::vector<std::string> changes_that_fit(const Setup& setup, const Arrangement&
   }
   if (!changed.four_bit()) {
     changed.quantize = true;
+    changed.fp8 = false;
     try_with("model.quantization: nf4");
   }
   return changes;

@@ -48,21 +48,22 @@ bool stored_in_four_bits(const Config& config, const ModelRecipe& recipe) {
     config.refuse("quantization_config",
                   "ftune reads only FP8 and bitsandbytes' 4-bit weights. Use the original model");
   }
-  if (recipe.quantization == Quantization::none) {
+  if (recipe.quantization == Quantization::none || recipe.quantization == Quantization::fp8) {
     throw InputError(
-        "model.quantization is none, but {} is stored in 4 bits. Use the original model, or auto",
-        recipe.name);
+        "model.quantization is {}, but {} is stored in 4 bits. Use the original model, or auto",
+        recipe.quantization == Quantization::none ? "none" : "fp8", recipe.name);
   }
   return true;
 }
 
 Tuning tuning_of(const ModelSource& source, Purpose purpose) {
-  if (source.four_bit() && !source.lora && purpose == Purpose::training) {
+  if (!source.quantized_as().empty() && !source.lora && purpose == Purpose::training) {
     throw InputError(
-        "4-bit weights can't be trained. Add a lora section to the recipe, or use an "
-        "unquantized model and model.quantization: none");
+        "{} weights can't be trained. Add a lora section to the recipe, or use an "
+        "unquantized model and model.quantization: none",
+        source.quantized_as());
   }
-  return {source.lora, purpose == Purpose::training};
+  return {source.lora, purpose == Purpose::training, source.fp8};
 }
 
 }  // namespace
@@ -108,6 +109,7 @@ ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe
   source.stored_in_four_bits = packed && !recipe.random_weights;
   source.quantize =
       !source.stored_in_four_bits && (packed || recipe.quantization == Quantization::nf4);
+  source.fp8 = recipe.quantization == Quantization::fp8;
   source.text_folder = source.base_folder;
   if (source.adapter) {
     source.lora = peft::read_settings(*source.adapter, projections(source.description));

@@ -24,12 +24,18 @@ struct ModelSource {
   bool random_weights = false;
   bool stored_in_four_bits = false;
   bool quantize = false;  // To NF4, while loading.
+  bool fp8 = false;
 
   ModelDescription description;
   std::optional<LoraRecipe> lora;  // The adapter's, or else the recipe's.
   std::vector<std::int32_t> stop_ids;
 
   bool four_bit() const { return stored_in_four_bits || quantize; }
+  // "4-bit" or "FP8", for messages. Empty if frozen weights are held in the run's precision.
+  std::string_view quantized_as() const {
+    if (four_bit()) return "4-bit";
+    return fp8 ? "FP8" : "";
+  }
   ModelText text(std::time_t now) const {
     return {text_folder, description.vocabulary, stop_ids, now};
   }

@@ -39,7 +39,7 @@ std::string kind_of(std::string signature) {
       {"optimizer", {"adamw"}},
       {"sampling", {"sample_kernel"}},
       {"quantizing and unpacking", {"quantize"}},
-      {"copies and fills", {"memcpy", "memset", "copy", "fill", "rows_kernel", "transpose_"}}};
+      {"copies and fills", {"memcpy", "memset", "copy", "fill", "rows_kernel", "transpose_codes"}}};
   for (char& letter : signature)
     letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   const auto has = [&](std::string_view word) { return signature.find(word) != std::string::npos; };

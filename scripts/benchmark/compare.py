@@ -76,7 +76,7 @@ class Bench:
                 "random_weights": True,
                 "max_seq_length": workload.length,
                 "precision": workload.precision,
-                "quantization": "nf4" if workload.nf4 else "none",
+                "quantization": workload.quantization,
             },
             "lora": {"rank": workload.rank} if workload.rank else False,
             "dataset": {"path": str(folder / "train.jsonl")},

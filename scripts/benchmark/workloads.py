@@ -35,7 +35,7 @@ class Workload:
     rank: int | None = 16  # Of LoRA on every projection; None trains all weights.
     rows: int = 4
     length: int = 2048
-    nf4: bool = False
+    quantization: str = "none"
     precision: str = "bf16"
     optimizer: str = "adamw"
     budget_gib: float | None = None  # Ballast then leaves only that much of the card free.
@@ -48,7 +48,8 @@ class Workload:
 
     @property
     def has_peer(self) -> bool:
-        return not self.nf4 and self.budget_gib is None
+        """The peer is always in 16 bits, also beside FP8."""
+        return self.quantization != "nf4" and self.budget_gib is None
 
 
 LLAMA_1B = Shape("llama", 16, 2048, 8192, 64, 128_256, tie_word_embeddings=True)
@@ -84,21 +85,23 @@ def nemotron3_nano(layers: int = 52) -> Shape:
 
 
 IN_22_GIB = Workload(
-    qwen3_30b(), rank=8, nf4=True, optimizer="adamw_8bit", budget_gib=22, warm_up=1, timed=2
+    qwen3_30b(), rank=8, quantization="nf4", optimizer="adamw_8bit", budget_gib=22, warm_up=1, timed=2
 )
-ONE_LONG_STEP = Workload(LLAMA_8B, rank=32, rows=1, nf4=True, warm_up=0, timed=1)
+ONE_LONG_STEP = Workload(LLAMA_8B, rank=32, rows=1, quantization="nf4", warm_up=0, timed=1)
 
 WORKLOADS = {
     "llama-1b-lora": Workload(LLAMA_1B),
     "qwen3-4b-lora": Workload(QWEN3_4B),
     "llama-8b-lora": Workload(LLAMA_8B),
+    "qwen3-4b-lora-fp8": Workload(QWEN3_4B, quantization="fp8"),
+    "llama-8b-lora-fp8": Workload(LLAMA_8B, quantization="fp8"),
     "llama-1b-lora-512": Workload(LLAMA_1B, rows=1, length=512),
     "llama-1b-full": Workload(LLAMA_1B, rank=None),
-    "qwen3-4b-qlora": Workload(QWEN3_4B, nf4=True),
-    "llama-8b-qlora": Workload(LLAMA_8B, nf4=True),
+    "qwen3-4b-qlora": Workload(QWEN3_4B, quantization="nf4"),
+    "llama-8b-qlora": Workload(LLAMA_8B, quantization="nf4"),
     # These three budgets leave tensors no more than Unsloth allocates.
-    "qwen3-4b-qlora-tight": Workload(QWEN3_4B, nf4=True, budget_gib=5.25),
-    "llama-8b-qlora-tight": Workload(LLAMA_8B, nf4=True, budget_gib=11.25),
+    "qwen3-4b-qlora-tight": Workload(QWEN3_4B, quantization="nf4", budget_gib=5.25),
+    "llama-8b-qlora-tight": Workload(LLAMA_8B, quantization="nf4", budget_gib=11.25),
     "llama-8b-qlora-32k": replace(ONE_LONG_STEP, rank=16, length=32_768, budget_gib=12.9),
     "llama-8b-qlora-48k": replace(ONE_LONG_STEP, length=48_000, budget_gib=14.5),
     "llama-8b-qlora-96k": replace(ONE_LONG_STEP, length=96_000, budget_gib=22),

@@ -42,7 +42,7 @@ constexpr const char* kHybrid = R"({
     "moe_latent_size": 24})";
 
 Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {},
-                  bool four_bit = false, const char* family = kQwen3,
+                  Quantization held = Quantization::none, const char* family = kQwen3,
                   const std::vector<Site>& sites = {}) {
   const Scratch scratch;
   const Config config(scratch.write("config.json", family));
@@ -51,8 +51,8 @@ Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lo
           ? [](const std::string&, std::int64_t rows,
                std::int64_t columns) { return ops::empty_nf4(rows, columns, at::kMeta); }
           : random_packer(RandomKey(1), options);
-  Model model(describe_model(config), {lora, /*training=*/true}, options,
-              four_bit ? packer : Packer(), {.sites = sites});
+  Model model(describe_model(config), {lora, /*training=*/true, held == Quantization::fp8}, options,
+              held == Quantization::nf4 ? packer : Packer(), {.sites = sites});
   if (options.device().is_meta()) return model;
   randomize_base(model, RandomKey(1));
   for (const Parameter& parameter : model.parameters) {
@@ -86,7 +86,9 @@ double accumulate_sum(const Model& model, const Batch& batch, const Cuts& cuts =
 TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions restart", "", Cpu,
                    Gpu) {
   const char* family = GENERATE(kQwen3, kGemma3, kMamba, kExperts, kHybrid);
-  const Model model = small_model(TestType::open(Precision::automatic), {}, false, family);
+  const Quantization held = GENERATE(Quantization::none, Quantization::fp8);
+  const auto lora = held == Quantization::fp8 ? std::optional(LoraRecipe()) : std::nullopt;
+  const Model model = small_model(TestType::open(Precision::automatic), lora, held, family);
   const Example second = example(9, 2);
   const auto logits_after = [&](const Example& first) {
     return passes::logits(model, pack(std::vector{first, second}, model.device()), kWhole)
@@ -146,23 +148,26 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
 TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and take less memory", "",
                    Cpu, Gpu) {
   const at::TensorOptions options = TestType::open(Precision::automatic);
-  const auto [lora, four_bit, family] =
-      GENERATE(table<std::optional<LoraRecipe>, bool, const char*>(
-          {{std::nullopt, false, kQwen3},
-           {LoraRecipe{.dropout = 0.1}, false, kQwen3},
-           {LoraRecipe(), true, kQwen3},
-           {std::nullopt, false, kMamba},
-           {std::nullopt, false, kGemma3},
-           {std::nullopt, false, kExperts},
-           {LoraRecipe{.rank = 3}, true, kExperts},
-           {LoraRecipe(), true, kHybrid}}));
-  const Model outline = small_model(options.device(at::kMeta), lora, four_bit, family);
+  using enum Quantization;
+  const auto [lora, held, family] =
+      GENERATE(table<std::optional<LoraRecipe>, Quantization, const char*>(
+          {{std::nullopt, none, kQwen3},
+           {LoraRecipe{.dropout = 0.1}, none, kQwen3},
+           {LoraRecipe(), nf4, kQwen3},
+{LoraRecipe(), fp8, kQwen3},
+{LoraRecipe(), fp8, kHybrid},
+           {std::nullopt, none, kMamba},
+           {std::nullopt, none, kGemma3},
+           {std::nullopt, none, kExperts},
+           {LoraRecipe{.rank = 3}, nf4, kExperts},
+           {LoraRecipe(), nf4, kHybrid}}));
+  const Model outline = small_model(options.device(at::kMeta), lora, held, family);
   const Cuts cuts{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};
   // Smaller than the batch that the memory is laid out for.
   const Batch batch = pack(std::vector{example(150, 1), example(111, 2)}, options.device());
-  const auto gradients = [&, &lora = lora, four_bit = four_bit, family = family](
+  const auto gradients = [&, &lora = lora, held = held, family = family](
                              const Placement& placement, const std::vector<Site>& sites = {}) {
-    const Model model = small_model(options, lora, four_bit, family, sites);
+    const Model model = small_model(options, lora, held, family, sites);
     const Engine engine(model, outline, {cuts, placement});
     engine.try_worst_case();
     std::vector<Tensor> found{engine.accumulate(batch, ones), engine.score(batch)};

@@ -37,9 +37,10 @@ constexpr RolloutShape kShape{.most_sequences = 5, .longest_prompt = 40, .longes
 
 // A model with an adapter, and its outline.
 struct Policy {
-  explicit Policy(at::TensorOptions options, bool four_bit = false, std::string_view text = kSmall)
-      : model(build(text, options, four_bit ? random_packer(RandomKey(1), options) : Packer())),
-        outline(build(text, options.device(at::kMeta), four_bit ? outline_nf4 : Packer())) {
+  explicit Policy(at::TensorOptions options, Quantization held = Quantization::none,
+                  std::string_view text = kSmall)
+      : model(build(text, options, held, random_packer(RandomKey(1), options))),
+        outline(build(text, options.device(at::kMeta), held, outline_nf4)) {
     randomize_base(model, RandomKey(1));
     draw_adapter(2);
   }
@@ -62,10 +63,14 @@ struct Policy {
     return {model, outline, shape, bytes, nullptr};
   }
 
-  static Model build(std::string_view text, at::TensorOptions options, const Packer& packer) {
+  static Model build(std::string_view text, at::TensorOptions options, Quantization held,
+                     const Packer& packer) {
     const Scratch scratch;
     const Config config(scratch.write("config.json", std::string(text)));
-    return {describe_model(config), {LoraRecipe{.rank = 16}}, options, packer};
+    return {describe_model(config),
+            {.lora = LoraRecipe{.rank = 16}, .fp8 = held == Quantization::fp8},
+            options,
+            held == Quantization::nf4 ? packer : Packer()};
   }
   static ops::FourBit outline_nf4(const std::string& /*name*/, int64_t rows, int64_t columns) {
     return ops::empty_nf4(rows, columns, at::kMeta);
@@ -137,8 +142,9 @@ TEMPLATE_TEST_CASE("the sampler's log-probabilities are the trainer's, as the ad
                    Cpu, Gpu) {
   const auto [precision, tolerance] = GENERATE(table<Precision, double>(
       {{Precision::fp32, 1e-5}, {Precision::bf16, 4e-3}, {Precision::fp16, 5e-4}}));
-  const auto [four_bit, temperature] = GENERATE(table<bool, double>({{false, 1}, {true, 0.6}}));
-  const Policy policy(TestType::open(precision), four_bit);
+  const auto [held, temperature] =
+      GENERATE(table<Quantization, double>({{Quantization::none, 1}, {Quantization::nf4, 0.6}}));
+  const Policy policy(TestType::open(precision), held);
   const std::vector<Request> requests = mixed_requests();
   Rollout rollout = policy.rollout(policy.ample());
   Sampling sampling = until_a_stop(temperature);
@@ -154,7 +160,7 @@ TEMPLATE_TEST_CASE("the sampler's log-probabilities are the trainer's, as the ad
 
 // The first call captures the steps, on a GPU, and the second doesn't.
 TEMPLATE_TEST_CASE("a recurrent model remembers each token once", "", Cpu, Gpu) {
-  const Policy policy(TestType::open(Precision::fp32), /*four_bit=*/false, kRecurrent);
+  const Policy policy(TestType::open(Precision::fp32), Quantization::none, kRecurrent);
   CHECK(policy.model.can_be_captured());
   const std::vector<Request> requests = mixed_requests();
   Rollout rollout = policy.rollout(policy.ample());
@@ -164,9 +170,22 @@ TEMPLATE_TEST_CASE("a recurrent model remembers each token once", "", Cpu, Gpu) 
         all_of(first, &Completion::log_probabilities));
 }
 
+// Where the two round a sum differently, a code can flip, which is a step of up to an eighth.
+TEMPLATE_TEST_CASE("in FP8 the sampler is nearer to its trainer than to the unrounded model",
+                   "[fp8]", Cpu, Gpu) {
+  const at::TensorOptions options = TestType::open(GENERATE(Precision::fp32, Precision::bf16));
+  const Policy policy(options, Quantization::fp8);
+  const std::vector<Request> requests = mixed_requests();
+  Rollout rollout = policy.rollout(policy.ample());
+  const Completions drawn = complete(rollout, requests, until_a_stop());
+  CHECK(mean_gap(policy.model, requests, drawn, 1) <
+        0.5 * mean_gap(Policy(options).model, requests, drawn, 1));
+}
+
 TEMPLATE_TEST_CASE("results don't depend on earlier calls, or on what the memory held", "", Cpu,
                    Gpu) {
-  const Policy policy(TestType::open(Precision::automatic), GENERATE(false, true));
+  const Policy policy(TestType::open(Precision::automatic),
+                      GENERATE(Quantization::none, Quantization::nf4, Quantization::fp8));
   const std::vector<Request> requests = mixed_requests();
   const Tensor memory = policy.ample();
   Rollout fresh = policy.rollout(memory);
@@ -249,8 +268,9 @@ TEST_CASE("time rollouts of Qwen3-4B's shape", "[.speed]") {
     "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
     "tie_word_embeddings": true})";
   constexpr RolloutShape kGroups{32, 512, 512, 8};
-  const bool four_bit = GENERATE(false, true);
-  const Policy policy(Gpu::open(Precision::bf16), four_bit, kLarge);
+  const auto [held, name] = GENERATE(table<Quantization, const char*>(
+      {{Quantization::fp8, "FP8"}, {Quantization::none, "bf16"}, {Quantization::nf4, "NF4"}}));
+  const Policy policy(Gpu::open(Precision::bf16), held, kLarge);
   Rollout rollout = policy.rollout(policy.ample(kGroups), kGroups);
   const std::vector requests{request(512, 8, 1), request(512, 8, 2), request(512, 8, 3),
                              request(512, 8, 4)};
@@ -258,8 +278,7 @@ TEST_CASE("time rollouts of Qwen3-4B's shape", "[.speed]") {
   const Stopwatch stopwatch;
   const Completions completions = complete(rollout, requests, {.max_new_tokens = 512});
   const double rate = 32 * 512 / stopwatch.seconds();
-  std::cout << fmt::format("{}: {:.0f} tokens/s, prompts included; mean gap {:.4f}\n",
-                           four_bit ? "NF4" : "bf16", rate,
+  std::cout << fmt::format("{}: {:.0f} tokens/s, prompts included; mean gap {:.4f}\n", name, rate,
                            mean_gap(policy.model, std::span(requests).first(1), completions, 1))
             << std::flush;
 }

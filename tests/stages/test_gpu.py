@@ -1,12 +1,13 @@
 """A GPU trains as the CPU does, on real text: Python's language reference."""
 
+import json
 from pydoc_data.topics import topics
 
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from runs import Run
+from runs import Run, ftune
 
 pytestmark = pytest.mark.gpu
 
@@ -81,3 +82,21 @@ def test_8_bit_moments_end_where_fp32_ones_do(model, tmp_path):
     exact, rounded = (run.metrics("val_loss")[-1] for run in runs)
     print(exact, rounded)
     assert rounded == pytest.approx(exact, rel=0.01)
+
+
+def test_fp8_ends_where_bf16_does(model, tmp_path):
+    """A base that has learnt half of the text is adapted to all of it."""
+
+    def run(name, method, *words):
+        return train(tmp_path / name, model, method, "cuda", "bf16", 200, *words)
+
+    base = run("base", "full", f"--dataset.limit={len(ROWS) // 2}")
+    words = [f"--model.name={base.final}", "--model.random_weights=false", "--lora.dropout=0"]
+    bf16 = run("bf16", "lora", *words)
+    fp8 = run("fp8", "lora", *words, "--model.quantization=fp8")
+    before = json.loads(ftune("eval", bf16.recipe, "--json", *words).stdout)["val_loss"]
+    print(before, bf16.metrics("val_loss"), fp8.metrics("val_loss"))
+    assert fp8.metrics("val_loss") == pytest.approx(bf16.metrics("val_loss"), rel=0.01)
+    assert "on an FP8 base" in fp8.log
+    assert "reference" not in fp8.log
+    assert bf16.metrics("val_loss")[-1] < 0.97 * before

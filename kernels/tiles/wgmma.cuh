@@ -2,7 +2,7 @@
 // the result, and goes on with other work until it asks for that.
 #pragma once
 
-#include "kernels/attention/pipeline.cuh"
+#include "kernels/tiles/pipeline.cuh"
 
 namespace ftune::kernels {
 

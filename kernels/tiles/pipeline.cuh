@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "kernels/attention/mma.cuh"
+#include "kernels/tiles/mma.cuh"
 
 namespace ftune::kernels {
 
@@ -13,6 +13,28 @@ __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 
 // The copy engine moves tiles in panels of 128 bytes a row, and swizzles each as wgmma expects.
 inline constexpr int kPanelColumns = 64;
 
+// Describes up to three dimensions, the innermost first, to the copy engine.
+template <int kRank>
+CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (&sizes)[kRank],
+                       const cuuint64_t* strides, const cuuint32_t* box) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    if (function == nullptr) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint32_t steps[]{1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, type, kRank, start, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
+  }
+  return map;
+}
+
 // Describes `matrix` to the copy engine, for tiles of `tile_rows`.
 //
 // A tile must end in zeros where its segment ends, or the next segment's NaN would spread: 0 · NaN
@@ -21,30 +43,16 @@ inline constexpr int kPanelColumns = 64;
 // starts n before the end of the inner, and chooses the outer to land on the first row. For that,
 // the map starts one tile before the matrix; nothing is read there.
 inline CUtensorMap map_tiles(const Matrix& matrix, int tile_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    if (function == nullptr) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
   const cuuint64_t row_bytes = matrix.stride * sizeof(std::uint16_t);
   const cuuint64_t sizes[]{static_cast<cuuint64_t>(matrix.columns),
                            static_cast<cuuint64_t>(tile_rows),
                            static_cast<cuuint64_t>(matrix.rows + 1)};
   const cuuint64_t strides[]{row_bytes, row_bytes};
   const cuuint32_t box[]{kPanelColumns, static_cast<cuuint32_t>(tile_rows), 1};
-  const cuuint32_t steps[]{1, 1, 1};
   const std::uintptr_t start =
       reinterpret_cast<std::uintptr_t>(matrix.data) - tile_rows * row_bytes;
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, reinterpret_cast<void*>(start), sizes,
-             strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
-  }
-  return map;
+  return encode_map(CU_TENSOR_MAP_DATA_TYPE_UINT16, reinterpret_cast<void*>(start), sizes, strides,
+                    box);
 }
 
 // Opens each time that it has had its count of arrivals, and all the bytes that were announced.

@@ -1,7 +1,7 @@
 // Tiles in shared memory, and their products by mma.sync, on each generation of card.
 #pragma once
 
-#include "kernels/attention/strip.cuh"
+#include "kernels/tiles/strip.cuh"
 
 namespace ftune::kernels {
 
