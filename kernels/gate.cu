@@ -1,9 +1,9 @@
 // Gated activations: y = f(g)·u, with dg = dy·u·f′(g) and du = dy·f(g).
 //
-// SiLU and tanh-GELU are both g·σ(z(g)), for z = g and for z = 2·√(2/π)·(g + 0.044715·g³).
 // Squared ReLU has no gate: it is f(g) alone, as if u were 1.
 // A thread takes one pack of one token. Memory bandwidth is the bound. To write FP8 as well, a
 // block takes a whole token, and holds it in shared memory until its scale is known.
+#include "kernels/activation.cuh"
 #include "kernels/fp8/codes.cuh"
 #include "kernels/gate.hpp"
 
@@ -12,20 +12,6 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kRowsAtOnce = 2;  // On a multiprocessor, so that one reads while another writes.
-
-struct Curve {
-  float value;
-  float slope;
-};
-
-template <bool kGated>
-__device__ Curve activate(Activation activation, float g) {
-  if constexpr (!kGated) return g < 0 ? Curve{0, 0} : Curve{g * g, 2 * g};  // NaN stays NaN.
-  const float linear = activation == Activation::silu ? 1 : 1.5957691216057308F;
-  const float cubic = activation == Activation::silu ? 0 : 0.044715F * linear;
-  const float sigmoid = __fdividef(1, 1 + __expf(-g * (linear + cubic * g * g)));
-  return {g * sigmoid, sigmoid + g * sigmoid * (1 - sigmoid) * (linear + 3 * cubic * g * g)};
-}
 
 // Blocks run along a row first, so that neighbours in time are neighbours in memory.
 struct Place {

@@ -40,6 +40,10 @@ Attention::Flat Attention::split(const Tensor& side_by_side) const {
   return {parts[0], parts[1], parts[2]};
 }
 
+Tensor Attention::queries_and_keys(const Tensor& side_by_side) const {
+  return side_by_side.narrow(1, 0, (in_.outputs() + out_.inputs()) / 2);
+}
+
 Tensor Attention::by_head(const Tensor& flat) const {
   return flat.unflatten(1, {-1, 2 * frequencies_.size(0)});
 }
@@ -70,13 +74,32 @@ void Attention::project(Stream& stream, Saved& saved, const Pass& pass) const {
 }
 
 void Attention::turn(Saved& saved, const Pass& pass) const {
-  const Flat flat = split(saved[kProjected]);
-  saved[kQueries] = by_head(ops::rope(flat.queries, rotation(query_norm_, pass)));
-  if (query_scaling_)
-    ops::scale_queries(saved[kQueries].flatten(1), pass.batch.positions, *query_scaling_);
-  saved[kKeys] = by_head(ops::rope(flat.keys, rotation(key_norm_, pass)));
+  Flat flat = split(saved[kProjected]);
+  if (has_head_norms()) {
+    flat.queries = ops::rope(flat.queries, rotation(query_norm_, pass));
+    flat.keys = ops::rope(flat.keys, rotation(key_norm_, pass));
+  } else {
+    ops::rope(queries_and_keys(saved[kProjected]), rotation({}, pass));
+  }
+  if (query_scaling_) ops::scale_queries(flat.queries, pass.batch.positions, *query_scaling_);
+  saved[kQueries] = by_head(flat.queries);
+  saved[kKeys] = by_head(flat.keys);
   pass.show("rotary positions", saved[kQueries]);
   pass.show("rotary positions", saved[kKeys]);
+}
+
+void Attention::turn_back(const Tensor& projected, const Tensor& gradient, const Pass& pass) const {
+  const Flat into = split(gradient);
+  if (query_scaling_) ops::scale_queries(into.queries, pass.batch.positions, *query_scaling_);
+  if (has_head_norms()) {
+    const Flat flat = split(projected);
+    ops::rope_backward(flat.queries, rotation(query_norm_, pass), into.queries, into.queries);
+    ops::rope_backward(flat.keys, rotation(key_norm_, pass), into.keys, into.keys);
+  } else {
+    const Tensor both = queries_and_keys(gradient);
+    ops::rope_backward(queries_and_keys(projected), rotation({}, pass), both, both);
+  }
+  pass.show("rotary positions", gradient);
 }
 
 ops::Heads Attention::heads(const Saved& saved) const {
@@ -104,8 +127,7 @@ Saved Attention::forward(Stream& stream, const Pass& pass) const {
   saved[kLogNormalizers] = scratch(saved[kAttended].sizes().slice(0, 2), frequencies_.options());
   attend(saved, pass);
   pass.show("attention", saved[kAttended]);
-  if (query_norm_.weight.defined() && key_norm_.weight.defined())
-    saved[kQueries] = saved[kKeys] = Tensor();
+  if (has_head_norms()) saved[kQueries] = saved[kKeys] = Tensor();
   if (!pass.keeps_all) saved.resize(kFirstSpare);
 
   stream.branch = out_.new_output(pass);
@@ -122,9 +144,10 @@ void Attention::backward(Saved saved, const Gradients& gradients, const Pass& pa
     Stream input{saved[kInput]};
     project(input, saved, pass);
   }
-  Tensor attended_gradient = by_head(out_.backward_input(out_.fetch(pass), gradient, pass));
+  Tensor attended_gradient =
+      by_head(out_.backward_input(out_.fetch(pass), gradient, saved[kOutLowRank], pass));
   pass.show("output projection", attended_gradient);
-  out_.backward_weights(gradient, saved[kAttended].flatten(1), saved[kOutLowRank], pass);
+  out_.backward_weights(gradient, saved[kAttended].flatten(1), pass);
 
   if (!saved[kQueries].defined()) turn(saved, pass);
   const Activations projected_gradient = in_.new_gradient(pass);
@@ -134,20 +157,15 @@ void Attention::backward(Saved saved, const Gradients& gradients, const Pass& pa
                           {by_head(into.queries), by_head(into.keys), by_head(into.values)});
   pass.show("attention", projected_gradient.values());
   attended_gradient = saved[kAttended] = saved[kQueries] = saved[kKeys] = Tensor();
-  {
-    const Flat flat = split(std::exchange(saved[kProjected], {}));
-    if (query_scaling_) ops::scale_queries(into.queries, pass.batch.positions, *query_scaling_);
-    ops::rope_backward(flat.queries, rotation(query_norm_, pass), into.queries, into.queries);
-    ops::rope_backward(flat.keys, rotation(key_norm_, pass), into.keys, into.keys);
-    pass.show("rotary positions", projected_gradient.values());
-  }
+  turn_back(std::exchange(saved[kProjected], {}), projected_gradient.values(), pass);
 
-  const Tensor normed_gradient = in_.backward_input(in_.fetch(pass), projected_gradient, pass);
+  const Tensor normed_gradient =
+      in_.backward_input(in_.fetch(pass), projected_gradient, saved[kInLowRank], pass);
   pass.show("q, k and v projections", normed_gradient);
   const Tensor normed =
       ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradients.stream);
   pass.show("norm", gradients.stream);
-  in_.backward_weights(projected_gradient, normed, saved[kInLowRank], pass);
+  in_.backward_weights(projected_gradient, normed, pass);
 }
 
 }  // namespace ftune

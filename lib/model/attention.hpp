@@ -29,9 +29,12 @@ class Attention final : public Block {
 
   void project(Stream& stream, Saved& saved, const Pass& pass) const;
   void turn(Saved& saved, const Pass& pass) const;
+  void turn_back(const Tensor& projected, const Tensor& gradient, const Pass& pass) const;
   void attend(const Saved& saved, const Pass& pass) const;
   ops::Heads heads(const Saved& saved) const;
   Flat split(const Tensor& side_by_side) const;
+  Tensor queries_and_keys(const Tensor& side_by_side) const;
+  bool has_head_norms() const { return query_norm_.weight.defined() || key_norm_.weight.defined(); }
   Tensor by_head(const Tensor& flat) const;
   ops::Rotation rotation(const ops::Norm& head_norm, const Pass& pass) const;
   ops::Visibility visibility(const Pass& pass) const;

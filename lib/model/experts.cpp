@@ -49,8 +49,8 @@ Tensor pull_back(const Linear& linear, const Tensor& input, const Tensor& gradie
   }
   const Activations with_margin = linear.new_gradient(pass);
   with_margin.values().copy_(gradient);
-  Tensor input_gradient = linear.backward_input(linear.fetch(pass), with_margin, pass);
-  linear.backward_weights(with_margin, input, low_rank, pass);
+  Tensor input_gradient = linear.backward_input(linear.fetch(pass), with_margin, low_rank, pass);
+  linear.backward_weights(with_margin, input, pass);
   return input_gradient;
 }
 

@@ -42,9 +42,9 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
     if (!tuning.lora || !tuning.tunes(part.module))
       parts_.back().packed = builder.add_packed(part.module, part.outputs, inputs_);
     outputs_ += part.outputs;
-    if (adapts(part)) border_ += rank;
+    if (adapts(part)) ranks_ += rank;
   }
-  border_ = round_up(border_, ops::row_alignment(options_));
+  border_ = round_up(ranks_, ops::row_alignment(options_));
   const auto is_packed = [](const Part& part) { return part.packed.has_value(); };
   allocate(builder, /*dense=*/!fp8_.defined() && std::ranges::none_of(parts_, is_packed));
   if (std::ranges::any_of(description.parts, &Projection::bias)) {
@@ -79,7 +79,7 @@ void Linear::allocate(Builder& builder, bool dense) {
   if (border_ == 0) return;
   a_ = (dense ? a_in(matrix_) : builder.empty({border_, inputs_})).zero_();
   b_ = (dense ? b_in(matrix_) : builder.empty({outputs_, border_})).zero_();
-  a_gradient_ = builder.gradient({border_, inputs_});
+  a_gradient_ = builder.gradient({ranks_, inputs_});
 }
 
 Linear::Adapter Linear::add_adapter(const std::string& module, Tile outputs, Tile ranks,
@@ -140,7 +140,11 @@ void Linear::project_down(const Activations& input, const Tensor& low_rank,
                   part.adapter->a.value.t(), {.scale = lora_scale_});
     }
   }
-  if (low_rank.defined() && !pass.decodes()) low_rank.copy_(u);
+  if (!pass.decodes()) keep_low_rank(input, low_rank);
+}
+
+void Linear::keep_low_rank(const Activations& input, const Tensor& low_rank) const {
+  if (low_rank.defined()) low_rank.copy_(input.margin(low_rank.size(1)));
 }
 
 ops::Fp8 Linear::new_quantized(std::int64_t width, const Pass& pass) const {
@@ -154,9 +158,8 @@ void Linear::forward_in_fp8(const Activations& input, const ops::Fp8& quantized,
   if (biases_.defined()) output.add_(biases_, scale_);
 }
 
-void Linear::forward(const Tensor& matrix, const Activations& input, const Tensor& output,
-                     const Tensor& low_rank, const Pass& pass, const ops::Fp8& quantized) const {
-  project_down(input, low_rank, pass);
+void Linear::multiply(const Tensor& matrix, const Activations& input, const Tensor& output,
+                      const ops::Fp8& quantized) const {
   if (fp8_.defined()) {
     forward_in_fp8(input, quantized, output);
     return;
@@ -174,14 +177,31 @@ void Linear::forward(const Tensor& matrix, const Activations& input, const Tenso
   ops::four_bit_product(output, input.with_margin(border_), packed, b_, blend);
 }
 
-void Linear::multiply_back(const Tensor& dx, const Tensor& matrix, const Activations& gradient,
-                           const ops::Fp8& quantized, bool with_border) const {
-  const std::int64_t border = with_border ? border_ : 0;
-  if (!fp8_.defined()) {
-    ops::matmul(dx, gradient.with_margin(border),
-                matrix.narrow(0, 0, outputs_ + border).narrow(1, 0, inputs_), {.scale = scale_});
-    return;
+void Linear::forward(const Tensor& matrix, const Activations& input, const Tensor& output,
+                     const Tensor& low_rank, const Pass& pass, const ops::Fp8& quantized) const {
+  project_down(input, low_rank, pass);
+  multiply(matrix, input, output, quantized);
+}
+
+std::vector<ops::LowRank> Linear::through_b(const Activations& gradient,
+                                            const Tensor& low_rank) const {
+  std::vector<ops::LowRank> adapters;
+  const Tensor dy = gradient.values();
+  const Tensor du = gradient.margin(border_);
+  for (const Part& part : parts_) {
+    if (!part.adapter) continue;
+    const auto& [first, rank] = part.adapter->ranks;
+    const Parameter& b = part.adapter->b;
+    const std::int64_t padding = first + rank == ranks_ ? border_ - ranks_ : 0;
+    adapters.push_back({columns(dy, part.outputs),
+                        {b.value, columns(du, {first, rank + padding}), lora_scale_},
+                        {columns(low_rank, {first, rank}), b.gradient, scale_}});
   }
+  return adapters;
+}
+
+void Linear::multiply_back_in_fp8(const Tensor& dx, const Activations& gradient,
+                                  const ops::Fp8& quantized, std::int64_t border) const {
   const ops::Fp8 dy = codes_of(gradient.values(), quantized);
   ops::Thin thin;
   if (border > 0)
@@ -189,14 +209,18 @@ void Linear::multiply_back(const Tensor& dx, const Tensor& matrix, const Activat
   ops::fp8_product(dx, dy, ops::transposed(fp8_), thin, scale_);
 }
 
-Tensor Linear::backward_input(const Tensor& matrix, const Activations& gradient, const Pass& pass,
-                              const ops::Fp8& quantized) const {
-  const Tensor dy = gradient.values();
-  const Tensor du = gradient.margin(border_);
-  Tensor dx = scratch({dy.size(0), inputs_}, options_);
-  if (border_ > 0) ops::matmul(du, dy, b_, {.scale = lora_scale_});
-  multiply_back(dx, matrix, gradient, quantized, /*with_border=*/!drops(pass));
+Tensor Linear::multiply_back(const Tensor& matrix, const Activations& gradient, const Pass& pass,
+                             const ops::Fp8& quantized) const {
+  Tensor dx = scratch({pass.tile.rows, inputs_}, options_);
+  const std::int64_t border = drops(pass) ? 0 : border_;
+  if (fp8_.defined()) {
+    multiply_back_in_fp8(dx, gradient, quantized, border);
+  } else {
+    ops::matmul(dx, gradient.with_margin(border),
+                matrix.narrow(0, 0, outputs_ + border).narrow(1, 0, inputs_), {.scale = scale_});
+  }
   if (!drops(pass)) return dx;
+  const Tensor du = gradient.margin(border_);
   const Tensor undropped = scratch_like(dx);
   for (const Part& part : parts_) {
     if (!part.adapter) continue;
@@ -207,41 +231,45 @@ Tensor Linear::backward_input(const Tensor& matrix, const Activations& gradient,
   return dx;
 }
 
-void Linear::backward_weights(const Activations& gradient, const Tensor& input,
+Tensor Linear::backward_input(const Tensor& matrix, const Activations& gradient,
                               const Tensor& low_rank, const Pass& pass) const {
+  ops::low_rank(through_b(gradient, low_rank));
+  return multiply_back(matrix, gradient, pass);
+}
+
+void Linear::backward_weights(const Activations& gradient, const Tensor& input,
+                              const Pass& pass) const {
   const auto accumulate = [&](const Tensor& sum, const Tensor& by_output, const Tensor& by_input) {
     ops::matmul(sum, by_output.t(), by_input, {.scale = scale_, .keep = 1});
   };
-  const Tensor du = gradient.margin(border_);
+  const Tensor du = gradient.margin(ranks_);
   if (border_ > 0 && !drops(pass)) accumulate(a_gradient_, du, input);
 
   for (const Part& part : parts_) {
-    const Tensor dy = columns(gradient.values(), part.outputs);
-    if (part.weight.gradient.defined()) accumulate(part.weight.gradient, dy, input);
+    const auto dy = [&] { return columns(gradient.values(), part.outputs); };
+    if (part.weight.gradient.defined()) accumulate(part.weight.gradient, dy(), input);
     if (part.bias.gradient.defined()) {
-      part.bias.gradient.add_(dy.sum(0, /*keepdim=*/false, at::kFloat), scale_);
+      part.bias.gradient.add_(dy().sum(0, /*keepdim=*/false, at::kFloat), scale_);
     }
-    if (!part.adapter) continue;
-    const Adapter& adapter = *part.adapter;
-    accumulate(adapter.b.gradient, dy, columns(low_rank, adapter.ranks));
-    if (drops(pass))
-      accumulate(adapter.a.gradient, columns(du, adapter.ranks), drop(adapter, input, pass));
+    if (part.adapter && drops(pass)) {
+      accumulate(part.adapter->a.gradient, columns(du, part.adapter->ranks),
+                 drop(*part.adapter, input, pass));
+    }
   }
 }
 
-Linear::Trace Linear::apply(const Tensor& input, const Pass& pass) const {
-  Trace trace{fetch(pass), new_input(pass), new_low_rank(pass), new_output(pass)};
-  trace.input.values().copy_(input);
-  forward(trace.matrix, trace.input, trace.output, trace.low_rank, pass);
-  return trace;
+bool Linear::is_plain_lora(const Pass& pass) const {
+  return !fp8_.defined() && !drops(pass) && std::ranges::all_of(parts_, [](const Part& part) {
+    return part.adapter && !part.weight.tuned && !part.bias.tuned;
+  });
 }
 
-Tensor Linear::pull_back(const Trace& trace, const Tensor& gradient, const Pass& pass) const {
-  const Activations with_margin = new_gradient(pass);
-  with_margin.values().copy_(gradient);
-  Tensor input_gradient = backward_input(trace.matrix, with_margin, pass);
-  backward_weights(with_margin, trace.input.values(), trace.low_rank, pass);
-  return input_gradient;
+ops::Across Linear::through_a(const Activations& input) const {
+  return {a_.narrow(0, 0, ranks_).t(), input.margin(border_), lora_scale_};
+}
+
+ops::Down Linear::into_a(const Activations& gradient) const {
+  return {gradient.margin(ranks_), a_gradient_.t(), scale_};
 }
 
 }  // namespace ftune

@@ -6,6 +6,7 @@
 #include "model/builder.hpp"
 #include "model/description.hpp"
 #include "model/pass.hpp"
+#include "ops/low_rank.hpp"
 #include "support/random.hpp"
 
 namespace ftune {
@@ -46,10 +47,11 @@ class Linear {
   }
   // Undefined with no adapter.
   Tensor new_low_rank(const Pass& pass) const {
-    return border_ > 0 ? scratch({pass.tile.rows, border_}, options_) : Tensor();
+    return border_ > 0 ? scratch({pass.tile.rows, round_up(ranks_, kernels::kPack)}, options_)
+                       : Tensor();
   }
   // Undefined unless the weights are in FP8. The op that makes x or dy can fill these in passing;
-  // `forward` and `backward_input` take a pass of their own if they aren't given them.
+  // `multiply` and `multiply_back` take a pass of their own if they aren't given them.
   ops::Fp8 new_quantized_input(const Pass& pass) const { return new_quantized(inputs_, pass); }
   ops::Fp8 new_quantized_gradient(const Pass& pass) const { return new_quantized(outputs_, pass); }
 
@@ -60,27 +62,31 @@ class Linear {
 
   // Writes u to the input's margin, and to `low_rank` if that is defined, unless it is decoding.
   void project_down(const Activations& input, const Tensor& low_rank, const Pass& pass) const;
-  // The same, and then y to `output`.
+  // The second half of that alone.
+  void keep_low_rank(const Activations& input, const Tensor& low_rank) const;
+  // y, from an input that has its u.
+  void multiply(const Tensor& matrix, const Activations& input, const Tensor& output,
+                const ops::Fp8& quantized = {}) const;
+  // Both.
   void forward(const Tensor& matrix, const Activations& input, const Tensor& output,
                const Tensor& low_rank, const Pass& pass, const ops::Fp8& quantized = {}) const;
 
-  // The backward pass comes in two halves, so that the op before this one can compute its output
-  // again, between them, as a by-product of its own backward pass. The first returns dx, and leaves
-  // du in the gradient's margin; the second adds to the parameters' gradients.
-  Tensor backward_input(const Tensor& matrix, const Activations& gradient, const Pass& pass,
-                        const ops::Fp8& quantized = {}) const;
-  void backward_weights(const Activations& gradient, const Tensor& input, const Tensor& low_rank,
+  // What writes du to the gradient's margin, and adds to the gradient of each B.
+  std::vector<ops::LowRank> through_b(const Activations& gradient, const Tensor& low_rank) const;
+  // dx, from a gradient that has its du.
+  Tensor multiply_back(const Tensor& matrix, const Activations& gradient, const Pass& pass,
+                       const ops::Fp8& quantized = {}) const;
+  // Both. The rest of the backward pass needs x, which the op before this one can compute again in
+  // between, as a by-product of its own backward pass.
+  Tensor backward_input(const Tensor& matrix, const Activations& gradient, const Tensor& low_rank,
                         const Pass& pass) const;
+  void backward_weights(const Activations& gradient, const Tensor& input, const Pass& pass) const;
 
-  // All of the above in two calls, on plain tensors, at the price of a copy each way.
-  struct Trace {
-    Tensor matrix;
-    Activations input;
-    Tensor low_rank;
-    Tensor output;
-  };
-  Trace apply(const Tensor& input, const Pass& pass) const;
-  Tensor pull_back(const Trace& trace, const Tensor& gradient, const Pass& pass) const;
+  // Whether all that it learns is one adapter on each part, which takes x as it is. Then the op
+  // that makes x can do the work of `project_down` and `backward_weights` in passing, with these.
+  bool is_plain_lora(const Pass& pass) const;
+  ops::Across through_a(const Activations& input) const;
+  ops::Down into_a(const Activations& gradient) const;
 
  private:
   struct Adapter {
@@ -115,9 +121,8 @@ class Linear {
   ops::Fp8 new_quantized(std::int64_t width, const Pass& pass) const;
   void forward_in_fp8(const Activations& input, const ops::Fp8& quantized,
                       const Tensor& output) const;
-  // dx = dy · W, plus du · A if `with_border`.
-  void multiply_back(const Tensor& dx, const Tensor& matrix, const Activations& gradient,
-                     const ops::Fp8& quantized, bool with_border) const;
+  void multiply_back_in_fp8(const Tensor& dx, const Activations& gradient,
+                            const ops::Fp8& quantized, std::int64_t border) const;
 
   bool drops(const Pass& pass) const { return border_ > 0 && pass.training && dropout_ > 0; }
   Tensor drop(const Adapter& adapter, const Tensor& input, const Pass& pass) const;
@@ -125,6 +130,7 @@ class Linear {
   at::TensorOptions options_;
   std::int64_t inputs_;
   std::int64_t outputs_ = 0;
+  std::int64_t ranks_ = 0;  // Of all adapters; the border is padded.
   std::int64_t border_ = 0;
   double scale_;
   double lora_scale_ = 0;
@@ -134,7 +140,7 @@ class Linear {
   ops::Fp8 fp8_;       // [outputs, inputs], if they are in FP8.
   Tensor a_;           // [border, inputs], and
   Tensor b_;           // [outputs, border]: views of the matrix, if there is one.
-  Tensor a_gradient_;  // One product fills it for all parts.
+  Tensor a_gradient_;  // [ranks, inputs]: one product fills it for all parts.
   Tensor biases_;      // [outputs], if any part has one.
   std::vector<Part> parts_;
 };

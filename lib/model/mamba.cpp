@@ -15,8 +15,7 @@ Mamba::Mamba(const MambaDescription& description, Builder& builder)
     : norm_(builder.add_norm(description.norm)),
       in_(description.in, builder),
       out_(description.out, builder),
-      out_learns_(out_.margin() > 0 ||
-                  builder.tuning().tunes(description.out.parts.front().module)),
+      out_learns_(builder.tuning().tunes(description.out.parts.front().module)),
       mixer_{description.shape} {
   using enum Parameter::Role;
   using Weights = ops::MambaWeights;
@@ -88,28 +87,23 @@ void Mamba::backward(Saved saved, const Gradients& gradients, const Pass& pass) 
   }
   const Activations projected_gradient = in_.new_gradient(pass);
   {
-    const Tensor mixed_gradient = out_.backward_input(out_.fetch(pass), gradients.branch, pass);
+    const Tensor mixed_gradient = out_.backward_input(out_.fetch(pass), gradients.branch, {}, pass);
     pass.show("output projection", mixed_gradient);
-    std::optional<Activations> mixed;
-    if (out_learns_) mixed = out_.new_input(pass);
+    const Tensor mixed = out_learns_ ? scratch_like(mixed_gradient) : Tensor();
     ops::mamba_backward(std::exchange(saved[kProjected], {}), mixer_, pass.batch,
                         std::exchange(saved[kScanned], {}),
-                        {mixed_gradient, projected_gradient.values()},
-                        mixed ? mixed->values() : Tensor());
+                        {mixed_gradient, projected_gradient.values()}, mixed);
     pass.show("scan", projected_gradient.values());
-    if (mixed) {
-      const Tensor low_rank = out_.new_low_rank(pass);
-      out_.project_down(*mixed, low_rank, pass);
-      out_.backward_weights(gradients.branch, mixed->values(), low_rank, pass);
-    }
+    if (out_learns_) out_.backward_weights(gradients.branch, mixed, pass);
   }
 
-  const Tensor normed_gradient = in_.backward_input(in_.fetch(pass), projected_gradient, pass);
+  const Tensor normed_gradient =
+      in_.backward_input(in_.fetch(pass), projected_gradient, saved[kInLowRank], pass);
   pass.show("input projection", normed_gradient);
   const Tensor normed =
       ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradients.stream);
   pass.show("norm", gradients.stream);
-  in_.backward_weights(projected_gradient, normed, saved[kInLowRank], pass);
+  in_.backward_weights(projected_gradient, normed, pass);
 }
 
 }  // namespace ftune

@@ -1,6 +1,7 @@
 #include "model/mlp.hpp"
 
 #include "ops/gate.hpp"
+#include "ops/low_rank.hpp"
 
 namespace ftune {
 namespace {
@@ -25,6 +26,25 @@ Saved Mlp::new_saved(const Tensor& input, const Pass& pass) const {
   return {input, in_.new_output(pass), in_.new_low_rank(pass), out_.new_low_rank(pass)};
 }
 
+// Whether the adapters' products are made in passing. A decoding step has too few rows to gain.
+bool Mlp::fuses(const Pass& pass) const {
+  return is_gated(activation_) && !pass.decodes() && in_.is_plain_lora(pass) &&
+         out_.is_plain_lora(pass);
+}
+
+// Returns the last projection's input, with its low-rank product, which `own` gets too.
+Activations Mlp::activate(const Saved& own, const Pass& pass, const ops::Fp8& codes) const {
+  Activations gated = out_.new_input(pass);
+  if (fuses(pass)) {
+    ops::gate_low_rank(activation_, own[kGateUp], gated.values(), out_.through_a(gated));
+    out_.keep_low_rank(gated, own[kOutLowRank]);
+  } else {
+    ops::gate(activation_, own[kGateUp], gated.values(), codes);
+    out_.project_down(gated, own[kOutLowRank], pass);
+  }
+  return gated;
+}
+
 Saved Mlp::forward(Stream& stream, const Pass& whole) const {
   const Activations normed = in_.new_input(whole);
   const ops::Fp8 normed_codes = in_.new_quantized_input(whole);
@@ -42,11 +62,10 @@ Saved Mlp::forward(Stream& stream, const Pass& whole) const {
     in_.forward(in_matrix, normed.rows(tile), own[kGateUp], own[kInLowRank], pass,
                 normed_codes.rows(tile));
     pass.show("gate and up projections", own[kGateUp]);
-    const Activations gated = out_.new_input(pass);
     const ops::Fp8 gated_codes = out_.new_quantized_input(pass);
-    ops::gate(activation_, own[kGateUp], gated.values(), gated_codes);
+    const Activations gated = activate(own, pass, gated_codes);
     pass.show("activation", gated.values());
-    out_.forward(out_matrix, gated, tile.of(stream.branch), own[kOutLowRank], pass, gated_codes);
+    out_.multiply(out_matrix, gated, tile.of(stream.branch), gated_codes);
   });
   whole.show("down projection", stream.branch);
   return saved;
@@ -65,28 +84,36 @@ void Mlp::backward(Saved saved, const Gradients& gradients, const Pass& whole) c
       const ops::Fp8 codes = in_.new_quantized_input(pass);
       ops::add_norm(own[kInput], {}, norm_, normed.values(), codes);
       in_.forward(in_matrix, normed, own[kGateUp], own[kInLowRank], pass, codes);
+      if (out_.margin() > 0) activate(own, pass);
     }
 
     const Activations gate_up_gradient = in_.new_gradient(pass);
     const ops::Fp8 gradient_codes = in_.new_quantized_gradient(pass);
     {
-      const Tensor gated_gradient = out_.backward_input(out_matrix, gradient, pass);
+      const Tensor gated_gradient =
+          out_.backward_input(out_matrix, gradient, own[kOutLowRank], pass);
       pass.show("down projection", gated_gradient);
-      const Activations gated = out_.new_input(pass);
-      ops::gate_backward(activation_, own[kGateUp], gated_gradient, gate_up_gradient.values(),
-                         gated.values(), gradient_codes);
+      const auto adapters = in_.through_b(gate_up_gradient, own[kInLowRank]);
+      if (fuses(pass)) {
+        ops::gate_low_rank_backward(activation_, own[kGateUp], gated_gradient,
+                                    gate_up_gradient.values(), adapters, out_.into_a(gradient));
+      } else {
+        const Tensor& gated = gated_gradient;
+        ops::gate_backward(activation_, own[kGateUp], gated_gradient, gate_up_gradient.values(),
+                           gated, gradient_codes);
+        out_.backward_weights(gradient, gated, pass);
+        ops::low_rank(adapters);
+      }
       pass.show("activation", gate_up_gradient.values());
-      if (!kept_all) out_.project_down(gated, own[kOutLowRank], pass);
-      out_.backward_weights(gradient, gated.values(), own[kOutLowRank], pass);
     }
 
     const Tensor normed_gradient =
-        in_.backward_input(in_matrix, gate_up_gradient, pass, gradient_codes);
+        in_.multiply_back(in_matrix, gate_up_gradient, pass, gradient_codes);
     pass.show("gate and up projections", normed_gradient);
     const Tensor normed =
         ops::add_norm_backward(own[kInput], norm_, normed_gradient, tile.of(gradients.stream));
     pass.show("norm", tile.of(gradients.stream));
-    in_.backward_weights(gate_up_gradient, normed, own[kInLowRank], pass);
+    in_.backward_weights(gate_up_gradient, normed, pass);
   });
 }
 

@@ -17,6 +17,8 @@ class Mlp final : public Block {
 
  private:
   Saved new_saved(const Tensor& input, const Pass& pass) const;
+  bool fuses(const Pass& pass) const;
+  Activations activate(const Saved& own, const Pass& pass, const ops::Fp8& codes = {}) const;
 
   ops::Norm norm_;
   Linear in_;

@@ -6,6 +6,7 @@
 
 #include <c10/core/AutogradState.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <fmt/ranges.h>
 
 #include "support/error.hpp"
@@ -63,6 +64,8 @@ void report_fallback(std::string_view op) {
 
 std::vector<Tensor> pull_back(const std::function<Tensor(const std::vector<Tensor>&)>& forward,
                               std::vector<Tensor> inputs, const Tensor& output_gradient) {
+  const c10::impl::ForceDispatchKeyGuard with_autograd(c10::default_included_set,
+                                                       c10::default_excluded_set);
   const c10::AutoGradMode recording(true);
   // Scratch memory has to be let go of on this thread, and before this returns.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);

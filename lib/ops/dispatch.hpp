@@ -50,12 +50,6 @@ void dispatch(std::string_view op, const Tensor& sample, bool fits, Reference re
   if (!sample.is_meta()) reference();
 }
 
-// For an op that has only its reference so far.
-template <typename Reference>
-void without_kernel(std::string_view op, const Tensor& sample, Reference reference) {
-  dispatch(op, sample, /*fits=*/false, reference, [](kernels::Stream /*stream*/) {});
-}
-
 // The reference backward pass: the gradient of each of `inputs`, in fp32, by autograd over
 // `forward`. An undefined input gets an undefined gradient.
 std::vector<Tensor> pull_back(const std::function<Tensor(const std::vector<Tensor>&)>& forward,

@@ -28,6 +28,7 @@ std::string kind_of(std::string signature) {
   static const std::vector<std::pair<std::string, std::vector<std::string_view>>> kinds{
       {"traffic between ranks", {"nccl", "ftune::sum", "ftune::gather"}},
       {"experts", {"expert", "grouped", "route"}},
+      {"adapters, and gates with them", {"lowrank"}},
       {"Mamba", {"mamba"}},
       {"attention", {"attention", "hopper_kernel", "portable_kernel", "pages"}},
       {"matrix products",

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/util/ScopeExit.h>
@@ -116,6 +117,8 @@ void draw_scratch_from(std::int64_t site) {
 }
 
 void Arena::run(const Layout& layout, const std::function<void()>& pass) const {
+  // A pass makes thousands of views, and autograd's bookkeeping would double the cost of each.
+  const at::AutoDispatchBelowADInplaceOrView untracked;
   Player player(layout, memory_);
   pass();
 }

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include <ATen/ops/empty.h>
 #include <catch2/catch_template_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <fmt/format.h>
@@ -264,12 +265,13 @@ TEMPLATE_TEST_CASE("Mamba's memory for one long segment does for any others", ""
   outline.batch = batch_of({260}, false, at::kMeta);
   outline.input = outline.input.to(at::kMeta);
   const Layout layout = lay_out(record_scratch([&] { outline(); }));
-  const Arena arena(layout.size, options.device());
+  const Tensor memory = at::empty({layout.size(0)}, options.dtype(at::kByte));
+  const Arena arena({memory});
   for (const Lengths& lengths : {Lengths(260, 1), Lengths(4, 65), Lengths{63, 66, 1, 129}}) {
     const Trip trip(in, {kSmall, lengths});
     trip();
     const Tensor expected = trip.gradients.of_input.clone();
-    arena.memory().fill_(0xff);
+    memory.fill_(0xff);
     arena.run(layout, [&] { trip(); });
     CHECK(trip.gradients.of_input.equal(expected));
   }
