@@ -1,9 +1,10 @@
 """The first GPU's memory as its driver sees it, which counts all that a process takes."""
 
 import ctypes
+import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 
@@ -62,3 +63,16 @@ class Card:
         finally:
             done.set()
             sampler.join()
+
+
+class NoCard:
+    """For workloads on the CPU."""
+
+    def name(self) -> str:
+        return f"{len(os.sched_getaffinity(0))} CPU cores"
+
+    def leaving_free(self, _amount: int | None) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def watching(self) -> AbstractContextManager[Usage]:
+        return nullcontext(Usage())

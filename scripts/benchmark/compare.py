@@ -1,8 +1,7 @@
-"""Times ftune and a peer on one GPU, one after the other, and prints the ratios."""
+"""Times ftune and a peer on one device, one after the other, and prints the ratios."""
 
 import argparse
 import json
-import random
 import re
 import statistics
 import subprocess
@@ -13,7 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from card import Card
+from card import Card, NoCard
+from rows import Row, gsm8k_rows, random_rows
 from workloads import RATE, WORKLOADS, Workload
 
 GIB = 2**30
@@ -35,9 +35,10 @@ class Result:
 
 @dataclass(frozen=True)
 class Bench:
-    card: Card
+    card: Card | NoCard
     workload: Workload
     folder: Path
+    rows: list[Row]
 
     def measure(self, command: Sequence[str | Path], metrics: Path) -> Result:
         """Runs a trainer that logs "step 1/" and leaves `metrics`, or prints them."""
@@ -55,7 +56,8 @@ class Bench:
                     first_step_s = time.perf_counter() - started
         if process.returncode != 0:
             sys.exit(log[-2000:])
-        steps = [json.loads(line) for line in metrics.read_text().splitlines() if line[:1] == "{"]
+        lines = metrics.read_text().splitlines()
+        steps = [json.loads(line) for line in lines if '"tokens_per_s"' in line]
         speed = statistics.median(step["tokens_per_s"] for step in steps[self.workload.warm_up :])
         return Result(speed, steps[-1]["peak_memory_bytes"], usage.peak_bytes, first_step_s, log)
 
@@ -63,14 +65,10 @@ class Bench:
         """Every setting that the workload doesn't fix keeps its default."""
         workload, folder = self.workload, self.folder
         (folder / "config.json").write_text(json.dumps(workload.shape.config()))
-        draw = random.Random(0)
-        with (folder / "train.jsonl").open("w") as rows:
-            for _ in range(workload.steps * workload.rows):
-                ids = draw.choices(range(workload.shape.vocab_size), k=workload.length)
-                print(json.dumps({"input_ids": ids}), file=rows)
+        (folder / "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in self.rows))
         recipe = {
             "output_dir": str(folder / "run"),
-            "device": "cuda",
+            "device": workload.device,
             "model": {
                 "name": str(folder),
                 "random_weights": True,
@@ -98,10 +96,19 @@ class Bench:
         steps = str(self.workload.steps)
         return self.measure([sys.executable, script, name, steps, peer], self.folder / "output")
 
+    def run_unsloth(self, python: Path) -> Result:
+        script = Path(__file__).with_name("unsloth_peer.py")
+        return self.measure([python, script, self.folder], self.folder / "output")
+
 
 def logged(pattern: str, result: Result) -> str:
     found = re.search(pattern, result.log)
     return found[1] if found else "-"
+
+
+def show_peer(peer: str, theirs: Result, ours: Result) -> None:
+    speed, memory = ours.tokens_per_s / theirs.tokens_per_s, ours.tensor_bytes / theirs.tensor_bytes
+    print(f"{'':22}{peer:9}{theirs}\n{'':22}{'ratio':9}{speed:8.2f}x{memory:8.2f}x", flush=True)
 
 
 def compare(name: str, bench: Bench, options: argparse.Namespace) -> None:
@@ -113,17 +120,19 @@ def compare(name: str, bench: Bench, options: argparse.Namespace) -> None:
     elif options.profile:
         print(logged(r"(Profile of step .*\n(?: .*\n)*)", ours), flush=True)
     if options.peer != "none" and bench.workload.has_peer:
-        theirs = bench.run_peer(name, options.peer)
-        speed = ours.tokens_per_s / theirs.tokens_per_s
-        print(f"{'':22}{options.peer:9}{theirs}")
-        print(f"{'':22}{'ratio':9}{speed:8.2f}x{ours.tensor_bytes / theirs.tensor_bytes:8.2f}x")
+        show_peer(options.peer, bench.run_peer(name, options.peer), ours)
+    if options.unsloth and bench.workload.suits_unsloth:
+        show_peer("unsloth", bench.run_unsloth(options.unsloth), ours)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; else all")
     parser.add_argument("--peer", choices=["compiled", "plain", "none"], default="compiled")
-    parser.add_argument("--steps", type=int, default=10, help="the most steps to time")
+    parser.add_argument("--unsloth", type=Path, help="a Python that has Unsloth, to time that too")
+    parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for its workload")
+    parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json for those rows")
+    parser.add_argument("--steps", type=int, default=30, help="the most steps to time")
     parser.add_argument("--verbose", action="store_true", help="show ftune's log")
     parser.add_argument("--profile", action="store_true", help="show where a step's time goes")
     parser.add_argument("--ftune", type=Path, required=True, help="the program to time")
@@ -132,16 +141,24 @@ def main() -> None:
         parser.error(f"unknown workload {unknown.pop()}; expected any of {', '.join(WORKLOADS)}")
     if options.steps < 1:
         parser.error("--steps must be at least 1")
+    names = options.workloads or list(WORKLOADS)
     try:
-        card = Card()
+        card = Card() if any(WORKLOADS[name].device == "cuda" for name in names) else NoCard()
     except (OSError, RuntimeError) as error:
         sys.exit(f"error: the benchmark needs a GPU: {error}")
 
     print(f"{card.name()}; memory in GiB\n{HEADER}")
-    for name in options.workloads or WORKLOADS:
+    for name in names:
         workload = replace(WORKLOADS[name], timed=min(WORKLOADS[name].timed, options.steps))
+        if not workload.gsm8k:
+            rows = random_rows(workload)
+        elif options.gsm8k and options.tokenizer:
+            rows = gsm8k_rows(workload, options.gsm8k, options.tokenizer)
+        else:
+            print(f"{name:22}skipped: it needs --gsm8k and --tokenizer")
+            continue
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, Bench(card, workload, Path(folder)), options)
+            compare(name, Bench(card, workload, Path(folder), rows), options)
 
 
 if __name__ == "__main__":

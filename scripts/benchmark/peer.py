@@ -1,10 +1,11 @@
-"""peer.py WORKLOAD STEPS plain|compiled: trains with transformers and PEFT, in bf16.
+"""peer.py WORKLOAD STEPS plain|compiled: trains with transformers and PEFT.
 
 Like ftune, it logs "step N" as each step ends. Then it prints each step's metrics as JSON.
 `compiled` adds torch.compile on every layer and Liger's fused output layer and loss.
 """
 
 import json
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -43,8 +44,9 @@ def keep_mamba_kernels_whole() -> None:
 
 def build(workload: Workload, compiled: bool) -> tuple[Any, Loss]:
     config = AutoConfig.for_model(**workload.shape.config(), use_cache=False)
-    with torch.device("cuda"):
-        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    dtype = torch.float32 if workload.precision == "fp32" else torch.bfloat16
+    with torch.device(workload.device):
+        model: Any = AutoModelForCausalLM.from_config(config, dtype=dtype)
     keep_mamba_kernels_whole()
     if workload.rank:
         get_peft_model(model, lora_for(model, workload.rank))
@@ -64,23 +66,29 @@ def build(workload: Workload, compiled: bool) -> tuple[Any, Loss]:
     return model, fused_loss
 
 
+def wait_for_peak(device: str) -> int:
+    """As in ftune's metrics: on a GPU of tensors, and on the CPU of the process."""
+    if device == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    torch.cuda.synchronize()
+    return int(torch.cuda.max_memory_allocated())
+
+
 def train(model: Any, loss_of: Loss, workload: Workload, steps: int) -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=RATE, weight_decay=0, fused=True)
     size = (steps, workload.rows, workload.length)
-    batches = torch.randint(workload.shape.vocab_size, size, device="cuda")
-    torch.cuda.reset_peak_memory_stats()
+    batches = torch.randint(workload.shape.vocab_size, size, device=workload.device)
     for step, ids in enumerate(batches, start=1):
         started = time.perf_counter()
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(workload.device, torch.bfloat16, enabled=workload.precision == "bf16"):
             loss = loss_of(ids)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, max_norm=1)
         optimizer.step()
         model.zero_grad()
-        torch.cuda.synchronize()
+        memory = wait_for_peak(workload.device)
         speed = ids.numel() / (time.perf_counter() - started)
-        memory = torch.cuda.max_memory_allocated()
         print(f"step {step}/{steps}", file=sys.stderr, flush=True)
         print(json.dumps({"tokens_per_s": speed, "peak_memory_bytes": memory}))
 

@@ -29,7 +29,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Workload:
-    """A step is `rows` examples of `length` tokens, all of them targets."""
+    """A step is `rows` examples of `length` tokens, all of them targets; or rows of GSM8K."""
 
     shape: Shape
     rank: int | None = 16  # Of LoRA on every projection; None trains all weights.
@@ -39,6 +39,8 @@ class Workload:
     precision: str = "bf16"
     optimizer: str = "adamw"
     budget_gib: float | None = None  # Ballast then leaves only that much of the card free.
+    gsm8k: bool = False
+    device: str = "cuda"
     warm_up: int = 3
     timed: int = 10
 
@@ -49,12 +51,17 @@ class Workload:
     @property
     def has_peer(self) -> bool:
         """The peer is always in 16 bits, also beside FP8."""
-        return self.quantization != "nf4" and self.budget_gib is None
+        return self.quantization != "nf4" and self.budget_gib is None and not self.gsm8k
+
+    @property
+    def suits_unsloth(self) -> bool:
+        return self.device == "cuda" and self.rank is not None and (self.has_peer or self.gsm8k)
 
 
 LLAMA_1B = Shape("llama", 16, 2048, 8192, 64, 128_256, tie_word_embeddings=True)
 QWEN3_4B = Shape("qwen3", 36, 2560, 9728, 128, 151_936, tie_word_embeddings=True)
 LLAMA_8B = Shape("llama", 32, 4096, 14_336, 128, 128_256, tie_word_embeddings=False)
+SMOLLM2_135M = Shape("llama", 30, 576, 1536, 64, 49_152, True, 9, 3)
 GEMMA3_1B = Shape(
     "gemma3_text", 26, 1152, 6912, 256, 262_144, True, 4, 1,
     more={"sliding_window": 512, "query_pre_attn_scalar": 256},
@@ -85,7 +92,13 @@ def nemotron3_nano(layers: int = 52) -> Shape:
 
 
 IN_22_GIB = Workload(
-    qwen3_30b(), rank=8, quantization="nf4", optimizer="adamw_8bit", budget_gib=22, warm_up=1, timed=2
+    qwen3_30b(),
+    rank=8,
+    quantization="nf4",
+    optimizer="adamw_8bit",
+    budget_gib=22,
+    warm_up=1,
+    timed=2,
 )
 ONE_LONG_STEP = Workload(LLAMA_8B, rank=32, rows=1, quantization="nf4", warm_up=0, timed=1)
 
@@ -96,6 +109,9 @@ WORKLOADS = {
     "qwen3-4b-lora-fp8": Workload(QWEN3_4B, quantization="fp8"),
     "llama-8b-lora-fp8": Workload(LLAMA_8B, quantization="fp8"),
     "llama-1b-lora-512": Workload(LLAMA_1B, rows=1, length=512),
+    "llama-1b-lora-gsm8k": Workload(
+        LLAMA_1B, rows=16, length=1024, gsm8k=True, warm_up=10, timed=30
+    ),
     "llama-1b-full": Workload(LLAMA_1B, rank=None),
     "qwen3-4b-qlora": Workload(QWEN3_4B, quantization="nf4"),
     "llama-8b-qlora": Workload(LLAMA_8B, quantization="nf4"),
@@ -109,6 +125,7 @@ WORKLOADS = {
     "qwen3-4b-fp16-14gib": Workload(
         QWEN3_4B, rank=64, length=3000, precision="fp16", optimizer="adamw_8bit", budget_gib=14
     ),
+    "smollm2-lora-cpu": Workload(SMOLLM2_135M, length=256, precision="fp32", device="cpu"),
     "gemma3-1b-lora": Workload(GEMMA3_1B),
     "ministral3-3b-lora": Workload(MINISTRAL3_3B),
     # These two are cut to a quarter of their depth, as the peer can't hold them whole.
