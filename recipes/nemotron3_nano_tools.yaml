@@ -7,11 +7,11 @@ model:
   max_seq_length: 4096
 
 dataset:
-  path: chats.jsonl  # Rows of `messages` and `tools`; see docs/data.md.
+  path: data/tool_calls.jsonl  # A few rows of `messages` and `tools`. Put yours here.
   format: chat
 
 validation_dataset:
-  fraction: 0.02
+  fraction: 0.05
 
 distributed:
   ranks: 8
