@@ -29,7 +29,7 @@ constexpr auto kExamples = std::to_array<Example>({
     {"sft", "Try a few steps first",
      "sft recipe.yaml --step_scheduler.max_steps 5 --output_dir runs/trial"},
     {"sft", "See where a step's time goes",
-     "sft recipe.yaml --profile --step_scheduler.max_steps 3 --output_dir runs/profile"},
+     "sft recipe.yaml --profile --output_dir runs/profile"},
     {"sft", "In a job that may be rerun, with TensorBoard",
      "sft recipe.yaml --resume --logging.report_to tensorboard"},
     {"grpo", "Train on the recipe's rewards", "grpo rewarded.yaml"},

@@ -133,6 +133,7 @@ void Starter::choose_lora() {
   choose("lora.rank", std::to_string(LoraRecipe().rank),
          "A higher rank can learn more. Leave the whole section out to train all weights, at a "
          "tenth of the rate.");
+  choose("lora.alpha", "auto", "Updates are scaled by alpha / rank, so change it with the rank.");
 }
 
 void Starter::suit(std::vector<std::int64_t> lengths, std::int64_t limit) {

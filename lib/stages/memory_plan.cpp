@@ -88,6 +88,11 @@ std::string holder(const Setup& setup, const Target& target, bool several) {
   const MemoryPlan leanest = planner.leanest();
   const SitePlan site = tightest(leanest);
   const std::vector<std::string> changes = changes_that_fit(setup, arrangement_of(leanest));
+  const std::string last_resort =
+      site.runtime >= site.budget
+          ? fmt::format("No model would fit, as the libraries alone take {}",
+                        human_bytes(site.runtime))
+          : "Choose a smaller model";
   throw InputError(
       "{} needs at least {}, of which {} for weights and {} for gradients and the optimizer, with "
       "examples of up to {} tokens, but {} {}. {}",
@@ -100,7 +105,7 @@ std::string holder(const Setup& setup, const Target& target, bool several) {
           ? "memory.budget is"
           : holder(setup, site.target, leanest.is_split()) + " has",
       human_bytes(site.budget),
-      changes.empty() ? "Choose a smaller model"
+      changes.empty() ? last_resort
                       : fmt::format("It would fit with {}", fmt::join(changes, "; or with ")));
 }
 

@@ -95,7 +95,7 @@ ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe
     if (lora || recipe.adapter) {
       throw InputError(
           "model.name: {} is an adapter, and training goes on with its settings. Leave "
-          "out the lora section and model.adapter",
+          "out model.adapter and the lora section, or pass --lora=false",
           recipe.name);
     }
     source.adapter = locate_model(recipe.name, recipe.revision, ModelFiles::all);

@@ -296,7 +296,10 @@ Ending resume(const Path& from, Overrides overrides, bool overwrite) {
     const Recipe recipe = recipe_to_resume(trained, overrides);
     const Path& checkpoint = trained.require_checkpoint();
     RunFolder folder(recipe.output_dir);
-    if (team.any(team.leads() && already_finished(recipe, folder, checkpoint))) return;
+    if (team.any(team.leads() && already_finished(recipe, folder, checkpoint))) {
+      if (!overrides.empty()) log::warn("no step is left, so the overrides have no effect");
+      return;
+    }
     team.on_leader([&] {
       folder.claim(recipe);
       if (!overwrite) refuse_to_overwrite(folder, from, checkpoint);

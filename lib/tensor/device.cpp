@@ -165,7 +165,8 @@ std::string describe(const at::TensorOptions& options) {
   const at::Device device = options.device();
   return fmt::format("{} in {}",
                      device.is_cuda() ? gpus().found[device.index()].name
-                                      : fmt::format("the CPU ({} threads)", at::get_num_threads()),
+                                      : fmt::format("the CPU ({} thread{})", at::get_num_threads(),
+                                                    at::get_num_threads() == 1 ? "" : "s"),
                      type_name(options.dtype().toScalarType()));
 }
 

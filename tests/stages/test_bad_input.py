@@ -142,6 +142,11 @@ def test_a_model_too_large_for_the_machine(run, model):
     assert_refused(run, "needs at least", "smaller model")
 
 
+def test_a_budget_too_small_for_any_model(run):
+    run.train("--memory.budget=16MiB", status=2)
+    assert "No model would fit, as the libraries alone take" in run.log
+
+
 def test_an_adapter_whose_names_do_not_match(run, model, tmp_path):
     get_peft_model(peer.load(model), LoraConfig()).save_pretrained(tmp_path / "adapter")
     file = tmp_path / "adapter/adapter_model.safetensors"

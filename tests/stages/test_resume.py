@@ -100,6 +100,8 @@ def test_a_finished_run_says_so_and_can_be_made_longer(stopped):
     stopped.train("--resume")
     for finished in [stopped.resume, lambda: stopped.train("--resume")]:
         assert "finished at step 9" in finished().log
+    assert "no step is left" not in stopped.log
+    assert "the overrides have no effect" in stopped.resume("--optimizer.lr=0.5").log
     assert outcome(stopped.path) == stopped.unbroken
 
     log = stopped.resume("--step_scheduler.num_epochs=4", "--optimizer.lr=1e-3").log
