@@ -120,7 +120,8 @@ def compare(name: str, bench: Bench, options: argparse.Namespace) -> None:
     elif options.profile:
         print(logged(r"(Profile of step .*\n(?: .*\n)*)", ours), flush=True)
     if options.peer != "none" and bench.workload.has_peer:
-        show_peer(options.peer, bench.run_peer(name, options.peer), ours)
+        peer = "plain" if bench.workload.device == "cpu" else options.peer  # Liger needs a GPU.
+        show_peer(peer, bench.run_peer(name, peer), ours)
     if options.unsloth and bench.workload.suits_unsloth:
         show_peer("unsloth", bench.run_unsloth(options.unsloth), ours)
 
