@@ -1,6 +1,5 @@
 """Headless Chromium, driven through its DevTools pipe. scripts/setup installs it."""
 
-import base64
 import json
 import os
 import shutil
@@ -87,8 +86,3 @@ class Browser:
 
     def texts(self, selector):
         return self.each(selector, "it.textContent")
-
-    def screenshot(self, file):
-        whole = self.call("Page.getLayoutMetrics")["cssContentSize"] | {"scale": 1}
-        reply = self.call("Page.captureScreenshot", clip=whole, captureBeyondViewport=True)
-        Path(file).write_bytes(base64.b64decode(reply["data"]))

@@ -55,8 +55,8 @@ struct Footprint {
   std::vector<Share> sites;
 
   std::int64_t table_width;  // The most pages that a sequence has.
-  std::int64_t least_pages;
-  std::int64_t ample_pages;
+  std::int64_t least_pages;  // These run one sequence of the greatest length at a time,
+  std::int64_t ample_pages;  // and these `most_sequences` of them.
 };
 
 // Page 0 belongs to no sequence: the rows that fill up a batch write there.

@@ -146,16 +146,6 @@ class Schedule {
 
 }  // namespace
 
-std::int64_t Rollout::least_bytes(const Model& outline, const RolloutShape& shape) {
-  const Footprint footprint(outline, shape);
-  return footprint.bytes(footprint.least_pages);
-}
-
-std::int64_t Rollout::ample_bytes(const Model& outline, const RolloutShape& shape) {
-  const Footprint footprint(outline, shape);
-  return footprint.bytes(footprint.ample_pages);
-}
-
 Rollout::Rollout(const Model& model, const Model& outline, const RolloutShape& shape,
                  at::TensorList memory, const Tokenizer* tokenizer)
     : vocabulary_(model.description.vocabulary),

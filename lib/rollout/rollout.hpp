@@ -22,17 +22,13 @@ using Completions = std::vector<std::vector<Completion>>;
 using Listener = std::function<void(std::int64_t request, std::int64_t member, std::string_view)>;
 
 // Results repeat to the bit. They never depend on earlier calls or on what the memory held, and
-// are the same for every size of memory from `ample_bytes` up. With less, fewer sequences run
-// together, which can change rounding: so they then depend on the size too.
+// are the same for every size of memory that holds `Footprint::ample_pages`. With less, fewer
+// sequences run together, which can change rounding: so they then depend on the size too.
 class Rollout {
  public:
-  // `outline` is the model on the meta device. The least memory runs one sequence of the greatest
-  // length at a time, and ample memory `shape.most_sequences` of them.
-  static std::int64_t least_bytes(const Model& outline, const RolloutShape& shape);
-  static std::int64_t ample_bytes(const Model& outline, const RolloutShape& shape);
-
-  // `memory` is bytes on each of the model's sites, which others may overwrite between calls. The
-  // weights may change between calls too, in place. Only text and stop strings need `tokenizer`.
+  // `outline` is the model on the meta device. `memory` is bytes on each of the model's sites,
+  // which others may overwrite between calls. The weights may change between calls too, in place.
+  // Only text and stop strings need `tokenizer`.
   Rollout(const Model& model, const Model& outline, const RolloutShape& shape,
           at::TensorList memory, const Tokenizer* tokenizer);
 

@@ -16,7 +16,6 @@
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
-#include "support/strings.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {

@@ -29,8 +29,9 @@ int main(int argc, char** argv) try {
   const Model model(describe_model(Config(folder / "config.json")), {}, options);
   const Model outline(model.description, {}, options.device(at::kMeta));
   load_base(model, open_weights(folder, model.description), model.description.tied);
+  const Footprint footprint(outline, shape);
   const Tensor memory =
-      model.head.weight.new_empty({Rollout::ample_bytes(outline, shape)}, at::kByte);
+      model.head.weight.new_empty({footprint.bytes(footprint.ample_pages)}, at::kByte);
   Rollout rollout(model, outline, shape, memory, nullptr);
   const Sampling greedy{.max_new_tokens = shape.longest_completion, .temperature = 0};
   for (const auto& group : rollout.generate(requests, greedy).value_or(Completions())) {

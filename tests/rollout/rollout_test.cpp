@@ -57,7 +57,8 @@ struct Policy {
   // Bytes that are NaN in every type.
   Tensor memory(int64_t bytes) const { return model.head.weight.new_full({bytes}, 255, at::kByte); }
   Tensor ample(const RolloutShape& shape = kShape) const {
-    return memory(Rollout::ample_bytes(outline, shape));
+    const Footprint footprint(outline, shape);
+    return memory(footprint.bytes(footprint.ample_pages));
   }
   Rollout rollout(const Tensor& bytes, const RolloutShape& shape = kShape) const {
     return {model, outline, shape, bytes, nullptr};
@@ -205,7 +206,8 @@ TEMPLATE_TEST_CASE("results don't depend on earlier calls, or on what the memory
 
 TEMPLATE_TEST_CASE("in the least memory, sequences take turns and draw the same", "", Cpu, Gpu) {
   const Policy policy(TestType::open(Precision::fp32));
-  const int64_t least = Rollout::least_bytes(policy.outline, kShape);
+  const Footprint footprint(policy.outline, kShape);
+  const int64_t least = footprint.bytes(footprint.least_pages);
   Rollout tight = policy.rollout(policy.memory(least));
   Rollout roomy = policy.rollout(policy.ample());
   CHECK(all_of(complete(tight, mixed_requests(), until_a_stop()), &Completion::ids) ==

@@ -3,7 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "stages/commands.hpp"
 #include "stages/model_source.hpp"
 #include "stages/probe.hpp"
 #include "tensor/device.hpp"

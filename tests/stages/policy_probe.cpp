@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "stages/commands.hpp"
 #include "stages/grpo/policy_loss.hpp"
 #include "stages/model_source.hpp"
 #include "support/json.hpp"
