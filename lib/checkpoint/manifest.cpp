@@ -16,17 +16,6 @@ std::string sealed(Json manifest) {
   return manifest.dump(2) + '\n';
 }
 
-std::string hash_file(const Path& path) {
-  constexpr std::size_t kPiece = 64 << 20;
-  const MappedFile file(path);
-  Hash hash;
-  for (std::size_t first = 0; first < file.bytes().size(); first += kPiece) {
-    hash.add(file.bytes().substr(first, kPiece));
-    file.release(file.bytes().substr(first, kPiece));
-  }
-  return hash.hex();
-}
-
 }  // namespace
 
 std::string manifest_text(const std::vector<ManifestEntry>& entries) {

@@ -50,18 +50,6 @@ bool is_worth_keeping(const Recipe& recipe, const std::vector<Path>& files) {
   return bytes >= least_bytes;
 }
 
-std::string hash_file(const Path& path) {
-  constexpr std::size_t chunk = 16 << 20;
-  const MappedFile file(path);
-  Hash hash;
-  for (std::size_t start = 0; start < file.bytes().size(); start += chunk) {
-    const std::string_view part = file.bytes().substr(start, chunk);
-    hash.add(part);
-    file.release(part);
-  }
-  return hash.hex();
-}
-
 // The keys that shape the examples, so that a change to any other still finds them.
 std::string shaping_keys(const Recipe& recipe) {
   Recipe part{.dataset = recipe.dataset, .validation_dataset = recipe.validation_dataset};

@@ -30,13 +30,18 @@ constexpr std::size_t longest_printed_line = 4096;
 // PR_SET_PDEATHSIG, this reaches grandchildren, and doesn't depend on the thread that started it.
 constexpr const char* watchman = "trap '' HUP INT TERM; read -r line; kill -s KILL 0";
 
-// `streams` become its standard input, output and error. A `group` of 0 is a new one.
-pid_t spawn(const std::vector<std::string>& words, const std::array<int, 3>& streams, pid_t group) {
+// As exec takes them. They point into `words`.
+std::vector<char*> arguments_of(const std::vector<std::string>& words) {
   std::vector<char*> arguments;
   arguments.reserve(words.size() + 1);
   for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
   arguments.push_back(nullptr);
+  return arguments;
+}
 
+// `streams` become its standard input, output and error. A `group` of 0 is a new one.
+pid_t spawn(const std::vector<std::string>& words, const std::array<int, 3>& streams, pid_t group) {
+  const std::vector<char*> arguments = arguments_of(words);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   for (int stream = 0; stream < std::ssize(streams); ++stream) {
@@ -82,6 +87,23 @@ std::string describe_ending(int status) {
 std::string python_program() {
   const char* chosen = std::getenv("FTUNE_PYTHON");
   return chosen != nullptr && *chosen != '\0' ? chosen : "python3";
+}
+
+bool run_program(const std::vector<std::string>& words, const Path& log) {
+  const std::vector<char*> arguments = arguments_of(words);
+  posix_spawn_file_actions_t streams;
+  posix_spawn_file_actions_init(&streams);
+  posix_spawn_file_actions_addopen(&streams, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_addopen(&streams, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0666);
+  posix_spawn_file_actions_adddup2(&streams, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  errno = posix_spawnp(&child, arguments[0], &streams, nullptr, arguments.data(), environ);
+  const std::string failure = errno != 0 ? last_system_error() : "";
+  posix_spawn_file_actions_destroy(&streams);
+  if (!failure.empty()) throw Error("can't run {}: {}", words[0], failure);
+
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
 }
 
 ChildProcess::Pipe::Pipe() {

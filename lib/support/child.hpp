@@ -1,4 +1,4 @@
-// A program that runs beside this one, and trades lines with it.
+// Other programs: one that is waited for, and one that runs beside this one and trades lines.
 #pragma once
 
 #include <functional>
@@ -10,11 +10,16 @@
 #include <sys/types.h>
 
 #include "support/descriptor.hpp"
+#include "support/files.hpp"
 
 namespace ftune {
 
 // FTUNE_PYTHON, or else python3.
 std::string python_program();
+
+// Runs a program from the PATH, with no shell, and waits. All that it prints goes to `log`. Returns
+// whether it succeeded; throws Error if it can't be started.
+bool run_program(const std::vector<std::string>& words, const Path& log);
 
 // It has its own process group, so the terminal's Ctrl-C doesn't reach it, and default signal
 // handling but for SIGUSR1, which is blocked. The group ends with this object, or with this

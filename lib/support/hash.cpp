@@ -34,4 +34,16 @@ std::string Hash::hex() const {
   return fmt::format("{:02x}", fmt::join(digest.begin(), digest.begin() + size, ""));
 }
 
+std::string hash_file(const Path& path) {
+  constexpr std::size_t chunk = 16 << 20;
+  const MappedFile file(path);
+  Hash hash;
+  for (std::size_t start = 0; start < file.bytes().size(); start += chunk) {
+    const std::string_view part = file.bytes().substr(start, chunk);
+    hash.add(part);
+    file.release(part);
+  }
+  return hash.hex();
+}
+
 }  // namespace ftune

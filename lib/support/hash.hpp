@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "support/files.hpp"
+
 struct evp_md_ctx_st;
 
 namespace ftune {
@@ -21,5 +23,8 @@ class Hash {
  private:
   std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
 };
+
+// The file's SHA-256. Only a little of it is in memory at a time.
+std::string hash_file(const Path& path);
 
 }  // namespace ftune

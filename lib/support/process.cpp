@@ -4,11 +4,10 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <string>
 
 #include <fcntl.h>
-#include <spawn.h>
 #include <sys/file.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "support/error.hpp"
@@ -78,27 +77,6 @@ TemporaryFolder::TemporaryFolder(const Path& parent) {
 TemporaryFolder::~TemporaryFolder() {
   std::error_code ignored;
   std::filesystem::remove_all(path_, ignored);
-}
-
-bool run_program(const std::vector<std::string>& words, const Path& log) {
-  std::vector<char*> arguments;
-  arguments.reserve(words.size() + 1);
-  for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
-  arguments.push_back(nullptr);
-
-  posix_spawn_file_actions_t streams;
-  posix_spawn_file_actions_init(&streams);
-  posix_spawn_file_actions_addopen(&streams, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&streams, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0666);
-  posix_spawn_file_actions_adddup2(&streams, STDOUT_FILENO, STDERR_FILENO);
-  pid_t child = 0;
-  errno = posix_spawnp(&child, arguments[0], &streams, nullptr, arguments.data(), environ);
-  const std::string failure = errno != 0 ? last_system_error() : "";
-  posix_spawn_file_actions_destroy(&streams);
-  if (!failure.empty()) throw Error("can't run {}: {}", words[0], failure);
-
-  int status = 0;
-  return waitpid(child, &status, 0) == child && status == 0;
 }
 
 }  // namespace ftune

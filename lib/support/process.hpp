@@ -1,9 +1,7 @@
-// This process, and its children.
+// This process: its streams and signals, and the locks and folders that it holds.
 #pragma once
 
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "support/descriptor.hpp"
 #include "support/files.hpp"
@@ -58,9 +56,5 @@ class TemporaryFolder {
  private:
   Path path_;
 };
-
-// Runs a program from the PATH, with no shell, and waits. All that it prints goes to `log`. Returns
-// whether it succeeded; throws Error if it can't be started.
-bool run_program(const std::vector<std::string>& words, const Path& log);
 
 }  // namespace ftune
