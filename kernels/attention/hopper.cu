@@ -1,4 +1,4 @@
-// Attention by wgmma and the copy engine, for heads of 64 and 128 on Hopper. strip.cuh has the
+// Attention by wgmma and the copy engine, for heads of 64 and 128 on Hopper. softmax.cuh has the
 // mathematics, and hopper_block.cuh the layout of a block.
 //
 // Each group of warps owns 64 rows of a piece, and all groups read the same step's tiles. Products

@@ -1,4 +1,4 @@
-// Attention by mma.sync, for every card from Turing on. strip.cuh has the mathematics.
+// Attention by mma.sync, for every card from Turing on. softmax.cuh has the mathematics.
 //
 // A block takes one piece (schedule.cuh), and each of its warps 16 of the piece's rows. The block
 // keeps its own rows in shared memory and passes the others through, a step at a time; from Ampere

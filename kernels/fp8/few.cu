@@ -1,4 +1,4 @@
-// The product of fp8_hopper.cu, for the few tokens of a decoding step, on any card.
+// The product of hopper.cu, for the few tokens of a decoding step, on any card.
 //
 // Reading the weights is the bound, so codes go straight to registers, are widened to fp16, and
 // meet in mma.sync. A block takes 32 outputs of 32 tokens. Its warps take turns along the rows, 64

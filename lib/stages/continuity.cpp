@@ -127,8 +127,7 @@ void check_inputs(const Facts& before, const Facts& now) {
     if (name != kValidation) {
       throw InputError(
           "the {} changed since the checkpoint was saved, so this would not be the same run. "
-          "Restore "
-          "what it used, or start a new run with the checkpoint as model.name",
+          "Restore what it used, or start a new run with the checkpoint as model.name",
           name);
     }
     log::warn("the {} changed, so losses on them can't be compared with earlier ones", name);

@@ -211,9 +211,8 @@ class Loop {
     if (flat_steps_ % kBetweenWarnings == kFirstWarning) {
       log::warn(
           "step {}: for {} steps, nearly every group's completions got equal rewards or were "
-          "masked, which teaches "
-          "nothing. Look at completions.jsonl: the prompts may be too easy or too hard, the "
-          "completions cut off, or the reward too coarse",
+          "masked, which teaches nothing. Look at completions.jsonl: the prompts may be too easy "
+          "or too hard, the completions cut off, or the reward too coarse",
           record_.step, flat_steps_);
     }
     record_.kl = policy.kl;
@@ -262,8 +261,8 @@ class Loop {
   Error too_many(std::int64_t skips) const {
     return Error(
         "{} steps in a row were not finite. None reached the weights, and the last good state is "
-        "in {}. Look at "
-        "the examples named above; if they are sound, resume with a lower optimizer.lr{}",
+        "in {}. Look at the examples named above; if they are sound, resume with a lower "
+        "optimizer.lr{}",
         skips, store_.path_of(record_.step).string(),
         recipe_.model.precision == Precision::fp16
             ? ", or start again in bf16 or fp32: this model may outgrow fp16"

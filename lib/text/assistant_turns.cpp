@@ -135,9 +135,8 @@ class TurnFinder {
       if (!turn || (!turns.empty() && turn->begin < turns.back().end)) {
         throw Fault(
             "can't tell where the reply in messages[{}] starts and ends. Use a copy of the "
-            "template "
-            "with {{% generation %}} and {{% endgeneration %}} around each reply and its stop "
-            "token",
+            "template with {{% generation %}} and {{% endgeneration %}} around each reply and its "
+            "stop token",
             index);
       }
       turns.push_back(*turn);

@@ -6,8 +6,8 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include "../scratch.hpp"
 #include "recipe/load.hpp"
+#include "tests/scratch.hpp"
 
 namespace ftune {
 namespace {
