@@ -98,7 +98,10 @@ std::string merging(const Merge& merge) {
   return fmt::format(
       "The adapter was merged in {} into {}. The results above are from before that. The largest "
       "KL between the two models, on the first training example, is {:.3g}.\n\n",
-      merge.type, merge.quantized.empty() ? "the base" : fmt::format("the dequantized {} base", merge.quantized), merge.kl);
+      merge.type,
+      merge.quantized.empty() ? "the base"
+                              : fmt::format("the dequantized {} base", merge.quantized),
+      merge.kl);
 }
 
 std::string results(const Recipe& recipe, const History& history) {
