@@ -5,9 +5,9 @@
 // dimension, and their sums are added in a fixed order. The weights are the left operand of
 // mma.sync and the tokens the right; since a sum doesn't care in which order its columns come, a
 // lane simply takes eight neighbours of each. Looking codes up in shared memory is the bound.
-#include "kernels/tiles/mma.cuh"
 #include "kernels/code_book.hpp"
 #include "kernels/four_bit_product.hpp"
+#include "kernels/tiles/mma.cuh"
 
 namespace ftune::kernels {
 namespace {

@@ -7,8 +7,8 @@
 // which order its columns come, so a lane takes eight neighbours. Warps, and then spans, are merged
 // in a fixed order that depends on that sequence alone. Slots that a query doesn't see are never
 // read. Bandwidth is the bound: the L2 cache's for a shared prompt, and memory's for the rest.
-#include "kernels/tiles/mma.cuh"
 #include "kernels/pages.hpp"
+#include "kernels/tiles/mma.cuh"
 
 namespace ftune::kernels {
 namespace {

@@ -7,9 +7,9 @@
 // bound on cards with fast tensor cores, and the tensor cores are on the rest.
 #include <algorithm>
 
-#include "kernels/tiles/mma.cuh"
 #include "kernels/attention/paths.hpp"
 #include "kernels/attention/softmax.cuh"
+#include "kernels/tiles/mma.cuh"
 
 namespace ftune::kernels {
 namespace {

@@ -4,8 +4,8 @@
 // meet in mma.sync. A block takes 32 outputs of 32 tokens. Its warps take turns along the rows, 64
 // bytes each, and their sums are added in a fixed order. A sum doesn't care which column is which,
 // as long as both factors agree, so each lane just reads 16 neighbouring bytes of its rows.
-#include "kernels/tiles/mma.cuh"
 #include "kernels/fp8/codes.cuh"
+#include "kernels/tiles/mma.cuh"
 
 namespace ftune::kernels {
 namespace {

@@ -11,8 +11,8 @@
 // cores are the bound.
 #include <algorithm>
 
-#include "kernels/tiles/wgmma.cuh"
 #include "kernels/fp8.hpp"
+#include "kernels/tiles/wgmma.cuh"
 
 namespace ftune::kernels {
 namespace {

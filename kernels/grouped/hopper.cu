@@ -3,8 +3,8 @@
 // A block stays on its processor and takes tile after tile. One warp has the copy engine fill a
 // ring of steps, and runs on into the next tile while two groups of warps, with 64 rows each, store
 // the last one. The tensor cores bound a wide product, and reading its left factor a low-rank one.
-#include "kernels/tiles/wgmma.cuh"
 #include "kernels/grouped/tiles.cuh"
+#include "kernels/tiles/wgmma.cuh"
 
 namespace ftune::kernels {
 namespace {

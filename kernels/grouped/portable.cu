@@ -3,8 +3,8 @@
 // Four warps share a tile, 32 rows each, and pass its factors through shared memory; from Ampere
 // on, the next step's arrive during this one's products. The tensor cores bound a wide product, and
 // reading its wide factor bounds a low-rank one.
-#include "kernels/tiles/mma.cuh"
 #include "kernels/grouped/tiles.cuh"
+#include "kernels/tiles/mma.cuh"
 
 namespace ftune::kernels {
 namespace {

@@ -114,7 +114,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) steps_backward_kernel(const Mam
 
   const auto store_partial = [&](float* partials, float own) {
     const float sum = lane_sum(own);
-    if (partials != nullptr && threadIdx.x == 0) partials[blockIdx.x * job.sizes.heads + head] = sum;
+    if (partials != nullptr && threadIdx.x == 0)
+      partials[blockIdx.x * job.sizes.heads + head] = sum;
   };
   store_partial(job.partials.step_bias, step_bias);
   store_partial(job.partials.log_rate, log_rate);

@@ -2,8 +2,8 @@
 // 16 × 16 blocks of them. 16-bit types use mma.sync. fp32 keeps its layout, with plain FMAs.
 #pragma once
 
-#include "kernels/tiles/mma.cuh"
 #include "kernels/mamba/layout.cuh"
+#include "kernels/tiles/mma.cuh"
 
 namespace ftune::kernels::scan {
 

@@ -4,6 +4,7 @@
 
 #include "data/json_text.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {

@@ -8,6 +8,7 @@
 #include "data/json_text.hpp"
 #include "data/messages.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {
@@ -150,11 +151,6 @@ std::string show(const Json& value) {
 
 void refuse(const std::string& place, const Json& value, std::string_view expected) {
   throw InputError("{} is {}; expected {}", place, show(value), expected);
-}
-
-std::string_view trim(std::string_view text, std::string_view blanks) {
-  text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
-  return text.substr(0, text.find_last_not_of(blanks) + 1);
 }
 
 }  // namespace ftune

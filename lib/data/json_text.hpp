@@ -31,6 +31,4 @@ std::string show(const Json& value);
 // Throws InputError: `place` is `value`, and should be what `expected` says.
 [[noreturn]] void refuse(const std::string& place, const Json& value, std::string_view expected);
 
-std::string_view trim(std::string_view text, std::string_view blanks = " \t\r\n");
-
 }  // namespace ftune

@@ -12,6 +12,7 @@
 #include "hub/names.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
+#include "support/strings.hpp"
 
 namespace ftune::hub {
 namespace {

@@ -8,6 +8,7 @@
 #include "support/error.hpp"
 #include "support/json.hpp"
 #include "support/log.hpp"
+#include "support/strings.hpp"
 
 namespace ftune::hub {
 namespace {

@@ -11,6 +11,7 @@
 
 #include "hub/names.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune::hub {
 namespace {

@@ -6,6 +6,8 @@
 
 #include <fmt/format.h>
 
+#include "support/strings.hpp"
+
 namespace ftune::hub {
 namespace {
 
@@ -63,11 +65,6 @@ std::optional<std::int64_t> parse_count(std::string_view text) {
   const auto [stop, error] = std::from_chars(text.begin(), text.end(), count);
   if (error != std::errc() || stop != text.end() || count < 0) return std::nullopt;
   return count;
-}
-
-std::string_view trim(std::string_view text, std::string_view unwanted) {
-  text.remove_prefix(std::min(text.find_first_not_of(unwanted), text.size()));
-  return text.substr(0, text.find_last_not_of(unwanted) + 1);
 }
 
 }  // namespace ftune::hub

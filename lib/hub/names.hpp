@@ -24,6 +24,4 @@ std::string percent_encode(std::string_view text, std::string_view kept = "");
 // A whole number from 0 up.
 std::optional<std::int64_t> parse_count(std::string_view text);
 
-std::string_view trim(std::string_view text, std::string_view unwanted = " \t\r\n");
-
 }  // namespace ftune::hub

@@ -9,19 +9,12 @@
 #include "support/error.hpp"
 #include "support/files.hpp"
 #include "support/log.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {
 
 using Names = std::vector<std::string>;
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  return lower;
-}
 
 // "Train" for "data/Train.jsonl.gz".
 std::string bare_name(const std::string& path) {

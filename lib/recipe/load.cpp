@@ -13,6 +13,7 @@
 #include "support/error.hpp"
 #include "support/launcher.hpp"
 #include "support/log.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace recipe {

@@ -11,6 +11,7 @@
 #include "recipe/scalars.hpp"
 #include "recipe/types.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune::recipe {
 namespace {

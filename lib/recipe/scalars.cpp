@@ -7,6 +7,8 @@
 
 #include <fmt/format.h>
 
+#include "support/strings.hpp"
+
 namespace ftune::recipe {
 namespace {
 
@@ -64,14 +66,6 @@ std::string quote(std::string_view text) {
     }
   }
   return quoted + '"';
-}
-
-std::string lower_case(std::string_view text) {
-  std::string lowered(text);
-  std::ranges::transform(lowered, lowered.begin(), [](unsigned char letter) {
-    return static_cast<char>(std::tolower(letter));
-  });
-  return lowered;
 }
 
 }  // namespace ftune::recipe

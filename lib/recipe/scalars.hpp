@@ -20,6 +20,4 @@ std::string format_real(double number);
 // In double quotes, as both JSON and YAML read it.
 std::string quote(std::string_view text);
 
-std::string lower_case(std::string_view text);
-
 }  // namespace ftune::recipe

@@ -8,6 +8,7 @@
 
 #include "recipe/scalars.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune::recipe {
 namespace {

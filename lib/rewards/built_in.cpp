@@ -14,7 +14,7 @@
 namespace ftune::rewards {
 namespace {
 
-std::string_view trim(std::string_view text) {
+std::string_view without_spaces(std::string_view text) {
   text.remove_prefix(utf8::leading_space(text));
   text.remove_suffix(utf8::trailing_space(text));
   return text;
@@ -32,7 +32,7 @@ std::vector<std::string> answers_in(const Json& row, const std::string& column) 
   for (const Json& value : row[column].is_array() ? row[column] : Json::array({row[column]})) {
     if (value.is_null() || value.is_structured()) continue;
     const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
-    if (!trim(text).empty()) answers.push_back(text);
+    if (!without_spaces(text).empty()) answers.push_back(text);
   }
   return answers;
 }
@@ -50,7 +50,8 @@ Verdict one_where(const Group& group, const Test& holds) {
 
 Verdict exact_match(const Group& group, const RewardRecipe& reward) {
   const auto plain = [&](std::string_view text) {
-    return reward.ignore_case ? jinja::to_lower(trim(text)) : std::string(trim(text));
+    return reward.ignore_case ? jinja::to_lower(without_spaces(text))
+                              : std::string(without_spaces(text));
   };
   const std::vector<std::string> answers = answers_in(group.row, reward.column);
   if (answers.empty()) return no_verdict(group);
@@ -79,7 +80,7 @@ Verdict number_match(const Group& group, const RewardRecipe& reward) {
 
 // A bare number is JSON too, but a model would soon learn to write nothing else.
 bool is_json_object_or_list(std::string_view text) {
-  text = trim(text);
+  text = without_spaces(text);
   // The parser takes a zero byte for the end of the text.
   return (text.starts_with('{') || text.starts_with('[')) &&
          text.find('\0') == std::string_view::npos && Json::accept(text);

@@ -1,7 +1,6 @@
 #include "stages/profile.hpp"
 
 #include <algorithm>
-#include <cctype>
 #include <cstdint>
 #include <map>
 #include <span>
@@ -41,8 +40,7 @@ std::string kind_of(std::string signature) {
       {"sampling", {"sample_kernel"}},
       {"quantizing and unpacking", {"quantize"}},
       {"copies and fills", {"memcpy", "memset", "copy", "fill", "rows_kernel", "transpose_codes"}}};
-  for (char& letter : signature)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  signature = lower_case(signature);
   const auto has = [&](std::string_view word) { return signature.find(word) != std::string::npos; };
   for (const auto& [kind, words] : kinds) {
     if (std::ranges::any_of(words, has)) return kind;

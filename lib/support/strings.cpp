@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -52,6 +53,18 @@ std::string did_you_mean(std::string_view given, std::span<const std::string> kn
     return {};
   }
   return fmt::format(" Did you mean \"{}\"?", *nearest);
+}
+
+std::string_view trim(std::string_view text, std::string_view blanks) {
+  text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));
+  return text.substr(0, text.find_last_not_of(blanks) + 1);
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lowered(text);
+  for (char& letter : lowered)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return lowered;
 }
 
 std::string human_count(std::int64_t count) {

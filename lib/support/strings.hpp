@@ -1,4 +1,4 @@
-// Text for people to read.
+// Text that people write, and text for them to read.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,10 @@ std::string printable(std::string_view text);
 
 // ` Did you mean "rank"?` when one of `known` is close to `given`; else an empty string.
 std::string did_you_mean(std::string_view given, std::span<const std::string> known);
+
+// These two know only ASCII.
+std::string_view trim(std::string_view text, std::string_view blanks = " \t\r\n");
+std::string lower_case(std::string_view text);
 
 std::string human_count(std::int64_t count);  // 1,234,567
 std::string human_bytes(std::int64_t bytes);  // 1.18 MiB

@@ -50,7 +50,9 @@ def test_the_kinds_add_up_to_the_step_and_no_bit_changes(model, device, tmp_path
             kinds
         )
         # Each of two layers, there and back; the last norm too.
-        assert (kinds["activations"][1], kinds["norms"][1]) == ("4", "10")
+        assert kinds["norms"][1] == "10"
+        # In a layer: the gate both ways and three more gradients, each with its sums.
+        assert kinds["adapters, and gates with them"][1] == "20"
 
 
 def test_a_short_run_profiles_its_last_step(model, tmp_path):

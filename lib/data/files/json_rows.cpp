@@ -6,6 +6,7 @@
 #include "data/files/reader.hpp"
 #include "data/json_text.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {

@@ -15,6 +15,7 @@
 #include "data/files/spool.hpp"
 #include "data/json_text.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {
