@@ -163,7 +163,8 @@ void randomize_base(const Model& model, RandomKey key) {
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
     if (const Tensor scale = model.fp8_scale(parameter); scale.defined()) {
-      const Tensor drawn = model.embedding.value.new_empty(parameter.value.sizes());
+      const Tensor drawn =
+          scale.new_empty(parameter.value.sizes(), model.embedding.value.scalar_type());
       draw(drawn, parameter, key, kRandomBound);
       scale.copy_(ops::fp8_weight_scale(scale.fill_(kRandomBound)));
       parameter.value.copy_(drawn.div_(scale));

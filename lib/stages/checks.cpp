@@ -108,6 +108,43 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
   return {logits.view("trained").clone(), logits.view("untrained").clone()};
 }
 
+void compare_with_transformers(const Subject& subject, Check& check) {
+  Probe live;
+  ModelSource untrained;
+  ModelSource trained;
+  subject.team.together([&] {
+    live = read_probe(subject.checkpoint);
+    untrained = find_model(subject.recipe.model);
+    if (untrained.random_weights)
+      throw Error("with model.random_weights, transformers has no base to load");
+    if (untrained.fp8) trained = find_trained_model(subject.exported, subject.recipe.model);
+  });
+  // Transformers has no products that round as these do, and their noise would hide a fault.
+  if (untrained.fp8) {
+    untrained.fp8 = trained.fp8 = false;
+    const Tensor in_fp8 = std::exchange(live.logits, logits_in_ftune(trained, subject, live));
+    check.note = fmt::format("both ran the adapter without FP8, which moves it by a KL of {:.3g}",
+                             largest_kl(in_fp8, live.logits));
+  }
+  untrained.adapter.reset();
+  untrained.lora.reset();
+  const Tensor before = logits_in_ftune(untrained, subject, live);
+  PeerLogits peer;
+  subject.team.on_leader([&] { peer = logits_in_transformers(subject, untrained); });
+  if (!subject.team.leads()) return;
+
+  check.untrained_kl = largest_kl(before, peer.untrained);
+  check.training_kl = largest_kl(live.logits, before);
+  const double threshold =
+      subject.recipe.verify.value_or(VerifyRecipe())
+          .hf_kl_threshold.value_or(std::clamp(3 * *check.untrained_kl, 1e-5, 0.1));
+  judge(check, largest_kl(live.logits, peer.trained), threshold);
+  if (check.status == Status::passed && *check.training_kl <= threshold) {
+    check.status = Status::inconclusive;
+    check.note = "training moved the model so little that the untrained one would pass too";
+  }
+}
+
 struct Trace {
   std::vector<double> losses;
   std::string state;  // A hash of the checkpoint that would follow.
@@ -150,39 +187,15 @@ Check check_reload(const Subject& subject) {
 
 Check check_transformers(const Subject& subject) {
   return attempt("transformers", subject, [&](Check& check) {
-    Probe live;
-    ModelSource untrained;
-    ModelSource trained;
-    subject.team.together([&] {
-      live = read_probe(subject.checkpoint);
-      untrained = find_model(subject.recipe.model);
-      if (untrained.random_weights)
-        throw Error("with model.random_weights, transformers has no base to load");
-      if (untrained.fp8) trained = find_trained_model(subject.exported, subject.recipe.model);
-    });
-    // Transformers has no products that round as these do, and their noise would hide a fault.
-    if (untrained.fp8) {
-      untrained.fp8 = trained.fp8 = false;
-      const Tensor in_fp8 = std::exchange(live.logits, logits_in_ftune(trained, subject, live));
-      check.note = fmt::format("both ran the adapter without FP8, which moves it by a KL of {:.3g}",
-                               largest_kl(in_fp8, live.logits));
-    }
-    untrained.adapter.reset();
-    untrained.lora.reset();
-    const Tensor before = logits_in_ftune(untrained, subject, live);
-    PeerLogits peer;
-    subject.team.on_leader([&] { peer = logits_in_transformers(subject, untrained); });
-    if (!subject.team.leads()) return;
-
-    check.untrained_kl = largest_kl(before, peer.untrained);
-    check.training_kl = largest_kl(live.logits, before);
-    const double threshold =
-        subject.recipe.verify.value_or(VerifyRecipe())
-            .hf_kl_threshold.value_or(std::clamp(3 * *check.untrained_kl, 1e-5, 0.1));
-    judge(check, largest_kl(live.logits, peer.trained), threshold);
-    if (check.status == Status::passed && *check.training_kl <= threshold) {
-      check.status = Status::inconclusive;
-      check.note = "training moved the model so little that the untrained one would pass too";
+    try {
+      compare_with_transformers(subject, check);
+    } catch (const c10::OutOfMemoryError&) {
+      if (subject.recipe.model.quantization != Quantization::fp8 || subject.team.size() > 1) throw;
+      Subject on_cpu = subject;
+      on_cpu.options = subject.options.device(at::kCPU);
+      on_cpu.recipe.distributed = {};
+      compare_with_transformers(on_cpu, check);
+      check.note += "; on the CPU, as it doesn't fit the GPU that way";
     }
   });
 }

@@ -46,10 +46,7 @@ Merge merge_adapter(const Path& checkpoint, const Recipe& recipe, const Path& to
   }
   const std::string quantized(source.quantized_as());
   log::info("Merged in {} into the {}weights of {}", type_name(type),
-            quantized.empty()
-                ? ""
-                : fmt::format("base that it was trained on: the dequantized {} ", quantized),
-            source.base.name);
+            quantized.empty() ? "" : fmt::format("dequantized {} ", quantized), source.base.name);
   const double kl = largest_kl(unmerged, merged_logits(to, example, options));
   log::info("The largest KL between the model with its adapter and the merged one is {:.3g}", kl);
   return {.type = std::string(type_name(type)), .quantized = quantized, .kl = kl};

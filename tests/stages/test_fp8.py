@@ -163,6 +163,20 @@ def test_a_merge_is_into_the_rounded_weights_and_transformers_reads_the_adapter(
     torch.testing.assert_close(load_file(tmp_path / "merged/model.safetensors"), expected)
 
 
+@pytest.mark.gpu
+def test_a_run_that_fits_only_in_fp8_is_verified_on_the_cpu(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 16384, "num_hidden_layers": 6}
+    model = peer.save_random_model(tmp_path / "model", "llama", **sizes)
+    sections = {"model": FP8 | {"precision": "fp32"}, "step_scheduler": {"max_steps": 2}}
+    run = Run(tmp_path, model, ROWS, device="cuda", lora={}, verify={}, **sections)
+    peak = json.loads(ftune("plan", run.recipe, "--json").stdout)["peak_bytes"]
+    run.train(
+        f"--memory.budget={peak // 2**20 + 1}MiB", env=os.environ | {"FTUNE_PYTHON": sys.executable}
+    )
+    assert run.checks()["transformers"]["result"] == "passed"
+    assert "on the CPU" in run.checks()["transformers"]["note"]
+
+
 def test_the_plan_counts_a_byte_for_each_weight(model, tmp_path):
     run = Run(tmp_path, model, ROWS, lora={}, model={"precision": "bf16"})
     dense, fp8 = (

@@ -57,6 +57,17 @@ def test_sft_takes_the_steps_of_one_device(method, devices, tmp_path):
 
 
 @pytest.mark.parametrize("devices", ["cpu,cpu", *MIXED])
+def test_random_weights_in_fp8_can_be_split(devices, tmp_path):
+    run = five_steps(tmp_path, "lora")
+    words = ["--model.quantization=fp8", "--model.random_weights=true"]
+    alone = run.train(*words).metrics("loss")
+    assert_split(run.train("--overwrite", *words, *split(devices)).log, devices)
+    # Where two devices round a sum differently, a code can flip.
+    assert run.metrics("loss") == pytest.approx(alone, rel=1e-2 if "cuda" in devices else 0)
+    assert run.checks()["reload"]["value"] == 0
+
+
+@pytest.mark.parametrize("devices", ["cpu,cpu", *MIXED])
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe", "nemotron_h"])
 def test_every_kind_of_block_can_be_split(family, devices, tmp_path):
     """The experts' balance loss is a sum over the layers of all devices."""

@@ -20,7 +20,7 @@ void translate_squad(Translation& recipe, const std::string& in) {
   } else {
     recipe.set(in + "path", *name);
   }
-  recipe.allow_only(in + "fp8", {"false"}, "ftune doesn't train in FP8");
+  recipe.allow_only(in + "fp8", {"false"}, "ftune needs no padding for FP8; set it to false");
 }
 
 void translate_hellaswag(Translation& recipe, const std::string& in) {

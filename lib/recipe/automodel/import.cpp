@@ -51,8 +51,10 @@ void translate_model(Translation& recipe) {
   if (recipe.take_flag("quantization.load_in_4bit", false)) recipe.set("model.quantization", "nf4");
   recipe.allow_only("quantization.bnb_4bit_quant_type", {"nf4"}, "expected nf4");
   recipe.allow_only("quantization.load_in_8bit", {"false"}, "use load_in_4bit, or neither");
-  recipe.ignore("fp8", "ftune doesn't train in FP8");
-  recipe.allow_only("fp8.enabled", {"false"}, "ftune doesn't train in FP8; set it to false");
+  recipe.ignore("fp8", "ftune holds only frozen weights in FP8");
+  recipe.allow_only("fp8.enabled", {"false"},
+                    "ftune holds only frozen weights in FP8; set it to false, and with LoRA pass "
+                    "--model.quantization fp8");
 }
 
 // Their wildcards match a module's whole name, and our names match its end.
