@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora.layer import ParamWrapper
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations import moe
 
 from workloads import RATE, WORKLOADS, Workload
 
@@ -42,6 +44,27 @@ def keep_mamba_kernels_whole() -> None:
         family.mamba2_split_conv1d_scan_combined = lambda *_, **__: None
 
 
+class PlainExperts:
+    """A layer's experts with their adapters folded in, as an object whose class never changes."""
+
+    _apply_gate = moe._default_apply_gate
+
+    def __init__(self, experts: Any) -> None:
+        settings = ["num_experts", "has_gate", "has_bias", "is_transposed", "act_fn"]
+        for name in [*settings, "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]:
+            setattr(self, name, getattr(experts, name))
+
+
+def compile_experts_apart() -> None:
+    """PEFT gives adapted experts a new class at each call, which would be compiled anew."""
+    wrapper: Any = ParamWrapper
+    wrapper.forward = torch.compiler.disable(wrapper.forward)
+    forward: Any = torch.compile(moe.grouped_mm_experts_forward)
+    moe.ALL_EXPERTS_FUNCTIONS["grouped_mm"] = lambda experts, *routed: forward(
+        PlainExperts(experts), *routed
+    )
+
+
 def build(workload: Workload, compiled: bool) -> tuple[Any, Loss]:
     config = AutoConfig.for_model(**workload.shape.config(), use_cache=False)
     dtype = torch.float32 if workload.precision == "fp32" else torch.bfloat16
@@ -56,6 +79,7 @@ def build(workload: Workload, compiled: bool) -> tuple[Any, Loss]:
 
     from liger_kernel.transformers.model.loss_utils import LigerForCausalLMLoss
 
+    compile_experts_apart()
     for layer in model.model.layers:
         layer.compile()
 
