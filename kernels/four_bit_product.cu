@@ -212,16 +212,10 @@ class Tile {
   Strip<kTokens> sums_[kStrips] = {};
 };
 
-#ifdef __CUDA_ARCH__
-constexpr int kCompiledFor = __CUDA_ARCH__ / 10;
-#else
-constexpr int kCompiledFor = 0;
-#endif
-
 template <typename Card, typename T>
 __global__ void __launch_bounds__(kThreads, 2)
     product_kernel(const __grid_constant__ FourBitProduct job) {
-  if constexpr (kCompiledFor >= Card::kCapability) {
+  if constexpr (kCompiledCapability >= Card::kCapability) {
     Tile<Card, T> tile(job);
     tile.add_packed();
     tile.add_border();

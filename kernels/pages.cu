@@ -266,15 +266,12 @@ __device__ void attend_to_span(const AttendToPages& job) {
 }
 
 template <typename Card, typename T, int kSize>
-__global__ void __launch_bounds__(kThreads)
-    span_kernel([[maybe_unused]] const __grid_constant__ AttendToPages job) {
-#ifdef __CUDA_ARCH__
-  if constexpr (__CUDA_ARCH__ / 10 >= Card::kCapability) {
+__global__ void __launch_bounds__(kThreads) span_kernel(const __grid_constant__ AttendToPages job) {
+  if constexpr (kCompiledCapability >= Card::kCapability) {
     attend_to_span<Card, T, kSize>(job);
   } else {
     __trap();
   }
-#endif
 }
 
 // A block takes a head, and a thread a column.

@@ -41,7 +41,7 @@ class RowQuantizer {
 
   __device__ void settle() {
     largest_ = block_reduce(largest_, 0U, [](unsigned a, unsigned b) { return max(a, b); });
-    const float stored = static_cast<T>(__uint_as_float(largest_));
+    const auto stored = static_cast<float>(static_cast<T>(__uint_as_float(largest_)));
     const float scale = isfinite(stored) ? fmaxf(stored, kLeastLargest) * (1 / kLargestCode) : NAN;
     if (threadIdx.x == 0) into_.scales[row_] = scale;
     inverse_ = 1 / scale;

@@ -124,13 +124,11 @@ __device__ void compute(const Fp8Product& job) {
 template <typename Card, typename T>
 __global__ void __launch_bounds__(kWarps* kWarp, 2)
     fp8_product_of_few_kernel(const __grid_constant__ Fp8Product job) {
-#ifdef __CUDA_ARCH__
-  if constexpr (__CUDA_ARCH__ >= 10 * Card::kCapability) {
+  if constexpr (kCompiledCapability >= Card::kCapability) {
     compute<Card, T>(job);
   } else {
     __trap();
   }
-#endif
 }
 
 }  // namespace

@@ -51,7 +51,7 @@ struct Product {
   template <typename Fetch>
   __device__ void run(int steps, int rows, Fetch fetch) {
     extern __shared__ uint4 memory[];
-    Stage* const stages = reinterpret_cast<Stage*>(memory);
+    auto* const stages = reinterpret_cast<Stage*>(memory);
     for (int step = 1 - Card::kStages; step < steps; ++step) {
       Card::await_copies();
       __syncthreads();
