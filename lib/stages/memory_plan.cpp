@@ -95,7 +95,7 @@ std::string holder(const Setup& setup, const Target& target, bool several) {
           : "Choose a smaller model";
   throw InputError(
       "{} needs at least {}, of which {} for weights and {} for gradients and the optimizer, with "
-      "examples of up to {} tokens, but {} {}. {}",
+      "examples of up to {} tokens, but {} {}, which is {} too little. {}",
       leanest.is_split() ? fmt::format("split over {} devices, the part on {}",
                                        leanest.sites.size(), site.target.device.str())
                          : "this",
@@ -104,7 +104,7 @@ std::string holder(const Setup& setup, const Target& target, bool several) {
       setup.recipe.memory.budget == site.budget
           ? "memory.budget is"
           : holder(setup, site.target, leanest.is_split()) + " has",
-      human_bytes(site.budget),
+      human_bytes(site.budget), human_bytes(-site.spare()),
       changes.empty() ? last_resort
                       : fmt::format("It would fit with {}", fmt::join(changes, "; or with ")));
 }

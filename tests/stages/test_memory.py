@@ -58,16 +58,30 @@ def test_a_smaller_budget_trades_speed_for_memory(large):
 @pytest.mark.parametrize(
     ("words", "advice", "change"),
     [
-        (["--memory.budget=12GiB"], "(model.quantization: nf4)", "--model.quantization=nf4"),
-        (["--memory.budget=24GiB", "--lora=false"], "(a lora section)", "--lora={}"),
-        (["--memory.budget=17.05GiB"], r"model.max_seq_length: (\d+)", "--model.max_seq_length=%s"),
+        (["--memory.budget=12GiB"], "model.quantization: nf4", "--model.quantization=nf4"),
+        (["--memory.budget=24GiB", "--lora=false"], "a lora section", "--lora={}"),
     ],
 )
 def test_the_changes_that_are_said_to_fit_do(large, words, advice, change):
     message = ftune("plan", large.recipe, *words, status=2).stderr
     assert "needs at least" in message
-    value = re.search(advice, message)[1]
-    assert plan(large, *words, change.replace("%s", value))["peak_bytes"] > 0
+    assert advice in message
+    assert plan(large, *words, change)["peak_bytes"] > 0
+
+
+@without_gpu
+def test_a_near_miss_says_by_how_much_and_which_length_fits(large):
+    def refusal(mib):
+        return ftune("plan", large.recipe, f"--memory.budget={mib}MiB", status=2).stderr
+
+    too_small = 17_000
+    lacking = re.search(r"which is (\d+) MiB too little", refusal(too_small))[1]
+    least = too_small + int(lacking)
+    assert plan(large, f"--memory.budget={least + 1}MiB")["peak_bytes"] > (least - 1) * 2**20
+
+    length = re.search(r"model.max_seq_length: (\d+)", refusal(least - 32))[1]
+    shorter = plan(large, f"--memory.budget={least - 32}MiB", f"--model.max_seq_length={length}")
+    assert shorter["tokens_per_micro_batch"] == int(length) < 4096
 
 
 def test_a_long_validation_row_is_planned_for(model, tmp_path):
