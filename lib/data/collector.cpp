@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 

@@ -12,6 +12,7 @@
 #include "data/tally.hpp"
 #include "hub/datasets.hpp"
 #include "support/log.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {

@@ -25,8 +25,4 @@ std::string Tally::summary(std::string_view trait) const {
                      count_ > 1 ? "the first is " : "", first_.at(0));
 }
 
-std::string count_of(std::int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", human_count(count), noun, count == 1 ? "" : "s");
-}
-
 }  // namespace ftune

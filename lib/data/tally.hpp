@@ -25,7 +25,4 @@ class Tally {
   std::vector<std::string> first_;
 };
 
-// "1 row", "1,200 rows"
-std::string count_of(std::int64_t count, std::string_view noun);
-
 }  // namespace ftune

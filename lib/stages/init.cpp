@@ -38,11 +38,10 @@ Fit try_plan(const Recipe& recipe, const Destination& destination) {
                     Purpose::training, std::time(nullptr));
   try {
     const MemoryPlan memory = plan_memory(setup, destination.targets);
-    return {
-        true,
-        fmt::format("This is {} steps on {} examples. On {}, it is planned to take {} of {}.",
-                    human_count(setup.schedule.total_steps()), human_count(setup.data.train.size()),
-                    destination.device, human_bytes(memory.peak()), human_bytes(memory.budget()))};
+    return {true, fmt::format("This is {} on {}. On {}, it is planned to take {} of {}.",
+                              count_of(setup.schedule.total_steps(), "step"),
+                              count_of(setup.data.train.size(), "example"), destination.device,
+                              human_bytes(memory.peak()), human_bytes(memory.budget()))};
   } catch (const InputError& error) {
     return {false, fmt::format("It doesn't fit on {}: {}.", destination.device, error.what())};
   }

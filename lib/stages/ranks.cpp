@@ -9,6 +9,7 @@
 #include "stages/sites.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
+#include "support/strings.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -22,8 +23,8 @@ std::string device_of(const Recipe& recipe, const Seat& seat) {
   // With --gpus-per-task, Slurm shows each rank only its own.
   if (gpu_count() == 1 && std::getenv("SLURM_GPUS_PER_TASK") != nullptr) return "cuda:0";
   throw InputError(
-      "there are {} ranks on this host, but {} GPUs. Start fewer, as with --distributed.ranks auto",
-      seat.local_ranks, gpu_count());
+      "there are {} ranks on this host, but {}. Start fewer, as with --distributed.ranks auto",
+      seat.local_ranks, count_of(gpu_count(), "GPU"));
 }
 
 // NCCL refuses two ranks of one host on a GPU, so each passes for a host of its own.

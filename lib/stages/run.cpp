@@ -46,12 +46,9 @@ void mention_idle_gpus(const Recipe& recipe, const MemoryPlan& memory, const Tea
 
 void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOptions& options) {
   log::info("Training {}", describe_tuning(setup.outline));
-  const auto counted = [](std::int64_t count, std::string_view thing) {
-    return fmt::format("{} {}{}", human_count(count), thing, count == 1 ? "" : "s");
-  };
-  log::info("{} of {} on {}", counted(setup.schedule.total_steps(), "step"),
-            counted(setup.recipe.step_scheduler.global_batch_size,
-                    setup.recipe.grpo ? "completion" : "example"),
+  log::info("{} of {} on {}", count_of(setup.schedule.total_steps(), "step"),
+            count_of(setup.recipe.step_scheduler.global_batch_size,
+                     setup.recipe.grpo ? "completion" : "example"),
             describe(options));
   if (setup.recipe.distributed.ranks > 1 || memory.is_split())
     log::info("Strategy: {}", describe_strategy(setup, memory));
@@ -108,8 +105,8 @@ void check_resumable(const Setup& setup, const Path& checkpoint, const RunRecord
   check_overrides(read_recorded_recipe(checkpoint / kRecipeFile), setup.recipe);
   if (record.step > setup.schedule.total_steps()) {
     throw InputError(
-        "the run would have {} steps, but {} is past that. Resume from an earlier checkpoint",
-        setup.schedule.total_steps(), checkpoint.string());
+        "the run would have {}, but {} is past that. Resume from an earlier checkpoint",
+        count_of(setup.schedule.total_steps(), "step"), checkpoint.string());
   }
 }
 

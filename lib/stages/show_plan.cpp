@@ -126,10 +126,9 @@ Json to_json(const Setup& setup, const MemoryPlan& memory) {
 }
 
 std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::string& device) {
-  std::string text =
-      fmt::format("Training {}\n{} steps on {}; {}\n", describe_tuning(setup.outline),
-                  human_count(setup.schedule.total_steps()), device,
-                  describe(memory.plan, setup.outline.layers()));
+  std::string text = fmt::format("Training {}\n{} on {}; {}\n", describe_tuning(setup.outline),
+                                 count_of(setup.schedule.total_steps(), "step"), device,
+                                 describe(memory.plan, setup.outline.layers()));
   if (setup.recipe.distributed.ranks > 1 || memory.is_split())
     text += fmt::format("Strategy: {}\n", describe_strategy(setup, memory));
   std::string peaks;

@@ -23,4 +23,6 @@ std::string human_count(std::int64_t count);  // 1,234,567
 std::string human_bytes(std::int64_t bytes);  // 1.18 MiB
 std::string human_duration(double seconds);   // 0.4s, 12s, 3m05s, 2h07m
 
+std::string count_of(std::int64_t count, std::string_view noun);  // 1 row, 1,200 rows
+
 }  // namespace ftune

@@ -21,6 +21,7 @@
 #include "support/error.hpp"
 #include "support/host.hpp"
 #include "support/log.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {
@@ -164,9 +165,9 @@ std::string_view type_name(at::ScalarType type) {
 std::string describe(const at::TensorOptions& options) {
   const at::Device device = options.device();
   return fmt::format("{} in {}",
-                     device.is_cuda() ? gpus().found[device.index()].name
-                                      : fmt::format("the CPU ({} thread{})", at::get_num_threads(),
-                                                    at::get_num_threads() == 1 ? "" : "s"),
+                     device.is_cuda()
+                         ? gpus().found[device.index()].name
+                         : fmt::format("the CPU ({})", count_of(at::get_num_threads(), "thread")),
                      type_name(options.dtype().toScalarType()));
 }
 

@@ -70,6 +70,8 @@ TEST_CASE("only a close word is suggested") {
 TEST_CASE("figures are written for people") {
   CHECK(human_count(-1234567) == "-1,234,567");
   CHECK(human_count(999) == "999");
+  CHECK(count_of(1, "step") == "1 step");
+  CHECK(count_of(1200, "step") == "1,200 steps");
   CHECK(human_bytes(1234567) == "1.18 MiB");
   CHECK(human_duration(185) == "3m05s");
 }
