@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.25.2)  # The first that knows CUDA's C++20.
 project(ftune VERSION 0.1.0 LANGUAGES CXX)  # pyproject.toml has the version too.
 
 option(FTUNE_CUDA "Build the CUDA kernels when nvcc is found" ON)

@@ -4,12 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
 
 import peer
-from harness import BUILD
+from harness import BUILD, ROOT
 from runs import Run, outcome, token_rows
 
 
@@ -25,6 +26,13 @@ def prefix(tmp_path_factory):
 def launch(prefix, *words, python=(), **variables):
     command = [sys.executable, *python, prefix / "bin/ftune", *words]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("tool", ["cmake", "ninja"])
+def test_pip_builds_with_the_tools_that_are_tested(tool):
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]
+    pins = (ROOT / "scripts/pins/build-tools.txt").read_text().splitlines()
+    assert f"{tool}={settings[tool]['version'].removeprefix('==')}" in pins
 
 
 def test_it_trains_as_the_built_program_does(prefix, tmp_path):
