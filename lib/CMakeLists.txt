@@ -6,7 +6,7 @@ target_link_libraries(ftune_support PUBLIC deps::fmt nlohmann_json::nlohmann_jso
 ftune_layer(recipe USES support LINKS deps::yaml)
 ftune_layer(hub USES support LINKS CURL::libcurl)
 ftune_layer(text USES support LINKS deps::pcre2 deps::utf8proc)
-ftune_layer(data USES hub recipe text LINKS deps::zlib)
+ftune_layer(data USES hub recipe text LINKS ZLIB::ZLIB)
 ftune_layer(rewards USES recipe text LINKS deps::pcre2)
 ftune_embed(ftune_rewards kRewardWorker ${PROJECT_SOURCE_DIR}/scripts/bridges/reward_worker.py)
 ftune_layer(report USES recipe text)

@@ -35,6 +35,17 @@ def test_pip_builds_with_the_tools_that_are_tested(tool):
     assert f"{tool}={settings[tool]['version'].removeprefix('==')}" in pins
 
 
+@pytest.mark.parametrize(
+    ("library", "package"),
+    [("CURL", "libcurl4-openssl-dev"), ("OpenSSL", "libssl-dev"), ("ZLIB", "zlib1g-dev")],
+)
+def test_a_build_without_a_system_library_says_what_to_install(library, package, tmp_path):
+    options = ["-DFTUNE_CUDA=OFF", f"-DCMAKE_DISABLE_FIND_PACKAGE_{library}=ON"]
+    command = ["cmake", "-G", "Ninja", "-S", ROOT, "-B", tmp_path, *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and package in done.stderr
+
+
 def test_it_trains_as_the_built_program_does(prefix, tmp_path):
     model = peer.save_random_model(tmp_path / "model")
     run = Run(tmp_path, model, token_rows(4, peer.VOCABULARY), lora={})
