@@ -19,9 +19,21 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of SmolLM2-135M-Instruct, from the Hugging Face cache or the Hub."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    # By name, since a mirror of the Hub may serve a repository's files but not list them.
+    folder = Path(hf_hub_download(SMOLLM, "config.json")).parent
+    for name in (
+        "generation_config.json",
+        "merges.txt",
+        "model.safetensors",
+        "special_tokens_map.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "vocab.json",
+    ):
+        hf_hub_download(SMOLLM, name)
+    return folder
 
 
 @pytest.fixture(scope="session")
