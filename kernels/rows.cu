@@ -1,4 +1,4 @@
-// Picking rows from a table, as an embedding does, and its backward pass.
+// Picking rows from a table, as an embedding does, and its backward pass; and copying narrow rows.
 //
 // Gathering, a block takes a row. Adding back, an index can occur many times, and the order of its
 // additions must not vary. So each warp owns the table's rows in one residue class and a strip of
@@ -40,6 +40,16 @@ __global__ void __launch_bounds__(kWarp) add_rows_kernel(const Rows job) {
   }
 }
 
+// A thread takes a pack.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) copy_rows_kernel(const Copy job) {
+  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPack;
+  const int64_t row = first / job.to.columns;
+  const int64_t column = first % job.to.columns;
+  if (row < job.to.rows)
+    copy_pack<T>(element<T>(job.to, row, column), element<T>(job.from, row, column));
+}
+
 }  // namespace
 
 void gather_rows(const Rows& job, Stream stream) {
@@ -54,6 +64,12 @@ void add_rows(const Rows& job, Stream stream) {
         job.table.type == Type::fp32 ? add_rows_kernel<T, float> : add_rows_kernel<T, T>;
     kernel<<<blocks, kWarp, 0, stream>>>(job);
   });
+}
+
+void copy_rows(const Copy& job, Stream stream) {
+  const int64_t blocks = divide_up(job.to.rows * job.to.columns, int64_t{kPack} * kThreads);
+  launch("copy_rows", job.to.type,
+         [&]<typename T> { copy_rows_kernel<T><<<blocks, kThreads, 0, stream>>>(job); });
 }
 
 }  // namespace ftune::kernels

@@ -18,4 +18,11 @@ void gather_rows(const Rows& job, Stream stream);
 // table[indices[i]] += scale · listed[i]. The table has the type of `listed`, or fp32.
 void add_rows(const Rows& job, Stream stream);
 
+// to = from, whatever their strides.
+struct Copy {
+  Matrix from;
+  Matrix to;
+};
+void copy_rows(const Copy& job, Stream stream);
+
 }  // namespace ftune::kernels

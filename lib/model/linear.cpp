@@ -5,6 +5,7 @@
 #include "ops/four_bit_product.hpp"
 #include "ops/matmul.hpp"
 #include "ops/noise.hpp"
+#include "ops/rows.hpp"
 
 namespace ftune {
 namespace {
@@ -115,8 +116,8 @@ Tensor Linear::fetch(const Pass& pass) const {
     }
   }
   if (border_ > 0) {
-    a_in(matrix).copy_(a_);
-    b_in(matrix).copy_(b_);
+    ops::copy_rows(a_in(matrix), a_);
+    ops::copy_rows(b_in(matrix), b_);
   }
   return matrix;
 }
@@ -144,7 +145,7 @@ void Linear::project_down(const Activations& input, const Tensor& low_rank,
 }
 
 void Linear::keep_low_rank(const Activations& input, const Tensor& low_rank) const {
-  if (low_rank.defined()) low_rank.copy_(input.margin(low_rank.size(1)));
+  if (low_rank.defined()) ops::copy_rows(low_rank, input.margin(low_rank.size(1)));
 }
 
 ops::Fp8 Linear::new_quantized(std::int64_t width, const Pass& pass) const {

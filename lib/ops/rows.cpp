@@ -32,4 +32,11 @@ void add_rows(const Tensor& table, const Tensor& indices, const Tensor& rows, do
       [&](kernels::Stream stream) { kernels::add_rows(job(table, indices, rows, scale), stream); });
 }
 
+void copy_rows(const Tensor& to, const Tensor& from) {
+  expect_shape(from, to.sizes());
+  dispatch(
+      "copy_rows", to, packable({to, from}), [&] { to.copy_(from); },
+      [&](kernels::Stream stream) { kernels::copy_rows({matrix(from), matrix(to)}, stream); });
+}
+
 }  // namespace ftune::ops

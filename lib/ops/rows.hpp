@@ -10,4 +10,7 @@ Tensor gather_rows(const Tensor& table, const Tensor& indices, double scale = 1)
 // Its backward pass: table[indices[i]] += scale · rows[i], in the order of i.
 void add_rows(const Tensor& table, const Tensor& indices, const Tensor& rows, double scale = 1);
 
+// For the margins and borders of wide matrices, where ATen's copy goes an element at a time.
+void copy_rows(const Tensor& to, const Tensor& from);
+
 }  // namespace ftune::ops
