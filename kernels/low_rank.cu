@@ -11,6 +11,8 @@
 #include "kernels/low_rank.hpp"
 #include "kernels/tiles/mma.cuh"
 
+#pragma nv_diag_suppress declared_but_not_referenced  // For Turing, little here is used.
+
 namespace ftune::kernels {
 namespace {
 

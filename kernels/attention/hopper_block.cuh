@@ -4,9 +4,9 @@
 //
 // A Pass says what to compute:
 //   kSide, kGroups, kStep  whose rows a piece owns; in how many groups; how many others in a step
-//   Own, Step              the tiles for a piece and for a step, with a `fetch` for the warp to
-//   call maps(job)              the Maps that those use run(job, reader)       a computing warp's
-//   work, piece after piece
+//   Own, Step              the tiles of a piece and of a step, each with a `fetch` for one warp
+//   maps(job)              the Maps that those use
+//   run(job, reader)       a computing warp's work, piece after piece
 #pragma once
 
 #include <algorithm>

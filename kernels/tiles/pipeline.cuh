@@ -13,7 +13,7 @@ __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 
 // The copy engine moves tiles in panels of 128 bytes a row, and swizzles each as wgmma expects.
 inline constexpr int kPanelColumns = 64;
 
-// Describes up to three dimensions, the innermost first, to the copy engine.
+// Describes up to four dimensions, the innermost first, to the copy engine.
 template <int kRank>
 CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (&sizes)[kRank],
                        const cuuint64_t* strides, const cuuint32_t* box) {
@@ -23,7 +23,7 @@ CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (
     if (function == nullptr) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint32_t steps[]{1, 1, 1};
+  const cuuint32_t steps[]{1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
       encode(&map, type, kRank, start, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -35,24 +35,24 @@ CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (
   return map;
 }
 
+inline constexpr int kFar = 1 << 30;
+
 // Describes `matrix` to the copy engine, for tiles of `tile_rows`.
 //
 // A tile must end in zeros where its segment ends, or the next segment's NaN would spread: 0 · NaN
 // is NaN. But the engine fills in zeros only past the end of a dimension. So the map has two
-// dimensions for rows, of the same stride, and the inner is one tile long. To read n rows, a copy
-// starts n before the end of the inner, and chooses the outer to land on the first row. For that,
-// the map starts one tile before the matrix; nothing is read there.
+// dimensions for rows, of the same stride, and the inner is kFar long. To read n rows, a copy
+// starts n before the end of the inner, and chooses the outer to land kFar rows after the first.
+// kFar steps in a last dimension go back by as much, since addresses wrap at 2⁶⁴. The map can't
+// start before the matrix instead: while it fills in zeros, the engine can fault on a start that
+// isn't mapped.
 inline CUtensorMap map_tiles(const Matrix& matrix, int tile_rows) {
   const cuuint64_t row_bytes = matrix.stride * sizeof(std::uint16_t);
-  const cuuint64_t sizes[]{static_cast<cuuint64_t>(matrix.columns),
-                           static_cast<cuuint64_t>(tile_rows),
-                           static_cast<cuuint64_t>(matrix.rows + 1)};
-  const cuuint64_t strides[]{row_bytes, row_bytes};
-  const cuuint32_t box[]{kPanelColumns, static_cast<cuuint32_t>(tile_rows), 1};
-  const std::uintptr_t start =
-      reinterpret_cast<std::uintptr_t>(matrix.data) - tile_rows * row_bytes;
-  return encode_map(CU_TENSOR_MAP_DATA_TYPE_UINT16, reinterpret_cast<void*>(start), sizes, strides,
-                    box);
+  const cuuint64_t sizes[]{static_cast<cuuint64_t>(matrix.columns), kFar,
+                           static_cast<cuuint64_t>(matrix.rows + 1), kFar + 1};
+  const cuuint64_t strides[]{row_bytes, row_bytes, UINT64_MAX / kFar + 1 - row_bytes};
+  const cuuint32_t box[]{kPanelColumns, static_cast<cuuint32_t>(tile_rows), 1, 1};
+  return encode_map(CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix.data, sizes, strides, box);
 }
 
 // Opens each time that it has had its count of arrivals, and all the bytes that were announced.
@@ -105,10 +105,10 @@ struct alignas(1024) PanelTile {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       asm volatile(
-          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-          "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(packs[panel])),
-          "l"(&map), "r"(head * kSize + panel * kPanelColumns), "r"(kRows - count),
-          "r"(rows.first + count), "r"(filled.address())
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+          "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(packs[panel])),
+          "l"(&map), "r"(head * kSize + panel * kPanelColumns), "r"(kFar - count),
+          "r"(rows.first + count), "r"(kFar), "r"(filled.address())
           : "memory");
     }
   }

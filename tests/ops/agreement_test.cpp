@@ -1,6 +1,10 @@
 #include <iostream>
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/StreamGuard.h>
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 #include <fmt/format.h>
 
 #include "ops/noise.hpp"
@@ -11,8 +15,9 @@
 namespace ftune {
 namespace {
 
-std::vector<NamedTensor> run(const Case& one, at::TensorOptions options) {
-  Inputs inputs(options);
+std::vector<NamedTensor> run(const Case& one, at::TensorOptions options,
+                             const Inputs::Allocator& allocate = scratch) {
+  Inputs inputs(options, allocate);
   std::vector<NamedTensor> results = one.prepare(inputs)();
   std::erase_if(results, [](const NamedTensor& result) { return !result.tensor.defined(); });
   return results;
@@ -33,6 +38,23 @@ void check_every_case(at::TensorOptions options, double tolerance) {
   }
 }
 
+// Stretches of a GPU's memory with nothing mapped on either side. LibTorch's allocator gives each
+// stream addresses of its own, and maps and unmaps them in pages of this size.
+constexpr std::int64_t kIslandBytes = 20 << 20;
+std::vector<Tensor> islands_on(at::Device gpu, int count) {
+  const c10::StreamGuard afresh(c10::impl::VirtualGuardImpl(gpu.type()).getNewStream(gpu));
+  const auto page = [&] { return at::empty({kIslandBytes}, at::dtype(at::kByte).device(gpu)); };
+  std::vector<Tensor> islands;
+  std::vector<Tensor> sea{page()};
+  for (int i = 0; i < count; ++i) {
+    islands.push_back(page());
+    sea.push_back(page());
+  }
+  sea.clear();
+  release_spare_memory(gpu);
+  return islands;
+}
+
 // Rounding to bf16 alone gives about 2e-3.
 constexpr double kBf16Tolerance = 1e-2;
 
@@ -48,6 +70,28 @@ TEST_CASE("kernels agree with their references in bf16, and repeat exactly") {
 
 TEST_CASE("kernels agree with their references in fp16, and repeat exactly") {
   check_every_case(Gpu::open(Precision::fp16), kBf16Tolerance / 4);
+}
+
+// A stray access that changes no result would otherwise end a run only when its memory lay just so.
+TEST_CASE("kernels take matrices that start or end where mapped memory does") {
+  const at::TensorOptions options = Gpu::open(Precision::automatic);
+  const std::vector<Tensor> islands = islands_on(options.device(), 64);
+  const bool at_end = GENERATE(false, true);
+  for (const Case& one : Cases::all().awkward) {
+    std::size_t used = 0;
+    const auto on_a_shore = [&](at::IntArrayRef shape, const at::TensorOptions& wanted) {
+      const std::int64_t bytes =
+          c10::multiply_integers(shape) * static_cast<std::int64_t>(wanted.dtype().itemsize());
+      if (bytes > kIslandBytes || used == islands.size()) return at::empty(shape, wanted);
+      const Tensor place = islands[used++].narrow(0, at_end ? kIslandBytes - bytes : 0, bytes);
+      return at::from_blob(place.data_ptr(), shape, wanted);
+    };
+    INFO(one.name);
+    const auto expected = run(one, options);
+    const auto actual = run(one, options, on_a_shore);
+    for (std::size_t i = 0; i < expected.size(); ++i)
+      REQUIRE(relative_error(actual[i].tensor, expected[i].tensor) < kBf16Tolerance);
+  }
 }
 
 TEST_CASE("references in bf16 agree with themselves in fp32") {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "support/random.hpp"
@@ -15,7 +16,11 @@ namespace ftune {
 // alike.
 class Inputs {
  public:
-  explicit Inputs(at::TensorOptions options) : options_(options) {}
+  // Gives a contiguous matrix of this shape, uninitialised.
+  using Allocator = std::function<Tensor(at::IntArrayRef, const at::TensorOptions&)>;
+
+  explicit Inputs(at::TensorOptions options, Allocator allocate = scratch)
+      : options_(options), allocate_(std::move(allocate)) {}
 
   const at::TensorOptions& options() const { return options_; }
 
@@ -31,6 +36,7 @@ class Inputs {
 
  private:
   at::TensorOptions options_;
+  Allocator allocate_;
   RandomKey key_{1};
 };
 

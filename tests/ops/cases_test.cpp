@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include <ATen/ops/full.h>
+#include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
 #include "ops/gate.hpp"
@@ -17,7 +17,7 @@
 namespace ftune {
 
 Tensor Inputs::output(std::int64_t rows, std::int64_t columns) const {
-  return at::full({rows, round_up(columns, 8) + 8}, NAN, options_).narrow(1, 0, columns);
+  return allocate_({rows, round_up(columns, 8) + 8}, options_).fill_(NAN).narrow(1, 0, columns);
 }
 
 Tensor Inputs::matrix(std::int64_t rows, std::int64_t columns, double bound) {
@@ -152,9 +152,12 @@ Case loss(const LossShape& shape) {
 Case rows(int64_t count, int64_t width, int64_t table_rows) {
   return {fmt::format("rows {}x{} of {}", count, width, table_rows), [=](Inputs& in) -> Run {
             return [table = in.matrix(table_rows, width), indices = in.integers(count, table_rows),
-                    dy = in.matrix(count, width), dw = in.accumulator({table_rows, width})] {
+                    dy = in.matrix(count, width), dw = in.accumulator({table_rows, width}),
+                    copy = in.output(count, width)] {
               ops::add_rows(dw, indices, dy, 3);
-              return Results{{"y", ops::gather_rows(table, indices, 3)}, {"dw", dw}};
+              ops::copy_rows(copy, dy);
+              return Results{
+                  {"y", ops::gather_rows(table, indices, 3)}, {"dw", dw}, {"copy", copy}};
             };
           }};
 }
