@@ -1,6 +1,7 @@
 """unsloth_peer.py FOLDER: trains the recipe that compare.py left there with SFTTrainer on Unsloth.
 
-It logs and prints as peer.py does. Unsloth keeps its defaults, but recomputes nothing.
+It logs and prints as peer.py does. Unsloth keeps its defaults, but recomputes only where the recipe
+has a memory budget, and packs only rows that differ in length.
 """
 
 import json
@@ -58,23 +59,26 @@ class InOrder(SFTTrainer):  # type: ignore[misc]
 def train(folder: Path) -> None:
     recipe = json.loads((folder / "recipe.yaml").read_text())
     rows = [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
+    lengths = [len(row["input_ids"]) for row in rows]
     each = recipe["step_scheduler"]["global_batch_size"]
     length, rank = recipe["model"]["max_seq_length"], recipe["lora"]["rank"]
+    recomputes = "unsloth" if recipe["memory"]["budget"] != "auto" else False
     model, tokenizer = FastLanguageModel.from_pretrained(
         str(save_random_base(folder)),
         max_seq_length=length,
-        load_in_4bit=False,
+        load_in_4bit=recipe["model"]["quantization"] == "nf4",
         fix_tokenizer=False,
-        use_gradient_checkpointing=False,
+        use_gradient_checkpointing=recomputes,
     )
     model = FastLanguageModel.get_peft_model(
-        model, r=rank, lora_alpha=2 * rank, use_gradient_checkpointing=False
+        model, r=rank, lora_alpha=2 * rank, use_gradient_checkpointing=recomputes
     )
     arguments = SFTConfig(
         output_dir=str(folder / "unsloth"),
         per_device_train_batch_size=each,
         gradient_accumulation_steps=1,
-        gradient_checkpointing=False,
+        gradient_checkpointing=bool(recomputes),
+        padding_free=False if len(set(lengths)) == 1 else None,
         num_train_epochs=1,
         learning_rate=recipe["optimizer"]["lr"],
         optim="adamw_torch_fused",
@@ -85,7 +89,6 @@ def train(folder: Path) -> None:
         disable_tqdm=True,
         logging_strategy="no",
     )
-    lengths = [len(row["input_ids"]) for row in rows]
     meter = Meter([sum(lengths[first : first + each]) for first in range(0, len(rows), each)])
     dataset = Dataset.from_list([{"labels": row["input_ids"]} | row for row in rows])
     torch.cuda.reset_peak_memory_stats()

@@ -55,7 +55,8 @@ class Workload:
 
     @property
     def suits_unsloth(self) -> bool:
-        return self.device == "cuda" and self.rank is not None and (self.has_peer or self.gsm8k)
+        """It is timed with LoRA and AdamW in bf16, on dense or four-bit weights."""
+        return self.rank is not None and (self.precision, self.optimizer) == ("bf16", "adamw")
 
 
 LLAMA_1B = Shape("llama", 16, 2048, 8192, 64, 128_256, tie_word_embeddings=True)
@@ -108,7 +109,7 @@ WORKLOADS = {
     "llama-8b-lora": Workload(LLAMA_8B),
     "qwen3-4b-lora-fp8": Workload(QWEN3_4B, quantization="fp8"),
     "llama-8b-lora-fp8": Workload(LLAMA_8B, quantization="fp8"),
-    "llama-1b-lora-512": Workload(LLAMA_1B, rows=1, length=512),
+    "llama-1b-lora-512": Workload(LLAMA_1B, rows=1, length=512, timed=30),
     "llama-1b-lora-gsm8k": Workload(
         LLAMA_1B, rows=16, length=1024, gsm8k=True, warm_up=10, timed=30
     ),
@@ -118,7 +119,9 @@ WORKLOADS = {
     # These three budgets leave tensors no more than Unsloth allocates.
     "qwen3-4b-qlora-tight": Workload(QWEN3_4B, quantization="nf4", budget_gib=5.25),
     "llama-8b-qlora-tight": Workload(LLAMA_8B, quantization="nf4", budget_gib=11.25),
-    "llama-8b-qlora-32k": replace(ONE_LONG_STEP, rank=16, length=32_768, budget_gib=12.9),
+    "llama-8b-qlora-32k": replace(
+        ONE_LONG_STEP, rank=16, length=32_768, budget_gib=12.9, warm_up=1, timed=2
+    ),
     "llama-8b-qlora-48k": replace(ONE_LONG_STEP, length=48_000, budget_gib=14.5),
     "llama-8b-qlora-96k": replace(ONE_LONG_STEP, length=96_000, budget_gib=22),
     "llama-8b-lora-22gib": Workload(LLAMA_8B, budget_gib=22),
