@@ -1,6 +1,7 @@
 // Matrix products, on cuBLAS. Sums are fp32 throughout: no TF32, and no 16-bit partial sums when
-// cuBLAS splits the inner dimension. On one stream its results repeat bit for bit.
+// cuBLAS splits the inner dimension. Its results repeat bit for bit, in a graph as outside one.
 #include <map>
+#include <optional>
 #include <utility>
 
 #include <cublas_v2.h>
@@ -17,18 +18,39 @@ void check(cublasStatus_t status) {
   }
 }
 
-// Handles last as long as the process: destroying one at exit races with CUDA's own teardown.
+// One for each thread and card, so a thread's products must not run on two streams at once. It is
+// never destroyed: at exit that races with CUDA's own teardown.
+class Handle {
+ public:
+  Handle() {
+    check(cublasCreate(&handle_));
+    check(cublasSetMathMode(handle_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+    cudaMalloc(&workspace_, bytes_);
+    check_launch("matmul");
+  }
+
+  // Left to itself, cuBLAS would have each graph allocate a workspace. A new stream resets it.
+  cublasHandle_t on(Stream stream) {
+    if (std::exchange(stream_, stream) != stream) {
+      check(cublasSetStream(handle_, stream));
+      check(cublasSetWorkspace(handle_, workspace_, bytes_));
+    }
+    return handle_;
+  }
+
+ private:
+  cublasHandle_t handle_ = nullptr;
+  std::optional<Stream> stream_;
+  void* workspace_ = nullptr;
+  // As cuBLAS's manual advises.
+  std::size_t bytes_ = (card_attribute(cudaDevAttrComputeCapabilityMajor) >= 9 ? 32 : 4) << 20;
+};
+
 cublasHandle_t handle_for(Stream stream) {
-  thread_local std::map<std::pair<int, Stream>, cublasHandle_t> handles;
+  thread_local std::map<int, Handle> handles;
   int device = 0;
   cudaGetDevice(&device);
-  cublasHandle_t& handle = handles[{device, stream}];
-  if (handle == nullptr) {
-    check(cublasCreate(&handle));
-    check(cublasSetStream(handle, stream));
-    check(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
-  }
-  return handle;
+  return handles[device].on(stream);
 }
 
 cudaDataType type_of(const Matrix& matrix) {

@@ -72,7 +72,8 @@ Engine::Engine(const Model& model, const Model& outline, const Plan& plan, Deman
       scoring_(lay_out(measure_scoring(outline, plan.cuts).scratch)),
       probing_(plan.cuts.most_keys > 0 ? unshared_scoring(outline, plan.cuts) : scoring_),
       arena_(allocate()),
-      host_(host_buffer(training.host_bytes, model.device())) {}
+      host_(host_buffer(training.host_bytes, model.device())),
+      replays_(model, plan) {}
 
 std::vector<Tensor> Engine::allocate() const {
   std::vector<Tensor> memory;
@@ -107,10 +108,16 @@ Tensor Engine::logits(const Batch& batch) const {
 Tensor Engine::accumulate(const Batch& batch, const ops::Slopes& slopes, const Observer& observer,
                           Balance* balance) const {
   Tensor result;
-  arena_.run(training_, [&] {
-    result = passes::accumulate(*model_, batch, {plan_, host_, slopes, observer, balance})
-                 .log_probabilities;
-  });
+  const auto pass = [&](Replay* replay) {
+    const passes::Training training{plan_, host_, slopes, observer, balance, replay};
+    arena_.run(training_,
+               [&] { result = passes::accumulate(*model_, batch, training).log_probabilities; });
+  };
+  if (observer || balance != nullptr) {
+    pass(nullptr);
+  } else {
+    replays_.run(batch, pass);
+  }
   return result;
 }
 

@@ -47,6 +47,9 @@ class Engine {
 
   void zero_gradients() const;
 
+  // For how many shapes of batch `accumulate` replays graphs by now; see engine/replay.hpp.
+  std::int64_t replayed_shapes() const { return replays_.size(); }
+
  private:
   Engine(const Model& model, const Model& outline, const Plan& plan, Demand training);
   std::vector<Tensor> allocate() const;
@@ -58,6 +61,7 @@ class Engine {
   Layout probing_;
   Arena arena_;
   Tensor host_;
+  mutable Replays replays_;
 };
 
 }  // namespace ftune

@@ -78,11 +78,17 @@ Tensor logits(const Model& model, const Batch& batch, const Cuts& cuts) {
 }
 
 Trained accumulate(const Model& model, const Batch& batch, const Training& training) {
-  LayerLoop loop(model, batch, training.plan.cuts.tile, training.observer);
-  Finished targets = finish_targets(
-      model, loop.forward(training.plan.placement, training.host, training.balance), batch);
+  Replay* const replay = training.replay;
+  LayerLoop loop(model, replay != nullptr ? replay->hold(batch) : batch, training.plan.cuts.tile,
+                 training.observer);
+  const auto forward = [&] {
+    return loop.forward(training.plan.placement, training.host, training.balance);
+  };
+  Finished targets =
+      finish_targets(model, replay != nullptr ? replay->forward(forward) : forward(), batch);
   const Turned turned = turn(model, batch, loop, std::move(targets), training);
-  loop.backward(turned.gradient);
+  const auto backward = [&] { loop.backward(turned.gradient); };
+  replay != nullptr ? replay->backward(backward) : backward();
   return {turned.log_probabilities, loop.offloaded_bytes()};
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "engine/layer_loop.hpp"
+#include "engine/replay.hpp"
 #include "model/model.hpp"
 #include "ops/loss.hpp"
 #include "plan/plan.hpp"
@@ -23,6 +24,7 @@ struct Training {
   ops::Slopes slopes;
   Observer observer;
   Balance* balance = nullptr;
+  Replay* replay = nullptr;
 };
 struct Trained {
   Tensor log_probabilities;

@@ -43,7 +43,7 @@ class Block {
 
   // Whether `backward` can do with the input alone.
   virtual bool needs_only_input() const = 0;
-  // Whether a decoding step meets the terms of tensor/graph.hpp.
+  // Whether its passes meet the terms of tensor/graph.hpp.
   virtual bool can_be_captured() const { return true; }
 };
 

@@ -35,7 +35,7 @@ struct Model {
     return std::ssize(description.blocks) / description.blocks_each_layer;
   }
   Units units() const { return {layers(), description.tied}; }
-  // Whether a decoding step meets the terms of tensor/graph.hpp.
+  // Whether the layer loop meets the terms of tensor/graph.hpp.
   bool can_be_captured() const;
   const Team& team() const { return spread.team; }
   // The head's or the embedding's, as `parameters` has it.

@@ -32,6 +32,8 @@ inline const float* floats_if_any(const Tensor& tensor) {
 
 // Logs, once for each op, that it runs on a GPU without its kernel.
 void report_fallback(std::string_view op);
+// How often any op has done so on this thread.
+std::int64_t fallbacks_so_far();
 
 // Runs `kernel(stream)` if `sample` is on a GPU and the kernel `fits` the inputs; else
 // `reference()`. On the meta device, where passes are planned, it runs neither. So an op gets all

@@ -7,6 +7,7 @@
 #include "support/error.hpp"
 #include "support/strings.hpp"
 #include "tensor/device.hpp"
+#include "tensor/graph.hpp"
 
 namespace ftune {
 namespace {
@@ -102,9 +103,8 @@ void Decoder::load(std::span<const Cursor> cursors, std::int64_t rows) const {
   state_.narrow(0, 0, std::ssize(state)).copy_(upload(state, state_.device()));
 }
 
-const Graph& Decoder::step_for(std::int64_t rows) {
+const std::function<void()>& Decoder::step_for(std::int64_t rows) {
   if (const auto found = steps_.find(rows); found != steps_.end()) return found->second;
-  load({}, rows);  // Capturing runs the step, which must not take any sequence's memories further.
   const Rows state = state_of(rows);
   Batch batch = batch_of(std::vector<std::int32_t>(rows), model_->device());
   batch.ids = state.ids;
@@ -115,9 +115,11 @@ const Graph& Decoder::step_for(std::int64_t rows) {
       passes::next_products(*model_, batch, cache, products_.narrow(0, 0, batch.tokens()));
     });
   };
-  return steps_
-      .emplace(rows, model_->can_be_captured() ? Graph(model_->device(), step) : Graph(step))
-      .first->second;
+  if (!state_.is_cuda() || !model_->can_be_captured()) return steps_[rows] = step;
+  load({}, rows);  // So that the rehearsal takes no sequence's memories further.
+  step();
+  const Graph graph(model_->device(), step);
+  return steps_[rows] = [graph, its_tensors = batch] { graph.run(); };
 }
 
 ops::Drawn Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps,
@@ -127,13 +129,13 @@ ops::Drawn Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps,
   const auto bucket = static_cast<std::int64_t>(std::bit_ceil(cursors.size()));
   const std::int64_t rows =
       state_.is_cuda() ? std::min(std::max<std::int64_t>(bucket, 8), products_.size(0)) : count;
-  const Graph& step = step_for(rows);
+  const std::function<void()>& step = step_for(rows);
   load(cursors, rows);
 
   const Rows state = state_of(rows);
   const Tile used{0, count};
   for (std::int64_t i = 0; i < steps; ++i) {
-    step.run();
+    step();
     const ops::Drawn drawn{used.of(drawn_.ids[i]), used.of(drawn_.log_probabilities[i])};
     ops::sample(used.of(products_), model_->head, filters,
                 {used.of(state.keys), used.of(state.positions)}, drawn);

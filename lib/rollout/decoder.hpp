@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <span>
 #include <vector>
@@ -12,7 +13,6 @@
 #include "rollout/footprint.hpp"
 #include "support/random.hpp"
 #include "tensor/arena.hpp"
-#include "tensor/graph.hpp"
 
 namespace ftune {
 
@@ -64,7 +64,7 @@ class Decoder {
 
   Rows state_of(std::int64_t rows) const;
   void load(std::span<const Cursor> cursors, std::int64_t rows) const;
-  const Graph& step_for(std::int64_t rows);
+  const std::function<void()>& step_for(std::int64_t rows);
 
   const Model* model_;
   Footprint footprint_;
@@ -75,7 +75,7 @@ class Decoder {
   std::vector<ops::Pages> pages_;
   Tensor state_;
   ops::Drawn drawn_;
-  std::map<std::int64_t, Graph> steps_;  // By their count of rows.
+  std::map<std::int64_t, std::function<void()>> steps_;  // By their count of rows.
 };
 
 }  // namespace ftune

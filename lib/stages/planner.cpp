@@ -13,8 +13,9 @@
 namespace ftune {
 namespace {
 
-constexpr std::int64_t kLooseTensors = 128 * kMebibyte;  // What a GPU has outside the arena.
-constexpr std::int64_t kRollouts = 256 * kMebibyte;      // Their kernels and captured graphs.
+// What a GPU has outside the arena: small tensors, and the graphs of small batches.
+constexpr std::int64_t kLooseTensors = 128 * kMebibyte;
+constexpr std::int64_t kRollouts = 256 * kMebibyte;  // Their kernels and captured graphs.
 // The program, its libraries and the data; on the CPU, also the references' temporaries.
 constexpr std::int64_t kHostRuntime = 1536 * kMebibyte;
 

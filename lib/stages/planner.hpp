@@ -13,7 +13,7 @@ namespace ftune {
 inline constexpr std::int64_t kMebibyte = 1 << 20;
 // On a GPU, as measured on an H100, whose context is the largest: the context with the kernels and
 // cuBLAS.
-inline constexpr std::int64_t kContext = 760 * kMebibyte;
+inline constexpr std::int64_t kContext = 792 * kMebibyte;
 
 // For all of a run's channels between GPUs. It is an allowance, not a measurement.
 std::int64_t nccl_bytes(const Recipe& recipe);

@@ -60,6 +60,15 @@ class Examples {
     return pack(picked(examples_, numbers), engine.model().device(), key_, numbers);
   }
 
+  // A router's balance would count filler.
+  Batch training_batch(const Numbers& numbers, const Engine& engine) const {
+    const Model& model = engine.model();
+    std::vector<Example> some = picked(examples_, numbers);
+    if (model.device().is_cuda() && model.description.balance_weight == 0)
+      fill_up(some, engine.cuts());
+    return pack(some, model.device(), key_, numbers);
+  }
+
   // A sequence's balance counts as much as its targets do.
   std::optional<Balance> balance(const Numbers& numbers, const Batch& batch, const Engine& engine,
                                  const Step& step) const {
@@ -93,7 +102,7 @@ StepLoss Supervised::accumulate(const Engine& engine, const Step& step) {
   const std::vector<Numbers> parts = examples.micro_batches(engine);
   const Tensor total = zero_loss(engine);
   engine.accumulate_step(std::ssize(parts), [&](std::int64_t part) {
-    const Batch batch = examples.batch(parts[part], engine);
+    const Batch batch = examples.training_batch(parts[part], engine);
     std::optional<Balance> balance = examples.balance(parts[part], batch, engine, step);
     total.sub_(
         engine.accumulate(batch, slopes, {}, balance ? &*balance : nullptr).sum(at::kDouble));
@@ -109,9 +118,9 @@ std::vector<Fault> Supervised::find_faults(const Engine& engine, const Step& ste
                           dropout_key_.with(step.number));
   std::vector<Fault> faults;
   for (std::int64_t i = 0; i < std::ssize(examples.all()); ++i) {
-    if (const auto place = find_fault(engine, examples.batch({i}, engine), examples.slopes(step))) {
+    const Batch batch = examples.training_batch({i}, engine);
+    if (const auto place = find_fault(engine, batch, examples.slopes(step)))
       faults.push_back({examples.all()[i].source, *place});
-    }
   }
   return faults;
 }

@@ -116,6 +116,10 @@ void draw_scratch_from(std::int64_t site) {
   if (Source::current != nullptr) Source::current->site = site;
 }
 
+std::int64_t scratch_drawn() { return Source::current->time; }
+
+void skip_scratch_to(std::int64_t drawn) { Source::current->time = drawn; }
+
 void Arena::run(const Layout& layout, const std::function<void()>& pass) const {
   // A pass makes thousands of views, and autograd's bookkeeping would double the cost of each.
   const at::AutoDispatchBelowADInplaceOrView untracked;

@@ -20,6 +20,11 @@ std::vector<Lifetime> record_scratch(const std::function<void()>& pass);
 // For the rest of the running pass, `scratch` draws on this site's memory. A pass starts on site 0.
 void draw_scratch_from(std::int64_t site);
 
+// How many tensors the running pass has had from `scratch`. A part of it that is replayed from a
+// graph draws none, so the pass then skips to the count that it had after the capture.
+std::int64_t scratch_drawn();
+void skip_scratch_to(std::int64_t drawn);
+
 // Runs `work` with `scratch` drawing on the allocator, whatever pass is running.
 void outside_arena(const std::function<void()>& work);
 

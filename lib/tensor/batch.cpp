@@ -1,6 +1,5 @@
 #include "tensor/batch.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "tensor/device.hpp"
@@ -8,11 +7,7 @@
 namespace ftune {
 
 Segments::Segments(std::vector<std::int32_t> boundaries, at::Device device)
-    : starts(std::move(boundaries)), device_starts(upload(starts, device)) {
-  for (std::size_t i = 1; i < starts.size(); ++i) {
-    longest = std::max<std::int64_t>(longest, starts[i] - starts[i - 1]);
-  }
-}
+    : starts(std::move(boundaries)), device_starts(upload(starts, device)) {}
 
 Batch Batch::to(at::Device device) const {
   Batch copy = *this;

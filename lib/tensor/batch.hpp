@@ -17,7 +17,6 @@ struct Segments {
 
   std::vector<std::int32_t> starts;
   Tensor device_starts;
-  std::int64_t longest = 0;
   // For keys, when segments continue a parent: the batch's row that each key comes from, int64
   // [starts.back()]. A parent's rows are listed again for each child. Else undefined.
   Tensor sources;

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <optional>
 
 #include <ATen/Context.h>
@@ -208,6 +209,15 @@ void release_spare_memory(at::Device device) {
 }
 
 kernels::Stream current_stream() { return c10::cuda::getCurrentCUDAStream(); }
+
+// Not from LibTorch's pool, which makes 128 streams at once: 70 MiB of the GPU.
+c10::Stream side_stream() {
+  thread_local std::map<at::DeviceIndex, cudaStream_t> streams;
+  const at::DeviceIndex device = c10::cuda::current_device();
+  cudaStream_t& stream = streams[device];
+  if (stream == nullptr) C10_CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return c10::cuda::getStreamFromExternal(stream, device);
+}
 #else
 std::int64_t free_memory(at::Device /*device*/) { return 0; }
 void limit_memory(at::Device /*device*/, std::int64_t /*bytes*/) {}

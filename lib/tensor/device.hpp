@@ -54,8 +54,9 @@ void release_spare_memory(at::Device device);
 // The most that tensors have taken at once on a GPU; for the CPU, the process's peak.
 std::int64_t peak_memory(at::Device device);
 
-// That of the current GPU. Only in a build with CUDA.
+// Those of the current GPU, and only in a build with CUDA. The second is this thread's own.
 kernels::Stream current_stream();
+c10::Stream side_stream();
 
 // Replaces each with a copy on `device`, unless it is there already, or undefined.
 void move_to(at::Device device, std::initializer_list<Tensor*> tensors);

@@ -1,12 +1,14 @@
 #include "tensor/graph.hpp"
 
 #include <map>
-#include <utility>
 
 #if FTUNE_WITH_CUDA
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDAGuard.h>
 #endif
+
+#include "support/error.hpp"
+#include "tensor/device.hpp"
 
 namespace ftune {
 
@@ -15,28 +17,33 @@ struct Graph::Captured {
   at::cuda::CUDAGraph graph;
 };
 
-Graph::Graph(at::Device device, std::function<void()> work) : work_(std::move(work)) {
-  if (!device.is_cuda()) return;
-  // The default stream can't be captured. All graphs share another, as each costs a cuBLAS handle.
-  thread_local std::map<at::DeviceIndex, c10::cuda::CUDAStream> streams;
-  const c10::cuda::CUDAStream side =
-      streams.try_emplace(device.index(), c10::cuda::getStreamFromPool()).first->second;
-  c10::cuda::getCurrentCUDAStream().synchronize();
-  const c10::cuda::CUDAStreamGuard on_side(side);
-  work_();  // Libraries set themselves up on first use, which they can't during a capture.
-  side.synchronize();
+Graph::Graph(at::Device gpu, const std::function<void()>& work)
+    : captured_(std::make_shared<Captured>()) {
+  const c10::cuda::CUDAGuard on_it(gpu);
+  const c10::cuda::CUDAStreamGuard on_side(side_stream());  // The default one can't be captured.
+  thread_local std::map<at::DeviceIndex, std::weak_ptr<Captured>> latest_by_gpu;
+  const std::shared_ptr<Captured> latest = latest_by_gpu[gpu.index()].lock();
 
-  captured_ = std::make_shared<Captured>();
+  at::cuda::CUDAGraph& graph = captured_->graph;
   // Other threads, such as one that saves a checkpoint, stay free to use the device.
-  captured_->graph.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
-  work_();
-  captured_->graph.capture_end();
+  graph.capture_begin(latest ? latest->graph.pool() : c10::MempoolId_t(),
+                      cudaStreamCaptureModeThreadLocal);
+  try {
+    work();
+  } catch (...) {
+    graph.capture_end();  // Or this thread couldn't even save.
+    throw;
+  }
+  graph.capture_end();
+  latest_by_gpu[gpu.index()] = captured_;
 }
 
-void Graph::run() const { captured_ ? captured_->graph.replay() : work_(); }
+void Graph::run() const { captured_->graph.replay(); }
 #else
-Graph::Graph(at::Device /*device*/, std::function<void()> work) : work_(std::move(work)) {}
-void Graph::run() const { work_(); }
+Graph::Graph(at::Device /*gpu*/, const std::function<void()>& /*work*/) {
+  throw Error("this ftune was built without CUDA, so it has no graphs");
+}
+void Graph::run() const {}
 #endif
 
 }  // namespace ftune

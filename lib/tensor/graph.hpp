@@ -2,27 +2,24 @@
 
 #include <functional>
 #include <memory>
-#include <utility>
 
 #include "tensor/tensor.hpp"
 
 namespace ftune {
 
-// Work that is issued many times over. On a GPU it is captured as a CUDA graph, so that one launch
-// starts all its kernels; on the CPU it is simply called.
+// Work for a GPU, captured as a CUDA graph, so that one launch starts all its kernels.
 class Graph {
  public:
-  // `work` must use the same addresses every time, and never wait for the device. On a GPU it also
-  // runs once here, so running it twice in a row must do no harm.
-  Graph(at::Device device, std::function<void()> work);
-  // For work that can't be captured: it is called on any device.
-  explicit Graph(std::function<void()> work) : work_(std::move(work)) {}
+  // Runs none of the kernels. `work` must never wait for the device, and must have run before:
+  // libraries set themselves up on first use, which they can't during a capture. The graph keeps
+  // addresses, not tensors. What `work` allocates is overwritten by the thread's other graphs.
+  Graph(at::Device gpu, const std::function<void()>& work);
 
+  // On the current stream.
   void run() const;
 
  private:
   struct Captured;
-  std::function<void()> work_;  // It also keeps alive the tensors that the graph uses.
   std::shared_ptr<Captured> captured_;
 };
 

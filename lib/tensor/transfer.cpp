@@ -1,7 +1,5 @@
 #include "tensor/transfer.hpp"
 
-#include <map>
-
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
@@ -13,6 +11,7 @@
 
 #include "support/error.hpp"
 #include "support/strings.hpp"
+#include "tensor/device.hpp"
 
 namespace ftune {
 
@@ -31,18 +30,6 @@ Tensor host_buffer(std::int64_t bytes, at::Device device) {
 }
 
 #if FTUNE_WITH_CUDA
-namespace {
-
-// Not from LibTorch's pool, which makes 128 streams at once: 70 MiB of the GPU.
-c10::cuda::CUDAStream side_stream(at::DeviceIndex device) {
-  thread_local std::map<at::DeviceIndex, cudaStream_t> streams;
-  cudaStream_t& stream = streams[device];
-  if (stream == nullptr) C10_CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  return c10::cuda::getStreamFromExternal(stream, device);
-}
-
-}  // namespace
-
 struct Transfer::Event {
   c10::Event event{at::kCUDA};
 };
@@ -54,7 +41,7 @@ Transfer::Transfer(const Tensor& to, const Tensor& from) : source_(from) {
   }
   const c10::cuda::CUDAGuard on_its_gpu((to.is_cuda() ? to : from).device());
   const c10::cuda::CUDAStream compute = c10::cuda::getCurrentCUDAStream();
-  const c10::cuda::CUDAStream side = side_stream(compute.device_index());
+  const c10::cuda::CUDAStream side(side_stream());
 
   c10::Event ready(at::kCUDA);
   ready.record(compute);

@@ -40,6 +40,12 @@ constexpr const char* kHybrid = R"({
     "head_dim": 8, "hybrid_override_pattern": "*EM", "mamba_num_heads": 8, "mamba_head_dim": 4,
     "ssm_state_size": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16,
     "moe_latent_size": 24})";
+// Wide enough that every op has its kernel.
+constexpr const char* kWideHybrid = R"({
+    "model_type": "nemotron_h", "vocab_size": 97, "hidden_size": 128, "intermediate_size": 128,
+    "num_attention_heads": 8, "head_dim": 64, "hybrid_override_pattern": "*EM-", "n_groups": 2,
+    "mamba_num_heads": 16, "mamba_head_dim": 16, "ssm_state_size": 16,
+    "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64})";
 
 Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {},
                   Quantization held = Quantization::none, const char* family = kQwen3,
@@ -191,6 +197,77 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
       CHECK(std::ranges::equal(gradients(placement, sites), kept, &Tensor::equal));
     }
   }
+}
+
+TEST_CASE("filler lengthens small batches to a few sizes, and changes only rounding") {
+  const char* family = GENERATE(kQwen3, kGemma3, kMamba, kExperts, kWideHybrid);
+  const LoraRecipe adapters{.dropout = family == kQwen3 ? 0.1 : 0};
+  const auto lora = GENERATE(false, true) ? std::optional(adapters) : std::nullopt;
+  const Model plain = small_model(at::kFloat, lora, Quantization::none, family);
+  const Model filled = small_model(at::kFloat, lora, Quantization::none, family);
+  std::vector examples{example(20, 1), example(9, 2)};
+  const double loss = accumulate_sum(plain, pack(examples, at::kCPU));
+  fill_up(examples, kWhole);
+  const Batch batch = pack(examples, at::kCPU);
+  CHECK(batch.tokens() == 64);
+  CHECK(std::abs(accumulate_sum(filled, batch) / loss - 1) < 1e-6);
+  for (std::size_t i = 0; i < plain.parameters.size(); ++i) {
+    const Parameter& parameter = plain.parameters[i];
+    INFO(parameter.name);
+    if (parameter.tuned)
+      CHECK(relative_error(filled.parameters[i].gradient, parameter.gradient) < 1e-4);
+  }
+}
+
+TEST_CASE("filler stays within the plan, and leaves large batches alone") {
+  const auto [tokens, most, filled] = GENERATE(table<std::int64_t, std::int64_t, std::size_t>(
+      {{2, 500, 64}, {64, 500, 64}, {65, 500, 128}, {449, 500, 500}, {2049, 8192, 2049}}));
+  std::vector examples{example(tokens, 1)};
+  fill_up(examples, {.most_tokens = most});
+  CHECK(examples[0].ids.size() == filled);
+  CHECK(examples[0].target_count() == tokens - 1);
+}
+
+TEST_CASE("replaying a batch's graphs changes no bit") {
+  using enum Quantization;
+  const auto [lora, held, family, placement, precision] =
+      GENERATE(table<std::optional<LoraRecipe>, Quantization, const char*, Placement, Precision>(
+          {{std::nullopt, none, kQwen3, {}, Precision::automatic},
+           {LoraRecipe(), none, kQwen3, {}, Precision::fp16},
+           {LoraRecipe{.dropout = 0.1}, none, kGemma3, {3, 2, 0}, Precision::automatic},
+           {LoraRecipe(), nf4, kQwen3, {2, 0, 0}, Precision::automatic},
+           {LoraRecipe(), nf4, kWideHybrid, {}, Precision::automatic},
+           {LoraRecipe(), fp8, kWideHybrid, {}, Precision::automatic},
+           {std::nullopt, none, kWideHybrid, {}, Precision::automatic},
+           {LoraRecipe(), none, kQwen3, {3, 0, 3}, Precision::automatic},
+           {LoraRecipe(), none, kQwen3, {}, Precision::fp32}}));
+  const at::TensorOptions options = Gpu::open(precision);
+  const Model outline = small_model(options.device(at::kMeta), lora, held, family);
+  const Model direct = small_model(options, lora, held, family);
+  const Model replayed = small_model(options, lora, held, family);
+  const Plan plan{{.most_tokens = 300, .most_examples = 2, .tile = 128, .loss_chunk = 64},
+                  placement};
+  const Engine one(direct, outline, plan);
+  const Engine other(replayed, outline, plan);
+  const Observer prevents_replay = [](const Place& /*place*/, const Tensor& /*result*/) {};
+
+  // Two lengths in turn, each with other tokens, boundaries and targets every time.
+  for (std::int64_t step = 0; step < 8; ++step) {
+    std::vector examples{example(40 - 3 * step, step), example(step % 2 == 0 ? 20 : 130, 9 + step)};
+    fill_up(examples, plan.cuts);
+    const Batch batch = pack(examples, options.device(), RandomKey(step));
+    CHECK(other.accumulate(batch, ones).equal(one.accumulate(batch, ones, prevents_replay)));
+    other.score(batch);  // It overwrites the arena.
+  }
+  for (std::size_t i = 0; i < direct.parameters.size(); ++i) {
+    const Parameter& parameter = direct.parameters[i];
+    INFO(parameter.name);
+    if (parameter.tuned) CHECK(replayed.parameters[i].gradient.equal(parameter.gradient));
+  }
+  // Attention has no kernel in fp32.
+  const bool can_replay = placement.offloaded == 0 && precision != Precision::fp32;
+  CHECK(other.replayed_shapes() == (can_replay ? 2 : 0));
+  CHECK(one.replayed_shapes() == 0);
 }
 
 TEST_CASE("each site of a split model saves memory by its share of a placement") {

@@ -283,14 +283,15 @@ TEST_CASE("a decoding step of Mamba can be captured") {
   const ops::Memories memories = draw_memories(in, kSmall, 3);
   const Tensor start = memories.all.clone();
   const auto step = [&] { ops::mamba_step(trip.input, trip.mixer, memories, trip.output); };
-  const auto after_two = [&](const Graph& graph) {
+  const auto after_two = [&](const auto& take) {
     memories.all.copy_(start);
-    graph.run();
-    graph.run();
+    take();
+    take();
     return std::pair(trip.output.clone(), memories.all.clone());
   };
-  const auto plain = after_two(Graph(step));
-  const auto captured = after_two(Graph(in.options().device(), step));
+  const auto plain = after_two(step);
+  const Graph graph(in.options().device(), step);
+  const auto captured = after_two([&] { graph.run(); });
   CHECK(captured.first.equal(plain.first));
   CHECK(captured.second.equal(plain.second));
 }

@@ -1,0 +1,100 @@
+#include "engine/replay.hpp"
+
+#include <algorithm>
+
+#include <ATen/ops/from_blob.h>
+
+#include "ops/dispatch.hpp"
+#include "tensor/arena.hpp"
+
+namespace ftune {
+namespace {
+
+// Matrix products work on at least this many rows at a time, so the filler is nearly free.
+constexpr std::int64_t kLengthStep = 64;
+// Beyond this, the host keeps ahead of an H100 on all but the very smallest models.
+constexpr std::int64_t kLongest = 2048;
+// In all graphs. The driver takes about 64 KiB of the GPU for each, within the plan's allowance.
+constexpr std::int64_t kMostBlocks = 1024;
+
+std::int64_t filled_length(std::int64_t tokens, const Cuts& cuts) {
+  if (tokens > kLongest) return tokens;
+  return std::clamp(cuts.most_tokens, tokens, round_up(tokens, kLengthStep));
+}
+
+// The same memory, with no claim on it: scratch tensors can't outlive their pass.
+Tensor place_of(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.options());
+}
+
+}  // namespace
+
+// The example goes on with its own tokens, which are no likelier to overflow than the rest.
+void fill_up(std::span<Example> examples, const Cuts& cuts) {
+  std::int64_t tokens = 0;
+  for (const Example& example : examples) tokens += std::ssize(example.ids);
+  Example& last = examples.back();
+  for (std::int64_t i = 0; i < filled_length(tokens, cuts) - tokens; ++i)
+    last.ids.push_back(last.ids[i]);
+  last.is_target.resize(last.ids.size());
+}
+
+Replay::Replay(const Batch& batch) : held_(batch) {
+  for (Tensor* tensor : {&held_.ids, &held_.positions, &held_.row_keys, &held_.rows.device_starts})
+    *tensor = tensor->new_empty(tensor->sizes());
+  held_.keys = held_.rows;
+  held_.target_rows = held_.target_ids = Tensor();
+}
+
+const Batch& Replay::hold(const Batch& batch) const {
+  held_.ids.copy_(batch.ids);
+  held_.positions.copy_(batch.positions);
+  held_.row_keys.copy_(batch.row_keys);
+  held_.rows.device_starts.copy_(batch.rows.device_starts);
+  return held_;
+}
+
+Stream Replay::forward(const std::function<Stream()>& trip) {
+  run(forward_, [&] {
+    const Stream stream = trip();
+    stream_ = {place_of(stream.residual), place_of(stream.branch)};
+  });
+  return stream_;
+}
+
+void Replay::run(std::optional<Trip>& captured, const std::function<void()>& trip) {
+  if (!captured) captured = Trip{Graph(held_.ids.device(), trip), scratch_drawn()};
+  captured->graph.run();
+  skip_scratch_to(captured->scratch_drawn);
+}
+
+// Offloading and trading with other ranks keep state on the host.
+Replays::Replays(const Model& model, const Plan& plan) : cuts_(plan.cuts) {
+  if (model.device().is_cuda() && model.can_be_captured() && model.team().size() == 1 &&
+      plan.placement.offloaded == 0)
+    most_ = kMostBlocks / std::ssize(model.blocks);
+}
+
+// An op's reference reads the lengths of segments on the host, where a graph wouldn't see them.
+void Replays::run(const Batch& batch, const std::function<void(Replay*)>& pass) {
+  const std::int64_t tokens = batch.tokens();
+  const Shape shape{tokens, batch.rows.starts.size()};
+  const auto found = captured_.find(shape);
+  if (batch.keys.sources.defined() || tokens > kLongest || filled_length(tokens, cuts_) > tokens ||
+      (found == captured_.end() && size() == most_)) {
+    pass(nullptr);
+  } else if (found != captured_.end()) {
+    pass(&found->second);
+  } else if (rehearsed_.contains(shape)) {
+    Replay replay(batch);
+    pass(&replay);
+    captured_.emplace(shape, std::move(replay));
+  } else {
+    const std::int64_t before = ops::fallbacks_so_far();
+    pass(nullptr);
+    if (ops::fallbacks_so_far() == before) rehearsed_.insert(shape);
+  }
+}
+
+}  // namespace ftune
