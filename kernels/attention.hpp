@@ -11,6 +11,10 @@ inline constexpr int kWidestAttentionHead = 256;
 // A window that hides nothing.
 inline constexpr int kWidestWindow = 1 << 30;
 
+// So few keys can't fill a card with the work of their gradients, unless each head of a group gets
+// its own copy of those.
+inline constexpr std::int64_t kFewKeys = 2048;
+
 constexpr std::int64_t attention_schedule_size(std::int64_t keys) { return 4 + 2 * keys; }
 
 struct Attention {
@@ -29,6 +33,7 @@ struct Attention {
   int window;              // How many keys a query sees, its own included.
   float scale;             // Positive.
   std::int32_t* schedule;  // Scratch: [attention_schedule_size(keys)].
+  int summed = group;      // How many heads add to one gradient of keys. Only kernels change it.
 };
 
 // `capability` picks the kernels: 75 for Turing's, which take only fp16, and so on. It may be lower
@@ -41,6 +46,7 @@ struct AttentionBackward : Attention {
   Matrix key_gradient;
   Matrix value_gradient;
   float* statistics = nullptr;  // Scratch: [heads, 2, tokens].
+  Matrix by_head;  // Scratch, unless `group` is 1: [min(keys, kFewKeys), 2 · heads · head_size].
 };
 void attention_backward(const AttentionBackward& job, int capability, Stream stream);
 

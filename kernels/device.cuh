@@ -45,6 +45,13 @@ __device__ T* element(const Matrix& matrix, int64_t row, int64_t column) {
   return static_cast<T*>(matrix.data) + row * matrix.stride + column;
 }
 
+// The left or the right half of a matrix in 16 bits.
+inline Matrix side_of(Matrix matrix, int half) {
+  matrix.columns /= 2;
+  matrix.data = static_cast<std::uint16_t*>(matrix.data) + half * matrix.columns;
+  return matrix;
+}
+
 // Through uint4, because the compiler splits a copy of bf16 elements into narrow accesses.
 template <typename T>
 __device__ void copy_pack(void* to, const void* from) {

@@ -343,12 +343,6 @@ void start(LowRankJob& job, int planes, Stream stream) {
   check_launch("low_rank");
 }
 
-Matrix side_of(Matrix gate_up, int half) {
-  gate_up.columns /= 2;
-  gate_up.data = static_cast<std::uint16_t*>(gate_up.data) + half * gate_up.columns;
-  return gate_up;
-}
-
 }  // namespace
 
 void low_rank(std::span<const LowRank> jobs, Stream stream) {

@@ -6,7 +6,9 @@
 // A warp takes a token. A lane holds one pack from each half of a head, so a few neighbouring
 // lanes hold a head, and the warp works through the heads several at a time. A lane's angles are
 // the same for every head: it computes them once, and there is no table to read. Memory bandwidth
-// is the bound.
+// is the bound. With few tokens latency would be, so then several warps share a token's heads.
+#include <algorithm>
+
 #include "kernels/device.cuh"
 #include "kernels/rope.hpp"
 
@@ -67,7 +69,9 @@ struct Lane {
   // Calls `visit(head)` equally often in every lane of the warp.
   template <typename Visit>
   __device__ void for_heads(const Matrix& matrix, Visit visit) const {
-    for (int64_t head = 0; head * head_size < matrix.columns; head += kWarp / group) {
+    const int at_once = kWarp / group;
+    for (int head = blockIdx.y * at_once; head * head_size < matrix.columns;
+         head += gridDim.y * at_once) {
       visit(head + first_head);
     }
   }
@@ -158,23 +162,33 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
   }
 }
 
+// A warp for each token, times as many as fill a card and have something to do.
+dim3 blocks_for(const Matrix& heads) {
+  constexpr int64_t kEnoughWarps = 4096;
+  const int64_t rounds = divide_up(heads.columns, 2 * kPack * kWarp);
+  return dim3(divide_up(heads.rows, kWarpsEach),
+              std::clamp<int64_t>(kEnoughWarps / heads.rows, 1, rounds));
+}
+
 }  // namespace
 
 void rope(const Rope& job, Stream stream) {
   launch("rope", job.input.type, [&]<typename T> {
     const bool normed = job.rotation.norm_weight.data != nullptr;
     const auto kernel = normed ? rope_kernel<T, true> : rope_kernel<T, false>;
-    kernel<<<divide_up(job.input.rows, kWarpsEach), kWarpsEach * kWarp, 0, stream>>>(job);
+    kernel<<<blocks_for(job.input), kWarpsEach * kWarp, 0, stream>>>(job);
   });
 }
 
 void rope_backward(const RopeBackward& job, Stream stream) {
-  const int64_t warps =
-      job.weight_partials.data != nullptr ? job.weight_partials.rows : job.output_gradient.rows;
+  // A row of partial sums is one warp's.
+  const bool trained = job.weight_partials.data != nullptr;
+  const int64_t warps = trained ? job.weight_partials.rows : job.output_gradient.rows;
+  const dim3 blocks = trained ? divide_up(warps, kWarpsEach) : blocks_for(job.output_gradient);
   launch("rope_backward", job.output_gradient.type, [&]<typename T> {
     const bool normed = job.rotation.norm_weight.data != nullptr;
     const auto kernel = normed ? rope_backward_kernel<T, true> : rope_backward_kernel<T, false>;
-    kernel<<<divide_up(warps, kWarpsEach), kWarpsEach * kWarp, 0, stream>>>(job, warps);
+    kernel<<<blocks, kWarpsEach * kWarp, 0, stream>>>(job, warps);
   });
 }
 

@@ -1,4 +1,5 @@
-// Chooses between Hopper's kernels and the portable ones.
+// Chooses between Hopper's kernels and the portable ones, and how finely the keys' gradients are
+// cut. With few keys each head gets pieces of its own, and a last kernel adds up each group's.
 #include "kernels/attention/paths.hpp"
 #include "kernels/attention/schedule.cuh"
 
@@ -16,6 +17,25 @@ void start_fastest(const Job& job, int capability, Stream stream) {
   }
 }
 
+constexpr int kThreads = 128;
+
+// A thread takes a pack of dK or, if blockIdx.z is 1, of dV.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) sum_groups_kernel(const AttentionBackward job) {
+  const Matrix sums = blockIdx.z == 0 ? job.key_gradient : job.value_gradient;
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * kPack;
+  if (column >= sums.columns) return;
+  const int head = blockIdx.z * job.heads + column / job.head_size * job.group;
+  Pack sum{};
+#pragma unroll 4
+  for (int member = 0; member < job.group; ++member) {
+    const Pack one =
+        load<T>(job.by_head, blockIdx.x, (head + member) * job.head_size + column % job.head_size);
+    sum = make_pack([&](int i) { return sum[i] + one[i]; });
+  }
+  store<T>(sums, blockIdx.x, column, sum);
+}
+
 }  // namespace
 
 void attention(const Attention& job, int capability, Stream stream) {
@@ -23,7 +43,16 @@ void attention(const Attention& job, int capability, Stream stream) {
 }
 
 void attention_backward(const AttentionBackward& job, int capability, Stream stream) {
-  start_fastest(job, capability, stream);
+  if (job.group == 1 || job.keys.rows > kFewKeys) return start_fastest(job, capability, stream);
+  AttentionBackward apart = job;
+  apart.summed = 1;
+  apart.key_gradient = side_of(job.by_head, 0);
+  apart.value_gradient = side_of(job.by_head, 1);
+  start_fastest(apart, capability, stream);
+  launch("attention", job.keys.type, [&]<typename T> {
+    const dim3 blocks(job.keys.rows, divide_up(job.keys.columns, int64_t{kPack} * kThreads), 2);
+    sum_groups_kernel<T><<<blocks, kThreads, 0, stream>>>(job);
+  });
 }
 
 }  // namespace ftune::kernels

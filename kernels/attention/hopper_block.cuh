@@ -96,7 +96,8 @@ __device__ void feed(const Job& job, const Maps& maps, BlockMemory<Pass>& memory
   const auto publish = [&](const Piece& piece) {
     const int slot = own.next_empty();
     Barrier& filled = memory.own_ring.filled[slot];
-    if (piece.own.count > 0) memory.own[slot].fetch(job, maps, piece.own, piece.head, filled);
+    if (piece.own.count > 0)
+      memory.own[slot].fetch(job, maps, piece.own, own_head<Pass::kSide>(job, piece), filled);
     if (lane_index() != 0) return;
     memory.pieces[slot] = piece;
     filled.arrive();

@@ -187,8 +187,8 @@ struct KeyGradient {
   __device__ void run(const AttentionBackward& job, const Piece& piece) {
     const int row = first_row_of_warp();
     const int slice = blockIdx.y % kSlices * kColumns;
-    S::fetch(keys, job, job.keys, piece.own, piece.head);
-    S::fetch(values, job, job.values, piece.own, piece.head);
+    S::fetch(keys, job, job.keys, piece.own, own_head<kSide>(job, piece));
+    S::fetch(values, job, job.values, piece.own, own_head<kSide>(job, piece));
 
     Strip<kColumns> key_sums{};
     Strip<kColumns> value_sums{};

@@ -43,7 +43,7 @@ __device__ inline Schedule& schedule_of(const Attention& job) {
 }
 
 constexpr int heads_on(Side side, const Attention& job) {
-  return side == Side::queries ? job.heads : job.heads / job.group;
+  return side == Side::queries ? job.heads : job.heads / job.summed;
 }
 
 struct Piece {
@@ -52,6 +52,12 @@ struct Piece {
   int head;
   int lead;  // By how many positions the first query comes after the first key.
 };
+
+// Which head of the queries, or of the keys and values, a piece reads for its own rows.
+template <Side kSide>
+__device__ int own_head(const Attention& job, const Piece& piece) {
+  return kSide == Side::queries ? piece.head : piece.head * job.summed / job.group;
+}
 
 template <Side kSide>
 __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number) {
@@ -84,8 +90,8 @@ __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number
   }
 }
 
-// Goes through a piece's `others`, kStep rows at a time, and on the keys' side through each head of
-// the group too. It starts from the last rows: pieces that start together then want the same
+// Goes through a piece's `others`, kStep rows at a time, and on the keys' side through each head
+// that it sums. It starts from the last rows: pieces that start together then want the same
 // queries at the same time, and find them in the cache.
 template <Side kSide, int kStep>
 struct Walk {
@@ -97,11 +103,11 @@ struct Walk {
   __device__ bool done() const { return offset < 0; }
 
   __device__ int head(const Attention& job, const Piece& piece) const {
-    return kSide == Side::queries ? piece.head / job.group : piece.head * job.group + member;
+    return kSide == Side::queries ? piece.head / job.group : piece.head * job.summed + member;
   }
 
   __device__ void advance(const Attention& job) {
-    if (kSide == Side::keys && ++member < job.group) return;
+    if (kSide == Side::keys && ++member < job.summed) return;
     member = 0;
     offset -= kStep;
   }

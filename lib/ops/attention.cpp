@@ -61,6 +61,15 @@ Tensor new_schedule(const Tensor& keys) {
   return scratch({kernels::attention_schedule_size(keys.size(0))}, keys.options().dtype(at::kInt));
 }
 
+// Also for many keys, which don't use it: the plan is made for the largest batch. In fp32 there is
+// no kernel to use it.
+Tensor new_by_head(const Heads& heads) {
+  if (heads.queries.size(1) == heads.keys.size(1) || heads.keys.scalar_type() == at::kFloat)
+    return {};
+  return scratch({std::min(heads.keys.size(0), kernels::kFewKeys), 2 * flat(heads.queries).size(1)},
+                 heads.keys.options());
+}
+
 kernels::Attention job(const Heads& heads, const Visibility& visibility, const Attended& attended,
                        const Tensor& schedule) {
   constexpr std::int64_t kWidest = kernels::kWidestWindow;
@@ -114,6 +123,7 @@ void backward(const Heads& heads, const Visibility& visibility, const Attended& 
   const Tensor schedule = new_schedule(heads.keys);
   const Tensor statistics = scratch({heads.queries.size(1), 2, heads.queries.size(0)},
                                     heads.queries.options().dtype(at::kFloat));
+  const Tensor by_head = new_by_head(heads);
   const bool fits = kernel_fits(heads, visibility, attended) && packable_heads(gradients) &&
                     packable({flat(output_gradient)});
   dispatch(
@@ -133,6 +143,7 @@ void backward(const Heads& heads, const Visibility& visibility, const Attended& 
         backward.key_gradient = matrix(flat(gradients.keys));
         backward.value_gradient = matrix(flat(gradients.values));
         backward.statistics = statistics.data_ptr<float>();
+        backward.by_head = matrix(by_head);
         kernels::attention_backward(backward, compute_capability(schedule.device()), stream);
       });
 }

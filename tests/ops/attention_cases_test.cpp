@@ -104,6 +104,13 @@ const Cases cases({.awkward =
                            attention({{0, 77, 170}, 2, 1, 32}),
                            attention({{0, 77, 170}, 3, 3, 96}),
                            attention({{0, 77, 170}, 2, 1, 200}),
+                           attention({{0, 700, 2048}, 4, 2, 64}),  // The last of kFewKeys.
+                           attention({{0, 700, 2049}, 4, 2, 64}),
+                           attention({{0, 700, 701, 1500, 2100}, 6, 2, 128, 300}),
+                           attention({{0, 1000, 2100}, 2, 1, 200}),
+                           attention({{0, 150, 171, 2100}, 2, 1, 32, 90, 0, true}),
+                           attention({{0, 700, 701, 850, 883}, 4, 2, 64, {}, 0, false, true}),
+                           attention({{0, 33}, 18, 9, 128}),
                            attention({staircase(12, 4), 8, 4, 64}),
                            attention({staircase(12, 4), 8, 4, 128}),
                            attention({{0, 150, 171, 300}, 2, 1, 64, {}, 0, true}),
