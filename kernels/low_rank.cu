@@ -11,7 +11,9 @@
 #include "kernels/low_rank.hpp"
 #include "kernels/tiles/mma.cuh"
 
+#ifdef __NVCC__
 #pragma nv_diag_suppress declared_but_not_referenced  // For Turing, little here is used.
+#endif
 
 namespace ftune::kernels {
 namespace {

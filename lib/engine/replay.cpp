@@ -40,7 +40,7 @@ void fill_up(std::span<Example> examples, const Cuts& cuts) {
   last.is_target.resize(last.ids.size());
 }
 
-Replay::Replay(const Batch& batch) : held_(batch) {
+Replay::Replay(Batch batch) : held_(std::move(batch)) {
   for (Tensor* tensor : {&held_.ids, &held_.positions, &held_.row_keys, &held_.rows.device_starts})
     *tensor = tensor->new_empty(tensor->sizes());
   held_.keys = held_.rows;

@@ -25,7 +25,7 @@ void fill_up(std::span<Example> examples, const Cuts& cuts);
 // The trips for batches of one shape, in one arena. Each is captured when it is first asked for.
 class Replay {
  public:
-  explicit Replay(const Batch& batch);
+  explicit Replay(Batch batch);
 
   // The copy of `batch` that the trips are to read. It has no targets.
   const Batch& hold(const Batch& batch) const;
