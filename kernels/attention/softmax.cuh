@@ -5,8 +5,8 @@
 //   dV = Pᵀ·dO      dK = scale·dSᵀ·Q        dQ = scale·dS·K
 //
 // No path stores S. The backward pass is two kernels, one for dQ and one for dK and dV, and each
-// computes S and dP for itself. That is seven products where five would do, but no sum crosses
-// blocks: there are no atomics, no waiting in turn, and no fp32 copy of dQ.
+// computes S and dP for itself. That is seven products where five would do, but no two blocks add
+// to one sum: there are no atomics, no waiting in turn, and no fp32 copy of dQ.
 #pragma once
 
 #include <numbers>
