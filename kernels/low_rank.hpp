@@ -65,7 +65,8 @@ void gate_low_rank(Activation activation, const Matrix& gate_up, const LowRank& 
                    Stream stream);
 
 // Writes `gate.wide` and `up.wide` as `gate_backward` does, with both halves of each. Of `output`
-// it gives the gradient alone, and neither reads nor writes the wide matrix.
+// it gives the gradient alone, and neither reads nor writes the wide matrix. `output_gradient` may
+// be `gate.wide`: a thread writes only the packs that it has read.
 struct GateLowRankBackward {
   Activation activation;
   Matrix gate_up;

@@ -48,28 +48,29 @@ Turned turn(const Model& model, const Batch& batch, const LayerLoop& loop, Finis
             const Training& training) {
   const std::string& norm = model.description.final_norm.module;
   loop.show({norm, "norm"}, targets.normed);
-  ops::Scored scored = ops::score(std::exchange(targets.normed, {}), head_for(model, batch),
-                                  batch.target_ids, training.plan.cuts.loss_chunk, training.slopes);
-  loop.show({model.description.head, "loss"}, scored.log_probabilities);
-  loop.show({model.description.head, "loss", /*backward=*/true}, scored.hidden_gradient);
+  const Tensor log_probabilities =
+      ops::score(targets.normed, head_for(model, batch), batch.target_ids,
+                 training.plan.cuts.loss_chunk, training.slopes);
+  Tensor normed_gradient = std::move(targets.normed);
+  loop.show({model.description.head, "loss"}, log_probabilities);
+  loop.show({model.description.head, "loss", /*backward=*/true}, normed_gradient);
 
   const Tensor at_targets = scratch_like(targets.sum).zero_();
-  ops::add_norm_backward(targets.sum, model.final_norm, std::exchange(scored.hidden_gradient, {}),
+  ops::add_norm_backward(targets.sum, model.final_norm, std::exchange(normed_gradient, {}),
                          at_targets);
   loop.show({norm, "norm", /*backward=*/true}, at_targets);
 
   Activations gradient(batch.tokens(), model.description.width, model.gradient_margin(),
                        at_targets.options());
   ops::add_rows(gradient.values().zero_(), batch.target_rows, at_targets);
-  return {scored.log_probabilities, gradient};
+  return {log_probabilities, gradient};
 }
 
 }  // namespace
 
 Tensor score(const Model& model, const Batch& batch, const Cuts& cuts) {
   const Tensor hidden = infer_targets(model, batch, cuts).normed;
-  return ops::score(hidden, head_for(model, batch), batch.target_ids, cuts.loss_chunk)
-      .log_probabilities;
+  return ops::score(hidden, head_for(model, batch), batch.target_ids, cuts.loss_chunk);
 }
 
 Tensor logits(const Model& model, const Batch& batch, const Cuts& cuts) {

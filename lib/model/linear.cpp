@@ -210,9 +210,8 @@ void Linear::multiply_back_in_fp8(const Tensor& dx, const Activations& gradient,
   ops::fp8_product(dx, dy, ops::transposed(fp8_), thin, scale_);
 }
 
-Tensor Linear::multiply_back(const Tensor& matrix, const Activations& gradient, const Pass& pass,
-                             const ops::Fp8& quantized) const {
-  Tensor dx = scratch({pass.tile.rows, inputs_}, options_);
+void Linear::multiply_back(const Tensor& matrix, const Activations& gradient, const Tensor& dx,
+                           const Pass& pass, const ops::Fp8& quantized) const {
   const std::int64_t border = drops(pass) ? 0 : border_;
   if (fp8_.defined()) {
     multiply_back_in_fp8(dx, gradient, quantized, border);
@@ -220,7 +219,7 @@ Tensor Linear::multiply_back(const Tensor& matrix, const Activations& gradient, 
     ops::matmul(dx, gradient.with_margin(border),
                 matrix.narrow(0, 0, outputs_ + border).narrow(1, 0, inputs_), {.scale = scale_});
   }
-  if (!drops(pass)) return dx;
+  if (!drops(pass)) return;
   const Tensor du = gradient.margin(border_);
   const Tensor undropped = scratch_like(dx);
   for (const Part& part : parts_) {
@@ -229,13 +228,14 @@ Tensor Linear::multiply_back(const Tensor& matrix, const Activations& gradient, 
                 {.scale = scale_});
     dx.add_(drop(*part.adapter, undropped, pass));
   }
-  return dx;
 }
 
 Tensor Linear::backward_input(const Tensor& matrix, const Activations& gradient,
                               const Tensor& low_rank, const Pass& pass) const {
   ops::low_rank(through_b(gradient, low_rank));
-  return multiply_back(matrix, gradient, pass);
+  Tensor dx = new_input_gradient(pass);
+  multiply_back(matrix, gradient, dx, pass);
+  return dx;
 }
 
 void Linear::backward_weights(const Activations& gradient, const Tensor& input,

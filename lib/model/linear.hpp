@@ -45,6 +45,9 @@ class Linear {
   Tensor new_output(const Pass& pass) const {
     return scratch({pass.tile.rows, outputs_}, options_);
   }
+  Tensor new_input_gradient(const Pass& pass) const {
+    return scratch({pass.tile.rows, inputs_}, options_);
+  }
   // Undefined with no adapter.
   Tensor new_low_rank(const Pass& pass) const {
     return border_ > 0 ? scratch({pass.tile.rows, round_up(ranks_, kernels::kPack)}, options_)
@@ -74,8 +77,8 @@ class Linear {
   // What writes du to the gradient's margin, and adds to the gradient of each B.
   std::vector<ops::LowRank> through_b(const Activations& gradient, const Tensor& low_rank) const;
   // dx, from a gradient that has its du.
-  Tensor multiply_back(const Tensor& matrix, const Activations& gradient, const Pass& pass,
-                       const ops::Fp8& quantized = {}) const;
+  void multiply_back(const Tensor& matrix, const Activations& gradient, const Tensor& dx,
+                     const Pass& pass, const ops::Fp8& quantized = {}) const;
   // Both. The rest of the backward pass needs x, which the op before this one can compute again in
   // between, as a by-product of its own backward pass.
   Tensor backward_input(const Tensor& matrix, const Activations& gradient, const Tensor& low_rank,

@@ -90,13 +90,17 @@ void Mlp::backward(Saved saved, const Gradients& gradients, const Pass& whole) c
     const Activations gate_up_gradient = in_.new_gradient(pass);
     const ops::Fp8 gradient_codes = in_.new_quantized_gradient(pass);
     {
-      const Tensor gated_gradient =
-          out_.backward_input(out_matrix, gradient, own[kOutLowRank], pass);
+      // The fused op works in place, or this would be where memory peaks.
+      const Tensor gated_gradient = fuses(pass)
+                                        ? gate_up_gradient.values().narrow(1, 0, out_.inputs())
+                                        : out_.new_input_gradient(pass);
+      ops::low_rank(out_.through_b(gradient, own[kOutLowRank]));
+      out_.multiply_back(out_matrix, gradient, gated_gradient, pass);
       pass.show("down projection", gated_gradient);
       const auto adapters = in_.through_b(gate_up_gradient, own[kInLowRank]);
       if (fuses(pass)) {
-        ops::gate_low_rank_backward(activation_, own[kGateUp], gated_gradient,
-                                    gate_up_gradient.values(), adapters, out_.into_a(gradient));
+        ops::gate_low_rank_backward(activation_, own[kGateUp], gate_up_gradient.values(), adapters,
+                                    out_.into_a(gradient));
       } else {
         const Tensor& gated = gated_gradient;
         ops::gate_backward(activation_, own[kGateUp], gated_gradient, gate_up_gradient.values(),
@@ -107,8 +111,8 @@ void Mlp::backward(Saved saved, const Gradients& gradients, const Pass& whole) c
       pass.show("activation", gate_up_gradient.values());
     }
 
-    const Tensor normed_gradient =
-        in_.multiply_back(in_matrix, gate_up_gradient, pass, gradient_codes);
+    const Tensor normed_gradient = in_.new_input_gradient(pass);
+    in_.multiply_back(in_matrix, gate_up_gradient, normed_gradient, pass, gradient_codes);
     pass.show("gate and up projections", normed_gradient);
     const Tensor normed =
         ops::add_norm_backward(own[kInput], norm_, normed_gradient, tile.of(gradients.stream));

@@ -15,8 +15,9 @@ inline std::int64_t inputs_for_each(Activation activation) { return is_gated(act
 void gate(Activation activation, const Tensor& gate_up, const Tensor& output,
           const Fp8& quantized = {});
 
-// Writes `gate_up_gradient`, and also `output` again, so that nobody has to keep it. That may
-// be `output_gradient`. `quantized`, if defined, gets the gradient too.
+// Writes `gate_up_gradient`, and also `output` again, so that nobody has to keep it. It can work in
+// place: `output` may be `output_gradient`, or each may be the first columns of its counterpart,
+// `gate_up` and `gate_up_gradient`. `quantized`, if defined, gets the gradient too.
 void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& output_gradient,
                    const Tensor& gate_up_gradient, const Tensor& output, const Fp8& quantized = {});
 

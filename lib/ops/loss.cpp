@@ -54,23 +54,22 @@ void cross_entropy(const Tensor& products, const OutputLayer& layer, const Tenso
 
 }  // namespace
 
-Scored score(const Tensor& hidden, const OutputLayer& layer, const Tensor& targets,
+Tensor score(const Tensor& hidden, const OutputLayer& layer, const Tensor& targets,
              std::int64_t chunk, const Slopes& slopes) {
   const std::int64_t count = targets.size(0);
   expect_shape(hidden, {count, layer.weight.size(1)});
-  Scored scored{.log_probabilities = hidden.new_empty({count}, at::kFloat),
-                .hidden_gradient = slopes ? scratch_like(hidden) : Tensor()};
+  Tensor log_probabilities = hidden.new_empty({count}, at::kFloat);
   for_each_tile(count, chunk, [&](Tile tile) {
     const Tensor products = multiply(tile.of(hidden), layer);
-    cross_entropy(products, layer, tile.of(targets), tile.of(scored.log_probabilities), slopes,
+    cross_entropy(products, layer, tile.of(targets), tile.of(log_probabilities), slopes,
                   tile.first);
     if (!slopes) return;
-    matmul(tile.of(scored.hidden_gradient), products, layer.weight);
     if (layer.weight_gradient.defined()) {
       matmul(layer.weight_gradient, products.t(), tile.of(hidden), {.keep = 1});
     }
+    matmul(tile.of(hidden), products, layer.weight);
   });
-  return scored;
+  return log_probabilities;
 }
 
 Tensor logits(const Tensor& hidden, const OutputLayer& layer) {

@@ -20,14 +20,10 @@ struct OutputLayer {
 // which `first` is the first, to the loss's derivative by each. Both are fp32 [chunk].
 using Slopes = std::function<Tensor(const Tensor& log_probabilities, std::int64_t first)>;
 
-struct Scored {
-  Tensor log_probabilities;  // fp32 [targets]
-  Tensor hidden_gradient;    // [targets, width]; only with slopes.
-};
-
-// `hidden` is [targets, width], and `targets` int64 [targets]. With `slopes`, each chunk's backward
-// pass follows its forward pass at once.
-Scored score(const Tensor& hidden, const OutputLayer& layer, const Tensor& targets,
+// The log-probabilities of `targets`, which is int64 [targets], in fp32. `hidden` is
+// [targets, width]. With `slopes`, each chunk's backward pass follows its forward pass at once, and
+// replaces `hidden` with its gradient.
+Tensor score(const Tensor& hidden, const OutputLayer& layer, const Tensor& targets,
              std::int64_t chunk, const Slopes& slopes = {});
 
 // fp32 [rows, vocabulary]. For a few rows: sampling, and probes.

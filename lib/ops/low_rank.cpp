@@ -126,12 +126,13 @@ void gate_low_rank(Activation activation, const Tensor& gate_up, const Tensor& o
   reference(adapter);
 }
 
-void gate_low_rank_backward(Activation activation, const Tensor& gate_up,
-                            const Tensor& output_gradient, const Tensor& gate_up_gradient,
+void gate_low_rank_backward(Activation activation, const Tensor& gate_up, const Tensor& gradient,
                             std::span<const LowRank> adapters, const Down& of_output) {
-  expect_shape(gate_up, {output_gradient.size(0), 2 * output_gradient.size(1)});
-  for (const LowRank& one : adapters) expect_shape(one.wide, output_gradient.sizes());
-  const Tensor& output = output_gradient;
+  const std::int64_t width = gradient.size(1) / 2;
+  expect_shape(gate_up, {gradient.size(0), 2 * width});
+  const Tensor output = gate_up.narrow(1, 0, width);
+  const Tensor output_gradient = gradient.narrow(1, 0, width);
+  for (const LowRank& one : adapters) expect_shape(one.wide, output.sizes());
   std::vector<LowRank> all(adapters.begin(), adapters.end());
   all.push_back({.wide = output, .down = of_output});
   const auto kernel = [&](const auto& jobs, auto stream) {
@@ -140,7 +141,7 @@ void gate_low_rank_backward(Activation activation, const Tensor& gate_up,
   };
   if (adapters.size() == 2 && packable({gate_up, output_gradient}) && Jobs(all).start(kernel))
     return;
-  gate_backward(activation, gate_up, output_gradient, gate_up_gradient, output);
+  gate_backward(activation, gate_up, output_gradient, gradient, output);
   std::ranges::for_each(all, reference);
 }
 

@@ -36,11 +36,10 @@ void low_rank(std::span<const LowRank> adapters);
 void gate_low_rank(Activation activation, const Tensor& gate_up, const Tensor& output,
                    const Across& across);
 
-// `gate_backward` into the wide matrices of `adapters`, which lie side by side in
-// `gate_up_gradient`; then their products, and `of_output` with the gate's output, which may
-// take the place of `output_gradient`.
-void gate_low_rank_backward(Activation activation, const Tensor& gate_up,
-                            const Tensor& output_gradient, const Tensor& gate_up_gradient,
+// `gate_backward` in place: the first half of `gradient` comes with the output's gradient, and its
+// halves are the wide matrices of `adapters`. Then their products, and `of_output` with the gate's
+// output, which may overwrite `gate_up`.
+void gate_low_rank_backward(Activation activation, const Tensor& gate_up, const Tensor& gradient,
                             std::span<const LowRank> adapters, const Down& of_output);
 
 }  // namespace ftune::ops

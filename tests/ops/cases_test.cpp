@@ -136,15 +136,14 @@ Case loss(const LossShape& shape) {
                 in.matrix(shape.vocabulary, shape.width, 4 / std::sqrt(shape.width)),
                 in.accumulator({shape.vocabulary, shape.width}), shape.scale, shape.cap};
             return [=, hidden = in.matrix(shape.targets, shape.width),
+                    dx = in.output(shape.targets, shape.width),
                     targets = in.integers(shape.targets, shape.vocabulary),
                     slopes = in.accumulator({shape.targets}) * 100] {
-              const ops::Scored scored = ops::score(hidden, layer, targets, shape.chunk,
-                                                    [&](const Tensor& chunk, int64_t first) {
-                                                      return slopes.narrow(0, first, chunk.size(0));
-                                                    });
-              return Results{{"log p", scored.log_probabilities},
-                             {"dx", scored.hidden_gradient},
-                             {"dw", layer.weight_gradient}};
+              const Tensor log_p = ops::score(dx.copy_(hidden), layer, targets, shape.chunk,
+                                              [&](const Tensor& chunk, int64_t first) {
+                                                return slopes.narrow(0, first, chunk.size(0));
+                                              });
+              return Results{{"log p", log_p}, {"dx", dx}, {"dw", layer.weight_gradient}};
             };
           }};
 }

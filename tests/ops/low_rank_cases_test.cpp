@@ -59,17 +59,19 @@ Case with_gate(int64_t tokens, int64_t width, int64_t rank, ops::Activation acti
 }
 
 Case with_gate_backward(int64_t tokens, int64_t width, int64_t rank, ops::Activation activation) {
-  return {
-      fmt::format("gate_low_rank_backward {}x{} rank={}", tokens, width, rank),
-      [=](Inputs& in) -> Run {
-        const Tensor dx = in.output(tokens, 2 * width);
-        return [activation, dx, x = in.matrix(tokens, 2 * width, 4), dy = in.matrix(tokens, width),
-                adapters = draw_adapters(in, dx, {width, width}, rank),
-                du = in.matrix(tokens, rank), da = in.accumulator({rank, width})] {
-          ops::gate_low_rank_backward(activation, x, dy.clone(), dx, adapters, {du, da.t(), 0.5});
-          return results_of(adapters, {{"dx", dx}, {"da", da}});
-        };
-      }};
+  return {fmt::format("gate_low_rank_backward {}x{} rank={}", tokens, width, rank),
+          [=](Inputs& in) -> Run {
+            const Tensor dx = in.output(tokens, 2 * width);
+            return [=, x = in.matrix(tokens, 2 * width, 4), spent = in.output(tokens, 2 * width),
+                    dy = in.matrix(tokens, width),
+                    adapters = draw_adapters(in, dx, {width, width}, rank),
+                    du = in.matrix(tokens, rank), da = in.accumulator({rank, width})] {
+              dx.narrow(1, 0, width).copy_(dy);
+              ops::gate_low_rank_backward(activation, spent.copy_(x), dx, adapters,
+                                          {du, da.t(), 0.5});
+              return results_of(adapters, {{"dx", dx}, {"da", da}});
+            };
+          }};
 }
 
 using enum ops::Activation;
