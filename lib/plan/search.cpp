@@ -36,7 +36,8 @@ std::vector<Cuts> candidate_cuts(const Workload& workload) {
     const std::int64_t tokens = std::clamp(wanted, workload.longest_example, workload.most_tokens);
     for (std::int64_t tile = ample; tile >= kSmallestTile; tile /= 2) {
       const Cuts cuts = cuts_for(workload, tokens, tile);
-      const bool in_proportion = tile < 2 * std::max(tokens, kSmallestTile);
+      // A small batch gains most from larger loss chunks, since each reads the head's weights.
+      const bool in_proportion = tile < 2 * std::max(tokens, 4 * kSmallestTile);
       if (in_proportion && std::ranges::count(candidates, cuts) == 0) candidates.push_back(cuts);
     }
   }

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include <ATen/ops/stack.h>
+
 #include "checkpoint/store.hpp"
 #include "model/untrained.hpp"
 #include "recipe/load.hpp"
@@ -56,15 +58,19 @@ Trainer::Outcome Trainer::step(std::int64_t number, const std::function<bool()>&
   const double rate = learning_rate(setup_->recipe, number, setup_->schedule.total_steps());
   StepLoss loss = objective_->accumulate(engine_, {number, optimizer_.loss_scale(), abandon});
   const ops::Verdict verdict = optimizer_.update(rate, loss.loss);
+  // In one copy, since the device is idle until the host has them.
+  const Tensor results = at::stack({loss.loss.to(verdict.applied.device()), verdict.gradient_norm,
+                                    verdict.applied, verdict.lowered_scale})
+                             .cpu();
   return {.metrics = {.step = number,
-                      .loss = loss.loss.item<double>(),
-                      .grad_norm = verdict.gradient_norm.item<double>(),
+                      .loss = results[0].item<double>(),
+                      .grad_norm = results[1].item<double>(),
                       .lr = rate,
                       .tokens = loss.tokens,
                       .target_tokens = loss.target_tokens,
-                      .skipped = !verdict.applied.item<bool>(),
+                      .skipped = !results[2].item<bool>(),
                       .policy = std::move(loss.policy)},
-          .lowered_scale = verdict.lowered_scale.item<bool>(),
+          .lowered_scale = results[3].item<bool>(),
           .completions = std::move(loss.completions)};
 }
 
