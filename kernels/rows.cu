@@ -14,7 +14,7 @@ constexpr int kThreads = 128;
 constexpr int kClasses = 256;
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) gather_rows_kernel(const Rows job) {
+__global__ void __launch_bounds__(kThreads) gather_rows_kernel(const IndexedRows job) {
   const int64_t row = blockIdx.x;
   for (int64_t column = int64_t{kPack} * threadIdx.x; column < job.listed.columns;
        column += int64_t{kPack} * kThreads) {
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) gather_rows_kernel(const Rows job) {
 }
 
 template <typename T, typename Sum>
-__global__ void __launch_bounds__(kWarp) add_rows_kernel(const Rows job) {
+__global__ void __launch_bounds__(kWarp) add_rows_kernel(const IndexedRows job) {
   const int64_t column = int64_t{kPack} * (blockIdx.y * kWarp + threadIdx.x);
   for (int64_t first = 0; first < job.listed.rows; first += kWarp) {
     const int64_t seen = first + threadIdx.x;
@@ -52,12 +52,12 @@ __global__ void __launch_bounds__(kThreads) copy_rows_kernel(const Copy job) {
 
 }  // namespace
 
-void gather_rows(const Rows& job, Stream stream) {
+void gather_rows(const IndexedRows& job, Stream stream) {
   launch("gather_rows", job.listed.type,
          [&]<typename T> { gather_rows_kernel<T><<<job.listed.rows, kThreads, 0, stream>>>(job); });
 }
 
-void add_rows(const Rows& job, Stream stream) {
+void add_rows(const IndexedRows& job, Stream stream) {
   const dim3 blocks(kClasses, divide_up(job.listed.columns, int64_t{kPack} * kWarp));
   launch("add_rows", job.listed.type, [&]<typename T> {
     const auto kernel =

@@ -5,7 +5,7 @@
 namespace ftune::kernels {
 
 // Row i of `listed` belongs with row indices[i] of `table`.
-struct Rows {
+struct IndexedRows {
   Matrix table;
   const std::int64_t* indices;
   Matrix listed;
@@ -13,10 +13,10 @@ struct Rows {
 };
 
 // listed[i] = scale · table[indices[i]]
-void gather_rows(const Rows& job, Stream stream);
+void gather_rows(const IndexedRows& job, Stream stream);
 
 // table[indices[i]] += scale · listed[i]. The table has the type of `listed`, or fp32.
-void add_rows(const Rows& job, Stream stream);
+void add_rows(const IndexedRows& job, Stream stream);
 
 // to = from, whatever their strides.
 struct Copy {

@@ -10,6 +10,15 @@ export CCACHE_BASEDIR=$FTUNE_ROOT
 export CCACHE_NOHASHDIR=1
 export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 
+# configure FOLDER [SETTING...]: makes a build folder that uses the installed dependencies.
+configure() {
+  cmake -S "$FTUNE_ROOT" -B "$1" -G Ninja \
+    -DCMAKE_PREFIX_PATH="$FTUNE_CACHE/libraries" \
+    -DFTUNE_PYTHON="$FTUNE_CACHE/venv/bin/python" \
+    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache \
+    -DCMAKE_LINKER_TYPE=MOLD "${@:2}"
+}
+
 fail() {
   echo "error: $*" >&2
   exit 1

@@ -7,6 +7,9 @@ import pytest
 
 from harness import SMOLLM
 
+# Tests run side by side, and the threads of the peers' PyTorch would spin while they wait.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):

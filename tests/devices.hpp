@@ -15,6 +15,8 @@ struct Cpu {
 struct Gpu {
   static at::TensorOptions open(Precision precision) {
     if (!kWithCuda || !at::hasCUDA()) SKIP("needs a CUDA device");
+    if (precision == Precision::bf16 && open(Precision::automatic).dtype() != at::kBFloat16)
+      SKIP("needs a GPU with bf16");
     return open_device("cuda", precision);
   }
 };

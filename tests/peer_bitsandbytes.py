@@ -1,6 +1,7 @@
 """4-bit checkpoints, written by transformers and bitsandbytes."""
 
 import torch
+from bitsandbytes import functional
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 
@@ -18,3 +19,17 @@ def save_four_bit(model, folder, kind="nf4", nested=True, skip=()):
     )
     quantized.save_pretrained(folder)
     return folder
+
+
+def without_cpu_shortcuts(monkeypatch):
+    """On a CPU, bitsandbytes multiplies in bf16 if it can, and rounds a scale to 16 bits before it
+    looks for its code. This makes it take its own plain paths instead."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+    with_kernel = functional.quantize_blockwise
+
+    def plainly(values, **options):
+        codes, state = with_kernel(values.double(), **options)
+        state.dtype = values.dtype
+        return codes, state
+
+    monkeypatch.setattr(functional, "quantize_blockwise", plainly)

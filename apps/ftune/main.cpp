@@ -12,6 +12,7 @@
 #include <vector>
 
 #include <CLI/CLI.hpp>
+#include <unistd.h>
 
 #include "apps/ftune/examples.hpp"
 #include "recipe/load.hpp"
@@ -98,30 +99,41 @@ class CommandLine {
     return command->callback([=, this] { run(checkpoint_.value(), command->remaining()); });
   }
 
+  CLI::Option* add_overwrite(CLI::App* command, const std::string& help) {
+    return command->add_flag_callback(
+        "--overwrite", [this] { run_.earlier = EarlierRun::overwrite; }, help);
+  }
+
+  CLI::Option* add_allow_changed_data(CLI::App* command) {
+    return command->add_flag("--allow_changed_data", run_.allow_changed_data,
+                             "Go on although the examples differ from the checkpoint's");
+  }
+
+  void add_trust_code(CLI::App* command) {
+    command->add_flag("--trust_code", run_.trust_code,
+                      "Run the reward programs that a checkpoint from elsewhere names");
+  }
+
   void add_method(const std::string& name, const std::string& summary, Method method) {
     CLI::App* command = add_on_recipe(
-        name, summary,
-        [this](const Recipe& recipe) { ending_ = train(recipe, earlier_, profile_); }, method);
+        name, summary, [this](const Recipe& recipe) { ending_ = train(recipe, run_); }, method);
     auto* go_on = command->add_flag_callback(
-        "--resume", [this] { earlier_ = EarlierRun::resume; },
+        "--resume", [this] { run_.earlier = EarlierRun::resume; },
         "Go on from output_dir's checkpoint, if it has one");
-    command
-        ->add_flag_callback(
-            "--overwrite", [this] { earlier_ = EarlierRun::overwrite; },
-            "Replace an earlier run in output_dir")
-        ->excludes(go_on);
-    command->add_flag("--profile", profile_, "Log where the time of a warm step goes");
+    add_overwrite(command, "Replace an earlier run in output_dir")->excludes(go_on);
+    add_allow_changed_data(command)->needs(go_on);
+    command->add_flag("--profile", run_.profile, "Log where the time of a warm step goes");
   }
 
   void add_training() {
     add_method("sft", "Fine-tune a model on examples", Method::sft);
     add_method("grpo", "Train a model on rewards for its own completions", Method::grpo);
-    add_on_checkpoint("resume", "Go on from a checkpoint",
-                      [this](const Path& from, Overrides overrides) {
-                        ending_ = resume(from, overrides, overwrite_);
-                      })
-        ->add_flag("--overwrite", overwrite_,
-                   "Drop later checkpoints, or another run in output_dir");
+    CLI::App* command = add_on_checkpoint(
+        "resume", "Go on from a checkpoint",
+        [this](const Path& from, Overrides overrides) { ending_ = resume(from, overrides, run_); });
+    add_overwrite(command, "Drop later checkpoints, or another run in output_dir");
+    add_allow_changed_data(command);
+    add_trust_code(command);
   }
 
   void add_looking() {
@@ -145,17 +157,21 @@ class CommandLine {
   }
 
   void add_results() {
-    CLI::App* command =
-        add_on_recipe("eval", "Print the validation loss, or for GRPO the reward",
-                      [this](const Recipe& recipe) { eval(recipe, checkpoint_, json_); });
+    CLI::App* command = add_on_recipe(
+        "eval", "Print the validation loss, or for GRPO the reward", [this](const Recipe& recipe) {
+          eval(recipe, checkpoint_, json_, app_.get_subcommand("eval")->remaining());
+        });
     command->add_option("--ckpt", checkpoint_,
                         "What a run trained, in place of the recipe's model");
     command->add_flag("--json", json_, "As JSON");
 
-    add_on_checkpoint(
-        "verify", "Check that a reload, an export and a resume equal the run",
-        [this](const Path& from, Overrides overrides) { ending_ = verify(from, overrides, json_); })
-        ->add_flag("--json", json_, "As JSON");
+    command =
+        add_on_checkpoint("verify", "Check that a reload, an export and a resume equal the run",
+                          [this](const Path& from, Overrides overrides) {
+                            ending_ = verify(from, overrides, run_.trust_code, json_);
+                          });
+    command->add_flag("--json", json_, "As JSON");
+    add_trust_code(command);
 
     command = add_on_checkpoint("export", "Write a PEFT adapter or a Hugging Face model",
                                 [this](const Path& from, Overrides overrides) {
@@ -177,7 +193,14 @@ class CommandLine {
     auto* prompt = command->add_option("--prompt", generate_.prompt, "Stream the reply to this");
     command->add_option("--input", generate_.input, "Answer each row of this file")
         ->excludes(prompt);
-    command->add_option("--system_prompt", generate_.system_prompt, "In place of the run's");
+    // CLI11 would take an empty text for no text at all.
+    const auto add_wording = [&](const char* name, std::optional<std::string>& text) {
+      command->add_option_function<std::string>(
+          name, [&text](const std::string& given) { text = given; },
+          "In place of the result's; '' for none");
+    };
+    add_wording("--system_prompt", generate_.system_prompt);
+    add_wording("--prompt_pattern", generate_.prompt_pattern);
     command->add_option("--max_new_tokens", generate_.max_new_tokens, "The longest reply")
         ->check(CLI::Range(1, 1 << 24));
     command->add_option("--temperature", generate_.temperature, "0 takes the likeliest token")
@@ -239,9 +262,7 @@ class CommandLine {
   std::optional<std::string> data_;
   std::vector<Path> runs_;
   std::optional<Path> report_;
-  EarlierRun earlier_ = EarlierRun::refuse;
-  bool overwrite_ = false;
-  bool profile_ = false;
+  RunOptions run_;
   bool merge_ = false;
   bool json_ = false;
   InspectRequest inspect_;
@@ -251,6 +272,13 @@ class CommandLine {
 
 Status report(const std::exception& failure) {
   log::status("");
+  if (std::cout.bad() && std::cout.exceptions() != std::ios::goodbit) {
+    std::cout.exceptions(std::ios::goodbit);
+    log::write(log::Level::error,
+               "the result can't be written to standard output: its disk is full, or its reader "
+               "has gone");
+    return kFailed;
+  }
   log::write(log::Level::error, explain(failure));
   return dynamic_cast<const InputError*>(&failure) != nullptr ? kBadInput : kFailed;
 }
@@ -272,9 +300,12 @@ int main(int argc, char** argv) {
   using namespace ftune;
   fill_closed_streams();
   std::set_terminate(end_at_once);
+  // A run outlives its terminal. Output that a file or a pipe loses is a failure.
+  if (isatty(STDOUT_FILENO) == 0) std::cout.exceptions(std::ios::badbit);
   try {
     leave_log_to_first_rank();
     const Ending ending = CommandLine().run(argc, argv);
+    std::cout.flush();
     if (ending.signal) return kSignalled + *ending.signal;
     return ending.check_missed ? kCheckMissed : kDone;
   } catch (const std::exception& failure) {

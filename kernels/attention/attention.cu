@@ -2,6 +2,7 @@
 // cut. With few keys each head gets pieces of its own, and a last kernel adds up each group's.
 #include "kernels/attention/paths.hpp"
 #include "kernels/attention/schedule.cuh"
+#include "kernels/code_path.hpp"
 
 namespace ftune::kernels {
 namespace {
@@ -12,6 +13,7 @@ void start_fastest(const Job& job, int capability, Stream stream) {
   const bool hopper = capability == 90 && card_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
   if (hopper && (job.head_size == 64 || job.head_size == 128)) {
     hopper_attention(job, stream);
+    path_taken = CodePath::hopper;
   } else {
     portable_attention(job, capability, stream);
   }

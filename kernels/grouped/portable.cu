@@ -3,6 +3,7 @@
 // Four warps share a tile, 32 rows each, and pass its factors through shared memory; from Ampere
 // on, the next step's arrive during this one's products. The tensor cores bound a wide product, and
 // reading its wide factor bounds a low-rank one.
+#include "kernels/code_path.hpp"
 #include "kernels/grouped/tiles.cuh"
 #include "kernels/tiles/mma.cuh"
 
@@ -170,7 +171,9 @@ void start(void (*kernel)(Job), dim3 blocks, const Job& job, Stream stream) {
 void grouped_matmul(const GroupedMatmul& job, int capability, Stream stream) {
   // Later cards don't have wgmma, even when they are asked to act as Hopper.
   if (capability == 90 && card_attribute(cudaDevAttrComputeCapabilityMajor) == 9) {
-    return hopper_grouped_matmul(job, stream);
+    hopper_grouped_matmul(job, stream);
+    path_taken = CodePath::hopper;
+    return;
   }
   with_shape(job.output.type, capability, job.output.columns,
              [&]<typename Card, typename T, int kColumns> {

@@ -13,7 +13,7 @@
 namespace ftune {
 
 inline constexpr std::string_view kManifestFile = "manifest.json";
-inline constexpr int kCheckpointVersion = 1;
+inline constexpr int kCheckpointVersion = 2;
 
 struct ManifestEntry {
   std::string name;
@@ -21,7 +21,19 @@ struct ManifestEntry {
   std::string sha256;
 };
 
+struct Manifest {
+  int version = kCheckpointVersion;
+  std::vector<ManifestEntry> entries;
+};
+
 std::string manifest_text(const std::vector<ManifestEntry>& entries);
+
+// Nothing if it is missing or has changed. Of a later version, it has no entries.
+std::optional<Manifest> read_manifest(const Path& checkpoint);
+
+// Whether the folder holds nothing but what its manifest lists, unedited. Weights are taken by
+// their size, so this is quick.
+bool is_as_written(const Path& checkpoint);
 
 // What is wrong, if any byte of the checkpoint is changed or missing. Throws InputError if it is
 // whole but of a later version.

@@ -1,10 +1,28 @@
 #include "checkpoint/record.hpp"
 
+#include "checkpoint/format_1.hpp"
+#include "checkpoint/manifest.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
 
 namespace ftune {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataPosition, step, epoch, seen, round_size, round_steps)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BestStep, step, metric, value)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cuts, most_tokens, most_examples, tile, loss_chunk, most_keys,
+                                   rollout_bytes)
+
 namespace {
+
+template <typename Value>
+Json or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
+
+template <typename Value>
+std::optional<Value> unless_null(const Json& json) {
+  return json.is_null() ? std::nullopt : std::optional(json.get<Value>());
+}
 
 Json to_object(const Facts& facts) {
   Json object = Json::object();
@@ -25,17 +43,13 @@ std::string record_text(const RunRecord& record) {
                   {"total_steps", record.total_steps},
                   {"first_ranks", record.first_ranks},
                   {"consecutive_skips", record.consecutive_skips},
-                  {"val_loss", record.val_loss ? Json(*record.val_loss) : Json()},
-                  {"kl", record.kl ? Json(*record.kl) : Json()},
+                  {"position", or_null(record.position)},
+                  {"best", or_null(record.best)},
+                  {"only_as_best", record.only_as_best},
+                  {"kl", or_null(record.kl)},
                   {"owes_validation", record.owes_validation},
                   {"started", record.started},
-                  {"cuts",
-                   {{"most_tokens", record.cuts.most_tokens},
-                    {"most_examples", record.cuts.most_examples},
-                    {"tile", record.cuts.tile},
-                    {"loss_chunk", record.cuts.loss_chunk},
-                    {"most_keys", record.cuts.most_keys},
-                    {"rollout_bytes", record.cuts.rollout_bytes}}},
+                  {"cuts", record.cuts},
                   {"layers", record.layers},
                   {"inputs", to_object(record.inputs)},
                   {"environment", to_object(record.environment)}};
@@ -43,25 +57,22 @@ std::string record_text(const RunRecord& record) {
 }
 
 RunRecord read_record(const Path& checkpoint) {
-  const Json json = read_json(checkpoint / kRecordFile);
   try {
-    const Json& cuts = json.at("cuts");
-    const auto number = [&](const char* key) -> std::optional<double> {
-      if (!json.contains(key) || json[key].is_null()) return std::nullopt;
-      return json[key].get<double>();
-    };
+    const Json json = read_manifest(checkpoint).value_or(Manifest()).version == 1
+                          ? record_from_format_1(checkpoint)
+                          : read_json(checkpoint / kRecordFile);
     return {.step = json.at("step"),
             .total_steps = json.at("total_steps"),
-            .first_ranks = json.value("first_ranks", std::int64_t{1}),
+            .first_ranks = json.at("first_ranks"),
             .consecutive_skips = json.at("consecutive_skips"),
-            .val_loss = number("val_loss"),
-            .kl = number("kl"),
-            .owes_validation = json.value("owes_validation", false),
+            .position = unless_null<DataPosition>(json.at("position")),
+            .best = unless_null<BestStep>(json.at("best")),
+            .only_as_best = json.at("only_as_best"),
+            .kl = unless_null<double>(json.at("kl")),
+            .owes_validation = json.at("owes_validation"),
             .started = json.at("started"),
-            .cuts = {cuts.at("most_tokens"), cuts.at("most_examples"), cuts.at("tile"),
-                     cuts.at("loss_chunk"), cuts.value("most_keys", std::int64_t{0}),
-                     cuts.value("rollout_bytes", std::int64_t{0})},
-            .layers = json.value("layers", std::vector<std::int64_t>()),
+            .cuts = json.at("cuts"),
+            .layers = json.at("layers"),
             .inputs = to_facts(json.at("inputs")),
             .environment = to_facts(json.at("environment"))};
   } catch (const Json::exception& error) {

@@ -3,15 +3,16 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <limits>
 #include <memory>
 #include <ranges>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "checkpoint/manifest.hpp"
 #include "checkpoint/record.hpp"
 #include "support/error.hpp"
+#include "support/litter.hpp"
 #include "support/log.hpp"
 #include "weights/safetensors.hpp"
 
@@ -30,12 +31,21 @@ void remove_checkpoint(const Path& checkpoint) {
   fs::remove_all(hidden);
 }
 
-double val_loss_of(const Path& checkpoint) {
-  constexpr double kWorst = std::numeric_limits<double>::infinity();
+bool was_only_the_best(const Path& checkpoint) {
   try {
-    return read_record(checkpoint).val_loss.value_or(kWorst);
+    return read_record(checkpoint).only_as_best;
   } catch (const InputError&) {
-    return kWorst;
+    return false;
+  }
+}
+
+void remove_litter(const Path& folder) {
+  std::error_code no_folder;
+  for (const Path& path : fs::directory_iterator(folder, no_folder)) {
+    const Path ending = path.extension();
+    if (path.filename().string().starts_with(fmt::format(".{}", kPrefix)) &&
+        (ending == ".partial" || ending == ".replaced" || ending == ".removed"))
+      fs::remove_all(path);
   }
 }
 
@@ -71,34 +81,42 @@ std::optional<Path> CheckpointStore::newest_whole() const {
       folder_.string());
 }
 
-void CheckpointStore::prune(std::int64_t count) const {
+void CheckpointStore::prune(const Retention& retention) const {
   const auto all = list();
-  Path best;
-  double lowest = std::numeric_limits<double>::infinity();
-  for (const auto& [step, path] : all) {
-    if (const double loss = val_loss_of(path); loss < lowest) {
-      lowest = loss;
-      best = path;
-    }
+  std::int64_t counted = 0;
+  bool has_sound = false;
+  for (const auto& [step, path] : std::views::reverse(all)) {
+    const bool is_sound = step <= retention.sound_step && !std::exchange(has_sound, true);
+    const bool is_recent =
+        !was_only_the_best(path) && ++counted <= retention.keep_last.value_or(std::ssize(all));
+    if (is_sound || is_recent || step == retention.best_step || step == all.rbegin()->first)
+      continue;
+    if (is_as_written(path)) remove_checkpoint(path);
   }
-  for (const auto& [step, path] : all | std::views::reverse | std::views::drop(count)) {
-    if (path != best) remove_checkpoint(path);
+  if (!exists(replaced())) return;
+  for (const auto& [step, path] : CheckpointStore(replaced()).list()) {
+    if (is_as_written(path)) remove_checkpoint(path);
   }
+  if (is_directory(replaced()) && is_empty(replaced())) fs::remove(replaced());
 }
 
 void CheckpointStore::rewind_to(std::int64_t step) const {
   fs::create_directories(folder_);
-  for (const Path& path : fs::directory_iterator(folder_)) {
-    if (path.filename().string().starts_with(fmt::format(".{}", kPrefix))) fs::remove_all(path);
-  }
-  for (const auto& [later, path] : list()) {
-    if (later <= step) continue;
+  remove_litter(folder_);
+  remove_litter(replaced());
+  // The newest first, so that a kill leaves a run that has only lost its end.
+  const auto all = list();
+  for (const auto& [later, path] : std::views::reverse(all)) {
+    if (later <= step) break;
     if (step > 0 && find_damage(path)) {
-      const Path aside = Path(path) += ".damaged";
-      fs::remove_all(aside);
-      fs::rename(path, aside);
+      fs::rename(path, unused_name(path, ".damaged"));
+    } else if (!is_as_written(path)) {
+      set_aside(path);
     } else {
-      remove_checkpoint(path);
+      const Path waiting = replaced() / path.filename();
+      if (is_as_written(waiting)) remove_checkpoint(waiting);
+      fs::create_directories(replaced());
+      fs::rename(path, unused_name(waiting, ""));
     }
   }
 }
@@ -112,10 +130,12 @@ void require_whole(const Path& checkpoint) {
 }
 
 OutputFolder model_in(const Path& checkpoint) {
-  constexpr std::array kState{kManifestFile, kRecordFile,    kRecipeFile,    kMetricsFile,
-                              kProbeFile,    kOptimizerFile, kReferenceFile, kRolloutsFile};
+  constexpr std::array kState{kRecordFile,    kRecipeFile,    kMetricsFile, kProbeFile,
+                              kOptimizerFile, kReferenceFile, kRolloutsFile};
   std::set<Path> paths;
-  for (const Path& path : fs::directory_iterator(checkpoint)) paths.insert(whole_of(path));
+  const Manifest manifest = read_manifest(checkpoint).value();
+  for (const ManifestEntry& entry : manifest.entries)
+    paths.insert(whole_of(checkpoint / entry.name));
   OutputFolder files;
   for (const Path& path : paths) {
     if (std::ranges::count(kState, path.filename().string()) > 0) continue;

@@ -11,6 +11,14 @@
 
 namespace ftune {
 
+// The checkpoints that stay, besides the newest.
+struct Retention {
+  std::optional<std::int64_t> keep_last;  // Empty means all.
+  std::int64_t best_step = 0;
+  // The newest checkpoint up to this step stays too: later weights have yet to prove sound.
+  std::int64_t sound_step = 0;
+};
+
 // The folder that holds a run's checkpoints.
 class CheckpointStore {
  public:
@@ -23,12 +31,15 @@ class CheckpointStore {
   // Logs each damaged one that it passes over. Throws InputError if all are damaged.
   std::optional<Path> newest_whole() const;
 
-  // Keeps the newest `count`, and the one with the lowest validation loss.
-  void prune(std::int64_t count) const;
+  // Removes those that `retention` doesn't keep, and those that `rewind_to` moved away. One that
+  // the user has added to or edited always stays.
+  void prune(const Retention& retention) const;
 
-  // Clears the way for a run that goes on after `step`. Later checkpoints are removed if whole, and
-  // renamed if damaged; what an interrupted save left is removed.
+  // Clears the way for a run that goes on after `step`. Later checkpoints wait in `replaced` for
+  // the next pruning, or are renamed if they aren't as they were written. What an interrupted save
+  // left is removed.
   void rewind_to(std::int64_t step) const;
+  Path replaced() const { return folder_ / "replaced"; }
 
  private:
   Path folder_;

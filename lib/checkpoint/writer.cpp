@@ -164,9 +164,10 @@ void CheckpointWriter::wait() {
   if (writing_.valid()) writing_.get();
 }
 
-void CheckpointWriter::check() {
+bool CheckpointWriter::is_idle() {
   if (writing_.valid() && writing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
     wait();
+  return !writing_.valid();
 }
 
 }  // namespace ftune

@@ -24,9 +24,9 @@ class CheckpointWriter {
   // disk has taken the rest. `then` runs on rank 0's other thread, after a good save.
   void save(const Path& folder, const OutputFolder& all_files, std::function<void()> then = {});
 
-  // Both throw if the last save failed. `wait` waits for it, and `check` doesn't.
+  // Both throw if the last save failed. `wait` waits for it, and `is_idle` doesn't.
   void wait();
-  void check();
+  bool is_idle();
 
  private:
   Team team_;

@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdlib>
 #include <filesystem>
 #include <random>
 #include <utility>
 
 #include "data/encoder.hpp"
 #include "recipe/load.hpp"
+#include "support/cache_folder.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
 #include "support/json.hpp"
@@ -24,17 +24,9 @@ using Clock = fs::file_time_type::clock;
 
 constexpr std::string_view ending = ".examples";
 
-Path cache_folder() {
-  for (const auto& [variable, below] : {std::pair{"FTUNE_CACHE", "examples"},
-                                        {"XDG_CACHE_HOME", "ftune/examples"},
-                                        {"HOME", ".cache/ftune/examples"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return Path(value) / below;
-  }
-  throw Error("there is no home folder");
+Path entry_path(const std::string& key) {
+  return cache_folder() / "examples" / (key + std::string(ending));
 }
-
-Path entry_path(const std::string& key) { return cache_folder() / (key + std::string(ending)); }
 
 bool is_worth_keeping(const Recipe& recipe, const std::vector<Path>& files) {
   constexpr std::uintmax_t least_bytes = 8 << 20;
@@ -106,6 +98,10 @@ void write_entry(const Path& path, const Datasets& sets, const Notes& notes) {
                   {"validation_bytes", validation.size()},
                   {"chat_template", sets.chat_template ? Json(*sets.chat_template) : Json()},
                   {"special_ids", sets.special_ids},
+                  {"template_args", sets.template_args},
+                  {"system_prompt", sets.system_prompt},
+                  {"prompt_pattern", sets.prompt_pattern},
+                  {"turn_end_ids", sets.turn_end_ids},
                   {"notes", notes.lines}};
   fs::create_directories(path.parent_path());
   make_room(path.parent_path(), sets.train.bytes().size() + validation.size());
@@ -131,6 +127,10 @@ Datasets read_entry(const Path& path) {
   }
   Datasets sets{.train = Dataset(file, bytes.substr(0, train_bytes)),
                 .special_ids = head.at("special_ids")};
+  head.at("template_args").get_to(sets.template_args);
+  head.at("system_prompt").get_to(sets.system_prompt);
+  head.at("prompt_pattern").get_to(sets.prompt_pattern);
+  head.at("turn_end_ids").get_to(sets.turn_end_ids);
   if (bytes.size() > train_bytes) sets.validation.emplace(file, bytes.substr(train_bytes));
   if (!head.at("chat_template").is_null()) {
     sets.chat_template = head["chat_template"].get<std::string>();

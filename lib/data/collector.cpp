@@ -1,5 +1,7 @@
 #include "data/collector.hpp"
 
+#include <algorithm>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -10,53 +12,75 @@
 
 namespace ftune {
 
-std::string_view explain(Remark remark) {
-  switch (remark) {
-    case Remark::reply_without_stop:
-      return "the chat template ends a reply with no stop token, so the model won't learn to stop. "
-             "End replies with {{ eos_token }}, or add the template's closing token to "
-             "eos_token_id in the model's generation_config.json";
-    case Remark::reply_without_end:
-      return "no stop token comes between one response_marker and the next, so the earlier reply "
-             "has no known end and is not a target";
-    case Remark::token_across_boundary:
-      return "one token spans the prompt's end and the reply's start. It is a target, but the "
-             "prompt alone ends in other ids; a blank at the join is the usual cause";
-    case Remark::own_system_prompt:
-      return "the row's own system message takes the place of system_prompt";
-    case Remark::reasoning_removed:
-      return "the chat template removes the reasoning of earlier replies. Those are not targets, "
-             "since they would teach answering without thinking; `train_on: each_turn` trains on "
-             "each with its reasoning";
-    case Remark::reasoning_unwritten:
-      return "the chat template never writes a reply's reasoning, so only the answer is learnt";
-    case Remark::tools_unwritten:
-      return "the chat template doesn't list the row's tools, so the model won't see them";
-    case Remark::special_token_in_text:
-      return "a message spells out a special token, which the model takes for the token itself";
-  }
-  return {};
-}
-
 Collector::Collector(const DatasetRecipe& recipe, std::string section, std::int64_t max_length)
     : recipe_(&recipe), section_(std::move(section)), max_length_(max_length) {}
 
-void Collector::add(Encoded row) {
-  Example& example = row.example;
+void Collector::add(const std::string& source, EncodedRow row) {
+  if (row.examples.empty()) return without_target_.add(source);
+  bool is_kept = false;
+  for (Example& example : row.examples) {
+    example.source = source;
+    if (row.shared_start && recipe_->too_long == TooLong::automatic && max_length_ > 1 &&
+        std::ssize(example.ids) > max_length_) {
+      add_in_parts(example, *row.shared_start);
+      is_kept = true;
+    } else if (keep(std::move(example))) {
+      is_kept = true;
+    }
+  }
+  if (!is_kept) return;
+  remarks_.add(source, row.remarks);
+  keep_shared(wording_, row.wording);
+  for (const TokenId id : row.turn_ends) ++turn_ends_[id];
+  if (row.thinks) thinks_ = *row.thinks || thinks_.value_or(false);
+}
+
+// Returns whether anything of the example is left.
+bool Collector::keep(Example example) {
+  const auto lose = [&](Tally& tally, std::string_view detail = {}) {
+    tally.add(example.source, detail);
+    return false;
+  };
   if (!example.is_target.empty()) example.is_target.front() = 0;
-  if (example.target_count() == 0) return without_target_.add(example.source);
+  if (example.target_count() == 0) return lose(without_target_);
 
   if (std::ssize(example.ids) > max_length_) {
-    if (recipe_->too_long != TooLong::truncate) {
-      return too_long_.add(example.source, count_of(std::ssize(example.ids), "token"));
+    if (recipe_->too_long == TooLong::drop || recipe_->too_long == TooLong::error) {
+      return lose(too_long_, count_of(std::ssize(example.ids), "token"));
     }
     example.ids.resize(max_length_);
     example.is_target.resize(max_length_);
-    if (example.target_count() == 0) return cut_to_nothing_.add(example.source);
+    if (example.target_count() == 0) return lose(cut_to_nothing_);
     cut_.add(example.source);
   }
-  for (const auto& [remark, detail] : row.remarks) remarks_[remark].add(example.source, detail);
   examples_.add(example);
+  return true;
+}
+
+// Each part after the first repeats the text's BOS and the token before its own as context, so
+// every token is a target exactly once.
+void Collector::add_in_parts(const Example& text, std::size_t shared_start) {
+  split_.add(text.source);
+  const std::int64_t start = std::min<std::int64_t>(shared_start, max_length_ - 2);
+  const auto ids = text.ids.begin();
+  for (std::int64_t next = 1; next < std::ssize(text.ids);) {
+    Example part{.ids = {ids, ids + std::min(start, next - 1)}, .source = text.source};
+    part.is_target.resize(part.ids.size() + 1);
+    const std::int64_t end =
+        std::min(next + max_length_ - std::ssize(part.is_target), std::ssize(text.ids));
+    part.ids.insert(part.ids.end(), ids + next - 1, ids + end);
+    part.is_target.resize(part.ids.size(), 1);
+    examples_.add(part);
+    next = end;
+  }
+}
+
+std::vector<TokenId> Collector::turn_end_ids() const {
+  std::vector<TokenId> ids;
+  ids.reserve(turn_ends_.size());
+  for (const auto& [id, count] : turn_ends_) ids.push_back(id);
+  std::ranges::stable_sort(ids, std::greater(), [&](TokenId id) { return turn_ends_.at(id); });
+  return ids;
 }
 
 void Collector::add_bad(std::string_view source, std::string_view problem) {
@@ -85,9 +109,8 @@ Dataset Collector::finish(Notes& notes) && {
                      too_short ? "Raise model.max_seq_length" : "Mend the rows");
   }
   if (!losses.empty()) notes.warn("{}: {}", section_, fmt::join(losses, "; "));
-  for (const auto& [remark, rows] : remarks_) {
-    notes.warn("{}: in {}, {}", section_, rows.summary(), explain(remark));
-  }
+  if (!split_.empty()) notes.info("{}: split {}", section_, split_.summary("longer than " + limit));
+  remarks_.report(section_, notes);
   return dataset;
 }
 

@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "data/dataset.hpp"
-#include "data/encoder.hpp"
+#include "data/encoded.hpp"
 #include "data/notes.hpp"
 #include "data/tally.hpp"
 #include "recipe/recipe.hpp"
@@ -19,14 +21,22 @@ class Collector {
   // `section` is the recipe's key for the data set. The recipe must outlive the collector.
   Collector(const DatasetRecipe& recipe, std::string section, std::int64_t max_length);
 
-  void add(Encoded row);
+  void add(const std::string& source, EncodedRow row);
   void add_bad(std::string_view source, std::string_view problem);
+
+  // The tokens that ended the replies, the most frequent first.
+  std::vector<TokenId> turn_end_ids() const;
+  // Whether thinking was on for any reply; nothing if there was no chat.
+  std::optional<bool> thinks() const { return thinks_; }
+  Wording shared_wording() const { return wording_.value_or(Wording()); }
 
   // Notes what was cut, dropped, skipped or remarked on. Throws InputError if the recipe doesn't
   // allow it, or if no example is left.
   Dataset finish(Notes& notes) &&;
 
  private:
+  bool keep(Example example);
+  void add_in_parts(const Example& text, std::size_t shared_start);
   void refuse_rows() const;
 
   const DatasetRecipe* recipe_;
@@ -38,7 +48,11 @@ class Collector {
   Tally cut_;
   Tally cut_to_nothing_;
   Tally without_target_;
-  std::map<Remark, Tally> remarks_;
+  Tally split_;
+  RemarkTally remarks_;
+  std::map<TokenId, std::int64_t> turn_ends_;
+  std::optional<bool> thinks_;
+  std::optional<Wording> wording_;
 };
 
 }  // namespace ftune

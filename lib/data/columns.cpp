@@ -9,14 +9,15 @@
 namespace ftune {
 namespace {
 
+// A doubled brace becomes `braces` of them.
 template <typename Replace>
-std::string expand(std::string_view pattern, const Replace& replace) {
+std::string expand(std::string_view pattern, const Replace& replace, std::size_t braces = 1) {
   std::string text;
   while (!pattern.empty()) {
     const char letter = pattern.front();
     const bool is_brace = letter == '{' || letter == '}';
     if (!is_brace || pattern.substr(1).starts_with(letter)) {
-      text += letter;
+      text.append(is_brace ? braces : 1, letter);
       pattern.remove_prefix(is_brace ? 2 : 1);
       continue;
     }
@@ -43,6 +44,14 @@ bool Columns::has(const std::string& column) const {
 }
 
 Json& Columns::operator[](const std::string& column) const { return at_key(key(column)); }
+
+Json& Columns::list(const std::string& column) const {
+  Json& value = (*this)[column];
+  if (value.is_string() && trim(value.get_ref<const std::string&>()).starts_with('[')) {
+    unquote(value, key(column));
+  }
+  return value;
+}
 
 std::string Columns::take_text(const std::string& column) const {
   Json& value = (*this)[column];
@@ -85,6 +94,16 @@ std::vector<std::string> keys_in_pattern(std::string_view pattern) {
     throw InputError("prompt_pattern names no column; put one in braces, as in \"Spam? {{text}}\"");
   }
   return keys;
+}
+
+std::set<std::string> fields_of(std::string_view pattern) {
+  std::set<std::string> fields;
+  for (const std::string& key : keys_in_pattern(pattern)) fields.insert(lower_case(key));
+  return fields;
+}
+
+std::string with_field(std::string_view pattern, std::string_view key) {
+  return expand(pattern, [&](const std::string&) { return fmt::format("{{{}}}", key); }, 2);
 }
 
 }  // namespace ftune

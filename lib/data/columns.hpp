@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,6 +26,8 @@ class Columns {
   bool has(const std::string& column) const;  // And it is not null.
 
   Json& operator[](const std::string& column) const;
+  // The same for a list, which a table's cell holds as JSON in a string.
+  Json& list(const std::string& column) const;
   // These leave the value spent.
   std::string take_text(const std::string& column) const;
   std::string take_text_if_any(const std::string& column) const;
@@ -45,5 +48,9 @@ class Columns {
 // The names in braces, in a pattern where {{ and }} stand for braces. Throws InputError if there is
 // none, or if a brace is alone.
 std::vector<std::string> keys_in_pattern(std::string_view pattern);
+// The same in lower case, each once.
+std::set<std::string> fields_of(std::string_view pattern);
+// `pattern`, with `key` between all its braces.
+std::string with_field(std::string_view pattern, std::string_view key);
 
 }  // namespace ftune

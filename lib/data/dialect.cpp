@@ -12,8 +12,8 @@
 namespace ftune {
 namespace {
 
-constexpr std::string_view opening = "<think>";
-constexpr std::string_view closing = "</think>";
+constexpr std::string_view question = "ProbeQuestion";
+constexpr std::string_view thought = "ProbeThought";
 
 bool holds(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
@@ -23,42 +23,47 @@ bool holds_once(std::string_view text, std::string_view part) {
   return holds(text, part) && text.find(part) == text.rfind(part);
 }
 
-// Content that starts with reasoning. Models whose prompt opens the block write only its end.
-struct Block {
-  bool is_opened;
-  std::string reasoning;
-  std::string answer;
-};
-
-std::optional<Block> find_block(const Json& message) {
-  if (!is_reply(message)) return std::nullopt;
-  const std::string_view content = message["content"].get_ref<const std::string&>();
-  const std::size_t end = content.find(closing);
-  if (end == std::string_view::npos) return std::nullopt;
-  std::string_view reasoning = trim(content.substr(0, end));
-  const bool is_opened = reasoning.starts_with(opening);
-  if (is_opened) reasoning.remove_prefix(opening.size());
-  if (holds(reasoning, opening)) return std::nullopt;  // The reply only speaks of the tags.
-  std::string answer(content.substr(end + closing.size()));
-  answer.erase(0, answer.find_first_not_of('\n'));
-  return Block{is_opened, std::string(trim(reasoning)), std::move(answer)};
-}
-
-// What the template writes after a question, for a reply with this entry; empty if it refuses.
-std::string render_reply(const ChatTemplate& chat_template, const char* key, Json value) {
-  constexpr std::string_view question = "ProbeQuestion";
-  Json reply = make_message("assistant", "ProbeAnswer");
-  reply[key] = std::move(value);
-  if (reply.contains("tool_calls")) reply["content"] = "";
+// Empty if the template refuses.
+std::string try_render(const ChatTemplate& chat_template, const Conversation& conversation,
+                       bool add_generation_prompt) {
   try {
-    const std::string text = chat_template.render(
-        {.messages = Json::array({make_message("user", question), reply})}, false);
-    return holds(text, question) ? text.substr(text.find(question)) : text;
+    return chat_template.render(conversation, add_generation_prompt);
   } catch (const RunawayTemplate&) {
     throw;  // Otherwise every row would take as long to fail.
   } catch (const InputError&) {
     return "";
   }
+}
+
+std::string from_question(const std::string& text) {
+  return holds(text, question) ? text.substr(text.find(question)) : text;
+}
+
+// What the template writes after a question, for a reply with this entry.
+std::string render_reply(const ChatTemplate& chat_template, const char* key, Json value) {
+  Json reply = make_message("assistant", "ProbeAnswer");
+  reply[key] = std::move(value);
+  if (reply.contains("tool_calls")) reply["content"] = "";
+  return from_question(try_render(
+      chat_template, {.messages = Json::array({make_message("user", question), reply})}, false));
+}
+
+std::optional<ThinkingSwitch> find_switch(const ChatTemplate& chat_template) {
+  for (const std::string name : thinking_switches) {
+    if (chat_template.arguments().contains(name)) return std::nullopt;
+    const auto prompt = [&](Json arguments) {
+      const std::string text =
+          try_render(chat_template,
+                     {.messages = Json::array({make_message("user", question)}),
+                      .arguments = std::move(arguments)},
+                     true);
+      // Granite's `thinking` only words the system message, and asks for tags of its own.
+      return name == "thinking" ? from_question(text) : text;
+    };
+    const std::string off = prompt({{name, false}});
+    if (off != prompt({{name, true}})) return ThinkingSwitch{name, prompt(Json()) != off};
+  }
+  return std::nullopt;
 }
 
 bool wants_argument_text(const ChatTemplate& chat_template) {
@@ -75,7 +80,7 @@ bool wants_argument_text(const ChatTemplate& chat_template) {
   return holds(render(to_spaced_text(arguments)), to_spaced_text(arguments));
 }
 
-Json as_parts(const std::string& reasoning, const Json& answer) {
+Json as_parts(std::string_view reasoning, const Json& answer) {
   return Json::array({Json{{"type", "thinking"}, {"thinking", reasoning}},
                       Json{{"type", "text"}, {"text", answer}}});
 }
@@ -83,12 +88,22 @@ Json as_parts(const std::string& reasoning, const Json& answer) {
 }  // namespace
 
 Dialect::Dialect(const ChatTemplate& chat_template)
-    : wants_argument_text_(wants_argument_text(chat_template)) {
-  const std::string thought = "ProbeThought";
-  const std::string with_block =
-      render_reply(chat_template, "content", "<think>\n" + thought + "\n</think>\n\nProbeAnswer");
-  takes_block_ = holds_once(with_block, opening) && holds_once(with_block, closing);
+    : wants_argument_text_(wants_argument_text(chat_template)),
+      switch_(find_switch(chat_template)) {
+  for (const ThoughtTags& tags : thought_tags) {
+    if (tags_ == nullptr && holds(chat_template.source(), tags.opening)) tags_ = &tags;
+  }
+  find_reasoning(chat_template);
+}
 
+void Dialect::find_reasoning(const ChatTemplate& chat_template) {
+  std::string with_tags;
+  if (tags_ != nullptr) {
+    with_tags = render_reply(chat_template, "content",
+                             fmt::format("{}{}{}ProbeAnswer", tags_->start, thought, tags_->end));
+    takes_thought_ = holds_once(with_tags, tags_->opening) && holds_once(with_tags, thought) &&
+                     holds_once(with_tags, tags_->closing);
+  }
   for (const char* field : {"reasoning_content", "reasoning", "thinking"}) {
     if (!holds(render_reply(chat_template, field, thought), thought)) continue;
     reasoning_ = Reasoning::in_field;
@@ -98,10 +113,11 @@ Dialect::Dialect(const ChatTemplate& chat_template)
   const std::string with_parts = render_reply(chat_template, "content", as_parts(thought, "A"));
   if (holds(with_parts, thought) && !holds(with_parts, "type")) {
     reasoning_ = Reasoning::in_part;
-  } else if (holds(chat_template.source(), opening) && holds(with_block, thought)) {
+  } else if (holds(with_tags, thought)) {
     reasoning_ = Reasoning::in_tags;
-    const std::string bare = render_reply(chat_template, "content", thought + "</think>A");
-    opens_block_ = trim(std::string_view(bare).substr(0, bare.find(thought))).ends_with(opening);
+    const std::string bare =
+        render_reply(chat_template, "content", fmt::format("{}{}A", thought, tags_->closing));
+    opens_thought_ = opened_thought(bare.substr(0, bare.find(thought))) != nullptr;
   }
 }
 
@@ -113,14 +129,12 @@ void Dialect::adapt(Json& message) const {
     }
   }
   if (!writes_reasoning()) return;
-  if (message.contains("reasoning_content")) {
-    const std::string reasoning = message["reasoning_content"];
-    message.erase("reasoning_content");
-    put_reasoning(message, reasoning);
-  } else if (const auto block = find_block(message); block && !(block->is_opened && takes_block_)) {
-    message["content"] = block->answer;
-    put_reasoning(message, block->reasoning);
-  }
+  const std::optional<Thought> own = find_thought(message);
+  std::string reasoning = reasoning_of(message);
+  if (own && own->is_opened && own->tags == tags_ && takes_thought_ && !reasoning.empty()) return;
+  if (!own) reasoning = message.value("reasoning_content", "");  // With its blanks.
+  remove_reasoning(message);
+  if (!reasoning.empty()) put_reasoning(message, reasoning);
 }
 
 void Dialect::put_reasoning(Json& reply, const std::string& reasoning) const {
@@ -129,17 +143,9 @@ void Dialect::put_reasoning(Json& reply, const std::string& reasoning) const {
   } else if (reasoning_ == Reasoning::in_part) {
     reply["content"] = as_parts(reasoning, reply["content"]);
   } else {
-    reply["content"] = fmt::format("{}{}\n</think>\n\n{}", opens_block_ ? "" : "<think>\n",
-                                   trim(reasoning), reply["content"].get<std::string>());
+    reply["content"] = fmt::format("{}{}{}{}", opens_thought_ ? "" : tags_->start, trim(reasoning),
+                                   tags_->end, content_of(reply));
   }
-}
-
-std::string reasoning_of(const Json& message) {
-  if (message.contains("reasoning_content")) {
-    return std::string(trim(message["reasoning_content"].get_ref<const std::string&>()));
-  }
-  const std::optional<Block> block = find_block(message);
-  return block ? block->reasoning : "";
 }
 
 }  // namespace ftune

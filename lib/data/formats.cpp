@@ -1,26 +1,17 @@
 #include "data/formats.hpp"
 
 #include <algorithm>
-#include <cstdint>
-#include <limits>
 #include <utility>
 
 #include "data/json_text.hpp"
 #include "data/messages.hpp"
+#include "data/token_rows.hpp"
+#include "data/turns.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {
 namespace {
-
-// A table's cell holds a list as JSON in a string.
-Json& list_in(const Columns& row, const std::string& column) {
-  Json& value = row[column];
-  if (value.is_string() && trim(value.get_ref<const std::string&>()).starts_with('[')) {
-    unquote(value, row.key(column));
-  }
-  return value;
-}
 
 Json& items_of(Json& object, const std::string& key) {
   const ColumnNames as_written;
@@ -33,7 +24,9 @@ Json& items_of(Json& object, const std::string& key) {
 }
 
 Json take_messages(const Columns& row, const std::string& column) {
-  return read_messages(std::move(list_in(row, column)), row.key(column));
+  Json messages = std::move(row.list(column));
+  if (column == "completion" && messages.is_object()) messages = Json::array({std::move(messages)});
+  return read_messages(std::move(messages), row.key(column));
 }
 
 Chat make_chat(const Columns& row, Json messages, DatasetFormat format) {
@@ -42,12 +35,22 @@ Chat make_chat(const Columns& row, Json messages, DatasetFormat format) {
   const std::string system = format_reads(format, "system") ? row.take_text_if_any("system") : "";
   if (!system.empty() && turns.front()["role"] != "system") {
     turns.insert(turns.begin(), make_message("system", system));
+  } else if (!system.empty() && trim(system) != trim(content_of(turns.front()))) {
+    throw InputError("the row has {}, and another system message among its turns; keep one",
+                     show(row.key("system")));
+  }
+  if (const std::string column = "chat_template_kwargs"; row.has(column)) {
+    chat.conversation.arguments = read_template_arguments(std::move(row[column]), column);
   }
   for (const std::string column : {"functions", "tools"}) {
     if (!format_reads(format, column) || !row.has(column)) continue;
     Json tools = read_tools(std::move(row[column]), row.key(column));
     if (column == "functions" || format == DatasetFormat::sharegpt) wrap_functions(tools);
-    if (!tools.is_null()) chat.conversation.tools = std::move(tools);
+    Json& all = chat.conversation.tools;
+    const Json earlier = all;
+    for (Json& tool : tools) {
+      if (std::ranges::find(earlier, tool) == earlier.end()) all.push_back(std::move(tool));
+    }
   }
   return chat;
 }
@@ -56,7 +59,7 @@ Chat make_chat(const Columns& row, Json messages, DatasetFormat format) {
 Json take_history(const Columns& row) {
   Json messages = Json::array();
   if (!row.has("history")) return messages;
-  Json& history = list_in(row, "history");
+  Json& history = row.list("history");
   if (!history.is_array()) refuse("history", history, "a list");
   for (Json& pair : history) {
     const std::string place = fmt::format("history[{}]", messages.size() / 2);
@@ -71,18 +74,20 @@ std::string alpaca_prompt(const Columns& row, bool is_plain) {
   const std::string instruction = row.take_text("instruction");
   const std::string input = row.take_text_if_any("input");
   if (!is_plain) return input.empty() ? instruction : instruction + "\n\n" + input;
-  return fmt::format("### Instruction:\n{}{}{}\n\n### Response:\n", instruction,
-                     input.empty() ? "" : "\n\n### Input:\n", input);
+  return fmt::format(
+      fmt::runtime(own_pattern(DatasetFormat::alpaca, is_plain)),
+      fmt::arg("instruction",
+               input.empty() ? instruction : instruction + "\n\n### Input:\n" + input));
 }
 
-std::string word_prompt(const Columns& row, const Layout& layout, bool is_plain) {
+std::string word_prompt(const Columns& row, const RowLayout& layout, bool is_plain) {
   if (layout.prompt_pattern) return row.fill(*layout.prompt_pattern);
   if (layout.format == DatasetFormat::alpaca) return alpaca_prompt(row, is_plain);
   if (layout.format == DatasetFormat::hellaswag) return row.take_text("ctx");
   if (layout.format != DatasetFormat::squad) return row.take_text("prompt");
-  // NeMo Automodel's wording. In plain text, its last blank goes with the answer's first token.
-  return fmt::format("Context: {} Question: {} Answer:{}", row.take_text("context"),
-                     row.take_text("question"), is_plain ? "" : " ");
+  return fmt::format(fmt::runtime(own_pattern(layout.format, is_plain)),
+                     fmt::arg("context", row.take_text("context")),
+                     fmt::arg("question", row.take_text("question")));
 }
 
 // The first of {"text": ["a", ...]} or [{"text": "a"}, ...]; empty if the question has none.
@@ -98,7 +103,7 @@ std::string squad_answer(const Columns& row) {
 }
 
 std::string hellaswag_ending(const Columns& row) {
-  Json& endings = list_in(row, "endings");
+  Json& endings = row.list("endings");
   if (!endings.is_array()) refuse("endings", endings, "a list");
   const std::string label = row.take_text("label");
   for (std::size_t i = 0; i < endings.size(); ++i) {
@@ -107,7 +112,7 @@ std::string hellaswag_ending(const Columns& row) {
   refuse("label", label, fmt::format("the index of one of the {} endings", endings.size()));
 }
 
-std::string word_reply(const Columns& row, const Layout& layout, bool is_plain) {
+std::string word_reply(const Columns& row, const RowLayout& layout, bool is_plain) {
   if (layout.format == DatasetFormat::alpaca) return row.take_text("output");
   if (layout.format == DatasetFormat::completion) return row.take_text("completion");
   const std::string reply =
@@ -115,12 +120,15 @@ std::string word_reply(const Columns& row, const Layout& layout, bool is_plain) 
   return is_plain && !reply.empty() && !layout.prompt_pattern ? " " + reply : reply;
 }
 
-bool holds_messages(const Columns& row, const Layout& layout, const std::string& column) {
-  return layout.format == DatasetFormat::completion && row.has(column) && row[column].is_array();
+bool holds_messages(const Columns& row, const RowLayout& layout, const std::string& column) {
+  if (layout.format != DatasetFormat::completion || !row.has(column)) return false;
+  const Json& value = row[column];
+  return value.is_array() ||
+         (column == "completion" && (value.contains("role") || value.contains("from")));
 }
 
 // The prompt of a format that has a single turn.
-Content read_single_prompt(const Columns& row, const Layout& layout, bool has_template) {
+Content read_single_prompt(const Columns& row, const RowLayout& layout, bool has_template) {
   Json messages = layout.format == DatasetFormat::alpaca ? take_history(row) : Json::array();
   if (!layout.prompt_pattern && holds_messages(row, layout, "prompt")) {
     messages = take_messages(row, "prompt");
@@ -135,7 +143,7 @@ Content read_single_prompt(const Columns& row, const Layout& layout, bool has_te
   return make_chat(row, std::move(messages), layout.format);
 }
 
-Content read_single_turn(const Columns& row, const Layout& layout, bool has_template) {
+Content read_single_turn(const Columns& row, const RowLayout& layout, bool has_template) {
   Content content = read_single_prompt(row, layout, has_template);
   if (auto* plain = std::get_if<PlainText>(&content)) {
     plain->prompt_size = plain->text.size();
@@ -143,60 +151,28 @@ Content read_single_turn(const Columns& row, const Layout& layout, bool has_temp
     return content;
   }
   Chat& chat = std::get<Chat>(content);
-  Json& messages = chat.conversation.messages;
-  if (layout.format == DatasetFormat::completion) chat.prompt_size = messages.size();
-  if (holds_messages(row, layout, "completion")) {
-    for (Json& message : take_messages(row, "completion")) messages.push_back(std::move(message));
-  } else {
-    messages.push_back(make_message("assistant", word_reply(row, layout, false)));
-  }
+  Json completion = holds_messages(row, layout, "completion")
+                        ? take_messages(row, "completion")
+                        : Json::array({make_message("assistant", word_reply(row, layout, false))});
+  const std::size_t prompt_size =
+      append_completion(chat.conversation.messages, std::move(completion));
+  if (layout.format == DatasetFormat::completion) chat.prompt_size = prompt_size;
   return content;
-}
-
-std::vector<std::int32_t> read_ids(const Json& list, const std::string& place) {
-  if (!list.is_array()) refuse(place, list, "a list of token ids");
-  std::vector<std::int32_t> ids;
-  for (const Json& id : list) {
-    if (!id.is_number_unsigned() ||
-        id.get<std::uint64_t>() > std::numeric_limits<std::int32_t>::max()) {
-      refuse(fmt::format("{}[{}]", place, ids.size()), id, "a token id");
-    }
-    ids.push_back(id.get<std::int32_t>());
-  }
-  return ids;
-}
-
-Example read_tokens(const Columns& row) {
-  Example example;
-  example.ids = read_ids(list_in(row, "input_ids"), row.key("input_ids"));
-  example.is_target.assign(example.ids.size(), 1);
-  if (row.has("attention_mask") &&
-      std::ranges::count(list_in(row, "attention_mask"), Json(0)) > 0) {
-    throw InputError("attention_mask has zeros; remove the padding from the row");
-  }
-  if (!row.has("labels") && !row.is_renamed("labels")) return example;
-
-  const Json& labels = list_in(row, "labels");
-  if (!labels.is_array()) refuse(row.key("labels"), labels, "a list");
-  if (labels.size() != example.ids.size()) {
-    throw InputError("{} has length {}; expected {}, as {} has", row.key("labels"), labels.size(),
-                     example.ids.size(), row.key("input_ids"));
-  }
-  for (std::size_t i = 0; i < labels.size(); ++i) {
-    if (labels[i] == no_label) {
-      example.is_target[i] = 0;
-    } else if (labels[i] != example.ids[i]) {
-      refuse(fmt::format("{}[{}]", row.key("labels"), i), labels[i],
-             fmt::format("{} or {}, the id at that place: labels are not shifted", no_label,
-                         example.ids[i]));
-    }
-  }
-  return example;
 }
 
 }  // namespace
 
-std::vector<Json> unnest(Json row, const Layout& layout) {
+std::string_view own_pattern(DatasetFormat format, bool is_plain) {
+  if (format == DatasetFormat::alpaca && is_plain)
+    return "### Instruction:\n{instruction}\n\n### Response:\n";
+  if (format != DatasetFormat::squad) return "";
+  // NeMo Automodel's wording. In plain text, its last blank goes with the answer's first token.
+  return is_plain ? "Context: {context} Question: {question} Answer:"
+                  : "Context: {context} Question: {question} Answer: ";
+}
+
+std::vector<Json> unnest(Json row, const RowLayout& layout) {
+  if (layout.format == DatasetFormat::tokens) return unpack_tokens(std::move(row), layout.columns);
   std::vector<Json> rows;
   const Columns columns(row, layout.columns);
   if (layout.format == DatasetFormat::squad && columns.has("paragraphs")) {
@@ -217,7 +193,7 @@ std::vector<Json> unnest(Json row, const Layout& layout) {
   return rows;
 }
 
-Content read_content(Json row, const Layout& layout, bool has_template) {
+Content read_content(Json row, const RowLayout& layout, bool has_template) {
   const Columns columns(row, layout.columns);
   if (layout.format == DatasetFormat::tokens) return read_tokens(columns);
   if (layout.format == DatasetFormat::text) return PlainText{.text = columns.take_text("text")};
@@ -225,30 +201,27 @@ Content read_content(Json row, const Layout& layout, bool has_template) {
   return make_chat(columns, take_messages(columns, "messages"), layout.format);
 }
 
-Content read_prompt(Json row, const Layout& layout, bool has_template) {
+Content read_prompt(Json row, const RowLayout& layout, bool has_template) {
   const Columns columns(row, layout.columns);
   Content prompt = is_single_turn(layout.format)
                        ? read_single_prompt(columns, layout, has_template)
                        : make_chat(columns, take_messages(columns, "messages"), layout.format);
   if (auto* chat = std::get_if<Chat>(&prompt)) {
     Json& messages = chat->conversation.messages;
-    if (is_reply(messages.back())) messages.erase(messages.size() - 1);
-    if (messages.empty()) throw InputError("there is nothing before the reply; add a user's turn");
+    if (!is_reply(messages.back())) return prompt;
+    if (messages.size() == 1) {
+      throw InputError("there is nothing before the reply; add a user's turn");
+    }
+    // A conversation's last reply is the answer to find, where a prompt's is the answer's start.
+    const bool is_answer = !is_single_turn(layout.format);
+    if (!is_answer && !is_begun_reply(messages.back())) {
+      throw InputError("the prompt ends with a call; add its result");
+    }
+    const bool is_empty =
+        content_of(messages.back()).empty() && !messages.back().contains("reasoning_content");
+    if (is_answer || is_empty) messages.erase(messages.size() - 1);
   }
   return prompt;
-}
-
-std::vector<Chat> split_by_turn(const Chat& chat) {
-  const Json& messages = chat.conversation.messages;
-  std::vector<Chat> chats;
-  Json so_far = Json::array();
-  for (std::size_t i = 0; i < messages.size(); ++i) {
-    so_far.push_back(messages[i]);
-    if (i < chat.prompt_size || !is_trained_on(messages[i])) continue;
-    chats.push_back(
-        {.conversation = {.messages = so_far, .tools = chat.conversation.tools}, .prompt_size = i});
-  }
-  return chats;
 }
 
 }  // namespace ftune

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -27,15 +28,16 @@ struct Chat {
 using Content = std::variant<PlainText, Chat, Example>;
 
 // The rows that `row` holds, as a SQuAD article holds questions; for most, only itself.
-std::vector<Json> unnest(Json row, const Layout& layout);
+std::vector<Json> unnest(Json row, const RowLayout& layout);
+
+// The prompt pattern that words one question as `format` does; empty if that adds no words.
+std::string_view own_pattern(DatasetFormat format, bool is_plain);
 
 // With `has_template`, a prompt and a completion that are strings become a chat.
-Content read_content(Json row, const Layout& layout, bool has_template);
+Content read_content(Json row, const RowLayout& layout, bool has_template);
 
-// What comes before the reply: plain text or a chat. The row need not have the reply.
-Content read_prompt(Json row, const Layout& layout, bool has_template);
-
-// For each reply that is a target, the chat that ends with it and has no other.
-std::vector<Chat> split_by_turn(const Chat& chat);
+// What comes before the reply: plain text or a chat. The row need not have the reply. A chat
+// that still ends with one has begun it.
+Content read_prompt(Json row, const RowLayout& layout, bool has_template);
 
 }  // namespace ftune

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "data/tally.hpp"
 #include "support/json.hpp"
@@ -23,18 +25,22 @@ struct Run {
 
 std::vector<Run> split_into_runs(const Example& example,
                                  const std::optional<Tokenizer>& tokenizer) {
-  // One decoder for the whole example: decoding a run alone could lose the space before it.
-  std::optional<StreamDecoder> decoder;
-  if (tokenizer) decoder.emplace(*tokenizer);
+  const std::span ids(example.ids);
+  const auto spell = [&](std::size_t count) {
+    return tokenizer ? tokenizer->decode(ids.first(count))
+                     : fmt::to_string(fmt::join(ids.first(count), " "));
+  };
+  // A run that was decoded alone could lose the space before it.
+  const std::string whole = spell(ids.size());
   std::vector<Run> runs;
-  for (std::size_t i = 0; i < example.ids.size(); ++i) {
-    const bool is_target = example.is_target[i] != 0;
-    if (runs.empty() || runs.back().is_target != is_target) runs.push_back({is_target, ""});
-    std::string& text = runs.back().text;
-    text += decoder ? decoder->push(example.ids[i])
-                    : fmt::format("{}{}", text.empty() ? "" : " ", example.ids[i]);
+  auto begin = whole.begin();
+  for (std::size_t count = 1; count <= ids.size(); ++count) {
+    const bool is_target = example.is_target[count - 1] != 0;
+    if (count < ids.size() && (example.is_target[count] != 0) == is_target) continue;
+    const auto end = std::max(begin, std::ranges::mismatch(whole, spell(count)).in1);
+    runs.push_back({is_target, {begin, end}});
+    begin = !tokenizer && end != whole.end() ? end + 1 : end;
   }
-  if (decoder) runs.back().text += decoder->flush();
   return runs;
 }
 

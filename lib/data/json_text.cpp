@@ -135,6 +135,41 @@ Json* find_loosely(Json& object, std::string_view key) {
   return alike.empty() ? nullptr : alike.front();
 }
 
+Json& field(Json& object, const char* key, const std::string& place) {
+  if (!object.is_object()) refuse(place, object, "an object");
+  if (!object.contains(key)) throw InputError("{} has no \"{}\"; add it", place, key);
+  return object[key];
+}
+
+std::vector<std::string> words_of(std::string_view key) {
+  std::vector<std::string> words;
+  unsigned char before = ' ';
+  for (const unsigned char letter : key) {
+    if (std::isalpha(letter) != 0) {
+      const bool is_hump = std::islower(before) != 0 && std::isupper(letter) != 0;
+      if (std::isalpha(before) == 0 || is_hump) words.emplace_back();
+      words.back() += static_cast<char>(std::tolower(letter));
+    }
+    before = letter;
+  }
+  return words;
+}
+
+bool is_blank(const Json& value) {
+  if (!value.is_string()) return value.empty();
+  const std::string_view text = trim(value.get_ref<const std::string&>());
+  return text.empty() || text == "[]";
+}
+
+std::optional<bool> as_flag(const Json& value) {
+  if (value.is_structured()) return std::nullopt;
+  const std::string text =
+      value.is_string() ? lower_case(trim(value.get_ref<const std::string&>())) : value.dump();
+  if (text == "true" || text == "1" || text == "1.0") return true;
+  if (text == "false" || text == "0" || text == "0.0") return false;
+  return std::nullopt;
+}
+
 std::string take_text(Json& value, const std::string& place) {
   if (value.is_number() || value.is_boolean()) return value.dump();
   if (!value.is_string()) refuse(place, value, "a string");

@@ -1,8 +1,10 @@
 // JSON as users write it, and as messages show it.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "support/json.hpp"
 
@@ -21,6 +23,18 @@ std::string to_spaced_text(const Json& value);
 
 // The object's entry called `key`, if need be in another letter case or with blanks around it.
 Json* find_loosely(Json& object, std::string_view key);
+
+// The object's entry called `key`. Throws InputError if it has none, or is no object.
+Json& field(Json& object, const char* key, const std::string& place);
+
+// The words of a key such as "loss_mask" or "lossMask", in lower case.
+std::vector<std::string> words_of(std::string_view key);
+
+// Whether it is null, or an empty string, list or object.
+bool is_blank(const Json& value);
+
+// For true, false, 1 or 0, also as a table's cell spells them.
+std::optional<bool> as_flag(const Json& value);
 
 // A string, or a number or boolean as it is spelled. Throws InputError for anything else.
 std::string take_text(Json& value, const std::string& place);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -9,6 +10,7 @@
 
 #include "data/json_text.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {
@@ -28,7 +30,12 @@ struct Format {
 const std::array<Format, 8>& formats() {
   using enum DatasetFormat;
   static const std::array<Format, 8> all{{
-      {tokens, "tokens", {}, {"input_ids"}, {"labels", "attention_mask"}},
+      {tokens,
+       "tokens",
+       {},
+       {"input_ids"},
+       {"labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths",
+        "position_ids"}},
       {chat, "chat", {"messages"}, {}, {"tools", "functions", "system"}},
       {sharegpt, "sharegpt", {"messages"}, {}, {"tools", "functions", "system"}},
       {completion, "completion", {"prompt"}, {"completion"}, {"tools", "system"}},
@@ -44,26 +51,26 @@ const Format& find_format(DatasetFormat id) {
   return *std::ranges::find(formats(), id, &Format::id);
 }
 
-Layout layout_of(const Format& format, const DatasetRecipe& recipe) {
-  Layout layout{.format = format.id, .columns = recipe.columns};
+RowLayout layout_of(const Format& format, const DatasetRecipe& recipe) {
+  RowLayout layout{.format = format.id, .columns = recipe.columns};
   if (format.id == DatasetFormat::sharegpt) layout.columns.try_emplace("messages", "conversations");
   if (is_single_turn(format.id)) layout.prompt_pattern = recipe.prompt_pattern;
   return layout;
 }
 
-bool has_all(Json& row, const Layout& layout, const Names& columns) {
+bool has_all(Json& row, const RowLayout& layout, const Names& columns) {
   const Columns values(row, layout.columns);
   return std::ranges::all_of(columns, [&](const std::string& name) { return values.has(name); });
 }
 
-bool has_prompt(Json& row, const Layout& layout) {
+bool has_prompt(Json& row, const RowLayout& layout) {
   if (!layout.prompt_pattern) return has_all(row, layout, find_format(layout.format).prompt);
   return std::ranges::all_of(keys_in_pattern(*layout.prompt_pattern), [&](const std::string& key) {
     return find_loosely(row, key) != nullptr;
   });
 }
 
-bool is_whole(Json& row, const Layout& layout) {
+bool is_whole(Json& row, const RowLayout& layout) {
   const Format& format = find_format(layout.format);
   if (!format.nest.empty() && has_all(row, layout, {format.nest})) return true;
   return has_prompt(row, layout) && has_all(row, layout, format.reply);
@@ -87,7 +94,7 @@ const Format* stated_format(const DatasetRecipe& recipe) {
 
 // Other names for a prompt and its completion. They count only in a row that has nothing else to
 // read, because a passage or choices beside them would belong in the prompt.
-std::optional<Layout> guess_pair(Json& row, const DatasetRecipe& recipe) {
+std::optional<RowLayout> guess_pair(Json& row, const DatasetRecipe& recipe) {
   constexpr auto pairs = std::to_array<std::pair<const char*, const char*>>({
       {"question", "answer"},
       {"question", "response"},
@@ -98,7 +105,7 @@ std::optional<Layout> guess_pair(Json& row, const DatasetRecipe& recipe) {
       {"input", "output"},
   });
   for (const auto& [prompt, completion] : pairs) {
-    Layout layout = layout_of(find_format(DatasetFormat::completion), recipe);
+    RowLayout layout = layout_of(find_format(DatasetFormat::completion), recipe);
     layout.columns.try_emplace("prompt", prompt);
     layout.columns.try_emplace("completion", completion);
     if (has_prompt(row, layout) && unread_keys(row, layout).empty()) return layout;
@@ -106,25 +113,25 @@ std::optional<Layout> guess_pair(Json& row, const DatasetRecipe& recipe) {
   return std::nullopt;
 }
 
-std::optional<Layout> find_layout(Json& row, const DatasetRecipe& recipe) {
+std::optional<RowLayout> find_layout(Json& row, const DatasetRecipe& recipe) {
   const Format* stated = stated_format(recipe);
   for (const Format& format : formats()) {
     if (stated != nullptr && stated != &format) continue;
     if (stated == nullptr && recipe.prompt_pattern && !is_single_turn(format.id)) continue;
-    if (Layout layout = layout_of(format, recipe); is_whole(row, layout)) return layout;
+    if (RowLayout layout = layout_of(format, recipe); is_whole(row, layout)) return layout;
   }
   if (stated != nullptr && stated->id != DatasetFormat::completion) return std::nullopt;
-  std::optional<Layout> guessed = guess_pair(row, recipe);
+  std::optional<RowLayout> guessed = guess_pair(row, recipe);
   return guessed && is_whole(row, *guessed) ? guessed : std::nullopt;
 }
 
-std::optional<Layout> find_prompt_layout(Json& row, const DatasetRecipe& recipe) {
-  std::vector<Layout> candidates;
+std::optional<RowLayout> find_prompt_layout(Json& row, const DatasetRecipe& recipe) {
+  std::vector<RowLayout> candidates;
   if (const Format* stated = stated_format(recipe))
     candidates.push_back(layout_of(*stated, recipe));
   for (const Format& format : formats()) candidates.push_back(layout_of(format, recipe));
   candidates.push_back({.format = DatasetFormat::completion, .columns = recipe.columns});
-  for (Layout& layout : candidates) {
+  for (RowLayout& layout : candidates) {
     if (!find_format(layout.format).prompt.empty() && has_prompt(row, layout)) return layout;
   }
   return guess_pair(row, recipe);
@@ -145,15 +152,32 @@ bool is_single_turn(DatasetFormat format) {
   return !find_format(format).prompt.empty() && !find_format(format).reply.empty();
 }
 
-Layout detect_layout(Json row, const DatasetRecipe& recipe) {
-  if (std::optional<Layout> layout = find_layout(row, recipe)) return *std::move(layout);
+std::string advice_on_preference(Json& row) {
+  std::string advice = "so it states a preference, which SFT doesn't learn";
+  if (find_loosely(row, "chosen") == nullptr) return advice;
+  advice += ". To train on the chosen replies, set `columns: {";
+  const Json& chosen = *find_loosely(row, "chosen");
+  if (chosen.is_array() && chosen.size() > 1) return advice + "messages: chosen}`";
+  if (find_loosely(row, "prompt") != nullptr) return advice + "completion: chosen}`";
+  for (const char* key : {"question", "instruction", "input", "conversations", "messages"}) {
+    if (find_loosely(row, key) != nullptr)
+      return fmt::format("{}prompt: {}, completion: chosen}}`", advice, key);
+  }
+  return advice + "text: chosen}`";
+}
+
+RowLayout detect_layout(Json row, const DatasetRecipe& recipe) {
+  if (std::optional<RowLayout> layout = find_layout(row, recipe)) return *std::move(layout);
   // Then a column that is empty in this row counts too, and the row is reported for that.
   for (Json& value : row) {
     if (value.is_null()) value = "";
   }
-  if (std::optional<Layout> layout = find_layout(row, recipe)) return *std::move(layout);
+  if (std::optional<RowLayout> layout = find_layout(row, recipe)) return *std::move(layout);
   if (const Format* stated = stated_format(recipe)) return layout_of(*stated, recipe);
   const std::string keys = Columns(row, recipe.columns).list_keys();
+  if (find_loosely(row, "chosen") != nullptr && find_loosely(row, "rejected") != nullptr) {
+    throw InputError("the row has {}, {}", keys, advice_on_preference(row));
+  }
   if (recipe.prompt_pattern) {
     throw InputError(
         "the row has {}; expected those in prompt_pattern, and a completion. Say which that is, as "
@@ -167,9 +191,9 @@ Layout detect_layout(Json row, const DatasetRecipe& recipe) {
       keys);
 }
 
-void check_layout(Json& row, const Layout& layout, const DatasetRecipe& recipe) {
+void check_layout(Json& row, const RowLayout& layout, const DatasetRecipe& recipe) {
   if (!is_whole(row, layout)) return;  // Reading it will say what it lacks.
-  const std::optional<Layout> own = find_layout(row, recipe);
+  const std::optional<RowLayout> own = find_layout(row, recipe);
   if (own && own->format == layout.format && own->columns == layout.columns) return;
   throw InputError(
       "the row also has {}, which the {} format of the file's first row would pass over. Mend that "
@@ -177,8 +201,8 @@ void check_layout(Json& row, const Layout& layout, const DatasetRecipe& recipe) 
       fmt::join(unread_keys(row, layout), ", "), format_name(layout.format));
 }
 
-Layout detect_prompt_layout(Json row, const DatasetRecipe& recipe) {
-  if (std::optional<Layout> layout = find_prompt_layout(row, recipe)) return *std::move(layout);
+RowLayout detect_prompt_layout(Json row, const DatasetRecipe& recipe) {
+  if (std::optional<RowLayout> layout = find_prompt_layout(row, recipe)) return *std::move(layout);
   const Columns columns(row, recipe.columns);
   throw InputError("the row has no \"{}\"; it has {}", columns.key("prompt"), columns.list_keys());
 }
@@ -191,11 +215,17 @@ bool has_prompt_layout(Json row, const DatasetRecipe& recipe) {
   return find_prompt_layout(row, recipe).has_value();
 }
 
-std::vector<std::string> unread_keys(Json row, const Layout& layout) {
+std::vector<std::string> unread_keys(Json& row, const RowLayout& layout) {
   const Format& format = find_format(layout.format);
   Names keys{format.nest, "id", "idx", "index", ""};
   if (layout.prompt_pattern) {
     std::ranges::copy(keys_in_pattern(*layout.prompt_pattern), std::back_inserter(keys));
+  }
+  if (!format.prompt.empty()) keys.emplace_back("chat_template_kwargs");
+  if (const auto unused = layout.columns.find("unused"); unused != layout.columns.end()) {
+    for (const auto name : std::views::split(unused->second, ',')) {
+      keys.emplace_back(trim({name.begin(), name.end()}));
+    }
   }
   const Columns columns(row, layout.columns);
   for (const Names* names : {&format.prompt, &format.reply, &format.optional}) {

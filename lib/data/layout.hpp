@@ -13,7 +13,7 @@
 
 namespace ftune {
 
-struct Layout {
+struct RowLayout {
   DatasetFormat format;
   ColumnNames columns;
   std::optional<std::string> prompt_pattern;  // Takes the place of the format's own prompt.
@@ -27,22 +27,25 @@ bool format_reads(DatasetFormat format, std::string_view column);
 // Whether a row of `format` is one prompt and one reply, which can go without a chat template.
 bool is_single_turn(DatasetFormat format);
 
+// For a row that has a rejected reply: the rest of a sentence that names its columns.
+std::string advice_on_preference(Json& row);
+
 // The recipe's format; else the one that its `columns` speak of; else the one whose columns `row`
 // has.
-Layout detect_layout(Json row, const DatasetRecipe& recipe);
+RowLayout detect_layout(Json row, const DatasetRecipe& recipe);
 
 // Throws if `row` has what `layout` needs, but would by itself be read another way. A gap in the
 // file's first row would otherwise make every later one lose a column.
-void check_layout(Json& row, const Layout& layout, const DatasetRecipe& recipe);
+void check_layout(Json& row, const RowLayout& layout, const DatasetRecipe& recipe);
 
 // As `detect_layout`, for a row that need not have a reply. The recipe's format only comes first.
-Layout detect_prompt_layout(Json row, const DatasetRecipe& recipe);
+RowLayout detect_prompt_layout(Json row, const DatasetRecipe& recipe);
 
 // Whether a layout can be detected, and `row` has all that it needs.
 bool has_layout(Json row, const DatasetRecipe& recipe);
 bool has_prompt_layout(Json row, const DatasetRecipe& recipe);
 
-// The keys of `row` that `layout` passes over.
-std::vector<std::string> unread_keys(Json row, const Layout& layout);
+// The keys of `row` that `layout` passes over, but for those that its columns call unused.
+std::vector<std::string> unread_keys(Json& row, const RowLayout& layout);
 
 }  // namespace ftune

@@ -4,44 +4,16 @@
 #include <utility>
 
 #include "data/cache.hpp"
-#include "data/files/parquet.hpp"
 #include "data/prepare.hpp"
 #include "data/prompt_set.hpp"
+#include "data/settings.hpp"
+#include "data/sources.hpp"
 #include "data/split.hpp"
 #include "data/summary.hpp"
-#include "data/tally.hpp"
-#include "hub/datasets.hpp"
-#include "support/log.hpp"
-#include "support/strings.hpp"
+#include "recipe/result_settings.hpp"
 
 namespace ftune {
 namespace {
-
-std::vector<Path> find_files(const DatasetRecipe& recipe, std::string_view section) {
-  const DataSelection wanted{.subset = recipe.subset, .split = recipe.split};
-  std::vector<Path> files;
-  bool has_chosen = false;
-  for (const Path& source : recipe.path) {
-    std::error_code ignored;
-    if (source.is_absolute() && !is_directory(source, ignored)) {
-      files.push_back(source);
-      continue;
-    }
-    const std::vector<Path> chosen =
-        source.is_absolute()
-            ? find_data_files(source, wanted)
-            : fetch_data_files(source, recipe.revision, wanted, can_read_parquet());
-    log::info("{}: taking {}{} from {}", section, chosen.front().filename().string(),
-              chosen.size() > 1 ? " and " + count_of(std::ssize(chosen) - 1, "more file") : "",
-              source.string());
-    files.insert(files.end(), chosen.begin(), chosen.end());
-    has_chosen = true;
-  }
-  if (recipe.subset && !has_chosen) {
-    log::warn("{}.subset has no effect: the path names its files", section);
-  }
-  return files;
-}
 
 std::vector<std::int32_t> find_special_ids(const Dataset& dataset, const Tokenizer& tokenizer) {
   std::vector<bool> is_used(tokenizer.size());
@@ -58,25 +30,43 @@ std::vector<std::int32_t> find_special_ids(const Dataset& dataset, const Tokeniz
   return ids;
 }
 
+// The JSON object `arguments`, with those of `more` that it lacks.
+std::string with_defaults(const std::string& arguments, const Json& more) {
+  if (more.empty()) return arguments;
+  Json all = Json::parse(arguments);
+  for (const auto& item : more.items()) all.emplace(item.key(), Json(item.value()));
+  return all.dump();
+}
+
 Datasets make_datasets(const Recipe& recipe, const ModelText& model,
                        const std::vector<Path>& train_files,
                        const std::vector<Path>& validation_files, Notes& notes) {
   Preparer preparer(model, recipe.model.max_seq_length, notes);
-  const auto prepare = [&](const DatasetRecipe& data, const std::string& section,
+  const auto prepare = [&](const DatasetRecipe& given, const std::string& section,
                            const std::vector<Path>& files) {
+    const DatasetRecipe data = without_empty_wording(given);
     if (!recipe.grpo) return preparer.prepare(data, section, files);
     return prepare_prompts(data, section, files, model, preparer.load_tokenizer(),
                            recipe.grpo->max_prompt_length, notes);
   };
   const PreparedSet train = prepare(recipe.dataset, "dataset", train_files);
   Datasets sets{.train = train.dataset, .chat_template = train.chat_template};
+  const Wording& shared = train.shared_wording;
+  sets.template_args = with_defaults(recipe.dataset.template_args, train.decided_arguments);
+  if (!shared.arguments.empty())
+    sets.template_args = merge_template_args(sets.template_args, shared.arguments.dump());
+  sets.system_prompt = shared.system_prompt;
+  sets.prompt_pattern = shared.prompt_pattern;
+  sets.turn_end_ids = train.turn_end_ids;
   std::string validation_origin = "the training rows";
   if (const auto& validation = recipe.validation_dataset; validation && validation->fraction) {
     Split split = hold_out(train.dataset, *validation->fraction, recipe.seed);
     sets.train = std::move(split.kept);
     sets.validation = std::move(split.held_out);
   } else if (validation) {
-    PreparedSet own = prepare(validation->dataset, "validation_dataset", validation_files);
+    DatasetRecipe data = validation->dataset;
+    data.template_args = with_defaults(data.template_args, train.decided_arguments);
+    PreparedSet own = prepare(data, "validation_dataset", validation_files);
     check_overlap(sets.train, own.dataset, notes);
     sets.validation = std::move(own.dataset);
     validation_origin = own.origin;

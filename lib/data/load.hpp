@@ -27,6 +27,12 @@ struct Datasets {
   std::optional<std::string> chat_template;  // The source of the one that training rows used.
   // The tokenizer's added tokens that training examples hold, in order; none for `tokens` rows.
   std::vector<std::int32_t> special_ids;
+  // The JSON object that training rows were rendered with: the recipe's, what the run decided, and
+  // what all rows said themselves.
+  std::string template_args = "{}";
+  std::string system_prompt;               // That all training rows had, if any.
+  std::string prompt_pattern;              // Their format's own, if it has one.
+  std::vector<std::int32_t> turn_end_ids;  // That end the trained replies, the most frequent first.
 };
 
 // Neither set is empty, and every example has a target and fits in model.max_seq_length. Logs each

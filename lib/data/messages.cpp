@@ -1,11 +1,14 @@
 #include "data/messages.hpp"
 
-#include <cctype>
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <utility>
 
 #include "data/json_text.hpp"
+#include "data/masks.hpp"
+#include "data/turns.hpp"
+#include "data/unread.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -14,12 +17,6 @@ namespace {
 
 // ShareGPT's role for an assistant's turn that is nothing but calls.
 constexpr std::string_view caller = "function_call";
-
-Json& field(Json& object, const char* key, const std::string& place) {
-  if (!object.is_object()) refuse(place, object, "an object");
-  if (!object.contains(key)) throw InputError("{} has no \"{}\"; add it", place, key);
-  return object[key];
-}
 
 bool has(const Json& object, const char* key) {
   return object.contains(key) && !object[key].is_null() && object[key] != Json("");
@@ -49,12 +46,10 @@ std::string_view read_role(const Json& role, const std::string& place) {
       {"chatgpt", "assistant"}, {"model", "assistant"},     {"bot", "assistant"},
       {"ai", "assistant"},      {"function_call", caller},  {"tool_call", caller},
       {"tool", "tool"},         {"function", "tool"},       {"observation", "tool"},
-      {"ipython", "tool"},      {"tool_response", "tool"},  {"function_response", "tool"}};
-  std::string name(role.is_string() ? trim(role.get_ref<const std::string&>()) : "");
-  for (char& letter : name) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  const auto found = roles.find(name);
+      {"ipython", "tool"},      {"tool_response", "tool"},  {"function_response", "tool"},
+      {"environment", "tool"}};
+  const auto found =
+      roles.find(role.is_string() ? lower_case(trim(role.get_ref<const std::string&>())) : "");
   if (found == roles.end()) refuse(place + ".role", role, "system, user, assistant or tool");
   return found->second;
 }
@@ -111,73 +106,120 @@ void read_calls(Json& message, bool is_caller, const std::string& place) {
   message["tool_calls"] = std::move(calls);
 }
 
+// A tool's result may be any JSON, so only a type that parts have makes it a list of them.
 bool is_list_of_parts(const Json& content) {
-  if (!content.is_array() || content.empty()) return false;
-  return content.front().contains("type") && content.front()["type"] == "text";
+  return content.is_array() && std::ranges::any_of(content, [](const Json& part) {
+           if (!part.contains("type") || !part["type"].is_string()) return false;
+           const auto& type = part["type"].get_ref<const std::string&>();
+           return (type == "text" && part.contains("text")) || names_media(type);
+         });
 }
 
-// Joins the text among `parts`, and adds their thinking to `reasoning`.
-std::string join_parts(Json& parts, std::string& reasoning, const std::string& place) {
-  std::string text;
+// Adds `text` to the message's `key`, as context unless it `is_learnt`.
+void append(Json& message, const char* key, const std::string& text, bool is_learnt) {
+  if (!message.contains(key)) message[key] = "";
+  const std::size_t begin = message[key].get_ref<std::string&>().size();
+  message[key].get_ref<std::string&>() += text;
+  if (!is_learnt) mask(message, key, {begin, begin + text.size()});
+}
+
+// Adds the text among `parts` to the message's `key`, and their thinking to its reasoning.
+void join_parts(Json parts, Json& message, const char* key, const std::string& place) {
   for (std::size_t i = 0; i < parts.size(); ++i) {
     Json& part = parts[i];
     const std::string where = fmt::format("{}[{}]", place, i);
-    if (part.is_string()) {
-      text += take_text(part, where);
-    } else if (const Json type = field(part, "type", where);
-               type == "text" || type == "input_text" || type == "output_text") {
-      text += take_text(field(part, "text", where), where + ".text");
-    } else if (type == "thinking") {
-      reasoning += take_text(field(part, "thinking", where), where + ".thinking");
-    } else {
+    if (part.is_string()) part = Json{{"type", "text"}, {"text", part}};
+    const Json type = field(part, "type", where);
+    const bool is_thought = type == "thinking";
+    if (!is_thought && type != "text" && type != "input_text" && type != "output_text") {
       refuse(where + ".type", type, "text or thinking: ftune trains on text alone");
     }
+    const char* own = is_thought ? "thinking" : "text";
+    append(message, is_thought ? "reasoning_content" : key,
+           take_text(field(part, own, where), where + "." + own), read_is_learnt(part, where));
   }
-  return text;
+}
+
+void read_reasoning(Json& message, const std::string& place) {
+  Json reasoning;
+  std::string where;
+  for (const char* key : {"thought", "thinking", "reasoning", "reasoning_content"}) {
+    Json value = take(message, key);
+    if (is_blank(value)) continue;
+    if (!reasoning.is_null() && reasoning != value) {
+      throw InputError("{} and {}.{} differ; keep one", where, place, key);
+    }
+    reasoning = std::move(value);
+    where = place + "." + key;
+  }
+  if (reasoning.is_array()) {
+    join_parts(std::move(reasoning), message, "reasoning_content", where);
+  } else if (!reasoning.is_null()) {
+    message["reasoning_content"] = take_text(reasoning, where);
+  }
 }
 
 void read_text(Json& message, const std::string& place) {
-  std::string reasoning;
-  for (const char* key : {"thinking", "reasoning", "reasoning_content"}) {
-    if (!message.contains(key)) continue;
-    Json value = take(message, key);
-    if (!value.is_null() && value != Json("")) reasoning = take_text(value, place + "." + key);
-  }
-
+  read_reasoning(message, place);
   const bool is_result = message["role"] == "tool";
-  if (is_result && !has(message, "content")) message["content"] = "";
+  bool needs_content = !is_result;
+  for (const char* key : other_text_keys) {
+    if (!message.contains(key) || is_blank(message[key])) continue;
+    if (!message[key].is_string()) message[key] = to_spaced_text(message[key]);
+    needs_content = false;
+  }
+  if (!needs_content && !has(message, "content")) message["content"] = "";
   Json& content = field(message, "content", place);
   if (is_result && content.is_structured() && !is_list_of_parts(content)) {
     content = to_spaced_text(content);
   } else if (content.is_array()) {
-    content = join_parts(content, reasoning, place + ".content");
+    join_parts(std::exchange(content, ""), message, "content", place + ".content");
   } else if (!content.is_string()) {
     content = take_text(content, place + ".content");
   }
-  if (trim(reasoning).empty()) return;
+  if (!message.contains("reasoning_content")) return;
   if (!is_reply(message)) throw InputError("{} has reasoning, but isn't the assistant's", place);
-  message["reasoning_content"] = std::move(reasoning);
+  if (is_blank(message["reasoning_content"])) message.erase("reasoning_content");
 }
 
 void read_message(Json& message, const std::string& place) {
   if (!message.is_object()) refuse(place, message, "an object");
   respell(message, "role", "from");
   respell(message, "content", "value");
-  respell(message, "weight", "train");
   for (const char* key : {"tool_calls", "function_call", "tool_call_id", "reasoning_content",
                           "reasoning", "thinking"}) {
     respell(message, key, key);
   }
   const std::string_view role = read_role(field(message, "role", place), place);
   message["role"] = role == caller ? "assistant" : role;
-  if (has(message, "weight")) {
-    Json& weight = message["weight"];
-    if (weight.is_boolean()) weight = weight.get<bool>() ? 1 : 0;
-    if (weight == "0" || weight == "1") weight = weight == "1" ? 1 : 0;
-    if (weight != 0 && weight != 1) refuse(place + ".weight", weight, "0 or 1");
+  for (const auto& [key, value] : message.get_ref<const Json::object_t&>()) {
+    if (names_media(key) && !is_blank(value)) {
+      throw InputError("{} has {}, and ftune trains on text alone", place, show(key));
+    }
   }
+  if (!read_is_learnt(message, place)) message["weight"] = 0;
   read_calls(message, role == caller, place);
   read_text(message, place);
+  read_masks(message, place);
+}
+
+// Gemma keeps results inside the reply that called for them, and then the answer to them.
+void add_with_results(Json& messages, Json reply, const std::string& place) {
+  Json results = take(reply, "tool_responses");
+  if (!results.is_array()) refuse(place, results, "a list");
+  Json answer = reply;
+  for (const char* key : {"tool_calls", "reasoning_content"}) answer.erase(key);
+  if (has_masked_bytes(reply))
+    throw InputError("{} can't go with a mask on a part; remove one", place);
+  reply["content"] = "";
+  messages.push_back(std::move(reply));
+  for (Json& result : results) {
+    const Json& response = field(result, "response", "an item of " + place);
+    messages.push_back(make_message(
+        "tool", response.is_string() ? response.get<std::string>() : to_spaced_text(response)));
+    if (has(result, "name")) messages.back()["name"] = result["name"];
+  }
+  if (has(answer, "content")) messages.push_back(std::move(answer));
 }
 
 // A result with no id answers the first call that has had none. Ids have nine characters, on which
@@ -209,17 +251,26 @@ Json make_message(std::string_view role, std::string_view content) {
 
 bool is_reply(const Json& message) { return message["role"] == "assistant"; }
 
-bool is_trained_on(const Json& message) {
-  return is_reply(message) && (!message.contains("weight") || message["weight"] != 0);
+std::string_view content_of(const Json& message) {
+  return message["content"].get_ref<const std::string&>();
 }
 
 Json read_messages(Json messages, const std::string& place) {
   if (!messages.is_array() || messages.empty()) refuse(place, messages, "a list of messages");
+  Json read = Json::array();
   for (std::size_t i = 0; i < messages.size(); ++i) {
-    read_message(messages[i], fmt::format("{}[{}]", place, i));
+    Json& message = messages[i];
+    const std::string where = fmt::format("{}[{}]", place, i);
+    read_message(message, where);
+    if (message.contains("tool_responses") && !is_blank(message["tool_responses"])) {
+      add_with_results(read, std::move(message), where + ".tool_responses");
+    } else {
+      read.push_back(std::move(message));
+    }
   }
-  pair_calls_with_results(messages);
-  return messages;
+  join_calls(read);
+  pair_calls_with_results(read);
+  return read;
 }
 
 Json read_tools(Json tools, const std::string& place) {
@@ -232,6 +283,20 @@ Json read_tools(Json tools, const std::string& place) {
     if (!tools[i].is_object()) refuse(where, tools[i], "an object");
   }
   return tools;
+}
+
+Json read_template_arguments(Json arguments, const std::string& place) {
+  unquote(arguments, place);
+  if (!arguments.is_null() && !arguments.is_object()) refuse(place, arguments, "an object");
+  Json given;
+  for (const auto& item : arguments.items()) {
+    if (item.key() == "messages" || item.key() == "add_generation_prompt") {
+      throw InputError("{} has \"{}\", which ftune sets itself; remove it", place, item.key());
+    }
+    // A table gives each row the keys of all the others, as nulls.
+    if (!item.value().is_null()) given[item.key()] = item.value();
+  }
+  return given;
 }
 
 void wrap_functions(Json& tools) {

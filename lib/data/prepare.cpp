@@ -14,6 +14,7 @@
 #include "data/files/row_batches.hpp"
 #include "data/formats.hpp"
 #include "data/settings.hpp"
+#include "data/unread.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -26,7 +27,7 @@ std::string source_name(const Path& path, const std::vector<Path>& files) {
 }
 
 // What a user would want to check: how the file was read, and which columns are used.
-std::string describe_reading(const RowFile& file, const Json& row, const Layout& layout,
+std::string describe_reading(const RowFile& file, Json row, const RowLayout& layout,
                              const DatasetRecipe& recipe) {
   std::string text = file.kind();
   for (const auto& [column, key] : layout.columns) {
@@ -40,8 +41,8 @@ std::string describe_reading(const RowFile& file, const Json& row, const Layout&
 }
 
 // The layout of the first row that has one, and its description. Leaves the file at its start.
-std::pair<Layout, std::string> choose_layout(RowFile& file, const Path& path,
-                                             const DatasetRecipe& recipe) {
+std::pair<RowLayout, std::string> choose_layout(RowFile& file, const Path& path,
+                                                const DatasetRecipe& recipe) {
   constexpr int most_tries = 1000;
   std::string first_problem;
   for (int tries = 0; tries < most_tries; ++tries) {
@@ -49,7 +50,7 @@ std::pair<Layout, std::string> choose_layout(RowFile& file, const Path& path,
     if (!row) break;
     try {
       const Json values = row->parse();
-      const Layout layout = detect_layout(values, recipe);
+      const RowLayout layout = detect_layout(values, recipe);
       file.rewind();
       return {layout, describe_reading(file, values, layout, recipe)};
     } catch (const InputError& error) {
@@ -67,36 +68,33 @@ std::pair<Layout, std::string> choose_layout(RowFile& file, const Path& path,
 // What became of one row, or of one that is nested in a row.
 struct Outcome {
   std::string source;
-  std::vector<Encoded> examples;
+  EncodedRow encoded;
   std::string problem;
 };
 
 // Turns one file's rows into examples. It may be used from several threads at once.
 struct RowEncoder {
   const DatasetRecipe* recipe;
-  Layout layout;
+  RowLayout layout;
+  bool is_table;
   std::int64_t vocabulary;
+  std::int64_t max_length;
   const Encoder* encoder;  // Null for `tokens` rows, which need none.
 
-  bool has_template() const { return encoder != nullptr && encoder->chat_template(); }
+  bool has_template() const { return encoder != nullptr && encoder->writer() != nullptr; }
 
-  std::vector<Encoded> encode(Json row) const {
+  EncodedRow encode(Json row) const {
     Content content = read_content(std::move(row), layout, has_template());
-    std::vector<Encoded> examples;
+    Wording wording = wording_of(content, layout, *recipe);
+    EncodedRow encoded;
     if (auto* example = std::get_if<Example>(&content)) {
-      examples.push_back({.example = std::move(*example)});
-    } else if (const auto* plain = std::get_if<PlainText>(&content)) {
-      examples.push_back(encoder->encode(*plain));
-    } else if (recipe->train_on != TrainOn::each_turn) {
-      examples.push_back(encoder->encode(std::get<Chat>(std::move(content))));
+      encoded.examples.push_back(std::move(*example));
     } else {
-      for (Chat& chat : split_by_turn(std::get<Chat>(content))) {
-        examples.push_back(encoder->encode(std::move(chat)));
-      }
-      if (examples.empty()) examples.emplace_back();  // To be counted as having no target.
+      encoded = encoder->encode(std::move(content), max_length);
     }
-    for (const Encoded& encoded : examples) check_ids(encoded.example);
-    return examples;
+    for (const Example& example : encoded.examples) check_ids(example);
+    encoded.wording = std::move(wording);
+    return encoded;
   }
 
   void check_ids(const Example& example) const {
@@ -113,16 +111,17 @@ struct RowEncoder {
     try {
       Json values = row.parse();
       check_layout(values, layout, *recipe);
+      check_unread(values, layout, *recipe, is_table);
       parts = unnest(std::move(values), layout);
     } catch (const InputError& error) {
       return {{.source = row.source, .problem = error.what()}};
     }
-    if (parts.empty()) return {{.source = row.source, .examples = {Encoded()}}};
+    if (parts.empty()) return {{.source = row.source}};
     std::vector<Outcome> outcomes(parts.size(), {.source = row.source});
     for (std::size_t i = 0; i < parts.size(); ++i) {
       if (parts.size() > 1) outcomes[i].source += fmt::format("#{}", i + 1);
       try {
-        outcomes[i].examples = encode(std::move(parts[i]));
+        outcomes[i].encoded = encode(std::move(parts[i]));
       } catch (const InputError& error) {
         outcomes[i].problem = error.what();
       }
@@ -130,6 +129,17 @@ struct RowEncoder {
     return outcomes;
   }
 };
+
+// Generation must think if the replies did, and must not if none did.
+Json decide_thinking(const ChatWriter& writer, bool thinks, std::string_view section,
+                     Notes& notes) {
+  const std::optional<ThinkingSwitch>& thinking = writer.thinking_switch();
+  if (!thinking || thinking->is_on == thinks) return Json::object();
+  notes.info("{}: {} reasoning, so thinking is turned {}, as with `template_args: {{{}: {}}}`",
+             section, thinks ? "replies have" : "no reply has", thinks ? "on" : "off",
+             thinking->name, thinks);
+  return {{thinking->name, thinks}};
+}
 
 }  // namespace
 
@@ -143,6 +153,7 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
   if (recipe.prompt_pattern) keys_in_pattern(*recipe.prompt_pattern);
   Collector collector(recipe, section, max_length_);
   PreparedSet set;
+  const ChatWriter* writer = nullptr;
   std::map<DatasetFormat, Encoder> encoders;
   std::set<DatasetFormat> formats;
   std::set<std::string> readings{"JSONL"};  // Those that need no mention, or have had one.
@@ -158,7 +169,11 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
     }
 
     const DatasetFormat format = layout.format;
-    RowEncoder rows{.recipe = &recipe, .layout = layout, .vocabulary = model_->vocabulary};
+    RowEncoder rows{.recipe = &recipe,
+                    .layout = layout,
+                    .is_table = file.kind().starts_with("a table"),
+                    .vocabulary = model_->vocabulary,
+                    .max_length = max_length_};
     if (format != DatasetFormat::tokens) {
       const Tokenizer& tokenizer = load_tokenizer();
       if (!encoders.contains(format)) {
@@ -177,17 +192,21 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
       if (is_single_turn(format)) {
         set.origin += rows.has_template() ? " in the chat template" : " as plain text";
       }
-      if (rows.has_template()) set.chat_template = rows.encoder->chat_template()->source();
+      if (rows.has_template()) writer = rows.encoder->writer();
     }
     map_rows(file, room, rows, [&](Outcome outcome) {
-      if (!outcome.problem.empty()) collector.add_bad(outcome.source, outcome.problem);
-      for (Encoded& encoded : outcome.examples) {
-        encoded.example.source = outcome.source;
-        collector.add(std::move(encoded));
-      }
+      if (!outcome.problem.empty()) return collector.add_bad(outcome.source, outcome.problem);
+      collector.add(outcome.source, std::move(outcome.encoded));
     });
   }
+  set.turn_end_ids = collector.turn_end_ids();
+  set.shared_wording = collector.shared_wording();
+  const std::optional<bool> thinks = collector.thinks();
   set.dataset = std::move(collector).finish(*notes_);
+  if (writer != nullptr) set.chat_template = writer->chat_template().source();
+  if (writer != nullptr && thinks) {
+    set.decided_arguments = decide_thinking(*writer, *thinks, section, *notes_);
+  }
   return set;
 }
 

@@ -9,7 +9,9 @@
 #include "data/dataset.hpp"
 #include "data/load.hpp"
 #include "data/notes.hpp"
+#include "data/wording.hpp"
 #include "recipe/recipe.hpp"
+#include "support/json.hpp"
 #include "text/tokenizer.hpp"
 
 namespace ftune {
@@ -18,6 +20,9 @@ struct PreparedSet {
   Dataset dataset;
   std::string origin;  // "chat rows"
   std::optional<std::string> chat_template;
+  Wording shared_wording;
+  Json decided_arguments = Json::object();  // For the template, where the recipe left them open.
+  std::vector<TokenId> turn_end_ids;
 };
 
 // Reads and tokenizes rows on every core. The model and the notes must outlive it.

@@ -1,32 +1,64 @@
 #include "data/prompt.hpp"
 
+#include <set>
 #include <utility>
-#include <variant>
+
+#include <fmt/ranges.h>
 
 #include "data/encoder.hpp"
 #include "data/files/row_file.hpp"
 #include "data/formats.hpp"
 #include "data/json_text.hpp"
 #include "data/messages.hpp"
+#include "data/settings.hpp"
 #include "data/tally.hpp"
+#include "data/unread.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 
 // Never moved, because the encoder points at the two members before it.
 struct Prompter::Parts {
   Parts(const Path& model_folder, DatasetRecipe settings, std::time_t now)
-      : recipe(std::move(settings)),
+      : recipe(without_empty_wording(std::move(settings))),
         tokenizer(Tokenizer::load(model_folder)),
         encoder(recipe, tokenizer, choose_template(recipe, model_folder, tokenizer, now)) {}
 
-  std::vector<TokenId> encode(Content prompt) const {
-    auto* chat = std::get_if<Chat>(&prompt);
-    std::vector<TokenId> ids = chat != nullptr ? encoder.encode_prompt(std::move(*chat))
-                                               : encoder.encode_prompt(std::get<PlainText>(prompt));
-    if (ids.empty())
-      throw InputError("the prompt is empty; give the model some text to go on from");
-    return ids;
+  // The pattern with `text` as its field.
+  std::string worded(std::string_view text) const {
+    if (!recipe.prompt_pattern) return std::string(text);
+    const std::set<std::string> fields = fields_of(*recipe.prompt_pattern);
+    if (fields.size() > 1) {
+      throw InputError(
+          "the prompt pattern has the fields {}, which one text can't fill. Give --input a file of "
+          "rows that have them",
+          fmt::join(fields, ", "));
+    }
+    Json row{{*fields.begin(), text}};
+    const ColumnNames as_written;
+    return Columns(row, as_written).fill(*recipe.prompt_pattern);
+  }
+
+  RowLayout layout_of(const Json& row) const {
+    DatasetRecipe bare = recipe;
+    if (const auto pattern = std::exchange(bare.prompt_pattern, {});
+        pattern && has_prompt_layout(row, bare)) {
+      RowLayout own = detect_prompt_layout(row, bare);
+      if (is_own_pattern(own.format, *pattern)) return own;
+    }
+    return detect_prompt_layout(row, recipe);
+  }
+
+  EncodedPrompt encode_row(Json row) const {
+    const RowLayout layout = layout_of(row);
+    check_unread_in_prompt(row, layout);
+    const Columns columns(row, layout.columns);
+    if (recipe.prompt_pattern && !layout.prompt_pattern &&
+        layout.format == DatasetFormat::completion && !columns["prompt"].is_array()) {
+      columns["prompt"] = worded(columns.take_text("prompt"));
+    }
+    return encoder.encode_prompt(read_prompt(std::move(row), layout, encoder.writer() != nullptr));
   }
 
   DatasetRecipe recipe;
@@ -36,7 +68,7 @@ struct Prompter::Parts {
 
 Prompter::Prompter(const Path& model_folder, const DatasetRecipe& recipe, std::time_t now)
     : parts_(std::make_unique<Parts>(model_folder, recipe, now)) {
-  if (recipe.system_prompt && !has_template()) {
+  if (parts_->recipe.system_prompt && !has_template()) {
     throw InputError("a system prompt needs a chat template, and there is none. Leave it out");
   }
 }
@@ -47,19 +79,23 @@ Prompter::~Prompter() = default;
 
 const Tokenizer& Prompter::tokenizer() const { return parts_->tokenizer; }
 
-bool Prompter::has_template() const { return parts_->encoder.chat_template().has_value(); }
+bool Prompter::has_template() const { return parts_->encoder.writer() != nullptr; }
 
 std::vector<std::int32_t> Prompter::encode(std::string_view prompt) const {
-  if (!has_template()) return parts_->encode(PlainText{.text = std::string(prompt)});
+  if (!has_template()) {
+    return parts_->encoder.encode_prompt(PlainText{.text = parts_->worded(prompt)}).ids;
+  }
   return encode(std::vector{Turn{.role = "user", .content = std::string(prompt)}});
 }
 
 std::vector<std::int32_t> Prompter::encode(std::span<const Turn> turns) const {
   Json messages = Json::array();
-  for (const Turn& turn : turns) messages.push_back(make_message(turn.role, turn.content));
+  for (const auto& [role, content] : turns) {
+    messages.push_back(make_message(role, role == "user" ? parts_->worded(content) : content));
+  }
   Chat chat;
   chat.conversation.messages = read_messages(std::move(messages), "messages");
-  return parts_->encode(std::move(chat));
+  return parts_->encoder.encode_prompt(std::move(chat)).ids;
 }
 
 std::vector<PromptRow> Prompter::read(const Path& file) const {
@@ -68,15 +104,17 @@ std::vector<PromptRow> Prompter::read(const Path& file) const {
                [&](const Json& row) { return has_prompt_layout(row, recipe); });
   std::vector<PromptRow> prompts;
   Tally bad;
+  RemarkTally remarks;
   while (const std::optional<Row> row = rows.next()) {
     try {
       const Json values = row->parse();
       const bool is_json_line =
           row->value.is_null() && row->text.find_first_of("\r\n") == std::string_view::npos;
+      EncodedPrompt prompt = parts_->encode_row(values);
+      remarks.add(row->source, prompt.remarks);
       prompts.push_back({.source = row->source,
                          .json = is_json_line ? std::string(row->text) : to_spaced_text(values),
-                         .ids = parts_->encode(read_prompt(
-                             values, detect_prompt_layout(values, recipe), has_template()))});
+                         .ids = std::move(prompt.ids)});
     } catch (const InputError& error) {
       bad.add(row->source, error.what());
     }
@@ -85,6 +123,8 @@ std::vector<PromptRow> Prompter::read(const Path& file) const {
   if (prompts.empty()) {
     throw InputError("{}: the file has no rows. Write one JSON object a line", file.string());
   }
+  Notes notes;
+  remarks.report(file.filename().string(), notes);
   return prompts;
 }
 

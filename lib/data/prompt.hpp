@@ -38,12 +38,14 @@ class Prompter {
   const Tokenizer& tokenizer() const;
   bool has_template() const;
 
-  // A user's turn and the generation prompt; without a template, the plain text.
+  // A user's turn and the generation prompt; without a template, the plain text. Here and in a
+  // conversation, what the user says fills the one field of the recipe's prompt pattern.
   std::vector<std::int32_t> encode(std::string_view prompt) const;
   // A conversation and the generation prompt. Needs a template.
   std::vector<std::int32_t> encode(std::span<const Turn> turns) const;
 
-  // The prompt of each row of a file, in any format that has one, less any reply that ends it.
+  // The prompt of each row of a file, in any format that has one, less a conversation's last
+  // reply. A row that lacks the pattern's field may give it as its `prompt`.
   std::vector<PromptRow> read(const Path& file) const;
 
  private:

@@ -14,6 +14,7 @@
 #include "data/messages.hpp"
 #include "data/settings.hpp"
 #include "data/tally.hpp"
+#include "data/unread.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -25,7 +26,8 @@ struct Outcome {
   Example prompt;
   DatasetFormat format = DatasetFormat::automatic;
   Json row;
-  std::string spelled_token;
+  Remarks remarks;
+  Wording wording;
   std::string problem;
 };
 
@@ -42,13 +44,14 @@ DatasetRecipe for_prompts(DatasetRecipe recipe) {
 // The rows that `row` holds, as a SQuAD article holds questions; for most, only itself.
 std::vector<Json> parts_of(Json row, const DatasetRecipe& recipe) {
   if (!has_layout(row, recipe)) return {std::move(row)};
-  const Layout layout = detect_layout(row, recipe);
+  const RowLayout layout = detect_layout(row, recipe);
   return unnest(std::move(row), layout);
 }
 
-Layout layout_of(Json& row, DatasetRecipe recipe) {
+RowLayout layout_of(Json& row, DatasetRecipe recipe) {
   // As in TRL, a "prompt" comes before the conversation that some data sets keep beside it.
-  if (recipe.format == DatasetFormat::automatic && recipe.columns.empty()) {
+  if (recipe.format == DatasetFormat::automatic &&
+      recipe.columns.size() == recipe.columns.count("unused")) {
     recipe.format = DatasetFormat::prompt;
   }
   // Throws for a row that lacks one of the pattern's columns, whatever else it could be read as.
@@ -62,7 +65,7 @@ Layout layout_of(Json& row, DatasetRecipe recipe) {
   return detect_prompt_layout(row, recipe);
 }
 
-Json as_trl_passes_it(const Content& prompt, Json& row, const Layout& layout,
+Json as_trl_passes_it(const Content& prompt, Json& row, const RowLayout& layout,
                       const DatasetRecipe& recipe) {
   if (const auto* plain = std::get_if<PlainText>(&prompt)) return plain->text;
   Json messages = std::get<Chat>(prompt).conversation.messages;
@@ -83,15 +86,15 @@ class PromptReader {
                const Tokenizer& tokenizer, std::int64_t max_length)
       : recipe_(for_prompts(recipe)),
         section_(std::move(section)),
-        encoder_(recipe_, tokenizer, choose_template(recipe_, model.folder, tokenizer, model.now)),
-        tokenizer_(&tokenizer),
+        encoder_(recipe_, tokenizer, choose_template(recipe_, model.folder, tokenizer, model.now),
+                 model.stop_ids),
         vocabulary_(model.vocabulary),
         max_length_(max_length),
         room_(recipe.limit.value_or(std::numeric_limits<std::int64_t>::max())) {
     if (recipe.prompt_pattern) keys_in_pattern(*recipe.prompt_pattern);
   }
 
-  const std::optional<ChatTemplate>& chat_template() const { return encoder_.chat_template(); }
+  bool has_template() const { return encoder_.writer() != nullptr; }
 
   PreparedSet read(const std::vector<Path>& files, Notes& notes) {
     for (const Path& path : files) {
@@ -108,13 +111,15 @@ class PromptReader {
     }
     std::string origin;
     for (const DatasetFormat format : formats_) {
-      check_settings(recipe_, section_, format, chat_template().has_value(), notes);
+      check_settings(recipe_, section_, format, has_template(), notes);
       origin += fmt::format("{}{} rows", origin.empty() ? "" : " and ",
                             format == DatasetFormat::completion ? "prompt" : format_name(format));
     }
     account_for_losses(notes);
-    return {with_all_columns(std::move(prompts_).finish()), origin,
-            chat_template() ? std::optional(chat_template()->source()) : std::nullopt};
+    return {
+        with_all_columns(std::move(prompts_).finish()), origin,
+        has_template() ? std::optional(encoder_.writer()->chat_template().source()) : std::nullopt,
+        wording_.value_or(Wording())};
   }
 
  private:
@@ -139,43 +144,34 @@ class PromptReader {
   }
 
   Outcome outcome_of(Json row) const {
-    const Layout layout = layout_of(row, recipe_);
-    Content content = read_prompt(row, layout, chat_template().has_value());
+    const RowLayout layout = layout_of(row, recipe_);
+    check_unread_in_prompt(row, layout);
+    Content content = read_prompt(row, layout, has_template());
     row["prompt"] = as_trl_passes_it(content, row, layout, recipe_);
-    Example prompt{.ids = encode(content)};
+    Wording wording = wording_of(content, layout, recipe_);
+    auto [ids, remarks] = encoder_.encode_prompt(std::move(content));
+    if (const TokenId highest = std::ranges::max(ids); highest >= vocabulary_) {
+      throw InputError("token id {} is outside the model's vocabulary of {}; use its tokenizer",
+                       highest, human_count(vocabulary_));
+    }
+    Example prompt{.ids = std::move(ids)};
     prompt.is_target.resize(prompt.ids.size());
-    const auto* chat = std::get_if<Chat>(&content);
-    std::string spelled =
-        chat != nullptr ? find_spelled_token(chat->conversation.messages, prompt.ids, *tokenizer_)
-                        : "";
-    return {std::move(prompt), layout.format, std::move(row), std::move(spelled)};
+    return {std::move(prompt), layout.format, std::move(row), std::move(remarks),
+            std::move(wording)};
   }
 
   void add(const Outcome& outcome) {
-    const auto& [prompt, format, row, spelled_token, problem] = outcome;
+    const auto& [prompt, format, row, remarks, wording, problem] = outcome;
     if (!problem.empty()) return bad_.add(prompt.source, problem);
     formats_.insert(format);
     if (std::ssize(prompt.ids) > max_length_) {
       return too_long_.add(prompt.source, count_of(std::ssize(prompt.ids), "token"));
     }
-    if (!spelled_token.empty()) spelling_.add(prompt.source, spelled_token);
+    remarks_.add(prompt.source, remarks);
+    keep_shared(wording_, wording);
     prompts_.add(prompt, to_text(row));
     ++kept_;
     for (const auto& item : row.items()) ++rows_by_column_[item.key()];
-  }
-
-  std::vector<TokenId> encode(const Content& prompt) const {
-    const auto* chat = std::get_if<Chat>(&prompt);
-    std::vector<TokenId> ids = chat != nullptr
-                                   ? encoder_.encode_prompt(*chat)
-                                   : encoder_.encode_prompt(std::get<PlainText>(prompt));
-    if (ids.empty())
-      throw InputError("the prompt is empty; give the model some text to go on from");
-    if (const TokenId highest = std::ranges::max(ids); highest >= vocabulary_) {
-      throw InputError("token id {} is outside the model's vocabulary of {}; use its tokenizer",
-                       highest, human_count(vocabulary_));
-    }
-    return ids;
   }
 
   void account_for_losses(Notes& notes) const {
@@ -190,9 +186,7 @@ class PromptReader {
     }
     if (kept_ == 0) throw InputError("{}: no row holds a prompt. Add some", section_);
     if (!bad_.empty()) notes.warn("{}: skipped {}", section_, bad_.summary("as bad"));
-    if (!spelling_.empty())
-      notes.warn("{}: in {}, {}", section_, spelling_.summary(),
-                 explain(Remark::special_token_in_text));
+    remarks_.report(section_, notes);
     if (too_long_.empty()) return;
     notes.warn(
         "{}: dropped {}", section_,
@@ -217,7 +211,6 @@ class PromptReader {
   DatasetRecipe recipe_;
   std::string section_;
   Encoder encoder_;
-  const Tokenizer* tokenizer_;
   std::int64_t vocabulary_;
   std::int64_t max_length_;
   std::int64_t room_;
@@ -227,7 +220,8 @@ class PromptReader {
   std::set<DatasetFormat> formats_;
   Tally bad_;
   Tally too_long_;
-  Tally spelling_;
+  RemarkTally remarks_;
+  std::optional<Wording> wording_;
 };
 
 }  // namespace

@@ -60,11 +60,18 @@ void mention_idle(const DatasetRecipe& recipe, std::string_view section, Dataset
     mention("template_args", "go through no template");
   }
   for (const auto& [column, key] : recipe.columns) {
-    if (!format_reads(format, column)) mention("columns." + column, "have no such column");
+    if (column == "unused" || format_reads(format, column)) continue;
+    mention("columns." + column, "have no such column");
   }
 }
 
 }  // namespace
+
+DatasetRecipe without_empty_wording(DatasetRecipe recipe) {
+  if (recipe.system_prompt == "") recipe.system_prompt.reset();
+  if (recipe.prompt_pattern == "") recipe.prompt_pattern.reset();
+  return recipe;
+}
 
 void check_settings(const DatasetRecipe& recipe, std::string_view section, DatasetFormat format,
                     bool has_template, Notes& notes) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -11,12 +12,25 @@
 namespace ftune {
 namespace {
 
-// Examples draw lots by their ids, so duplicates draw the same one and form a group.
+// Rows draw lots by their ids, so duplicates draw the same one and form a group.
 using Lot = std::uint64_t;
 
-Lot draw_lot(RandomKey key, const Example& example) {
-  for (const std::int32_t id : example.ids) key = key.with(id);
-  return key.value();
+// Each example's lot is its row's. The examples of a row follow each other, and share its source.
+std::vector<Lot> draw_lots(const Dataset& dataset, RandomKey start) {
+  std::vector<Lot> lots;
+  RandomKey key = start;
+  std::string source;
+  for (std::int64_t i = 0; i < dataset.size(); ++i) {
+    const Example example = dataset[i];
+    if (example.source != source) {
+      lots.resize(i, key.value());
+      key = start;
+      source = example.source;
+    }
+    for (const std::int32_t id : example.ids) key = key.with(id);
+  }
+  lots.resize(dataset.size(), key.value());
+  return lots;
 }
 
 // The lowest lots whose groups fit in `room`, in order; if none fits, the smallest group's.
@@ -41,12 +55,10 @@ std::vector<Lot> choose(std::vector<Lot> lots, std::int64_t room) {
 }  // namespace
 
 Split hold_out(const Dataset& dataset, double fraction, std::int64_t seed) {
-  const RandomKey key = RandomKey(seed).with("validation");
-  std::vector<Lot> lots(dataset.size());
-  for (std::int64_t i = 0; i < dataset.size(); ++i) lots[i] = draw_lot(key, dataset[i]);
+  const std::vector<Lot> lots = draw_lots(dataset, RandomKey(seed).with("validation"));
   if (std::ranges::adjacent_find(lots, std::not_equal_to()) == lots.end()) {
     throw InputError(
-        "validation_dataset.fraction: the data set has only one distinct example, so none can be "
+        "validation_dataset.fraction: the data set has only one distinct row, so none can be "
         "held out. Add rows, or remove validation_dataset");
   }
 

@@ -11,8 +11,9 @@ struct Split {
   Dataset held_out;
 };
 
-// Holds out about `fraction` of the examples, chosen by `seed`. Examples with equal ids stay on one
-// side, and both sides stay in file order. Throws InputError unless each side gets an example.
+// Holds out about `fraction` of the examples, chosen by `seed`. Those of one row stay on one side,
+// as do equal rows, and both sides stay in file order. Throws InputError unless each gets an
+// example.
 Split hold_out(const Dataset& dataset, double fraction, std::int64_t seed);
 
 }  // namespace ftune

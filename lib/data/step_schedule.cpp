@@ -21,32 +21,70 @@ std::int64_t shuffled(RandomKey key, std::int64_t index, std::int64_t count) {
 
 }  // namespace
 
-StepSchedule::StepSchedule(const Recipe& recipe, std::int64_t example_count)
+StepSchedule::StepSchedule(const Recipe& recipe, std::int64_t example_count,
+                           const DataPosition& from)
     : key_(RandomKey(recipe.seed).with("shuffle")),
       shuffle_(recipe.dataset.shuffle),
       example_count_(example_count),
       batch_size_(recipe.step_scheduler.global_batch_size /
                   (recipe.grpo ? recipe.grpo->num_generations : 1)),
       iterations_(recipe.grpo ? recipe.grpo->num_iterations : 1),
-      steps_per_epoch_(((example_count - 1) / batch_size_ + 1) * iterations_),
-      total_steps_(recipe.step_scheduler.max_steps.value_or(recipe.step_scheduler.num_epochs *
-                                                            steps_per_epoch_)) {}
+      origin_(origin_for(from)),
+      total_steps_(recipe.step_scheduler.max_steps.value_or(
+          origin_.step + steps_for(example_count - origin_.seen) +
+          (recipe.step_scheduler.num_epochs - origin_.epoch - 1) * steps_per_epoch())) {}
+
+std::int64_t StepSchedule::steps_for(std::int64_t examples) const {
+  return (examples + batch_size_ - 1) / batch_size_ * iterations_;
+}
+
+DataPosition StepSchedule::origin_for(const DataPosition& from) const {
+  const std::int64_t round_start = from.seen - from.round_size;
+  const bool round_goes_on = from.round_steps < iterations_ && from.round_size > 0 &&
+                             from.round_size == std::min(batch_size_, example_count_ - round_start);
+  if (round_goes_on) return {from.step - from.round_steps, from.epoch, round_start};
+  if (from.seen >= example_count_) return {from.step, from.epoch + 1, 0};
+  return {from.step, from.epoch, from.seen};
+}
+
+DataPosition StepSchedule::locate(std::int64_t step) const {
+  std::int64_t epoch = origin_.epoch;
+  std::int64_t first = origin_.seen;
+  std::int64_t earlier = step - 1 - origin_.step;  // Steps of this epoch, from `first` on.
+  if (const std::int64_t rest = steps_for(example_count_ - first); earlier < 0 || earlier >= rest) {
+    // All other epochs are whole, so they are counted from the end of the origin's.
+    const std::int64_t whole = steps_per_epoch();
+    const std::int64_t past = earlier - rest;
+    earlier = (past % whole + whole) % whole;
+    epoch += 1 + (past - earlier) / whole;
+    first = 0;
+  }
+  first += earlier / iterations_ * batch_size_;
+  const std::int64_t size = std::min(batch_size_, example_count_ - first);
+  return {step, epoch, first + size, size, earlier % iterations_ + 1};
+}
+
+DataPosition StepSchedule::position_after(std::int64_t step) const {
+  const DataPosition after = locate(step);
+  return after.round_steps < iterations_ ? after : DataPosition{step, after.epoch, after.seen};
+}
 
 std::vector<std::int64_t> StepSchedule::examples_of(std::int64_t step) const {
-  const RandomKey key = key_.with((step - 1) / steps_per_epoch_);
-  const std::int64_t begin = (step - 1) % steps_per_epoch_ / iterations_ * batch_size_;
-  const std::int64_t end = std::min(begin + batch_size_, example_count_);
+  const DataPosition after = locate(step);
+  const RandomKey key = key_.with(after.epoch);
   std::vector<std::int64_t> examples;
-  examples.reserve(end - begin);
-  for (std::int64_t place = begin; place < end; ++place) {
+  examples.reserve(after.round_size);
+  for (std::int64_t place = after.seen - after.round_size; place < after.seen; ++place) {
     examples.push_back(shuffle_ ? shuffled(key, place, example_count_) : place);
   }
   return examples;
 }
 
 bool StepSchedule::is_due(Interval interval, std::int64_t step) const {
-  const std::int64_t period = interval.each_epoch ? steps_per_epoch_ : interval.steps;
-  return step == total_steps_ || step % period == 0;
+  if (step == total_steps_) return true;
+  if (!interval.each_epoch) return step % interval.steps == 0;
+  const DataPosition after = locate(step);
+  return after.seen == example_count_ && after.round_steps == iterations_;
 }
 
 }  // namespace ftune

@@ -3,38 +3,46 @@
 #include <cstdint>
 #include <vector>
 
+#include "data/position.hpp"
 #include "recipe/recipe.hpp"
 #include "support/random.hpp"
 
 namespace ftune {
 
-// Which examples each step trains on. It holds no state: a step's examples follow from the seed and
-// the step's number, so a run can start at any step. Steps count from 1. In GRPO the examples are
-// prompts, and grpo.num_iterations steps in a row have the same ones.
+// Which examples each step trains on. It holds no state: a step's examples follow from the seed,
+// the step's number and the position that the run went on from. Steps count from 1. In GRPO the
+// examples are prompts, and the grpo.num_iterations steps of a round have the same ones.
 class StepSchedule {
  public:
-  StepSchedule(const Recipe& recipe, std::int64_t example_count);
+  // The steps after `from` begin at the first example not yet seen, whatever the batch size was.
+  StepSchedule(const Recipe& recipe, std::int64_t example_count, const DataPosition& from = {});
 
   std::int64_t total_steps() const { return total_steps_; }
   // An epoch holds every example once, so its last step may be short.
-  std::int64_t steps_per_epoch() const { return steps_per_epoch_; }
+  std::int64_t steps_per_epoch() const { return steps_for(example_count_); }
 
   // Indices into the data set.
   std::vector<std::int64_t> examples_of(std::int64_t step) const;
 
+  DataPosition position_after(std::int64_t step) const;
+
   // Whether `step` has the examples of the one before it.
-  bool repeats(std::int64_t step) const { return (step - 1) % iterations_ != 0; }
+  bool repeats(std::int64_t step) const { return locate(step).round_steps != 1; }
 
   // Whether `interval` ends with `step`. Every interval ends with the last step.
   bool is_due(Interval interval, std::int64_t step) const;
 
  private:
+  std::int64_t steps_for(std::int64_t examples) const;
+  DataPosition locate(std::int64_t step) const;
+  DataPosition origin_for(const DataPosition& from) const;
+
   RandomKey key_;
   bool shuffle_;
   std::int64_t example_count_;
   std::int64_t batch_size_;
   std::int64_t iterations_;
-  std::int64_t steps_per_epoch_;
+  DataPosition origin_;  // Between two rounds, and before the end of its epoch.
   std::int64_t total_steps_;
 };
 

@@ -9,6 +9,8 @@ namespace ftune {
 
 void Tally::add(std::string_view source, std::string_view detail) {
   constexpr std::int64_t shown = 10;
+  if (count_ > 0 && source == last_source_) return;
+  last_source_ = source;
   if (++count_ > shown) return;
   first_.push_back(fmt::format("{}{}{}", source, detail.empty() ? "" : ": ", detail));
 }

@@ -10,6 +10,7 @@ namespace ftune {
 // Counts rows that have something in common, and keeps the first few to show.
 class Tally {
  public:
+  // A row that is added again straight away, for another of its examples, counts once.
   void add(std::string_view source, std::string_view detail = {});
 
   std::int64_t count() const { return count_; }
@@ -23,6 +24,7 @@ class Tally {
  private:
   std::int64_t count_ = 0;
   std::vector<std::string> first_;
+  std::string last_source_;
 };
 
 }  // namespace ftune

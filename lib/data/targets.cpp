@@ -3,11 +3,53 @@
 #include <algorithm>
 #include <utility>
 
+#include "support/error.hpp"
+#include "support/strings.hpp"
+
 namespace ftune {
 
-TokenizedText::TokenizedText(std::string_view text, Encoding encoding, const Tokenizer& tokenizer,
+void fill(std::vector<std::uint8_t>& is_target, TokenRange tokens, std::uint8_t value) {
+  for (std::size_t position = tokens.begin; position < tokens.end; ++position) {
+    is_target[position] = value;
+  }
+}
+
+Span without_final_blanks(std::string_view text, Span bytes) {
+  return {bytes.begin, bytes.begin + (bytes.of(text).find_last_not_of(" \t\r\n") + 1)};
+}
+
+TokenizedText::TokenizedText(std::string text, std::size_t prompt_size, const Tokenizer& tokenizer,
                              std::span<const TokenId> stop_ids)
-    : text_(text), encoding_(std::move(encoding)), tokenizer_(&tokenizer), stop_ids_(stop_ids) {}
+    : text_(std::move(text)),
+      encoding_(tokenizer.encode(text_, Tokenizer::Specials::none)),
+      tokenizer_(&tokenizer),
+      stop_ids_(stop_ids) {
+  if (!starts_with_prompt(prompt_size)) tokenize_apart(prompt_size);
+}
+
+// Alone, the rest might get the blank that some tokenizers put before a text. So it is tokenized
+// after a character that it doesn't merge with, which is then left off.
+void TokenizedText::tokenize_apart(std::size_t prompt_size) {
+  encoding_ = tokenizer_->encode(text().substr(0, prompt_size), Tokenizer::Specials::none);
+  for (const char before : {'\n', '0', '~'}) {
+    const auto [ids, spans] =
+        tokenizer_->encode(before + text_.substr(prompt_size), Tokenizer::Specials::none);
+    const auto merges = [](Span span) { return span.begin == 0 && span.end > 1; };
+    if (std::ranges::any_of(spans, merges)) continue;
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      if (spans[i].begin == 0) continue;
+      encoding_.ids.push_back(ids[i]);
+      encoding_.spans.push_back({prompt_size + spans[i].begin - 1, prompt_size + spans[i].end - 1});
+    }
+    return;
+  }
+  throw InputError("the reply's first token takes in the prompt's end; start the reply otherwise");
+}
+
+void TokenizedText::prepend(std::span<const TokenId> ids) {
+  encoding_.ids.insert(encoding_.ids.begin(), ids.begin(), ids.end());
+  encoding_.spans.insert(encoding_.spans.begin(), ids.size(), Span{});
+}
 
 void TokenizedText::append(TokenId id) {
   encoding_.ids.push_back(id);
@@ -26,6 +68,36 @@ TokenRange TokenizedText::covering(Span bytes) const {
     ++tokens.begin;
   }
   return tokens;
+}
+
+TokenRange TokenizedText::masking(Span bytes) const {
+  if (bytes.begin >= bytes.end) return {};
+  const auto has_only_blank = [&](std::size_t position) {
+    const Span token = encoding_.spans[position];
+    const Span shared{std::max(token.begin, bytes.begin), std::min(token.end, bytes.end)};
+    return shared != token && trim(shared.of(text_)).empty();
+  };
+  TokenRange tokens = covering(bytes);
+  if (tokens.begin < tokens.end && has_only_blank(tokens.begin)) ++tokens.begin;
+  if (tokens.begin < tokens.end && has_only_blank(tokens.end - 1)) --tokens.end;
+  return tokens;
+}
+
+bool TokenizedText::starts_with_prompt(std::size_t size) const {
+  const auto& [ids, spans] = encoding_;
+  const std::size_t count =
+      std::ranges::partition_point(spans, [&](Span span) { return span.begin < size; }) -
+      spans.begin();
+  const auto matches_from = [&](std::size_t first) {
+    const Span bytes{first == 0 ? 0 : spans[first].begin, size};
+    return std::ranges::equal(std::span(ids).subspan(first, count - first),
+                              tokenizer_->encode(bytes.of(text_), Tokenizer::Specials::none).ids);
+  };
+  if (count == 0) return true;
+  // Tokenizing starts afresh at an added token, so what is before the last one needs no look.
+  std::size_t first = count - 1;
+  while (first > 0 && !is_added(first)) --first;
+  return matches_from(first) || (first > 0 && matches_from(0));
 }
 
 bool TokenizedText::starts_before(TokenRange tokens, std::size_t byte) const {
@@ -51,9 +123,18 @@ std::optional<TokenRange> TokenizedText::through_closing_stop(TokenRange tokens)
   return closed;
 }
 
-TokenRange TokenizedText::without_trailing_blanks(TokenRange tokens) const {
-  while (tokens.end > tokens.begin && is_blank(tokens.end - 1)) --tokens.end;
-  return tokens;
+std::optional<TokenId> TokenizedText::ending(TokenRange tokens) const {
+  if (tokens.begin >= tokens.end) return std::nullopt;
+  const TokenId id = encoding_.ids[tokens.end - 1];
+  return is_stop(tokens.end - 1) || tokenizer_->is_special(id) ? std::optional(id) : std::nullopt;
+}
+
+std::optional<std::size_t> TokenizedText::end_of_stop_at(std::size_t byte) const {
+  const std::size_t position =
+      std::ranges::partition_point(encoding_.spans, [&](Span span) { return span.end <= byte; }) -
+      encoding_.spans.begin();
+  if (position == encoding_.ids.size() || !is_stop(position)) return std::nullopt;
+  return encoding_.spans[position].end;
 }
 
 bool TokenizedText::is_stop(std::size_t position) const {
@@ -65,8 +146,7 @@ bool TokenizedText::is_added(std::size_t position) const {
 }
 
 bool TokenizedText::is_blank(std::size_t position) const {
-  const auto [begin, end] = encoding_.spans[position];
-  return text_.substr(begin, end - begin).find_first_not_of(" \t\r\n") == std::string_view::npos;
+  return trim(encoding_.spans[position].of(text_)).empty();
 }
 
 }  // namespace ftune

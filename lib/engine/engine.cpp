@@ -6,26 +6,33 @@
 
 #include <ATen/ops/empty.h>
 
+#include "ops/trace.hpp"
 #include "tensor/device.hpp"
 #include "tensor/transfer.hpp"
 
 namespace ftune {
 namespace {
 
-// Memory depends on the counts of tokens, keys and targets alone, so short segments do, and are
-// quick.
+// Memory depends on the counts of tokens, keys, targets and segments alone, so short segments do,
+// and are quick.
 Batch largest_batch(const Cuts& cuts, at::Device device) {
-  constexpr std::int64_t kSegment = 512;
+  constexpr std::int64_t kLongestSegment = 512;
+  // With shared prompts each example may have a parent, and none has more keys than there are rows.
+  const std::int64_t segments = std::max({cuts.most_examples * (cuts.most_keys > 0 ? 2 : 1),
+                                          cuts.most_keys / cuts.most_tokens, std::int64_t{1}});
+  const std::int64_t segment =
+      std::clamp<std::int64_t>(cuts.most_tokens / segments, 1, kLongestSegment);
   std::vector<Example> examples;
-  for (std::int64_t left = cuts.most_tokens; left > 0; left -= kSegment) {
-    const std::int64_t length = std::min(left, kSegment);
+  for (std::int64_t left = cuts.most_tokens; left > 0; left -= segment) {
+    const std::int64_t length = std::min(left, segment);
     examples.push_back({std::vector<std::int32_t>(length), std::vector<std::uint8_t>(length)});
   }
   Batch batch = pack(examples, device);
   batch.target_rows = batch.target_ids = batch.ids;
   if (cuts.most_keys > 0) {
     std::vector<std::int32_t> starts = batch.rows.starts;
-    starts.back() = static_cast<std::int32_t>(cuts.most_keys);
+    for (std::int32_t& start : starts)
+      start = static_cast<std::int32_t>(start * cuts.most_keys / cuts.most_tokens);
     std::vector<std::int64_t> sources(cuts.most_keys);
     for (std::int64_t i = 0; i < cuts.most_keys; ++i) sources[i] = i % cuts.most_tokens;
     batch.keys = Segments(std::move(starts), device);
@@ -43,21 +50,29 @@ Tensor no_slopes(const Tensor& log_probabilities, std::int64_t /*first*/) {
   return log_probabilities.new_zeros(log_probabilities.sizes());
 }
 
+Demand demand_of(const std::function<void()>& pass) {
+  Demand demand;
+  demand.reference_bytes =
+      ops::most_reference_bytes([&] { demand.scratch = record_scratch(pass); });
+  return demand;
+}
+
 }  // namespace
 
 Demand measure_training(const Model& outline, const Plan& plan) {
   constexpr std::int64_t kAnyAmount = std::int64_t{1} << 50;
   const Batch batch = largest_batch(plan.cuts, at::kMeta);
   const passes::Training training{plan, host_buffer(kAnyAmount, at::kMeta), no_slopes};
-  Demand demand;
-  demand.scratch = record_scratch(
-      [&] { demand.host_bytes = passes::accumulate(outline, batch, training).offloaded_bytes; });
+  std::int64_t offloaded = 0;
+  Demand demand =
+      demand_of([&] { offloaded = passes::accumulate(outline, batch, training).offloaded_bytes; });
+  demand.host_bytes = offloaded;
   return demand;
 }
 
 Demand measure_scoring(const Model& outline, const Cuts& cuts) {
   const Batch batch = largest_batch(cuts, at::kMeta);
-  return {record_scratch([&] { passes::score(outline, batch, cuts); })};
+  return demand_of([&] { passes::score(outline, batch, cuts); });
 }
 
 Engine::Engine(const Model& model, const Model& outline, const Plan& plan)

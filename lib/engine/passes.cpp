@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "ops/matmul.hpp"
 #include "ops/rows.hpp"
 
 namespace ftune::passes {
@@ -96,7 +95,7 @@ Trained accumulate(const Model& model, const Batch& batch, const Training& train
 void next_products(const Model& model, const Batch& batch, const Cache& cache,
                    const Tensor& products) {
   const Stream stream = LayerLoop(model, batch, batch.tokens()).infer(&cache);
-  ops::matmul(products, finish(model, stream).normed, model.head.weight.t());
+  ops::output_products(products, finish(model, stream).normed, model.head);
 }
 
 }  // namespace ftune::passes

@@ -4,7 +4,7 @@
 
 #include <ATen/ops/from_blob.h>
 
-#include "ops/dispatch.hpp"
+#include "ops/trace.hpp"
 #include "tensor/arena.hpp"
 
 namespace ftune {
@@ -91,9 +91,11 @@ void Replays::run(const Batch& batch, const std::function<void(Replay*)>& pass) 
     pass(&replay);
     captured_.emplace(shape, std::move(replay));
   } else {
-    const std::int64_t before = ops::fallbacks_so_far();
+    bool fell_back = false;
+    const ops::Trace trace(
+        [&](const ops::Dispatched& call) { fell_back |= call.path == ops::CodePath::reference; });
     pass(nullptr);
-    if (ops::fallbacks_so_far() == before) rehearsed_.insert(shape);
+    if (!fell_back) rehearsed_.insert(shape);
   }
 }
 

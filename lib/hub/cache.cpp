@@ -70,12 +70,21 @@ void Cache::keep_listing(const Listing& listing) const {
   write_file(file, names);
 }
 
-void Cache::link(const RemoteFile& file) const {
+bool Cache::holds(const RemoteFile& file) const {
+  return fs::exists(snapshot(file.commit) / file.path);
+}
+
+void Cache::link(const RemoteFile& file, bool is_new) const {
+  if (holds(file)) return;
   const Path name = snapshot(file.commit) / file.path;
-  if (fs::exists(name)) return;
   fs::create_directories(name.parent_path());
   fs::remove(name);  // A link to a blob that was deleted.
-  fs::create_symlink(blob(file).lexically_relative(name.parent_path()), name);
+  std::error_code refused;
+  fs::create_symlink(blob(file).lexically_relative(name.parent_path()), name, refused);
+  if (!refused) return;
+  const Path content = is_new ? blob(file) : incomplete(blob(file));
+  if (!is_new) fs::copy_file(blob(file), content, fs::copy_options::overwrite_existing);
+  fs::rename(content, name);
 }
 
 void Cache::remember(const std::string& revision, const std::string& commit) const {

@@ -1,7 +1,7 @@
 // One repository's part of the cache that is shared with Hugging Face's libraries:
 //
 //   models--OWNER--NAME/blobs/HASH               content
-//   models--OWNER--NAME/snapshots/COMMIT/PATH    a relative link to a blob
+//   models--OWNER--NAME/snapshots/COMMIT/PATH    a relative link to a blob, or else the content
 //   models--OWNER--NAME/refs/REVISION            the commit that a branch or tag was last seen at
 //   .locks/models--OWNER--NAME/HASH.lock         held while a blob is written
 //
@@ -16,6 +16,9 @@
 #include "support/files.hpp"
 
 namespace ftune::hub {
+
+// Where a blob is until it is whole. Only the holder of its lock writes there.
+inline Path incomplete(const Path& blob) { return blob.string() + ".incomplete"; }
 
 class Cache {
  public:
@@ -32,8 +35,11 @@ class Cache {
   std::optional<Listing> recall_listing(const std::string& revision) const;
   void keep_listing(const Listing& listing) const;
 
-  // Puts a file whose blob is here into its snapshot.
-  void link(const RemoteFile& file) const;
+  // Whether its snapshot has it.
+  bool holds(const RemoteFile& file) const;
+  // Puts a file whose blob is here into its snapshot. As in huggingface_hub, on a file system
+  // without symbolic links a new blob is moved there, and one that others may know of is copied.
+  void link(const RemoteFile& file, bool is_new) const;
   void remember(const std::string& revision, const std::string& commit) const;
 
  private:

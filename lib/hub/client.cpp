@@ -63,6 +63,17 @@ std::optional<Listing> parse_listing(const std::string& body) {
   }
 }
 
+// The query of the address that `Link: <...?cursor=a>; rel="next"` gives; empty on the last page.
+// A mirror may leave the Hub's own host in it, so the rest of the address is not used.
+std::string next_page(const Response& response) {
+  const std::string links = response.header("link");
+  const std::size_t next = std::min(links.find("rel=\"next\""), links.find("rel=next"));
+  if (next == std::string::npos) return "";
+  const std::size_t end = links.rfind('>', next);
+  const std::size_t query = links.find('?', links.rfind('<', end));
+  return query < end ? links.substr(query, end - query) : links;
+}
+
 // The Hub describes a large file on the redirect to its store, whose own tag is something else.
 bool describes_file(const Response& response) {
   return response.headers.contains("x-linked-etag") && response.headers.contains("x-linked-size");
@@ -83,13 +94,45 @@ Listing Client::list(const std::string& revision, Patience patience) {
                          is_model_ ? "models" : "datasets", repository_, percent_encode(revision)),
       .silence_limit = settings_.metadata_timeout,
       .time_limit = seconds(quick ? 2 : 0)};
-  const Response response = persist(request, quick ? 0 : most_retries, repository_);
+  const int retries = quick ? 0 : most_retries;
+  const Response response = persist(request, retries, repository_);
   if (response.header("x-error-code") == "RevisionNotFound") {
     throw InputError("{} has no branch, tag or commit \"{}\"; check {}.revision", repository_,
                      revision, is_model_ ? "model" : "dataset");
   }
   if (!response.succeeded()) fail(response, repository_);
-  if (auto listing = parse_listing(response.body)) return *std::move(listing);
+  std::optional<Listing> listing = parse_listing(response.body);
+  if (!listing) fail_as_not_the_hub();
+  if (!is_model_) add_tree(*listing, request, retries);
+  return *std::move(listing);
+}
+
+// A revision's own list of files may be cut short. A model's index would show that, but nothing
+// would show that a data set's shard is missing.
+void Client::add_tree(Listing& listing, Request request, int retries) {
+  constexpr std::size_t surely_whole = 1000;
+  std::set<std::string> asked;
+  for (std::string query = "?recursive=true"; !query.empty();) {
+    if (!query.starts_with('?') || !asked.insert(query).second) fail_as_not_the_hub();
+    request.url = fmt::format("{}/api/datasets/{}/tree/{}{}", settings_.endpoint, repository_,
+                              listing.commit, query);
+    const Response page = persist(request, retries, repository_);
+    // Some mirrors have no trees.
+    if (page.status == 404 && asked.size() == 1 && listing.files.size() < surely_whole) return;
+    if (!page.succeeded()) fail(page, repository_ + "'s list of files");
+    try {
+      for (const Json& entry : Json::parse(page.body)) {
+        auto path = entry.at("path").get<std::string>();
+        if (entry.at("type") == "file" && stays_inside(path)) listing.files.insert(std::move(path));
+      }
+    } catch (const Json::exception&) {
+      fail_as_not_the_hub();
+    }
+    query = next_page(page);
+  }
+}
+
+void Client::fail_as_not_the_hub() const {
   throw Error("{}: {} didn't answer as the Hub does; check HF_ENDPOINT and any proxy", repository_,
               settings_.endpoint);
 }

@@ -49,6 +49,8 @@ class Client {
   void download(const RemoteFile& file, Sink& sink);
 
  private:
+  void add_tree(Listing& listing, Request request, int retries);
+  [[noreturn]] void fail_as_not_the_hub() const;
   std::string file_url(const std::string& commit, const std::string& path) const;
   Response follow(Request request);
   Response persist(const Request& request, int retries, std::string_view subject);

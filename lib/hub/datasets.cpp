@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "hub/cache.hpp"
+#include "hub/card.hpp"
 #include "hub/client.hpp"
 #include "hub/download.hpp"
 #include "hub/names.hpp"
@@ -23,6 +24,15 @@ std::vector<Path> join(const Path& folder, const std::vector<std::string>& names
   return paths;
 }
 
+// Of the `names` in `folder`, only the README need be there yet.
+std::vector<std::string> select(const std::string& origin, const Path& folder,
+                                const std::set<std::string>& names, const DataSelection& wanted,
+                                Unsplit unsplit) {
+  const std::string card = names.contains(card_name) ? read_file(folder / card_name) : "";
+  if (auto chosen = select_by_card(origin, card, names, wanted, unsplit)) return *std::move(chosen);
+  return select_data_files(origin, names, wanted, unsplit);
+}
+
 // The files, if the cache has them all. What is in a snapshot may be only some of a split's shards,
 // so this goes by the listing that the Hub last gave.
 std::optional<std::vector<Path>> find_in_cache(const Cache& cache, const std::string& id,
@@ -31,8 +41,9 @@ std::optional<std::vector<Path>> find_in_cache(const Cache& cache, const std::st
   const std::optional<Listing> listing = cache.recall_listing(revision);
   if (!listing) return std::nullopt;
   try {
-    std::vector<Path> paths = join(cache.snapshot(listing->commit),
-                                   select_data_files(id, listing->files, wanted, Unsplit::train));
+    const Path snapshot = cache.snapshot(listing->commit);
+    std::vector<Path> paths =
+        join(snapshot, select(id, snapshot, listing->files, wanted, Unsplit::train));
     if (std::ranges::all_of(paths, [](const Path& path) { return exists(path); })) return paths;
     return std::nullopt;
   } catch (const InputError&) {
@@ -48,8 +59,9 @@ std::vector<Path> fetch(const std::string& id, const std::string& revision,
   if (!settings.offline_variable.empty()) {
     if (cached) return *cached;
     throw InputError(
-        "{} is not a file or a folder, and its split {} is not in {}. Unset {} to download it", id,
-        wanted.split, settings.cache.string(), settings.offline_variable);
+        "{} is not a file or a folder, and its split {} or its README is not in {}. Unset {} to "
+        "download it",
+        id, wanted.split, settings.cache.string(), settings.offline_variable);
   }
 
   Client client(settings, id, RepositoryKind::dataset);
@@ -61,7 +73,9 @@ std::vector<Path> fetch(const std::string& id, const std::string& revision,
     log::warn("using the cached copy of {}, which may be out of date ({})", id, error.what());
     return *cached;
   }
-  const auto names = select_data_files(id, listing.files, wanted, Unsplit::train);
+  if (listing.files.contains(card_name)) fetch_files(client, cache, listing.commit, {card_name});
+  const Path snapshot = cache.snapshot(listing.commit);
+  const auto names = select(id, snapshot, listing.files, wanted, Unsplit::train);
   if (!reads_parquet && kind_by_name(names.front()) == FileKind::parquet) {
     throw InputError(
         "{0} is stored as Parquet, and ftune-parquet, which reads that, is missing. Build ftune "
@@ -72,7 +86,7 @@ std::vector<Path> fetch(const std::string& id, const std::string& revision,
   fetch_files(client, cache, listing.commit, names);
   cache.keep_listing(listing);
   cache.remember(revision, listing.commit);
-  return join(cache.snapshot(listing.commit), names);
+  return join(snapshot, names);
 }
 
 }  // namespace
@@ -87,7 +101,7 @@ std::vector<Path> find_data_files(const Path& folder, const DataSelection& wante
   } catch (const std::filesystem::filesystem_error& error) {
     throw InputError("{}: can't list its files: {}", folder.string(), error.code().message());
   }
-  return hub::join(folder, select_data_files(folder.string(), names, wanted, Unsplit::any));
+  return hub::join(folder, hub::select(folder.string(), folder, names, wanted, Unsplit::any));
 }
 
 std::vector<Path> fetch_data_files(const std::string& id, const std::string& revision,

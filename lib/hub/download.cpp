@@ -11,6 +11,7 @@
 #include "hub/progress.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
+#include "support/host.hpp"
 #include "support/log.hpp"
 #include "support/strings.hpp"
 
@@ -18,8 +19,6 @@ namespace ftune::hub {
 namespace {
 
 namespace fs = std::filesystem;
-
-Path incomplete(const Path& blob) { return blob.string() + ".incomplete"; }
 
 // -1 for a file that isn't there.
 std::int64_t size_of(const Path& path) {
@@ -121,9 +120,7 @@ void check_room(const Cache& cache, const std::vector<RemoteFile>& files,
     needed += file.size - std::max({size_of(blob), size_of(incomplete(blob)), std::int64_t{0}});
   }
   const Path folder = cache.blob(files.front()).parent_path();
-  const fs::space_info space = fs::space(folder);
-  const auto available = static_cast<std::int64_t>(space.available);
-  if (space.capacity > 0 && needed > available) {  // Some network file systems report no sizes.
+  if (const std::int64_t available = free_disk(folder); needed > available) {
     throw Error("{} needs {}, but {} has {} free; make room, or move the cache with HF_HOME",
                 subject, human_bytes(needed), folder.string(), human_bytes(available));
   }
@@ -147,12 +144,13 @@ void fetch_files(Client& client, const Cache& cache, const std::string& commit,
   Progress progress(client.repository(), total_bytes);
   for (const RemoteFile& file : files) {
     const FileLock lock(cache.lock(file), file.path);
-    if (size_of(cache.blob(file)) == file.size) {
+    const bool found = cache.holds(file) || size_of(cache.blob(file)) == file.size;
+    if (found) {
       progress.add_found(file.size);
     } else {
       fetch_blob(client, file, cache.blob(file), progress);
     }
-    cache.link(file);
+    cache.link(file, /*is_new=*/!found);
   }
   progress.finish();
 }

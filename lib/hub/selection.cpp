@@ -77,7 +77,8 @@ std::vector<std::string> select_files(const std::string& repository, const Listi
     refuse(repository, listing, whole_weights);
 
   // Each group ends with the files that `will_do` looks for, so those vouch for the rest.
-  std::vector<std::string> paths{"generation_config.json", adapter_config, model_config};
+  std::vector<std::string> paths{"ftune_settings.json", "generation_config.json", adapter_config,
+                                 model_config};
   if (wanted >= ModelFiles::tokenizer) {
     for (const std::string& path : listing.files) {
       if (path.starts_with("additional_chat_templates/") && path.ends_with(".jinja")) {

@@ -33,17 +33,12 @@ bool is_data(const std::string& path) {
 
 // The split that one of the words in `name` stands for, as in "gsm8k_test" or "dev-v1.1".
 std::string split_in(std::string_view name) {
-  static const std::map<std::string, std::string> splits{
-      {"train", "train"},      {"training", "train"}, {"validation", "validation"},
-      {"valid", "validation"}, {"val", "validation"}, {"dev", "validation"},
-      {"test", "test"},        {"testing", "test"},   {"eval", "test"},
-      {"evaluation", "test"}};
   std::string word;
   for (const char letter : lower_case(name) + ".") {
     if (std::isalpha(static_cast<unsigned char>(letter)) != 0) {
       word += letter;
-    } else if (const auto found = splits.find(word); found != splits.end()) {
-      return found->second;
+    } else if (std::string split = usual_split_name(word); !split.empty()) {
+      return split;
     } else {
       word.clear();
     }
@@ -126,7 +121,27 @@ void drop_unless_alone(Names& paths, FileKind kind) {
   if (!std::ranges::all_of(paths, is_kind)) std::erase_if(paths, is_kind);
 }
 
+Names data_among(const std::string& origin, const std::set<std::string>& paths) {
+  Names files;
+  std::ranges::copy_if(paths, std::back_inserter(files), is_data);
+  if (files.empty()) {
+    throw InputError("{} has no JSON, JSONL, CSV, TSV, Parquet or text files", origin);
+  }
+  drop_unless_alone(files, FileKind::text);
+  return files;
+}
+
 }  // namespace
+
+std::string usual_split_name(const std::string& word) {
+  static const std::map<std::string, std::string> splits{
+      {"train", "train"},      {"training", "train"}, {"validation", "validation"},
+      {"valid", "validation"}, {"val", "validation"}, {"dev", "validation"},
+      {"test", "test"},        {"testing", "test"},   {"eval", "test"},
+      {"evaluation", "test"}};
+  const auto found = splits.find(word);
+  return found == splits.end() ? "" : found->second;
+}
 
 FileKind kind_by_name(std::string_view path) {
   static const std::map<std::string, FileKind> kinds{
@@ -141,12 +156,14 @@ FileKind kind_by_name(std::string_view path) {
 std::vector<std::string> select_data_files(const std::string& origin,
                                            const std::set<std::string>& paths,
                                            const DataSelection& wanted, Unsplit unsplit) {
-  Names files;
-  std::ranges::copy_if(paths, std::back_inserter(files), is_data);
-  if (files.empty())
-    throw InputError("{} has no JSON, JSONL, CSV, TSV, Parquet or text files", origin);
-  drop_unless_alone(files, FileKind::text);
-  files = select_split(origin, select_subset(origin, files, wanted), wanted.split, unsplit);
+  const Names subset = select_subset(origin, data_among(origin, paths), wanted);
+  return select_split_files(origin, {subset.begin(), subset.end()}, wanted.split, unsplit);
+}
+
+std::vector<std::string> select_split_files(const std::string& origin,
+                                            const std::set<std::string>& paths,
+                                            const std::string& split, Unsplit unsplit) {
+  Names files = select_split(origin, data_among(origin, paths), split, unsplit);
   drop_unless_alone(files, FileKind::parquet);
   return files;
 }

@@ -28,4 +28,12 @@ std::vector<std::string> select_data_files(const std::string& origin,
                                            const std::set<std::string>& paths,
                                            const DataSelection& wanted, Unsplit unsplit);
 
+// The same for `paths` that are all of one subset.
+std::vector<std::string> select_split_files(const std::string& origin,
+                                            const std::set<std::string>& paths,
+                                            const std::string& split, Unsplit unsplit);
+
+// "validation" for "dev", and so on; empty for a word that stands for none of the usual three.
+std::string usual_split_name(const std::string& word);
+
 }  // namespace ftune

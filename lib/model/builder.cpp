@@ -1,7 +1,6 @@
 #include "model/builder.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include <ATen/ops/empty.h>
@@ -10,7 +9,6 @@
 #include "parallel/replicas.hpp"
 #include "support/error.hpp"
 #include "tensor/device.hpp"
-#include "weights/peft.hpp"
 
 namespace ftune {
 namespace {
@@ -30,9 +28,9 @@ bool Tuning::adapts(std::string_view module) const {
   return lora && !tunes(module) && (lora->targets.empty() || listed(lora->targets, module));
 }
 
-double lora_scale(const LoraRecipe& lora) {
-  const auto rank = static_cast<double>(lora.rank);
-  return lora.alpha / (lora.rslora ? std::sqrt(rank) : rank);
+peft::LoraSize Tuning::size(std::string_view module) const {
+  const auto own = sizes.find(module);
+  return own == sizes.end() ? peft::size_of(lora.value()) : own->second;
 }
 
 std::int64_t Spread::site_of(std::int64_t unit) const {

@@ -14,6 +14,7 @@
 #include "parallel/shards.hpp"
 #include "recipe/recipe.hpp"
 #include "tensor/parameter.hpp"
+#include "weights/peft.hpp"
 
 namespace ftune {
 
@@ -22,15 +23,16 @@ struct Tuning {
   std::optional<LoraRecipe> lora;  // Without it, all of them.
   bool training = false;
   bool fp8 = false;  // Whether the blocks' frozen projections are held, and multiplied, in FP8.
+  // Of each target of an adapter that was loaded. Only such a one can have the head among them.
+  peft::LoraSizes sizes;
 
   // Whether the module's own weights are tuned.
   bool tunes(std::string_view module) const;
   // Whether it gets an adapter.
   bool adapts(std::string_view module) const;
+  // That adapter's rank and scale.
+  peft::LoraSize size(std::string_view module) const;
 };
-
-// What an adapter's product is multiplied by.
-double lora_scale(const LoraRecipe& lora);
 
 // Gives the projection's weight `name` in four bits, or nothing if it is to stay dense.
 using Packer = std::function<std::optional<ops::FourBit>(const std::string& name, std::int64_t rows,
@@ -48,10 +50,11 @@ struct Fp8Group {
   Tensor scale;  // fp32 [1]. Every rank has it.
 };
 
-// What an adapter adds to a weight: b · a, times its scale.
+// What an adapter adds to a weight: scale · b · a.
 struct Update {
   Tensor a;
   Tensor b;
+  double scale = 0;
 };
 using Updates = std::map<std::string, Update>;  // By the weight's name.
 

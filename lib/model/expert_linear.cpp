@@ -17,7 +17,8 @@ ExpertLinear::ExpertLinear(const ExpertProjection& description, std::int64_t exp
       inputs_(description.each.inputs) {
   for (const Projection& part : description.each.parts) outputs_ += part.outputs;
   builder.for_experts([&] { add_weights(description, builder); });
-  if (builder.tuning().adapts(description.module)) add_adapters(adapter, builder);
+  if (builder.tuning().adapts(description.module))
+    add_adapters(adapter, builder.tuning().size(description.module), builder);
 }
 
 void ExpertLinear::add_weights(const ExpertProjection& description, Builder& builder) {
@@ -65,7 +66,7 @@ void ExpertLinear::add_weights(const ExpertProjection& description, Builder& bui
   for_parts(own_.first + own_.rows, experts_, add_absent);
 }
 
-void ExpertLinear::add_adapters(const std::string& adapter, Builder& builder) {
+void ExpertLinear::add_adapters(const std::string& adapter, peft::LoraSize size, Builder& builder) {
   const LoraRecipe& lora = builder.tuning().lora.value();
   if (lora.dropout > 0) {
     throw InputError(
@@ -73,18 +74,18 @@ void ExpertLinear::add_adapters(const std::string& adapter, Builder& builder) {
         "leave the experts out of lora.targets",
         lora.dropout);
   }
-  lora_scale_ = lora_scale(lora);
-  border_ = round_up(lora.rank, kernels::kPack);
+  lora_scale_ = size.scale();
+  border_ = round_up(size.rank, kernels::kPack);
   a_ = builder.add({adapter + ".lora_A.weight", Parameter::Role::lora_a, /*tuned=*/true,
-                    builder.empty({experts_ * lora.rank, inputs_})});
+                    builder.empty({experts_ * size.rank, inputs_})});
   b_ = builder.add({adapter + ".lora_B.weight", Parameter::Role::lora_b, /*tuned=*/true,
-                    builder.empty({outputs_, lora.rank * experts_})});
+                    builder.empty({outputs_, size.rank * experts_})});
   const Tensor a = each_a(a_.value);
   const Tensor b = each_b(b_.value);
   for (const Part& part : parts_) {
     const std::int64_t expert = part.outputs.first / outputs_;
     const Tile outputs{part.outputs.first % outputs_, part.outputs.rows};
-    builder.add_update(part.module, {a[expert], outputs.of(b[expert])});
+    builder.add_update(part.module, {a[expert], outputs.of(b[expert]), lora_scale_});
   }
 }
 

@@ -50,7 +50,7 @@ class ExpertLinear {
     Tensor dense;
   };
   void add_weights(const ExpertProjection& description, Builder& builder);
-  void add_adapters(const std::string& adapter, Builder& builder);
+  void add_adapters(const std::string& adapter, peft::LoraSize size, Builder& builder);
 
   // output = input · W + `adapted`, where W is each expert's matrix or its transpose.
   void multiply(const Tensor& output, const Tensor& ends, const Tensor& input, bool transposed,

@@ -30,11 +30,7 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
       scale_(description.scale),
       fp8_(builder.add_fp8(description)) {
   const Tuning& tuning = builder.tuning();
-  const std::int64_t rank = tuning.lora ? tuning.lora->rank : 0;
-  if (tuning.lora) {
-    lora_scale_ = lora_scale(*tuning.lora);
-    dropout_ = tuning.lora->dropout;
-  }
+  if (tuning.lora) dropout_ = tuning.lora->dropout;
   const auto adapts = [&](const Projection& part) {
     return part.adaptable && tuning.adapts(part.module);
   };
@@ -43,7 +39,11 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
     if (!tuning.lora || !tuning.tunes(part.module))
       parts_.back().packed = builder.add_packed(part.module, part.outputs, inputs_);
     outputs_ += part.outputs;
-    if (adapts(part)) ranks_ += rank;
+    if (!adapts(part)) continue;
+    const peft::LoraSize size = tuning.size(part.module);
+    const bool alike = ranks_ == 0 || lora_scale_ == size.scale();
+    lora_scale_ = alike ? std::optional(size.scale()) : std::nullopt;
+    ranks_ += size.rank;
   }
   border_ = round_up(ranks_, ops::row_alignment(options_));
   const auto is_packed = [](const Part& part) { return part.packed.has_value(); };
@@ -52,7 +52,7 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
     biases_ = builder.empty({outputs_}).zero_();
   }
 
-  Tile ranks{0, rank};
+  Tile ranks;
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     Part& part = parts_[i];
     const Tile outputs = part.outputs;
@@ -68,9 +68,9 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
     if (description.parts[i].bias)
       part.bias = builder.add({module + ".bias", Role::bias, tuned, outputs.of(biases_)});
     if (adapts(description.parts[i])) {
+      ranks = {ranks.first + ranks.rows, tuning.size(module).rank};
       const Adapter& adapter = part.adapter.emplace(add_adapter(module, outputs, ranks, builder));
-      builder.add_update(module, {adapter.a.value, adapter.b.value});
-      ranks.first += rank;
+      builder.add_update(module, {adapter.a.value, adapter.b.value, adapter.scale});
     }
   }
 }
@@ -86,6 +86,7 @@ void Linear::allocate(Builder& builder, bool dense) {
 Linear::Adapter Linear::add_adapter(const std::string& module, Tile outputs, Tile ranks,
                                     Builder& builder) const {
   return {.ranks = ranks,
+          .scale = builder.tuning().size(module).scale(),
           .dropout_key = RandomKey().with(module),
           .a = builder.add({.name = module + ".lora_A.weight",
                             .role = Role::lora_a,
@@ -130,15 +131,16 @@ void Linear::project_down(const Activations& input, const Tensor& low_rank,
                           const Pass& pass) const {
   if (border_ == 0) return;
   const Tensor u = input.margin(border_);
-  if (!drops(pass)) {
-    ops::matmul(u, input.values(), a_.t(), {.scale = lora_scale_});
+  if (!drops(pass) && lora_scale_) {
+    ops::matmul(u, input.values(), a_.t(), {.scale = *lora_scale_});
   } else {
-    // Each adapter drops other elements, as in PEFT, so they can't share a product.
+    // Each adapter has its own scale, or drops other elements, so they can't share a product.
     u.zero_();
     for (const Part& part : parts_) {
       if (!part.adapter) continue;
-      ops::matmul(columns(u, part.adapter->ranks), drop(*part.adapter, input.values(), pass),
-                  part.adapter->a.value.t(), {.scale = lora_scale_});
+      ops::matmul(columns(u, part.adapter->ranks),
+                  drops(pass) ? drop(*part.adapter, input.values(), pass) : input.values(),
+                  part.adapter->a.value.t(), {.scale = part.adapter->scale});
     }
   }
   if (!pass.decodes()) keep_low_rank(input, low_rank);
@@ -195,7 +197,7 @@ std::vector<ops::LowRank> Linear::through_b(const Activations& gradient,
     const Parameter& b = part.adapter->b;
     const std::int64_t padding = first + rank == ranks_ ? border_ - ranks_ : 0;
     adapters.push_back({columns(dy, part.outputs),
-                        {b.value, columns(du, {first, rank + padding}), lora_scale_},
+                        {b.value, columns(du, {first, rank + padding}), part.adapter->scale},
                         {columns(low_rank, {first, rank}), b.gradient, scale_}});
   }
   return adapters;
@@ -260,13 +262,14 @@ void Linear::backward_weights(const Activations& gradient, const Tensor& input,
 }
 
 bool Linear::is_plain_lora(const Pass& pass) const {
-  return !fp8_.defined() && !drops(pass) && std::ranges::all_of(parts_, [](const Part& part) {
-    return part.adapter && !part.weight.tuned && !part.bias.tuned;
-  });
+  return !fp8_.defined() && !drops(pass) && lora_scale_ &&
+         std::ranges::all_of(parts_, [](const Part& part) {
+           return part.adapter && !part.weight.tuned && !part.bias.tuned;
+         });
 }
 
 ops::Across Linear::through_a(const Activations& input) const {
-  return {a_.narrow(0, 0, ranks_).t(), input.margin(border_), lora_scale_};
+  return {a_.narrow(0, 0, ranks_).t(), input.margin(border_), lora_scale_.value()};
 }
 
 ops::Down Linear::into_a(const Activations& gradient) const {

@@ -85,8 +85,9 @@ class Linear {
                         const Pass& pass) const;
   void backward_weights(const Activations& gradient, const Tensor& input, const Pass& pass) const;
 
-  // Whether all that it learns is one adapter on each part, which takes x as it is. Then the op
-  // that makes x can do the work of `project_down` and `backward_weights` in passing, with these.
+  // Whether all that it learns is one adapter on each part, all of one scale, which take x as
+  // it is. Then the op that makes x can do the work of `project_down` and `backward_weights` in
+  // passing, with these.
   bool is_plain_lora(const Pass& pass) const;
   ops::Across through_a(const Activations& input) const;
   ops::Down into_a(const Activations& gradient) const;
@@ -94,6 +95,7 @@ class Linear {
  private:
   struct Adapter {
     Tile ranks;  // Its place in the border.
+    double scale = 0;
     RandomKey dropout_key;
     Parameter a;
     Parameter b;
@@ -136,7 +138,7 @@ class Linear {
   std::int64_t ranks_ = 0;  // Of all adapters; the border is padded.
   std::int64_t border_ = 0;
   double scale_;
-  double lora_scale_ = 0;
+  std::optional<double> lora_scale_;  // If all adapters have the same.
   double dropout_ = 0;
 
   Tensor matrix_;      // [outputs + border, inputs + border], if all parts are dense.

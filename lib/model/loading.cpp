@@ -93,6 +93,15 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
   log::status("");
 }
 
+// Which of the adapter's tensors takes the place of a parameter of the base, if any.
+std::optional<std::string> replacement(const ModelDescription& model, const Parameter& parameter,
+                                       const StoredAdapter& adapter) {
+  auto table = adapter.tables.find(parameter.name);
+  if (table == adapter.tables.end() && model.tied && parameter.name == embedding_weight(model))
+    table = adapter.tables.find(head_weight(model));
+  return table == adapter.tables.end() ? std::nullopt : std::optional(table->second);
+}
+
 // Fills one of the parameter's tensors with its rows of what a single rank would draw.
 void draw(const Tensor& into, const Parameter& parameter, RandomKey key, double bound) {
   if (into.numel() == 0) return;
@@ -109,19 +118,26 @@ TensorFiles open_weights(const Path& folder, const ModelDescription& model) {
   return files;
 }
 
-void load_base(const Model& model, const TensorFiles& files, bool stored_tied) {
+void load_base(const Model& model, const TensorFiles& files, bool stored_tied,
+               const std::optional<StoredAdapter>& adapter) {
   const std::string head = head_weight(model.description);
   const std::string embedding = embedding_weight(model.description);
   std::vector<Reading> readings;
+  std::vector<Reading> replaced;
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
+    if (const auto own =
+            adapter ? replacement(model.description, parameter, *adapter) : std::nullopt) {
+      replaced.push_back({*own, &parameter});
+      continue;
+    }
     std::string name = parameter.name;
     if (stored_tied && !files.contains(name) && (name == head || name == embedding)) {
       name = files.contains(head) ? head : embedding;
     }
     readings.push_back({name, &parameter, model.fp8_scale(parameter)});
   }
-  std::set<std::string> also_expected{head};
+  std::set<std::string> also_expected{head, embedding};
   const auto expect = [&](const std::string& weight) {
     for (std::string& name : four_bit_tensors(files, weight)) also_expected.insert(std::move(name));
   };
@@ -133,6 +149,11 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied) {
   check(files, readings, also_expected);
   for (const Fp8Group& group : model.fp8_groups) find_scale(files, group);
   copy(files, readings);
+  if (replaced.empty()) return;
+  const TensorFiles tables = open_adapter(adapter->folder, model.description);
+  for (const Reading& reading : replaced)
+    check_tensor(tables, reading.stored_name, reading.parameter->shape());
+  copy(tables, replaced);
 }
 
 Packer stored_packer(const TensorFiles& files, bool quantize, at::Device device) {
@@ -190,30 +211,32 @@ void start_adapters(const Model& model, RandomKey key) {
   }
 }
 
-void load_adapter(const Model& model, const TensorFiles& files) {
+void load_adapter(const Model& model, const TensorFiles& files, std::set<std::string> frozen) {
   std::vector<Reading> readings;
   for (const Parameter& parameter : model.parameters) {
     if (parameter.tuned) readings.push_back({peft::tensor_name(parameter.name), &parameter});
   }
-  std::set<std::string> also_expected;
-  if (model.description.tied && model.embedding.tuned) {
-    also_expected.insert(peft::tensor_name(head_weight(model.description)));
+  const ModelDescription& description = model.description;
+  if (description.tied && model.embedding.tuned)
+    frozen.insert(peft::tensor_name(head_weight(description)));
+  // Of a trained table that was resized, PEFT also stores what it was before, and a second copy.
+  for (const std::string& table : {description.embedding, description.head}) {
+    for (const char* copy : {".original_module.weight", ".modules_to_save.weight"})
+      frozen.insert(peft::tensor_name(table + copy));
   }
-  check(files, readings, also_expected);
+  check(files, readings, std::move(frozen));
   copy(files, readings);
 }
 
-bool keeps_tie(const ModelDescription& model, const TensorFiles& files, bool is_adapter) {
-  const auto stored = [&](const std::string& name) {
-    return is_adapter ? peft::tensor_name(name) : name;
-  };
-  const std::string head = stored(head_weight(model));
-  const std::string embedding = stored(embedding_weight(model));
-  // A model's files may hold the weight under either name; an adapter replaces only what it holds.
-  if (!files.contains(head) || !files.contains(embedding)) {
-    return !is_adapter || files.contains(head) == files.contains(embedding);
-  }
-  return files.view(head).equal(files.view(embedding));
+bool keeps_tie(const ModelDescription& model, const TensorFiles& files) {
+  const std::string head = head_weight(model);
+  const std::string embedding = embedding_weight(model);
+  // The files may hold the one weight under either name.
+  if (!files.contains(head) || !files.contains(embedding)) return true;
+  const bool same = files.view(head).equal(files.view(embedding));
+  files.release(head);
+  files.release(embedding);
+  return same;
 }
 
 }  // namespace ftune

@@ -6,15 +6,15 @@
 
 namespace ftune {
 
-std::vector<OutputTensor> merged_weights(const Model& model, at::ScalarType type) {
-  const double scale = lora_scale(model.tuning.lora.value());
+bool stays_tied(const Model& model) { return model.description.tied && !model.head.adapter; }
 
+std::vector<OutputTensor> merged_weights(const Model& model, at::ScalarType type) {
   std::vector<OutputTensor> weights;
   const auto add = [&](const std::string& name, at::IntArrayRef shape,
                        std::function<Tensor()> base) {
     const Update update = model.updates.contains(name) ? model.updates.at(name) : Update();
     const auto compute = [=, base = std::move(base)] {
-      const auto& [a, b] = update;
+      const auto& [a, b, scale] = update;
       if (!a.defined()) return base().to(type);
       return base().to(at::kFloat).addmm(b.to(at::kFloat), a.to(at::kFloat), 1, scale).to(type);
     };
@@ -28,6 +28,10 @@ std::vector<OutputTensor> merged_weights(const Model& model, at::ScalarType type
         return fp8_scale.defined() ? parameter.value.to(at::kFloat) * fp8_scale : parameter.value;
       });
     }
+  }
+  if (model.description.tied && !stays_tied(model)) {
+    const Tensor& table = model.embedding.value;
+    add(model.description.head + ".weight", table.sizes(), [=] { return table; });
   }
   for (const PackedWeight& packed : model.packed) {
     const std::vector shape{packed.weight.rows, packed.weight.columns};

@@ -7,6 +7,9 @@
 
 namespace ftune {
 
+// Whether the head is still the embedding once the adapters are added in.
+bool stays_tied(const Model& model);
+
 // The weights of a model with no adapters that computes what `model` does, in `type`. Each is
 // summed in fp32 and rounded once, when it is asked for.
 std::vector<OutputTensor> merged_weights(const Model& model, at::ScalarType type);

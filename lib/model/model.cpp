@@ -40,6 +40,16 @@ BlockPointer make_block(const MambaDescription& block, Builder& builder) {
   return std::make_unique<Mamba>(block, builder);
 }
 
+ops::OutputAdapter add_head_adapter(const ModelDescription& model, Builder& builder) {
+  const peft::LoraSize size = builder.tuning().size(model.head);
+  const Parameter a = builder.add({model.head + ".lora_A.weight", Parameter::Role::lora_a,
+                                   /*tuned=*/true, builder.empty({size.rank, model.width})});
+  const Parameter b = builder.add({model.head + ".lora_B.weight", Parameter::Role::lora_b,
+                                   /*tuned=*/true, builder.empty({model.vocabulary, size.rank})});
+  builder.add_update(model.head, {a.value, b.value, size.scale()});
+  return {a.value, b.value, a.gradient, b.gradient, size.scale()};
+}
+
 }  // namespace
 
 Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
@@ -81,6 +91,8 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
                                ? embedding
                                : add_table(description.head, Parameter::Role::matrix, tunes_head);
   head = {output.value, output.gradient, description.logit_scale, description.logit_cap};
+  if (tuning.sizes.contains(description.head))
+    head.adapter = add_head_adapter(description, builder);
 
   parameters = builder.parameters();
   packed = builder.packed();

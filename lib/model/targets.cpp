@@ -88,7 +88,7 @@ void check_targets(const Model& model) {
   const Names adaptable = projections(model.description);
   const Names trainable = modules_with_weights(model);
   for (const std::string& name : model.tuning.lora->targets) {
-    if (reaches(name, adaptable)) continue;
+    if (reaches(name, adaptable) || model.tuning.sizes.contains(name)) continue;
     if (!reaches(name, trainable)) refuse("lora.targets", name, adaptable);
     throw InputError(
         "lora.targets has \"{}\", which takes no adapter. List it in lora.also_train "
@@ -98,7 +98,7 @@ void check_targets(const Model& model) {
   for (const std::string& name : model.tuning.lora->also_train) {
     if (!reaches(name, trainable)) refuse("lora.also_train", name, trainable);
   }
-  if (adapted(model, adaptable).empty()) {
+  if (adapted(model, adaptable).empty() && !model.head.adapter) {
     throw InputError(
         "lora.also_train takes every module in lora.targets, so none gets an adapter. "
         "List each in one of them only");
@@ -125,6 +125,7 @@ std::string describe_tuning(const Model& model) {
       coverage.push_back(fmt::format("{} ×{}", kind.name, reached));
     }
   }
+  if (model.head.adapter) coverage.push_back(model.description.head);
   for (const std::string& name : settings_for_peft(model).also_train) {
     coverage.push_back("all of " + name);
   }
@@ -146,6 +147,7 @@ LoraRecipe settings_for_peft(const Model& model) {
     const Names names = is_plain ? Names{kind.name} : reached;
     lora.targets.insert(lora.targets.end(), names.begin(), names.end());
   }
+  if (model.head.adapter) lora.targets.push_back(model.description.head);
 
   // PEFT matches these by any tail, even inside a word, so "norm" would take in "input_layernorm".
   // A tied weight is listed under both of its names.

@@ -172,7 +172,7 @@ void AdamW::Update::measure() const {
     for (const Entry& entry : part->entries)
       sum.add_(entry.tensor.gradient.to(at::kDouble).square().sum());
   };
-  dispatch("adamw", loss, true, reference,
+  dispatch("adamw", loss, kAllInputs, reference,
            [&](kernels::Stream stream) { kernels::adamw_measure(job(), stream); });
 }
 
@@ -190,7 +190,7 @@ void AdamW::Update::judge() const {
                        (!needs_rehearsal() || std::ranges::all_of(part->entries, stays_finite));
     verdict.applied.fill_(sound ? 1 : 0);
   };
-  dispatch("adamw", loss, true, reference,
+  dispatch("adamw", loss, kAllInputs, reference,
            [&](kernels::Stream stream) { kernels::adamw_judge(job(), stream); });
 }
 
@@ -215,7 +215,7 @@ void AdamW::Update::apply() const {
     part->updates.add_(applied ? 1 : 0);
     verdict.lowered_scale.fill_(lowered ? 1 : 0);
   };
-  dispatch("adamw", loss, true, reference,
+  dispatch("adamw", loss, kAllInputs, reference,
            [&](kernels::Stream stream) { kernels::adamw_apply(job(), stream); });
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "kernels/attention.hpp"
@@ -12,34 +11,86 @@
 namespace ftune::ops {
 namespace {
 
-Tensor reference(const Heads& heads, const Visibility& visibility) {
-  // Each segment as [1, heads, length, head_size].
-  const auto split = [](const Tensor& tensor, const Segments& segments) {
-    std::vector<std::int64_t> lengths;
-    for (std::size_t i = 1; i < segments.starts.size(); ++i) {
-      lengths.push_back(segments.starts[i] - segments.starts[i - 1]);
-    }
-    return tensor.to(at::kFloat).transpose(0, 1).unsqueeze(0).split_with_sizes(lengths, 2);
-  };
-  const auto queries = split(heads.queries, visibility.rows);
-  const auto keys = split(heads.keys, visibility.keys);
-  const auto values = split(heads.values, visibility.keys);
+// On a GPU, LibTorch's attention in fp32 may hold all its scores, so it gets this many at a time.
+constexpr std::int64_t kMostScores = 1 << 24;
 
-  std::vector<Tensor> outputs;
-  for (std::size_t i = 0; i < queries.size(); ++i) {
-    const std::int64_t rows = queries[i].size(2);
-    const std::int64_t earlier = keys[i].size(2) - rows;
-    std::optional<Tensor> mask;  // Left out when it would be the plain triangle.
-    if (earlier > 0 || visibility.window.value_or(rows) < rows) {
-      mask = queries[i].new_ones({rows, earlier + rows}, at::kBool).tril(earlier);
-      if (visibility.window) mask = mask->triu(earlier - *visibility.window + 1);
-    }
-    const Tensor output = at::scaled_dot_product_attention(
-        queries[i], keys[i], values[i], mask, /*dropout_p=*/0,
-        /*is_causal=*/!mask, visibility.scale, /*enable_gqa=*/true);
-    outputs.push_back(output.squeeze(0).transpose(0, 1));
+// Some queries of one segment, and the keys that they see. The last of each line up.
+struct Piece {
+  Tile rows;
+  Tile keys;
+
+  Heads of(const Heads& heads) const {
+    return {rows.of(heads.queries), keys.of(heads.keys), keys.of(heads.values)};
   }
-  return at::cat(outputs).contiguous();
+};
+
+std::vector<Piece> pieces_of(const Heads& heads, const Visibility& visibility) {
+  const std::vector<std::int32_t>& row_starts = visibility.rows.starts;
+  const std::vector<std::int32_t>& key_starts = visibility.keys.starts;
+  std::vector<Piece> pieces;
+  for (std::size_t end = 1; end < row_starts.size(); ++end) {
+    const Tile rows{row_starts[end - 1], row_starts[end] - row_starts[end - 1]};
+    const Tile keys{key_starts[end - 1], key_starts[end] - key_starts[end - 1]};
+    if (heads.queries.is_cpu()) {
+      pieces.push_back({rows, keys});
+      continue;
+    }
+    const std::int64_t most =
+        std::max<std::int64_t>(1, kMostScores / heads.queries.size(1) / keys.rows);
+    for (std::int64_t first = 0; first < rows.rows; first += most) {
+      const std::int64_t count = std::min(most, rows.rows - first);
+      const std::int64_t reach = keys.rows - rows.rows + first + count;
+      const std::int64_t seen =
+          std::min(reach, count - 1 + std::min(visibility.window.value_or(reach), reach));
+      pieces.push_back({{rows.first + first, count}, {keys.first + reach - seen, seen}});
+    }
+  }
+  return pieces;
+}
+
+Tensor reference(const Heads& piece, const Visibility& visibility) {
+  const auto by_head = [](const Tensor& tensor) {  // [1, heads, length, head_size]
+    return tensor.to(at::kFloat).transpose(0, 1).unsqueeze(0);
+  };
+  const std::int64_t rows = piece.queries.size(0);
+  const std::int64_t earlier = piece.keys.size(0) - rows;
+  std::optional<Tensor> mask;  // Left out when it would be the plain triangle.
+  if (earlier > 0 || visibility.window.value_or(rows) < rows) {
+    mask = piece.queries.new_ones({rows, earlier + rows}, at::kBool).tril(earlier);
+    if (visibility.window) mask = mask->triu(earlier - *visibility.window + 1);
+  }
+  const Tensor output = at::scaled_dot_product_attention(
+      by_head(piece.queries), by_head(piece.keys), by_head(piece.values), mask, /*dropout_p=*/0,
+      /*is_causal=*/!mask, visibility.scale, /*enable_gqa=*/true);
+  return output.squeeze(0).transpose(0, 1);
+}
+
+void reference_backward(const Heads& heads, const Visibility& visibility,
+                        const Tensor& output_gradient, const Heads& gradients) {
+  const Tensor key_sums = heads.keys.new_zeros(heads.keys.sizes(), at::kFloat);
+  const Tensor value_sums = key_sums.clone();
+  for (const Piece& piece : pieces_of(heads, visibility)) {
+    const auto [queries, keys, values] = piece.of(heads);
+    const auto found =
+        pull_back([&](const auto& in) { return reference({in[0], in[1], in[2]}, visibility); },
+                  {queries, keys, values}, piece.rows.of(output_gradient));
+    piece.rows.of(gradients.queries).copy_(found[0]);
+    piece.keys.of(key_sums).add_(found[1]);
+    piece.keys.of(value_sums).add_(found[2]);
+  }
+  gradients.keys.copy_(key_sums);
+  gradients.values.copy_(value_sums);
+}
+
+// For any segments: a piece's scores, copies of its keys and values for each head, and the sums.
+std::int64_t reference_bytes(const Heads& heads, const Visibility& visibility) {
+  // A segment sees no row twice.
+  const std::int64_t longest =
+      (visibility.keys.sources.defined() ? heads.queries : heads.keys).size(0);
+  const std::int64_t for_one_row = heads.queries.size(1) * longest;
+  const std::int64_t scores = std::clamp(kMostScores, for_one_row, for_one_row * longest);
+  const std::int64_t floats = 6 * scores + 12 * for_one_row * heads.queries.size(2);
+  return floats * std::int64_t{sizeof(float)} + fp32_copies(2, heads.keys);
 }
 
 Tensor flat(const Tensor& by_head) { return by_head.view({by_head.size(0), -1}); }
@@ -50,11 +101,9 @@ bool packable_heads(const Heads& heads) {
 
 bool kernel_fits(const Heads& heads, const Visibility& visibility, const Attended& attended) {
   const std::int64_t head_size = heads.queries.size(2);
-  const at::ScalarType type = heads.queries.scalar_type();
-  const bool has_bf16 = compute_capability(heads.queries.device()) >= 80;
-  return (type == at::kHalf || (type == at::kBFloat16 && has_bf16)) &&
-         head_size % kernels::kPack == 0 && head_size <= kernels::kWidestAttentionHead &&
-         visibility.scale > 0 && packable_heads(heads) && packable({flat(attended.output)});
+  return heads.queries.scalar_type() != at::kFloat && head_size % kernels::kPack == 0 &&
+         head_size <= kernels::kWidestAttentionHead && visibility.scale > 0 &&
+         packable_heads(heads) && packable({flat(attended.output)});
 }
 
 Tensor new_schedule(const Tensor& keys) {
@@ -105,8 +154,12 @@ void forward(const Heads& heads, const Visibility& visibility, const Attended& a
   expect_shapes(heads, visibility, attended);
   const Tensor schedule = new_schedule(heads.keys);
   dispatch(
-      "attention", heads.queries, kernel_fits(heads, visibility, attended),
-      [&] { attended.output.copy_(reference(heads, visibility)); },
+      "attention", heads.queries,
+      {kernel_fits(heads, visibility, attended), reference_bytes(heads, visibility)},
+      [&] {
+        for (const Piece& piece : pieces_of(heads, visibility))
+          piece.rows.of(attended.output).copy_(reference(piece.of(heads), visibility));
+      },
       [&](kernels::Stream stream) {
         kernels::attention(job(heads, visibility, attended, schedule),
                            compute_capability(schedule.device()), stream);
@@ -127,15 +180,8 @@ void backward(const Heads& heads, const Visibility& visibility, const Attended& 
   const bool fits = kernel_fits(heads, visibility, attended) && packable_heads(gradients) &&
                     packable({flat(output_gradient)});
   dispatch(
-      "attention", heads.queries, fits,
-      [&] {
-        const auto found =
-            pull_back([&](const auto& in) { return reference({in[0], in[1], in[2]}, visibility); },
-                      {heads.queries, heads.keys, heads.values}, output_gradient);
-        gradients.queries.copy_(found[0]);
-        gradients.keys.copy_(found[1]);
-        gradients.values.copy_(found[2]);
-      },
+      "attention", heads.queries, {fits, reference_bytes(heads, visibility)},
+      [&] { reference_backward(heads, visibility, output_gradient, gradients); },
       [&](kernels::Stream stream) {
         kernels::AttentionBackward backward{job(heads, visibility, attended, schedule)};
         backward.output_gradient = matrix(flat(output_gradient));

@@ -15,8 +15,6 @@
 namespace ftune::ops {
 namespace {
 
-thread_local std::int64_t fallbacks = 0;
-
 kernels::Type type_of(const Tensor& tensor) {
   switch (tensor.scalar_type()) {
     case at::kFloat: return kernels::Type::fp32;
@@ -58,14 +56,11 @@ kernels::Matrix matrix(const Tensor& tensor) {
 
 void report_fallback(std::string_view op) {
   static std::set<std::string, std::less<>> reported;
-  ++fallbacks;
   if (reported.emplace(op).second) {
     log::warn("{} has no kernel for this GPU, precision and shape, so its slower reference runs",
               op);
   }
 }
-
-std::int64_t fallbacks_so_far() { return fallbacks; }
 
 std::vector<Tensor> pull_back(const std::function<Tensor(const std::vector<Tensor>&)>& forward,
                               std::vector<Tensor> inputs, const Tensor& output_gradient) {

@@ -6,11 +6,13 @@
 #include <initializer_list>
 #include <source_location>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <c10/core/DeviceGuard.h>
 
 #include "kernels/matrix.hpp"
+#include "ops/trace.hpp"
 #include "tensor/device.hpp"
 #include "tensor/tensor.hpp"
 
@@ -30,26 +32,41 @@ inline const float* floats_if_any(const Tensor& tensor) {
   return tensor.defined() ? tensor.const_data_ptr<float>() : nullptr;
 }
 
+// Whether an op's kernel takes its inputs and, in case it doesn't, the most that the reference's
+// temporaries take of a GPU at once. They come from the allocator, so the plan leaves that much
+// beside the arena. The bound must hold for any smaller batch; tests/ops measures it.
+struct Coverage {
+  bool fits;
+  std::int64_t reference_bytes;
+};
+inline constexpr Coverage kAllInputs{.fits = true, .reference_bytes = 0};
+
+// The bytes of `count` fp32 tensors shaped as `like` is, each with a few indices or sums by row.
+inline std::int64_t fp32_copies(std::int64_t count, const Tensor& like) {
+  return count * (like.numel() + 8 * like.size(0)) * std::int64_t{sizeof(float)};
+}
+
 // Logs, once for each op, that it runs on a GPU without its kernel.
 void report_fallback(std::string_view op);
-// How often any op has done so on this thread.
-std::int64_t fallbacks_so_far();
 
-// Runs `kernel(stream)` if `sample` is on a GPU and the kernel `fits` the inputs; else
-// `reference()`. On the meta device, where passes are planned, it runs neither. So an op gets all
-// its `scratch` beforehand, the same on every device.
+// Runs `kernel(stream)` if `sample` is on a GPU and the kernel fits the inputs; else `reference()`.
+// On the meta device, where passes are planned, it runs neither. So an op gets all its `scratch`
+// beforehand, and finds its `coverage`, the same on every device.
 template <typename Reference, typename Kernel>
-void dispatch(std::string_view op, const Tensor& sample, bool fits, Reference reference,
+void dispatch(std::string_view op, const Tensor& sample, Coverage coverage, Reference reference,
               [[maybe_unused]] Kernel kernel) {
   if constexpr (kWithCuda) {
-    if (sample.is_cuda() && fits) {
+    if (sample.is_cuda() && coverage.fits) {
       const c10::DeviceGuard on_its_gpu(sample.device());
       kernel(current_stream());
+      Trace::note({op, std::exchange(kernels::path_taken, CodePath::kernel)});
       return;
     }
   }
   if (sample.is_cuda()) report_fallback(op);
   if (!sample.is_meta()) reference();
+  Trace::note(coverage.fits ? Dispatched{op}
+                            : Dispatched{op, CodePath::reference, coverage.reference_bytes});
 }
 
 // The reference backward pass: the gradient of each of `inputs`, in fp32, by autograd over

@@ -24,7 +24,7 @@ int64_t divide_up(int64_t amount, int64_t unit) { return round_up(amount, unit) 
 
 void quantize_tile(const Tensor& source, const Tensor& codes, const Tensor& scales) {
   dispatch(
-      "quantize", source, true,
+      "quantize", source, kAllInputs,
       [&] {
         // An odd count is made even with a zero.
         const Tensor numbers = scales.new_zeros({2 * codes.numel()});
@@ -44,7 +44,7 @@ void nest_scales(const Tensor& scales, const FourBit& into) {
   // In fp64, where the order of the sum, which differs between devices, is lost in the rounding.
   into.offset.copy_(scales.mean(at::kDouble));
   dispatch(
-      "quantize", scales, true,
+      "quantize", scales, kAllInputs,
       [&] {
         encode_blocks(scales - into.offset, kDynamicBlock, into.scales, into.group_maxima,
                       [](float share) { return kernels::kSignedBook.nearest(share); });
@@ -164,7 +164,7 @@ void dequantize(std::span<const FourBit> weights, const Tensor& output) {
   for (const FourBit& weight : weights) rows += weight.rows;
   expect_shape(output, {rows, weights.front().columns});
   dispatch(
-      "dequantize", output, true,
+      "dequantize", output, kAllInputs,
       [&] {
         for (int64_t first = 0; const FourBit& weight : weights) {
           dequantize_reference(weight, output.narrow(0, first, weight.rows));

@@ -57,7 +57,8 @@ void four_bit_product(const Tensor& output, const Tensor& input, std::span<const
   expect_shape(output, {input.size(0), outputs});
   if (border.defined()) expect_shape(border, {outputs, margin});
   dispatch(
-      "four_bit_product", input, kernel_fits(input, parts, border),
+      "four_bit_product", input,
+      {kernel_fits(input, parts, border), outputs * input.size(1) * input.element_size()},
       [&] { matmul(output, input, unpacked(input, parts, border, outputs).t(), blend); },
       [&](kernels::Stream stream) {
         kernels::FourBitProduct job{.input = matrix(input),

@@ -15,18 +15,16 @@ constexpr std::int64_t kFewTokens = 64;
 // The reference widens this many rows of each factor at a time.
 constexpr std::int64_t kPieceRows = 2048;
 
-enum class Path : std::uint8_t { reference, few, hopper, libtorch };
-
-Path path_for(const Tensor& output, const Fp8& input, const Fp8& weight, const Thin& thin) {
+CodePath path_for(const Tensor& output, const Fp8& input, const Fp8& weight, const Thin& thin) {
   if (output.scalar_type() == at::kFloat || !packable(input) || !packable(weight) ||
       !packable({output, thin.input, thin.weight}))
-    return Path::reference;
-  if (output.size(0) <= kFewTokens) return Path::few;
+    return CodePath::reference;
+  if (output.size(0) <= kFewTokens) return CodePath::few_rows;
   const int capability = compute_capability(output.device());
-  if (capability == 90) return Path::hopper;
+  if (capability == 90) return CodePath::hopper;
   const bool suits_libtorch = output.scalar_type() == at::kBFloat16 && output.is_contiguous() &&
                               output.size(1) % kernels::kFp8Pack == 0;
-  return capability >= 89 && suits_libtorch ? Path::libtorch : Path::reference;
+  return capability >= 89 && suits_libtorch ? CodePath::libtorch : CodePath::reference;
 }
 
 Tensor scratch_piece(const Fp8& factor, const at::TensorOptions& options) {
@@ -77,7 +75,7 @@ void quantize_rows(const Tensor& source, const Fp8& into) {
   expect_shape(into.codes, source.sizes());
   expect_shape(into.scales, {source.size(0)});
   dispatch(
-      "quantize_rows", source, packable({source}) && packable(into),
+      "quantize_rows", source, {packable({source}) && packable(into), fp32_copies(2, source)},
       [&] {
         const Tensor largest = source.abs().amax(1).to(at::kFloat);
         into.scales.copy_(largest.clamp_min(kernels::kLeastLargest) * (1 / kernels::kLargestCode))
@@ -92,7 +90,7 @@ void quantize_rows(const Tensor& source, const Fp8& into) {
 void dequantize(const Fp8& source, const Tensor& output) {
   expect_shape(output, source.codes.sizes());
   dispatch(
-      "dequantize", output, packable({output}) && packable(source),
+      "dequantize", output, {packable({output}) && packable(source), 0},
       [&] { output.copy_(source.codes).mul_(source.scales.unsqueeze(1)); },
       [&](kernels::Stream stream) { kernels::dequantize(matrix(source), matrix(output), stream); });
 }
@@ -102,7 +100,7 @@ Fp8 transposed(const Fp8& weight) {
   const Tensor& codes = weight.codes;
   Fp8 turned{scratch({codes.size(1), codes.size(0)}, codes.options()), weight.scales};
   dispatch(
-      "transpose", codes, packable(weight) && packable(turned),
+      "transpose", codes, {packable(weight) && packable(turned), 0},
       [&] { turned.codes.view(at::kByte).copy_(codes.view(at::kByte).t()); },
       [&](kernels::Stream stream) { kernels::transpose(matrix(weight), matrix(turned), stream); });
   return turned;
@@ -127,9 +125,9 @@ void fp8_product(const Tensor& output, const Fp8& input, const Fp8& weight, cons
     }
   };
 
-  const Path path = path_for(output, input, weight, thin);
+  const CodePath path = path_for(output, input, weight, thin);
   dispatch(
-      "fp8_product", output, path != Path::reference,
+      "fp8_product", output, {path != CodePath::reference, 0},
       [&] {
         for_each_piece(input, input_room, [&](Tile tokens, const Tensor& x) {
           for_each_piece(weight, weight_room, [&](Tile outputs, const Tensor& w) {
@@ -145,9 +143,9 @@ void fp8_product(const Tensor& output, const Fp8& input, const Fp8& weight, cons
                                       .thin_weight = matrix(thin.weight),
                                       .scale = static_cast<float>(scale),
                                       .output = matrix(output)};
-        if (path == Path::hopper) {
+        if (path == CodePath::hopper) {
           kernels::fp8_product_on_hopper(job, stream);
-        } else if (path == Path::few) {
+        } else if (path == CodePath::few_rows) {
           kernels::fp8_product_of_few(job, compute_capability(output.device()), stream);
         } else {
           Tensor result = output;
@@ -156,6 +154,7 @@ void fp8_product(const Tensor& output, const Fp8& input, const Fp8& weight, cons
                              /*scale_result=*/{}, at::kBFloat16, /*use_fast_accum=*/true);
           add_thin();
         }
+        kernels::path_taken = path;
       });
 }
 

@@ -22,7 +22,8 @@ void gate(Activation activation, const Tensor& gate_up, const Tensor& output,
   expect_shape(gate_up, {output.size(0), inputs_for_each(activation) * output.size(1)});
   if (quantized.defined()) expect_shape(quantized.codes, output.sizes());
   dispatch(
-      "gate", gate_up, packable({gate_up, output}) && packable(quantized),
+      "gate", gate_up,
+      {packable({gate_up, output}) && packable(quantized), fp32_copies(4, gate_up)},
       [&] { quantize_rows(output.copy_(reference(activation, gate_up)), quantized); },
       [&](kernels::Stream stream) {
         kernels::gate({activation, matrix(gate_up), matrix(output), matrix(quantized)}, stream);
@@ -38,7 +39,8 @@ void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& o
   if (quantized.defined()) expect_shape(quantized.codes, gate_up.sizes());
   dispatch(
       "gate", gate_up,
-      packable({gate_up, output_gradient, gate_up_gradient, output}) && packable(quantized),
+      {packable({gate_up, output_gradient, gate_up_gradient, output}) && packable(quantized),
+       fp32_copies(8, gate_up)},
       [&] {
         const auto forward = [&](const auto& in) { return reference(activation, in[0]); };
         gate_up_gradient.copy_(pull_back(forward, {gate_up}, output_gradient)[0]);

@@ -38,9 +38,7 @@ kernels::GroupedMatmul::Term for_kernel(const GroupedTerm& term, bool transposed
 }  // namespace
 
 bool has_grouped_kernels(const at::TensorOptions& options, std::int64_t width) {
-  const bool has_bf16 = compute_capability(options.device()) >= 80;
-  return (options.dtype() == at::kHalf || (options.dtype() == at::kBFloat16 && has_bf16)) &&
-         width % kernels::kPack == 0;
+  return options.dtype() != at::kFloat && width % kernels::kPack == 0;
 }
 
 void grouped_matmul(const Tensor& output, const Tensor& ends, const GroupedProduct& product) {
@@ -54,7 +52,7 @@ void grouped_matmul(const Tensor& output, const Tensor& ends, const GroupedProdu
   }
   dispatch(
       "grouped_matmul", output,
-      kernel_fits(output) && kernel_fits(term.left) && kernel_fits(added.left),
+      {kernel_fits(output) && kernel_fits(term.left) && kernel_fits(added.left), 0},
       [&] {
         for_each_run(ends, runs, [&](std::int64_t run, Tile rows) {
           rows.of(output).addmm_(rows.of(term.left), term.right[run], 0, product.scale);
@@ -81,8 +79,11 @@ void add_grouped_outer(const Tensor& sums, const Tensor& ends, const Tensor& by_
   const Tensor right = by_input.narrow(1, 0, sums.size(2));
   expect_shape(sums, {runs.rows, left.size(1), right.size(1)});
   expect_shape(right, {left.size(0), sums.size(2)});
+  const std::int64_t widened =
+      left.scalar_type() == at::kFloat ? 0 : fp32_copies(1, left) + fp32_copies(1, right);
   dispatch(
-      "grouped_matmul", sums, kernel_fits(by_output) && kernel_fits(by_input),
+      "grouped_outer", sums,
+      {kernel_fits(by_output) && kernel_fits(by_input), widened + fp32_copies(1, sums[0])},
       [&] {
         for_each_run(ends, runs, [&](std::int64_t run, Tile rows) {
           sums[run].add_(rows.of(left).to(at::kFloat).t().mm(rows.of(right).to(at::kFloat)));

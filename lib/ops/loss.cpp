@@ -17,19 +17,33 @@ Tensor reference(const Tensor& products, const OutputLayer& layer, const Tensor&
 }
 
 // Rows are padded, because a vocabulary can have any size.
-Tensor multiply(const Tensor& hidden, const OutputLayer& layer) {
+Tensor new_products(const Tensor& hidden, const OutputLayer& layer) {
   const std::int64_t vocabulary = layer.weight.size(0);
   const std::int64_t stride = round_up(vocabulary, row_alignment(hidden.options()));
-  Tensor products = scratch({hidden.size(0), stride}, hidden.options()).narrow(1, 0, vocabulary);
-  matmul(products, hidden, layer.weight.t());
-  return products;
+  return scratch({hidden.size(0), stride}, hidden.options()).narrow(1, 0, vocabulary);
+}
+
+// Adds to the layer's gradients, and replaces `hidden` with its own.
+void products_backward(const Tensor& gradient, const Tensor& hidden, const Tensor& low_rank,
+                       const OutputLayer& layer) {
+  const auto accumulate = [](const Tensor& sum, const Tensor& by_output, const Tensor& by_input) {
+    if (sum.defined()) matmul(sum, by_output.t(), by_input, {.keep = 1});
+  };
+  accumulate(layer.weight_gradient, gradient, hidden);
+  if (const auto& adapter = layer.adapter) {
+    accumulate(adapter->b_gradient, gradient, low_rank);
+    matmul(low_rank, gradient, adapter->b, {.scale = adapter->scale});
+    accumulate(adapter->a_gradient, low_rank, hidden);
+  }
+  matmul(hidden, gradient, layer.weight);
+  if (layer.adapter) matmul(hidden, low_rank, layer.adapter->a, {.keep = 1});
 }
 
 // Writes `log_probabilities`. With `slopes`, then replaces `products` with their gradient.
 void cross_entropy(const Tensor& products, const OutputLayer& layer, const Tensor& targets,
                    const Tensor& log_probabilities, const Slopes& slopes, std::int64_t first) {
   dispatch(
-      "cross_entropy", products, true,
+      "cross_entropy", products, kAllInputs,
       [&] {
         log_probabilities.copy_(reference(products, layer, targets));
         if (!slopes) return;
@@ -54,26 +68,35 @@ void cross_entropy(const Tensor& products, const OutputLayer& layer, const Tenso
 
 }  // namespace
 
+Tensor output_products(const Tensor& products, const Tensor& hidden, const OutputLayer& layer) {
+  matmul(products, hidden, layer.weight.t());
+  if (!layer.adapter) return {};
+  const OutputAdapter& adapter = *layer.adapter;
+  Tensor low_rank = scratch({hidden.size(0), adapter.a.size(0)}, hidden.options());
+  matmul(low_rank, hidden, adapter.a.t(), {.scale = adapter.scale});
+  matmul(products, low_rank, adapter.b.t(), {.keep = 1});
+  return low_rank;
+}
+
 Tensor score(const Tensor& hidden, const OutputLayer& layer, const Tensor& targets,
              std::int64_t chunk, const Slopes& slopes) {
   const std::int64_t count = targets.size(0);
   expect_shape(hidden, {count, layer.weight.size(1)});
   Tensor log_probabilities = hidden.new_empty({count}, at::kFloat);
   for_each_tile(count, chunk, [&](Tile tile) {
-    const Tensor products = multiply(tile.of(hidden), layer);
+    const Tensor products = new_products(tile.of(hidden), layer);
+    const Tensor low_rank = output_products(products, tile.of(hidden), layer);
     cross_entropy(products, layer, tile.of(targets), tile.of(log_probabilities), slopes,
                   tile.first);
-    if (!slopes) return;
-    if (layer.weight_gradient.defined()) {
-      matmul(layer.weight_gradient, products.t(), tile.of(hidden), {.keep = 1});
-    }
-    matmul(tile.of(hidden), products, layer.weight);
+    if (slopes) products_backward(products, tile.of(hidden), low_rank, layer);
   });
   return log_probabilities;
 }
 
 Tensor logits(const Tensor& hidden, const OutputLayer& layer) {
-  return to_logits(multiply(hidden, layer), layer);
+  const Tensor products = new_products(hidden, layer);
+  output_products(products, hidden, layer);
+  return to_logits(products, layer);
 }
 
 }  // namespace ftune::ops

@@ -3,10 +3,20 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "tensor/tensor.hpp"
 
 namespace ftune::ops {
+
+// LoRA on the output layer: scale · b · a counts as part of its weight.
+struct OutputAdapter {
+  Tensor a;           // [rank, width]
+  Tensor b;           // [vocabulary, rank]
+  Tensor a_gradient;  // fp32, added to, as is the next; undefined unless it is being trained.
+  Tensor b_gradient;
+  double scale = 1;
+};
 
 // logits = cap · tanh(scale · hidden · weightᵀ / cap), or without the tanh if `cap` is 0.
 struct OutputLayer {
@@ -14,7 +24,12 @@ struct OutputLayer {
   Tensor weight_gradient;  // fp32, added to; undefined for a frozen weight.
   double scale = 1;
   double cap = 0;
+  std::optional<OutputAdapter> adapter;
 };
+
+// Writes hidden · weightᵀ to `products`, which is [rows, vocabulary]. Returns the adapter's
+// low-rank product, if there is one.
+Tensor output_products(const Tensor& products, const Tensor& hidden, const OutputLayer& layer);
 
 // An objective's part in the backward pass: from the log-probabilities of a chunk of targets, of
 // which `first` is the first, to the loss's derivative by each. Both are fp32 [chunk].

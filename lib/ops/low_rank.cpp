@@ -25,6 +25,7 @@ void expect_shapes(const LowRank& one) {
 
 // As separate products. It is no fallback: at high ranks this is as fast as can be.
 void reference(const LowRank& one) {
+  Trace::note({"low_rank", CodePath::separate_products});
   const auto& [wide, across, down] = one;
   if (across.factor.defined()) {
     const std::int64_t rank = across.factor.size(1);
@@ -69,7 +70,8 @@ class Jobs {
   template <typename Kernel>
   bool start(Kernel kernel) const {
     if (!partials_.defined() || compute_capability(partials_.device()) < 80) return false;
-    dispatch("low_rank", partials_, true, [] {}, [&](auto stream) { kernel(jobs(), stream); });
+    dispatch(
+        "low_rank", partials_, kAllInputs, [] {}, [&](auto stream) { kernel(jobs(), stream); });
     return true;
   }
 

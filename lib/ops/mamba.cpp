@@ -202,9 +202,14 @@ class Call {
 
   const Tensor& scanned() const { return scanned_; }
 
-  bool fits() const {
-    return sizes_fit(sizes_, packed_) &&
-           (input_.scalar_type() != at::kBFloat16 || compute_capability(input_.device()) >= 80);
+  // The reference has a few states for each of its chunks, and each sequence starts a chunk.
+  Coverage coverage() const {
+    const MambaShape& shape = mixer_->shape;
+    const std::int64_t keys = convolved_.size(0);
+    const std::int64_t sequences = batch_ != nullptr ? std::ssize(batch_->keys.starts) - 1 : keys;
+    const std::int64_t floats = keys * (20 * shape.inputs() + 6 * shape.heads * kChunk) +
+                                (keys / kChunk + sequences) * 6 * shape.remembered();
+    return {sizes_fit(sizes_, packed_), floats * std::int64_t{sizeof(float)}};
   }
 
   kernels::Mamba job(const Memories& memories = {}) const {
@@ -299,7 +304,7 @@ Tensor mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const 
   Call call(input, mixer, output, batch.keys.starts.back());
   call.add_scan(batch, /*directions=*/1);
   dispatch(
-      "mamba", input, call.fits(),
+      "mamba", input, call.coverage(),
       [&] {
         output.copy_(
             reference(input, mixer.shape, in_fp32(listed(mixer.weights)), batch, memories));
@@ -329,7 +334,7 @@ void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
     partials.push_back(partials_for(sums.back(), partial_rows));
   }
   dispatch(
-      "mamba", input, call.fits(),
+      "mamba", input, call.coverage(),
       [&] { reference_backward(input, mixer, batch, gradients, output); },
       [&](kernels::Stream stream) {
         kernels::MambaBackward job{call.job()};
@@ -351,7 +356,7 @@ void mamba_step(const Tensor& input, const Mamba& mixer, const Memories& memorie
   expect_shape(memories.slots, {input.size(0)});
   const Call call(input, mixer, output, input.size(0));
   dispatch(
-      "mamba", input, call.fits(),
+      "mamba", input, call.coverage(),
       [&] {
         Reference sequences(mixer.shape, in_fp32(listed(mixer.weights)),
                             memories.all.index_select(0, memories.slots));

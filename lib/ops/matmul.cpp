@@ -17,7 +17,7 @@ void matmul(const Tensor& output, const Tensor& left, const Tensor& right, Blend
   expect_shape(left, {output.size(0), right.size(0)});
   expect_shape(right, {left.size(1), output.size(1)});
   dispatch(
-      "matmul", output, true,
+      "matmul", output, kAllInputs,
       [&] {
         output.addmm_(left.to(output.dtype()), right.to(output.dtype()), blend.keep, blend.scale);
       },

@@ -25,7 +25,7 @@ Tensor tabulate(const Tensor& like, Element element) {
 void fill_uniform(const Tensor& output, RandomKey key, double bound) {
   const std::int64_t columns = output.size(1);
   dispatch(
-      "fill_uniform", output, true,
+      "fill_uniform", output, kAllInputs,
       [&] {
         output.copy_(tabulate(output, [&](std::int64_t row, std::int64_t column) {
           return static_cast<float>(bound) * (2 * key.unit(row * columns + column) - 1);
@@ -41,7 +41,7 @@ Tensor dropout(const Tensor& input, const Tensor& row_keys, RandomKey key, doubl
   const auto dropped = static_cast<float>(probability);
   Tensor output = scratch_like(input);
   dispatch(
-      "dropout", input, true,
+      "dropout", input, kAllInputs,
       [&] {
         const auto* keys = row_keys.const_data_ptr<std::int64_t>();
         output.copy_(input * tabulate(input, [&](std::int64_t row, std::int64_t column) {

@@ -33,7 +33,8 @@ Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
   Tensor sum = branch.defined() ? scratch_like(residual) : residual;
   dispatch(
       "add_norm", residual,
-      packable({residual, branch, normed}) && packable(quantized) && kernel_fits(norm),
+      {packable({residual, branch, normed}) && packable(quantized) && kernel_fits(norm),
+       fp32_copies(4, residual)},
       [&] {
         if (branch.defined()) sum.copy_(residual + branch);
         quantize_rows(normed.copy_(rms_norm_reference(sum, norm.weight, norm)), quantized);
@@ -59,7 +60,8 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
   Tensor normed = scratch_like(sum);
   const Tensor partials = partials_for(norm.weight_gradient, sum.size(0));
   dispatch(
-      "add_norm", sum, packable({sum, normed_gradient, sum_gradient}) && kernel_fits(norm),
+      "add_norm", sum,
+      {packable({sum, normed_gradient, sum_gradient}) && kernel_fits(norm), fp32_copies(10, sum)},
       [&] {
         const auto gradients =
             pull_back([&](const auto& in) { return rms_norm_reference(in[0], in[1], norm); },

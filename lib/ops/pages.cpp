@@ -67,7 +67,7 @@ void store_in_pages(const Tensor& keys, const Tensor& values, const Paged& paged
   expect_shape(keys, {keys.size(0), pages.keys.size(1), pages.keys.size(2)});
   expect_shape(values, keys.sizes());
   dispatch(
-      "store_in_pages", keys, true,
+      "store_in_pages", keys, kAllInputs,
       [&] {
         const Tensor slots = slots_of(paged.positions.unsqueeze(1), paged.table).squeeze(1);
         pages.keys.index_copy_(0, slots, keys);
@@ -93,10 +93,12 @@ void attend_to_pages(const Tensor& queries, const Paged& paged, double scale,
   const int64_t spans = round_up(most, kernels::kSpanTokens) / kernels::kSpanTokens;
   const Tensor partials = scratch({rows, heads, spans, head_size + kernels::kPartialExtras},
                                   queries.options().dtype(at::kFloat));
+  const bool fits = queries.scalar_type() != at::kFloat && packable({flat(queries)}) &&
+                    head_size % kernels::kPack == 0 && head_size <= kernels::kWidestPagedHead;
+  // For each slot that a row sees: copies of its key and value, the scores, and indices.
+  const int64_t floats = rows * seen * (4 * kv_heads * head_size + 4 * heads + 16);
   dispatch(
-      "attend_to_pages", queries,
-      queries.scalar_type() != at::kFloat && packable({flat(queries)}) &&
-          head_size % kernels::kPack == 0 && head_size <= kernels::kWidestPagedHead,
+      "attend_to_pages", queries, {fits, floats * int64_t{sizeof(float)} + fp32_copies(4, queries)},
       [&] { output.copy_(reference(queries, paged, scale, seen)); },
       [&](kernels::Stream stream) {
         kernels::attend_to_pages({.paged = for_kernel(paged),

@@ -41,7 +41,7 @@ Tensor rope(const Tensor& heads, const Rotation& rotation) {
   expect_shape(heads, {rotation.positions.size(0), round_up(heads.size(1), head_size(rotation))});
   Tensor output = rotation.norm.weight.defined() ? scratch_like(heads) : heads;
   dispatch(
-      "rope", heads, kernel_fits(rotation) && packable({heads}),
+      "rope", heads, {kernel_fits(rotation) && packable({heads}), fp32_copies(7, heads)},
       [&] { output.copy_(reference(heads, rotation.norm.weight, rotation)); },
       [&](kernels::Stream stream) {
         kernels::rope({for_kernel(rotation), matrix(heads), matrix(output)}, stream);
@@ -56,7 +56,9 @@ void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& 
   const Tensor& weight_gradient = rotation.norm.weight_gradient;
   const Tensor partials = partials_for(weight_gradient, heads.size(0));
   dispatch(
-      "rope", heads, kernel_fits(rotation) && packable({heads, output_gradient, input_gradient}),
+      "rope", heads,
+      {kernel_fits(rotation) && packable({heads, output_gradient, input_gradient}),
+       fp32_copies(12, heads)},
       [&] {
         const auto gradients =
             pull_back([&](const auto& in) { return reference(in[0], in[1], rotation); },

@@ -84,7 +84,7 @@ Route route(const Tensor& logits, const Tensor& choice_bias, const Routing& rout
               .rows = scratch({tokens, routing.chosen}, whole),
               .ends = scratch({routing.experts}, whole)};
   dispatch(
-      "route", logits, kernel_fits(routing) && logits.is_contiguous(),
+      "route", logits, {kernel_fits(routing) && logits.is_contiguous(), fp32_copies(24, logits)},
       [&] {
         taken.scores.copy_(scores_of(logits, routing));
         taken.experts.copy_(
@@ -108,7 +108,7 @@ Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& sw
   if (scores_gradient.defined()) expect_shape(scores_gradient, logits.sizes());
   Tensor gradient = scratch(logits.sizes(), logits.options().dtype(type));
   dispatch(
-      "route", logits, kernel_fits(taken.routing),
+      "route", logits, {kernel_fits(taken.routing), fp32_copies(16, logits)},
       [&] {
         const auto forward = [&](const auto& in) {
           return at::cat({log_weights_of(in[0], taken.experts, taken.routing),
@@ -132,7 +132,7 @@ Tensor spread(const Tensor& by_token, const Route& taken, Weighted weighted) {
   expect_shape(by_token, {taken.rows.size(0), by_token.size(1)});
   Tensor by_row = scratch({taken.rows.numel(), by_token.size(1)}, by_token.options());
   dispatch(
-      "spread", by_token, packable({by_token}),
+      "spread", by_token, {packable({by_token}), fp32_copies(4, by_row)},
       [&] {
         const Tensor by_copy = by_token.unsqueeze(1) * factors_of(taken, weighted);
         by_row.index_copy_(0, taken.rows.flatten(), by_copy.flatten(0, 1).to(by_row.dtype()));
@@ -147,7 +147,7 @@ void combine(const Tensor& by_row, const Route& taken, Weighted weighted, const 
   expect_shape(by_row, {taken.rows.numel(), by_token.size(1)});
   expect_shape(by_token, {taken.rows.size(0), by_row.size(1)});
   dispatch(
-      "combine", by_row, packable({by_row, by_token}),
+      "combine", by_row, {packable({by_row, by_token}), fp32_copies(4, by_row)},
       [&] {
         const Tensor by_copy =
             by_row.index_select(0, taken.rows.flatten()).unflatten(0, taken.rows.sizes());
@@ -162,7 +162,7 @@ void row_dots(const Tensor& left, const Tensor& right, const Tensor& dots) {
   expect_shape(right, left.sizes());
   expect_shape(dots, {left.size(0), 1});
   dispatch(
-      "row_dots", left, packable({left, right}),
+      "row_dots", left, {packable({left, right}), fp32_copies(3, left)},
       [&] { dots.copy_((left.to(at::kFloat) * right).sum(1, /*keepdim=*/true)); },
       [&](kernels::Stream stream) {
         kernels::row_dots(matrix(left), matrix(right), dots.data_ptr<float>(), stream);

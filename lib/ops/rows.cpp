@@ -6,7 +6,8 @@
 namespace ftune::ops {
 namespace {
 
-kernels::Rows job(const Tensor& table, const Tensor& indices, const Tensor& rows, double scale) {
+kernels::IndexedRows job(const Tensor& table, const Tensor& indices, const Tensor& rows,
+                         double scale) {
   return {matrix(table), indices.const_data_ptr<std::int64_t>(), matrix(rows),
           static_cast<float>(scale)};
 }
@@ -16,7 +17,7 @@ kernels::Rows job(const Tensor& table, const Tensor& indices, const Tensor& rows
 Tensor gather_rows(const Tensor& table, const Tensor& indices, double scale) {
   Tensor rows = scratch({indices.size(0), table.size(1)}, table.options());
   dispatch(
-      "gather_rows", table, packable({table}),
+      "gather_rows", table, {packable({table}), fp32_copies(2, rows)},
       [&] { rows.copy_(table.index_select(0, indices) * scale); },
       [&](kernels::Stream stream) {
         kernels::gather_rows(job(table, indices, rows, scale), stream);
@@ -27,7 +28,7 @@ Tensor gather_rows(const Tensor& table, const Tensor& indices, double scale) {
 void add_rows(const Tensor& table, const Tensor& indices, const Tensor& rows, double scale) {
   expect_shape(rows, {indices.size(0), table.size(1)});
   dispatch(
-      "add_rows", table, packable({table, rows}),
+      "add_rows", table, {packable({table, rows}), fp32_copies(4, rows)},
       [&] { table.index_add_(0, indices, rows.to(table.dtype()), scale); },
       [&](kernels::Stream stream) { kernels::add_rows(job(table, indices, rows, scale), stream); });
 }
@@ -35,7 +36,7 @@ void add_rows(const Tensor& table, const Tensor& indices, const Tensor& rows, do
 void copy_rows(const Tensor& to, const Tensor& from) {
   expect_shape(from, to.sizes());
   dispatch(
-      "copy_rows", to, packable({to, from}), [&] { to.copy_(from); },
+      "copy_rows", to, {packable({to, from}), 0}, [&] { to.copy_(from); },
       [&](kernels::Stream stream) { kernels::copy_rows({matrix(from), matrix(to)}, stream); });
 }
 

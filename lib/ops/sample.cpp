@@ -66,7 +66,7 @@ void sample(const Tensor& products, const OutputLayer& layer, const kernels::Fil
                             .ids = drawn.ids.data_ptr<int64_t>(),
                             .log_probabilities = drawn.log_probabilities.data_ptr<float>()};
   dispatch(
-      "sample", products, true,
+      "sample", products, kAllInputs,
       [&] {
         for (int64_t row = 0; row < products.size(0); ++row) {
           Tensor logits = products[row].to(at::kFloat) * layer.scale;

@@ -106,7 +106,7 @@ class Search {
       if (best_ && cost(*workload_, plan_with(0), 0) >= best_cost_) continue;
       const auto overflows = [&](std::int64_t some) {
         const Demand demand = workload_->measure(plan_with(some));
-        return !fits([&](std::int64_t site) { return most_alive(demand.scratch, site); });
+        return !fits(demand, [&](std::int64_t site) { return most_alive(demand.scratch, site); });
       };
       const auto counts = std::views::iota(std::int64_t{0}, workload_->layers + 1);
       if (overflows(counts.back())) continue;
@@ -119,9 +119,12 @@ class Search {
   const std::optional<Plan>& best() const { return best_; }
 
  private:
-  bool fits(const std::function<std::int64_t(std::int64_t site)>& need) const {
+  bool fits(const Demand& demand,
+            const std::function<std::int64_t(std::int64_t site)>& need) const {
     for (std::int64_t site = 0; site < std::ssize(room_.arenas); ++site) {
-      if (need(site) > room_.arenas[site]) return false;
+      const std::int64_t arena =
+          std::max(need(site), room_.rollouts.empty() ? 0 : room_.rollouts[site]);
+      if (arena + demand.reference_bytes > room_.arenas[site]) return false;
     }
     return true;
   }
@@ -132,7 +135,7 @@ class Search {
     const double estimate = cost(*workload_, plan, demand.host_bytes);
     if (demand.host_bytes > room_.host || (best_ && estimate >= best_cost_)) return true;
     const Layout layout = lay_out(std::move(demand.scratch));
-    if (!fits([&](std::int64_t site) { return layout.size(site); })) return false;
+    if (!fits(demand, [&](std::int64_t site) { return layout.size(site); })) return false;
     best_ = plan;
     best_cost_ = estimate;
     return true;

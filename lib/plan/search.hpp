@@ -14,7 +14,8 @@ namespace ftune {
 // What the largest micro-batch takes under a plan.
 struct Demand {
   std::vector<Lifetime> scratch;
-  std::int64_t host_bytes = 0;  // Offloaded.
+  std::int64_t host_bytes = 0;       // Offloaded.
+  std::int64_t reference_bytes = 0;  // Beside each arena, for ops that have no kernel.
 };
 
 struct Workload {
@@ -33,8 +34,9 @@ struct Workload {
 };
 
 struct Room {
-  std::vector<std::int64_t> arenas;  // For each site.
-  std::int64_t host = 0;             // For offloading.
+  std::vector<std::int64_t> arenas;    // For each site.
+  std::int64_t host = 0;               // For offloading.
+  std::vector<std::int64_t> rollouts;  // Any that take turns in the arenas make them this large.
 };
 
 // Nothing, if no plan fits.

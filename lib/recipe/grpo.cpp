@@ -65,7 +65,7 @@ void settle_dataset(DatasetRecipe& data, std::string_view section, bool is_grpo,
         "name the column, as in columns: {{prompt: text}}",
         place(section, "format"), section);
   }
-  if (data.too_long == TooLong::truncate) data.too_long = TooLong::drop;
+  if (data.too_long != TooLong::error) data.too_long = TooLong::drop;
 }
 
 void check_sizes(const Recipe& recipe, const GrpoRecipe& grpo, const PlaceOf& place) {

@@ -96,11 +96,12 @@ std::vector<Key> dataset_keys(Pick data) {
           "What a row holds; auto tells from its columns. prompt is for GRPO."),
       key("columns", data, &DatasetRecipe::columns,
           text_by_name({"text", "prompt", "completion", "messages", "tools", "system",
-                        "instruction", "input", "output", "input_ids", "labels"}),
-          "The rows' own names for columns, as in {prompt: question, completion: answer}."),
-      key("system_prompt", data, &DatasetRecipe::system_prompt, nullable(text()),
+                        "instruction", "input", "output", "input_ids", "labels", "unused"}),
+          "The rows' own names for columns, as in {prompt: question, completion: answer}. unused "
+          "names those that have no bearing, with commas between."),
+      key("system_prompt", data, &DatasetRecipe::system_prompt, wording(),
           "A system message for conversations that have none."),
-      key("prompt_pattern", data, &DatasetRecipe::prompt_pattern, nullable(text()),
+      key("prompt_pattern", data, &DatasetRecipe::prompt_pattern, wording(),
           "Makes the prompt from columns, as in \"Spam or not? {text}\"."),
       key("chat_template", data, &DatasetRecipe::chat_template, template_source(),
           "How turns become text; auto is the model's own template."),
@@ -112,9 +113,13 @@ std::vector<Key> dataset_keys(Pick data) {
           choice<TrainOn>({"assistant", "last_turn", "all", "each_turn"}),
           "Which tokens are targets; each_turn makes an example of each reply."),
       key("too_long", data, &DatasetRecipe::too_long,
-          choice<TooLong>({"truncate", "drop", "error"}),
-          "What to do with an example longer than model.max_seq_length. GRPO never truncates: it "
+          choice<TooLong>({"auto", "truncate", "drop", "error"}),
+          "What to do with an example longer than model.max_seq_length; auto splits plain text and "
+          "truncates other rows. GRPO never truncates: it "
           "drops a prompt longer than grpo.max_prompt_length."),
+      key("unwritten_text", data, &DatasetRecipe::unwritten_text,
+          choice<UnwrittenText>({"error", "drop"}),
+          "What to do with text of a row that the chat template can't write."),
       key("bad_rows", data, &DatasetRecipe::bad_rows, choice<BadRows>({"error", "skip"}),
           "What to do with a row that can't be read."),
       key("shuffle", data, &DatasetRecipe::shuffle, boolean(),

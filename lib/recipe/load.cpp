@@ -34,8 +34,9 @@ void check_names_in(const Section& section, const Value& entries) {
   }
 }
 
-Value read_tree(const Path& file, std::span<const std::string> words, Method method) {
-  Value root = file.empty() ? Value() : read_yaml(file);
+Value read_tree(const Path& file, Origin origin, std::span<const std::string> words,
+                Method method) {
+  Value root = file.empty() ? Value() : read_yaml(file, origin);
   if (root.is_null()) root = {.kind = Value::Kind::map};
   if (!root.is_map()) {
     throw InputError("{}: this is not a recipe; expected sections such as model: and dataset:",
@@ -63,8 +64,9 @@ Value read_tree(const Path& file, std::span<const std::string> words, Method met
 
 class Loader {
  public:
-  Loader(const Path& file, std::span<const std::string> overrides, Method method, bool to_run)
-      : root_(read_tree(file, overrides, method)),
+  Loader(const Path& file, Origin origin, std::span<const std::string> overrides, Method method,
+         bool to_run)
+      : root_(read_tree(file, origin, overrides, method)),
         folder_(file.parent_path()),
         method_(method),
         to_run_(to_run) {
@@ -288,11 +290,18 @@ class Loader {
 }  // namespace recipe
 
 Recipe load_recipe(const Path& file, std::span<const std::string> overrides, Method method) {
-  return recipe::Loader(file, overrides, method, /*to_run=*/true).load();
+  return recipe::Loader(file, recipe::Origin::user, overrides, method, /*to_run=*/true).load();
+}
+
+Recipe load_recorded_recipe(const Path& file, std::span<const std::string> overrides) {
+  return recipe::Loader(file, recipe::Origin::record, overrides, Method::as_written,
+                        /*to_run=*/true)
+      .load();
 }
 
 Recipe read_recorded_recipe(const Path& file) {
-  return recipe::Loader(file, {}, Method::as_written, /*to_run=*/false).load();
+  return recipe::Loader(file, recipe::Origin::record, {}, Method::as_written, /*to_run=*/false)
+      .load();
 }
 
 }  // namespace ftune

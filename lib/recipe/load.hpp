@@ -19,7 +19,10 @@ enum class Method { as_written, sft, grpo };
 Recipe load_recipe(const Path& file, std::span<const std::string> overrides = {},
                    Method method = Method::as_written);
 
-// Reads what `to_yaml` wrote, to learn what a run did. Its inputs need not exist any more.
+// Both read what `to_yaml` wrote. The first is to run it again, as `load_recipe` is. The second is
+// to learn what a run did, and its inputs need not exist any more. The file may be anyone's, so a
+// `${NAME}` or a `~` in it is only text; those of the overrides expand.
+Recipe load_recorded_recipe(const Path& file, std::span<const std::string> overrides);
 Recipe read_recorded_recipe(const Path& file);
 
 // Every value as resolved. It loads back to an equal recipe from any working directory.

@@ -1,6 +1,5 @@
 // The types of types.hpp that name files and folders.
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <set>
 #include <span>
@@ -10,6 +9,7 @@
 
 #include "recipe/scalars.hpp"
 #include "recipe/types.hpp"
+#include "recipe/variables.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -22,10 +22,8 @@ enum class Entry { file, folder };
 
 bool is_path(const Value& value) { return !value.is_null() && !value.text.empty(); }
 
-// No shell has expanded the ~ of a path in a recipe, nor that of --key=~/path.
-Path expand_home(const std::string& path) {
-  const char* home = std::getenv("HOME");
-  return path.starts_with("~/") && home != nullptr ? Path(home) / path.substr(2) : Path(path);
+Path path_in(const Value& value) {
+  return value.origin == Origin::user ? expand_home(value.text) : Path(value.text);
 }
 
 // Absolute. A file keeps its own name even if it is a link, since its ending may matter.
@@ -39,7 +37,7 @@ Path settle(const Path& path, Entry kind) {
 }
 
 std::vector<Path> places_to_look(const Value& value, Entry kind, const Context& context) {
-  const Path given = expand_home(value.text);
+  const Path given = path_in(value);
   const Path here = settle(given, kind);
   const Path beside = settle(context.recipe_folder / given, kind);
   return here == beside ? std::vector{here} : std::vector{here, beside};
@@ -120,6 +118,38 @@ std::vector<Path> find_data(const Value& value, const Context& context) {
 
 std::string write_path(const Path& path) { return write_text(path.string()); }
 
+bool has_variables(const Value& value) { return !variables_in(value.written).empty(); }
+
+// A word with variables, which names the same file, if any, from every working directory.
+std::string anchor(const Value& word, const Context& context) {
+  const bool is_relative_input = word.origin == Origin::user && path_in(word).is_relative() &&
+                                 find_input(word, Entry::file, context);
+  if (!is_relative_input) return word.written;
+  const Path folder = find_input(word, Entry::file, {}) ? "." : context.recipe_folder;
+  return escape_variables(settle(folder, Entry::folder).string()) + '/' + word.written;
+}
+
+std::string read_program_word(const Value& word, const Context& context) {
+  if (!has_variables(word)) return escape_variables(program().read(word, context).value());
+  return word.text.find('/') == std::string::npos ? word.written : anchor(word, context);
+}
+
+std::string read_argument(const Value& word, const Context& context) {
+  const bool may_be_file = word.text.find_first_of("./") != std::string::npos;
+  if (has_variables(word)) return may_be_file ? anchor(word, context) : word.written;
+  const auto file = may_be_file ? find_input(word, Entry::file, context) : std::nullopt;
+  return escape_variables(file ? file->string() : word.text);
+}
+
+std::string write_words(const std::vector<std::string>& words) {
+  std::vector<std::string> written;
+  written.reserve(words.size());
+  for (const std::string& word : words) {
+    written.push_back(word.find("${") == std::string::npos ? write_text(word) : quote(word));
+  }
+  return fmt::format("[{}]", fmt::join(written, ", "));
+}
+
 }  // namespace
 
 Type<Path> input_folder() {
@@ -150,19 +180,17 @@ Type<std::string> program() {
 Type<std::vector<std::string>> command_words() {
   using Words = std::vector<std::string>;
   const auto read = [](const Value& value, const Context& context) -> std::optional<Words> {
-    if (!value.is_list() || value.children.empty()) return std::nullopt;
-    const auto first = program().read(value.children.front(), context);
-    if (!first) return std::nullopt;
-    Words words{*first};
+    if (!value.is_list() || value.children.empty() || !is_path(value.children.front())) {
+      return std::nullopt;
+    }
+    Words words{read_program_word(value.children.front(), context)};
     for (const Value& word : std::span(value.children).subspan(1)) {
       if (!word.is_scalar()) return std::nullopt;
-      const bool may_be_file = word.text.find_first_of("./") != std::string::npos;
-      const auto file = may_be_file ? find_input(word, Entry::file, context) : std::nullopt;
-      words.push_back(file ? file->string() : word.text);
+      words.push_back(read_argument(word, context));
     }
     return words;
   };
-  return {"a list of words, as in [./grader, --strict]; no shell reads them", read, write_list,
+  return {"a list of words, as in [./grader, --strict]; no shell reads them", read, write_words,
           Shape::list, R"({"type": "array", "minItems": 1})"};
 }
 
@@ -209,7 +237,7 @@ Type<std::string> template_source() {
 Type<Path> output_path() {
   const auto read = [](const Value& value, const Context&) -> std::optional<Path> {
     if (!is_path(value)) return std::nullopt;
-    return expand_home(value.text);
+    return path_in(value);
   };
   return {"a path", read, write_path};
 }

@@ -52,7 +52,8 @@ enum class DatasetFormat {
   prompt
 };
 enum class TrainOn { assistant, last_turn, all, each_turn };
-enum class TooLong { truncate, drop, error };
+enum class TooLong { automatic, truncate, drop, error };
+enum class UnwrittenText { error, drop };
 enum class BadRows { error, skip };
 
 struct DatasetRecipe {
@@ -62,6 +63,7 @@ struct DatasetRecipe {
   std::string split = "train";
   DatasetFormat format = DatasetFormat::automatic;
   std::map<std::string, std::string> columns;  // What ftune calls a column -> what the rows do.
+  // Both are empty for none, and unset for those of the result that the run begins from.
   std::optional<std::string> system_prompt;
   std::optional<std::string> prompt_pattern;
   // "auto", "none", the absolute path of a file, or a template's text, which holds `{{` or `{%`.
@@ -69,7 +71,8 @@ struct DatasetRecipe {
   std::string template_args = "{}";  // A JSON object.
   std::optional<std::string> response_marker;
   TrainOn train_on = TrainOn::assistant;
-  TooLong too_long = TooLong::truncate;
+  TooLong too_long = TooLong::automatic;
+  UnwrittenText unwritten_text = UnwrittenText::error;
   BadRows bad_rows = BadRows::error;
   bool shuffle = true;
   std::optional<std::int64_t> limit;
@@ -191,7 +194,16 @@ struct LoggingRecipe {
   bool operator==(const LoggingRecipe&) const = default;
 };
 
-enum class RewardType { exact_match, number_match, regex, json, length, python, command };
+enum class RewardType {
+  exact_match,
+  number_match,
+  regex,
+  json,
+  length,
+  python,
+  command,
+  math_match
+};
 
 // Each type takes only some of the keys; docs/rewards.md says which.
 struct RewardRecipe {

@@ -48,8 +48,8 @@ Field field(const char* name, T RewardRecipe::* member, const Type<T>& type,
 
 Field type_field() {
   return field("type", &RewardRecipe::type,
-               choice<RewardType>(
-                   {"exact_match", "number_match", "regex", "json", "length", "python", "command"}),
+               choice<RewardType>({"exact_match", "number_match", "regex", "json", "length",
+                                   "python", "command", "math_match"}),
                Need::required);
 }
 
@@ -79,8 +79,12 @@ std::vector<Field> fields_of(RewardType type) {
     case RewardType::command:
       fields.push_back(field("run", &Reward::run, command_words(), Need::required));
       break;
+    case RewardType::math_match:
+      fields.push_back(field("column", &Reward::column, text()));
+      fields.push_back(field("python", &Reward::python, nullable(program())));
+      break;
   }
-  if (type == RewardType::python || type == RewardType::command) {
+  if (type == RewardType::python || type == RewardType::command || type == RewardType::math_match) {
     fields.push_back(field("timeout_s", &Reward::timeout_s, real(positive)));
     fields.push_back(field("workers", &Reward::workers, whole(1, most_workers)));
   }
@@ -138,7 +142,6 @@ std::set<std::string> names_of_metrics() {
           "completion_length",
           "truncated_share",
           "flat_group_share",
-          "clipped_share",
           "logprob_gap"};
 }
 
@@ -186,7 +189,7 @@ std::string write_rewards(const std::vector<RewardRecipe>& rewards) {
 
 std::string json_schema_of_rewards() {
   std::vector<std::string> kinds;
-  for (int number = 0; number <= static_cast<int>(RewardType::command); ++number) {
+  for (int number = 0; number <= static_cast<int>(RewardType::math_match); ++number) {
     const RewardRecipe reward{.type = static_cast<RewardType>(number)};
     std::vector<std::string> properties;
     std::vector<std::string> required;

@@ -11,6 +11,7 @@
 #include "recipe/load.hpp"
 #include "recipe/overrides.hpp"
 #include "recipe/schema.hpp"
+#include "recipe/variables.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {

@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "recipe/scalars.hpp"
+#include "recipe/variables.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -198,6 +199,19 @@ Type<Interval> interval() {
 }
 
 Type<std::string> text() { return {"some text", read_text, write_text}; }
+
+Type<std::optional<std::string>> wording() {
+  const auto read_quoted = [](const Value& value, const Context& context) {
+    return value.is_scalar() && value.quoted ? value.text : read_text(value, context);
+  };
+  auto type = nullable(Type<std::string>{"some text", read_quoted, write_text});
+  // A shell has taken the quotes away.
+  type.read = [read = type.read](Value value, const Context& context) {
+    if (value.is_null() && value.place.starts_with(command_line)) value = {.quoted = true};
+    return read(value, context);
+  };
+  return type;
+}
 
 Type<std::string> device_name() {
   const auto read = [](const Value& value, const Context&) -> std::optional<std::string> {

@@ -75,6 +75,8 @@ Type<Interval> interval();
 Type<std::int64_t> byte_count();  // 22GiB, 14.5 GB or 800MiB.
 
 Type<std::string> text();
+// Text that a run would otherwise take over from a result, so that "" differs from null.
+Type<std::optional<std::string>> wording();
 Type<std::string> device_name();
 Type<std::vector<std::string>> device_list();  // `auto` is the empty list.
 Type<std::vector<std::string>> names();
@@ -87,6 +89,7 @@ Type<Path> input_folder();
 Type<Path> input_file();
 Type<std::string> program();  // A name without a slash stays, to be looked for on the PATH.
 // A program and its arguments. One with a dot or a slash that names a file is an input too.
+// Variables may hold secrets, so the words keep them, for `expand_variables` to read at its start.
 Type<std::vector<std::string>> command_words();
 Type<std::vector<Path>> data_sources();  // A glob becomes the files that it matches.
 Type<std::string> folder_or_hub_id();

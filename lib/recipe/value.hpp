@@ -10,6 +10,12 @@ namespace ftune::recipe {
 // The place of every value that an override set.
 inline constexpr std::string_view command_line = "command line";
 
+// Whose text a value is.
+enum class Origin {
+  user,
+  record  // A checkpoint's or a run folder's. It may be anyone's, so it reads no variable, nor ~.
+};
+
 struct Value {
   enum class Kind { scalar, list, map };
 
@@ -19,10 +25,13 @@ struct Value {
   std::vector<Value> children;  // A list's items or a map's entries, in order.
   std::string key;              // Of a map's entry.
   std::string place;            // As in "recipe.yaml:7".
+  std::string written;          // Of a scalar with a `${` in it: its text before expansion.
+  Origin origin = Origin::user;
 
   bool is_scalar() const { return kind == Kind::scalar; }
   bool is_list() const { return kind == Kind::list; }
   bool is_map() const { return kind == Kind::map; }
+  const std::string& as_written() const { return written.empty() ? text : written; }
   // Whether nothing at all was written, as after a bare `lora:`.
   bool is_blank() const { return is_scalar() && !quoted && text.empty(); }
   // Blank, or null as YAML or Python spells it.
@@ -37,13 +46,8 @@ struct Value {
 // "a.b" as {"a", "b"}; never empty.
 std::vector<std::string> split_dotted(std::string_view dotted);
 
-// The value as a message shows it: `"fast"`, `empty`, `["a", "b"]`.
+// The value as a message shows it: `"fast"`, `empty`, `["a", "b"]`. A variable, which may hold a
+// secret, is shown by its name.
 std::string shown(const Value& value);
-
-// `text` with `${NAME}` and `${NAME:-default}` replaced from the environment, and `$${` by `${`.
-std::string expand_variables(std::string_view text, std::string_view place);
-
-// The text that expands to `text`.
-std::string escape_variables(std::string_view text);
 
 }  // namespace ftune::recipe

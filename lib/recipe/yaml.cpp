@@ -13,6 +13,7 @@
 #include <yaml-cpp/parser.h>
 
 #include "recipe/encoding.hpp"
+#include "recipe/variables.hpp"
 #include "support/error.hpp"
 
 namespace ftune::recipe {
@@ -56,7 +57,8 @@ void merge_into(Value& map) {
 // tell `lora:` from `lora: null`.
 class TreeBuilder final : public YAML::EventHandler {
  public:
-  TreeBuilder(std::string_view text, PlaceOfLine place) : text_(text), place_(std::move(place)) {}
+  TreeBuilder(std::string_view text, PlaceOfLine place, Origin origin)
+      : text_(text), place_(std::move(place)), origin_(origin) {}
 
   Value take_root() { return std::move(root_); }
   int last_line() const { return last_line_; }
@@ -91,7 +93,7 @@ class TreeBuilder final : public YAML::EventHandler {
                 const std::string& text) override {
     check_tag(mark, tag);
     last_line_ = mark.line;
-    Value value = plain_scalar(text, place_(mark.line));
+    Value value = plain_scalar(text, place_(mark.line), origin_);
     value.quoted = tag == "!" || tag.ends_with(":str");
     if (!value.quoted) refuse_no_break_space(text, value.place);
     add(std::move(value), anchor);
@@ -197,6 +199,7 @@ class TreeBuilder final : public YAML::EventHandler {
 
   std::string_view text_;
   PlaceOfLine place_;
+  Origin origin_;
   Value root_;
   std::vector<Collection> open_;
   std::map<YAML::anchor_t, Value> anchored_;
@@ -223,11 +226,11 @@ std::string_view mend_for(const YAML::Exception& error, std::string_view line) {
   return "Check the indentation and the brackets, and put quotes around text with : { or [ in it";
 }
 
-Value parse(std::string text, const PlaceOfLine& place) {
+Value parse(std::string text, Origin origin, const PlaceOfLine& place) {
   // yaml-cpp lets an unclosed quote swallow the rest of a text that ends in a line break.
   text += text.ends_with('\n') ? "#" : "\n#";
   std::istringstream stream(text);
-  TreeBuilder builder(text, place);
+  TreeBuilder builder(text, place, origin);
   try {
     YAML::Parser parser(stream);
     while (parser.HandleNextDocument(builder)) {
@@ -248,17 +251,20 @@ Value parse(std::string text, const PlaceOfLine& place) {
 
 }  // namespace
 
-Value read_yaml(const Path& file) {
-  return parse(read_text(file),
+Value read_yaml(const Path& file, Origin origin) {
+  return parse(read_text(file), origin,
                [&](int line) { return fmt::format("{}:{}", file.string(), line + 1); });
 }
 
 Value parse_override(std::string_view key, std::string text) {
-  return parse(std::move(text), [&](int) { return fmt::format("{}: --{}", command_line, key); });
+  return parse(std::move(text), Origin::user,
+               [&](int) { return fmt::format("{}: --{}", command_line, key); });
 }
 
-Value plain_scalar(std::string_view text, std::string_view place) {
-  Value value{.text = expand_variables(text, place), .place = std::string(place)};
+Value plain_scalar(std::string_view text, std::string_view place, Origin origin) {
+  Value value{.place = std::string(place), .origin = origin};
+  value.text = origin == Origin::user ? expand_variables(text, place) : unescape_variables(text);
+  if (text.find("${") != std::string_view::npos) value.written = text;
   if (!is_utf8(value.text)) throw InputError("{}: a value is not UTF-8 text; convert it", place);
   return value;
 }

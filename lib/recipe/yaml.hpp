@@ -9,12 +9,12 @@
 
 namespace ftune::recipe {
 
-Value read_yaml(const Path& file);
+Value read_yaml(const Path& file, Origin origin = Origin::user);
 
 // A list, a map or a quoted string that the command line gives as the value of `key`.
 Value parse_override(std::string_view key, std::string text);
 
 // An unquoted scalar, taken letter for letter but for its variables.
-Value plain_scalar(std::string_view text, std::string_view place);
+Value plain_scalar(std::string_view text, std::string_view place, Origin origin = Origin::user);
 
 }  // namespace ftune::recipe

@@ -7,6 +7,7 @@
 
 #include "report/history.hpp"
 #include "support/error.hpp"
+#include "support/litter.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {
@@ -129,7 +130,13 @@ Path write_report(std::span<const Path> folders, const std::optional<Path>& to) 
   Path file = to.value_or(runs.size() == 1 ? runs.front().report() : "comparison.html");
   if (is_directory(file) || !file.has_filename() || !is_directory(absolute(file).parent_path()))
     throw InputError("--to: {} is not a file in a folder that exists", file.string());
-  write_file(file, html_report(runs, /*live=*/false));
+  if (is_other_than_report(file) || (is_symlink(file) && !exists(file))) {
+    throw InputError("{} exists, and is not a report. Choose another name with --to",
+                     file.string());
+  }
+  const Path behind_links = weakly_canonical(absolute(file));
+  remove_drafts(behind_links);
+  write_file(behind_links, html_report(runs, /*live=*/false));
   return file;
 }
 

@@ -7,6 +7,7 @@
 
 #include "report/html.hpp"
 #include "report/sinks.hpp"
+#include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/stopwatch.hpp"
 
@@ -50,6 +51,8 @@ class LiveReport : public Sink {
   // A failure may pass, as a full disk does, so it is mentioned once and tried again.
   void refresh(bool live) {
     try {
+      if (is_other_than_report(run_.report()))
+        throw Error("{} is now another file", run_.report().string());
       write_file(run_.report(), html_report({&run_, 1}, live));
     } catch (const std::exception& failure) {
       if (!std::exchange(warned_, true))

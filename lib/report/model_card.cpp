@@ -8,6 +8,7 @@
 #include "recipe/scalars.hpp"
 #include "report/run_files.hpp"
 #include "report/shareable.hpp"
+#include "report/usage_code.hpp"
 #include "support/strings.hpp"
 #include "text/utf8.hpp"
 
@@ -32,17 +33,21 @@ std::string block(std::string_view language, std::string_view lines) {
   return fmt::format("{0}{1}\n{2}{0}\n", fence_for(lines, 3), language, printable(lines));
 }
 
-std::string front_matter(const Recipe& recipe, const RunSummary& summary, bool adapter) {
+// Without a recipe, it says nothing of the training.
+std::string front_matter(const Recipe* recipe, const RunSummary& summary, bool adapter) {
+  std::vector<std::string_view> tags{"ftune"};
+  if (recipe != nullptr) tags.emplace_back(recipe->grpo ? "grpo" : "sft");
+  if (summary.adapter) tags.emplace_back("lora");
   std::string yaml =
-      fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\ntags: [ftune, {}{}]\n",
-                  adapter ? "peft" : "transformers", recipe.grpo ? "grpo" : "sft",
-                  summary.adapter ? ", lora" : "");
+      fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\ntags: [{}]\n",
+                  adapter ? "peft" : "transformers", fmt::join(tags, ", "));
   // The Hub refuses a card that names a local folder here.
   if (const std::string id = hub_id_of(summary.base_model);
-      !id.empty() && !recipe.model.random_weights)
+      !id.empty() && (recipe == nullptr || !recipe->model.random_weights))
     yaml += fmt::format("base_model: {}\n", recipe::quote(id));
+  if (recipe == nullptr) return yaml + "---\n";
   std::vector<std::string> datasets;
-  for (const Path& path : recipe.dataset.path) {
+  for (const Path& path : recipe->dataset.path) {
     if (path.is_relative()) datasets.push_back(recipe::quote(path.string()));
   }
   if (!datasets.empty()) yaml += fmt::format("datasets: [{}]\n", fmt::join(datasets, ", "));
@@ -96,8 +101,8 @@ std::string training(const Recipe& recipe, const RunSummary& summary, const Hist
 
 std::string merging(const Merge& merge) {
   return fmt::format(
-      "The adapter was merged in {} into {}. The results above are from before that. The largest "
-      "KL between the two models, on the first training example, is {:.3g}.\n\n",
+      "The adapter was merged in {} into {}, after any results were measured. The largest "
+      "KL between the two models, on a made-up text, is {:.3g}.\n\n",
       merge.type,
       merge.quantized.empty() ? "the base"
                               : fmt::format("the dequantized {} base", merge.quantized),
@@ -140,29 +145,54 @@ std::string verdicts(const Json& checks) {
   return table + '\n';
 }
 
-std::string usage(bool adapter) {
-  return fmt::format(
-      "{0}\n\nfolder = \".\"  # This folder, or its id on the Hub.\n"
-      "model = {1}.from_pretrained(folder)\ntokenizer = AutoTokenizer.from_pretrained(folder)\n",
-      adapter ? "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
-              : "from transformers import AutoModelForCausalLM, AutoTokenizer",
-      adapter ? "AutoPeftModelForCausalLM" : "AutoModelForCausalLM");
+bool has_template(const Path& result) {
+  const Path config = result / "tokenizer_config.json";
+  return exists(result / "chat_template.jinja") ||
+         (exists(config) && !read_json(config).value("chat_template", Json()).is_null());
+}
+
+std::string usage(const Path& result, const ResultSettings& settings, bool adapter) {
+  std::string notes;
+  if (!settings.system_prompt.empty() || settings.template_args != "{}") {
+    notes +=
+        "The chat template has the system prompt and the arguments that the model was trained with "
+        "as its defaults.\n\n";
+  }
+  if (adapter && settings.quantization == Quantization::fp8) {
+    notes +=
+        "The adapter was trained on its base in FP8, which transformers can't repeat. "
+        "`ftune export --merge` gives a model with those very weights.\n\n";
+  }
+  return notes + block("python", usage_code(settings, adapter, has_template(result)));
 }
 
 }  // namespace
 
-std::string model_card(const Recipe& recipe, const RunSummary& summary, const History& history,
-                       std::string_view checks, const std::optional<Merge>& merge) {
+std::string model_card(const Path& result, const Recipe& recipe, const RunSummary& summary,
+                       const History& history, std::string_view checks,
+                       const std::optional<Merge>& merge) {
   const bool adapter = summary.adapter && !merge;
+  const ResultSettings settings = read_result_settings(result).value_or(settings_in(recipe));
   return utf8::repair(fmt::format(
       "{}\n# {}\n\n{} {}, trained with ftune {}.\n\n"
       "## Training\n\n{}\n## Results\n\n{}\n{}{}## Use\n\n{}\n"
       "## Recipe\n\nLocal paths are cut to their last names.\n\n{}",
-      printable(front_matter(recipe, summary, adapter)), code(RunFiles(recipe.output_dir).name()),
+      printable(front_matter(&recipe, summary, adapter)), code(RunFiles(recipe.output_dir).name()),
       adapter ? "A LoRA adapter for" : "A fine-tuned", code(shareable_name(summary.base_model)),
       recipe.grpo ? "on rewards (GRPO)" : "on examples (SFT)", training(recipe, summary, history),
       results(recipe, history), verdicts(Json::parse(checks)), merge ? merging(*merge) : "",
-      block("python", usage(adapter)), block("yaml", shareable_yaml(recipe))));
+      usage(result, settings, adapter), block("yaml", shareable_yaml(recipe))));
+}
+
+std::string short_model_card(const Path& result, const RunSummary& summary,
+                             const std::optional<Merge>& merge) {
+  const bool adapter = summary.adapter && !merge;
+  return utf8::repair(fmt::format(
+      "{}\n# {} {}\n\nIt was exported with ftune.\n\n{}## Use\n\n{}",
+      printable(front_matter(nullptr, summary, adapter)),
+      adapter ? "A LoRA adapter for" : "A fine-tuned",
+      summary.base_model.empty() ? "model" : code(shareable_name(summary.base_model)),
+      merge ? merging(*merge) : "", usage(result, read_result_settings(result).value(), adapter)));
 }
 
 }  // namespace ftune

@@ -21,7 +21,13 @@ struct Merge {
 
 // README.md as the Hugging Face Hub reads it. `checks` is the text of verify.json, or "{}". What
 // `summary` leaves empty goes unsaid. Users' text is only ever in code spans and blocks.
-std::string model_card(const Recipe& recipe, const RunSummary& summary, const History& history,
-                       std::string_view checks, const std::optional<Merge>& merge = {});
+// `result` is the folder that the card is for, already written.
+std::string model_card(const Path& result, const Recipe& recipe, const RunSummary& summary,
+                       const History& history, std::string_view checks,
+                       const std::optional<Merge>& merge = {});
+
+// For a result whose run isn't at hand: only what it is, and how to use it.
+std::string short_model_card(const Path& result, const RunSummary& summary,
+                             const std::optional<Merge>& merge);
 
 }  // namespace ftune

@@ -20,17 +20,9 @@ bool attempt(std::string_view name, const Work& work) {
   }
 }
 
-void clear_up(const RunFiles& run, const Past& past) {
-  std::vector<Path> files;
-  if (!past.in_this_folder) {
-    files = event_files(run);
-    files.insert(files.end(), {run.report(), run.wandb_id()});
-  }
-  // The drafts of reports that were being written when the run was killed.
-  const std::string draft = '.' + run.report().filename().string();
-  for (const Path& file : std::filesystem::directory_iterator(run.path())) {
-    if (file.filename().string().starts_with(draft)) files.push_back(file);
-  }
+void clear_earlier_run(const RunFiles& run) {
+  std::vector<Path> files = event_files(run);
+  files.insert(files.end(), {run.report(), run.wandb_id()});
   for (const Path& file : files) {
     if (is_regular_file(file)) std::filesystem::remove(file);
   }
@@ -40,7 +32,7 @@ void clear_up(const RunFiles& run, const Past& past) {
 
 Reporter::Reporter(RunFiles run, Recipe recipe, RunSummary summary, const Past& past)
     : run_(std::move(run)), recipe_(std::move(recipe)), summary_(std::move(summary)) {
-  attempt("clearing earlier reports", [&] { clear_up(run_, past); });
+  if (!past.in_this_folder) attempt("clearing earlier reports", [&] { clear_earlier_run(run_); });
   record(RunState::training);
   const auto open = [&](const char* name, const auto& make) {
     attempt(name, [&] { sinks_.push_back({name, make()}); });
@@ -61,11 +53,12 @@ void Reporter::add(std::string_view line) {
   });
 }
 
-void Reporter::write_model_card(std::string_view checks) const {
-  attempt("the model card", [&] {
-    write_file(run_.final() / kModelCardFile,
-               model_card(recipe_, summary_, read_history(run_.metrics()), checks));
-  });
+std::optional<std::string> Reporter::card(const Path& result, const Path& metrics,
+                                          std::string_view checks) const {
+  std::optional<std::string> text;
+  attempt("the model card",
+          [&] { text = model_card(result, recipe_, summary_, read_history(metrics), checks); });
+  return text;
 }
 
 void Reporter::end(RunState state) {

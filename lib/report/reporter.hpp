@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,8 +25,9 @@ class Reporter {
 
   // A line of metrics, once it is in the run's file.
   void add(std::string_view line);
-  // Into final/. `checks` is the text of verify.json.
-  void write_model_card(std::string_view checks) const;
+  // The model card of `result`, which `metrics` led up to. `checks` is the text of verify.json.
+  std::optional<std::string> card(const Path& result, const Path& metrics,
+                                  std::string_view checks = "{}") const;
   // May wait for loggers.
   void end(RunState state);
 

@@ -20,7 +20,12 @@ class RunFiles {
   Path tensorboard() const { return path_ / "tensorboard"; }
   Path wandb_id() const { return path_ / "wandb" / "id"; }
   Path final() const { return path_ / "final"; }
+  Path best() const { return path_ / "best"; }
+  Path checkpoints() const { return path_ / "checkpoints"; }
   Path checks() const { return path_ / "verify.json"; }
+
+  // Whether one of the files above, but for the recipe, holds something that no run writes there.
+  bool is_foreign(const Path& file) const;
 
   // The folder's own name, however the path was spelled.
   std::string name() const {
@@ -32,5 +37,8 @@ class RunFiles {
  private:
   Path path_;
 };
+
+// Whether writing a report to `file` would lose something else.
+bool is_other_than_report(const Path& file);
 
 }  // namespace ftune

@@ -22,6 +22,12 @@ void write_summary(const Path& file, const RunSummary& summary, RunState state,
                     {"budget_bytes", summary.budget_bytes}});
 }
 
+bool is_still_training(const Path& file) {
+  if (!is_regular_file(file)) return false;
+  const Json json = Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false);
+  return json.is_object() && json.value("state", Json()) == "training";
+}
+
 RunSummary read_summary(const Path& file) {
   const Json json = read_json(file);
   return {.base_model = json.at("base_model"),

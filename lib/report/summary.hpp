@@ -28,5 +28,7 @@ enum class RunState : std::uint8_t { training, stopped, failed, finished };
 void write_summary(const Path& file, const RunSummary& summary, RunState state,
                    std::string_view method);
 RunSummary read_summary(const Path& file);
+// Whether `file` says that its run has yet to end.
+bool is_still_training(const Path& file);
 
 }  // namespace ftune

@@ -26,7 +26,7 @@ std::string new_id() {
 class WandbClient : public Sink {
  public:
   WandbClient(const RunFiles& run, const Past& past, const Recipe& recipe)
-      : child_({python_program(), "-c", kWandbBridge}, [this](std::string_view line) {
+      : child_(python_command(python_program(), kWandbBridge), [this](std::string_view line) {
           if (!line.empty()) last_printed_ = line;
         }) {
     const std::string earlier = exists(run.wandb_id()) ? read_file(run.wandb_id()) : "";

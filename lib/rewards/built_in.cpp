@@ -3,8 +3,7 @@
 #include <cmath>
 #include <string_view>
 
-#include <fmt/ranges.h>
-
+#include "rewards/answers.hpp"
 #include "rewards/number.hpp"
 #include "rewards/regex.hpp"
 #include "rewards/scorer.hpp"
@@ -18,23 +17,6 @@ std::string_view without_spaces(std::string_view text) {
   text.remove_prefix(utf8::leading_space(text));
   text.remove_suffix(utf8::trailing_space(text));
   return text;
-}
-
-// The column's value as text, or each of them if it is a list. Nulls and blanks are left out.
-std::vector<std::string> answers_in(const Json& row, const std::string& column) {
-  if (!row.contains(column)) {
-    std::vector<std::string> known;
-    for (const auto& item : row.items()) known.push_back(item.key());
-    throw Error("the rows have no column \"{}\"; set its `column` to one of {}", column,
-                fmt::join(known, ", "));
-  }
-  std::vector<std::string> answers;
-  for (const Json& value : row[column].is_array() ? row[column] : Json::array({row[column]})) {
-    if (value.is_null() || value.is_structured()) continue;
-    const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
-    if (!without_spaces(text).empty()) answers.push_back(text);
-  }
-  return answers;
 }
 
 Verdict no_verdict(const Group& group) {
@@ -53,7 +35,7 @@ Verdict exact_match(const Group& group, const RewardRecipe& reward) {
     return reward.ignore_case ? jinja::to_lower(without_spaces(text))
                               : std::string(without_spaces(text));
   };
-  const std::vector<std::string> answers = answers_in(group.row, reward.column);
+  const std::vector<std::string> answers = answers_in(group.row, reward);
   if (answers.empty()) return no_verdict(group);
   return one_where(group, [&](const std::string& text) {
     return std::ranges::count(answers, plain(text), plain) > 0;
@@ -61,16 +43,16 @@ Verdict exact_match(const Group& group, const RewardRecipe& reward) {
 }
 
 Verdict number_match(const Group& group, const RewardRecipe& reward) {
-  std::vector<double> answers;
-  for (const std::string& text : answers_in(group.row, reward.column)) {
-    if (const std::optional<double> answer = find_answer(text)) answers.push_back(*answer);
+  std::vector<Number> answers;
+  for (const std::string& text : answers_in(group.row, reward)) {
+    if (const std::optional<Number> answer = number_in_row(text)) answers.push_back(*answer);
   }
   if (answers.empty()) return no_verdict(group);
   Verdict verdict;
   for (const std::string& text : group.texts) {
-    const std::optional<double> given = find_answer(text);
-    const bool is_right = given && std::ranges::any_of(answers, [&](double answer) {
-                            return std::abs(*given - answer) <= reward.tolerance;
+    const std::optional<Number> given = number_in_completion(text);
+    const bool is_right = given && std::ranges::any_of(answers, [&](const Number& answer) {
+                            return is_within(reward.tolerance, *given, answer);
                           });
     verdict.scores.emplace_back(is_right ? 1 : 0);
     verdict.metrics.emplace_back("unparsed_share", given ? 0 : 1);

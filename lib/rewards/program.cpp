@@ -6,19 +6,16 @@
 
 #include <fmt/ranges.h>
 
+#include "rewards/command.hpp"
 #include "rewards/protocol.hpp"
 #include "rewards/scorer.hpp"
+#include "rewards/trust.hpp"
 #include "support/child.hpp"
 #include "support/log.hpp"
-#include "support/process.hpp"
 #include "support/stopwatch.hpp"
 #include "text/utf8.hpp"
 
-namespace ftune {
-
-extern const char* const kRewardWorker;  // scripts/bridges/reward_worker.py
-
-namespace rewards {
+namespace ftune::rewards {
 namespace {
 
 constexpr std::chrono::duration<double> glance(0.05);  // How soon work is abandoned.
@@ -26,10 +23,11 @@ constexpr std::chrono::duration<double> glance(0.05);  // How soon work is aband
 // One process of a reward's program.
 class Worker {
  public:
-  Worker(const RewardRecipe& reward, const std::vector<std::string>& words)
-      : name_(reward.name),
+  Worker(const RewardRecipe& reward, const Command& command)
+      : command_(&command),
+        name_(reward.name),
         timeout_(reward.timeout_s),
-        process_(words, [this](std::string_view line) { note_printed(line); }) {}
+        process_(command.words(), [this](std::string_view line) { note_printed(line); }) {}
 
   // Nothing if `stop` is set first. Unless it gives a verdict, the worker is of no further use.
   std::optional<Verdict> judge(const Group& group, Moment moment, const std::atomic<bool>& stop) {
@@ -37,13 +35,13 @@ class Worker {
     lines_printed_ = 0;
     // It would be taken for the reply, and every score after it would go to the wrong prompt.
     if (const auto line = has_replied_ ? process_.receive(0) : std::nullopt) {
-      throw Error("it wrote a second line for one request: {}", excerpt(*line));
+      throw Error("it wrote a second line for one request: {}", excerpt(command_->conceal(*line)));
     }
     process_.send(write_request(group, moment));
     for (const Stopwatch waited; !stop;) {
       if (const std::optional<std::string> line = process_.receive(glance.count())) {
         has_replied_ = true;
-        return read_reply(*line, group.texts.size());
+        return read_reply(*line, group.texts.size(), *command_);
       }
       if (process_.ending()) throw Error("it {}{}", *process_.ending(), last_words());
       if (waited.seconds() < timeout_) continue;
@@ -63,7 +61,7 @@ class Worker {
   static constexpr std::size_t most_kept = 40;
 
   void note_printed(std::string_view bytes) {
-    std::string line = utf8::repair(bytes);
+    std::string line = utf8::repair(command_->conceal(bytes));
     if (lines_printed_ < most_logged) log::info("{}: {}", name_, line);
     if (lines_printed_ == most_logged) log::info("{}: (further lines are left out)", name_);
     ++lines_printed_;
@@ -76,6 +74,7 @@ class Worker {
     return fmt::format(". It last printed:\n{}", fmt::join(last_lines_, "\n"));
   }
 
+  const Command* command_;
   std::string name_;
   double timeout_;
   bool has_replied_ = false;
@@ -84,13 +83,9 @@ class Worker {
   ChildProcess process_;  // Last, since it still prints while it ends.
 };
 
-std::string python_for(const RewardRecipe& reward) {
-  return reward.python.value_or(python_program());
-}
-
 class Program : public Scorer {
  public:
-  explicit Program(RewardRecipe reward) : reward_(std::move(reward)) {}
+  explicit Program(RewardRecipe reward) : reward_(std::move(reward)), command_(reward_) {}
 
   std::optional<std::vector<Verdict>> score(std::span<const Group> groups, Moment moment,
                                             const std::function<bool()>& abandon) override {
@@ -109,16 +104,11 @@ class Program : public Scorer {
  private:
   // All at once, so that they read the same version of the reward's files.
   void start() {
-    std::vector<std::string> words = reward_.run;
-    if (reward_.type == RewardType::python) {
-      const Path script = folder_.emplace().path() / "reward_worker.py";
-      write_file(script, kRewardWorker);
-      words = {python_for(reward_), "-u", script, reward_.file, reward_.function};
-    }
+    record_as_trusted(reward_);
     try {
-      while (std::ssize(workers_) < reward_.workers) workers_.emplace_back(reward_, words);
+      while (std::ssize(workers_) < reward_.workers) workers_.emplace_back(reward_, command_);
     } catch (const Error& error) {
-      if (reward_.type != RewardType::python) throw;
+      if (reward_.type == RewardType::command) throw Error("{}", command_.conceal(error.what()));
       throw Error("{}. Name a Python with its `python` key, or FTUNE_PYTHON", error.what());
     }
   }
@@ -161,7 +151,7 @@ class Program : public Scorer {
   }
 
   RewardRecipe reward_;
-  std::optional<TemporaryFolder> folder_;
+  Command command_;
   std::deque<Worker> workers_;  // They can't be moved.
 };
 
@@ -171,5 +161,4 @@ std::unique_ptr<Scorer> make_program(const RewardRecipe& reward) {
   return std::make_unique<Program>(reward);
 }
 
-}  // namespace rewards
-}  // namespace ftune
+}  // namespace ftune::rewards

@@ -1,23 +1,45 @@
 #include "rewards/protocol.hpp"
 
+#include "rewards/regex.hpp"
 #include "text/utf8.hpp"
 
 namespace ftune::rewards {
 namespace {
 
+// JSON has no NaN, but Python's json.dumps and C's printf write one.
+std::string with_null_for_nan(std::string_view line) {
+  static const Regex nan(R"re("(?:[^"\\]++|\\.)*+"?(*SKIP)(*FAIL)|-?\b(?:NaN|nan)\b)re");
+  if (utf8::first_invalid(line)) return std::string(line);
+  std::string json;
+  while (const std::optional<Regex::Match> match = nan.first_in(line)) {
+    json.append(line.begin(), match->front().begin()).append("null");
+    line = {match->front().end(), line.end()};
+  }
+  return json.append(line);
+}
+
 // Throws Error for a line that is no JSON object, or so deep that writing it would overflow.
-Json parse_reply(std::string_view line) {
+Json parse_reply(std::string_view line, const Command& command) {
   static constexpr int deepest = 100;
-  const auto check_depth = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+  const auto check = [&](int depth, Json::parse_event_t event, Json& value) {
     if (depth > deepest) throw Error("its reply is nested over {} levels deep", deepest);
+    if (event == Json::parse_event_t::value && value.is_string()) {
+      value = command.conceal(value.get_ref<const std::string&>());
+    }
+    if (event == Json::parse_event_t::object_end && depth > 0) {
+      Json concealed = Json::object();
+      for (auto& [key, entry] : value.get_ref<Json::object_t&>())
+        concealed[command.conceal(key)] = std::move(entry);
+      value = std::move(concealed);
+    }
     return true;
   };
-  Json reply = Json::parse(line, check_depth, /*allow_exceptions=*/false);
+  Json reply = Json::parse(with_null_for_nan(line), check, /*allow_exceptions=*/false);
   if (reply.is_object() && (reply.contains("rewards") || reply.contains("error"))) return reply;
   throw Error(
       "it replied `{}`; expected one line of JSON such as {{\"rewards\": [1, 0.5, null]}}, with no "
-      "NaN. Other output belongs on standard error",
-      excerpt(line));
+      "infinity. Other output belongs on standard error",
+      excerpt(command.conceal(line)));
 }
 
 void check_one_each(const Json& list, std::string_view what, std::size_t count) {
@@ -54,8 +76,8 @@ std::string write_request(const Group& group, Moment moment) {
       .dump(-1, ' ', /*ensure_ascii=*/true);
 }
 
-Verdict read_reply(std::string_view line, std::size_t count) {
-  Json reply = parse_reply(line);
+Verdict read_reply(std::string_view line, std::size_t count, const Command& command) {
+  Json reply = parse_reply(line, command);
   if (const Json& error = reply["error"]; !error.is_null()) {
     throw Error("{}", error.is_string() ? error.get<std::string>() : error.dump());
   }
@@ -66,6 +88,7 @@ Verdict read_reply(std::string_view line, std::size_t count) {
                                              : std::optional(number(score, "a score")));
   }
   for (const auto& metric : part_of(reply, "metrics").items()) {
+    if (metric.value().is_null()) continue;
     verdict.metrics.emplace_back(metric.key(), number(metric.value(), metric.key()));
   }
   for (const auto& column : part_of(reply, "extra").items()) {

@@ -40,12 +40,12 @@ std::optional<Regex::Match> Regex::last_in(std::string_view text) const {
   std::optional<Match> last;
   for (std::optional<Match> next = first_in(text); next;) {
     last = std::move(next);
-    next = search(text, last->front().end() - text.begin());
+    next = first_in(text, last->front().end() - text.begin());
   }
   return last;
 }
 
-std::optional<Regex::Match> Regex::search(std::string_view text, std::size_t from) const {
+std::optional<Regex::Match> Regex::first_in(std::string_view text, std::size_t from) const {
   const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> data(
       pcre2_match_data_create_from_pattern(code_.get(), nullptr), pcre2_match_data_free);
   const std::unique_ptr<pcre2_match_context, decltype(&pcre2_match_context_free)> bounds(

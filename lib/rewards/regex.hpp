@@ -20,13 +20,11 @@ class Regex {
   explicit Regex(std::string_view expression);
 
   // Both throw Error if the search passes its bounds.
-  std::optional<Match> first_in(std::string_view text) const { return search(text, 0); }
+  std::optional<Match> first_in(std::string_view text, std::size_t from = 0) const;
   // The last of the matches that don't overlap. The expression must not match empty text.
   std::optional<Match> last_in(std::string_view text) const;
 
  private:
-  std::optional<Match> search(std::string_view text, std::size_t from) const;
-
   std::shared_ptr<pcre2_real_code_8> code_;
 };
 

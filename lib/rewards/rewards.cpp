@@ -4,11 +4,10 @@
 #include <numeric>
 #include <utility>
 
-#include "rewards/protocol.hpp"
+#include "rewards/answers.hpp"
+#include "rewards/command.hpp"
 #include "rewards/scorer.hpp"
 #include "support/hash.hpp"
-#include "support/log.hpp"
-#include "support/strings.hpp"
 #include "text/utf8.hpp"
 
 namespace ftune {
@@ -33,42 +32,8 @@ std::vector<Group> group_by_row(std::span<const Attempt> attempts) {
   return groups;
 }
 
-std::vector<Path> files_of(const RewardRecipe& reward) {
-  if (reward.type == RewardType::python) return {reward.file};
-  std::vector<Path> files;
-  for (const Path word : reward.run) {
-    if (std::error_code ignored; word.is_absolute() && is_regular_file(word, ignored)) {
-      files.push_back(word);
-    }
-  }
-  return files;
-}
-
 Attempt made_up_attempt(std::string_view row) {
   return {.row = row, .text = "This is a trial reply: 1", .ids = {0, 1, 2, 3}};
-}
-
-// For a reward that compares with a column, which is cheap enough to try on every row.
-void check_answers(Scorer& scorer, const RewardRecipe& reward, std::int64_t count,
-                   const Rewards::RowAt& row_at) {
-  std::int64_t unusable = 0;
-  std::string first;
-  for (std::int64_t i = 0; i < count; ++i) {
-    const Attempt attempt = made_up_attempt(row_at(i));
-    const std::vector<Group> group = group_by_row({&attempt, 1});
-    if (scorer.score(group, {}, never).value().front().scores.front()) continue;
-    if (unusable++ == 0) first = rewards::excerpt(group.front().row[reward.column].dump());
-  }
-  const char* wanted = reward.type == RewardType::number_match ? "number" : "text";
-  if (unusable == count) {
-    throw Error("no row has a {} as its \"{}\"; the first has {}. Set its `column`", wanted,
-                reward.column, first);
-  }
-  if (unusable == 0) return;
-  log::warn(
-      "reward {}: {} of {} rows have no {} as their \"{}\", so it passes over them; the first has "
-      "{}",
-      reward.name, human_count(unusable), human_count(count), wanted, reward.column, first);
 }
 
 }  // namespace
@@ -106,15 +71,16 @@ struct Rewards::State {
 Rewards::Rewards(const GrpoRecipe& recipe, std::int64_t max_steps)
     : state_(std::make_unique<State>(State{.recipe = recipe, .max_steps = max_steps})) {
   for (const RewardRecipe& reward : recipe.rewards) {
-    const bool is_program = reward.type == RewardType::python || reward.type == RewardType::command;
+    const rewards::Command command(reward);
+    const bool is_program = !command.words().empty();
     try {
       state_->scorers.push_back(is_program ? rewards::make_program(reward)
                                            : rewards::make_built_in(reward, recipe));
-      for (const Path& file : files_of(reward)) {
-        state_->file_hashes[file] = Hash().add(MappedFile(file).bytes()).hex();
+      for (const auto& [word, file] : command.files()) {
+        if (file.is_absolute()) state_->file_hashes[word] = hash_file(file);
       }
     } catch (const InputError& error) {
-      throw InputError("reward {}: {}", reward.name, error.what());
+      throw InputError("reward {}: {}", reward.name, command.conceal(error.what()));
     }
   }
 }
@@ -135,18 +101,19 @@ std::vector<double> Rewards::weights() const {
   return weights;
 }
 
-void Rewards::try_on(std::int64_t count, const RowAt& row_at) {
-  if (count == 0) return;
-  const std::vector attempts(state_->recipe.num_generations, made_up_attempt(row_at(0)));
+void Rewards::try_on(const Rows& rows) {
+  if (rows.count == 0) return;
+  const std::vector attempts(state_->recipe.num_generations, made_up_attempt(rows.at(0)));
   for (std::size_t i = 0; i < state_->scorers.size(); ++i) {
     const RewardRecipe& reward = state_->recipe.rewards[i];
-    Scorer& scorer = *state_->scorers[i];
     try {
-      if (reward.type == RewardType::exact_match || reward.type == RewardType::number_match) {
-        check_answers(scorer, reward, count, row_at);
-      } else {
-        scorer.score(group_by_row(attempts), {.step = 0, .max_steps = state_->max_steps}, never);
-      }
+      rewards::check_answers(reward, rows);
+    } catch (const Error& error) {
+      throw InputError("reward {}: {}", reward.name, error.what());
+    }
+    try {
+      state_->scorers[i]->score(group_by_row(attempts), {.step = 0, .max_steps = state_->max_steps},
+                                never);
     } catch (const Error& error) {
       throw InputError("reward {} failed on a trial reply: {}", reward.name, error.what());
     }

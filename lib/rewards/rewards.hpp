@@ -34,8 +34,9 @@ class Rewards {
   // [reward][attempt]. Each is finite, or empty where the reward doesn't apply. Not weighted.
   using Scores = std::vector<std::vector<std::optional<double>>>;
 
-  // Throws InputError for a reward that can't be set up. Programs start at their first use, and
-  // end with this object. `max_steps` is what Python rewards see in trainer_state.
+  // Throws InputError for a reward that can't be set up. Programs start at their first use, are
+  // then recorded as trusted, and end with this object. `max_steps` is what Python rewards see in
+  // trainer_state.
   explicit Rewards(const GrpoRecipe& recipe, std::int64_t max_steps = 0);
   Rewards(Rewards&& other) noexcept;
   Rewards& operator=(Rewards&& other) noexcept;
@@ -44,10 +45,14 @@ class Rewards {
   std::vector<std::string> names() const;
   std::vector<double> weights() const;
 
-  // Throws InputError unless each of `count` rows has what the built-in rewards need, and all
-  // rewards can score a group of made-up completions of the first.
-  using RowAt = std::function<std::string_view(std::int64_t)>;
-  void try_on(std::int64_t count, const RowAt& row_at);
+  struct Rows {
+    std::int64_t count;
+    std::function<std::string_view(std::int64_t)> at;  // As Dataset::row gives it.
+    std::function<std::string(std::int64_t)> source;   // "train.jsonl:12"
+  };
+  // Throws InputError unless each row has what the built-in rewards need, and all rewards can score
+  // a group of made-up completions of the first.
+  void try_on(const Rows& rows);
 
   // `step` counts the updates made so far. The attempts of one prompt must be adjacent. Throws
   // RewardError, with the reward's name and what went wrong; the object stays usable.
@@ -56,13 +61,14 @@ class Rewards {
   std::optional<Scores> score(std::span<const Attempt> attempts, std::int64_t step,
                               const std::function<bool()>& abandon);
 
-  // What the last call of `score` measured besides, under "REWARD/NAME": number_match's
-  // unparsed_share, and the mean of what a Python function gave to log_metric.
+  // What the last call of `score` measured besides, under "REWARD/NAME": the unparsed_share of
+  // number_match and math_match, and the mean of what a Python function gave to log_metric.
   const std::map<std::string, double>& metrics() const;
   // What Python functions gave to log_extra in that call: by column, JSON text for each attempt.
   const std::map<std::string, std::vector<std::string>>& extras() const;
 
-  // The SHA-256 of each file that a reward names, by its path, as it was at construction.
+  // The SHA-256 of each file that a reward names, as it was at construction, by its path as the
+  // recipe has it: a variable stays unexpanded.
   const std::map<std::string, std::string>& file_hashes() const;
 
  private:

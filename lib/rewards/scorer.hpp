@@ -48,7 +48,7 @@ class Scorer {
 // For the types that run in this process. Throws InputError for a bad pattern.
 std::unique_ptr<Scorer> make_built_in(const RewardRecipe& reward, const GrpoRecipe& grpo);
 
-// For python and command, which run in child processes.
+// For python, command and math_match, which run in child processes.
 std::unique_ptr<Scorer> make_program(const RewardRecipe& reward);
 
 }  // namespace ftune::rewards

@@ -14,6 +14,8 @@ namespace {
 
 // A sequence that ends early in a run of steps idles for the rest of it.
 constexpr std::int64_t kStepsOnGpu = 8;
+// A graph keeps its temporaries for good, so only small ones fit the plan's allowance for graphs.
+constexpr std::int64_t kMostBytesInAGraph = 32 << 20;
 
 // The state is these vectors, one after the other, and then the page table.
 enum Field : std::uint8_t { kIds, kPositions, kKeys, kStarts, kSlots, kFields };
@@ -115,7 +117,9 @@ const std::function<void()>& Decoder::step_for(std::int64_t rows) {
       passes::next_products(*model_, batch, cache, products_.narrow(0, 0, batch.tokens()));
     });
   };
-  if (!state_.is_cuda() || !model_->can_be_captured()) return steps_[rows] = step;
+  if (!state_.is_cuda() || !model_->can_be_captured() ||
+      footprint_.step_reference_bytes > kMostBytesInAGraph)
+    return steps_[rows] = step;
   load({}, rows);  // So that the rehearsal takes no sequence's memories further.
   step();
   const Graph graph(model_->device(), step);

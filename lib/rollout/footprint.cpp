@@ -8,6 +8,7 @@
 
 #include "engine/passes.hpp"
 #include "ops/matmul.hpp"
+#include "ops/trace.hpp"
 #include "tensor/arena.hpp"
 
 namespace ftune {
@@ -120,8 +121,10 @@ Footprint::Footprint(const Model& outline, const RolloutShape& shape)
       }
     }));
   };
-  prefill = record(shape.longest_prompt, /*decoding=*/false);
-  step = record(shape.most_sequences, /*decoding=*/true);
+  prefill_reference_bytes = ops::most_reference_bytes(
+      [&] { prefill = record(shape.longest_prompt, /*decoding=*/false); });
+  step_reference_bytes =
+      ops::most_reference_bytes([&] { step = record(shape.most_sequences, /*decoding=*/true); });
   for (std::int64_t site = 0; site < std::ssize(sites); ++site)
     sites[site].scratch_bytes = std::max(prefill.size(site), step.size(site));
 }

@@ -53,6 +53,9 @@ struct Footprint {
   Layout prefill;
   Layout step;
   std::vector<Share> sites;
+  // Beside the memory, on a GPU, for ops that have no kernel.
+  std::int64_t prefill_reference_bytes = 0;
+  std::int64_t step_reference_bytes = 0;
 
   std::int64_t table_width;  // The most pages that a sequence has.
   std::int64_t least_pages;  // These run one sequence of the greatest length at a time,

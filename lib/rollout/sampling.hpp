@@ -19,6 +19,7 @@ struct Sampling {
   std::vector<std::int32_t> stop_ids;
   std::vector<std::string> stop_strings;  // Sought in a completion's text.
   bool include_stop = false;              // Whether the text keeps the stop string.
+  bool shows_special = false;             // Whether it keeps special tokens.
   bool survives_faults = false;  // Whether logits that aren't finite end only their completion.
 };
 
@@ -37,7 +38,7 @@ struct Completion {
   // last is NaN if its logits weren't finite.
   std::vector<float> log_probabilities;
   bool finished = false;  // Whether it stopped, rather than being cut off.
-  // Without special tokens, a stop id or what follows a stop string. Empty without a tokenizer.
+  // Without a stop id or what follows a stop string. Empty without a tokenizer.
   std::string text;
 };
 

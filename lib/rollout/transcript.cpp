@@ -8,7 +8,7 @@ namespace ftune {
 
 Transcript::Transcript(Completion& completion, const Sampling& sampling, const Tokenizer* tokenizer)
     : completion_(&completion), sampling_(&sampling) {
-  if (tokenizer != nullptr) decoder_.emplace(*tokenizer, /*skip_special=*/true);
+  if (tokenizer != nullptr) decoder_.emplace(*tokenizer, /*skip_special=*/!sampling.shows_special);
 }
 
 std::int64_t Transcript::room() const {

@@ -99,8 +99,8 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
                      {"quantize", untrained.quantize}};
   const std::string python = python_program();
   release_spare_memory(subject.options.device());
-  write_file(folder.path() / "bridge.py", kTransformersBridge);
-  if (!run_program({python, folder.path() / "bridge.py", request.dump()}, folder.path() / "log")) {
+  if (!run_program(python_command(python, kTransformersBridge, {request.dump()}),
+                   folder.path() / "log")) {
     throw Error("{} failed: {}. FTUNE_PYTHON names a Python that has transformers and PEFT", python,
                 last_line(read_file(folder.path() / "log")));
   }
@@ -208,8 +208,8 @@ Check check_resume(const Subject& subject, const std::function<void(const Traine
     recipe.step_scheduler.max_steps = std::max(record.total_steps, record.step + 4);
     const Team& team = subject.team;
     const auto setup = set_up(team, [&] {
-      return Setup(recipe, subject.options.dtype().toScalarType(),
-                   find_model(recipe.model, recipe.lora), Purpose::training, record.started, team);
+      return set_up_training(recipe, subject.options.dtype().toScalarType(), team, record,
+                             subject.checkpoint);
     });
     const MemoryPlan memory = settle_memory(*setup, subject.options, team, record.cuts);
     // Other hosts can't see this one's temporary files.

@@ -48,6 +48,8 @@ std::vector<Check> all_checks(const Subject& subject);
 
 // Whether one failed, or couldn't run.
 bool any_missed(const std::vector<Check>& checks);
+// The same of what `to_json` wrote to a file, and true if that is missing.
+bool any_missed(const Path& file);
 
 std::string to_table(const std::vector<Check>& checks);
 std::string to_json(const std::vector<Check>& checks);

@@ -24,13 +24,20 @@ struct Ending {
 // What to do when `output_dir` holds an earlier run.
 enum class EarlierRun : std::uint8_t { refuse, resume, overwrite };
 
-// SFT, or GRPO if the recipe has that section. With `profile`, it logs where a step's time goes.
-Ending train(const Recipe& recipe, EarlierRun earlier, bool profile);
+struct RunOptions {
+  EarlierRun earlier = EarlierRun::refuse;
+  bool allow_changed_data = false;
+  bool trust_code = false;  // Run the programs that a checkpoint from elsewhere names.
+  bool profile = false;     // Log where a step's time goes.
+};
 
-// `folder` is a checkpoint or a run folder. With `overwrite`, whatever is in the way is dropped.
-Ending resume(const Path& folder, Overrides overrides, bool overwrite);
+// SFT, or GRPO if the recipe has that section.
+Ending train(const Recipe& recipe, const RunOptions& how);
 
-Ending verify(const Path& folder, Overrides overrides, bool json);
+// `from` is a checkpoint or a run folder.
+Ending resume(const Path& from, Overrides overrides, const RunOptions& how);
+
+Ending verify(const Path& folder, Overrides overrides, bool trust_code, bool json);
 
 void export_model(const Path& folder, Overrides overrides, const Path& to, bool merge);
 
@@ -47,8 +54,9 @@ struct InspectRequest {
 };
 void inspect(const Recipe& recipe, const InspectRequest& request);
 
-// Validation loss or reward of the recipe's model, or of what was trained in `trained`.
-void eval(const Recipe& recipe, const std::optional<Path>& trained, bool json);
+// Validation loss or reward of the recipe's model, or of what was trained in `trained`. The
+// `overrides` are already part of the recipe.
+void eval(const Recipe& recipe, const std::optional<Path>& trained, bool json, Overrides overrides);
 
 struct GenerateRequest {
   std::optional<Path> trained;
@@ -56,6 +64,7 @@ struct GenerateRequest {
   std::optional<std::string> prompt;
   std::optional<Path> input;  // With neither this nor a prompt, it is a chat.
   std::optional<std::string> system_prompt;
+  std::optional<std::string> prompt_pattern;
   std::vector<std::string> devices{"auto"};  // The layers are split over several.
   Precision precision = Precision::automatic;
   std::int64_t max_new_tokens = 256;

@@ -1,14 +1,18 @@
 // `ftune export`
 #include <iostream>
+#include <numeric>
 #include <optional>
 
-#include "checkpoint/store.hpp"
+#include "checkpoint/record.hpp"
+#include "recipe/load.hpp"
 #include "report/model_card.hpp"
+#include "report/run_files.hpp"
 #include "stages/commands.hpp"
 #include "stages/export_folder.hpp"
 #include "stages/probe.hpp"
-#include "stages/run_folder.hpp"
+#include "stages/result.hpp"
 #include "stages/sites.hpp"
+#include "stages/trained.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/strings.hpp"
@@ -16,6 +20,10 @@
 
 namespace ftune {
 namespace {
+
+void write_into(const Path& folder, const OutputFolder& files) {
+  for (const OutputFile& file : files) write_output(folder, file);
+}
 
 // A 16-bit model may not fit the GPU that its 4-bit base did.
 Tensor merged_logits(const Path& folder, const Example& example, at::TensorOptions options) {
@@ -31,18 +39,30 @@ Tensor merged_logits(const Path& folder, const Example& example, at::TensorOptio
   }
 }
 
-Merge merge_adapter(const Path& checkpoint, const Recipe& recipe, const Path& to) {
+// The checkpoint's probe, or else a few ordinary tokens.
+Example example_for(const Trained& trained, std::int64_t vocabulary) {
+  if (trained.checkpoint) return read_probe(*trained.checkpoint).example;
+  const std::int64_t length = std::min<std::int64_t>(16, vocabulary);
+  Example example{std::vector<std::int32_t>(length), std::vector<std::uint8_t>(length, 1)};
+  std::iota(example.ids.begin(), example.ids.end(), (vocabulary - length) / 100);
+  example.is_target.front() = 0;
+  return example;
+}
+
+Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& usage,
+                    const Path& to) {
   const at::TensorOptions options = open_devices(recipe);
-  const ModelSource source = find_trained_model(checkpoint, recipe.model);
+  ModelSource source = find_result(trained, recipe.model);
+  source.settle_tie(/*fetch=*/true);
   const bool widened = source.four_bit() && options.dtype() == at::kFloat;
   const at::ScalarType type = widened ? at::kBFloat16 : options.dtype().toScalarType();
-  const Example example = read_probe(checkpoint).example;
+  const Example example = example_for(trained, source.description.vocabulary);
   Tensor unmerged;
   {
     const Model model = load_model(source, options, Purpose::inference, recipe.seed,
                                    {.sites = sites_for_inference(source, recipe, options)});
     unmerged = probe_logits(model, example);
-    write_folder(to, merged_files(model, source, type));
+    write_into(to, merged_files(model, source, usage, type));
   }
   const std::string quantized(source.quantized_as());
   log::info("Merged in {} into the {}weights of {}", type_name(type),
@@ -58,7 +78,7 @@ RunSummary summary_of(const Trained& trained, const Recipe& recipe) {
   RunSummary summary{.base_model = recipe.model.name};
   if (trained.run && exists(RunFiles(*trained.run).summary()))
     summary = read_summary(RunFiles(*trained.run).summary());
-  summary.adapter = exists(checkpoint / peft::kConfigFile);
+  summary.adapter = peft::is_adapter(checkpoint);
   if (summary.adapter) summary.base_model = peft::read_base(checkpoint).name;
   summary.total_steps = read_record(checkpoint).total_steps;
   return summary;
@@ -73,17 +93,44 @@ std::string checks_of(const Trained& trained, std::int64_t step) {
              : "{}";
 }
 
-// As at the end of a run, a card that fails leaves the model as good as it is.
-void write_card(const Trained& trained, const std::optional<Merge>& merge, const Path& to) {
-  try {
+// Without a checkpoint there is no history, and the result's own card is all that tells of it.
+std::string card_for(const Trained& trained, const std::optional<Merge>& merge, bool unchanged,
+                     const Path& to) {
+  if (trained.checkpoint) {
     const Recipe recipe = trained.recipe();
-    const History history = read_history(trained.require_checkpoint() / kMetricsFile);
-    write_file(to / kModelCardFile,
-               model_card(recipe, summary_of(trained, recipe), history,
-                          merge ? "{}" : checks_of(trained, history.last_step), merge));
-  } catch (const std::exception& failure) {
-    log::warn("the model card failed, which doesn't affect the model: {}", failure.what());
+    const History history = read_history(*trained.checkpoint / kMetricsFile);
+    return model_card(to, recipe, summary_of(trained, recipe), history,
+                      merge ? "{}" : checks_of(trained, history.last_step), merge);
   }
+  const Path own = trained.model / kModelCardFile;
+  if (unchanged && exists(own) && exists(trained.model / kSettingsFile)) return read_file(own);
+  const bool adapter = peft::is_adapter(trained.model);
+  return short_model_card(
+      to, {.base_model = adapter ? peft::read_base(trained.model).name : "", .adapter = adapter},
+      merge);
+}
+
+// The run's. A result by itself has none, so there the overrides are all of it.
+Recipe recipe_for(const Trained& trained, Overrides overrides) {
+  if (trained.checkpoint || trained.run || overrides.empty()) return trained.recipe(overrides);
+  // The two keys that every recipe needs.
+  std::vector<std::string> words{"--model.name", trained.model, "--dataset.path", trained.model};
+  words.insert(words.end(), overrides.begin(), overrides.end());
+  return load_recipe({}, words);
+}
+
+// The result's own, but for what `told` says otherwise than its run did.
+Usage usage_for(const Trained& trained, const Recipe& told) {
+  const Recipe run = trained.recipe();
+  Usage usage{settings_of(trained)};
+  if (told.model.quantization != run.model.quantization)
+    usage.settings.quantization = told.model.quantization;
+  if (told.model.precision != run.model.precision) usage.settings.precision = told.model.precision;
+  if (told.dataset != run.dataset) usage.settings.overrule_by(told.dataset);
+  const std::string& choice = told.dataset.chat_template;
+  if (choice != run.dataset.chat_template && choice != "auto" && choice != "none")
+    usage.chat_template = is_template_text(choice) ? choice : read_file(choice);
+  return usage;
 }
 
 }  // namespace
@@ -94,23 +141,36 @@ void export_model(const Path& folder, Overrides overrides, const Path& to, bool 
   if (exists(target) && !(is_directory(target) && is_empty(target))) {
     throw InputError("--to: {} exists, and is not an empty folder. Choose another", to.string());
   }
-  const Trained trained = find_trained(folder);
-  const Path& checkpoint = trained.require_checkpoint();
-  const Recipe recipe = trained.recipe(overrides);
-
-  std::optional<Merge> merged;
-  if (!exists(checkpoint / peft::kConfigFile)) {
-    if (merge) log::info("This run trained all weights, so there is nothing to merge");
-    const ModelSource source = find_model({.name = checkpoint});
-    const Model model =
-        load_model(source, open_device("cpu", recipe.model.precision), Purpose::inference, 0);
-    write_folder(target, export_files(model, source, {}, Copy::values));
-  } else if (merge) {
-    merged = merge_adapter(checkpoint, recipe, target);
-  } else {
-    write_folder(target, model_in(checkpoint));  // This needs no base model.
+  Trained trained = find_trained(folder);
+  if (trained.checkpoint_is_older) trained.checkpoint.reset();
+  if (trained.checkpoint) trained.model = *trained.checkpoint;
+  const bool adapter = peft::is_adapter(trained.model);
+  if (!adapter && !exists(trained.model / "config.json")) {
+    throw InputError("--ckpt: {} is neither a run, a checkpoint, an adapter nor a model",
+                     folder.string());
   }
-  write_card(trained, merged, target);
+  Recipe recipe = recipe_for(trained, overrides);
+  const Usage usage = usage_for(trained, recipe);
+  if (recipe.model.precision == Precision::automatic)
+    recipe.model.precision = usage.settings.precision;
+
+  AtomicFolder output(target);
+  const Path& draft = output.draft();
+  std::optional<Merge> merged;
+  if (merge && adapter) {
+    merged = merge_adapter(trained, recipe, usage, draft);
+  } else {
+    if (merge) log::info("This run trained all weights, so there is nothing to merge");
+    write_into(draft, result_files(trained.model, recipe.model.precision, usage));
+  }
+  // As at the end of a run, a card that fails leaves the model as good as it is.
+  try {
+    write_file(draft / kModelCardFile,
+               card_for(trained, merged, !merged && overrides.empty(), draft));
+  } catch (const std::exception& failure) {
+    log::warn("the model card failed, which doesn't affect the model: {}", failure.what());
+  }
+  output.commit();
   std::cout << printable(to.string()) << '\n';
 }
 

@@ -5,26 +5,35 @@
 #include <memory>
 #include <vector>
 
+#include "model/carried.hpp"
 #include "model/merge.hpp"
 #include "model/targets.hpp"
+#include "stages/result.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
-#include "text/tokenizer.hpp"
-#include "weights/bitsandbytes.hpp"
+#include "tensor/device.hpp"
 #include "weights/config.hpp"
-#include "weights/fp8.hpp"
 #include "weights/peft.hpp"
 
 namespace ftune {
 namespace {
 
-std::string indented(const Json& json) { return json.dump(2) + '\n'; }
+void append(auto& list, auto more) { std::ranges::move(more, std::back_inserter(list)); }
 
 OutputTensor output_of(const Parameter& parameter, std::string name, Copy copy) {
   const bool master = parameter.is_lora() || (copy == Copy::masters && parameter.tuned);
   return {.name = std::move(name),
           .tensor = master ? parameter.master : parameter.value,
           .shard = parameter.shard};
+}
+
+std::vector<OutputTensor> as_stored(TensorFiles stored, const auto& names) {
+  const auto files = std::make_shared<TensorFiles>(std::move(stored));
+  std::vector<OutputTensor> tensors;
+  tensors.reserve(names.size());
+  for (const std::string& name : names)
+    tensors.push_back({name, files->outline(name), [=] { return files->view(name); }});
+  return tensors;
 }
 
 OutputFolder adapter_files(const Model& model, const ModelSource& source, Copy copy) {
@@ -37,24 +46,15 @@ OutputFolder adapter_files(const Model& model, const ModelSource& source, Copy c
     const std::string& head = model.description.head;
     tensors.push_back(output_of(model.held_table(head), peft::tensor_name(head + ".weight"), copy));
   }
-  return {
-      {std::string(peft::kConfigFile), peft::config_text(source.base, settings_for_peft(model))},
-      {std::string(peft::kWeightsFile), "", std::move(tensors)}};
-}
-
-std::vector<OutputTensor> carried_tensors(const ModelSource& source) {
-  std::vector<OutputTensor> tensors;
-  if (source.random_weights || source.description.carried.empty()) return tensors;
-  const auto files = std::make_shared<TensorFiles>(source.base_weights());
-  for (const std::string& name : files->names()) {
-    if (!source.description.carries(name)) continue;
-    if (is_four_bit(*files, name) || is_fp8_scale(*files, name)) {
-      throw InputError("{}: ftune can't carry {} along, as it is quantized. Use the original model",
-                       files->file_of(name).string(), name);
-    }
-    tensors.push_back({name, files->outline(name), [=] { return files->view(name); }});
+  LoraRecipe lora = settings_for_peft(model);
+  if (const auto& first = source.first_adapter) {
+    append(tensors, as_stored(open_adapter(first->folder, model.description), first->frozen));
+    append(lora.targets, first->carried_targets);
+    append(lora.also_train, first->carried_modules);
   }
-  return tensors;
+  return {{std::string(peft::kConfigFile),
+           peft::config_text(source.public_base(), lora, model.tuning.sizes)},
+          {std::string(peft::kWeightsFile), "", std::move(tensors)}};
 }
 
 // The config keeps the source's layout and every key of it, known to ftune or not.
@@ -62,65 +62,104 @@ OutputFolder model_files(const Model& model, const ModelSource& source,
                          std::vector<OutputTensor> tensors) {
   const std::map<at::ScalarType, const char*> names{
       {at::kFloat, "float32"}, {at::kBFloat16, "bfloat16"}, {at::kHalf, "float16"}};
-  const char* type = names.at(tensors.front().tensor.scalar_type());
+  const at::ScalarType type = tensors.front().tensor.scalar_type();
   Json config = Config(source.base_folder / "config.json").json();
-  if (config.contains("dtype")) config["dtype"] = type;
-  if (config.contains("torch_dtype") || !config.contains("dtype")) config["torch_dtype"] = type;
-  config["tie_word_embeddings"] = model.description.tied;
+  if (config.contains("dtype")) config["dtype"] = names.at(type);
+  if (config.contains("torch_dtype") || !config.contains("dtype"))
+    config["torch_dtype"] = names.at(type);
+  config["tie_word_embeddings"] = stays_tied(model);
+  Json& text_config = config.contains("text_config") ? config["text_config"] : config;
   if (config.contains("text_config")) {
-    config["text_config"]["tie_word_embeddings"] = model.description.tied;
-    for (const char* key : {"dtype", "torch_dtype"}) config["text_config"].erase(key);
+    text_config["tie_word_embeddings"] = stays_tied(model);
+    for (const char* key : {"dtype", "torch_dtype"}) text_config.erase(key);
   }
+  if (source.resized) text_config["vocab_size"] = model.description.vocabulary;
   config.erase("quantization_config");
 
   for (OutputTensor& output : tensors) output.name = model.description.stored_name(output.name);
-  std::ranges::move(carried_tensors(source), std::back_inserter(tensors));
+  if (!source.random_weights && !model.description.carried.empty()) {
+    append(tensors,
+           carried_weights(model.description, source.base_weights(), source.first_adapter, type));
+  }
   OutputFolder files = model_weight_files(tensors);
-  files.push_back({"config.json", indented(config)});
+  files.push_back({"config.json", portable_text(std::move(config))});
   return files;
 }
 
-OutputFolder with_text_files(OutputFolder files, const ModelSource& source,
-                             const std::optional<std::string>& chat_template) {
-  std::map<std::string, std::string> texts;
-  const auto copy = [&](const Path& file) {
-    if (exists(file)) texts[file.filename()] = read_file(file);
-  };
-  for (const char* name :
-       {"generation_config.json", "preprocessor_config.json", "processor_config.json"})
-    copy(source.base_folder / name);
-  for (const char* name :
-       {"tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
-        "vocab.json", "merges.txt", "chat_template.jinja", "generation_config.json"}) {
-    copy(source.text_folder / name);
+// Other tools often leave the tokenizer with the base.
+Path text_folder_of(const Path& adapter) {
+  if (exists(adapter / "tokenizer.json")) return adapter;
+  try {
+    return find_model({.name = adapter}).text_folder;
+  } catch (const InputError&) {
+    return adapter;  // An adapter can be exported without its base.
   }
-  if (chat_template) texts["chat_template.jinja"] = *chat_template;
-  if (const Path file = source.text_folder / "tokenizer_config.json"; exists(file)) {
-    Json config = read_json(file);
-    config["tokenizer_class"] = Tokenizer::class_in_transformers(source.text_folder);
-    // Older readers look here for the template, and must not find another.
-    if (chat_template && config.contains("chat_template")) config["chat_template"] = *chat_template;
-    texts[file.filename()] = indented(config);
+}
+
+OutputFolder copied_adapter(const Path& folder, Usage usage) {
+  ResultSettings& settings = usage.settings;
+  const peft::Base base = public_name(peft::read_base(folder));
+  settings.base = base.name;
+  settings.revision = base.revision;
+
+  const Path text = text_folder_of(folder);
+  OutputFolder files = text_files(text, text, usage);
+  files.push_back({std::string(peft::kConfigFile), peft::restated_config(folder, base)});
+  OutputFile weights{.name = std::string(peft::kWeightsFile)};
+  if (exists(folder / weights.name)) {
+    weights.text = read_file(folder / weights.name);
+  } else {
+    TensorFiles parts(folder / weights.name);
+    const std::vector<std::string> names = parts.names();
+    weights.tensors = as_stored(std::move(parts), names);
   }
-  for (auto& [name, text] : texts) files.push_back({name, std::move(text)});
+  files.push_back(std::move(weights));
   return files;
 }
 
 }  // namespace
 
-OutputFolder export_files(const Model& model, const ModelSource& source,
-                          const std::optional<std::string>& chat_template, Copy copy) {
-  if (model.tuning.lora)
-    return with_text_files(adapter_files(model, source, copy), source, chat_template);
-  std::vector<OutputTensor> tensors;
-  tensors.reserve(model.parameters.size());
-  for (const Parameter& parameter : model.parameters)
-    tensors.push_back(output_of(parameter, parameter.name, copy));
-  return with_text_files(model_files(model, source, tensors), source, chat_template);
+OutputFolder export_files(const Model& model, const ModelSource& source, const Usage& usage,
+                          Copy copy) {
+  OutputFolder files;
+  if (model.tuning.lora) {
+    files = adapter_files(model, source, copy);
+  } else {
+    std::vector<OutputTensor> tensors;
+    tensors.reserve(model.parameters.size());
+    for (const Parameter& parameter : model.parameters)
+      tensors.push_back(output_of(parameter, parameter.name, copy));
+    files = model_files(model, source, std::move(tensors));
+  }
+  append(files, text_files(source.base_folder, source.text_folder, usage));
+  return files;
 }
 
-OutputFolder merged_files(const Model& model, const ModelSource& source, at::ScalarType type) {
-  return with_text_files(model_files(model, source, merged_weights(model, type)), source, {});
+OutputFolder result_files(const Path& result, Precision precision, Usage usage) {
+  if (!usage.chat_template) usage.chat_template = template_under_defaults(result);
+  if (peft::is_adapter(result)) return copied_adapter(result, std::move(usage));
+  const ModelSource source = find_model({.name = result});
+  const Model model = load_model(source, open_device("cpu", precision), Purpose::inference, 0);
+  return export_files(model, source, usage, Copy::values);
+}
+
+void write_export(const Path& checkpoint, Precision precision, const Path& to) {
+  const Usage usage{settings_of({.model = checkpoint, .checkpoint = checkpoint})};
+  write_folder(to, result_files(checkpoint, precision, usage));
+}
+
+OutputFolder merged_files(const Model& model, const ModelSource& source, Usage usage,
+                          at::ScalarType type) {
+  ResultSettings& settings = usage.settings;
+  describe_source(settings, source);
+  settings.base = settings.revision = "";
+  settings.quantization = Quantization::automatic;
+  settings.resized_to = 0;
+  if (!usage.chat_template) usage.chat_template = source.inheritance.chat_template;
+
+  OutputFolder files = model_files(model, source, merged_weights(model, type));
+  append(files, text_files(source.base_folder, source.text_folder, usage));
+  return files;
 }
 
 }  // namespace ftune

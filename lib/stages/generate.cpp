@@ -11,8 +11,9 @@
 #include "rollout/rollout.hpp"
 #include "stages/commands.hpp"
 #include "stages/model_source.hpp"
-#include "stages/run_folder.hpp"
+#include "stages/result.hpp"
 #include "stages/sites.hpp"
+#include "stages/trained.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
 #include "support/log.hpp"
@@ -39,7 +40,8 @@ class Speaker {
                   .top_p = request.top_p,
                   .min_p = request.min_p,
                   .stop_ids = source.stop_ids,
-                  .stop_strings = request.stop},
+                  .stop_strings = request.stop,
+                  .shows_special = true},
         key_(RandomKey(request.seed).with("sampling")) {
     if (const auto eos = tokenizer.eos()) sampling_.stop_ids.push_back(*eos);
   }
@@ -126,6 +128,21 @@ Recipe recipe_for(const GenerateRequest& request) {
   return recipe;
 }
 
+// Prompts are put as they were in training. `rows` says how the run read its columns.
+DatasetRecipe wording_for(const GenerateRequest& request, const ModelSource& source,
+                          DatasetRecipe rows) {
+  const ResultSettings settings = source.inheritance.settings.value_or(ResultSettings());
+  const auto unless_empty = [](const std::string& text) {
+    return text.empty() ? std::nullopt : std::optional(text);
+  };
+  rows.chat_template =
+      settings.plain_text ? "none" : source.inheritance.chat_template.value_or("auto");
+  rows.template_args = settings.template_args;
+  rows.system_prompt = unless_empty(request.system_prompt.value_or(settings.system_prompt));
+  rows.prompt_pattern = unless_empty(request.prompt_pattern.value_or(settings.prompt_pattern));
+  return rows;
+}
+
 void answer_rows(Speaker& speaker, std::span<const PromptRow> rows) {
   while (!rows.empty()) {
     std::vector<Request> requests;
@@ -161,17 +178,15 @@ void generate(const GenerateRequest& request) {
   const std::optional<Trained> trained =
       request.trained ? std::optional(find_trained(*request.trained)) : std::nullopt;
   const Recipe run = trained ? trained->recipe() : Recipe();
-  const ModelSource source =
-      trained ? find_trained_model(trained->model, run.model) : find_model({.name = request.model});
-  // Prompts are put as they were in training, whose template was exported with the model.
-  DatasetRecipe wording = run.dataset;
-  if (wording.chat_template != "none") wording.chat_template = "auto";
-  if (request.system_prompt) wording.system_prompt = request.system_prompt;
-  const Prompter prompter(source.text_folder, wording, std::time(nullptr));
+  ModelSource source =
+      trained ? find_result(*trained, run.model) : find_model({.name = request.model});
+  const Prompter prompter(source.text_folder, wording_for(request, source, run.dataset),
+                          std::time(nullptr));
   const auto rows = request.input ? prompter.read(*request.input) : std::vector<PromptRow>();
 
   const Recipe where = recipe_for(request);
   const at::TensorOptions options = open_devices(where);
+  source.settle_tie(/*fetch=*/true);
   const Spread spread{.sites = sites_for_inference(source, where, options)};
   Speaker speaker(load_model(source, options, Purpose::inference, run.seed, spread), source,
                   prompter.tokenizer(), request);

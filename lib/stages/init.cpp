@@ -22,7 +22,9 @@ void look_at_data(Starter& starter, const ModelSource& source) {
       kLongest,
       Config(source.base_folder / "config.json").size("max_position_embeddings", kLongest));
   starter.choose("model.max_seq_length", std::to_string(limit));
-  const Datasets data = load_datasets(starter.recipe(), source.text(std::time(nullptr)));
+  Recipe recipe = starter.recipe();
+  const Datasets data =
+      load_inheriting(recipe, source.text(std::time(nullptr)), source.inheritance);
   std::vector<std::int64_t> lengths(data.train.size());
   for (std::int64_t i = 0; i < data.train.size(); ++i) lengths[i] = std::ssize(data.train[i].ids);
   starter.suit(std::move(lengths), limit);

@@ -14,7 +14,9 @@ namespace ftune {
 
 void inspect(const Recipe& recipe, const InspectRequest& request) {
   const ModelSource source = find_model(recipe.model, recipe.lora);
-  const Datasets data = load_datasets(recipe, source.text(std::time(nullptr)));
+  Recipe filled = recipe;
+  const Datasets data =
+      load_inheriting(filled, source.text(std::time(nullptr)), source.inheritance);
   if (request.validation && !data.validation) {
     throw InputError("--validation: the recipe has no validation_dataset");
   }

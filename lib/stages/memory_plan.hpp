@@ -36,13 +36,14 @@ struct SitePlan {
   std::int64_t training_state = 0;  // Masters, gradients, moments and any reference policy.
   std::int64_t exchange = 0;        // Buffers for trading with other ranks.
   std::int64_t staging = 0;         // While loading, before there is an arena.
+  std::int64_t references = 0;      // On a GPU, the temporaries of ops that have no kernel.
   std::int64_t arena = 0;
   std::int64_t most_alive = 0;        // In the arena, while training,
   std::int64_t while_validating = 0;  // while validating,
   std::int64_t rollouts = 0;          // and for rollouts.
 
   std::int64_t resident() const { return runtime + weights + training_state + exchange; }
-  std::int64_t peak() const { return resident() + std::max(arena, staging); }
+  std::int64_t peak() const { return resident() + std::max(arena + references, staging); }
   std::int64_t spare() const { return budget - peak(); }
 };
 

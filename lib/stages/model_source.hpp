@@ -6,8 +6,10 @@
 #include <optional>
 #include <vector>
 
+#include "data/inheritance.hpp"
 #include "data/load.hpp"
 #include "model/model.hpp"
+#include "model/stored_adapter.hpp"
 #include "recipe/recipe.hpp"
 #include "weights/peft.hpp"
 #include "weights/safetensors.hpp"
@@ -19,14 +21,19 @@ struct ModelSource {
   peft::Base base;
   Path base_folder;
   std::optional<Path> adapter;
-  Path text_folder;  // Holds the tokenizer and chat template: an adapter may bring its own.
+  std::optional<StoredAdapter> first_adapter;  // As it was found, before any checkpoint.
+  Path text_folder;                            // Holds the tokenizer: an adapter may bring its own.
+  Inheritance inheritance;
 
   bool random_weights = false;
   bool stored_in_four_bits = false;
   bool quantize = false;  // To NF4, while loading.
   bool fp8 = false;
 
-  ModelDescription description;
+  ModelDescription description;  // With the adapter's vocabulary.
+  bool resized = false;          // Whether that differs from the base's.
+  bool stored_tied = false;      // Whether the base's config ties the head to the embedding.
+  bool tie_is_settled = false;
   std::optional<LoraRecipe> lora;  // The adapter's, or else the recipe's.
   std::vector<std::int32_t> stop_ids;
 
@@ -42,15 +49,28 @@ struct ModelSource {
 
   // Fetches them, if they are on the Hub.
   TensorFiles base_weights() const;
+  // What an export calls the base.
+  peft::Base public_base() const;
+
+  // Unties the head if the base stores one that differs from its embedding. That takes the weights:
+  // without `fetch`, it does nothing unless they are on this machine.
+  void settle_tie(bool fetch);
 
   // The same model, with the tuned weights that a checkpoint of it holds.
   ModelSource with_weights_of(const Path& checkpoint) const;
 };
 
-// Needs no weights.
+// A snapshot folder of the Hub's cache becomes the model's id and the commit. Any other stays.
+peft::Base public_name(const peft::Base& base);
+
+// The chat template of a result in `folder` as it was trained with, if defaults were added to it.
+std::optional<std::string> template_under_defaults(const Path& folder);
+
+// Needs none of the base's weights. What `recipe` leaves open follows a trained result's settings.
 ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe>& lora = {});
 
-// The export or checkpoint in `folder`, on its base as `run` had that.
+// The export or checkpoint in `folder`, on its base as `run` had that. If `run` names none, or one
+// that is gone, it is on the base that it names itself.
 ModelSource find_trained_model(const Path& folder, const ModelRecipe& run);
 
 enum class Purpose : std::uint8_t { inference, training };

@@ -53,6 +53,9 @@ class Objective {
   virtual std::vector<Fault> find_faults(const Engine& engine, const Step& step) = 0;
   virtual std::vector<std::string> sources(std::int64_t step) const = 0;
 
+  // Whether the weights still give finite results on the examples of an earlier, finite step.
+  virtual bool holds_up(const Engine& engine, const Step& earlier) = 0;
+
   virtual Validation validate(const Engine& engine, const Step& step) = 0;
 
   // What a checkpoint after `step` must hold for it.

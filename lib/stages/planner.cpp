@@ -6,6 +6,7 @@
 #include "checkpoint/writer.hpp"
 #include "engine/engine.hpp"
 #include "engine/optimizer.hpp"
+#include "ops/trace.hpp"
 #include "plan/deal.hpp"
 #include "stages/grpo/explorer.hpp"
 #include "stages/grpo/reference.hpp"
@@ -124,10 +125,12 @@ void Planner::count_whole_model() {
   const Interval every = recipe.step_scheduler.ckpt_every_steps;
   const std::int64_t interval = every.each_epoch ? schedule.steps_per_epoch() : every.steps;
   const std::int64_t saves = round_up(schedule.total_steps(), interval) / interval;
-  // Besides those that are kept: the one being written, and the best.
-  const std::int64_t at_once =
-      recipe.checkpoint.keep_last.value_or(saves) + (setup_->data.validation ? 2 : 1);
-  fixed_.disk = std::min(saves, at_once) * fixed_.checkpoint + masters;
+  // Besides those that are kept, one is being written. A run that validates also has a checkpoint
+  // and an export of its best step, and writes those of the next best beside them.
+  const std::int64_t kept = recipe.checkpoint.keep_last.value_or(saves);
+  fixed_.disk = setup_->data.validation
+                    ? (std::min(saves, kept) + 2) * fixed_.checkpoint + 2 * masters
+                    : std::min(saves, kept + 1) * fixed_.checkpoint + masters;
 }
 
 // `held` is the model as rank 0 has it.
@@ -146,7 +149,8 @@ void Planner::count_held(const Model& held) {
   }
   for (const PackedWeight& packed : held.packed)
     units_[packed.unit].weights += packed.weight.bytes();
-  fixed_.traffic = held.exchange->overhead();
+  exchange_references_ =
+      ops::most_reference_bytes([&] { fixed_.traffic = held.exchange->overhead(); });
   fixed_.sites.front().exchange = fixed_.traffic.buffers;
   if (held.tuning.training) fixed_.save_buffer = CheckpointWriter::buffer_bytes(saved);
 }
@@ -191,11 +195,20 @@ void Planner::split(const std::vector<std::int64_t>& layers) {
     site.weights += units_[unit].weights;
     site.training_state += units_[unit].training_state;
   }
-  workload_.measure = [outline = outline_](const Plan& plan) { return measure(outline, plan); };
-  if (!setup_->recipe.grpo) return;
-  RolloutShape shape = rollout_shape(*setup_);
-  shape.longest_completion = length_limit_;
-  rollouts_.emplace(outline_, shape);
+  std::int64_t other_references = exchange_references_;
+  if (setup_->recipe.grpo) {
+    RolloutShape shape = rollout_shape(*setup_);
+    shape.longest_completion = length_limit_;
+    rollouts_.emplace(outline_, shape);
+    other_references = std::max(
+        {other_references, rollouts_->prefill_reference_bytes, rollouts_->step_reference_bytes});
+  }
+  const bool has_gpu = std::ranges::any_of(fixed_.sites, &Target::gpu, &SitePlan::target);
+  workload_.measure = [=, outline = outline_](const Plan& plan) {
+    Demand demand = measure(outline, plan);
+    demand.reference_bytes = has_gpu ? std::max(demand.reference_bytes, other_references) : 0;
+    return demand;
+  };
 }
 
 // An even split shows what each site needs besides its layers, and they are dealt by what is left.
@@ -234,10 +247,11 @@ std::optional<MemoryPlan> Planner::fastest(const std::optional<Cuts>& cuts,
   }
   std::int64_t pages = 0;
   if (rollouts_) {
+    const std::int64_t references = workload_.measure(leanest_plan(workload_, 0)).reference_bytes;
+    for (std::int64_t& bytes : for_rollouts) bytes -= references;
     pages =
         cuts ? rollouts_->pages_in_all(cuts->rollout_bytes) : rollouts_->pages_within(for_rollouts);
-    if (!std::ranges::equal(rollouts_->shares(pages), room.arenas, std::less_equal()))
-      return std::nullopt;
+    room.rollouts = rollouts_->shares(pages);
   }
   const auto plan =
       cuts ? fastest_placement(workload_, room, *cuts) : fastest_plan(workload_, room);
@@ -263,6 +277,7 @@ MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
                                          whole.traffic.sent_each_token * plan.cuts.most_tokens;
   for (std::int64_t i = 0; i < std::ssize(whole.sites); ++i) {
     SitePlan& site = whole.sites[i];
+    site.references = demand.reference_bytes;
     site.most_alive = most_alive(demand.scratch, i);
     site.while_validating = validating.size(i);
     site.rollouts = plan.rollout_shares[i];

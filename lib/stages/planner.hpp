@@ -65,6 +65,7 @@ class Planner {
   std::vector<Held> units_;
   Workload workload_;
   std::int64_t host_room_ = 0;
+  std::int64_t exchange_references_ = 0;  // For experts that work for other ranks.
   std::int64_t length_limit_ = 0;
   std::optional<Footprint> rollouts_;
 };

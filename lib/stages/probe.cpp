@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
 #include "checkpoint/record.hpp"
+#include "data/prompt.hpp"
 #include "engine/passes.hpp"
+#include "stages/setup.hpp"
+#include "support/error.hpp"
 #include "tensor/device.hpp"
 #include "weights/safetensors.hpp"
 
@@ -12,22 +16,49 @@ namespace ftune {
 namespace {
 
 // No more than the smallest tile and loss chunk, so that the logits don't depend on the plan.
-constexpr std::int64_t kMostBefore = 224;
-constexpr std::int64_t kMostAfter = 16;
+constexpr std::int64_t kMostTokens = 240;
+constexpr std::int64_t kMostTargets = 16;
+
+constexpr std::string_view kQuestion = "Tell me about yourself, and what two and three make.";
+constexpr std::string_view kReply = "I am a language model, and two and three make 5.";
+
+// Not from either end of the vocabulary, where the tokens are that were never trained.
+std::vector<std::int32_t> random_ids(std::int64_t vocabulary) {
+  const RandomKey key = RandomKey().with("probe");
+  std::vector<std::int32_t> ids(2 * kMostTargets);
+  for (std::size_t i = 0; i < ids.size(); ++i)
+    ids[i] = static_cast<std::int32_t>(vocabulary / 4 + key.bits(i) % (vocabulary / 4 + 1));
+  return ids;
+}
+
+std::vector<std::int32_t> made_up_ids(const Setup& setup) {
+  const Datasets& data = setup.data;
+  const std::int64_t vocabulary = setup.source.description.vocabulary;
+  if (!data.chat_template && data.special_ids.empty()) return random_ids(vocabulary);
+  try {
+    const DatasetRecipe wording{.chat_template = data.chat_template.value_or("none"),
+                                .template_args = data.template_args};
+    const Prompter prompter(setup.source.text_folder, wording, setup.started);
+    std::vector<std::int32_t> ids = prompter.encode(kQuestion);
+    std::ranges::copy(prompter.tokenizer().encode(kReply, Tokenizer::Specials::none).ids,
+                      std::back_inserter(ids));
+    std::erase_if(ids, [&](std::int32_t id) { return id >= vocabulary; });
+    return ids;
+  } catch (const InputError&) {
+    return random_ids(vocabulary);  // A template may insist on what only the run's rows have.
+  }
+}
 
 }  // namespace
 
-Example probe_example(Example example) {
-  if (example.target_count() == 0) {
-    example.ids.push_back(0);
-    example.is_target.assign(example.ids.size(), 0);
-    std::fill_n(example.is_target.rbegin(), std::min(kMostAfter, std::ssize(example.ids) - 1), 1);
-  }
-  const std::int64_t target = std::ranges::find(example.is_target, 1) - example.is_target.begin();
-  const std::int64_t first = std::max<std::int64_t>(0, target - kMostBefore);
-  const std::int64_t end = std::min(std::ssize(example.ids), target + kMostAfter);
-  return {{example.ids.begin() + first, example.ids.begin() + end},
-          {example.is_target.begin() + first, example.is_target.begin() + end}};
+Example probe_example(const Setup& setup) {
+  const std::vector<std::int32_t> ids = made_up_ids(setup);
+  // The plan has room for the longest example, and in GRPO for a completion after it.
+  const std::int64_t room = std::max<std::int64_t>(2, setup.data.train.longest());
+  const std::int64_t length = std::min({std::ssize(ids), room, kMostTokens});
+  Example example{{ids.end() - length, ids.end()}, std::vector<std::uint8_t>(length)};
+  std::fill_n(example.is_target.rbegin(), std::min(kMostTargets, length - 1), 1);
+  return example;
 }
 
 OutputFile probe_file(const Probe& probe) {

@@ -7,14 +7,16 @@
 
 namespace ftune {
 
+struct Setup;
+
 struct Probe {
   Example example;  // The logits are those that predict its targets.
   Tensor logits;    // fp32 [targets, vocabulary]
 };
 
-// The first targets of `example`, and what leads up to them: where training moves a model most.
-// For a prompt, which has none: its last tokens, and the start of the reply.
-Example probe_example(Example example);
+// The start of a made-up reply, where training moves a model most, in the run's chat template if it
+// has one. Checkpoints are shared, so nothing in it comes from the run's rows.
+Example probe_example(const Setup& setup);
 
 OutputFile probe_file(const Probe& probe);
 Probe read_probe(const Path& checkpoint);

@@ -1,15 +1,17 @@
-// `ftune sft`, `ftune grpo` and `ftune resume`: one run, from its start or from a checkpoint.
+#include "stages/run.hpp"
+
 #include <algorithm>
 #include <ctime>
 #include <iostream>
 #include <set>
 
 #include "model/targets.hpp"
-#include "parallel/output.hpp"
 #include "recipe/load.hpp"
+#include "report/model_card.hpp"
+#include "stages/advice.hpp"
 #include "stages/checks.hpp"
-#include "stages/commands.hpp"
 #include "stages/continuity.hpp"
+#include "stages/publish.hpp"
 #include "stages/ranks.hpp"
 #include "stages/training_loop.hpp"
 #include "support/error.hpp"
@@ -23,8 +25,9 @@ namespace {
 
 void check_disk(const RunFolder& folder, const MemoryPlan& memory) {
   const std::int64_t free = free_disk(folder.path());
-  const std::int64_t reused = memory.checkpoint * std::ssize(folder.checkpoints().list());
-  if (free + reused < memory.disk) {
+  // Checkpoints that are there make room only once a new one is whole.
+  const std::int64_t reused = memory.checkpoint * std::ssize(folder.store().list());
+  if (free + reused < memory.disk || free < memory.checkpoint) {
     throw InputError(
         "output_dir: the run needs {} of disk, {} for each checkpoint, but {} is free. Make room, "
         "choose another folder, or lower checkpoint.keep_last",
@@ -87,7 +90,7 @@ void take_over(Start& start, const Setup& setup, const MemoryPlan& memory,
   Facts environment = environment_facts(options);
   environment.emplace_back("the strategy", describe_strategy(setup, memory));
   if (record.step > 0) {
-    check_inputs(record.inputs, start.inputs.get());
+    if (!validates_alike(record.inputs, start.inputs.get())) record.best.reset();
     std::vector<std::string> changes = changed_facts(record.environment, environment);
     if (cuts != record.cuts) changes.emplace_back("work is cut into other pieces");
     for (const std::string& change : changes)
@@ -101,15 +104,6 @@ void take_over(Start& start, const Setup& setup, const MemoryPlan& memory,
   record.environment = environment;
 }
 
-void check_resumable(const Setup& setup, const Path& checkpoint, const RunRecord& record) {
-  check_overrides(read_recorded_recipe(checkpoint / kRecipeFile), setup.recipe);
-  if (record.step > setup.schedule.total_steps()) {
-    throw InputError(
-        "the run would have {}, but {} is past that. Resume from an earlier checkpoint",
-        count_of(setup.schedule.total_steps(), "step"), checkpoint.string());
-  }
-}
-
 void open_folder(RunFolder& folder, const Setup& setup, std::int64_t step, const Team& team) {
   team.on_leader([&] { folder.start(setup.recipe, step); });
   team.together([&] {
@@ -119,191 +113,117 @@ void open_folder(RunFolder& folder, const Setup& setup, std::int64_t step, const
   });
 }
 
-Ending check_result(const Subject& subject, const RunFolder& folder, const Stopwatch& watch,
-                    std::optional<Reporter>& reporter) {
+void name_results(const RunFolder& folder, const std::optional<BestStep>& best) {
+  if (best) name_best(*best, folder);
+  std::cout << printable(folder.final().string()) << '\n';
+}
+
+// A run is finished when its checks and its end have been recorded, which comes last. If a check
+// was missed, or the result is no longer whole, the run's end is gone through again.
+bool is_finished(const Setup& setup, const RunFolder& folder, const Path& checkpoint) {
+  const std::int64_t last = setup.schedule.total_steps();
+  if (read_record(checkpoint).step != last || !folder.holds_checkpoint(checkpoint) ||
+      folder.inventory().step_of(folder.final()) != last ||
+      !folder.inventory().is_whole(folder.final()) || any_missed(folder.checks()) ||
+      is_still_training(folder.summary()))
+    return false;
+  const std::optional<VerifyRecipe>& wanted = setup.recipe.verify;
+  return !wanted || wanted == read_recorded_recipe(checkpoint / kRecipeFile).verify;
+}
+
+// Checks final/, and only then lets go of what a bad result would need.
+Ending finish(const Subject& subject, RunFolder& folder, const Stop& stop, const Stopwatch& watch,
+              std::optional<Reporter>& reporter) {
   const std::vector<Check> checks =
       subject.recipe.verify ? all_checks(subject) : std::vector{check_reload(subject)};
   if (!subject.team.leads()) return {};
-  reporter->write_model_card(to_json(checks));
+  Inventory& inventory = folder.inventory();
+  if (const auto card = reporter->card(folder.final(), folder.metrics(), to_json(checks)))
+    inventory.write(folder.final() / kModelCardFile, *card);
+  if (!any_missed(checks)) {
+    folder.store().prune({subject.recipe.checkpoint.keep_last, stop.best ? stop.best->step : 0});
+    if (inventory.lists(folder.best()) && inventory.step_of(folder.best()) == 0)
+      inventory.replace(folder.best(), 0);
+  }
   write_file(folder.checks(), to_json(checks));
   reporter->end(RunState::finished);
   log::info("{}Done in {}", to_table(checks), human_duration(watch.seconds()));
-  std::cout << printable(folder.final().string()) << '\n';
+  name_results(folder, stop.best);
   return {.check_missed = any_missed(checks)};
 }
 
+}  // namespace
+
 // Whatever is quick to check comes first, and nothing is written until all input has been read.
 Ending run(Job& job, const Recipe& recipe, RunFolder& folder, const std::optional<Path>& checkpoint,
-           bool profile = false) {
+           const RunOptions& how) {
   outlive_terminal();
-  Start start{
-      .record = checkpoint ? read_record(*checkpoint)
-                           : RunRecord{.first_ranks = recipe.distributed.ranks,
-                                       .started = job.team().largest(std::time(nullptr))},
-      .metrics = checkpoint ? read_file(*checkpoint / kMetricsFile) : "",
-      .completions = checkpoint ? RunFolder(*checkpoint / ".." / "..").completions() : Path(),
-      .profile = profile};
+  Start start{.record = checkpoint ? read_record(*checkpoint)
+                                   : RunRecord{.first_ranks = recipe.distributed.ranks,
+                                               .started = job.team().largest(std::time(nullptr))},
+              .checkpoint = checkpoint,
+              .metrics = checkpoint ? read_file(*checkpoint / kMetricsFile) : "",
+              .profile = how.profile};
   const Stopwatch since_launch = start.since_launch;
   const at::TensorOptions options = start_ranks(job, recipe);
   const Team& team = job.team();
   const auto setup = set_up(team, [&] {
-    return Setup(recipe, options.dtype().toScalarType(), find_model(recipe.model, recipe.lora),
-                 Purpose::training, start.record.started, team);
+    return set_up_training(recipe, options.dtype().toScalarType(), team, start.record, checkpoint);
   });
+  team.on_leader([&] {
+    folder.spare(input_paths(*setup));
+    start.inputs = hash_inputs(*setup);
+    if (checkpoint)
+      check_continuity(*setup, start.inputs.get(), *checkpoint, how.allow_changed_data);
+  });
+  if (checkpoint && team.any(team.leads() && is_finished(*setup, folder, *checkpoint))) {
+    log::info(
+        "This run finished at step {}. To train on, raise step_scheduler.max_steps or num_epochs",
+        start.record.step);
+    if (team.leads()) name_results(folder, start.record.best);
+    return {};
+  }
 
-  if (checkpoint) team.on_leader([&] { check_resumable(*setup, *checkpoint, start.record); });
   const MemoryPlan memory = settle_memory(
       *setup, options, team, checkpoint ? std::optional(start.record.cuts) : std::nullopt);
   team.on_leader([&] {
     check_disk(folder, memory);
-    start.inputs = hash_inputs(*setup);
     take_over(start, *setup, memory, options);
     mention_idle_gpus(recipe, memory, team);
     announce(*setup, memory, options);
   });
 
+  const std::int64_t last = setup->schedule.total_steps();
   std::optional<Reporter> reporter;  // On rank 0.
+  Stop stop;
   {
     const Trainer trainer(*setup, options, team, memory, checkpoint);
     if (std::ranges::any_of(memory.sites, &Target::gpu, &SitePlan::target))
       trainer.engine().try_worst_case();
     // In another folder, nothing is this run's yet.
-    start.saved_step = checkpoint && folder.holds(*checkpoint) ? start.record.step : 0;
+    start.saved_step = checkpoint && folder.holds_checkpoint(*checkpoint) ? start.record.step : 0;
     team.wait_for_all();  // Until all have loaded, the checkpoint may still be needed.
     open_folder(folder, *setup, start.saved_step, team);
-    if (team.leads()) {
+    team.on_leader([&] {
       start.reporter =
           &reporter.emplace(folder, setup->recipe, summary_of(*setup, memory, options),
                             Past{start.metrics, start.record.step, start.saved_step > 0});
       log::info("Follow it in {}", folder.report().string());
-    }
-    const Stop stop = run_steps(trainer, *setup, memory, folder, std::move(start));
+      std::optional<BestStep>& best = start.record.best;
+      if (best && !restore_best(*best, *checkpoint, folder, *reporter)) best.reset();
+    });
+    stop = run_steps(trainer, *setup, memory, folder, std::move(start));
     if (stop.cause != Stop::Cause::finished) {
-      log::info("Stopped {}. To go on: ftune resume --ckpt {}{}", words_for(stop.cause),
-                folder.path().string(),
-                stop.cause == Stop::Cause::max_kl ? " --grpo.max_kl HIGHER" : "");
       if (reporter) reporter->end(RunState::stopped);
+      log::info("Stopped {}. To go on: {}{}", words_for(stop.cause), resume_command(folder),
+                stop.cause == Stop::Cause::max_kl ? " --grpo.max_kl HIGHER" : "");
+      if (team.leads() && stop.best) name_best(*stop.best, folder);
       return {.signal = stop.signal};
     }
-    write_whole(folder.final(), trainer.export_files(), team);
+    publish(trainer, last, folder.final(), folder, reporter ? &*reporter : nullptr);
   }
-  const Path last = folder.checkpoints().path_of(setup->schedule.total_steps());
-  return check_result({folder.final(), last, setup->recipe, options, team}, folder, since_launch,
-                      reporter);
-}
-
-// A run is finished when its checks have been recorded, which comes last.
-bool already_finished(const Recipe& recipe, const RunFolder& folder, const Path& checkpoint) {
-  const RunRecord record = read_record(checkpoint);
-  if (record.step < record.total_steps || !folder.holds(checkpoint) || !exists(folder.final()) ||
-      !exists(folder.checks()))
-    return false;
-  const StepSchedulerRecipe before = read_recorded_recipe(checkpoint / kRecipeFile).step_scheduler;
-  const StepSchedulerRecipe& now = recipe.step_scheduler;
-  if (now.max_steps != before.max_steps || now.num_epochs != before.num_epochs ||
-      now.global_batch_size != before.global_batch_size)
-    return false;
-  log::info(
-      "This run finished at step {}. To train on, raise step_scheduler.max_steps or num_epochs",
-      record.step);
-  std::cout << printable(folder.final().string()) << '\n';
-  return true;
-}
-
-[[noreturn]] void refuse_used(const RunFolder& folder, std::string_view ways_on) {
-  throw InputError("output_dir: {} holds an earlier run. {}", folder.path().string(), ways_on);
-}
-
-// Claims the folder for `ftune sft` or `ftune grpo`, and gives the checkpoint to go on from.
-std::optional<Path> claim_to_train(RunFolder& folder, const Recipe& recipe, EarlierRun earlier) {
-  folder.claim(recipe);
-  if (earlier == EarlierRun::refuse && folder.holds_run()) {
-    refuse_used(folder, "Pass --resume to go on with it, or --overwrite to replace it");
-  }
-  if (earlier != EarlierRun::resume) return std::nullopt;
-
-  std::optional<Path> checkpoint = folder.checkpoints().newest_whole();
-  if (!checkpoint && exists(folder.final())) {
-    refuse_used(
-        folder,
-        "It is finished, and has no checkpoint to go on from. Pass --overwrite to replace it");
-  }
-  if (!checkpoint) log::info("There is no checkpoint to resume from, so the run starts at step 1");
-  return checkpoint;
-}
-
-// `from` is what the user named.
-void refuse_to_overwrite(const RunFolder& folder, const Path& from, const Path& checkpoint) {
-  if (!folder.holds(checkpoint) && folder.holds_run()) {
-    refuse_used(folder, "Choose another folder, or pass --overwrite to replace it");
-  }
-  if (equivalent(from, checkpoint) && folder.holds(checkpoint) &&
-      !equivalent(folder.checkpoints().newest_whole().value(), checkpoint)) {
-    refuse_used(folder,
-                "It has later checkpoints than this one. Pass --output_dir to branch off, or "
-                "--overwrite to drop them");
-  }
-}
-
-// A batch that is stated for each rank stays what it was on the ranks that the run began with.
-Recipe with_first_batch(Recipe recipe, const std::optional<Path>& checkpoint) {
-  StepSchedulerRecipe& steps = recipe.step_scheduler;
-  if (checkpoint && steps.gradient_accumulation_steps) {
-    steps.global_batch_size /= recipe.distributed.ranks;
-    steps.global_batch_size *= read_record(*checkpoint).first_ranks;
-  }
-  return recipe;
-}
-
-Recipe recipe_to_resume(const Trained& trained, Overrides overrides) {
-  const Path& checkpoint = trained.require_checkpoint();
-  // The recorded output_dir may be from before the folder moved. The user's own comes later, and
-  // wins.
-  std::vector<std::string> words{"--output_dir", trained.run.value_or(checkpoint).string()};
-  words.insert(words.end(), overrides.begin(), overrides.end());
-  Recipe recipe = load_recipe(checkpoint / kRecipeFile, words);
-  if (recipe.output_dir == checkpoint) {
-    throw InputError("{} lies in no run folder. Name a new one with --output_dir",
-                     checkpoint.string());
-  }
-  return recipe;
-}
-
-}  // namespace
-
-Ending train(const Recipe& recipe, EarlierRun earlier, bool profile) {
-  Ending ending;
-  Job::run([&](Job& job) {
-    const Team& team = job.team();
-    RunFolder folder(recipe.output_dir);
-    const auto checkpoint =
-        path_from_leader(team, [&] { return claim_to_train(folder, recipe, earlier); });
-    const Recipe kept = with_first_batch(recipe, checkpoint);
-    if (checkpoint && team.any(team.leads() && already_finished(kept, folder, *checkpoint))) return;
-    ending = run(job, kept, folder, checkpoint, profile);
-  });
-  return ending;
-}
-
-Ending resume(const Path& from, Overrides overrides, bool overwrite) {
-  Ending ending;
-  Job::run([&](Job& job) {
-    const Team& team = job.team();
-    const Trained trained = find_trained(from, team);
-    const Recipe recipe = recipe_to_resume(trained, overrides);
-    const Path& checkpoint = trained.require_checkpoint();
-    RunFolder folder(recipe.output_dir);
-    if (team.any(team.leads() && already_finished(recipe, folder, checkpoint))) {
-      if (!overrides.empty()) log::warn("no step is left, so the overrides have no effect");
-      return;
-    }
-    team.on_leader([&] {
-      folder.claim(recipe);
-      if (!overwrite) refuse_to_overwrite(folder, from, checkpoint);
-    });
-    ending = run(job, recipe, folder, checkpoint);
-  });
-  return ending;
+  return finish({folder.final(), folder.store().path_of(last), setup->recipe, options, team},
+                folder, stop, since_launch, reporter);
 }
 
 }  // namespace ftune

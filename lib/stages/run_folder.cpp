@@ -1,6 +1,7 @@
 #include "stages/run_folder.hpp"
 
 #include <algorithm>
+#include <vector>
 
 #include <unistd.h>
 
@@ -8,22 +9,48 @@
 #include "recipe/load.hpp"
 #include "support/error.hpp"
 #include "support/host.hpp"
+#include "support/litter.hpp"
 
 namespace ftune {
+namespace {
 
 namespace fs = std::filesystem;
 
-bool RunFolder::holds_run() const {
-  return exists(metrics()) || exists(final()) || !checkpoints().list().empty();
+bool lies_within(const Path& path, const Path& place) {
+  const Path inner = fs::weakly_canonical(absolute(path));
+  const Path outer = fs::weakly_canonical(absolute(place));
+  return std::ranges::mismatch(outer, inner).in1 == outer.end();
 }
 
-bool RunFolder::holds(const Path& path) const {
-  const Path inner = fs::weakly_canonical(path);
-  const auto within = [&](const Path& folder) {
-    const Path outer = fs::weakly_canonical(folder);
-    return std::ranges::mismatch(outer, inner).in1 == outer.end();
-  };
-  return within(final()) || within(checkpoints().path_of(0).parent_path());
+bool has_anything(const Path& path) {
+  return exists(path) && !(is_directory(path) && is_empty(path));
+}
+
+bool states(const Path& file, const Recipe& run) {
+  try {
+    return read_recorded_recipe(file) == run;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+[[noreturn]] void refuse_in_the_way(const Path& path) {
+  throw InputError(
+      "output_dir: the run would replace {}, which ftune didn't write. Move it, or choose another "
+      "folder",
+      path.string());
+}
+
+}  // namespace
+
+bool RunFolder::holds_run() const {
+  return exists(metrics()) || has_anything(final()) || !store().list().empty();
+}
+
+bool RunFolder::holds_checkpoint(const Path& checkpoint) const {
+  return std::ranges::any_of(store().list(), [&](const auto& own) {
+    return exists(own.second) && equivalent(own.second, checkpoint);
+  });
 }
 
 void RunFolder::lock() {
@@ -42,78 +69,58 @@ void RunFolder::claim(const Recipe& run) {
         "output_dir: {} is not a folder that can be written to. Choose another with --output_dir",
         existing.string());
   }
-  for (const Path& input : {Path(run.model.name), run.model.adapter.value_or("")}) {
-    if (holds(input)) {
-      throw InputError(
-          "output_dir: this run starts from {}, which it would replace. Choose another folder",
-          input.string());
-    }
-  }
+  if (read_manifest(path()))
+    throw InputError("output_dir: {} is a checkpoint. Choose another folder", path().string());
   if (exists(path() / ".lock")) lock();
+  inventory_.emplace(*this);
+  refuse_users_files(run);
+}
+
+void RunFolder::refuse_users_files(const Recipe& run) {
+  for (const Path& file : {metrics(), summary(), report(), checks(), wandb_id()}) {
+    if (is_foreign(file)) refuse_in_the_way(file);
+  }
+  if (run.grpo && is_foreign(completions())) refuse_in_the_way(completions());
+  if (exists(checkpoints()) && !is_directory(checkpoints())) refuse_in_the_way(checkpoints());
+  if (has_anything(final()) && !inventory().lists(final())) refuse_in_the_way(final());
+  if (run.validation_dataset && has_anything(best()) && !inventory().lists(best()))
+    refuse_in_the_way(best());
+
+  if (!exists(recipe()) || inventory().wrote(recipe())) return;
+  runs_own_recipe_ = states(recipe(), run);
+  // Beside a run's metrics it is the run's own, edited, and is set aside.
+  if (!runs_own_recipe_ && !exists(metrics())) refuse_in_the_way(recipe());
+}
+
+void RunFolder::spare(std::span<const Path> inputs) const {
+  std::vector<Path> replaced{final(), checkpoints(), metrics(), summary(), report(), checks()};
+  if (inventory().lists(best())) replaced.push_back(best());
+  if (!is_foreign(completions())) replaced.push_back(completions());
+  for (const Path& input : inputs) {
+    if (std::ranges::none_of(replaced,
+                             [&](const Path& place) { return lies_within(input, place); }))
+      continue;
+    throw InputError("output_dir: this run reads {}, which it would replace. Choose another folder",
+                     input.string());
+  }
 }
 
 void RunFolder::start(const Recipe& run, std::int64_t step) {
   fs::create_directories(path());
   lock();
-  // In one stroke, so that a kill can't leave half an export under that name.
-  if (const AtomicFolder bin(final()); exists(final())) fs::rename(final(), bin.draft() / "final");
-  fs::remove(checks());
-  checkpoints().rewind_to(step);
-  write_file(recipe(), to_yaml(run));
-}
+  for (const Path& file :
+       {recipe(), metrics(), completions(), summary(), report(), checks(), wandb_id()})
+    remove_drafts(file);
+  std::error_code no_folder;
+  for (const Path& parent : {fs::temp_directory_path(no_folder), checkpoints()})
+    TemporaryFolder::remove_abandoned(parent);
 
-const Path& Trained::require_checkpoint() const {
-  if (!checkpoint) {
-    throw InputError("--ckpt: {} is neither a checkpoint nor a run that has one", model.string());
-  }
-  return *checkpoint;
-}
-
-Recipe Trained::recipe(Overrides overrides) const {
-  if (!checkpoint && !run) return {};
-  const Path file = (checkpoint ? *checkpoint : *run) / kRecipeFile;
-  return overrides.empty() ? read_recorded_recipe(file) : load_recipe(file, overrides);
-}
-
-namespace {
-
-Trained look_through(const Path& folder) {
-  if (!is_directory(folder)) throw InputError("--ckpt: there is no folder {}", folder.string());
-  const Path path = fs::canonical(folder);
-  if (exists(path / kManifestFile) || exists(path / kRecordFile)) {
-    require_whole(path);
-    const RunFolder run(path.parent_path().parent_path());
-    const bool in_run = exists(run.recipe()) && run.holds(path);
-    return {path, path, in_run ? std::optional(run.path()) : std::nullopt};
-  }
-  const bool names_part = path.filename() == "final" || path.filename() == "checkpoints";
-  const RunFolder run(names_part ? path.parent_path() : path);
-  if (!exists(run.recipe()) && run.checkpoints().list().empty()) return {.model = path};
-
-  const std::optional<Path> newest = run.checkpoints().newest_whole();
-  if (!exists(run.final()) && !newest) {
-    throw InputError(
-        "--ckpt: the run in {} has saved nothing yet. To start it again: ftune {} {} --resume",
-        folder.string(), read_recorded_recipe(run.recipe()).grpo ? "grpo" : "sft",
-        run.recipe().string());
-  }
-  return {exists(run.final()) ? run.final() : *newest, newest, run.path()};
-}
-
-}  // namespace
-
-Trained find_trained(const Path& folder, const Team& team) {
-  Trained trained;
-  team.on_leader([&] { trained = look_through(folder); });
-  return {team.from_leader([&] { return trained.model; }),
-          path_from_leader(team, [&] { return trained.checkpoint; }),
-          path_from_leader(team, [&] { return trained.run; })};
-}
-
-std::optional<Path> path_from_leader(const Team& team,
-                                     const std::function<std::optional<Path>()>& find) {
-  const Path path = team.from_leader([&] { return find().value_or(""); });
-  return path.empty() ? std::nullopt : std::optional(path);
+  if (is_regular_file(checks())) fs::remove(checks());
+  if (!run.grpo && is_regular_file(completions()) && !is_foreign(completions()))
+    fs::remove(completions());
+  inventory().rewind_to(step);
+  store().rewind_to(step);
+  if (!runs_own_recipe_) inventory().write(recipe(), to_yaml(run));
 }
 
 }  // namespace ftune

@@ -1,58 +1,50 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
+#include <span>
 
 #include "checkpoint/record.hpp"
 #include "checkpoint/store.hpp"
-#include "parallel/team.hpp"
 #include "recipe/recipe.hpp"
 #include "report/run_files.hpp"
-#include "stages/commands.hpp"
+#include "stages/inventory.hpp"
 #include "support/files.hpp"
 #include "support/process.hpp"
 
 namespace ftune {
 
-// Where a run keeps its things.
+// Where a run keeps its things. It deletes or replaces only what ftune wrote.
 class RunFolder : public RunFiles {
  public:
   using RunFiles::RunFiles;
 
-  CheckpointStore checkpoints() const { return CheckpointStore(path() / "checkpoints"); }
+  CheckpointStore store() const { return CheckpointStore(checkpoints()); }
+  // From `claim` on.
+  Inventory& inventory() { return inventory_.value(); }
+  const Inventory& inventory() const { return inventory_.value(); }
 
   bool holds_run() const;
-  bool holds(const Path& path) const;
+  bool holds_checkpoint(const Path& checkpoint) const;
 
-  // Throws InputError unless this process may write `recipe`'s run here, and keeps others out from
-  // then on. Creates nothing in a folder that is new.
-  void claim(const Recipe& recipe);
+  // Throws InputError unless this process may write `run` here, and keeps others out from then on.
+  // Creates nothing in a folder that is new.
+  void claim(const Recipe& run);
 
-  // Removes what an earlier run left from beyond `step`, and nothing else, and writes the recipe.
-  void start(const Recipe& recipe, std::int64_t step);
+  // Throws InputError if the run might replace one of these files or folders.
+  void spare(std::span<const Path> inputs) const;
+
+  // Clears what a kill left, makes way for the steps after `step`, and writes the recipe. Earlier
+  // results and checkpoints stay until there are new ones.
+  void start(const Recipe& run, std::int64_t step);
 
  private:
   void lock();
+  void refuse_users_files(const Recipe& run);
 
   std::optional<FileLock> lock_;
+  std::optional<Inventory> inventory_;
+  bool runs_own_recipe_ = false;  // The user wrote recipe.yaml, and it is what is being run.
 };
-
-// What `--ckpt` names: a run folder, one of its checkpoints, its final/, or any other model.
-struct Trained {
-  Path model;                      // A run folder's final/, or else its newest whole checkpoint.
-  std::optional<Path> checkpoint;  // A whole one with the same weights.
-  std::optional<Path> run;         // The run folder that it lies in.
-
-  const Path& require_checkpoint() const;
-  // The run's, with overrides. Without any, its data need not be there any more.
-  Recipe recipe(Overrides overrides = {}) const;
-};
-// Only rank 0 goes through the files.
-Trained find_trained(const Path& folder, const Team& team = Team());
-
-// What `find` gives on rank 0.
-std::optional<Path> path_from_leader(const Team& team,
-                                     const std::function<std::optional<Path>()>& find);
 
 }  // namespace ftune

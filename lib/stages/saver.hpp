@@ -29,9 +29,7 @@ class Saver {
   void wait() {
     if (writer_) writer_->wait();
   }
-  void check() {
-    if (writer_) writer_->check();
-  }
+  bool is_idle() { return !writer_ || writer_->is_idle(); }
 
  private:
   const Trainer* trainer_;

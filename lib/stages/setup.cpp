@@ -16,27 +16,51 @@ ModelSource without_dropout_in_grpo(ModelSource source, const Recipe& recipe) {
   return source;
 }
 
+std::unique_ptr<Rewards> try_rewards(const Setup& setup, Purpose purpose) {
+  auto rewards = std::make_unique<Rewards>(setup.recipe.grpo.value(), setup.schedule.total_steps());
+  const auto try_on = [&](const Dataset& prompts) {
+    rewards->try_on({.count = prompts.size(),
+                     .at = [&](std::int64_t index) { return prompts.row(index); },
+                     .source = [&](std::int64_t index) { return prompts[index].source; }});
+  };
+  if (purpose == Purpose::training) try_on(setup.data.train);
+  if (setup.data.validation) try_on(*setup.data.validation);
+  return rewards;
+}
+
 }  // namespace
 
 Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose,
-             std::time_t date, const Team& team)
+             std::time_t date, const Team& team, const DataPosition& from)
+    : Setup(std::move(given), type, std::move(model), purpose, date, team, from, /*fetches=*/true) {
+}
+
+Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose,
+             std::time_t date)
+    : Setup(std::move(given), type, std::move(model), purpose, date, Team(), {},
+            /*fetches=*/false) {}
+
+Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose,
+             std::time_t date, const Team& team, const DataPosition& from, bool fetches)
     : recipe(std::move(given)),
       source(without_dropout_in_grpo(std::move(model), recipe)),
       outline(outline_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)})),
       started(date),
-      data(load_datasets(recipe, source.text(started))),
-      schedule(recipe, data.train.size()) {
+      data(load_inheriting(recipe, source.text(started), source.inheritance)),
+      schedule(recipe, data.train.size(), from) {
   for (const Precision precision : {Precision::bf16, Precision::fp16, Precision::fp32}) {
     if (scalar_type(precision) == type) recipe.model.precision = precision;
   }
   recipe.step_scheduler.gradient_accumulation_steps.reset();
-  if (!recipe.grpo || !team.leads()) return;
-  rewards = std::make_unique<Rewards>(*recipe.grpo, schedule.total_steps());
-  const auto try_on = [&](const Dataset& prompts) {
-    rewards->try_on(prompts.size(), [&](std::int64_t index) { return prompts.row(index); });
-  };
-  if (purpose == Purpose::training) try_on(data.train);
-  if (data.validation) try_on(*data.validation);
+  if (source.inheritance.settings && recipe.model.quantization == Quantization::automatic &&
+      !source.stored_in_four_bits)
+    recipe.model.quantization = source.inheritance.settings->quantization;
+  if (recipe.grpo && team.leads()) rewards = try_rewards(*this, purpose);
+
+  // Last, as it may take a download. The plan must have room for a head of its own.
+  source.settle_tie(fetches);
+  if (source.description.tied != outline.description.tied)
+    outline = outline_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)});
 }
 
 std::int64_t Setup::longest_example() const {

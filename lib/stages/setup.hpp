@@ -23,18 +23,26 @@ inline std::int64_t expert_ranks(const Recipe& recipe) {
 // model, reads the data, and tries the rewards on it.
 struct Setup {
   Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date,
-        const Team& team = Team());
+        const Team& team, const DataPosition& from = {});
+  // For a plan alone, which no ranks will carry out. It fetches no weights.
+  Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date);
 
   // In either data set. For GRPO, the longest prompt.
   std::int64_t longest_example() const;
 
-  Recipe recipe;  // With its precision resolved, and its batch no longer tied to the ranks.
+  // With its precision resolved, what it inherits from a trained result filled in, and its batch no
+  // longer tied to the ranks.
+  Recipe recipe;
   ModelSource source;
   Model outline;
   std::time_t started;
   Datasets data;
   StepSchedule schedule;
   std::unique_ptr<Rewards> rewards;  // For GRPO, on rank 0.
+
+ private:
+  Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date,
+        const Team& team, const DataPosition& from, bool fetches);
 };
 
 }  // namespace ftune

@@ -31,7 +31,8 @@ struct Table {
 
 // Loading and resuming fill buffers that exist already, and saving streams out of them.
 std::vector<Table> device_tables(const Setup& setup, const SitePlan& site) {
-  const std::int64_t resident = site.resident();
+  const std::int64_t loading = site.resident() + site.staging;
+  const std::int64_t running = site.resident() + site.references;
   Table parts{"parts",
               "On the device",
               {{"runtime", "runtime", site.runtime},
@@ -41,14 +42,17 @@ std::vector<Table> device_tables(const Setup& setup, const SitePlan& site) {
                {"arena_alive", "  alive in it at most", site.most_alive}}};
   Table phases{"phases",
                "In use, by phase",
-               {{"loading", "loading", resident + site.staging},
-                {"training", "training", resident + site.arena},
+               {{"loading", "loading", loading},
+                {"training", "training", running + site.arena},
                 {"validation", "validation",
-                 resident + (site.rollouts > 0 ? site.rollouts : site.while_validating)},
-                {"saving", "saving", resident + site.while_validating},
-                {"resuming", "resuming", resident + site.staging}}};
+                 running + (site.rollouts > 0 ? site.rollouts : site.while_validating)},
+                {"saving", "saving", running + site.while_validating},
+                {"resuming", "resuming", loading}}};
   if (site.rollouts > 0)
-    phases.rows.insert(phases.rows.begin() + 1, {"rollouts", "rollouts", resident + site.rollouts});
+    phases.rows.insert(phases.rows.begin() + 1, {"rollouts", "rollouts", running + site.rollouts});
+  if (site.references > 0)
+    parts.rows.insert(parts.rows.end() - 2,
+                      {"references", "ops without a kernel", site.references});
   if (setup.recipe.distributed.ranks > 1) {
     parts.title = "On each rank's device";
     parts.rows.insert(parts.rows.end() - 2, {"exchange", "buffers for gathering", site.exchange});

@@ -132,6 +132,10 @@ std::vector<std::string> Supervised::sources(std::int64_t step) const {
   return sources;
 }
 
+bool Supervised::holds_up(const Engine& engine, const Step& earlier) {
+  return find_faults(engine, earlier).empty();
+}
+
 Validation Supervised::validate(const Engine& engine, const Step& /*step*/) {
   if (!data_->validation) return {};
   const Dataset& dataset = *data_->validation;

@@ -11,6 +11,7 @@
 #include "stages/export_folder.hpp"
 #include "stages/grpo/reinforcement.hpp"
 #include "stages/probe.hpp"
+#include "stages/result.hpp"
 #include "stages/supervised.hpp"
 #include "support/error.hpp"
 #include "text/tokenizer.hpp"
@@ -30,6 +31,12 @@ void refuse_untrained_tokens(const std::vector<std::int32_t>& ids, const Setup& 
       setup.source.description.head);
 }
 
+Usage usage_of(const Setup& setup) {
+  const Datasets& data = setup.data;
+  return {settings_of(setup.source, setup.recipe, data),
+          data.chat_template ? data.chat_template : setup.source.inheritance.chat_template};
+}
+
 }  // namespace
 
 std::unique_ptr<Objective> make_objective(const Setup& setup, const Engine& engine,
@@ -45,7 +52,9 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const Team& team
                         options, Purpose::training, setup.recipe.seed, memory.spread(team))),
       optimizer_(model_.parameters, setup.recipe.optimizer, model_.spread),
       engine_(model_, setup.outline, memory.plan),
-      objective_(make_objective(setup, engine_, checkpoint)) {
+      objective_(make_objective(setup, engine_, checkpoint)),
+      probe_(std::async(std::launch::deferred, probe_example, std::cref(setup))),
+      usage_(std::async(std::launch::deferred, usage_of, std::cref(setup))) {
   if (checkpoint) {
     restore_state(*checkpoint / kOptimizerFile, optimizer_.state());
   } else if (setup.data.chat_template) {
@@ -75,13 +84,12 @@ Trainer::Outcome Trainer::step(std::int64_t number, const std::function<bool()>&
 }
 
 OutputFolder Trainer::export_files() const {
-  return ftune::export_files(model_, setup_->source, setup_->data.chat_template, Copy::values);
+  return ftune::export_files(model_, setup_->source, usage_.get(), Copy::values);
 }
 
 OutputFolder Trainer::checkpoint_files(const RunRecord& record, const std::string& metrics) const {
-  OutputFolder files =
-      ftune::export_files(model_, setup_->source, setup_->data.chat_template, Copy::masters);
-  const Example example = probe_example(setup_->data.train[0]);
+  OutputFolder files = ftune::export_files(model_, setup_->source, usage_.get(), Copy::masters);
+  const Example& example = probe_.get();
   files.insert(files.end(),
                {state_file(kOptimizerFile, optimizer_.state()),
                 probe_file({example, engine_.logits(pack({&example, 1}, model_.device()))}),

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <memory>
 #include <optional>
 
@@ -12,6 +13,7 @@
 #include "stages/memory_plan.hpp"
 #include "stages/objective.hpp"
 #include "stages/setup.hpp"
+#include "stages/text_files.hpp"
 #include "weights/folder.hpp"
 
 namespace ftune {
@@ -51,6 +53,9 @@ class Trainer {
   Optimizer optimizer_;
   Engine engine_;
   std::unique_ptr<Objective> objective_;
+  std::shared_future<Example>
+      probe_;                        // Made at the first save, so that step 1 doesn't wait for it.
+  std::shared_future<Usage> usage_;  // Likewise.
 };
 
 }  // namespace ftune

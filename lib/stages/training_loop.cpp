@@ -1,6 +1,7 @@
 #include "stages/training_loop.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <exception>
 #include <functional>
 #include <span>
@@ -8,12 +9,17 @@
 
 #include <fmt/ranges.h>
 
-#include "engine/guard.hpp"
+#include "checkpoint/manifest.hpp"
 #include "report/completions.hpp"
 #include "report/progress.hpp"
+#include "stages/advice.hpp"
+#include "stages/health.hpp"
+#include "stages/probe.hpp"
 #include "stages/profile.hpp"
+#include "stages/publish.hpp"
 #include "stages/saver.hpp"
 #include "support/error.hpp"
+#include "support/litter.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
 #include "tensor/device.hpp"
@@ -38,28 +44,33 @@ std::int64_t largest_peak(const Model& model) {
 struct Journal {
   Journal(const Setup& setup, const RunFolder& folder, const Start& start)
       : metrics(folder.metrics(), start.metrics),
-        completions(folder.completions(), start.completions, start.record.step),
-        progress(setup.schedule.total_steps(), setup.recipe.step_scheduler.log_every_steps) {}
+        progress(setup.schedule.total_steps(), setup.recipe.step_scheduler.log_every_steps) {
+    if (!setup.recipe.grpo) return;
+    const RunFiles earlier(start.checkpoint.value_or("").parent_path().parent_path());
+    completions.emplace(folder.completions(), earlier.completions(), start.record.step);
+  }
 
   MetricsFile metrics;
-  CompletionsFile completions;
+  std::optional<CompletionsFile> completions;
   Progress progress;
 };
 
 // Every rank runs this. What one alone can know, such as a signal, is agreed before it counts.
 class Loop {
  public:
-  Loop(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory,
-       const RunFolder& folder, Start start)
+  Loop(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory, RunFolder& folder,
+       Start start)
       : trainer_(trainer),
         team_(trainer.engine().team()),
         recipe_(setup.recipe),
         schedule_(setup.schedule),
-        store_(folder.checkpoints()),
+        folder_(folder),
+        store_(folder.store()),
         start_(std::move(start)),
         record_(start_.record),
         saved_step_(start_.saved_step),
         saver_(trainer, memory),
+        health_(start_.metrics),
         seconds_to_save_(static_cast<double>(memory.checkpoint) / kSlowDiskBytesPerSecond) {
     team_.on_leader([&] { journal_.emplace(setup, folder, start_); });
   }
@@ -70,14 +81,15 @@ class Loop {
     while (!failure_ && !(stop = agreed_stop())) {
       take_step();
       if (record_.consecutive_skips >= recipe_.guard.max_consecutive_skips) give_up();
-      if (team_.any(take_save_request()) ||
-          schedule_.is_due(recipe_.step_scheduler.ckpt_every_steps, record_.step))
-        save();
-      saver_.check();
+      const bool is_due = team_.any(take_save_request()) ||
+                          schedule_.is_due(recipe_.step_scheduler.ckpt_every_steps, record_.step);
+      if (is_due || is_new_best_) save(/*only_as_best=*/!is_due);
+      if (saver_.is_idle()) prune_once_sound();
     }
     save_and_wait();
     if (failure_) std::rethrow_exception(failure_);
-    return stop.value();
+    if (stop.value().cause == Stop::Cause::finished) require_result();
+    return {stop->cause, stop->signal, record_.best};
   }
 
  private:
@@ -165,10 +177,9 @@ class Loop {
       report_fault(metrics);
     } else {
       record_.consecutive_skips = 0;
-      report_spikes(metrics);
     }
+    report_spikes(metrics);
     if (metrics.policy) watch_policy(*metrics.policy, metrics.target_tokens == 0);
-    record_.val_loss.reset();
     if (schedule_.is_due(recipe_.step_scheduler.val_every_steps, metrics.step)) {
       const Validation validation = validate();
       metrics.val_loss = validation.loss;
@@ -178,7 +189,7 @@ class Loop {
     since_update_ = {};
     metrics.peak_memory_bytes = team_.largest(largest_peak(trainer_.engine().model()));
     if (journal_) {
-      journal_->completions.add(outcome.completions);
+      if (journal_->completions) journal_->completions->add(outcome.completions);
       journal_->metrics.add(metrics);
       journal_->progress.show(metrics);
       start_.reporter->add(to_json_line(metrics));
@@ -190,7 +201,14 @@ class Loop {
     Validation validation;
     record_.owes_validation = !survives(
         [&] { validation = trainer_.objective().validate(trainer_.engine(), latest_step()); });
-    record_.val_loss = validation.reward ? -*validation.reward : validation.loss;
+    const double value = validation.reward.value_or(validation.loss.value_or(NAN));
+    const auto beats = [&](const BestStep& best) {
+      return validation.reward ? value > best.value : value < best.value;
+    };
+    is_new_best_ =
+        team_.any(team_.leads() && std::isfinite(value) && (!record_.best || beats(*record_.best)));
+    if (is_new_best_)
+      record_.best = {record_.step, validation.reward ? "val_reward" : "val_loss", value};
     return validation;
   }
 
@@ -199,6 +217,10 @@ class Loop {
     if (record_.owes_validation) return;
     if (validation.reward && journal_)
       start_.reporter->add(journal_->metrics.add_to_last(*validation.reward));
+    team_.on_leader([&] {
+      const Path earlier = store_.path_of(record_.step);
+      if (exists(earlier) && !is_as_written(earlier)) set_aside(earlier);
+    });
     saved_step_ = 0;
     save();
   }
@@ -238,46 +260,93 @@ class Loop {
   }
 
   void report_spikes(const StepMetrics& metrics) {
-    const auto watch = [&](SpikeDetector& detector, std::string_view what, double value) {
-      if (const auto usual = detector.add(value)) {
-        log::warn("step {}: the {} is {:.3g}, against {:.3g} lately. Its examples: {}",
-                  metrics.step, what, value, *usual,
-                  first_few(trainer_.objective().sources(metrics.step)));
-      }
-    };
-    // GRPO's loss is near zero, and so is its gradient when groups are flat: neither is a
-    // yardstick.
-    if (!metrics.policy) watch(loss_spikes_, "loss", metrics.loss);
-    if (!metrics.policy || metrics.policy->flat_group_share < 1)
-      watch(gradient_spikes_, "gradient norm", metrics.grad_norm);
+    for (const auto& [what, value, usual] : health_.add(metrics)) {
+      log::warn("step {}: the {} is {:.3g}, against {:.3g} lately. Its examples: {}", metrics.step,
+                what, value, usual, first_few(trainer_.objective().sources(metrics.step)));
+    }
+  }
+
+  // The last steps may have been too few for the guard, and none comes after the last update.
+  void require_result() const {
+    const bool holds_up = record_.consecutive_skips == 0 || weights_hold_up();
+    team_.on_leader([&] {
+      require_learning();
+      if (holds_up && read_probe(store_.path_of(record_.step)).logits.isfinite().all().item<bool>())
+        return;
+      throw Error("the run ended with weights that give no finite step. {}",
+                  advice_on_weights(recipe_, folder_, go_back_to_sound_checkpoint()));
+    });
+  }
+
+  void require_learning() const {
+    if (health_.last_update() == 0) {
+      throw Error(
+          "every step was skipped, so there is no result. Mend what is named above, and start "
+          "again with --overwrite");
+    }
+    if (health_.never_scored()) {
+      throw Error(
+          "no reward gave any completion a score, so there is no result. Look at {}, mend the "
+          "rewards, and start again with --overwrite",
+          folder_.completions().string());
+    }
+    if (!health_.has_moved())
+      log::warn("no step had both a gradient and a rate above 0, so the model has learnt nothing");
+  }
+
+  // An update can be finite and still ruin the weights, which only the steps after it show.
+  bool weights_are_ruined() const {
+    return !weights_hold_up() || team_.any(health_.last_update_spiked());
+  }
+
+  bool weights_hold_up() const {
+    if (health_.last_update() == 0) return true;
+    const Step earlier{health_.last_update(), trainer_.optimizer().loss_scale()};
+    return !team_.any(!trainer_.objective().holds_up(trainer_.engine(), earlier));
+  }
+
+  // Makes it the run folder's newest, so that a rerun goes on from there.
+  std::optional<Path> go_back_to_sound_checkpoint() const {
+    store_.rewind_to(health_.sound_step());
+    if (const auto own = store_.list(); !own.empty()) return own.rbegin()->second;
+    const bool branched_soundly =
+        start_.saved_step == 0 && start_.record.step <= health_.sound_step();
+    return branched_soundly ? start_.checkpoint : std::nullopt;
   }
 
   void give_up() {
     const std::int64_t skips = std::exchange(record_.consecutive_skips, 0);
+    const bool ruined = weights_are_ruined();
     save_and_wait();
-    team_.on_leader([&] { throw too_many(skips); });
+    team_.on_leader([&] {
+      throw Error("{} steps in a row were not finite. {}", skips,
+                  ruined ? advice_on_weights(recipe_, folder_, go_back_to_sound_checkpoint())
+                         : advice_on_examples(recipe_, folder_, store_.path_of(record_.step)));
+    });
   }
 
-  Error too_many(std::int64_t skips) const {
-    return Error(
-        "{} steps in a row were not finite. None reached the weights, and the last good state is "
-        "in {}. Look at the examples named above; if they are sound, resume with a lower "
-        "optimizer.lr{}",
-        skips, store_.path_of(record_.step).string(),
-        recipe_.model.precision == Precision::fp16
-            ? ", or start again in bf16 or fp32: this model may outgrow fp16"
-            : "");
+  Retention retention() const {
+    return {recipe_.checkpoint.keep_last, record_.best ? record_.best->step : 0,
+            health_.sound_step()};
   }
 
-  void save() {
+  void prune_once_sound() {
+    if (health_.sound_step() >= saved_step_ && std::exchange(owes_pruning_, false))
+      store_.prune(retention());
+  }
+
+  void save(bool only_as_best = false) {
     if (saved_step_ == record_.step) return;
     const Stopwatch held;
     if (team_.leads()) record_.inputs = start_.inputs.get();
+    record_.position = schedule_.position_after(record_.step);
+    record_.only_as_best = only_as_best;
     saver_.save(store_.path_of(record_.step), record_, journal_ ? journal_->metrics.text() : "",
-                [store = store_, keep = recipe_.checkpoint.keep_last] {
-                  if (keep) store.prune(*keep);
-                });
+                [store = store_, kept = retention()] { store.prune(kept); });
     saved_step_ = record_.step;
+    owes_pruning_ = team_.leads();
+    if (std::exchange(is_new_best_, false))
+      publish(trainer_, record_.step, folder_.best(), folder_, start_.reporter);
     log::info("Saving step {}, which held training up for {:.2f}s", record_.step, held.seconds());
     since_update_ = {};
   }
@@ -291,6 +360,7 @@ class Loop {
   const Team& team_;
   const Recipe& recipe_;
   const StepSchedule& schedule_;
+  RunFolder& folder_;
   CheckpointStore store_;
   Start start_;
   RunRecord record_;
@@ -298,8 +368,9 @@ class Loop {
 
   std::optional<Journal> journal_;
   Saver saver_;
-  SpikeDetector loss_spikes_{3};
-  SpikeDetector gradient_spikes_{10};
+  Health health_;
+  bool is_new_best_ = false;
+  bool owes_pruning_ = false;
   std::int64_t flat_steps_ = 0;
 
   StopRequests stop_;
@@ -313,7 +384,7 @@ class Loop {
 }  // namespace
 
 Stop run_steps(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory,
-               const RunFolder& folder, Start start) {
+               RunFolder& folder, Start start) {
   return Loop(trainer, setup, memory, folder, std::move(start)).run();
 }
 

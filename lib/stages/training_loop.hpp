@@ -17,10 +17,10 @@ namespace ftune {
 // Where the loop takes over from.
 struct Start {
   RunRecord record;
+  std::optional<Path> checkpoint;  // That it comes from.
   // For the record, on rank 0. A new run needs them only at its first save.
   std::shared_future<Facts> inputs;
   std::string metrics;          // The lines so far.
-  Path completions;             // The file that has theirs.
   std::int64_t saved_step = 0;  // The newest that the run folder has.
   Stopwatch since_launch;
   Reporter* reporter = nullptr;  // On rank 0.
@@ -32,11 +32,13 @@ struct Stop {
 
   Cause cause = Cause::finished;
   std::optional<int> signal;
+  std::optional<BestStep> best;  // On rank 0.
 };
 
-// Runs the remaining steps, with their metrics, validation and checkpoints. However it ends, and
-// that includes the guard giving up and a reward failing, it saves first.
+// Runs the remaining steps, with their metrics, validation, checkpoints and best/. However it ends,
+// and that includes the guard giving up and a reward failing, it saves first. A run that has
+// learnt nothing by its last step fails.
 Stop run_steps(const Trainer& trainer, const Setup& setup, const MemoryPlan& memory,
-               const RunFolder& folder, Start start);
+               RunFolder& folder, Start start);
 
 }  // namespace ftune

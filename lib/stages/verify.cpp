@@ -8,7 +8,7 @@
 #include "stages/checks.hpp"
 #include "stages/commands.hpp"
 #include "stages/ranks.hpp"
-#include "stages/run_folder.hpp"
+#include "stages/trained.hpp"
 #include "support/json.hpp"
 #include "support/strings.hpp"
 
@@ -25,6 +25,16 @@ const char* word_for(Check::Status status) {
 bool any_missed(const std::vector<Check>& checks) {
   return std::ranges::any_of(checks, [](const Check& check) {
     return check.status == Check::Status::failed || check.status == Check::Status::not_run;
+  });
+}
+
+bool any_missed(const Path& file) {
+  if (!is_regular_file(file)) return true;
+  const Json checks = Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false);
+  return !checks.is_object() || std::ranges::any_of(checks, [](const Json& check) {
+    const std::string result = check.value("result", "");
+    return result != word_for(Check::Status::passed) &&
+           result != word_for(Check::Status::inconclusive);
   });
 }
 
@@ -62,16 +72,19 @@ std::string to_json(const std::vector<Check>& checks) {
   return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + '\n';
 }
 
-Ending verify(const Path& folder, Overrides overrides, bool json) {
+Ending verify(const Path& folder, Overrides overrides, bool trust_code, bool json) {
   Ending ending;
   Job::run([&](Job& job) {
     const Trained trained = find_trained(folder, job.team());
     const Path& checkpoint = trained.require_checkpoint();
     Recipe recipe = trained.recipe(overrides);
+    job.team().on_leader([&] {
+      if (!trust_code && !recipe.verify.value_or(VerifyRecipe()).no_check_resume)
+        require_trusted_programs(recipe, overrides);
+    });
     if (find_launch()) recipe.distributed.ranks = job.team().size();
     // If the last checkpoint is lost, the one before says nothing about final/.
-    const RunRecord record = read_record(checkpoint);
-    const Path& exported = record.step == record.total_steps ? trained.model : checkpoint;
+    const Path& exported = trained.checkpoint_is_older ? checkpoint : trained.model;
     const at::TensorOptions options = start_ranks(job, recipe);
     const std::vector<Check> checks =
         all_checks({exported, checkpoint, recipe, options, job.team()});

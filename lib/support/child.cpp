@@ -89,6 +89,18 @@ std::string python_program() {
   return chosen != nullptr && *chosen != '\0' ? chosen : "python3";
 }
 
+std::vector<std::string> python_command(const std::string& python, std::string_view source,
+                                        const std::vector<std::string>& arguments) {
+  // -c puts "" on sys.path, which -P prevents only from Python 3.11 on.
+  constexpr const char* starter =
+      "import sys; sys.path[:] = filter(None, sys.path); "
+      "exec(compile(sys.argv.pop(), '<ftune>', 'exec'))";
+  std::vector<std::string> words{python, "-u", "-c", starter};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  words.emplace_back(source);
+  return words;
+}
+
 bool run_program(const std::vector<std::string>& words, const Path& log) {
   const std::vector<char*> arguments = arguments_of(words);
   posix_spawn_file_actions_t streams;

@@ -17,6 +17,11 @@ namespace ftune {
 // FTUNE_PYTHON, or else python3.
 std::string python_program();
 
+// The words that have `python` run the script `source`, unbuffered. No file is written, and no
+// module is imported from the working directory.
+std::vector<std::string> python_command(const std::string& python, std::string_view source,
+                                        const std::vector<std::string>& arguments = {});
+
 // Runs a program from the PATH, with no shell, and waits. All that it prints goes to `log`. Returns
 // whether it succeeded; throws Error if it can't be started.
 bool run_program(const std::vector<std::string>& words, const Path& log);

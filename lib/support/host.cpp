@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <fstream>
+#include <limits>
 #include <sstream>
 #include <string>
 
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 namespace ftune {
@@ -44,7 +46,11 @@ Path nearest_existing(const Path& path) {
 }
 
 std::int64_t free_disk(const Path& path) {
-  return static_cast<std::int64_t>(std::filesystem::space(nearest_existing(path)).available);
+  constexpr std::int64_t kUnknown = std::numeric_limits<std::int64_t>::max() / 2;
+  struct statvfs disk{};
+  if (statvfs(nearest_existing(path).c_str(), &disk) != 0 || disk.f_blocks == 0) return kUnknown;
+  const double bytes = static_cast<double>(disk.f_bavail) * static_cast<double>(disk.f_frsize);
+  return bytes < 0x1p62 ? static_cast<std::int64_t>(bytes) : kUnknown;
 }
 
 }  // namespace ftune

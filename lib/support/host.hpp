@@ -14,7 +14,8 @@ std::int64_t host_memory(std::string_view groups, const Path& mount);
 // The nearest folder at or above `path` that exists.
 Path nearest_existing(const Path& path);
 
-// What can still be written where `path` is, or would be.
+// What can still be written where `path` is, or would be. Some network and FUSE file systems
+// report no size; they count as having room for anything, and the result can still be added to.
 std::int64_t free_disk(const Path& path);
 
 }  // namespace ftune

@@ -8,12 +8,16 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "support/error.hpp"
 
 namespace ftune {
 namespace {
+
+constexpr std::string_view kTemporaryPrefix = "ftune-";
+constexpr std::string_view kTemporaryMark = ".ftune-temporary";
 
 std::atomic<int> stop_signal = 0;
 std::atomic<bool> save_requested = false;
@@ -68,10 +72,26 @@ std::optional<FileLock> FileLock::try_lock(const Path& file) {
 }
 
 TemporaryFolder::TemporaryFolder(const Path& parent) {
-  std::string name = parent / "ftune-XXXXXX";
+  remove_abandoned(parent);
+  std::string name = parent / fmt::format("{}XXXXXX", kTemporaryPrefix);
   if (mkdtemp(name.data()) == nullptr)
     throw Error("{}: can't create it: {}", name, last_system_error());
   path_ = name;
+  // The mark gets its name once it is locked, so that no other process finds it free.
+  lock_ = FileLock::try_lock(path_ / "lock");
+  std::filesystem::rename(path_ / "lock", path_ / kTemporaryMark);
+}
+
+void TemporaryFolder::remove_abandoned(const Path& parent) {
+  std::error_code ignored;
+  for (const Path& folder : std::filesystem::directory_iterator(parent, ignored)) {
+    if (!folder.filename().string().starts_with(kTemporaryPrefix)) continue;
+    struct stat status{};
+    if (lstat(folder.c_str(), &status) != 0 || status.st_uid != getuid()) continue;
+    const Descriptor mark(open((folder / kTemporaryMark).c_str(), O_RDWR | O_CLOEXEC));
+    if (mark.number() >= 0 && flock(mark.number(), LOCK_EX | LOCK_NB) == 0)
+      std::filesystem::remove_all(folder, ignored);
+  }
 }
 
 TemporaryFolder::~TemporaryFolder() {

@@ -43,7 +43,7 @@ class FileLock {
   Descriptor descriptor_;
 };
 
-// A new folder, removed with this object.
+// A new folder, removed with this object, or after a kill by the next that is made beside it.
 class TemporaryFolder {
  public:
   explicit TemporaryFolder(const Path& parent = std::filesystem::temp_directory_path());
@@ -53,8 +53,12 @@ class TemporaryFolder {
 
   const Path& path() const { return path_; }
 
+  // Those in `parent` whose process is gone.
+  static void remove_abandoned(const Path& parent);
+
  private:
   Path path_;
+  std::optional<FileLock> lock_;
 };
 
 }  // namespace ftune

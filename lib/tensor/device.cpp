@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <mutex>
 #include <optional>
 
 #include <ATen/Context.h>
@@ -69,11 +70,33 @@ Gpus find_gpus() {
   return gpus;
 }
 
-void use_gpu(at::Device device) {
-  // Batches differ in size, which would fragment segments of a fixed one.
+// Batches differ in size, which would fragment segments of a fixed one. But some drivers, as under
+// WSL2, claim to map memory page by page and then fail to, so only a try can tell.
+void try_expandable_segments(at::Device device) {
   c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
+  try {
+    at::empty({1}, device);
+  } catch (const c10::OutOfMemoryError&) {
+    return;  // The plan will say who holds the card.
+  } catch (const c10::Error&) {
+    c10::CachingAllocator::setAllocatorSettings("expandable_segments:False");
+    log::info("This driver can't map expandable segments, so tensors take a little more memory");
+  }
+}
+
+bool user_chose_segments() {
+  const auto chooses = [](const char* variable) {
+    const char* settings = std::getenv(variable);
+    return settings != nullptr && std::strstr(settings, "expandable_segments") != nullptr;
+  };
+  return chooses("PYTORCH_ALLOC_CONF") || chooses("PYTORCH_CUDA_ALLOC_CONF");
+}
+
+void use_gpu(at::Device device) {
   at::globalContext().lazyInitDevice(at::kCUDA);
   c10::cuda::set_device(device.index());
+  static std::once_flag chosen;
+  if (!user_chose_segments()) std::call_once(chosen, try_expandable_segments, device);
 }
 
 std::int64_t peak_on_gpu(at::Device device) {

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "support/error.hpp"
-#include "text/assistant_turns.hpp"
 #include "text/jinja/evaluator.hpp"
 #include "text/jinja/parser.hpp"
+#include "text/last_reply.hpp"
 
 namespace ftune {
 namespace {
@@ -47,6 +47,17 @@ jinja::List messages_of(const Conversation& conversation) {
   return to_value(conversation.messages).items();
 }
 
+// Their names point into `arguments`.
+jinja::Variables variables_of(const Json& arguments) {
+  jinja::Variables variables;
+  if (arguments.is_null()) return variables;
+  if (!arguments.is_object()) throw Fault("the template's arguments must map names to values");
+  for (const auto& [name, value] : arguments.get_ref<const Json::object_t&>()) {
+    variables.emplace_back(name, to_value(value));
+  }
+  return variables;
+}
+
 // Runs `action`, and turns a Fault into an error for the user.
 template <typename Action>
 auto naming(const std::string& origin, const Action& action) {
@@ -80,11 +91,18 @@ struct ChatTemplate::State {
   jinja::Body body;
   jinja::Variables constants;  // Their names point into `context`. The first of a name counts.
 
-  jinja::Output run(const jinja::List& messages, const Value& tools, bool prompt) const {
-    jinja::Variables variables{{"messages", messages}, {"add_generation_prompt", prompt}};
-    if (tools.is_given()) variables.emplace_back("tools", tools);
-    variables.insert(variables.end(), constants.begin(), constants.end());
-    return jinja::evaluate(body, std::move(variables), context.now);
+  // Runs the template on any messages, with all else as `conversation` has it.
+  RenderMessages runner(const Conversation& conversation) const {
+    jinja::Variables given = variables_of(conversation.arguments);
+    if (!conversation.tools.is_null()) {
+      given.emplace(given.begin(), "tools", to_value(conversation.tools));
+    }
+    given.insert(given.end(), constants.begin(), constants.end());
+    return [this, given = std::move(given)](const jinja::List& messages, bool prompt) {
+      jinja::Variables variables{{"messages", messages}, {"add_generation_prompt", prompt}};
+      variables.insert(variables.end(), given.begin(), given.end());
+      return jinja::evaluate(body, std::move(variables), context.now);
+    };
   }
 };
 
@@ -93,13 +111,7 @@ ChatTemplate::ChatTemplate(std::string source, std::string origin, TemplateConte
   naming(state_->origin, [&] {
     state_->body = jinja::parse(state_->source);
     jinja::Variables& constants = state_->constants;
-    if (const Json& arguments = state_->context.arguments; arguments.is_object()) {
-      for (const auto& [name, value] : arguments.get_ref<const Json::object_t&>()) {
-        constants.emplace_back(name, to_value(value));
-      }
-    } else if (!arguments.is_null()) {
-      throw Fault("the template's arguments must map names to values");
-    }
+    constants = variables_of(state_->context.arguments);
     for (const auto& [name, token] : state_->context.special_tokens) {
       constants.emplace_back(name, token);
     }
@@ -135,24 +147,22 @@ std::optional<ChatTemplate> ChatTemplate::load(const Path& model_folder, Templat
 
 const std::string& ChatTemplate::source() const { return state_->source; }
 
+const Json& ChatTemplate::arguments() const { return state_->context.arguments; }
+
 std::string ChatTemplate::render(const Conversation& conversation,
                                  bool add_generation_prompt) const {
   return naming(state_->origin, [&] {
-    const Value tools = to_value(conversation.tools);
-    return state_->run(messages_of(conversation), tools, add_generation_prompt).text;
+    return state_->runner(conversation)(messages_of(conversation), add_generation_prompt).text;
   });
 }
 
-RenderedChat ChatTemplate::render_for_training(const Conversation& conversation) const {
+RenderedReply ChatTemplate::render_last_reply(const Conversation& conversation) const {
   return naming(state_->origin, [&] {
     const jinja::List messages = messages_of(conversation);
-    const Value tools = to_value(conversation.tools);
-    const RenderMessages run = [&](const jinja::List& some, bool add_generation_prompt) {
-      return state_->run(some, tools, add_generation_prompt);
-    };
+    const RenderMessages run = state_->runner(conversation);
     jinja::Output whole = run(messages, false);
-    std::vector<Span> turns = find_assistant_turns(messages, whole, run);
-    return RenderedChat{std::move(whole.text), std::move(turns)};
+    LastReply reply = find_last_reply(messages, whole, run);
+    return RenderedReply{std::move(whole.text), reply.turn, std::move(reply.prompt)};
   });
 }
 

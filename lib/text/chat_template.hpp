@@ -17,7 +17,8 @@ namespace ftune {
 
 struct Conversation {
   Json messages;
-  Json tools;  // Null if there are none.
+  Json tools;      // Null if there are none.
+  Json arguments;  // Null, or an object whose entries overrule those of the template's context.
 };
 
 // What a template sees besides the conversation.
@@ -27,11 +28,13 @@ struct TemplateContext {
   std::time_t now = 0;  // What `strftime_now` sees, in UTC, so that a run can pin it.
 };
 
-struct RenderedChat {
-  std::string text;
-  // One for each assistant message, in order: from where the model would start generating, through
-  // the text that closes the turn. Empty only for a message that the template leaves out.
-  std::vector<Span> assistant_turns;
+struct RenderedReply {
+  std::string text;  // Of the finished conversation.
+  // From where the model would start generating, through the text that closes the turn. Empty only
+  // for a message that the template leaves out.
+  Span turn;
+  // What generation would be given, with which `text` need not start. Nothing if no reply was due.
+  std::optional<std::string> prompt;
 };
 
 // A render was stopped for taking too long.
@@ -53,12 +56,13 @@ class ChatTemplate {
   static std::optional<ChatTemplate> load(const Path& model_folder, TemplateContext context);
 
   const std::string& source() const;
+  const Json& arguments() const;  // Those of its context.
 
   std::string render(const Conversation& conversation, bool add_generation_prompt) const;
 
-  // The text is that of `render(conversation, false)`. Throws InputError rather than guess at a
-  // turn.
-  RenderedChat render_for_training(const Conversation& conversation) const;
+  // Finds the assistant's last message in `render(conversation, false)`. Throws InputError rather
+  // than guess.
+  RenderedReply render_last_reply(const Conversation& conversation) const;
 
  private:
   struct State;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string_view>
 
 namespace ftune {
 
@@ -8,6 +9,8 @@ namespace ftune {
 struct Span {
   std::size_t begin = 0;
   std::size_t end = 0;
+
+  std::string_view of(std::string_view text) const { return text.substr(begin, end - begin); }
 
   friend bool operator==(const Span&, const Span&) = default;
 };

@@ -87,7 +87,7 @@ struct Tokenizer::Parts {
 
 std::string Tokenizer::class_in_transformers(const Path& folder) {
   const std::string name = class_name(Setting::read_optional(folder / "tokenizer_config.json"),
-                                      Setting::read_optional(folder / "config.json"));
+                                      Setting::read_model_config(folder));
   return name.empty() ? "PreTrainedTokenizerFast" : name;
 }
 

@@ -97,6 +97,18 @@ std::vector<std::string> four_bit_tensors(const TensorFiles& files, const std::s
   return names;
 }
 
+std::vector<std::int64_t> four_bit_shape(const TensorFiles& files, const std::string& name) {
+  State state = read_state(files, state_name(files, name).value_or(name + kStates[0]));
+  // Two codes to a byte.
+  const auto most = static_cast<std::int64_t>(2 * files.outline(name).nbytes());
+  const std::vector<std::int64_t>& shape = state.shape;
+  if (shape.size() != 2 || shape[0] < 1 || shape[1] < 1 || shape[0] > most / shape[1]) {
+    throw InputError("{}: {} has the shape {}, which is no matrix of its size. {}",
+                     files.file_of(name).string(), name, shape, kMend);
+  }
+  return std::move(state.shape);
+}
+
 ops::FourBit read_four_bit(const TensorFiles& files, const std::string& name, std::int64_t rows,
                            std::int64_t columns, at::Device device) {
   const State state = read_state(files, state_name(files, name).value_or(name + kStates[0]));

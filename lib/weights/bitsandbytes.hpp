@@ -17,6 +17,9 @@ bool is_four_bit(const TensorFiles& files, const std::string& name);
 // `name` and those of its companions that are there.
 std::vector<std::string> four_bit_tensors(const TensorFiles& files, const std::string& name);
 
+// Its rows and columns.
+std::vector<std::int64_t> four_bit_shape(const TensorFiles& files, const std::string& name);
+
 // A copy on `device`; on the meta device, only its sizes. Throws InputError unless the tensors
 // make up an NF4 or FP4 matrix of this shape.
 ops::FourBit read_four_bit(const TensorFiles& files, const std::string& name, std::int64_t rows,

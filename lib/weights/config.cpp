@@ -1,11 +1,10 @@
 #include "weights/config.hpp"
 
 #include <limits>
-#include <regex>
 #include <utility>
 
+#include "support/config_json.hpp"
 #include "support/error.hpp"
-#include "support/json.hpp"
 
 namespace ftune {
 namespace {
@@ -15,18 +14,10 @@ bool is_whole_from(const Json& value, std::int64_t least) {
          value <= std::numeric_limits<std::int32_t>::max();
 }
 
-// Python writes Infinity, which is no JSON. The largest float does as well, for every reader.
-Json read_config(const Path& file) {
-  const std::string text = read_file(file);
-  if (Json::accept(text)) return read_json(file);
-  const std::string mended = std::regex_replace(text, std::regex(R"(\bInfinity\b)"), "3e38");
-  return Json::accept(mended) ? Json::parse(mended) : read_json(file);
-}
-
 }  // namespace
 
 Config::Config(const Path& file)
-    : Config(file.string() + ": ", std::make_shared<const Json>(read_config(file))) {
+    : Config(file.string() + ": ", std::make_shared<const Json>(read_config_json(file))) {
   if (!values_->is_object()) throw InputError("{}expected a JSON object", place_);
 }
 

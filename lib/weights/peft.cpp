@@ -3,56 +3,62 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdio>
+#include <optional>
 #include <regex>
+#include <utility>
 
 #include <fmt/format.h>
 
 #include "support/json.hpp"
-#include "weights/config.hpp"
 
 namespace ftune::peft {
 namespace {
 
 constexpr std::string_view kPlainOnly = "ftune reads plain LoRA adapters only";
 
-// PEFT keeps gaining variants, each switched on by a key of its own. So a key that is set is
-// refused unless it is known to be read here, or to be of no consequence.
+bool is_from_a_later_peft(const Config& config) {
+  constexpr std::pair kKnown(0, 21);
+  std::pair version(0, 0);
+  const std::string text = config.text("peft_version", "");
+  return std::sscanf(text.c_str(), "%d.%d", &version.first, &version.second) == 2 &&
+         version > kKnown;
+}
+
+// PEFT passes over keys that it doesn't know, such as other tools add. But it keeps gaining
+// variants, each with a key that is named as these are.
+bool switches_variant(const Config& config, const std::string& key) {
+  constexpr auto kVariants = std::to_array<std::string_view>(
+      {"alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias",
+       "monteclora_config", "trainable_token_indices"});
+  constexpr auto kHarmless = std::to_array<std::string_view>(
+      {"corda_config", "eva_config", "loftq_config", "lora_ga_config", "megatron_config",
+       "runtime_config", "use_gradient_checkpointing", "use_rslora", "velora_config"});
+  if (!config.is_set(key) || std::ranges::count(kHarmless, key) > 0) return false;
+  return std::ranges::count(kVariants, key) > 0 || key.starts_with("use_") ||
+         (key.ends_with("_config") && is_from_a_later_peft(config));
+}
+
 void refuse_variants(const Config& config) {
-  constexpr std::array<std::string_view, 25> kUnderstood{"auto_mapping",
-                                                         "base_model_name_or_path",
-                                                         "bias",
-                                                         "corda_config",
-                                                         "ensure_weight_tying",
-                                                         "eva_config",
-                                                         "exclude_modules",
-                                                         "inference_mode",
-                                                         "init_lora_weights",
-                                                         "layers_pattern",
-                                                         "layers_to_transform",
-                                                         "lora_alpha",
-                                                         "lora_dropout",
-                                                         "megatron_core",
-                                                         "modules_to_save",
-                                                         "peft_type",
-                                                         "peft_version",
-                                                         "qalora_group_size",
-                                                         "r",
-                                                         "revision",
-                                                         "runtime_config",
-                                                         "target_modules",
-                                                         "target_parameters",
-                                                         "task_type",
-                                                         "use_rslora"};
+  constexpr auto kKeepBase = std::to_array<std::string_view>({"eva", "gaussian", "orthogonal"});
   if (config.text("peft_type") != "LORA") config.refuse("peft_type", kPlainOnly);
-  if (config.text("bias", "none") != "none") config.refuse("bias", kPlainOnly);
-  if (config.is_text("init_lora_weights") && config.text("init_lora_weights") != "gaussian") {
+  if (config.is_text("init_lora_weights") &&
+      std::ranges::count(kKeepBase, config.text("init_lora_weights")) == 0) {
     config.refuse("init_lora_weights",
-                  "that rewrites the base weights. Convert it with PEFT first");
+                  "such an adapter is no plain LoRA on its base. Convert it with PEFT first");
   }
   for (const std::string& key : config.keys()) {
-    if (config.is_set(key) && std::ranges::count(kUnderstood, key) == 0) {
-      config.refuse(key, kPlainOnly);
-    }
+    if (switches_variant(config, key)) config.refuse(key, kPlainOnly);
+  }
+}
+
+// `pattern` is Python's, and stands under `key`.
+bool matches(const Config& config, const std::string& key, const std::string& pattern,
+             const std::string& module) {
+  try {
+    return std::regex_match(module, std::regex(pattern));
+  } catch (const std::regex_error&) {
+    config.refuse(key, "ftune can't read this pattern. List the modules instead");
   }
 }
 
@@ -62,12 +68,7 @@ bool selects(const Config& config, const std::string& key, const std::string& mo
     return std::ranges::any_of(config.texts(key),
                                [&](const std::string& name) { return names_module(name, module); });
   }
-  try {
-    return config.text(key) == "all-linear" ||
-           std::regex_match(module, std::regex(config.text(key)));
-  } catch (const std::regex_error&) {
-    config.refuse(key, "ftune can't read this pattern. List the modules instead");
-  }
+  return config.text(key) == "all-linear" || matches(config, key, config.text(key), module);
 }
 
 bool in_chosen_layer(const Config& config, const std::string& module) {
@@ -77,10 +78,28 @@ bool in_chosen_layer(const Config& config, const std::string& module) {
          });
 }
 
+// The first key of `patterns` that matches the name, or its tail after a dot.
+std::optional<std::string> pattern_for(const Config& patterns, const std::string& module) {
+  for (const std::string& key : patterns.keys()) {
+    if (matches(patterns, key, fmt::format(R"((?:.*\.)?(?:{}))", key), module)) return key;
+  }
+  return std::nullopt;
+}
+
+// Some readers insist that a whole alpha is written as one.
+Json alpha_of(const LoraSize& size) {
+  return size.alpha == std::floor(size.alpha) ? Json(std::llround(size.alpha)) : Json(size.alpha);
+}
+
+void name_base(Json& config, const Base& base) {
+  config["base_model_name_or_path"] = base.name;
+  config["revision"] = base.revision == "main" ? Json() : Json(base.revision);
+}
+
 }  // namespace
 
 std::string tensor_name(std::string_view parameter) {
-  return fmt::format("base_model.model.{}", parameter);
+  return fmt::format("{}{}", kTensorPrefix, parameter);
 }
 
 bool names_module(std::string_view name, std::string_view module) {
@@ -94,52 +113,71 @@ bool is_of_experts(std::string_view module) {
 
 Base read_base(const Path& folder) {
   const Config config(folder / kConfigFile);
-  return {config.text("base_model_name_or_path"), config.text("revision", "main")};
+  return {config.text("base_model_name_or_path", ""), config.text("revision", "main")};
 }
 
-LoraRecipe read_settings(const Path& folder, std::span<const std::string> projections) {
-  const Config config(folder / kConfigFile);
-  refuse_variants(config);
-  LoraRecipe lora{.rank = config.size("r", 8),
-                  .alpha = config.number("lora_alpha", 8),
-                  .dropout = config.number("lora_dropout", 0),
-                  .rslora = config.flag("use_rslora"),
-                  .also_train = config.texts("modules_to_save")};
-  if (lora.dropout < 0 || lora.dropout >= 1) config.refuse("lora_dropout", "expected 0 up to 1");
-  for (const std::string& module : projections) {
-    const char* key = is_of_experts(module) ? "target_parameters" : "target_modules";
-    if (selects(config, key, module) && !selects(config, "exclude_modules", module) &&
-        in_chosen_layer(config, module)) {
-      lora.targets.push_back(module);
-    }
-  }
-  if (lora.targets.empty()) {
-    config.refuse("target_modules", "this model has no such projection. Is it the adapter's base?");
-  }
-  return lora;
+LoraSize size_of(const LoraRecipe& lora) {
+  return {lora.rank, lora.rslora ? lora.alpha * std::sqrt(lora.rank) : lora.alpha};
 }
 
-std::string config_text(const Base& base, const LoraRecipe& lora) {
-  // Some readers insist that a whole alpha is written as one.
-  const Json alpha =
-      lora.alpha == std::floor(lora.alpha) ? Json(std::llround(lora.alpha)) : Json(lora.alpha);
+AdapterConfig::AdapterConfig(const Path& folder) : keys_(folder / kConfigFile) {
+  refuse_variants(keys_);
+  lora_ = {.rank = keys_.size("r", 8),
+           .alpha = keys_.number("lora_alpha", 8),
+           .dropout = keys_.number("lora_dropout", 0),
+           .rslora = keys_.flag("use_rslora"),
+           .also_train = keys_.texts("modules_to_save")};
+  if (lora_.dropout < 0 || lora_.dropout >= 1) keys_.refuse("lora_dropout", "expected 0 up to 1");
+}
+
+bool AdapterConfig::targets(const std::string& module) const {
+  return selects(keys_, is_of_experts(module) ? "target_parameters" : "target_modules", module) &&
+         !selects(keys_, "exclude_modules", module) && in_chosen_layer(keys_, module);
+}
+
+LoraSize AdapterConfig::size(const std::string& module) const {
+  LoraRecipe own = lora_;
+  const Config ranks = keys_.section("rank_pattern");
+  if (const auto key = pattern_for(ranks, module)) own.rank = ranks.size(*key);
+  const Config alphas = keys_.section("alpha_pattern");
+  if (const auto key = pattern_for(alphas, module)) own.alpha = alphas.number(*key);
+  return size_of(own);
+}
+
+std::string config_text(const Base& base, const LoraRecipe& lora, const LoraSizes& sizes) {
   std::vector<std::string> modules;
   std::vector<std::string> parameters;
   for (const std::string& target : lora.targets)
     (is_of_experts(target) ? parameters : modules).push_back(target);
-  Json config{{"peft_type", "LORA"},
-              {"task_type", "CAUSAL_LM"},
-              {"base_model_name_or_path", base.name},
-              {"revision", base.revision == "main" ? Json() : Json(base.revision)},
-              {"inference_mode", true},
-              {"r", lora.rank},
-              {"lora_alpha", alpha},
-              {"lora_dropout", lora.dropout},
-              {"use_rslora", lora.rslora},
-              {"bias", "none"},
-              {"target_modules", modules},
-              {"modules_to_save", lora.also_train.empty() ? Json() : Json(lora.also_train)}};
+  const LoraSize usual = size_of(lora);
+  Json config{{"peft_type", "LORA"}, {"task_type", "CAUSAL_LM"}};
+  name_base(config, base);
+  config.update({{"inference_mode", true},
+                 {"r", usual.rank},
+                 {"lora_alpha", alpha_of(usual)},
+                 {"lora_dropout", lora.dropout},
+                 {"use_rslora", false},
+                 {"bias", "none"},
+                 {"target_modules", modules},
+                 {"modules_to_save", lora.also_train.empty() ? Json() : Json(lora.also_train)}});
   if (!parameters.empty()) config["target_parameters"] = parameters;
+  // A name is a pattern that matches itself.
+  for (const auto& [module, size] : sizes) {
+    if (size.rank != usual.rank) config["rank_pattern"][module] = size.rank;
+    if (size.alpha != usual.alpha) config["alpha_pattern"][module] = alpha_of(size);
+  }
+  return config.dump(2) + '\n';
+}
+
+std::string restated_config(const Path& folder, const Base& base) {
+  const AdapterConfig stored(folder);
+  Json config = stored.keys().json();
+  name_base(config, base);
+  // With patterns, each module's alpha depends on the modules that the base has.
+  if (!stored.keys().is_set("rank_pattern") && !stored.keys().is_set("alpha_pattern")) {
+    config["lora_alpha"] = alpha_of(size_of(stored.lora()));
+    config["use_rslora"] = false;
+  }
   return config.dump(2) + '\n';
 }
 

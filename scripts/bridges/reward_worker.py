@@ -99,12 +99,12 @@ def to_scores(result: Any) -> list[float | None]:
         raise MisuseError(f"it returned {reprlib.repr(result)}; expected a list of scores")
     scores = list(result)
     for index, score in enumerate(scores):
-        if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
+        if score is not None and (not hasattr(score, "__float__") or math.isinf(score)):
             raise MisuseError(
                 f"it returned {reprlib.repr(score)} for completion {index}; expected a finite "
-                "number, or None where it doesn't apply"
+                "number, or None or NaN where it doesn't apply"
             )
-    return [None if score is None else float(score) for score in scores]
+    return [None if score is None or math.isnan(score) else float(score) for score in scores]
 
 
 def to_plain(value: Any) -> Any:
@@ -134,7 +134,7 @@ def explain(error: BaseException) -> str:
     if isinstance(error, MisuseError):
         return str(error)
     frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
+    while frames is not None and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
     lines = traceback.format_exception(type(error), error, frames)
     return f"it raised {type(error).__name__}\n{''.join(lines).rstrip()}"

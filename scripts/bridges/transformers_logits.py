@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
@@ -47,10 +48,32 @@ def logits(model: Any, request: dict[str, Any]) -> Any:
     return everywhere[:-1][probe["is_target"][1:] == 1].float().cpu()
 
 
+def take_resized_tables(model: Any, adapter: Path) -> None:
+    """An adapter with a vocabulary of its own is compared on its own embedding and head."""
+    names = {module: name for name, module in model.named_modules()}
+    modules = [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
+    with safe_open(adapter, "pt") as file:
+        stored = file.keys()
+        tables = {
+            module: file.get_tensor(name)
+            for module in modules
+            for place in (".base_layer", "")
+            if (name := f"base_model.model.{module}{place}.weight") in stored
+        }
+    vocabulary = model.get_input_embeddings().num_embeddings
+    for module, table in tables.items():
+        if len(table) != vocabulary:
+            model.resize_token_embeddings(len(table))
+            model.get_submodule(module).weight.data.copy_(table)
+
+
 def main(request: dict[str, Any]) -> None:
     model = load(request["base"], request)
+    adapter = Path(request["trained"]) / "adapter_model.safetensors"
+    if adapter.exists():
+        take_resized_tables(model, adapter)
     untrained = logits(model, request)
-    if (Path(request["trained"]) / "adapter_config.json").exists():
+    if adapter.exists():
         from peft import PeftModel
 
         model = PeftModel.from_pretrained(model, request["trained"])

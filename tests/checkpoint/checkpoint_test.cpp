@@ -13,10 +13,10 @@
 namespace ftune {
 namespace {
 
-void save(const CheckpointStore& store, std::int64_t step, std::optional<double> val_loss = {}) {
+void save(const CheckpointStore& store, std::int64_t step, bool only_as_best = false) {
   CheckpointWriter writer(1024, at::kCPU);
-  writer.save(store.path_of(step),
-              {{std::string(kRecordFile), record_text({.step = step, .val_loss = val_loss})}});
+  writer.save(store.path_of(step), {{std::string(kRecordFile),
+                                     record_text({.step = step, .only_as_best = only_as_best})}});
   writer.wait();
 }
 
@@ -92,13 +92,30 @@ TEST_CASE("any changed or missing byte of a checkpoint is noticed") {
 TEST_CASE("pruning goes by number, and spares the newest and the best") {
   const Scratch scratch;
   const CheckpointStore store(scratch.path());
-  save(store, 7, 0.5);
-  save(store, 8, 0.6);
+  save(store, 7);
+  save(store, 8);
   for (const std::int64_t step : {9, 999'999, 1'000'000}) save(store, step);
   scratch.write("step_5_of_mine/notes", "");
-  store.prune(2);
+  store.prune({.keep_last = 2, .best_step = 7});
   CHECK(steps_in(store) == std::vector<std::int64_t>{7, 999'999, 1'000'000});
   CHECK(exists(scratch.path() / "step_5_of_mine"));
+}
+
+TEST_CASE(
+    "a checkpoint that was saved as the best pushes out no other, and goes when it is beaten") {
+  const Scratch scratch;
+  const CheckpointStore store(scratch.path());
+  for (const std::int64_t step : {2, 3, 4, 5, 7}) save(store, step, /*only_as_best=*/step % 2 == 1);
+  store.prune({.keep_last = 2, .best_step = 5});
+  CHECK(steps_in(store) == std::vector<std::int64_t>{2, 4, 5, 7});
+}
+
+TEST_CASE("pruning spares the newest checkpoint whose weights have proved sound") {
+  const Scratch scratch;
+  const CheckpointStore store(scratch.path());
+  for (const std::int64_t step : {2, 4, 6, 8}) save(store, step);
+  store.prune({.keep_last = 1, .sound_step = 5});
+  CHECK(steps_in(store) == std::vector<std::int64_t>{4, 8});
 }
 
 }  // namespace ftune

@@ -41,6 +41,8 @@ void print_totals(const std::vector<std::string>& words) {
                     {"train", sets.train.fingerprint()},
                     {"validation", sets.validation ? sets.validation->fingerprint() : ""},
                     {"chat_template", sets.chat_template.value_or("")},
+                    {"template_args", sets.template_args},
+                    {"turn_end_ids", sets.turn_end_ids},
                     {"special_ids", sets.special_ids}}
             << '\n';
 }

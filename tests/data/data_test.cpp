@@ -44,8 +44,9 @@ Indices epoch_order(const StepSchedule& schedule, std::int64_t epoch) {
 
 Dataset dataset_of(const std::vector<Ids>& rows) {
   DatasetWriter dataset;
-  for (const Ids& ids : rows) {
-    dataset.add({.ids = ids, .is_target = Targets(ids.size(), 1), .source = "row"});
+  for (int line = 0; const Ids& ids : rows) {
+    dataset.add(
+        {.ids = ids, .is_target = Targets(ids.size(), 1), .source = std::to_string(++line)});
   }
   return std::move(dataset).finish();
 }

@@ -31,14 +31,14 @@ def tool_chat(arguments):
     ]
 
 
-def make_model(folder, *, template=TEMPLATE, size=330, adds="<s> $A"):
+def make_model(folder, *, template=TEMPLATE, size=330, adds="<s> $A", marks=(), stops=()):
     """A small byte-level tokenizer that adds a BOS, and pads with its EOS."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=size,
-        special_tokens=["<s>", "</s>", "<|turn|>", "<|end|>"],
+        vocab_size=size + len(marks) + len(stops),
+        special_tokens=["<s>", "</s>", "<|turn|>", "<|end|>", *marks, *stops],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -57,4 +57,4 @@ def make_model(folder, *, template=TEMPLATE, size=330, adds="<s> $A"):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     if template:
         (folder / "chat_template.jinja").write_text(template)
-    return Model(folder, ["<|end|>"])
+    return Model(folder, ["<|end|>", *stops])

@@ -95,10 +95,17 @@ def test_string_prompts_go_through_the_template_if_there_is_one(model, tmp_path)
     assert "chat rows need a template" in base.refusal([{"messages": chat("a", "b")}])
 
 
-def test_a_token_that_spans_prompt_and_completion_is_a_reported_target(model):
-    example = model.example({"prompt": "hello: ", "completion": "yes"}, chat_template="none")
+def test_no_token_spans_a_prompt_and_its_completion(model):
+    row = {"prompt": "hello: ", "completion": "yes"}
+    ((before, reply),) = model.replies(model.examples([row], chat_template="none"))
+    assert before == model.peer.encode("hello: ") != model.peer.encode("hello: yes")[: len(before)]
+    assert reply == "yes</s>"
+
+
+def test_a_token_that_spans_a_marker_and_its_reply_is_a_reported_target(model):
+    example = model.example({"text": "hello: yes"}, response_marker=": ")
     assert model.targets(example) == [" yes</s>"]
-    assert "one token spans the prompt's end and the reply's start" in model.log
+    assert "one token spans response_marker's end and the reply's start" in model.log
 
 
 def test_replies_in_a_prompt_are_not_targets(model):
@@ -208,7 +215,8 @@ def test_a_setting_that_cannot_be_honoured_is_refused(model, row, settings):
 def test_a_template_that_runs_away_is_refused_before_any_row(model):
     template = "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(99) }}"
     message = model.refusal([{"messages": chat("a", "b")}] * 3, chat_template=template)
-    assert message.startswith("chat_template:1: the template takes more than 20000000 steps")
+    assert "chat_template:1: the template takes more than 20000000 steps" in message
+    assert "train.jsonl" not in message
 
 
 def test_an_idle_setting_gets_a_notice(model):

@@ -5,9 +5,12 @@ import gzip
 import io
 import json
 import random
+import shutil
 
 import pytest
 
+from data import probed_model
+from harness import BUILD
 from hub.mock_hub import LISTING, REPOSITORY, MockHub
 
 ROWS = [
@@ -148,6 +151,47 @@ def test_a_folder_gives_the_files_of_one_split(model, tmp_path):
     assert "it has train, train_sft, validation" in model.refusal("data/en", split="test")
 
 
+CARD = """---
+configs:
+- config_name: en
+  default: true
+  data_files:
+  - {split: train, path: [z.jsonl, "shards/**/part-*"]}
+  - {split: dev, path: train.jsonl}
+- {config_name: de, data_files: "*_de.jsonl"}
+- {config_name: fr, data_dir: test-fr}
+---
+# Questions
+"""
+CARD_FILES = ["z.jsonl", "train.jsonl", "a_de.jsonl", "b_de.jsonl", ".c_de.jsonl"]
+CARD_FILES += ["shards/part-1.jsonl", "shards/x/y/part-2.jsonl", "shards/__old/part-3.jsonl"]
+CARD_FILES += ["test-fr/fr_train.jsonl", "test-fr/fr_test.jsonl"]
+
+
+def test_a_readmes_configs_decide_subsets_and_splits(model, tmp_path):
+    for name in CARD_FILES:
+        save(tmp_path / "data" / name, '{"text": "a"}')
+    save(tmp_path / "data/README.md", CARD)
+    assert sources(model, "data") == ["z.jsonl:1", "part-1.jsonl:1", "part-2.jsonl:1"]
+    assert sources(model, "data", split="validation") == ["train.jsonl:1"]
+    assert sources(model, "data", subset="de") == ["a_de.jsonl:1", "b_de.jsonl:1"]
+    assert sources(model, "data", subset="fr") == ["fr_train.jsonl:1"]
+    assert 'no subset "it"; it has en, de, fr' in model.refusal("data", subset="it")
+    assert 'no split "test"; it has train, dev' in model.refusal("data", split="test")
+
+    save(tmp_path / "data/README.md", CARD.replace("z.jsonl", "gone-*"))
+    assert sources(model, "data") == ["part-1.jsonl:1", "part-2.jsonl:1"]
+
+    for old, new, problem in [
+        ('z.jsonl, "shards', '"gone', 'no data file matches "gone/**/part-*"'),
+        ("default: true", "", "Set subset to one of them: en, de, fr"),
+        ("z.jsonl", "gone.jsonl", 'no data file matches "gone.jsonl"'),
+        ("path: train.jsonl", "paths: train.jsonl", "can't read its configs"),
+    ]:
+        save(tmp_path / "data/README.md", CARD.replace(old, new))
+        assert problem in model.refusal("data")
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with MockHub(kind="datasets") as hub:
@@ -184,9 +228,22 @@ def test_a_hub_data_set_is_fetched_by_subset_and_split(model, hub, tmp_path, mon
     assert not hub.seen
 
 
+def test_a_hub_data_set_follows_its_readme_through_every_page_of_its_files(model, hub, monkeypatch):
+    hub.page_size = 3
+    hub.publish(dict.fromkeys(CARD_FILES, b'{"text": "a"}') | {"README.md": CARD.encode()})
+    expected = ["z.jsonl:1", "part-1.jsonl:1", "part-2.jsonl:1"]
+    assert sources(model, REPOSITORY) == expected
+    assert "train.jsonl" not in {seen.name for seen in hub.seen}
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert sources(model, REPOSITORY) == expected
+
+
 def test_a_hub_data_set_in_parquet_is_refused_before_its_download_if_it_cannot_be_read(
-    model, hub, monkeypatch
+    model, hub, monkeypatch, tmp_path
 ):
+    (tmp_path / "alone").mkdir()
+    shutil.copy(BUILD / "ftune", tmp_path / "alone")
+    monkeypatch.setattr(probed_model, "BUILD", tmp_path / "alone")
     monkeypatch.setenv("PATH", "")
     hub.publish({"data/train-00000-of-00001.parquet": b"PAR1"})
     assert "to_json" in model.refusal(REPOSITORY)

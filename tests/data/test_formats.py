@@ -112,8 +112,8 @@ def test_a_prompt_pattern_covers_a_classification_set(model):
 
 def test_columns_are_not_guessed_beside_others_that_may_belong_in_the_prompt(model):
     assert "Say which is which" in model.refusal([{"passage": "a", "question": "b", "answer": "c"}])
-    model.example({"text": "hello", "label": 1})
-    assert "columns not used: label" in model.log
+    model.example({"text": "hello", "url": "a"})
+    assert "columns not used: url" in model.log
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_gap_in_the_first_row_does_not_cost_the_others_a_column(model, first, 
 
 
 def test_later_rows_may_have_more_columns_where_those_change_nothing(model):
-    assert len(model.examples([{"text": "a"}, {"text": "b", "label": 1}])) == 2
+    assert len(model.examples([{"text": "a"}, {"text": "b", "url": "c"}])) == 2
     rows = [{"input": "a", "output": "b"}, {"input": "a", "output": "b", "instruction": "c"}]
     assert len(model.examples(rows, columns={"prompt": "input", "completion": "output"})) == 2
 
@@ -211,8 +211,6 @@ def test_each_row_keeps_its_own_tools_in_its_own_order(model):
     tools = [[FLY], [{"parameters": {"b": {}}, "name": "land"}]]
     texts = model.texts([{"messages": chat("a", "b"), "tools": own} for own in tools])
     assert [text.split("\n")[0] for text in texts] == [f"<s>{json.dumps(own)}" for own in tools]
-    model.example({"messages": chat("a", "b"), "tools": [FLY]}, chat_template=VERBATIM)
-    assert "doesn't list the row's tools" in model.log
 
 
 @pytest.mark.parametrize("spell", [int, float, bool, str])
@@ -238,17 +236,13 @@ def test_reasoning_in_any_form_makes_one_block_that_the_prompt_opens(model, temp
     assert model.peer.decode(model.prompts(rows, chat_template=template)[0]["ids"]) == prompt
 
 
-def test_a_reply_that_loses_its_reasoning_is_no_target_unless_turns_are_split(model):
+@pytest.mark.parametrize("train_on", ["assistant", "each_turn"])
+def test_a_reply_that_would_lose_its_reasoning_is_an_example_of_its_own(model, train_on):
     messages = chat("a", "b", "c", "d")
     messages[1]["reasoning"], messages[3]["reasoning"] = "first", "second"
-    rows = [{"messages": messages}]
-    last = "second\n</think>\n\nd<|end|>"
-    assert model.targets(model.example(rows[0], chat_template=IN_FIELD)) == [last]
-    assert "in 1 row (train.jsonl:1), the chat template removes the reasoning" in model.log
-
-    examples = model.examples(rows, chat_template=IN_FIELD, train_on="each_turn")
-    assert [model.targets(e) for e in examples] == [["first\n</think>\n\nb<|end|>"], [last]]
+    examples = model.examples([{"messages": messages}], chat_template=IN_FIELD, train_on=train_on)
+    assert [model.targets(example) for example in examples] == [
+        ["first\n</think>\n\nb<|end|>"],
+        ["second\n</think>\n\nd<|end|>"],
+    ]
     assert "warning" not in model.log
-
-    assert model.targets(model.example(rows[0])) == ["b<|end|>", "d<|end|>"]
-    assert "never writes a reply's reasoning" in model.log

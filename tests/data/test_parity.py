@@ -76,28 +76,30 @@ def test_sample_templates_get_the_ids_of_transformers(sample_model, samples, nam
     templates = sorted((samples / "templates").glob("*.jinja"))
     assert templates
     for template in templates:
-        for row, example in zip(
-            rows, model.examples(rows, chat_template=str(template)), strict=True
-        ):
-            messages = row["messages"]
-            expected = model.chat_ids(messages, chat_template=template.read_text())
-            assert example["input_ids"] == expected, template.name
-            for target, reply in zip(model.targets(example), messages[1::2], strict=True):
-                assert reply["content"] in target, template.name
-                assert "?" not in target, template.name
-                assert "assistant" not in target.lower(), template.name
+        options = {"chat_template": template.read_text(), "enable_thinking": False}
+        examples = model.examples(rows, chat_template=str(template))
+        due = [
+            (row["messages"][:i], turn) for row in rows for i, turn in enumerate(row["messages"])
+        ]
+        due = [(earlier, turn) for earlier, turn in due if turn["role"] == "assistant"]
+        for (before, target), (earlier, reply) in zip(model.replies(examples), due, strict=True):
+            prompt = model.chat_ids(earlier, add_generation_prompt=True, **options)
+            assert model.follows(before, prompt), template.name
+            assert reply["content"] in target, template.name
+            assert "?" not in target, template.name
+            assert "assistant" not in target.lower(), template.name
 
 
 def test_qwen3s_stock_template_trains_on_replies_and_their_stop_tokens(smol, samples):
-    row = {"messages": chat("Who?", "Alpha.", "Where?", "Omega.")}
-    settings = {"chat_template": str(samples / "templates/qwen3.jinja")}
-    thinking = smol.example(row, **settings)
-    assert smol.targets(thinking) == [
-        "Alpha.<|im_end|>",
-        "<think>\n\n</think>\n\nOmega.<|im_end|>",
-    ]
-    direct = smol.example(row, template_args={"enable_thinking": False}, **settings)
-    assert smol.targets(direct) == ["Alpha.<|im_end|>", "Omega.<|im_end|>"]
+    messages = chat("Who?", "Alpha.", "Where?", "Omega.")
+    template = samples / "templates/qwen3.jinja"
+    for arguments in [{}, {"enable_thinking": False}, {"enable_thinking": True}]:
+        rows = [{"messages": messages}]
+        first, last = smol.examples(rows, template_args=arguments, chat_template=str(template))
+        for example, turns in [(first, messages[:2]), (last, messages)]:
+            text = smol.chat_ids(turns, chat_template=template.read_text(), tokenize=False)
+            assert smol.peer.decode(example["input_ids"]) == text
+        assert smol.targets(first) + smol.targets(last) == ["Alpha.<|im_end|>", "Omega.<|im_end|>"]
 
 
 def test_phi3s_own_template_trains_through_the_token_that_ends_the_turn(samples, tmp_path):

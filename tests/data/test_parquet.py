@@ -39,7 +39,7 @@ def test_columns_of_any_type_read_as_in_json(model, tmp_path):
         "d": arrow.array([[("k", 1)]], arrow.map_(arrow.string(), arrow.int8())),
         "e": arrow.array([json.dumps({"z": None})], arrow.json_()),
         "completion": arrow.array([7], arrow.uint16()),
-        "image": arrow.array([b"\xff"]),
+        "digest": arrow.array([b"\xff"]),
     }
     path = save(tmp_path, arrow.table(columns))
     (example,) = model.examples(path, prompt_pattern="{a} {b} {c} {d} {e}")

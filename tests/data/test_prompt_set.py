@@ -6,12 +6,12 @@ import subprocess
 import pytest
 
 from data.probed_model import chat
-from harness import probe
+from harness import BUILD, probe
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 
 
-def run(model, rows, longest=1000, validation=None, **dataset):
+def run(model, rows, longest=1000, validation=None, is_refused=False, **dataset):
     """`rows` is a list, or the path of data that is already written."""
     data = rows
     if isinstance(rows, list):
@@ -25,6 +25,8 @@ def run(model, rows, longest=1000, validation=None, **dataset):
     }
     (model.folder / "recipe.yaml").write_text(json.dumps(recipe))
     words = [probe("data"), "grpo", model.folder / "recipe.yaml"]
+    if is_refused:
+        words = [BUILD / "ftune", "inspect", model.folder / "recipe.yaml"]
     result = subprocess.run(words, capture_output=True, text=True)
     model.log = result.stderr
     return result
@@ -37,7 +39,7 @@ def prompts(*arguments, **settings):
 
 
 def refusal(*arguments, **settings):
-    result = run(*arguments, **settings)
+    result = run(*arguments, is_refused=True, **settings)
     assert result.returncode == 2
     return result.stderr
 
@@ -48,7 +50,7 @@ def refusal(*arguments, **settings):
         ({"prompt": "Hi", "answer": 4, "tests": [{"in": None}]}, {}, "Hi"),
         ({"prompt": "Hi"}, {"format": "prompt"}, "Hi"),
         ({"prompt": chat("Hi")}, {}, chat("Hi")),
-        ({"prompt": chat("Hi", "Yes")}, {}, chat("Hi")),
+        ({"prompt": chat("Hi", "")}, {}, chat("Hi")),
         ({"prompt": "Hi", "completion": "Yes"}, {}, "Hi"),
         ({"prompt": "Hi", "messages": chat("Other", "Yes")}, {}, "Hi"),
         ({"prompt": "Hi"}, {"system_prompt": "Be brief."}, [SYSTEM, *chat("Hi")]),
@@ -68,6 +70,31 @@ def test_a_row_gives_transformers_ids_and_keeps_its_columns(model, row, settings
     assert prompt["row"] == {**row, "prompt": passed}
     assert "warning" not in model.log
     assert model.prompts([row], **settings | {"format": "completion"})[0]["ids"] == prompt["ids"]
+
+
+@pytest.mark.parametrize("begun", ["It is", "It is "])
+def test_a_begun_reply_is_continued(model, begun):
+    row = {"prompt": chat("Sky?", begun)}
+    (prompt,) = prompts(model, [row])
+    assert prompt["ids"] == model.chat_ids(row["prompt"], continue_final_message=True)
+    assert prompt["row"] == row
+    assert model.prompts([row])[0]["ids"] == prompt["ids"]
+
+
+def test_a_prompt_loses_neither_text_nor_pictures_nor_template_arguments(model):
+    rows = [{"prompt": [SYSTEM, *chat("Hi")], "chat_template_kwargs": {"opening": "Well,"}}]
+    (prompt,) = prompts(model, rows)
+    expected = model.chat_ids(rows[0]["prompt"], add_generation_prompt=True, opening="Well,")
+    assert prompt["ids"] == expected
+
+    last_only = "{{ messages[-1].content }}"
+    assert 'leaves out the system\'s text "Be brief."' in refusal(
+        model, rows, chat_template=last_only
+    )
+    assert prompts(model, rows, chat_template=last_only, unwritten_text="drop")
+    rows = [{"prompt": "What is this?", "image": "a.png"}]
+    assert 'the row has "image"' in refusal(model, rows)
+    assert prompts(model, rows, columns={"unused": "image"})[0]["row"] == rows[0]
 
 
 def test_without_a_template_a_prompt_is_plain_text(model):

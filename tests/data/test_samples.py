@@ -5,11 +5,12 @@ import json
 import os
 import re
 import shutil
+from itertools import groupby
 
 import pytest
 from jinja2 import TemplateError
 
-from data.probed_model import NOW, Model, chat
+from data.probed_model import Model, chat
 
 ROWS = int(os.environ.get("FTUNE_SAMPLE_ROWS", "60"))
 ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
@@ -95,26 +96,27 @@ def smol(smollm, tmp_path_factory):
     return Model(folder, STOPS)
 
 
-def expected_example(model, messages, tools, template, turn):
-    """Its ids and labels; None if the template refuses the conversation, or leaves out a call."""
-    if any("tool_calls" in message for message in messages) and "tool_calls" not in template:
+def expected_row(model, messages, tools, template, turn):
+    """The ids before each reply with its text, and the conversation's ids if they start with all
+    those prompts. None if the template refuses the conversation, or leaves out a part of it."""
+    needs = ["tools"] * bool(tools) + ["tool_calls" for one in messages if "tool_calls" in one]
+    if not all(word in template for word in needs):
         return None
-    options = {"tools": tools, "chat_template": template, "strftime_now": NOW.strftime}
+    options = {"tools": tools, "chat_template": template, "enable_thinking": False}
+    header, stop = turn
+    replies = []
     try:
-        text = model.peer.apply_chat_template(messages, tokenize=False, **options)
+        whole = model.chat_ids(messages, **options)
+        for i in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
+            text = model.chat_ids(messages[: i + 1], tokenize=False, **options)
+            reply = re.findall(f"(?s)(?:{header})(.*?{re.escape(stop)})", text)[-1]
+            prompt = model.chat_ids(messages[:i], add_generation_prompt=True, **options)
+            if messages[i - 1]["role"] == "system":  # No question prompts it.
+                prompt = []
+            replies.append((prompt, re.sub(r"^(<think>\n\n)?</think>(\n\n)?", "", reply)))
     except TemplateError:
         return None
-    prompt, stop = turn
-    replies = [
-        found.span(1) for found in re.finditer(f"(?s)(?:{prompt})(.*?{re.escape(stop)})", text)
-    ]
-    tokens = model.peer(text, add_special_tokens=False, return_offsets_mapping=True)
-    labels = [
-        token if any(first < end and begin < last for first, last in replies) else -100
-        for token, (begin, end) in zip(tokens["input_ids"], tokens["offset_mapping"], strict=True)
-    ]
-    assert len(replies) == sum(message["role"] == "assistant" for message in messages), text
-    return tokens["input_ids"], labels
+    return replies, whole if all(whole[: len(ids)] == ids for ids, _ in replies) else None
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -126,18 +128,21 @@ def test_a_sample_gets_the_ids_of_transformers_and_trains_on_its_replies(smol, s
     for template in sorted((samples / "templates").glob("*.jinja")):
         (turn,) = (turn for family, turn in TURNS.items() if template.name.startswith(family))
         source = template.read_text()
-        expected = [*filter(None, (expected_example(smol, *one, source, turn) for one in chats))]
+        expected = [*filter(None, (expected_row(smol, *one, source, turn) for one in chats))]
         print(f"{name}, {template.stem}: {len(expected)} of {len(chats)} rows")
         settings = {"chat_template": str(template), "limit": ROWS, "bad_rows": "skip"}
         if not expected:
             assert "leaves out the call" in smol.refusal(samples / name, **settings)
             continue
-        examples = smol.examples(samples / name, **settings)
-        assert len(examples) == len(expected), (template.name, smol.log)
-        for example, (ids, labels) in zip(examples, expected, strict=True):
-            where = (template.name, example["source"])
-            assert example["input_ids"] == ids, where
-            assert example["labels"] == labels, (where, smol.targets(example))
+        rows = groupby(smol.examples(samples / name, **settings), lambda one: one["source"])
+        for (place, group), (replies, whole) in zip(rows, expected, strict=True):
+            examples, where = list(group), (template.name, place)
+            if whole and template.stem != "nemotron_nano_v2":  # Its open thought gets an end.
+                assert [example["input_ids"] for example in examples] == [whole], where
+            found = sorted(smol.replies(examples), key=lambda reply: len(reply[0]))
+            for (before, target), (prompt, reply) in zip(found, replies, strict=True):
+                assert not prompt or smol.follows(before, prompt), where
+                assert target == reply, where
 
 
 @pytest.mark.parametrize("name", ["qwen3", "nemotron_3_nano", "nemotron_nano_v2"])

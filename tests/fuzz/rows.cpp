@@ -33,7 +33,7 @@ void read_all(RowReader& reader, const DatasetRecipe& recipe) {
   while (const std::optional<Row> row = reader.next()) {
     try {
       Json values = row->parse();
-      const Layout layout = detect_layout(values, recipe);
+      const RowLayout layout = detect_layout(values, recipe);
       check_layout(values, layout, recipe);
       for (const Json& part : unnest(values, layout)) {
         check(read_content(part, layout, row->text.size() % 2 == 0));

@@ -1,4 +1,4 @@
-// The input is a chat template. It renders one conversation, and the replies are looked for.
+// The input is a chat template. It renders one conversation, and its last reply is looked for.
 #include "tests/fuzz/fuzz.hpp"
 #include "text/chat_template.hpp"
 
@@ -14,12 +14,9 @@ void chat_template(std::string_view input) {
                                          .tools = Json::parse(R"([{"name": "fly"}])")};
   const ChatTemplate parsed(std::string(input), "input",
                             {.special_tokens = {{"eos_token", "</s>"}}});
-  const RenderedChat rendered = parsed.render_for_training(conversation);
-  require(rendered.assistant_turns.size() == 2, "each reply has a turn");
-  require(rendered.text == parsed.render(conversation, false), "training sees the same text");
-  for (const Span turn : rendered.assistant_turns) {
-    require(turn.begin <= turn.end && turn.end <= rendered.text.size(), "a turn lies in the text");
-  }
+  const auto [text, turn, prompt] = parsed.render_last_reply(conversation);
+  require(text == parsed.render(conversation, false), "training sees the same text");
+  require(turn.begin <= turn.end && turn.end <= text.size(), "the turn lies in the text");
 }
 
 }  // namespace ftune::fuzz

@@ -11,7 +11,7 @@ namespace ftune::fuzz {
 
 void tokenizer(std::string_view input) {
   static const Scratch scratch;
-  Cursor lines{input};
+  TextCursor lines{input};
   const std::string_view text = lines.take_line();
   overwrite(scratch.path() / "tokenizer.json", lines.take_line());
   overwrite(scratch.path() / "tokenizer_config.json", lines.rest.empty() ? "{}" : lines.rest);

@@ -5,7 +5,7 @@ import json
 import threading
 from collections import defaultdict, namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 REPOSITORY = "owner/model"
 LISTING = "<listing>"
@@ -30,6 +30,7 @@ class MockHub:
         self.kind = kind
         self.commits = {}
         self.refs = {}
+        self.page_size = 1000  # Of a tree. A revision lists no more files than that.
         self.tags = {}  # Sent in place of files' hashes.
         self.faults = defaultdict(list)
         self.seen = []
@@ -88,15 +89,30 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
         if route == "revision":
-            siblings = [{"rfilename": name} for name in files]
+            siblings = [{"rfilename": name} for name in [*files][: hub.page_size]]
             listing = {"id": REPOSITORY, "sha": commit, "siblings": siblings}
             return self.serve(LISTING, json.dumps(listing).encode(), {})
+        if route == "tree":
+            return self.list_tree(files)
         if name not in files:
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         return self.resolve(path, commit, name, files[name])
 
     def do_HEAD(self):
         self.do_GET()
+
+    def list_tree(self, files):
+        address = urlsplit(self.path)
+        query = parse_qs(address.query)
+        assert query["recursive"][0].lower() == "true"
+        folders = {name.rpartition("/")[0] for name in files} - {""}
+        entries = [{"type": "directory", "path": name} for name in sorted(folders)]
+        entries += [{"type": "file", "path": name} for name in files]
+        start = int(query.get("cursor", [0])[0])
+        end = start + self.server.hub.page_size
+        link = f'<{self.server.hub.url}{address.path}?recursive=true&cursor={end}>; rel="next"'
+        page = json.dumps(entries[start:end]).encode()
+        return self.serve(LISTING, page, {"Link": link} if end < len(entries) else {})
 
     def resolve(self, path, commit, name, content):
         hub = self.server.hub

@@ -13,7 +13,7 @@ import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir, snapshot_download
 from huggingface_hub.utils import WeakFileLock
 
-from harness import probe
+from harness import BUILD, probe
 from hub.mock_hub import LISTING, REPOSITORY, MockHub
 
 FOLDER = "models--owner--model"
@@ -21,7 +21,9 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CONTENT = random.Random(0).randbytes(1_200_000)
 BLOB = hashlib.sha256(CONTENT).hexdigest()
-CONFIG = {"config.json": b'{"a": 1}', "generation_config.json": b"{}"}
+LLAMA = {"model_type": "llama", "vocab_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+LLAMA |= {"hidden_size": 64, "intermediate_size": 64}
+CONFIG = {"config.json": json.dumps(LLAMA).encode(), "generation_config.json": b"{}"}
 TOKENIZER = CONFIG | {
     "tokenizer.json": b'{"b": 2}',
     "tokenizer_config.json": b"{}",
@@ -59,8 +61,11 @@ class User:
         self.variables = {"HOME": str(home), "HF_ENDPOINT": hub.url}
 
     def start(self, levels="all", name=REPOSITORY, revision="main", **variables):
+        return self.launch([probe("hub"), name, revision, *levels.split()], variables)
+
+    def launch(self, command, variables):
         return subprocess.Popen(
-            [probe("hub"), name, revision, *levels.split()],
+            command,
             env=self.variables | variables,
             cwd=self.home,
             stdout=subprocess.PIPE,
@@ -76,8 +81,13 @@ class User:
     def locate(self, *arguments, **options):
         return Path(self.finish(self.start(*arguments, **options))[-1])
 
-    def refusal(self, *arguments, status=2, **options):
-        self.finish(self.start(*arguments, **options), status)
+    def refusal(self, name=REPOSITORY, revision="main", status=2, **variables):
+        """What ftune says of a run on that model."""
+        (self.home / "rows.jsonl").write_text('{"input_ids": [1, 2]}')
+        model = {"name": name, "revision": revision}
+        recipe = {"device": "cpu", "model": model, "dataset": {"path": "rows.jsonl"}}
+        (self.home / "recipe.yaml").write_text(json.dumps(recipe))
+        self.finish(self.launch([BUILD / "ftune", "sft", "recipe.yaml"], variables), status)
         return self.log.splitlines()[-1]
 
 
@@ -276,7 +286,7 @@ def test_offline_mode_asks_nobody(user, hub):
     folder = user.locate("tokenizer")
     hub.seen.clear()
     assert user.locate("tokenizer", TRANSFORMERS_OFFLINE="1") == folder
-    assert "not whole" in user.refusal("all", HF_HUB_OFFLINE="on")
+    assert "not whole" in user.refusal(HF_HUB_OFFLINE="on")
     assert not hub.seen
 
 
@@ -320,7 +330,7 @@ def test_names_from_the_server_stay_in_the_cache(user, hub):
     assert "expected a file in the model's folder" in user.refusal()
     hub.publish(CONFIG)
     hub.tags["config.json"] = "../../../out"
-    assert "gave no hash" in user.refusal("config", status=1)
+    assert "gave no hash" in user.refusal(status=1)
     hub.commits["../../out"], hub.refs["next"] = MODEL, "../../out"
     assert "didn't answer as the Hub does" in user.refusal(revision="next", status=1)
     assert not list(user.home.rglob("out*"))

@@ -64,18 +64,20 @@ Case adamw(Shape shape, double max_norm, double poison = 0, double second_rate =
 
 const Cases cases({.awkward =
                        {
-                           adamw({1, 1}, 1),
-                           adamw({33, 577}, 1e-3),
-                           adamw({31, 8}, kInfinity),
-                           adamw({33, 577}, 1, NAN),
-                           adamw({33, 577}, 1, kInfinity),
-                           adamw({33, 577}, kInfinity, 1e30),
-                           adamw({33, 577}, 1, 0, 1e39),
-
-                           adamw({33, 577, true}, 1e-3),
-                           adamw({1, 4097, true}, kInfinity),
-                           adamw({64, 64, true}, 1, NAN),
-                           adamw({3, 4099, true}, kInfinity, 1e30),
+                           {{{"adamw", takes::kernel}},
+                            {
+                                adamw({1, 1}, 1),
+                                adamw({33, 577}, 1e-3),
+                                adamw({31, 8}, kInfinity),
+                                adamw({33, 577}, 1, NAN),
+                                adamw({33, 577}, 1, kInfinity),
+                                adamw({33, 577}, kInfinity, 1e30),
+                                adamw({33, 577}, 1, 0, 1e39),
+                                adamw({33, 577, true}, 1e-3),
+                                adamw({1, 4097, true}, kInfinity),
+                                adamw({64, 64, true}, 1, NAN),
+                                adamw({3, 4099, true}, kInfinity, 1e30),
+                            }},
                        },
                    .large = {adamw({4096, 14336}, 1), adamw({4096, 14336, true}, 1)}});
 

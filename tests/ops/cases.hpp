@@ -3,10 +3,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "ops/trace.hpp"
 #include "support/random.hpp"
 #include "tensor/tensor.hpp"
 
@@ -49,9 +52,31 @@ struct Case {
   std::function<Run(Inputs&)> prepare;
 };
 
+// What the choice of a path depends on, besides a case's shapes.
+struct Card {
+  at::ScalarType type;
+  int capability;
+};
+using Expectation = ops::CodePath (*)(Card);
+
+// The usual expectations. In fp32, the last two are the reference.
+namespace takes {
+ops::CodePath kernel(Card card);
+ops::CodePath reference(Card card);
+ops::CodePath kernel_in_16_bits(Card card);
+ops::CodePath hopper_in_16_bits(Card card);  // On other cards, the kernel for every card.
+}  // namespace takes
+
+// Each of the cases must run each of these ops, on that path and no other. Any op that isn't named
+// must run its kernel.
+struct CasesOnPaths {
+  std::map<std::string_view, Expectation> paths;
+  std::vector<Case> cases;
+};
+
 struct Table {
-  std::vector<Case> awkward;  // Small, for agreement.
-  std::vector<Case> large;    // The sizes of an 8B model on 8,192 tokens, for timing.
+  std::vector<CasesOnPaths> awkward;  // Small, for agreement.
+  std::vector<Case> large;            // The sizes of an 8B model on 8,192 tokens, for timing.
 };
 
 // A file adds its rows to the table by defining one of these.

@@ -51,6 +51,19 @@ Table& Cases::all() {
   return table;
 }
 
+ops::CodePath takes::kernel(Card /*card*/) { return ops::CodePath::kernel; }
+
+ops::CodePath takes::reference(Card /*card*/) { return ops::CodePath::reference; }
+
+ops::CodePath takes::kernel_in_16_bits(Card card) {
+  return card.type == at::kFloat ? reference(card) : kernel(card);
+}
+
+ops::CodePath takes::hopper_in_16_bits(Card card) {
+  return card.type != at::kFloat && card.capability == 90 ? ops::CodePath::hopper
+                                                          : kernel_in_16_bits(card);
+}
+
 namespace {
 
 using std::int64_t;
@@ -174,45 +187,81 @@ Case noise(int64_t rows, int64_t width) {
 
 const Cases cases({.awkward =
                        {
-                           matmul(1, 8, 1),
-                           matmul(31, 33, 7),
-                           matmul(33, 576, 16),
-                           matmul(2100, 64, 48),
-
-                           add_norm(1, 8, true, true),
-                           add_norm(31, 576, false, true),
-                           add_norm(33, 2560, true, false),
-                           add_norm(2100, 64, true, true),
-                           add_norm(3, 16384, true, true),
-                           add_norm(33, 640, true, true, 1),
-
-                           rope(1, 1, 16, false, false),
-                           rope(31, 9, 64, false, false),
-                           rope(33, 3, 96, true, true),
-                           rope(33, 32, 128, true, false),
-                           rope(2100, 5, 32, true, true),
-                           rope(5, 3, 512, true, true),
-                           rope(33, 3, 96, true, true, 1),
-
-                           gate(1, 8, ops::Activation::silu, 4),
-                           gate(31, 1536, ops::Activation::silu, 200),
-                           gate(33, 9728, ops::Activation::silu, 4),
-                           gate(33, 1032, ops::Activation::gelu_tanh, 4),
-                           gate(31, 64, ops::Activation::gelu_tanh, 200),
-                           gate(33, 1856, ops::Activation::relu_squared, 4),
-
-                           loss({1, 8, 3, 4}),
-                           loss({31, 64, 49'155, 16}),
-                           loss({33, 64, 4096, 64, 0.125}),
-                           loss({33, 32, 8199, 8, 2, 3}),
-
-                           rows(1, 8, 1),
-                           rows(33, 576, 1000),
-                           rows(2100, 2056, 5),
-
-                           noise(1, 1),
-                           noise(33, 577),
-
+                           {{{"matmul", takes::kernel}},
+                            {
+                                matmul(1, 8, 1),
+                                matmul(31, 33, 7),
+                                matmul(33, 576, 16),
+                                matmul(2100, 64, 48),
+                            }},
+                           {{{"add_norm", takes::kernel}},
+                            {
+                                add_norm(1, 8, true, true),
+                                add_norm(31, 576, false, true),
+                                add_norm(33, 2560, true, false),
+                                add_norm(2100, 64, true, true),
+                                add_norm(3, 16384, true, true),
+                                add_norm(33, 640, true, true, 1),
+                            }},
+                           {{{"add_norm", takes::reference}},
+                            {
+                                add_norm(700, 333, true, true),
+                            }},
+                           {{{"rope", takes::kernel}},
+                            {
+                                rope(1, 1, 16, false, false),
+                                rope(31, 9, 64, false, false),
+                                rope(33, 3, 96, true, true),
+                                rope(33, 32, 128, true, false),
+                                rope(2100, 5, 32, true, true),
+                                rope(5, 3, 512, true, true),
+                                rope(33, 3, 96, true, true, 1),
+                            }},
+                           {{{"rope", takes::reference}},
+                            {
+                                rope(2100, 5, 20, true, true),
+                                rope(2100, 1, 120, false, false),
+                            }},
+                           {{{"gate", takes::kernel}},
+                            {
+                                gate(1, 8, ops::Activation::silu, 4),
+                                gate(31, 1536, ops::Activation::silu, 200),
+                                gate(33, 9728, ops::Activation::silu, 4),
+                                gate(33, 1032, ops::Activation::gelu_tanh, 4),
+                                gate(31, 64, ops::Activation::gelu_tanh, 200),
+                                gate(33, 1856, ops::Activation::relu_squared, 4),
+                            }},
+                           {{{"gate", takes::reference}},
+                            {
+                                gate(700, 333, ops::Activation::silu, 4),
+                                gate(700, 333, ops::Activation::relu_squared, 4),
+                            }},
+                           {{{"cross_entropy", takes::kernel}},
+                            {
+                                loss({1, 8, 3, 4}),
+                                loss({31, 64, 49'155, 16}),
+                                loss({33, 64, 4096, 64, 0.125}),
+                                loss({33, 32, 8199, 8, 2, 3}),
+                            }},
+                           {{{"gather_rows", takes::kernel},
+                             {"add_rows", takes::kernel},
+                             {"copy_rows", takes::kernel}},
+                            {
+                                rows(1, 8, 1),
+                                rows(33, 576, 1000),
+                                rows(2100, 2056, 5),
+                            }},
+                           {{{"gather_rows", takes::reference},
+                             {"add_rows", takes::reference},
+                             {"copy_rows", takes::reference}},
+                            {
+                                rows(700, 333, 1000),
+                            }},
+                           {{{"fill_uniform", takes::kernel}, {"dropout", takes::kernel}},
+                            {
+                                noise(1, 1),
+                                noise(33, 577),
+                            }},
                        },
                    .large = {
                        add_norm(8192, 4096, true, false),

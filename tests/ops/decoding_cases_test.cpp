@@ -112,38 +112,53 @@ Case product(int64_t rows, int64_t inputs, const std::vector<int64_t>& outputs, 
           }};
 }
 
-const Cases cases({.awkward =
-                       {
-                           pages({1, 1, 8}, {1}),
-                           pages({9, 3, 64}, {1, 31, 33, 256, 600}),
-                           pages({8, 2, 128}, {700, 17, 257}),
-                           pages({22, 2, 80}, {700, 3, 290}, 40),
-                           pages({2, 2, 256}, {33, 520}, 300),
-                           pages({4, 2, 12}, {5, 40}, 7),
-
-                           sample(1, 1, {}),
-                           sample(5, 31, {.temperature = 0}),
-                           sample(5, 49155, {.temperature = 0}),
-                           sample(33, 1025, {.temperature = 0.6}, 30),
-                           sample(5, 49155, {.top_k = 50}),
-                           sample(5, 33, {.temperature = 3, .top_k = 50}),
-                           sample(5, 49155, {.top_p = 0.7}),
-                           sample(5, 33, {.top_p = 0}),
-                           sample(33, 1025, {2, 100, 0.9, 0.5}),
-
-                           product(1, 64, {1}, 0),
-                           product(31, 576, {64, 33, 31}, 64),
-                           product(33, 2176, {40, 40}, 384),
-                           product(8, 1088, {33}, 0, ops::Scales::plain, 256),
-                           product(3, 40, {5, 7}, 16),
-                       },
-                   .large = {
-                       pages({32, 8, 128}, std::vector<int64_t>(32, 768)),
-                       sample(32, 128'256, {}),
-                       sample(32, 128'256, {.top_k = 50, .top_p = 0.9}),
-                       product(32, 4096, {14336, 14336}, 64),
-                       product(32, 14336, {4096}, 64),
-                   }});
+const Cases cases(
+    {.awkward =
+         {
+             {{{"store_in_pages", takes::kernel}, {"attend_to_pages", takes::reference}},
+              {
+                  pages({4, 2, 12}, {5, 40}, 7),
+                  pages({9, 3, 20}, {1, 600, 257}),
+              }},
+             {{{"store_in_pages", takes::kernel}, {"attend_to_pages", takes::kernel_in_16_bits}},
+              {
+                  pages({1, 1, 8}, {1}),
+                  pages({9, 3, 64}, {1, 31, 33, 256, 600}),
+                  pages({8, 2, 128}, {700, 17, 257}),
+                  pages({22, 2, 80}, {700, 3, 290}, 40),
+                  pages({2, 2, 256}, {33, 520}, 300),
+              }},
+             {{{"sample", takes::kernel}},
+              {
+                  sample(1, 1, {}),
+                  sample(5, 31, {.temperature = 0}),
+                  sample(5, 49155, {.temperature = 0}),
+                  sample(33, 1025, {.temperature = 0.6}, 30),
+                  sample(5, 49155, {.top_k = 50}),
+                  sample(5, 33, {.temperature = 3, .top_k = 50}),
+                  sample(5, 49155, {.top_p = 0.7}),
+                  sample(5, 33, {.top_p = 0}),
+                  sample(33, 1025, {2, 100, 0.9, 0.5}),
+              }},
+             {{{"four_bit_product", takes::reference}},
+              {
+                  product(3, 40, {5, 7}, 16),
+              }},
+             {{{"four_bit_product", takes::kernel_in_16_bits}},
+              {
+                  product(1, 64, {1}, 0),
+                  product(31, 576, {64, 33, 31}, 64),
+                  product(33, 2176, {40, 40}, 384),
+                  product(8, 1088, {33}, 0, ops::Scales::plain, 256),
+              }},
+         },
+     .large = {
+         pages({32, 8, 128}, std::vector<int64_t>(32, 768)),
+         sample(32, 128'256, {}),
+         sample(32, 128'256, {.top_k = 50, .top_p = 0.9}),
+         product(32, 4096, {14336, 14336}, 64),
+         product(32, 14336, {4096}, 64),
+     }});
 
 }  // namespace
 

@@ -111,18 +111,39 @@ constexpr ops::Routing kInGroups{12, 3, true, true, 2.5, /*groups=*/3, /*kept_gr
 
 const Cases cases({.awkward =
                        {
-                           route(1, 8, {.experts = 1, .chosen = 1}),
-                           route(31, 40, {.experts = 6, .chosen = 2}),
-                           route(33, 1032, {.experts = 33, .chosen = 2, .sigmoid = true}),
-                           route(700, 64, kQwen),
-                           route(33, 8, {.experts = 4, .chosen = 4, .normalizes = true}, 60),
-                           route(33, 8, kSuper),
-                           route(333, 8, kInGroups),
-
-                           grouped({{1}, 8, 8, 3}),
-                           grouped({{0, 31, 0, 33, 128, 129, 0}, 40, 72, 16}),
-                           grouped({{300, 1, 257}, 328, 520, 72}),
-                           grouped({uneven(150, 0, 3), 264, 24, 8}),
+                           {{{"route", takes::kernel},
+                             {"spread", takes::kernel},
+                             {"combine", takes::kernel},
+                             {"row_dots", takes::kernel}},
+                            {
+                                route(1, 8, {.experts = 1, .chosen = 1}),
+                                route(31, 40, {.experts = 6, .chosen = 2}),
+                                route(33, 1032, {.experts = 33, .chosen = 2, .sigmoid = true}),
+                                route(700, 64, kQwen),
+                                route(33, 8, {.experts = 4, .chosen = 4, .normalizes = true}, 60),
+                                route(33, 8, kSuper),
+                                route(333, 8, kInGroups),
+                            }},
+                           {{{"route", takes::reference},
+                             {"spread", takes::reference},
+                             {"combine", takes::reference},
+                             {"row_dots", takes::reference}},
+                            {
+                                route(333, 77, {.experts = 256, .chosen = 40, .normalizes = true}),
+                            }},
+                           {{{"grouped_matmul", takes::hopper_in_16_bits},
+                             {"grouped_outer", takes::kernel_in_16_bits}},
+                            {
+                                grouped({{1}, 8, 8, 3}),
+                                grouped({{0, 31, 0, 33, 128, 129, 0}, 40, 72, 16}),
+                                grouped({{300, 1, 257}, 328, 520, 72}),
+                                grouped({uneven(150, 0, 3), 264, 24, 8}),
+                            }},
+                           {{{"grouped_matmul", takes::reference},
+                             {"grouped_outer", takes::reference}},
+                            {
+                                grouped({{300, 0, 257}, 333, 277, 8}),
+                            }},
                        },
                    .large = {
                        route(8192, 2048, kQwen),

@@ -54,16 +54,21 @@ Case dequantize(int64_t rows, int64_t columns, int64_t block_size, ops::Scales s
 
 const Cases cases({.awkward =
                        {
-                           quantize(1, 1),
-                           quantize(31, 33),
-                           quantize(33, 1032),
-
-                           dequantize(1, 1, 64, ops::Scales::nested),
-                           dequantize(31, 33, 32, ops::Scales::plain),
-                           dequantize(33, 577, 64, ops::Scales::nested),
-                           dequantize(1, 8, 64, ops::Scales::plain),
-                           dequantize(33, 1032, 64, ops::Scales::nested),
-                           dequantize(31, 2056, 4096, ops::Scales::plain),
+                           {{{"quantize", takes::kernel}},
+                            {
+                                quantize(1, 1),
+                                quantize(31, 33),
+                                quantize(33, 1032),
+                            }},
+                           {{{"dequantize", takes::kernel}},
+                            {
+                                dequantize(1, 1, 64, ops::Scales::nested),
+                                dequantize(31, 33, 32, ops::Scales::plain),
+                                dequantize(33, 577, 64, ops::Scales::nested),
+                                dequantize(1, 8, 64, ops::Scales::plain),
+                                dequantize(33, 1032, 64, ops::Scales::nested),
+                                dequantize(31, 2056, 4096, ops::Scales::plain),
+                            }},
                        },
                    .large = {
                        quantize(14336, 4096),

@@ -60,15 +60,20 @@ ops::Thin draw_thin(Inputs& in, int64_t tokens, int64_t outputs, int64_t rank) {
   return rank > 0 ? ops::Thin{in.matrix(tokens, rank), in.matrix(outputs, rank)} : ops::Thin();
 }
 
-Case product(const Shape& shape) {
+Case product(const Shape& shape, bool contiguous = false) {
   const auto [tokens, inputs, outputs, rank] = shape;
-  return {fmt::format("fp8_product {}x{}x{} rank={}", tokens, inputs, outputs, rank),
-          [shape](Inputs& in) -> Run {
+  return {fmt::format("fp8_product {}x{}x{} rank={} contiguous={}", tokens, inputs, outputs, rank,
+                      contiguous),
+          [shape, contiguous](Inputs& in) -> Run {
             const auto [tokens, inputs, outputs, rank] = shape;
+            const auto output = [&](int64_t columns) {
+              const Tensor room = in.output(shape.tokens, columns);
+              return contiguous ? room.contiguous() : room;
+            };
             return [x = draw_tokens(in, tokens, inputs), w = draw_weight(in, outputs, inputs),
-                    there = draw_thin(in, tokens, outputs, rank), y = in.output(tokens, outputs),
+                    there = draw_thin(in, tokens, outputs, rank), y = output(outputs),
                     dy = draw_tokens(in, tokens, outputs),
-                    back = draw_thin(in, tokens, inputs, rank), dx = in.output(tokens, inputs)] {
+                    back = draw_thin(in, tokens, inputs, rank), dx = output(inputs)] {
               ops::fp8_product(y, quantized(x), w, there, 0.5);
               ops::fp8_product(dx, quantized(dy), ops::transposed(w), back);
               return Results{{"y", y}, {"dx", dx}};
@@ -76,8 +81,45 @@ Case product(const Shape& shape) {
           }};
 }
 
-const Cases kCases({.awkward = {product({1, 16, 48, 0}), product({33, 1040, 80, 64}),
-                                product({31, 33, 7, 16}), product({300, 144, 528, 128})},
+ops::CodePath few_rows(Card card) {
+  return card.type == at::kFloat ? ops::CodePath::reference : ops::CodePath::few_rows;
+}
+
+ops::CodePath hopper_alone(Card card) {
+  return card.capability == 90 ? takes::hopper_in_16_bits(card) : ops::CodePath::reference;
+}
+
+ops::CodePath hopper_or_libtorch(Card card) {
+  const bool suits = card.type == at::kBFloat16 && card.capability >= 89 && card.capability != 90;
+  return suits ? ops::CodePath::libtorch : hopper_alone(card);
+}
+
+const Cases kCases({.awkward =
+                        {
+                            {{{"fp8_product", takes::reference},
+                              {"quantize_rows", takes::reference},
+                              {"dequantize", takes::reference},
+                              {"transpose", takes::reference}},
+                             {
+                                 product({31, 33, 7, 16}),
+                                 product({300, 333, 77, 16}),
+                             }},
+                            {{{"fp8_product", hopper_alone}},
+                             {
+                                 product({300, 144, 528, 128}),
+                             }},
+                            {{{"fp8_product", hopper_or_libtorch}},
+                             {
+                                 product({300, 144, 528, 128}, /*contiguous=*/true),
+                             }},
+                            {{{"fp8_product", few_rows},
+                              {"quantize_rows", takes::kernel},
+                              {"transpose", takes::kernel}},
+                             {
+                                 product({1, 16, 48, 0}),
+                                 product({33, 1040, 80, 64}),
+                             }},
+                        },
                     .large = {product({8192, 4096, 28'672, 64}), product({32, 4096, 28'672, 64}),
                               product({32, 14'336, 4096, 64})}});
 

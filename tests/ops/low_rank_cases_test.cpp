@@ -76,16 +76,38 @@ Case with_gate_backward(int64_t tokens, int64_t width, int64_t rank, ops::Activa
 
 using enum ops::Activation;
 
-const Cases kCases(
-    {.awkward = {alone(1, {8}, 8), alone(33, {1032, 40, 520}, 16), alone(2309, {512, 8}, 8),
-                 alone(300, {49'160}, 16), alone(31, {64, 33}, 3), alone(33, {64, 64}, 32),
-                 with_gate(1, 8, 8, silu), with_gate(33, 1032, 16, gelu_tanh),
-                 with_gate(611, 9728, 16, silu), with_gate(31, 72, 5, silu),
-                 with_gate_backward(1, 8, 8, silu), with_gate_backward(33, 1032, 16, gelu_tanh),
-                 with_gate_backward(611, 9728, 16, silu), with_gate_backward(31, 72, 24, silu)},
-     .large = {alone(8192, {4096}, 16), alone(8192, {4096, 1024, 1024}, 16),
-               alone(8192, {14'336, 14'336}, 16), with_gate(8192, 14'336, 16, silu),
-               with_gate_backward(8192, 14'336, 16, silu)}});
+ops::CodePath separate(Card /*card*/) { return ops::CodePath::separate_products; }
+
+ops::CodePath fused_from_ampere(Card card) {
+  return card.type != at::kFloat && card.capability >= 80 ? ops::CodePath::kernel : separate(card);
+}
+
+const Cases kCases({.awkward =
+                        {
+                            {{{"low_rank", separate}},
+                             {
+                                 alone(31, {64, 33}, 3),
+                                 alone(33, {64, 64}, 32),
+                                 with_gate(31, 72, 5, silu),
+                                 with_gate_backward(31, 72, 24, silu),
+                             }},
+                            {{{"low_rank", fused_from_ampere}},
+                             {
+                                 alone(1, {8}, 8),
+                                 alone(33, {1032, 40, 520}, 16),
+                                 alone(2309, {512, 8}, 8),
+                                 alone(300, {49'160}, 16),
+                                 with_gate(1, 8, 8, silu),
+                                 with_gate(33, 1032, 16, gelu_tanh),
+                                 with_gate(611, 9728, 16, silu),
+                                 with_gate_backward(1, 8, 8, silu),
+                                 with_gate_backward(33, 1032, 16, gelu_tanh),
+                                 with_gate_backward(611, 9728, 16, silu),
+                             }},
+                        },
+                    .large = {alone(8192, {4096}, 16), alone(8192, {4096, 1024, 1024}, 16),
+                              alone(8192, {14'336, 14'336}, 16), with_gate(8192, 14'336, 16, silu),
+                              with_gate_backward(8192, 14'336, 16, silu)}});
 
 }  // namespace
 }  // namespace ftune

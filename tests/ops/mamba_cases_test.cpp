@@ -40,6 +40,7 @@ constexpr ops::MambaShape kNano30B = shape_of(64, 64, 8, 128);
 constexpr ops::MambaShape kSuper = shape_of(128, 64, 8, 128);
 constexpr ops::MambaShape kSmall = shape_of(16, 24, 2, 32);  // It has kernels in fp32 too.
 constexpr ops::MambaShape kOdd = damped(shape_of(18, 5, 2, 7, 3));
+constexpr ops::MambaShape kLongFilter = shape_of(16, 24, 2, 32, 5);  // It has no kernels.
 
 struct Setting {
   ops::MambaShape shape;
@@ -192,21 +193,35 @@ Lengths staircase(int longest) {
 const Cases cases(
     {.awkward =
          {
-             mamba({damped(kSmall), {1}}),
-             mamba({kSmall, {31, 33, 257, 1, 64, 65, 128}}),
-             mamba({.shape = kSmall, .lengths = staircase(20), .keeps = false}),
-             mamba({.shape = kSmall, .lengths = {150, 1, 70, 33}, .shared = true}),
-             mamba({.shape = kSmall, .lengths = {2, 200}, .shared = true, .trained = false}),
-             mamba({clamped(kSmall), {200, 63}}),
-             mamba({kOdd, {3, 257, 31}}),
-             mamba({.shape = kOdd, .lengths = {64, 70, 2}, .shared = true, .keeps = false}),
-             mamba(
-                 {.shape = damped(shape_of(32, 8, 2, 16, 2)), .lengths = {4200}, .biased = false}),
-             mamba({shape_of(16, 80, 1, 128), {257, 33}}),
-             mamba({.shape = shape_of(16, 64, 2, 128), .lengths = {130, 1, 65}, .shared = true}),
-             decoding(kSmall, {1, 2, 64, 150}, 4, 3),
-             decoding(clamped(kOdd), {129, 1}, 2, 5),
-             decoding(shape_of(8, 80, 2, 128), {70, 3, 128}, 3, 2),
+             {{{"mamba", takes::kernel_in_16_bits}},
+              {
+                  mamba({shape_of(16, 80, 1, 128), {257, 33}}),
+                  mamba(
+                      {.shape = shape_of(16, 64, 2, 128), .lengths = {130, 1, 65}, .shared = true}),
+                  decoding(shape_of(8, 80, 2, 128), {70, 3, 128}, 3, 2),
+              }},
+             {{{"mamba", takes::kernel}},
+              {
+                  mamba({damped(kSmall), {1}}),
+                  mamba({kSmall, {31, 33, 257, 1, 64, 65, 128}}),
+                  mamba({.shape = kSmall, .lengths = staircase(20), .keeps = false}),
+                  mamba({.shape = kSmall, .lengths = {150, 1, 70, 33}, .shared = true}),
+                  mamba({.shape = kSmall, .lengths = {2, 200}, .shared = true, .trained = false}),
+                  mamba({clamped(kSmall), {200, 63}}),
+                  mamba({kOdd, {3, 257, 31}}),
+                  mamba({.shape = kOdd, .lengths = {64, 70, 2}, .shared = true, .keeps = false}),
+                  mamba({.shape = damped(shape_of(32, 8, 2, 16, 2)),
+                         .lengths = {4200},
+                         .biased = false}),
+                  decoding(kSmall, {1, 2, 64, 150}, 4, 3),
+                  decoding(clamped(kOdd), {129, 1}, 2, 5),
+              }},
+             {{{"mamba", takes::reference}},
+              {
+                  mamba({kLongFilter, {257, 1, 33}}),
+                  mamba({kLongFilter, staircase(12)}),
+                  decoding(kLongFilter, {70, 3}, 2, 2),
+              }},
          },
      .large = {
          mamba({.shape = kNano9B, .lengths = Lengths(4, 2048), .trained = false}),

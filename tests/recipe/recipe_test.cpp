@@ -1,10 +1,10 @@
+// What recipes resolve to. test_refusals.py has those that are refused.
 #include <cstdlib>
 #include <filesystem>
 #include <string>
 #include <vector>
 
 #include <catch2/catch_test_macros.hpp>
-#include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "recipe/load.hpp"
 #include "tests/scratch.hpp"
@@ -12,7 +12,6 @@
 namespace ftune {
 namespace {
 
-using Catch::Matchers::ContainsSubstring;
 using Words = std::vector<std::string>;
 
 // Four lines, which end inside the dataset section.
@@ -50,15 +49,6 @@ class Project {
 
   Recipe with(const std::string& more, const Words& overrides = {}) const {
     return load(least + more, overrides);
-  }
-
-  std::string refusal(const std::string& text, const Words& overrides = {}) const {
-    write("recipe.yaml", text);
-    try {
-      return "accepted as\n" + to_yaml(load_recipe("recipe.yaml", overrides));
-    } catch (const InputError& error) {
-      return error.what();
-    }
   }
 
  private:
@@ -172,8 +162,6 @@ TEST_CASE_METHOD(Project, "lora is switched on and off, and the rate follows") {
   const Recipe continued = with("", {"--model.adapter=adapter/"});
   CHECK(continued.model.adapter == adapter);
   CHECK(continued.optimizer.lr == 2e-4);
-  CHECK_THAT(refusal(std::string(least) + "lora:", {"--model.adapter=adapter"}),
-             ContainsSubstring("recipe.yaml:5: lora can't be used with model.adapter"));
 }
 
 TEST_CASE_METHOD(Project, "validation rows are read as the training rows are") {
@@ -247,9 +235,6 @@ TEST_CASE_METHOD(Project, "inputs are looked for from the working directory, the
   CHECK(recipe.dataset.path == std::vector{write("train.jsonl"), beside});
   CHECK(recipe.model.name == model);
   CHECK(recipe.dataset.chat_template == chat);
-  CHECK_THROWS_WITH(load_recipe("sub/r.yaml", Words{"--dataset.path=no.jsonl"}),
-                    ContainsSubstring(fmt::format("looked for {0}/no.jsonl and {0}/sub/no.jsonl",
-                                                  std::filesystem::current_path().string())));
 }
 
 TEST_CASE_METHOD(Project, "a file reads alike however an editor saved it") {
@@ -264,83 +249,6 @@ TEST_CASE_METHOD(Project, "a file reads alike however an editor saved it") {
   CHECK(load(windows) == load(text));
   CHECK(load(wide) == load(text));
   CHECK(load("---\n" + text + "---\n") == load(text));
-}
-
-TEST_CASE_METHOD(Project, "a mistake in the file is named with its line and its mend") {
-  CHECK(refusal(std::string(least) + "optimizer:\n  eps: 1\n  lr: fast") ==
-        R"(recipe.yaml:7: optimizer.lr is "fast"; expected a number above 0, or auto)");
-  CHECK(refusal("") == "recipe.yaml: model.name is missing; give a Hub id or a folder");
-  CHECK_THAT(refusal("- a"), ContainsSubstring("recipe.yaml:1: this is not a recipe"));
-  CHECK_THAT(refusal(","), ContainsSubstring("recipe.yaml:1: not valid YAML"));
-  CHECK_THAT(refusal(std::string(5000, '[')), ContainsSubstring("nested more than 100 deep"));
-
-  const std::vector<std::pair<const char*, const char*>> cases{
-      {"optimizer: {lr: nan}", R"(5: optimizer.lr is "nan")"},
-      {"optimizer: {lr: inf}", R"(5: optimizer.lr is "inf")"},
-      {"optimizer: {lr: 1e999}", R"(5: optimizer.lr is "1e999")"},
-      {"optimizer: {lr: 0}", "expected a number above 0"},
-      {"optimizer: {betas: [0.9, 1]}", "expected a list of two numbers from 0 to below 1"},
-      {"optimizer: adamw", R"(5: optimizer is "adamw"; expected indented lines of keys)"},
-      {"seed: 1.5", R"(5: seed is "1.5"; expected a whole number from 0 up)"},
-      {"seed:", "5: seed is empty"},
-      {"  limit: 1e12", "expected at most 2147483647"},
-      {"device: cuda:x", "expected auto, cpu, cuda or cuda:N"},
-      {"  format: csv", "expected auto, text, completion, chat, tokens, sharegpt"},
-      {"  system_prompt: {a: b}", R"(is {a: "b"}; expected some text, or null)"},
-      {"  columns: {promt: q}", R"(Did you mean "prompt"?)"},
-      {"  chat_template: chatml", "there is no such file"},
-      {"lora: {targets: []}", "expected all, or a list of one or more names"},
-      {"  shufle: no", R"(5: unknown key "dataset.shufle". Did you mean "shuffle"?)"},
-      {"optimiser: {}", R"(Did you mean "optimizer"?)"},
-      {"  max_seq_length: 9", R"(Did you mean "model.max_seq_length"?)"},
-      {"max_step: 9", R"(Did you mean "step_scheduler.max_steps"?)"},
-      {"lora: {r: 8}", R"(Did you mean "lora.rank"?)"},
-      {"  seed: 1", "It belongs at the top"},
-      {"optimizer.lr: 1", "write lr: on an indented line under optimizer:"},
-      {"optimizer: {momentum: 1}", "Expected one of name, lr, betas"},
-      {"validation_dataset: {limit: 1}", "5: validation_dataset.path is missing"},
-      {"validation_dataset: {path: '*.csv'}", "there is no such file"},
-      {"validation_dataset: {fraction: 0.1, path: held.jsonl}", "keep one of them"},
-      {"lr_scheduler: {warmup_steps: 1, warmup_ratio: 0.1}", "keep one of them"},
-      {"lr_scheduler: {min_lr: 1}", "expected at most optimizer.lr, which is 2e-05"},
-      {"step_scheduler: {gradient_accumulation_steps: 2}", "needs a number for local_batch_size"},
-      {"step_scheduler: {global_batch_size: 5, local_batch_size: 2, gradient_accumulation_steps: "
-       "2}",
-       "is 4; make them agree"},
-      {"  path: held.jsonl", "5: path is given twice, first at recipe.yaml:4"},
-      {"lora:\n\trank: 8", "6: not valid YAML"},
-      {"lora:\n\trank: 8", "Indent with spaces, not tabs"},
-      {"seed:\u00a01\nlora:", "5: there is a no-break space"},
-      {"lora:\n\u00a0\u00a0rank: 8", "6: there is a no-break space"},
-      {"```", "Remove the lines of backticks"},
-      {"---\nseed: 1", "6: a second YAML document"},
-      {"  system_prompt: \"Be brief\nseed: 1\n", "a quote that opens here"},
-      {"  system_prompt: caf\xe9\n", "5: this is not UTF-8 text"},
-      {"  chat_template: {{ x }}", "put quotes around text that starts with {"},
-      {"  system_prompt: !include a.txt", "5: the tag !include is not supported"},
-      {"lora: &self {rank: *self}", "5: this alias is inside the value that it names"},
-      {"seed: ${FTUNE_TEST_UNSET}", "5: the variable FTUNE_TEST_UNSET is not set"},
-      {"seed: ${env:SEED,1}", "expected ${NAME} or ${NAME:-default}"},
-  };
-  for (const auto& [lines, message] : cases) {
-    CHECK_THAT(refusal(std::string(least) + lines), ContainsSubstring(message));
-  }
-}
-
-TEST_CASE_METHOD(Project, "a mistake on the command line is named") {
-  const std::vector<std::pair<Words, const char*>> cases{
-      {{"--seed", "-1"}, R"(command line: seed is "-1")"},
-      {{"--seed", "--lora"}, "command line: --seed has no value"},
-      {{"--seed=1", "2"}, R"(command line: "2" belongs to no key)"},
-      {{"--output-dir=a"}, R"(Did you mean "output_dir"?)"},
-      {{"--lr=1"}, R"(Did you mean "optimizer.lr"?)"},
-      {{"--lora={rnak: 1}"}, R"(unknown key "lora.rnak")"},
-      {{"--optimizer.betas.0=0.5"}, "Give optimizer.betas whole"},
-      {{"--optimizer.betas=[0.5"}, "command line: --optimizer.betas: not valid YAML"},
-  };
-  for (const auto& [words, message] : cases) {
-    CHECK_THAT(refusal(least, words), ContainsSubstring(message));
-  }
 }
 
 }  // namespace

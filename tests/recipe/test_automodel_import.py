@@ -1,11 +1,9 @@
 """NeMo Automodel's recipes resolve to what they ask for, or are refused by key."""
 
-import subprocess
-
 import pytest
 import yaml
 
-from harness import probe
+from recipe.resolving import resolve
 
 RECIPE = """\
 recipe: TrainFinetuneRecipeForNextTokenPrediction
@@ -30,13 +28,7 @@ DATASETS = "nemo_automodel.components.datasets.llm"
 def load(tmp_path):
     def run(*words, more="", status=0):
         (tmp_path / "r.yaml").write_text(RECIPE + more)
-        done = subprocess.run(
-            [probe("recipe"), "load", "r.yaml", *words],
-            capture_output=True,
-            text=True,
-            cwd=tmp_path,
-            env={},
-        )
+        done = resolve("load", "r.yaml", *words, cwd=tmp_path, env={})
         assert done.returncode == status, done.stderr
         run.log = done.stderr
         return yaml.safe_load(done.stdout)

@@ -1,12 +1,11 @@
 """The grpo section, and what it means for the rest of a recipe."""
 
 import json
-import subprocess
 
 import pytest
 import yaml
 
-from harness import probe
+from recipe.resolving import resolve
 
 LEAST = "model: {name: owner/model}\ndataset: {path: train.jsonl}\n"
 GRPO = LEAST + "grpo:\n  rewards: [{type: json}]\n"
@@ -14,14 +13,13 @@ GRPO = LEAST + "grpo:\n  rewards: [{type: json}]\n"
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs the probe on a recipe's text, from a folder other than the recipe's."""
+    """Loads a recipe's text, from a folder other than the recipe's."""
     for name in ["train.jsonl", "rewards.py", "grader", "rules.txt"]:
         (tmp_path / name).touch()
 
     def run(text, *overrides, command="load"):
         (tmp_path / "recipe.yaml").write_text(text)
-        words = [probe("recipe"), command, tmp_path / "recipe.yaml", *overrides]
-        return subprocess.run(words, capture_output=True, text=True, cwd="/")
+        return resolve(command, tmp_path / "recipe.yaml", *overrides, cwd="/")
 
     return run
 
@@ -62,6 +60,8 @@ def test_every_key_is_kept(load):
            {type: exact_match, name: a, weight: 2, column: gold, ignore_case: true},
            {type: number_match, name: b, weight: 0, column: gold, tolerance: 0.5},
            {type: regex, name: "c: d", weight: -1, pattern: '^\s*[{"#],$'},
+           {type: math_match, name: m, weight: 1, column: gold, python: python3, timeout_s: 9,
+            workers: 2},
            {type: length, name: e, weight: 1, target: 7}]}""")
     assert load(f"{LEAST}grpo: {json.dumps(section)}")["grpo"] == section
 

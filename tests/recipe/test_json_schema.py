@@ -10,6 +10,7 @@ import yaml
 from jsonschema import Draft7Validator
 
 from harness import ROOT, probe
+from recipe.resolving import resolve
 
 FILE = ROOT / "recipes/recipe.schema.json"
 LEAST = {"model": {"name": "owner/model"}, "dataset": {"path": "owner/rows"}}
@@ -95,5 +96,5 @@ def test_it_agrees_with_the_loader_on_every_key(validator, tmp_path):
 )
 def test_sections_variables_and_rewards(validator, tmp_path, part, valid):
     (tmp_path / "recipe.yaml").write_text(json.dumps(LEAST | part))
-    assert (run("load", tmp_path / "recipe.yaml").returncode == 0) == valid
+    assert (resolve("load", tmp_path / "recipe.yaml").returncode == 0) == valid
     assert validator.is_valid(LEAST | part) == valid

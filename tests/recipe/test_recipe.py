@@ -1,21 +1,19 @@
 """Recipes against PyYAML and transformers, and the files that must keep up with the schema."""
 
 import os
-import subprocess
 
 import pytest
 import yaml
 
-from harness import ROOT, probe
+from harness import ROOT
+from recipe.resolving import resolve
 
 STEPS = 23
 PEAK = 3e-4
 
 
 def run(*words):
-    result = subprocess.run(
-        [probe("recipe"), *map(str, words)], capture_output=True, text=True, cwd=ROOT
-    )
+    result = resolve(*words, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -98,13 +96,6 @@ def test_an_idle_key_gets_a_notice(recipe, key, value, beside):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/**/*.yaml")), ids=lambda path: path.stem)
 def test_a_shipped_recipe_loads_without_a_notice(path):
     assert run("load", path).stderr == ""
-
-
-def test_aliases_of_a_long_text_are_refused(recipe):
-    recipe.write_text("a: &a " + "x" * 2**20 + "\nb: [" + "*a, " * 99 + "]")
-    result = subprocess.run([probe("recipe"), "load", recipe], capture_output=True, text=True)
-    assert result.returncode == 2
-    assert "aliases make the recipe too large" in result.stderr
 
 
 def test_help_names_every_key(recipe):

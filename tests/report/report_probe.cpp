@@ -1,4 +1,3 @@
-// report_probe html FILE RUN...   `ftune report`
 // report_probe follow STEP END RECIPE [OVERRIDE...]
 //     Takes the place of a run that has done STEP steps, and ends as END: finished, stopped or
 //     failed. Its metrics come from standard input, and each is answered with an empty line.
@@ -9,7 +8,6 @@
 #include <vector>
 
 #include "recipe/load.hpp"
-#include "report/html.hpp"
 #include "report/reporter.hpp"
 #include "support/error.hpp"
 
@@ -38,7 +36,8 @@ void follow(std::int64_t step, const std::string& end, const Recipe& recipe) {
   if (end == "stopped") reporter.end(RunState::stopped);
   if (end != "finished") return;
   create_directories(run.final());
-  reporter.write_model_card("{}");
+  if (const auto card = reporter.card(run.final(), run.metrics()))
+    write_file(run.final() / "README.md", *card);
   reporter.end(RunState::finished);
 }
 
@@ -49,12 +48,8 @@ int main(int count, char** arguments) {
   using namespace ftune;
   const std::vector<std::string> words(arguments + 1, arguments + count);
   try {
-    if (words.at(0) == "html") {
-      write_report(std::vector<Path>(words.begin() + 2, words.end()), words.at(1));
-    } else {
-      follow(std::stoll(words.at(1)), words.at(2),
-             load_recipe(words.at(3), std::span(words).subspan(4)));
-    }
+    follow(std::stoll(words.at(1)), words.at(2),
+           load_recipe(words.at(3), std::span(words).subspan(4)));
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return dynamic_cast<const InputError*>(&error) != nullptr ? 2 : 1;

@@ -1,13 +1,12 @@
 """report.html, as a browser shows it."""
 
 import json
-import subprocess
 import time
 
 import pytest
 
 from browser import Browser
-from harness import probe
+from runs import ftune
 
 HOSTILE = (
     "</script><script>window.hit=1</script><!--<script><img src=x onerror='window.hit=1'>"
@@ -24,8 +23,7 @@ def browser(tmp_path_factory):
 
 def report(*runs, status=0):
     file = runs[0].parent / "made.html"
-    done = subprocess.run([probe("report"), "html", file, *runs], capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
+    done = ftune("report", *runs, "--to", file, status=status)
     return done.stderr if status else file
 
 

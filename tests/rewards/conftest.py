@@ -1,6 +1,9 @@
+import sys
+
 import pytest
 
-from rewards.probed_rewards import Rewards, command_reward, python_reward
+from rewards.probed_rewards import ROW, Rewards, command_reward, python_reward
+from rewards.real_runs import short_run
 
 
 @pytest.fixture
@@ -18,9 +21,24 @@ def start(tmp_path):
         rewards.process.wait()
 
 
+@pytest.fixture
+def refusal(tmp_path):
+    """What ftune says as it refuses a reward, before it has written anything."""
+
+    def refusal(reward, rows=(ROW,), **options):
+        run = short_run(tmp_path, reward, rows=[row | {"prompt": "a"} for row in rows])
+        run.train(status=2, **options)
+        assert not run.path.exists()
+        return run.log
+
+    return refusal
+
+
 @pytest.fixture(autouse=True)
 def keep_to_the_test_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("FTUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FTUNE_PYTHON", sys.executable)
 
 
 @pytest.fixture

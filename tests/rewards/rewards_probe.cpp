@@ -20,7 +20,9 @@ constexpr std::int64_t max_steps = 50;
 Json answer(Rewards& rewards, const Json& request, const StopRequests& stop) {
   if (request.contains("try")) {
     const auto rows = request["try"].get<std::vector<std::string>>();
-    rewards.try_on(std::ssize(rows), [&](std::int64_t i) { return std::string_view(rows[i]); });
+    rewards.try_on({.count = std::ssize(rows),
+                    .at = [&](std::int64_t i) { return std::string_view(rows[i]); },
+                    .source = [](std::int64_t i) { return std::to_string(i); }});
     return {{"names", rewards.names()},
             {"weights", rewards.weights()},
             {"hashes", rewards.file_hashes()}};
@@ -53,8 +55,6 @@ void serve(const Path& recipe) {
       reply = answer(rewards, Json::parse(line), stop);
     } catch (const RewardError& error) {
       reply = {{"reward_error", error.what()}};
-    } catch (const InputError& error) {
-      reply = {{"input_error", error.what()}};
     }
     std::cout << reply << '\n' << std::flush;
   }

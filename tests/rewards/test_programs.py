@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from rewards.probed_rewards import ROW, python_reward
+import letters
+from rewards.probed_rewards import ROW, command_reward, python_reward
+from rewards.real_runs import short_run
 
 CHAT = {"prompt": [{"role": "user", "content": "Hi"}], "answer": "42", "tags": {"level": [1]}}
 
@@ -167,7 +169,6 @@ def test_what_a_function_prints_reaches_the_log_and_breaks_nothing(python):
         ("sys.exit(3)", ["raised SystemExit", "line 4, in score"]),
         ("print('bye'); os._exit(3)", ["exited with status 3", "bye"]),
         ("os.abort()", ["signal 6", "line 4 in score"]),
-        ("return [1, float('nan')]", ["returned nan for completion 1"]),
         ("return [float('inf'), 1]", ["returned inf for completion 0"]),
         ("return ['1', 1]", ["returned '1' for completion 0"]),
         ("return [1]", ["1 scores for 2 completions"]),
@@ -175,11 +176,13 @@ def test_what_a_function_prints_reaches_the_log_and_breaks_nothing(python):
         ("return", ["returned None; expected a list"]),
     ],
 )
-def test_a_failure_is_reported_by_name_and_the_next_call_works(python, statement, expected):
+def test_a_failure_is_reported_by_name_and_the_next_call_works(
+    python, refusal, tmp_path, statement, expected
+):
     source = f"""\
         import os, sys
         def score(completions, **_):
-            if completions[0] == "fail":
+            if completions[0] != "a":
                 {statement}
             return [1, 1]
     """
@@ -187,8 +190,47 @@ def test_a_failure_is_reported_by_name_and_the_next_call_works(python, statement
     message = rewards.error("fail", "b")
     assert message.startswith("reward judge failed: ")
     assert all(part in message for part in expected), message
-    assert "reward_worker" not in message or "abort" in statement
+    assert "<ftune>" not in message or "abort" in statement
     assert rewards.scores("a", "b") == [1, 1]
+    message = refusal(python_reward(tmp_path, source))
+    assert all(part in message for part in expected), message
+
+
+@pytest.mark.parametrize("nan", ["function", "NaN", "-nan"])
+def test_a_nan_is_no_score(tmp_path, nan):
+    line = f'{{"rewards": [{nan}, 2], "metrics": {{"m": {nan}}}, "extra": {{"e": ["NaN", 1]}}}}'
+    function = """
+        def score(log_extra, **_):
+            log_extra("e", ["NaN", 1])
+            return [float("nan"), 2]
+    """
+    reward = (
+        python_reward(tmp_path, function)
+        if nan == "function"
+        else command_reward(
+            tmp_path, f"import sys\nfor _ in sys.stdin: print({line!r}, flush=True)"
+        )
+    )
+    first, second = letters.completions(short_run(tmp_path, reward).train())
+    assert (first["reward"], first["advantage"], second["reward"]) == (None, 0, 2)
+    assert first["extras"] == {"e": "NaN"}
+
+
+def test_a_function_needs_no_temporary_file_and_imports_nothing_from_the_working_directory(
+    tmp_path,
+):
+    folders = [tmp_path / "temporary", tmp_path / "working"]
+    for folder in folders:
+        folder.mkdir()
+    for name in ["json", "asyncio", "__future__"]:
+        (folders[1] / f"{name}.py").write_text("raise SystemExit(9)")
+    source = """
+        import os
+        def score(**_): return [len(os.listdir(os.environ["TMPDIR"]))] * 2
+    """
+    run = short_run(tmp_path, python_reward(tmp_path, source))
+    run.train(cwd=folders[1], env=os.environ | {"TMPDIR": str(folders[0])})
+    assert run.metrics("reward") == [0]
 
 
 def test_a_hang_is_reported_with_its_place_and_leaves_no_process(python, tmp_path):
@@ -208,17 +250,17 @@ def test_a_hang_is_reported_with_its_place_and_leaves_no_process(python, tmp_pat
         ("", {"python": "no-such-python"}, "can't run no-such-python"),
     ],
 )
-def test_a_trial_finds_a_broken_reward(python, source, keys, expected):
-    message = python(source, **keys).try_on(ROW)["input_error"]
-    assert message.startswith("reward score failed on a trial reply")
+def test_a_trial_finds_a_broken_reward(refusal, tmp_path, source, keys, expected):
+    message = refusal(python_reward(tmp_path, source, **keys))
+    assert "reward score failed on a trial reply" in message
     assert expected in message
 
 
-def test_the_environment_names_the_python_unless_the_recipe_does(start, tmp_path):
+def test_the_environment_names_the_python_unless_the_recipe_does(start, refusal, tmp_path):
     environment = os.environ | {"FTUNE_PYTHON": "no-such-python"}
     reward = python_reward(tmp_path, "def score(**_): return [1, 1]")
     assert start(reward, env=environment).scores("a", "b") == [1, 1]
-    assert "no-such-python" in start({**reward, "python": None}, env=environment).error()
+    assert "no-such-python" in refusal({**reward, "python": None}, env=environment)
 
 
 def test_the_files_that_rewards_name_are_hashed(python, command, tmp_path):
@@ -285,19 +327,19 @@ def test_a_command_gets_its_words_and_the_completions_as_data(command, tmp_path)
     ("line", "expected"),
     [
         ("Loading the grader", "replied `Loading the grader`"),
-        ('{"rewards": [NaN, 1]}', "with no NaN"),
-        ('{"rewards": [1e999, 1]}', "with no NaN"),
+        ('{"rewards": [Infinity, 1]}', "with no infinity"),
+        ('{"rewards": [1e999, 1]}', "with no infinity"),
         ('{"rewards": ["1", 1]}', 'gave "1" as a score'),
         ('{"rewards": 1}', "expected a list"),
         ('{"rewards": [1, 1], "metrics": [1]}', "expected an object"),
         ('{"rewards": [1, 1], "extra": {"note": [1]}}', "1 values of note for 2"),
         ('{"rewards": ' + "[" * 200 + "]" * 200 + "}", "levels deep"),
-        ('{"error": "no licence"}', "reward command failed: no licence"),
+        ('{"error": "no licence"}', "reward command failed on a trial reply: no licence"),
     ],
     ids=lambda text: text[:30],
 )
-def test_a_reply_outside_the_protocol_is_explained(command, line, expected):
-    assert expected in command(f"input(); print({line!r})").error()
+def test_a_reply_outside_the_protocol_is_explained(refusal, tmp_path, line, expected):
+    assert expected in refusal(command_reward(tmp_path, f"input(); print({line!r})"))
 
 
 def test_a_second_reply_is_not_taken_for_the_next_prompts(command):
@@ -310,7 +352,8 @@ def test_a_second_reply_is_not_taken_for_the_next_prompts(command):
     assert "a second line for one request" in rewards.error()
 
 
-def test_a_program_that_never_reads_or_heeds_sigterm_is_ended(start):
+def test_a_program_that_never_reads_or_heeds_sigterm_is_ended(start, refusal):
     source = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(60)"
-    rewards = start({"type": "command", "run": [sys.executable, "-c", source], "timeout_s": 0.5})
-    assert "no reply within" in rewards.error("x" * 100_000)
+    reward = {"type": "command", "run": [sys.executable, "-c", source], "timeout_s": 0.5}
+    assert "no reply within" in start(reward).error("x" * 100_000)
+    assert "no reply within" in refusal(reward)

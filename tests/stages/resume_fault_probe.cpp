@@ -3,7 +3,7 @@
 #include <span>
 
 #include "stages/checks.hpp"
-#include "stages/run_folder.hpp"
+#include "stages/trained.hpp"
 #include "tensor/device.hpp"
 
 int main(int argc, char** argv) try {

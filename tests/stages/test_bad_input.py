@@ -159,7 +159,7 @@ def test_an_adapter_whose_names_do_not_match(run, model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"use_dora": True}, {"rank_pattern": {"q_proj": 2}}, {"init_lora_weights": "pissa"}]
+    "changes", [{"use_dora": True}, {"lora_bias": True}, {"init_lora_weights": "pissa"}]
 )
 def test_a_variant_of_lora(run, model, changes, tmp_path):
     get_peft_model(peer.load(model), LoraConfig()).save_pretrained(tmp_path / "adapter")

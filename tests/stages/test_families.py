@@ -237,4 +237,7 @@ def test_an_adapter_with_the_older_names_of_modules(tmp_path):
     older = {name.replace(".model.layers", ".backbone.layers"): weights[name] for name in weights}
     assert older.keys().isdisjoint(weights)
     save_file({name: tensor.clone() for name, tensor in older.items()}, run.weights_file())
+    config = json.loads((run.final / "adapter_config.json").read_text())
+    config["target_modules"] = r"backbone\.layers\.\d+\.mixer\.in_proj"
+    (run.final / "adapter_config.json").write_text(json.dumps(config))
     assert_same_logits(run.final, expected, tmp_path)

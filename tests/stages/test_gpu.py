@@ -1,12 +1,14 @@
 """A GPU trains as the CPU does, on real text: Python's language reference."""
 
 import json
+import random
 from pydoc_data.topics import topics
 
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
+import letters
 from runs import Run, ftune
 
 pytestmark = pytest.mark.gpu
@@ -100,3 +102,77 @@ def test_fp8_ends_where_bf16_does(model, tmp_path):
     assert "on an FP8 base" in fp8.log
     assert "reference" not in fp8.log
     assert bf16.metrics("val_loss")[-1] < 0.97 * before
+
+
+def shape(model_type, layers, width, inner, heads, kv_heads, head_size, vocabulary, **more):
+    return more | {
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": True,
+    }
+
+
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 767}
+MAMBA = {"hybrid_override_pattern": "M-*M", "mamba_num_heads": 64, "mamba_head_dim": 64}
+HYBRID = shape("nemotron_h", 4, 2048, 4096, 16, 2, 128, 32_000, **MAMBA)
+# A config, a precision, the examples' lengths, and a budget in GiB that the plan has to work for.
+WITHOUT_KERNELS = {
+    "gemma": (shape("gemma3_text", 26, 1152, 6912, 4, 1, 256, 262_144), "fp32", [16_384], 14),
+    "smollm": (shape("llama", 30, 576, 1536, 9, 3, 64, 49_152), "fp32", range(60, 380, 5), 7),
+    "odd sizes": (shape("llama", 8, 1500, 4099, 15, 5, 100, 32_000), "bf16", [6000, 900], 3),
+    "experts": (shape("qwen3_moe", 4, 1024, 8, 8, 8, 128, 32_000, **EXPERTS), "fp32", [8000], 3.5),
+    "mamba": (HYBRID, "fp32", [2000, *range(2, 32)], 6),
+}
+
+
+def plan_of(run):
+    return json.loads(ftune("plan", run.recipe, "--json").stdout)
+
+
+@pytest.mark.parametrize("name", WITHOUT_KERNELS)
+def test_references_train_within_the_plan(name, tmp_path):
+    config, precision, lengths, gib = WITHOUT_KERNELS[name]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    rows = [{"input_ids": random.Random(n).choices(range(32_000), k=n)} for n in lengths]
+    run = Run(
+        tmp_path,
+        tmp_path,
+        rows,
+        device="cuda",
+        model={"random_weights": True, "precision": precision, "max_seq_length": max(lengths)},
+        lora={},
+        memory={"budget": f"{gib}GiB"},
+        step_scheduler={"global_batch_size": len(rows), "max_steps": 2},
+    )
+    planned = plan_of(run)
+    assert "slower reference" in run.train().log
+    assert not any(run.metrics("skipped"))
+    print(planned, run.metrics())
+    for_tensors = planned["peak_bytes"] - planned["parts"]["runtime"] + 128 * 2**20
+    assert max(run.metrics("peak_memory_bytes")) <= for_tensors < gib * 2**30
+
+
+def test_rollouts_in_fp32_stay_within_the_plan(tmp_path):
+    sizes = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 8}
+    run = letters.run(
+        tmp_path,
+        letters.save_model(tmp_path / "model", **sizes),
+        rows=[{"prompt": "cd" * (500 + row)} for row in range(4)],
+        device="cuda",
+        model={"precision": "fp32", "quantization": "nf4", "max_seq_length": 2048},
+        lora={},
+        memory={"budget": "3GiB"},
+        step_scheduler={"global_batch_size": 32, "max_steps": 2},
+        grpo={"num_generations": 8, "max_completion_length": 64},
+    )
+    planned = plan_of(run)
+    assert "attend_to_pages has no kernel" in run.train().log
+    print(planned, run.metrics())
+    for_tensors = planned["peak_bytes"] - planned["parts"]["runtime"] + 128 * 2**20
+    assert max(run.metrics("peak_memory_bytes")) <= for_tensors

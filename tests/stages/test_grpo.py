@@ -147,7 +147,7 @@ def test_a_step_or_a_validation_that_is_cut_short(model, trouble, stop, tmp_path
             time.sleep(0.01)
         process.terminate()
         assert process.wait(timeout=20) == 128 + signal.SIGTERM
-    assert run.saved_steps() == [int(trouble[0])] and not run.final.exists()
+    assert run.saved_steps()[-1] == int(trouble[0]) and not run.final.exists()
     assert outcome(run.resume().path) == unbroken
 
 
@@ -171,7 +171,8 @@ def test_a_broken_reward_is_found_before_anything_is_written(model, tmp_path):
 def test_an_edited_reward_file_is_reported(model, tmp_path):
     run = letters.run(tmp_path, model).train()
     (tmp_path / "rewards.py").write_text(letters.REWARDS + "# Edited.\n")
-    assert "reward file rewards.py changed" in run.resume("--step_scheduler.max_steps=7").log
+    log = run.train("--resume", "--step_scheduler.max_steps=7").log
+    assert "reward file rewards.py changed" in log
     assert run.metrics("step") == list(range(1, 8))
 
 

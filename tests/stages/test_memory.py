@@ -84,6 +84,27 @@ def test_a_near_miss_says_by_how_much_and_which_length_fits(large):
     assert shorter["tokens_per_micro_batch"] == int(length) < 4096
 
 
+@without_gpu
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({}, ["--model.precision=fp32"]),
+        ({"head_dim": 100}, []),
+        ({"head_dim": 120}, []),
+        ({"intermediate_size": 14335}, []),
+    ],
+    ids=["fp32", "attention", "rope", "activation"],
+)
+def test_ops_without_a_kernel_get_room_beside_the_arena(large, config, words):
+    assert "references" not in plan(large, "--memory.budget=40GiB")["parts"]
+    (large.recipe.parent / "config.json").write_text(json.dumps(LLAMA_8B | config))
+    planned = plan(large, "--memory.budget=40GiB", *words)
+    parts = planned["parts"]
+    assert parts["references"] > 4 * 4096 * 4096  # One activation of one example, in fp32.
+    assert sum(parts.values()) - parts["arena_alive"] == planned["peak_bytes"] <= 40 * GIB
+    assert planned["phases"]["training"] == planned["peak_bytes"]
+
+
 def test_a_long_validation_row_is_planned_for(model, tmp_path):
     (tmp_path / "long.jsonl").write_text(json.dumps({"input_ids": [5] * 3000}))
     run = Run(tmp_path, model, ROWS, validation_dataset={"path": str(tmp_path / "long.jsonl")})

@@ -1,11 +1,13 @@
 """SmolLM2-135M-Instruct, with its own tokenizer and chat template."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+import cards
 import peer
 from harness import ROOT
 from runs import Run, ftune, read_rows, write_rows
@@ -68,6 +70,50 @@ def test_lora_on_the_shipped_data_and_its_replies(smollm, tmp_path):
     rows = write_rows(tmp_path / "questions.jsonl", [{"id": 7, "messages": [question]}])
     answer = json.loads(ftune(*command, "--input", rows).stdout)
     assert (answer["id"], answer["reply"]) == (7, expected)
+
+
+def test_generate_the_cards_code_and_the_next_stage_all_ask_as_the_run_did(smollm, tmp_path):
+    system, pattern = "Answer with one word.", "Is this spam, yes or no? {text}"
+    run = Run(
+        tmp_path,
+        smollm,
+        [{"text": "Win a prize!", "completion": "yes"}, {"text": "Hello!", "completion": "no"}],
+        model={"quantization": "nf4"},
+        lora={"rank": 4},
+        dataset={"system_prompt": system, "prompt_pattern": pattern},
+        step_scheduler={"global_batch_size": 2, "max_steps": 3},
+        optimizer={"lr": 2e-3},
+    ).train()
+    result = shutil.copytree(run.final, tmp_path / "result")
+    messages = [
+        {"role": "system", "content": system},
+        {"role": "user", "content": pattern.format(text="Hello!")},
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    printed, names = cards.run_code(result)
+    command = ["generate", "--model", result, "--device=cpu", "--prompt"]
+    assert ftune(*command, "Hello!").stdout == printed
+    assert ftune(*command, "Win a prize!").stdout == names["reply"]("Win a prize!") + "\n"
+    given = []
+    embedding = names["model"].get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0][0].tolist()))
+    names["reply"]("Hello!")
+    assert given[0] == prompt
+
+    sampling = {"num_generations": 2, "temperature": 0.01, "max_completion_length": 4}
+    later = Run(
+        tmp_path / "later",
+        result,
+        [{"text": "Hello!"}],
+        step_scheduler={"global_batch_size": 2},
+        grpo=sampling | {"rewards": [{"type": "length", "target": 2}]},
+    )
+    assert inspect(later)[0]["input_ids"] == prompt
+    assert "on a 4-bit base" in later.train().log
+    sampled = read_rows((later.path / "completions.jsonl").read_text())
+    assert printed.startswith(sampled[0]["completion"]) and sampled[0]["completion"]
 
 
 def test_sampling_follows_the_seed_and_stops_at_the_end_of_the_turn(smollm, tmp_path):

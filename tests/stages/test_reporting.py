@@ -46,14 +46,13 @@ def test_a_resume_goes_on_in_both_loggers_and_a_branch_starts_anew(model, tmp_pa
     assert first == resumed != branched
 
 
-def test_failing_reports_change_nothing(model, tmp_path):
+def test_failing_loggers_change_nothing(model, tmp_path):
     plain = sft(tmp_path / "plain", model).train()
     run = sft(tmp_path / "run", model, logging={"report_to": ["tensorboard", "wandb"]})
-    for name in ["report.html", "summary.json"]:
-        (run.path / name / "in the way").mkdir(parents=True)
+    run.path.mkdir()
     (run.path / "tensorboard").touch()
     run.train(env=offline_environment(tmp_path) | {"FTUNE_PYTHON": "false"})
-    assert all(name in run.log for name in ["report is not", "TensorBoard failed", "W&B failed"])
+    assert all(name in run.log for name in ["TensorBoard failed", "W&B failed"])
     assert outcome(run.path) == outcome(plain.path)
 
 
@@ -88,7 +87,7 @@ def test_an_exports_card_tells_of_the_weights_beside_it(model, tmp_path):
     merged, log = exported_card(run.path, tmp_path / "merged", "--merge")
     assert merged.data.library_name == "transformers" and "Peft" not in merged.text
     assert "Steps: 6," in merged.text and "ftune verify" not in merged.text
-    assert f"example, is {log.split('the merged one is ')[1].strip()}." in merged.text
+    assert f"made-up text, is {log.split('the merged one is ')[1].strip()}." in merged.text
     assert str(tmp_path.parent) not in str(merged)
 
 

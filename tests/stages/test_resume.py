@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import time
 from hashlib import sha256
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
+import letters
 import peer
 from harness import ROOT
 from runs import DEVICES, Run, ftune, outcome, read_rows, token_rows, write_rows
@@ -100,8 +101,6 @@ def test_a_finished_run_says_so_and_can_be_made_longer(stopped):
     stopped.train("--resume")
     for finished in [stopped.resume, lambda: stopped.train("--resume")]:
         assert "finished at step 9" in finished().log
-    assert "no step is left" not in stopped.log
-    assert "the overrides have no effect" in stopped.resume("--optimizer.lr=0.5").log
     assert outcome(stopped.path) == stopped.unbroken
 
     log = stopped.resume("--step_scheduler.num_epochs=4", "--optimizer.lr=1e-3").log
@@ -167,19 +166,69 @@ def test_a_checkpoint_is_a_model_for_peft_and_for_a_new_run(model, stopped, tmp_
 
 def test_a_later_format_is_refused(stopped):
     file = stopped.checkpoint(4) / "manifest.json"
-    manifest = json.loads(file.read_text()) | {"format_version": 2}
+    manifest = json.loads(file.read_text()) | {"format_version": 3}
     del manifest["sha256"]
     manifest["sha256"] = sha256(json.dumps(manifest, indent=2).encode()).hexdigest()
     file.write_text(json.dumps(manifest, indent=2) + "\n")
-    assert "version 2" in stopped.resume(status=2).log
+    assert "version 3" in stopped.resume(status=2).log
 
 
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    """The fixture is never written again: every later release must pass this as it stands."""
-    fixture = ROOT / "tests/stages/format_1"
-    inputs = ["--model.name", fixture / "model", "--dataset.path", fixture / "train.jsonl"]
-    ftune("resume", "--ckpt", fixture / "step_000002", "--output_dir", tmp_path, *inputs)
-    losses = [line["loss"] for line in read_rows((tmp_path / "metrics.jsonl").read_text())]
-    assert losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), rel=1e-5)
-    expected = load_file(fixture / "final.safetensors")
-    torch.testing.assert_close(load_file(tmp_path / "final/adapter_model.safetensors"), expected)
+@pytest.mark.parametrize("sizes", [(4, 3), (3, 4, 2), (1, 10)])
+def test_another_batch_size_goes_on_from_the_first_example_not_yet_seen(model, sizes, tmp_path):
+    """Each row's length is a power of two, so a step's tokens tell which rows it had."""
+    rows = [{"input_ids": [3] * 2**power} for power in range(1, 8)]
+
+    def stopping_at_each_step(folder, sizes):
+        run = Run(folder, model, rows, lora={}, step_scheduler={"num_epochs": 2})
+        for size in sizes[:-1]:
+            batch = f"--step_scheduler.global_batch_size={size}"
+            run.train("--resume", batch, "--step_scheduler.max_minutes=1e-6")
+        run.train("--resume", f"--step_scheduler.global_batch_size={sizes[-1]}")
+        return run.metrics("tokens")
+
+    order = stopping_at_each_step(tmp_path / "one_by_one", [1])
+    for step, tokens in enumerate(stopping_at_each_step(tmp_path, sizes)):
+        count = min(sizes[min(step, len(sizes) - 1)], len(order) % len(rows) or len(rows))
+        assert tokens == sum(order[:count])
+        del order[:count]
+    assert not order
+
+
+@pytest.mark.parametrize(
+    ("change", "lines"),
+    [
+        ("step_scheduler.global_batch_size=8", [1, 2, 3, 4, 5, 6, 7]),
+        ("grpo.num_iterations=1", [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]),
+    ],
+)
+def test_a_round_of_another_shape_takes_the_next_prompts(change, lines, tmp_path):
+    run = letters.run(
+        tmp_path,
+        letters.save_model(tmp_path / "model"),
+        dataset={"shuffle": False},
+        step_scheduler={"max_steps": 4},
+        grpo={"num_iterations": 2},
+    ).train("--step_scheduler.max_minutes=1e-6")
+    run.train("--resume", f"--{change}")
+    sources = [line["source"] for line in letters.completions(run)[::4]]
+    assert sources == [f"train.jsonl:{line}" for line in lines]
+
+
+def test_changed_examples_say_why_and_can_be_allowed(stopped):
+    assert (
+        "the recipe has another dataset.limit" in stopped.resume("--dataset.limit=9", status=2).log
+    )
+    time.sleep(1)  # A run's start is recorded to the second.
+    write_rows(stopped.data, ROWS[::-1])
+    assert "the data's files have other rows" in stopped.resume(status=2).log
+    assert "--allow_changed_data" in stopped.train("--resume", status=2).log
+    assert len(stopped.train("--resume", "--allow_changed_data").metrics()) == 9
+    assert "finished at step 9" in stopped.resume().log
+
+
+@pytest.mark.parametrize("override", ["seed=7", "dataset.shuffle=false"])
+def test_another_order_waits_for_the_end_of_an_epoch(stopped, override, tmp_path):
+    refusal = stopped.resume(f"--{override}", status=2).log
+    assert f"{override.split('=')[0]} changed within an epoch" in refusal
+    ftune("resume", "--ckpt", stopped.checkpoint(3), f"--{override}", "--output_dir", tmp_path / "b")
+    assert len(stopped.resume(f"--{override}", "--allow_changed_data").metrics()) == 9

@@ -15,6 +15,7 @@ import peer
 from runs import DEVICES, Run, outcome, token_rows
 
 ROWS = token_rows(20, peer.VOCABULARY - 1)
+LITTER = {".damaged", ".kept", ".partial", ".new", ".earlier", ".removed"}
 RARE = peer.VOCABULARY - 1  # In none of those rows.
 
 
@@ -86,7 +87,8 @@ def test_kills_at_random_moments(model, tmp_path):
             during_saves += any(run.path.glob("checkpoints/.step_*"))
             words = ["--resume"]
         assert outcome(run.path) == expected
-        assert not list(run.path.glob("checkpoints/*.damaged"))
+        left = {path.name for path in run.path.rglob("*") if path.suffix in LITTER}
+        assert not left and not (run.path / "checkpoints/replaced").exists()
     print(f"{kills} kills, {during_saves} of them during a save")
 
 
@@ -182,12 +184,11 @@ def test_too_many_skips_in_a_row_save_and_fail(tmp_path):
 
 
 def test_an_update_that_would_overflow_is_skipped(model, tmp_path):
-    run = Run(tmp_path, model, ROWS[:2], optimizer={"lr": 1e39}).train()
+    run = Run(tmp_path, model, ROWS[:2], optimizer={"lr": 1e39}).train(status=1)
     assert run.metrics("skipped") == [True]
     assert "the update at a rate of 1e+39" in run.log
-    torch.testing.assert_close(
-        run.weights(), load_file(model / "model.safetensors"), atol=0, rtol=0
-    )
+    saved = load_file(run.checkpoint(1) / "model.safetensors")
+    torch.testing.assert_close(saved, load_file(model / "model.safetensors"), atol=0, rtol=0)
 
 
 def test_a_finite_spike_is_reported_with_its_examples(tmp_path):

@@ -101,6 +101,9 @@ def reply_pattern(name, arguments, messages):
     llama = r"<\|start_header_id\|>assistant<\|end_header_id\|>\n\n(.*?<\|eo[tm]_id\|>)"
     mistral = r"(?:/INST\]|/TOOL_RESULTS\]|(?<=</s>))(?!\[INST|\[TOOL_RESULTS)(.*?</s>)"
     think = "(?:<think>\n?)?" if thinks else "(?:<think></think>|<think>)?"
+    roles = "".join(message["role"][0] for message in messages)
+    is_prompted = roles.rpartition("a")[0].endswith(("u", "t"))
+    qwen3 = chatml.format("" if thinks else "(?:<think>\n(?:\n</think>\n\n)?)?")
     return {
         "accumulating": plain,
         "always_prompts": r"Assistant: (.*?</s>)",
@@ -119,8 +122,8 @@ def reply_pattern(name, arguments, messages):
         "nemotron_nano_v2": rf"<SPECIAL_11>Assistant\n{think}(.*?<SPECIAL_12>\n+)",
         "phi-3": r"<\|assistant\|>\n(.*?<\|end\|>\n)",
         "qwen2_5": chatml.format(""),
-        "qwen3": chatml.format("" if thinks else "(?:<think>\n(?:\n</think>\n\n)?)?"),
-        "qwen3_training": chatml.format(""),
+        "qwen3": qwen3,
+        "qwen3_training": qwen3 if is_prompted else chatml.format(""),
         "smollm": chatml.format(""),
     }[name]
 

@@ -1,6 +1,7 @@
 // Renders chat templates for test_chat_template.py: one JSON request a line in, one answer out.
 //   {"source" or "folder", "messages", "tools", "special_tokens", "arguments", "now", "mode"}
-// The mode is "plain", "prompt" or "training"; the answer is {"text", "turns"} or {"error"}.
+// The mode is "plain", "prompt" or "training"; the answer is {"text", "turn", "prompt"} or
+// {"error"}.
 #include <iostream>
 #include <optional>
 #include <string>
@@ -21,10 +22,10 @@ Json answer(Json& request) {
   if (request["mode"] != "training") {
     return {{"text", chat->render(conversation, request["mode"] == "prompt")}};
   }
-  const RenderedChat rendered = chat->render_for_training(conversation);
-  Json turns = Json::array();
-  for (const Span& turn : rendered.assistant_turns) turns.push_back({turn.begin, turn.end});
-  return {{"text", rendered.text}, {"turns", turns}};
+  const auto [text, turn, prompt] = chat->render_last_reply(conversation);
+  return {{"text", text},
+          {"turn", {turn.begin, turn.end}},
+          {"prompt", prompt ? Json(*prompt) : Json()}};
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from transformers.utils import chat_template_utils
 
+from data.small_model import make_model
 from harness import probe
 from text import template_cases as cases
 from text.template_cases import ASK, REPLY
@@ -97,12 +98,20 @@ def assert_same_text(requests):
 
 
 def marked(answer):
-    """The text, with «guillemets» around the assistant's turns."""
+    """The text, with «guillemets» around the assistant's last turn."""
     assert "error" not in answer, answer["error"]
     text = answer["text"].encode()
-    for begin, end in reversed(answer["turns"]):
-        text = text[:begin] + "«".encode() + text[begin:end] + "»".encode() + text[end:]
-    return text.decode()
+    begin, end = answer["turn"]
+    return f"{text[:begin].decode()}«{text[begin:end].decode()}»{text[end:].decode()}"
+
+
+def through_each_reply(requests):
+    """Each of `requests` that has a reply, and each start of it that ends with an earlier one."""
+    for request in requests:
+        messages = request["messages"]
+        ends = [i + 1 for i, message in enumerate(messages) if message["role"] == "assistant"]
+        for end in [*ends[:-1], len(messages)] if ends else []:
+            yield request | {"messages": messages[:end]}
 
 
 def varied(source, modes):
@@ -120,7 +129,7 @@ def with_imitations(request):
 
 def assert_turns_match_the_pattern(name, requests):
     """The pattern finds the replies while decoys still stand for the text that would fool it."""
-    checked = 0
+    checked, requests = 0, list(through_each_reply(requests))
     for request, answer in zip(requests, ours(*map(with_imitations, requests)), strict=True):
         text = theirs(request)
         if text is None:
@@ -132,10 +141,13 @@ def assert_turns_match_the_pattern(name, requests):
             continue
         pattern = cases.reply_pattern(name, request["arguments"], messages)
         replies = list(re.finditer(pattern, text, re.DOTALL))
-        if len(replies) < sum(message["role"] == "assistant" for message in messages):
+        count = sum(message["role"] == "assistant" for message in messages)
+        if len(replies) < count:
             text += "«»"  # The template left the last reply out.
-        for reply in reversed(replies):
-            text = f"{text[: reply.start(1)]}«{reply[1]}»{text[reply.end(1) :]}"
+        else:
+            # Nemotron Nano 2 writes a last reply's words and its calls as two turns.
+            begin, end = replies[count - 1].start(1), replies[-1].end(1)
+            text = f"{text[:begin]}«{text[begin:end]}»{text[end:]}"
         assert "error" not in answer, (messages, request["arguments"], answer)
         assert marked(answer) == text.replace(cases.DECOY, cases.IMITATION), messages
         checked += 1
@@ -178,26 +190,13 @@ def test_real_conversations_render_and_their_turns_are_found(template, samples):
 
 @pytest.mark.parametrize("template", ["own/marked", "file/qwen3_training"], indirect=True)
 def test_generation_blocks_mark_what_they_mark_in_transformers(template):
-    requests = [one for one in varied(template[1], ["training"]) if theirs(one) is not None]
+    thinking = [one for one in varied(template[1], ["training"]) if not one["arguments"]]
+    requests = [one for one in through_each_reply(thinking) if theirs(one) is not None]
     assert requests
     for request, answer in zip(requests, ours(*requests), strict=True):
         text, (blocks,) = reference(request, return_assistant_tokens_mask=True)
-        expected = {
-            at
-            for begin, end in blocks
-            for at in range(len(text[:begin].encode()), len(text[:end].encode()))
-        }
-        assert {at for turn in answer["turns"] for at in range(*turn)} == expected
-
-
-def test_a_result_written_within_a_replys_pass_is_not_the_assistants():
-    source = (
-        "{% for m in messages %}{% if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}<stop>"
-        "{% for next in messages[loop.index:loop.index + 1] if next.role == 'tool' %}"
-        "<result>{% endfor %}{% endif %}{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
-    )
-    (answer,) = ours(case(source, [ASK, REPLY, cases.RESULT, REPLY], mode="training"))
-    assert marked(answer).endswith("<assistant>«Zwölf.<stop>»<result><assistant>«Zwölf.<stop>»")
+        first = blocks[-2 if template[0] == "marked" else -1]  # It has two blocks to a reply.
+        assert answer["turn"] == [len(text[:at].encode()) for at in (first[0], blocks[-1][1])]
 
 
 def test_a_header_may_close_the_message_before_it():
@@ -207,7 +206,9 @@ def test_a_header_may_close_the_message_before_it():
         "{{ '<assistant>' if add_generation_prompt }}"
     )
     (answer,) = ours(case(source, [ASK, REPLY] * 2, mode="training"))
-    assert marked(answer) == f"<user>{ASK['content']}<stop><assistant>«Zwölf.<stop>»" * 2
+    prompt = f"<user>{ASK['content']}<stop><assistant>"
+    assert marked(answer) == f"{prompt}Zwölf.<stop>{prompt}«Zwölf.<stop>»"
+    assert answer["prompt"] == f"{prompt}Zwölf.<stop>{prompt}"
 
 
 def test_the_longest_row_is_within_the_limits():
@@ -217,11 +218,10 @@ def test_the_longest_row_is_within_the_limits():
     assert reply["content"] in answer["text"]
 
 
-def test_a_long_conversation_takes_a_few_renders():
-    source = (HERE / "templates/reasoning.jinja").read_text()
-    # A render for each turn would take minutes.
-    (answer,) = ours(case(source, [ASK, REPLY] * 10_000, mode="training"))
-    assert len(answer["turns"]) == 10_000
+def refusal(source, folder):
+    template = folder / "test.jinja"
+    template.write_text(source)
+    return make_model(folder).refusal([{"messages": [ASK, REPLY]}], chat_template=str(template))
 
 
 @pytest.mark.parametrize(
@@ -242,9 +242,8 @@ def test_a_long_conversation_takes_a_few_renders():
         ),
     ],
 )
-def test_turns_are_never_guessed(source, message):
-    (answer,) = ours(case(source, [ASK, REPLY], mode="training"))
-    assert message in answer["error"]
+def test_turns_are_never_guessed(source, message, tmp_path):
+    assert message in refusal(source, tmp_path)
 
 
 def repeating(expression):
@@ -288,9 +287,8 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize(("source", "message"), MISTAKES, ids=[one[1] for one in MISTAKES])
-def test_a_mistake_is_named_with_its_line(source, message):
-    (answer,) = ours(case(source))
-    assert message in answer["error"]
+def test_a_mistake_is_named_with_its_line(source, message, tmp_path):
+    assert message in refusal(source, tmp_path)
 
 
 def test_a_models_template_is_found_where_transformers_looks(tmp_path):

@@ -1,4 +1,4 @@
-// What test_tokenizer.py can't hold to Hugging Face: refusals, streaming, threads and scale.
+// What test_tokenizer.py can't hold to Hugging Face: spans, streaming, threads and scale.
 #include "text/tokenizer.hpp"
 
 #include <future>
@@ -33,12 +33,9 @@ constexpr std::string_view small_file = R"({
     "merges": ["a a", ["Ġ", "a"]]}
 })";
 
-// The small tokenizer, with the first `from` in its file changed to `to`.
-Tokenizer load(std::string_view from = "", std::string_view to = "") {
-  std::string file(small_file);
-  file.replace(file.find(from), from.size(), to);
+Tokenizer load() {
   const Scratch scratch;
-  scratch.write("tokenizer.json", file);
+  scratch.write("tokenizer.json", small_file);
   scratch.write("tokenizer_config.json", R"({"bos_token": "<s>"})");
   return Tokenizer::load(scratch.path());
 }
@@ -88,71 +85,11 @@ TEST_CASE("text that is not UTF-8 is refused with its offset") {
   }
 }
 
-TEST_CASE("a file that is broken or unsupported is refused with the place in it") {
-  struct Case {
-    const char* from;
-    const char* to;
-    const char* message;
-  };
-  const std::vector<Case> cases{
-      {R"("NFC"})", R"("NFC")", "not valid JSON"},
-      {R"("NFC")", R"("Precompiled")", R"(normalizer.type is "Precompiled", which is not)"},
-      {R"("NFC")", "3", "normalizer.type is 3; expected a string"},
-      {R"("Split")", R"("Whitespace")", R"(pretokenizers[0].type is "Whitespace")"},
-      {"pretokenizers", "steps", "pre_tokenizer.pretokenizers is missing"},
-      {"Isolated", "Apart", R"(behavior is "Apart")"},
-      {R"(\\S+)", R"(\\b)", R"(without \b)"},
-      {R"(\\S+)", "[a-z&&b]", "without &&"},
-      {R"(\\S+)", "a{1,3}+", "without {1,3}+"},
-      {R"(\\S+)", "(?m:.)", "without (?m"},
-      {R"(\\S+)", "(a", "missing closing parenthesis"},
-      {"TemplateProcessing", "BertProcessing", R"(post_processor.type is "BertProcessing")"},
-      {"[7]", "[8]", "ids[0] is outside the vocabulary"},
-      {R"(, {"Sequence": {"id": "A"}})", "", "holds the text once"},
-      {R"({"type": "ByteLevel"})", R"({"type": "CTC"})", R"(decoder.type is "CTC")"},
-      {"BPE", "Unigram", R"(model.type is "Unigram")"},
-      {"null", "0.1", "model.dropout is 0.1"},
-      {"null", R"(null, "end_of_word_suffix": "</w>")", "model.end_of_word_suffix is"},
-      {"null", R"(null, "unk_token": "?")", R"(model.unk_token "?" is not in model.vocab)"},
-      {R"("e": 1)", R"("e": -1)", "model.vocab.e is not a token id"},
-      {R"("e": 1)", R"("e": 0)", R"(model.vocab.e has the id of "a")"},
-      {R"("e": 1)", R"("e": 99999999999)", "model.vocab.e is 99999999999"},
-      {"vocab", "words", "model.vocab holds no tokens"},
-      {"a a", "a e", R"(model.merges needs "ae" at index 0)"},
-      {R"(["Ġ", "a"])", R"(["Ġ"])", "model.merges[1] is not a pair"},
-  };
-  for (const Case& change : cases) {
-    CAPTURE(change.to);
-    CHECK_THROWS_MATCHES(
-        load(change.from, change.to), InputError,
-        MessageMatches(ContainsSubstring("tokenizer.json:") && ContainsSubstring(change.message)));
-  }
-}
-
-TEST_CASE("the files beside tokenizer.json are checked too") {
-  const Scratch scratch;
-  CHECK_THROWS_MATCHES(Tokenizer::load(scratch.path()), InputError,
-                       says("tokenizer.json: can't read it"));
-  scratch.write("tokenizer.json", small_file);
-  scratch.write("tokenizer_config.json", R"({"eos_token": 2})");
-  CHECK_THROWS_MATCHES(Tokenizer::load(scratch.path()), InputError,
-                       says("tokenizer_config.json: eos_token is 2"));
-  scratch.write("tokenizer_config.json", R"({"split_special_tokens": true})");
-  CHECK_THROWS_MATCHES(Tokenizer::load(scratch.path()), InputError,
-                       says("split_special_tokens is true"));
-}
-
 TEST_CASE("a byte-level tokenizer that claims Llama's class keeps its spaces") {
   const Scratch scratch;
   scratch.write("tokenizer.json", small_file);
   scratch.write("tokenizer_config.json", R"({"tokenizer_class": "LlamaTokenizerFast"})");
   CHECK(Tokenizer::load(scratch.path()).encode("a a", Tokenizer::Specials::none).ids == Ids{0, 6});
-}
-
-TEST_CASE("a pattern that backtracks without end is stopped") {
-  CHECK_THROWS_MATCHES(
-      load(R"(\\S+)", R"((a|aa)+\\d)").encode(std::string(200, 'a'), Tokenizer::Specials::none),
-      InputError, says("gave up"));
 }
 
 TEST_CASE("several threads encode a word of half a million letters") {

@@ -1,11 +1,9 @@
 // bitsandbytes_probe INPUT OUTPUT: for each matrix NAME.source in INPUT, writes NAME's 4-bit parts
-// and its fp32 weights. They are read if INPUT holds NAME in 4 bits, and quantized otherwise. If
-// reading fails, the message is printed as a line instead.
+// and its fp32 weights. They are read if INPUT holds NAME in 4 bits, and quantized otherwise.
 #include <iostream>
 #include <string>
 #include <vector>
 
-#include "support/error.hpp"
 #include "weights/bitsandbytes.hpp"
 #include "weights/folder.hpp"
 
@@ -49,12 +47,8 @@ int main(int argc, char** argv) try {
   for (const std::string& source : files.names()) {
     if (!source.ends_with(".source")) continue;
     const std::string name = source.substr(0, source.rfind('.'));
-    try {
-      for (const auto& [part, tensor, shard] : results_for(files, name)) {
-        if (tensor.defined()) results.push_back({fmt::format("{}.{}", name, part), tensor});
-      }
-    } catch (const InputError& error) {
-      std::cout << error.what() << '\n';
+    for (const auto& [part, tensor, shard] : results_for(files, name)) {
+      if (tensor.defined()) results.push_back({fmt::format("{}.{}", name, part), tensor});
     }
   }
   const Path output = words.at(2);

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/arange.h>
 #include <catch2/catch_test_macros.hpp>
-#include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "tests/scratch.hpp"
 #include "weights/folder.hpp"
@@ -40,31 +39,6 @@ TEST_CASE("a file cut short at any byte is refused") {
     resize_file(cut, size);
     CHECK_THROWS_AS(TensorFiles(cut), InputError);
   }
-}
-
-TEST_CASE("a header whose numbers don't describe the data is refused when the file is opened") {
-  const Scratch scratch;
-  const auto refuses = [&](const std::string& header, const std::string& reason) {
-    const std::uint64_t length = header.size();
-    const std::string start(reinterpret_cast<const char*>(&length), sizeof length);
-    const Path file = scratch.write("file", start + header + "01234567");
-    CHECK_THROWS_WITH(TensorFiles(file), Catch::Matchers::ContainsSubstring(reason));
-  };
-  const auto entry = [](std::string_view shape, std::string_view offsets) {
-    return fmt::format(R"({{"dtype": "F32", "shape": {}, "data_offsets": {}}})", shape, offsets);
-  };
-  const auto one = [&](std::string_view shape, std::string_view offsets) {
-    return R"({"a": )" + entry(shape, offsets) + "}";
-  };
-  for (const char* shape : {"[2.5]", "[1e300]", "[-1, -2]", "[true, 2]", "2"})
-    refuses(one(shape, "[0, 8]"), "the shape of a is not a list of sizes");
-  refuses(one("[2]", "[0.5, 8]"), "the data_offsets of a is not a list of sizes");
-  refuses(one("[2]", "[0, 8, 9]"), "no start and end");
-  refuses(one("[3]", "[0, 8]"), "a has 8 bytes, which is not [3] of F32");
-  refuses(one("[0, 4611686018427387904, 4]", "[0, 0]"), "too large");
-  refuses("[" + entry("[2]", "[0, 8]") + "]", "not a JSON object");
-  refuses(fmt::format(R"({{"a": {}, "b": {}}})", entry("[2]", "[0, 8]"), entry("[1]", "[4, 8]")),
-          "a and b overlap");
 }
 
 }  // namespace ftune

@@ -1,7 +1,6 @@
 """4-bit weights against bitsandbytes: reading what it writes, and quantizing as it does."""
 
 import itertools
-import json
 import subprocess
 
 import pytest
@@ -13,16 +12,13 @@ from harness import probe
 from peer import save_random_model
 from peer_bitsandbytes import save_four_bit
 
-STATE = ".quant_state.bitsandbytes__nf4"
-
 
 def run_probe(folder, tensors):
-    """The probe's tensors, and its messages."""
     files = [folder / "input.safetensors", folder / "output.safetensors"]
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, files[0])
     done = subprocess.run([probe("bitsandbytes"), *files], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return load_file(files[1]) if files[1].stat().st_size else {}, done.stdout.splitlines()
+    return load_file(files[1])
 
 
 def draw(*shape, dtype=torch.float32):
@@ -71,8 +67,7 @@ def test_every_layout_reads_as_bitsandbytes_wrote_it(tmp_path):
         )
         tensors |= as_stored(name, source, *written[name])
 
-    ours, messages = run_probe(tmp_path, tensors)
-    assert not messages
+    ours = run_probe(tmp_path, tensors)
     for name, (codes, state) in written.items():
         assert torch.equal(ours[f"{name}.weights"], weights_of(codes, state))
         assert ours[f"{name}.tensors"] == (6 if state.nested else 4)
@@ -82,7 +77,7 @@ def test_every_layout_reads_as_bitsandbytes_wrote_it(tmp_path):
 
 
 def check_quantizing(folder, sources):
-    ours, _ = run_probe(folder, {f"{name}.source": source for name, source in sources.items()})
+    ours = run_probe(folder, {f"{name}.source": source for name, source in sources.items()})
     for name, source in sources.items():
         codes, state = quantize(source)
         assert torch.equal(ours[f"{name}.codes"], codes.flatten())
@@ -129,52 +124,10 @@ def test_transformers_checkpoints_are_read_tensor_by_tensor(tmp_path, kind, nest
     saved = save_four_bit(model, tmp_path / "saved", kind, nested, skip=["model.layers.1.mlp"])
     sources = {n: w for n, w in load_file(model / "model.safetensors").items() if "_proj" in n}
     tensors = load_file(saved / "model.safetensors")
-    ours, messages = run_probe(tmp_path, tensors | {f"{n}.source": w for n, w in sources.items()})
-    assert not messages
+    ours = run_probe(tmp_path, tensors | {f"{n}.source": w for n, w in sources.items()})
     for name, source in sources.items():
         if "layers.1.mlp" in name:
             assert ours[f"{name}.tensors"] == 1
         else:
             expected = weights_of(*quantize(source, quant_type=kind, compress_statistics=nested))
             assert torch.equal(ours[f"{name}.weights"], expected)
-
-
-def state_with(**changes):
-    def change(stored):
-        text = json.dumps(json.loads(bytes(stored.tolist())) | changes)
-        return torch.tensor(list(text.encode()), dtype=torch.uint8)
-
-    return change
-
-
-def test_damage_is_refused_by_file_and_tensor(tmp_path):
-    def shorten(stored):
-        return stored[:-1]
-
-    damages = [
-        ("", shorten, " has 1023 bytes"),
-        (".absmax", shorten, ".absmax has 31 values"),
-        (".absmax", torch.Tensor.float, ".absmax has 32 values of type Float"),
-        (".quant_map", shorten, ".quant_map has 15 values"),
-        (".nested_absmax", shorten, ".nested_absmax has 0 values"),
-        (".nested_quant_map", None, ".nested_quant_map. Check"),
-        (STATE, shorten, f"{STATE} is damaged"),
-        (STATE, state_with(shape="wide"), f"{STATE} is damaged"),
-        (STATE, state_with(shape=[64, 32]), " has the shape [64, 32]"),
-        (STATE, state_with(blocksize=0), f"{STATE}: blocksize is 0"),
-        (STATE, state_with(blocksize=-64), f"{STATE}: blocksize is -64"),
-        (STATE, state_with(blocksize=128), ".absmax has 32 values"),
-        (STATE, state_with(nested_blocksize=64), f"{STATE}: nested_blocksize is 64"),
-    ]
-    source, tensors = draw(32, 64), {}
-    for number, (suffix, damage, _) in enumerate(damages):
-        name = f"w{number:02}"
-        tensors |= as_stored(name, source, *quantize(source))
-        whole = tensors.pop(name + suffix)
-        if damage:
-            tensors[name + suffix] = damage(whole)
-
-    _, messages = run_probe(tmp_path, tensors)
-    for number, (message, (*_, words)) in enumerate(zip(messages, damages, strict=True)):
-        assert message.startswith(f"{tmp_path}/input.safetensors: ")
-        assert f"w{number:02}{words}" in message

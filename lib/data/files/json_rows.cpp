@@ -35,7 +35,7 @@ std::optional<std::size_t> value_length(std::string_view text) {
 }
 
 // Takes `mark` and the blanks around it, if it comes next.
-bool skip(Cursor& cursor, char mark) {
+bool skip(TextCursor& cursor, char mark) {
   cursor.skip_blanks();
   if (!cursor.rest.starts_with(mark)) return false;
   cursor.take(1);
@@ -61,7 +61,7 @@ class JsonValues final : public RowReader {
  public:
   enum class Shape { one_after_another, array, wrapped_array };
 
-  JsonValues(Cursor start, std::string name, Shape shape)
+  JsonValues(TextCursor start, std::string name, Shape shape)
       : RowReader({}, std::move(name)), shape_(shape) {
     cursor_ = start;
     if (shape_ == Shape::one_after_another) return;
@@ -111,15 +111,15 @@ class JsonValues final : public RowReader {
 };
 
 // Where the rows start, in a file that is one object such as {"version": 1, "data": [{...}]}.
-std::optional<Cursor> find_wrapped_array(Cursor cursor) {
+std::optional<TextCursor> find_wrapped_array(TextCursor cursor) {
   constexpr std::array<std::string_view, 5> wrappers{R"("data")", R"("rows")", R"("records")",
                                                      R"("examples")", R"("items")"};
-  std::optional<Cursor> found;
+  std::optional<TextCursor> found;
   if (!skip(cursor, '{')) return std::nullopt;
   do {
     const std::string_view key = cursor.take(value_length(cursor.rest).value_or(0));
     if (!skip(cursor, ':')) return std::nullopt;
-    Cursor inside = cursor;
+    TextCursor inside = cursor;
     if (std::ranges::count(wrappers, key) > 0 && skip(inside, '[') && skip(inside, '{')) {
       if (found) return std::nullopt;
       found = cursor;
@@ -130,7 +130,7 @@ std::optional<Cursor> find_wrapped_array(Cursor cursor) {
 }
 
 // Whether the first object runs on over its line. One that is merely broken is followed by a row.
-bool is_spread_over_lines(Cursor cursor) {
+bool is_spread_over_lines(TextCursor cursor) {
   const std::string_view first = cursor.take_line();
   if (!first.starts_with('{') || value_length(first)) return false;
   cursor.skip_blanks();
@@ -141,12 +141,12 @@ bool is_spread_over_lines(Cursor cursor) {
 
 std::unique_ptr<RowReader> read_json_rows(std::string_view text, std::string name) {
   using Shape = JsonValues::Shape;
-  Cursor start{text};
+  TextCursor start{text};
   start.skip_blanks();
   if (start.rest.starts_with('[')) {
     return std::make_unique<JsonValues>(start, std::move(name), Shape::array);
   }
-  if (const std::optional<Cursor> array = find_wrapped_array(start)) {
+  if (const std::optional<TextCursor> array = find_wrapped_array(start)) {
     return std::make_unique<JsonValues>(*array, std::move(name), Shape::wrapped_array);
   }
   if (is_spread_over_lines(start)) {

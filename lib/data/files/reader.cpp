@@ -53,7 +53,7 @@ Json Row::parse() const {
   return row;
 }
 
-std::string_view Cursor::take(std::size_t size) {
+std::string_view TextCursor::take(std::size_t size) {
   const std::string_view taken = rest.substr(0, size);
   for (std::size_t i = 0; i < taken.size(); ++i) {
     if (rest[i] == '\n' || (rest[i] == '\r' && rest.substr(i, 2) != "\r\n")) ++line;
@@ -62,7 +62,7 @@ std::string_view Cursor::take(std::size_t size) {
   return taken;
 }
 
-std::string_view Cursor::take_line() {
+std::string_view TextCursor::take_line() {
   const auto* end = std::ranges::find_if(rest, [](char c) { return c == '\n' || c == '\r'; });
   const std::string_view text(rest.begin(), end);
   rest.remove_prefix(text.size());
@@ -70,7 +70,7 @@ std::string_view Cursor::take_line() {
   return text;
 }
 
-void Cursor::skip_blanks() {
+void TextCursor::skip_blanks() {
   take(rest.find_first_not_of(" \t\r\n\x1a"));
   while (rest.starts_with(byte_order_mark)) {
     take(rest.find_first_not_of(" \t\r\n\x1a", byte_order_mark.size()));

@@ -27,7 +27,7 @@ struct Row {
 };
 
 // A place in a text, whichever line ends it has.
-struct Cursor {
+struct TextCursor {
   std::string_view rest;
   std::int64_t line = 1;
 
@@ -53,7 +53,7 @@ class RowReader {
  protected:
   std::string place(std::int64_t line) const;
 
-  Cursor cursor_;
+  TextCursor cursor_;
   std::string name_;
 };
 

@@ -11,7 +11,7 @@ namespace {
 
 // Stricter than a bracket, with which prose may start too.
 bool starts_like_json(std::string_view text) {
-  Cursor cursor{text};
+  TextCursor cursor{text};
   for (const std::string_view mark : {"[", "{"}) {
     cursor.skip_blanks();
     if (cursor.rest.starts_with(mark)) {
@@ -34,7 +34,7 @@ std::unique_ptr<RowReader> choose_reader(std::string_view text, const Path& path
   }
   // Spreadsheets save tables as .txt too.
   const auto is_wide_header = [&](const Json& row) { return row.size() > 1 && is_header(row); };
-  const std::string_view first_line = Cursor{text}.take_line();
+  const std::string_view first_line = TextCursor{text}.take_line();
   if (kind != FileKind::text || first_line.find('\t') != std::string_view::npos) {
     if (auto table = read_table(text, name, '\t', is_wide_header, false)) return table;
   }

@@ -36,7 +36,7 @@ struct Record {
 };
 
 // Takes a cell that is in quotes from its start to its end, if that comes next.
-std::optional<std::string> take_quoted(Cursor& cursor, Style style) {
+std::optional<std::string> take_quoted(TextCursor& cursor, Style style) {
   const std::string_view text = cursor.rest.substr(0, most_row_bytes);
   if (!text.starts_with('"')) return std::nullopt;
   std::string cell;
@@ -55,12 +55,12 @@ std::optional<std::string> take_quoted(Cursor& cursor, Style style) {
   return std::nullopt;
 }
 
-std::string take_bare(Cursor& cursor, Style style) {
+std::string take_bare(TextCursor& cursor, Style style) {
   const auto* end = std::ranges::find_if(cursor.rest, [=](char c) { return style.ends_cell(c); });
   return std::string(cursor.take(end - cursor.rest.begin()).substr(0, most_row_bytes));
 }
 
-Record take_record(Cursor& cursor, Style style) {
+Record take_record(TextCursor& cursor, Style style) {
   if (cursor.rest.starts_with(byte_order_mark)) cursor.take(byte_order_mark.size());
   if (cursor.rest == "\x1a") cursor.take(1);
   Record record{.line = cursor.line, .text = cursor.rest};
@@ -83,7 +83,7 @@ Record take_record(Cursor& cursor, Style style) {
 struct Header {
   Record record;
   Style style;
-  Cursor after;
+  TextCursor after;
 };
 
 Json blank_row(const Record& header) {
@@ -97,7 +97,7 @@ Json blank_row(const Record& header) {
 std::optional<Header> find_header(std::string_view text, char separator,
                                   const HeaderTest& is_header) {
   constexpr int most_titles = 30;
-  Cursor cursor{text};
+  TextCursor cursor{text};
   std::int64_t widest_title = 0;
   for (int titles = 0; titles <= most_titles && !cursor.rest.empty(); ++titles) {
     Record record = take_record(cursor, {.separator = separator, .has_blanks = true});

@@ -54,6 +54,16 @@ std::vector<std::string> Reinforcement::sources(std::int64_t /*step*/) const {
   return sources;
 }
 
+// That step's completions are gone, so one of its prompts stands in for them.
+bool Reinforcement::holds_up(const Engine& engine, const Step& earlier) {
+  Example prompt = setup_->data.train[setup_->schedule.examples_of(earlier.number).front()];
+  prompt.is_target.assign(prompt.ids.size(), 0);
+  prompt.ids.push_back(0);
+  prompt.is_target.push_back(1);
+  const Tensor logits = engine.logits(pack({&prompt, 1}, engine.model().device()));
+  return !engine.team().any(!logits.isfinite().all().item<bool>());
+}
+
 Validation Reinforcement::validate(const Engine& /*engine*/, const Step& step) {
   if (!setup_->data.validation) return {};
   return {.reward = explorer_.validate(step)};

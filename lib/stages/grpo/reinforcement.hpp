@@ -19,6 +19,7 @@ class Reinforcement final : public Objective {
   StepLoss accumulate(const Engine& engine, const Step& step) override;
   std::vector<Fault> find_faults(const Engine& engine, const Step& step) override;
   std::vector<std::string> sources(std::int64_t step) const override;
+  bool holds_up(const Engine& engine, const Step& earlier) override;
   Validation validate(const Engine& engine, const Step& step) override;
   OutputFolder state_files(std::int64_t step) const override;
 

@@ -95,7 +95,7 @@ Definition read_definition(const Path& folder) {
     config["split_special_tokens"].unsupported("false");
   }
   const Setting from_class =
-      class_pipeline(definition.file, config, Setting::read_optional(folder / "config.json"));
+      class_pipeline(definition.file, config, Setting::read_model_config(folder));
   definition.pipeline = from_class ? from_class : definition.file;
 
   // special_tokens_map.json is the older home of these keys, and counts only beside an old config.

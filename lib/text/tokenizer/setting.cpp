@@ -4,6 +4,7 @@
 #include <iterator>
 #include <system_error>
 
+#include "support/config_json.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
 #include "text/utf8.hpp"
@@ -168,6 +169,11 @@ Setting Setting::read_optional(const Path& file) {
   // A link that leads nowhere is a damaged download, not an absent file.
   if (!std::filesystem::exists(std::filesystem::symlink_status(file, ignored))) return {};
   return parse(read_file(file), file);
+}
+
+Setting Setting::read_model_config(const Path& folder) {
+  const Path file = folder / "config.json";
+  return exists(file) ? parse(read_config_json(file).dump(), file) : Setting();
 }
 
 Setting::operator bool() const { return value_ != nullptr && !value_->is_null(); }

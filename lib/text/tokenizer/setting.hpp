@@ -32,6 +32,8 @@ class Setting {
   static Setting parse(std::string_view text, const Path& file, Tables* tables = nullptr);
   // Absent if the file is.
   static Setting read_optional(const Path& file);
+  // The config.json in `folder`, as the model reads it. Absent if there is none.
+  static Setting read_model_config(const Path& folder);
 
   bool is_absent() const { return value_ == nullptr; }
   // Neither absent nor null.

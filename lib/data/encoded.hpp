@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "data/example.hpp"
+#include "data/remarks.hpp"
+#include "data/wording.hpp"
+#include "text/tokenizer.hpp"
+
+namespace ftune {
+
+struct EncodedRow {
+  std::vector<Example> examples;
+  Remarks remarks;
+  Wording wording;
+  std::vector<TokenId> turn_ends;  // The token that ends each reply that is a target.
+  std::optional<bool> thinks;      // For a chat, whether thinking was on for any such reply.
+  // For text that may be split anywhere: how many ids, such as a BOS, start each part.
+  std::optional<std::size_t> shared_start;
+};
+
+struct EncodedPrompt {
+  std::vector<TokenId> ids;
+  Remarks remarks;
+};
+
+}  // namespace ftune

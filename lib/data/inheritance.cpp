@@ -1,0 +1,168 @@
+#include "data/inheritance.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include <fmt/ranges.h>
+
+#include "data/dialect.hpp"
+#include "data/files/parquet.hpp"
+#include "data/files/row_file.hpp"
+#include "data/formats.hpp"
+#include "data/json_text.hpp"
+#include "data/layout.hpp"
+#include "data/wording.hpp"
+#include "hub/datasets.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+
+namespace ftune {
+namespace {
+
+// What a data set's rows are, going by the first that can be read.
+struct RowKind {
+  DatasetFormat format = DatasetFormat::text;
+  // The result's pattern as these rows fill it. Empty if they need none, and nothing if they can't.
+  std::optional<std::string> pattern;
+
+  bool has_turns() const {
+    return format != DatasetFormat::text && format != DatasetFormat::tokens;
+  }
+};
+
+Path first_file(const DatasetRecipe& data) {
+  const Path& source = data.path.front();
+  const DataSelection wanted{.subset = data.subset, .split = data.split};
+  if (source.is_relative())
+    return fetch_data_files(source, data.revision, wanted, can_read_parquet()).front();
+  return is_directory(source) ? find_data_files(source, wanted).front() : source;
+}
+
+class RowSampler {
+ public:
+  // With `prompts`, rows need no reply.
+  RowSampler(const DatasetRecipe& data, const std::string& pattern, bool prompts)
+      : plain_(data), patterned_(data), prompts_(prompts) {
+    if (data.prompt_pattern == "") plain_.prompt_pattern.reset();
+    patterned_.prompt_pattern.reset();
+    if (!data.prompt_pattern && !pattern.empty()) patterned_.prompt_pattern = pattern;
+  }
+
+  RowKind sample() const {
+    constexpr int kMostTries = 1000;
+    const Path path = first_file(plain_);
+    RowFile file(path, path.filename(), [&](const Json& row) { return kind_of(row).has_value(); });
+    for (int tries = 0; tries < kMostTries; ++tries) {
+      const std::optional<Row> row = file.next();
+      if (!row) break;
+      try {
+        if (const auto kind = kind_of(row->parse())) return *kind;
+      } catch (const InputError&) {
+        continue;  // Loading reports it, with the other bad rows.
+      }
+    }
+    // Then loading says what the rows lack.
+    return {DatasetFormat::completion, patterned_.prompt_pattern};
+  }
+
+ private:
+  std::optional<RowLayout> layout_of(const Json& row, const DatasetRecipe& data) const {
+    if (!(prompts_ ? has_prompt_layout(row, data) : has_layout(row, data))) return std::nullopt;
+    return prompts_ ? detect_prompt_layout(row, data) : detect_layout(row, data);
+  }
+
+  bool fills_pattern(const Json& row, const RowLayout& layout) const {
+    if (!layout.prompt_pattern) return false;
+    std::vector<Json> parts = unnest(row, layout);
+    return !parts.empty() &&
+           std::ranges::all_of(keys_in_pattern(*layout.prompt_pattern),
+                               [&](const std::string& key) {
+                                 const Json* value = find_loosely(parts.front(), key);
+                                 // A list of messages is worded already.
+                                 return value != nullptr && !(key == "prompt" && value->is_array());
+                               });
+  }
+
+  std::optional<RowKind> kind_of(Json row) const {
+    const std::optional<RowLayout> own = layout_of(row, plain_);
+    const std::optional<std::string>& pattern = patterned_.prompt_pattern;
+    if (!pattern) return own ? std::optional(RowKind{own->format}) : std::nullopt;
+    if (own && is_own_pattern(own->format, *pattern)) return RowKind{own->format, ""};
+    if (const auto layout = layout_of(row, patterned_); layout && fills_pattern(row, *layout))
+      return RowKind{layout->format, pattern};
+    if (!own) return std::nullopt;
+    // As in `generate`, a prompt fills a pattern's one field, whatever that is called.
+    const Columns columns(row, own->columns);
+    if (own->format != DatasetFormat::completion || columns["prompt"].is_array() ||
+        fields_of(*pattern).size() > 1)
+      return RowKind{own->format};
+    return RowKind{own->format, with_field(*pattern, columns.key("prompt"))};
+  }
+
+  DatasetRecipe plain_;
+  DatasetRecipe patterned_;
+  bool prompts_;
+};
+
+void inherit(DatasetRecipe& data, std::string_view section, const ResultSettings& settings,
+             const RowKind& rows) {
+  std::vector<std::string_view> taken;
+  const auto take = [&](std::string_view key, auto& field, const std::string& value) {
+    if (value.empty() || field == value) return;
+    field = value;
+    taken.push_back(key);
+  };
+  if (settings.plain_text && data.chat_template == "auto" && is_single_turn(rows.format) &&
+      data.system_prompt.value_or("").empty())
+    take("chat_template", data.chat_template, "none");
+  if (data.chat_template != "none") {
+    if (!data.system_prompt) take("system_prompt", data.system_prompt, settings.system_prompt);
+    take("template_args", data.template_args,
+         merge_template_args(settings.template_args, data.template_args));
+  }
+  if (rows.pattern) take("prompt_pattern", data.prompt_pattern, *rows.pattern);
+  if (!taken.empty())
+    log::info("{}: taking the {} that the model was trained with", section, fmt::join(taken, ", "));
+  if (!data.prompt_pattern && !rows.pattern && !settings.prompt_pattern.empty()) {
+    log::warn(
+        "{0}: the model was trained with the prompt_pattern \"{1}\", which these rows don't fit, "
+        "so they are taken as they are. Set {0}.prompt_pattern to one that fits, or to \"\"",
+        section, settings.prompt_pattern);
+    data.prompt_pattern = "";
+  }
+}
+
+std::string without_thinking_switch(const std::string& template_args) {
+  Json arguments = Json::parse(template_args);
+  for (const char* name : thinking_switches) arguments.erase(name);
+  return arguments.dump();
+}
+
+}  // namespace
+
+Datasets load_inheriting(Recipe& recipe, const ModelText& model, const Inheritance& inheritance) {
+  ResultSettings settings = inheritance.settings.value_or(ResultSettings());
+  // Rows that have replies show for themselves whether the model is to think.
+  if (!recipe.grpo) settings.template_args = without_thinking_switch(settings.template_args);
+  if (!inheritance.chat_template && !settings.plain_text && settings.system_prompt.empty() &&
+      settings.template_args == "{}" && settings.prompt_pattern.empty())
+    return load_datasets(recipe, model);
+
+  // `recipe` goes on saying auto, so that it holds wherever the model's folder moves.
+  const auto settle = [&](DatasetRecipe& data, std::string_view section) {
+    const RowKind rows =
+        RowSampler(data, settings.prompt_pattern, recipe.grpo.has_value()).sample();
+    if (rows.has_turns()) inherit(data, section, settings, rows);
+    DatasetRecipe spelled_out = data;
+    if (rows.has_turns() && data.chat_template == "auto")
+      spelled_out.chat_template = inheritance.chat_template.value_or("auto");
+    return spelled_out;
+  };
+  Recipe spelled_out = recipe;
+  spelled_out.dataset = settle(recipe.dataset, "dataset");
+  if (auto& validation = recipe.validation_dataset; validation && !validation->fraction)
+    spelled_out.validation_dataset->dataset = settle(validation->dataset, "validation_dataset");
+  return load_datasets(spelled_out, model);
+}
+
+}  // namespace ftune

@@ -1,0 +1,150 @@
+#include "report/usage_code.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include <fmt/ranges.h>
+
+#include "support/json.hpp"
+#include "support/strings.hpp"
+
+namespace ftune {
+namespace {
+
+// Python reads JSON's strings.
+std::string literal(std::string_view text) {
+  return Json(text).dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+std::string imports(const ResultSettings& settings, bool adapter, std::string_view loader) {
+  return fmt::format(
+      "import torch\n{}from transformers import {}, AutoTokenizer{}\n",
+      adapter ? "from peft import PeftConfig, PeftModel\n" : "", loader,
+      adapter && settings.quantization == Quantization::nf4 ? ", BitsAndBytesConfig" : "");
+}
+
+std::string loading(const ResultSettings& settings, bool adapter, std::string_view loader) {
+  constexpr std::array kTypes{"float32", "bfloat16", "float16", "float32"};
+  const char* type = kTypes.at(static_cast<std::size_t>(settings.precision));
+  std::string code = "folder = \".\"  # This folder, or its id on the Hub.\n";
+  if (adapter) code += "adapter = PeftConfig.from_pretrained(folder)\n";
+  code += fmt::format(
+      "model = {}.from_pretrained(\n    {},\n    dtype=torch.{},\n    device_map=\"auto\",\n",
+      loader,
+      adapter ? "adapter.base_model_name_or_path,\n    revision=adapter.revision" : "folder", type);
+  if (adapter && settings.quantization == Quantization::nf4) {
+    code += fmt::format(R"(    quantization_config=BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.{},
+    ),
+)",
+                        type);
+  }
+  code += ")\n";
+  if (settings.has_mamba) {
+    code +=
+        R"(for module in model.modules():  # The config's limits, without transformers' own floor.
+    if hasattr(module, "time_step_limit"):
+        module.time_step_limit = tuple(model.config.time_step_limit)
+)";
+  }
+  if (adapter && settings.resized_to > 0)
+    code += fmt::format("model.resize_token_embeddings({})\n", settings.resized_to);
+  if (adapter) code += "model = PeftModel.from_pretrained(model, folder)\n";
+  return code + "tokenizer = AutoTokenizer.from_pretrained(folder)\n";
+}
+
+struct PatternPiece {
+  std::string text;
+  bool is_column = false;
+};
+
+std::vector<PatternPiece> pieces_of(std::string_view pattern) {
+  std::vector<PatternPiece> pieces;
+  while (!pattern.empty()) {
+    const bool doubled = pattern.starts_with("{{") || pattern.starts_with("}}");
+    const std::size_t end = pattern.find('}');
+    if (pattern.front() == '{' && !doubled && end != std::string_view::npos) {
+      pieces.push_back({std::string(trim(pattern.substr(1, end - 1))), true});
+      pattern.remove_prefix(end + 1);
+      continue;
+    }
+    if (pieces.empty() || pieces.back().is_column) pieces.emplace_back();
+    pieces.back().text += pattern.front();
+    pattern.remove_prefix(doubled ? 2 : 1);
+  }
+  return pieces;
+}
+
+// `reply` takes the text of a pattern's only column, or else a row.
+struct Asking {
+  std::string parameter;
+  std::string prompt;
+  std::string example;
+};
+
+Asking asking(const std::string& pattern) {
+  const std::vector<PatternPiece> pieces = pieces_of(pattern.empty() ? "{text}" : pattern);
+  std::vector<std::string> cells;
+  for (const auto& [text, is_column] : pieces) {
+    const std::string cell = literal(text) + ": \"Hello!\"";
+    if (is_column && std::ranges::count(cells, cell) == 0) cells.push_back(cell);
+  }
+  const bool takes_row = cells.size() > 1;
+  std::vector<std::string> terms;
+  for (const auto& [text, is_column] : pieces) {
+    const std::string column = takes_row ? fmt::format("row[{}]", literal(text)) : "text";
+    terms.push_back(is_column ? column : literal(text));
+  }
+  return {takes_row ? "row" : "text", fmt::to_string(fmt::join(terms, " + ")),
+          takes_row ? fmt::format("{{{}}}", fmt::join(cells, ", ")) : "\"Hello!\""};
+}
+
+std::string replying(const ResultSettings& settings, bool has_template) {
+  constexpr std::string_view kChat = R"(messages = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    ))";
+  constexpr std::string_view kPlain = R"(inputs = tokenizer(prompt, return_tensors="pt"))";
+  const auto [parameter, prompt, example] = asking(settings.prompt_pattern);
+  return fmt::format(R"(stop_ids = [{}]
+
+
+def reply({}):
+    prompt = {}
+    {}
+    ids = model.generate(
+        input_ids=inputs["input_ids"].to(model.device),
+        attention_mask=inputs["attention_mask"].to(model.device),
+        max_new_tokens=256,
+        do_sample=False,
+        repetition_penalty=1.0,
+        eos_token_id=stop_ids,
+    )[0, inputs["input_ids"].shape[1] :].tolist()
+    if ids[-1] in stop_ids:
+        ids.pop()
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
+print(reply({}))
+)",
+                     settings.stop_ids.empty() ? "tokenizer.eos_token_id"
+                                               : fmt::to_string(fmt::join(settings.stop_ids, ", ")),
+                     parameter, prompt, has_template && !settings.plain_text ? kChat : kPlain,
+                     example);
+}
+
+}  // namespace
+
+std::string usage_code(const ResultSettings& settings, bool adapter, bool has_template) {
+  const std::string_view loader =
+      settings.sees_images ? "AutoModelForImageTextToText" : "AutoModelForCausalLM";
+  return fmt::format("{}\n{}{}", imports(settings, adapter, loader),
+                     loading(settings, adapter, loader), replying(settings, has_template));
+}
+
+}  // namespace ftune

@@ -1,0 +1,25 @@
+// The record of the reward programs that this account has run, in FTUNE_CACHE. A checkpoint may be
+// anyone's, so its recipe may start only those.
+//
+// A program is known by its interpreter, its function, its words before their variables are read,
+// and the contents of the files that they name.
+#pragma once
+
+#include <vector>
+
+#include "recipe/recipe.hpp"
+
+namespace ftune {
+
+// Throws InputError, which names each program and --trust_code, unless this account has run all
+// that the rewards name. Starts nothing.
+void require_trusted(const GrpoRecipe& grpo);
+
+// Notes that this account runs the reward's program, if it names one. Only warns if it can't.
+void record_as_trusted(const RewardRecipe& reward);
+
+// The files that the reward's program names, its interpreter included, as absolute paths. Throws
+// InputError for a variable that is not set.
+std::vector<Path> program_files(const RewardRecipe& reward);
+
+}  // namespace ftune

@@ -1,0 +1,18 @@
+// A run's system prompt and template arguments, as lines of Jinja before its chat template. Every
+// program that renders the template then applies them, unless its caller gives others.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace ftune {
+
+// `arguments` is a JSON object. With none, and an empty `system_prompt`, it may be `source` as it
+// is.
+std::string with_defaults(const std::string& source, const std::string& system_prompt,
+                          const std::string& arguments);
+
+// The `source` that `with_defaults` was given.
+std::string_view without_defaults(std::string_view exported);
+
+}  // namespace ftune
