@@ -8,7 +8,7 @@ namespace ftune::kernels {
 
 struct Curve {
   float value;
-  float slope;
+  float derivative;
 };
 
 template <bool kGated>

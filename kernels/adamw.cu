@@ -1,72 +1,35 @@
-// AdamW over all trained tensors at once, with clipping and the verdict on whether to apply it.
+// AdamW over all trained tensors at once.
 //
-//   g ← g·min(1, max_norm / (‖g‖ + 1e-6)),   m ← β₁m + (1−β₁)g,   v ← β₂v + (1−β₂)g²
+//   g ← g·factor,   m ← β₁m + (1−β₁)g,   v ← β₂v + (1−β₂)g²
 //   p ← p·(1 − rate·decay) − rate·m̂ / (√v̂ + ε)
 //
 // With 8-bit moments the decay comes last, as in bitsandbytes, and the step uses m and v before
 // they are rounded.
 //
-// A block takes a chunk, and a warp the 256 elements that share a scale. The norm is a sum of the
-// chunks' sums, in the order of the table. The verdict stays in device memory, where the update
-// reads it, so the host never has to wait. Memory bandwidth is the bound: 38 bytes a weight, or 26
-// with 8-bit moments.
+// A thread block takes a chunk, and a warp the 256 elements that share a scale. Memory bandwidth is
+// the bound: 34 bytes a weight, or 22 with 8-bit moments.
 #include "kernels/adamw.hpp"
 #include "kernels/code_book.cuh"
+#include "kernels/trained_tensors.cuh"
 
 namespace ftune::kernels {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kMostThreads = 1024;
 constexpr int kPerLane = kDynamicBlock / kWarp;
 static_assert(kChunk % kDynamicBlock == 0);
 
 __device__ const DynamicBook kMeanBook = kSignedBook;
 __device__ const DynamicBook kSquareBook = kUnsignedBook;
 
-__device__ int64_t end_of(const Chunk& chunk, const TrainedTensor& tensor) {
-  return min(chunk.first + kChunk, tensor.value.rows * tensor.value.columns);
+struct Entry : TrainedTensor, Moments {};
+
+__device__ Entry entry_of(const AdamW& job, const Chunk& chunk) {
+  return {job.all.tensors[chunk.tensor], job.moments[chunk.tensor]};
 }
 
-__device__ bool in_eight_bits(const TrainedTensor& tensor) { return tensor.mean.scales != nullptr; }
+__device__ bool in_eight_bits(const Entry& tensor) { return tensor.mean.scales != nullptr; }
 
-// Calls `visit(index)` for this thread's share of its block's chunk.
-template <typename Visit>
-__device__ void for_own_elements(const Chunk& chunk, const TrainedTensor& tensor, Visit visit) {
-  const int64_t end = end_of(chunk, tensor);
-#pragma unroll 4
-  for (int64_t index = chunk.first + threadIdx.x; index < end; index += kThreads) visit(index);
-}
-
-__global__ void __launch_bounds__(kThreads) sum_squares_kernel(const AdamW job) {
-  const Chunk chunk = job.chunks[blockIdx.x];
-  const TrainedTensor tensor = job.tensors[chunk.tensor];
-  double sum = 0;  // The square of a large finite gradient would overflow a float.
-  for_own_elements(chunk, tensor, [&](int64_t index) {
-    const double g = tensor.gradient[index];
-    sum += g * g;
-  });
-  sum = block_sum(sum);
-  if (threadIdx.x == 0) job.partials[blockIdx.x] = sum;
-}
-
-__global__ void __launch_bounds__(kMostThreads) judge_kernel(const AdamW job) {
-  double sum = 0;
-  for (int64_t i = threadIdx.x; i < job.chunk_count; i += kMostThreads) sum += job.partials[i];
-  sum = block_sum(sum);
-  if (threadIdx.x == 0) {
-    *job.gradient_norm = sqrt(sum) / *job.loss_scale;
-    *job.applied = isfinite(sum) && isfinite(*job.loss) ? 1 : 0;
-  }
-}
-
-__global__ void conclude_kernel(const AdamW job) {
-  const bool applied = *job.applied != 0;
-  const bool overflowed = isfinite(*job.loss) && !isfinite(*job.gradient_norm);
-  *job.updates += applied ? 1 : 0;
-  *job.lowered_scale = job.good_steps != nullptr &&
-                       adapt_loss_scale(*job.loss_scale, *job.good_steps, applied, overflowed);
-}
+__global__ void count_kernel(const AdamW job) { *job.updates += *job.applied != 0 ? 1 : 0; }
 
 struct Weight {
   float gradient;
@@ -79,8 +42,7 @@ struct Rule {
   __device__ static Rule of(const AdamW& job, bool decays) {
     const AdamWSettings& s = job.settings;
     const auto step = static_cast<double>(*job.updates + 1);
-    const double clip = min(1.0, s.max_gradient_norm / (*job.gradient_norm + 1e-6));
-    return {.gradient_factor = static_cast<float>(clip / *job.loss_scale),
+    return {.gradient_factor = static_cast<float>(*job.gradient_factor),
             .keep = static_cast<float>(decays ? 1 - s.rate * s.weight_decay : 1),
             .mean_keep = static_cast<float>(s.beta1),
             .mean_share = static_cast<float>(1 - s.beta1),
@@ -95,7 +57,7 @@ struct Rule {
       root_correction, epsilon;
 };
 
-// What a block's threads share.
+// What a thread block's threads share.
 struct Updater {
   template <bool kEightBit>
   __device__ static float read(const Moment& moment, const DynamicBook& book, int64_t first,
@@ -110,7 +72,7 @@ struct Updater {
 
   // The element at first + offset, which shares its scale with the one at `first`.
   template <bool kEightBit>
-  __device__ Weight read(const TrainedTensor& tensor, int64_t first, unsigned offset = 0) const {
+  __device__ Weight read(const Entry& tensor, int64_t first, unsigned offset = 0) const {
     return {(tensor.gradient + first)[offset], (tensor.master + first)[offset],
             read<kEightBit>(tensor.mean, mean_book, first, offset),
             read<kEightBit>(tensor.square, square_book, first, offset)};
@@ -132,7 +94,7 @@ struct Updater {
 };
 
 // One thread works the rule out, since that takes two powers in double precision.
-__device__ const Updater& block_updater(const AdamW& job, const TrainedTensor& tensor) {
+__device__ const Updater& block_updater(const AdamW& job, const Entry& tensor) {
   __shared__ Updater updater;
   if (in_eight_bits(tensor)) {
     share_book(updater.mean_book, kMeanBook);
@@ -144,9 +106,9 @@ __device__ const Updater& block_updater(const AdamW& job, const TrainedTensor& t
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) rehearse_kernel(const AdamW job) {
-  const Chunk chunk = job.chunks[blockIdx.x];
-  const TrainedTensor tensor = job.tensors[chunk.tensor];
+__global__ void __launch_bounds__(kChunkThreads) rehearse_kernel(const AdamW job) {
+  const Chunk chunk = job.all.chunks[blockIdx.x];
+  const Entry tensor = entry_of(job, chunk);
   const Updater& updater = block_updater(job, tensor);
   bool finite = true;
   for_own_elements(chunk, tensor, [&](int64_t index) {
@@ -160,7 +122,7 @@ __global__ void __launch_bounds__(kThreads) rehearse_kernel(const AdamW job) {
 
 // A warp updates the elements from `first` that share a scale, as far as they are before `end`.
 template <typename T, bool kEightBit>
-__device__ void update_span(const Updater& updater, const TrainedTensor& tensor, int64_t first,
+__device__ void update_span(const Updater& updater, const Entry& tensor, int64_t first,
                             int64_t end) {
   const unsigned lane = threadIdx.x % kWarp;
   const unsigned count = min(end - first, int64_t{kDynamicBlock});
@@ -215,11 +177,11 @@ __device__ void update_span(const Updater& updater, const TrainedTensor& tensor,
   }
 }
 
-// Three blocks to a multiprocessor are the most that fit without spilling registers.
+// Three thread blocks to a multiprocessor are the most that fit without spilling registers.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 3) update_kernel(const AdamW job) {
-  const Chunk chunk = job.chunks[blockIdx.x];
-  const TrainedTensor tensor = job.tensors[chunk.tensor];
+__global__ void __launch_bounds__(kChunkThreads, 3) update_kernel(const AdamW job) {
+  const Chunk chunk = job.all.chunks[blockIdx.x];
+  const Entry tensor = entry_of(job, chunk);
   if (*job.applied == 0) {
     for_own_elements(chunk, tensor, [&](int64_t index) { tensor.gradient[index] = 0; });
     return;
@@ -227,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 3) update_kernel(const AdamW job) {
   const Updater& updater = block_updater(job, tensor);
   const int64_t end = end_of(chunk, tensor);
   for (int64_t first = chunk.first + threadIdx.x / kWarp * kDynamicBlock; first < end;
-       first += kThreads * kPerLane) {
+       first += kChunkThreads * kPerLane) {
     if (in_eight_bits(tensor)) {
       update_span<T, true>(updater, tensor, first, end);
     } else {
@@ -238,22 +200,16 @@ __global__ void __launch_bounds__(kThreads, 3) update_kernel(const AdamW job) {
 
 }  // namespace
 
-void adamw_measure(const AdamW& job, Stream stream) {
-  launch("adamw", job.value_type,
-         [&]<typename T> { sum_squares_kernel<<<job.chunk_count, kThreads, 0, stream>>>(job); });
-}
-
-void adamw_judge(const AdamW& job, Stream stream) {
-  launch("adamw", job.value_type, [&]<typename T> {
-    judge_kernel<<<1, kMostThreads, 0, stream>>>(job);
-    if (job.rehearse) rehearse_kernel<T><<<job.chunk_count, kThreads, 0, stream>>>(job);
+void adamw_rehearse(const AdamW& job, Stream stream) {
+  launch("adamw", job.all.value_type, [&]<typename T> {
+    rehearse_kernel<T><<<job.all.chunk_count, kChunkThreads, 0, stream>>>(job);
   });
 }
 
 void adamw_apply(const AdamW& job, Stream stream) {
-  launch("adamw", job.value_type, [&]<typename T> {
-    update_kernel<T><<<job.chunk_count, kThreads, 0, stream>>>(job);
-    conclude_kernel<<<1, 1, 0, stream>>>(job);
+  launch("adamw", job.all.value_type, [&]<typename T> {
+    update_kernel<T><<<job.all.chunk_count, kChunkThreads, 0, stream>>>(job);
+    count_kernel<<<1, 1, 0, stream>>>(job);
   });
 }
 

@@ -1,4 +1,5 @@
-// Causal attention within packed segments, in bf16 or fp16. kernels/attention/ has the kernels.
+// FlashAttention-style causal attention within packed segments (varlen), in bf16 or fp16.
+// kernels/attention/ has the kernels.
 #pragma once
 
 #include "kernels/matrix.hpp"
@@ -8,7 +9,7 @@ namespace ftune::kernels {
 // A head's size is a multiple of kPack, and at most this.
 inline constexpr int kWidestAttentionHead = 256;
 
-// A window that hides nothing.
+// A sliding window that hides nothing.
 inline constexpr int kWidestWindow = 1 << 30;
 
 // So few keys can't fill a card with the work of their gradients, unless each head of a group gets
@@ -18,17 +19,17 @@ inline constexpr std::int64_t kFewKeys = 2048;
 constexpr std::int64_t attention_schedule_size(std::int64_t keys) { return 4 + 2 * keys; }
 
 struct Attention {
-  Matrix queries;          // [tokens, heads · head_size]
-  Matrix keys;             // [keys, heads / group · head_size]
-  Matrix values;           // Like `keys`.
-  Matrix output;           // Like `queries`.
-  float* log_normalizers;  // [tokens, heads], to base 2.
+  Matrix queries;      // [tokens, heads · head_size]
+  Matrix keys;         // [keys, heads / group · head_size]
+  Matrix values;       // Like `keys`.
+  Matrix output;       // Like `queries`.
+  float* log_sum_exp;  // [tokens, heads]: the log-sum-exp, to base 2.
   // [segments + 1] each. A segment's last query lines up with its last key.
   const std::int32_t* row_starts;
   const std::int32_t* key_starts;
   int segments;
   int heads;
-  int group;  // How many neighbouring heads share their keys and values.
+  int group;  // How many neighbouring heads share their keys and values (GQA).
   int head_size;
   int window;              // How many keys a query sees, its own included.
   float scale;             // Positive.

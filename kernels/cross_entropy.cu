@@ -3,8 +3,8 @@
 //   z = cap·tanh(scale·x / cap), or scale·x without a cap;   log p = z[target] − log Σ exp z
 //   d(log p)/dx[i] = ([i = target] − softmax(z)[i]) · dz/dx
 //
-// A block takes a row. Forward, each thread keeps a running maximum and a sum relative to it, so
-// the row is read once; backward, it is read and overwritten. Memory bandwidth is the bound.
+// A thread block takes a row. Forward, each thread keeps a running maximum and a sum relative to
+// it, so the row is read once; backward, it is read and overwritten. Memory bandwidth is the bound.
 #include <cfloat>
 
 #include "kernels/cross_entropy.hpp"
@@ -17,7 +17,7 @@ constexpr int kThreads = 512;
 
 struct Logit {
   float value;
-  float slope;
+  float derivative;
 };
 
 template <bool kCapped>
@@ -72,21 +72,22 @@ __global__ void __launch_bounds__(kThreads) log_probabilities_kernel(const Cross
   raise_peak(block_reduce(peak, -FLT_MAX, [](float a, float b) { return fmaxf(a, b); }));
   const float log_sum = logf(block_sum(sum));
   if (threadIdx.x == 0) {
-    job.log_normalizers[row] = peak + log_sum;
+    job.log_sum_exp[row] = peak + log_sum;
     job.log_probabilities[row] = logit_at(job.targets[row]) - peak - log_sum;
   }
 }
 
 template <typename T, bool kCapped>
 __global__ void __launch_bounds__(kThreads)
-    log_probabilities_backward_kernel(const CrossEntropy job, const float* slopes) {
+    log_probabilities_backward_kernel(const CrossEntropy job, const float* token_gradients) {
   const int64_t row = blockIdx.x;
   const int64_t target = job.targets[row];
-  const float log_normalizer = job.log_normalizers[row];
-  const float slope = slopes[row];
+  const float log_normalizer = job.log_sum_exp[row];
+  const float upstream = token_gradients[row];
   const auto gradient = [&](float product, int64_t column) {
     const Logit z = logit<kCapped>(job, product);
-    return slope * z.slope * ((column == target ? 1.0F : 0.0F) - __expf(z.value - log_normalizer));
+    return upstream * z.derivative *
+           ((column == target ? 1.0F : 0.0F) - __expf(z.value - log_normalizer));
   };
 
   for_own_columns(
@@ -112,11 +113,12 @@ void log_probabilities(const CrossEntropy& job, Stream stream) {
   });
 }
 
-void log_probabilities_backward(const CrossEntropy& job, const float* slopes, Stream stream) {
+void log_probabilities_backward(const CrossEntropy& job, const float* token_gradients,
+                                Stream stream) {
   launch("log_probabilities_backward", job.products.type, [&]<typename T> {
     const auto kernel = job.cap > 0 ? log_probabilities_backward_kernel<T, true>
                                     : log_probabilities_backward_kernel<T, false>;
-    kernel<<<job.products.rows, kThreads, 0, stream>>>(job, slopes);
+    kernel<<<job.products.rows, kThreads, 0, stream>>>(job, token_gradients);
   });
 }
 

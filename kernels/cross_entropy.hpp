@@ -12,11 +12,13 @@ struct CrossEntropy {
   float cap;                    // 0 for none.
   const std::int64_t* targets;  // [targets]
   float* log_probabilities;     // [targets]
-  float* log_normalizers;       // [targets]: kept between the two calls.
+  float* log_sum_exp;           // [targets]: kept between the two calls.
 };
 void log_probabilities(const CrossEntropy& job, Stream stream);
 
-// Replaces the products with their gradient, given each log-probability's: `slopes`, [targets].
-void log_probabilities_backward(const CrossEntropy& job, const float* slopes, Stream stream);
+// Replaces the products with their gradient, given each log-probability's: `token_gradients`,
+// [targets].
+void log_probabilities_backward(const CrossEntropy& job, const float* token_gradients,
+                                Stream stream);
 
 }  // namespace ftune::kernels

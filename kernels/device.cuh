@@ -104,7 +104,7 @@ __device__ Number lane_sum(Number value, int lanes = kWarp) {
   return value;
 }
 
-// Gives each thread the combination of all the block's values. The block is whole warps.
+// Gives each thread the combination of all values in its thread block, which is whole warps.
 template <typename Number, typename Combine>
 __device__ Number block_reduce(Number value, Number identity, Combine combine) {
   __shared__ Number by_warp[kWarp];

@@ -64,7 +64,7 @@ struct Several {
   Dequantize jobs[16];
 };
 
-// `strips` blocks lie side by side.
+// `strips` thread blocks lie side by side.
 template <typename T, bool kNested>
 __global__ void __launch_bounds__(kThreads)
     dequantize_packs_kernel(const __grid_constant__ Several several, unsigned strips) {

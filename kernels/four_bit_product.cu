@@ -1,7 +1,7 @@
 // A few tokens times a matrix in four bits, which is unpacked in registers and never stored.
 //
 // The weights are rounded exactly as four_bit.cu rounds them, so sampling sees the matrix that
-// training does. A block takes 32 outputs of 32 tokens. Its warps take turns along the inner
+// training does. A thread block takes 32 outputs of 32 tokens. Its warps take turns along the inner
 // dimension, and their sums are added in a fixed order. The weights are the left operand of
 // mma.sync and the tokens the right; since a sum doesn't care in which order its columns come, a
 // lane simply takes eight neighbours of each. Looking codes up in shared memory is the bound.
@@ -58,7 +58,7 @@ __device__ uint4 unpack(std::uint32_t codes, const float* table, float scale) {
   return {rounded.words[0], rounded.words[1], rounded.words[2], rounded.words[3]};
 }
 
-// One block's work. Rows and tokens past an edge repeat the last, and aren't written.
+// One thread block's work. Rows and tokens past an edge repeat the last, and aren't written.
 template <typename Card, typename T>
 class Tile {
  public:

@@ -2,7 +2,7 @@
 //
 // Squared ReLU has no gate: it is f(g) alone, as if u were 1.
 // A thread takes one pack of one token. Memory bandwidth is the bound. To write FP8 as well, a
-// block takes a whole token, and holds it in shared memory until its scale is known.
+// thread block takes a whole token, and holds it in shared memory until its scale is known.
 #include "kernels/activation.cuh"
 #include "kernels/fp8/codes.cuh"
 #include "kernels/gate.hpp"
@@ -13,7 +13,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kRowsAtOnce = 2;  // On a multiprocessor, so that one reads while another writes.
 
-// Blocks run along a row first, so that neighbours in time are neighbours in memory.
+// Thread blocks run along a row first, so that neighbours in time are neighbours in memory.
 struct Place {
   __device__ explicit Place(unsigned blocks_each_row)
       : row(blockIdx.x / blocks_each_row),
@@ -53,7 +53,7 @@ __device__ void backward(const GateBackward& job, int64_t row, int64_t column, S
   for (int i = 0; i < kPack; ++i) {
     const Curve f = activate<kGated>(job.forward.activation, g[i]);
     y[i] = f.value * u[i];
-    dg[i] = dy[i] * u[i] * f.slope;
+    dg[i] = dy[i] * u[i] * f.derivative;
     du[i] = dy[i] * f.value;
   }
   store<T>(job.forward.output, row, column, y);
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
   if (column < job.output_gradient.columns) backward<T, kGated>(job, row, column, [](auto...) {});
 }
 
-// Calls `make(column, stored)` along this block's row, and quantizes what that stores.
+// Calls `make(column, stored)` along this thread block's row, and quantizes what that stores.
 template <typename T, typename Make>
 __device__ void make_and_quantize(int64_t width, const Fp8& into, Make make) {
   extern __shared__ uint4 row[];

@@ -1,4 +1,4 @@
-// Products in which each run of rows has a matrix of its own, in bf16 or fp16. Only the device
+// Grouped GEMM: each run of rows has a matrix of its own, in bf16 or fp16. Only the device
 // knows where the runs end. kernels/grouped/ has the kernels.
 #pragma once
 

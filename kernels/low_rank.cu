@@ -1,12 +1,12 @@
-// An adapter's two products with a wide matrix Z, which is read, or made, only once:
+// A LoRA adapter's two products with a wide matrix Z, which is read, or made, only once:
 //
 //   P = Z·F    over the columns: u or du           G += Zᵀ·L    over the tokens: dB or dAᵀ
 //
-// A block takes a band of columns and a slice of the tokens, 16 at a time. Each warp holds its own
-// columns' part of F and of G in registers throughout, and each lane has its packs of Z copied to
-// its own places in shared memory, some steps ahead. Those packs are operands as they come: a sum
-// doesn't mind the order of its columns, if F has them in the same. Blocks leave partial sums,
-// which a second kernel adds in a fixed order. Memory bandwidth is the bound.
+// A thread block takes a band of columns and a slice of the tokens, 16 at a time. Each warp holds
+// its own columns' part of F and of G in registers throughout, and each lane has its packs of Z
+// copied to its own places in shared memory, some steps ahead. Those packs are operands as they
+// come: a sum doesn't mind the order of its columns, if F has them in the same. Thread blocks leave
+// partial sums, which a second kernel adds in a fixed order. Memory bandwidth is the bound.
 #include "kernels/activation.cuh"
 #include "kernels/low_rank.hpp"
 #include "kernels/tiles/mma.cuh"
@@ -53,14 +53,14 @@ struct GatedBackward {
       const Curve f = activate<true>(activation, packs[0][i]);
       const float u = packs[1][i];
       const float dy = packs[2][i];
-      packs[0][i] = dy * u * f.slope;
+      packs[0][i] = dy * u * f.derivative;
       packs[1][i] = dy * f.value;
       packs[2][i] = f.value * u;
     }
   }
 };
 
-// A block takes all planes, or with a source of one input, the one that its band lies in.
+// A thread block takes all planes, or with a source of one input, the one that its band lies in.
 struct LowRankJob {
   Activation activation;
   Matrix inputs[kMostLowRanks];
@@ -291,7 +291,7 @@ __device__ float sum_of(const float* partials, int count, int64_t stride) {
   return sum;
 }
 
-// A block finishes 16 rows of a product, or of a gradient.
+// A thread block finishes 16 rows of a product, or of a gradient.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     low_rank_sum_kernel(const __grid_constant__ LowRankJob job) {
@@ -318,7 +318,7 @@ __global__ void __launch_bounds__(kThreads)
     *element<T>(plane.product, row, rank) = rank < plane.rank ? plane.product_scale * sum : 0.0F;
 }
 
-// The tokens are cut into as many slices as let all blocks run at once.
+// The tokens are cut into as many slices as let all thread blocks run at once.
 template <typename Source>
 void start(LowRankJob& job, int planes, Stream stream) {
   int64_t bands = 0;

@@ -1,5 +1,5 @@
-// An adapter's products with a wide matrix, in one trip through it. They need Ampere or later, and
-// bf16 or fp16.
+// A LoRA adapter's products with a wide matrix, in one trip through it. They need Ampere or later,
+// and bf16 or fp16.
 #pragma once
 
 #include <algorithm>
@@ -41,7 +41,7 @@ struct LowRank {
   float* gradient_partials;
 };
 
-inline constexpr int kLowRankBand = 512;  // The columns of one block.
+inline constexpr int kLowRankBand = 512;  // The columns of one thread block.
 inline constexpr int kLowRankStep = 16;   // It takes this many tokens at a time.
 inline constexpr int kMostLowRankBlocks = 192;
 

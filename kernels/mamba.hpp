@@ -38,8 +38,8 @@ template <typename Number>
 struct MambaWeights {
   Number* filter;       // [channels, taps]
   Number* filter_bias;  // [channels], or null.
-  Number* step_bias;    // [heads], as are the next two.
-  Number* log_rate;
+  Number* dt_bias;      // [heads], as are the next two.
+  Number* a_log;
   Number* skip;
   Number* norm;  // [outputs]
 };
@@ -47,8 +47,8 @@ struct MambaWeights {
 // As in attention, a segment's keys are its parent's rows, if it has a parent, and then its own.
 struct Mamba {
   MambaSizes sizes;
-  float least_step;
-  float most_step;
+  float dt_min;
+  float dt_max;
   float epsilon;
   MambaWeights<const void> weights;  // Of the input's type.
   bool packed;  // Whether the type has 16 bits, and all sizes and matrices are in whole packs.
@@ -58,7 +58,7 @@ struct Mamba {
   Matrix scanned;    // [tokens, padded_outputs]: y, before the gate.
   Matrix output;     // [tokens, outputs]
 
-  Matrix memories;                      // Optional: fp32 [slots, remembered].
+  Matrix recurrent_states;              // Optional: fp32 [slots, state_elements].
   const std::int64_t* slots = nullptr;  // [segments], or for a decoding step [tokens].
 
   // A decoding step needs none of these.

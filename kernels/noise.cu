@@ -1,5 +1,5 @@
-// Initial weights and dropout, from the generator in random.hpp: the same draws as on the CPU.
-// A block takes a row. The generator's 64-bit multiplications are the bound.
+// Initial weights and dropout, from the generator in random.hpp: the same values as on the CPU.
+// A thread block takes a row. The generator's 64-bit multiplications are the bound.
 #include "kernels/device.cuh"
 #include "kernels/noise.hpp"
 #include "kernels/random.hpp"

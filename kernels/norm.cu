@@ -3,9 +3,9 @@
 //   forward:   x = residual + branch,  r = (mean(x²) + ε)^-½,  y = x·r·w
 //   backward:  g = dy·w,  dx += r·(g − x·r²·mean(g·x)),  dw = Σ over tokens of dy·x·r
 //
-// A block takes a token and keeps its row in registers, two packs a thread, so each element is
-// read once and written once: memory bandwidth is the bound. For dw, a block takes every n-th
-// token and writes its own row of partial sums.
+// A thread block takes a token and keeps its row in registers, two packs a thread, so each element
+// is read once and written once: memory bandwidth is the bound. For dw, a thread block takes every
+// n-th token and writes its own row of partial sums.
 #include "kernels/fp8/codes.cuh"
 #include "kernels/norm.hpp"
 

@@ -1,5 +1,5 @@
 // The counter-based generator behind every random choice, the same on the host and on a GPU.
-// A draw depends on its key and its counter alone, never on what was drawn before it.
+// A value depends on its key and its counter alone, never on what was generated before it.
 #pragma once
 
 #include <cstdint>

@@ -1,7 +1,7 @@
-// The per-head RMSNorm of queries or keys, if there is one, and rotary positions, in one pass.
+// The per-head RMSNorm of queries or keys, if there is one, and RoPE, in one pass.
 //
-// Element i of a head pairs with element i + d/2, and the pair turns by position · frequency[i].
-// The backward pass turns the gradient the other way, then goes through the norm as in norm.cu.
+// Element i of a head pairs with element i + d/2, and the pair rotates by position · frequency[i].
+// The backward pass rotates the gradient the other way, then goes through the norm as in norm.cu.
 //
 // A warp takes a token. A lane holds one pack from each half of a head, so a few neighbouring
 // lanes hold a head, and the warp works through the heads several at a time. A lane's angles are
@@ -88,9 +88,9 @@ __device__ Halves read_weight(const Rotation& rotation, const Lane& lane) {
   return map_halves([&](float w, float /*same*/) { return w + rotation.offset; }, stored, stored);
 }
 
-class Turn {
+class Rotator {
  public:
-  __device__ Turn(const Rotation& rotation, const Lane& lane, int64_t row, float direction) {
+  __device__ Rotator(const Rotation& rotation, const Lane& lane, int64_t row, float direction) {
     const float position = direction * static_cast<float>(rotation.positions[row]);
     const int offset = min(lane.offset, rotation.head_size / 2 - kPack);
 #pragma unroll
@@ -116,13 +116,13 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp) rope_kernel(const Rope job)
   const int64_t row = warp_index();
   if (row >= job.input.rows) return;
   const Lane lane(job.rotation.head_size);
-  const Turn turn(job.rotation, lane, row, 1);
+  const Rotator rotate(job.rotation, lane, row, 1);
   const Halves w = kNormed ? read_weight<T>(job.rotation, lane) : Halves{};
 
   lane.for_heads(job.input, [&](int64_t head) {
     Halves x = lane.read<T>(job.input, row, head);
     if constexpr (kNormed) x = multiply(x, w, rsqrtf(lane.mean(x, x) + job.rotation.epsilon));
-    lane.write<T>(job.output, row, head, turn(x));
+    lane.write<T>(job.output, row, head, rotate(x));
   });
 }
 
@@ -136,9 +136,9 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
   Halves dw{};
 
   for (int64_t row = warp_index(); row < job.output_gradient.rows; row += warps) {
-    const Turn turn_back(job.rotation, lane, row, -1);
+    const Rotator rotate_back(job.rotation, lane, row, -1);
     lane.for_heads(job.output_gradient, [&](int64_t head) {
-      Halves dx = turn_back(lane.read<T>(job.output_gradient, row, head));
+      Halves dx = rotate_back(lane.read<T>(job.output_gradient, row, head));
       if constexpr (kNormed) {
         const Halves x = lane.read<T>(job.input, row, head);
         const float r = rsqrtf(lane.mean(x, x) + job.rotation.epsilon);

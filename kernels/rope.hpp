@@ -11,7 +11,7 @@ struct Rotation {
   const std::int64_t* positions;  // [tokens]
   const float* frequencies;       // [head_size / 2]
   int head_size;
-  Matrix norm_weight;  // Optional. [1, head_size]: RMSNorm of each head, before it is turned.
+  Matrix norm_weight;  // Optional. [1, head_size]: RMSNorm of each head, before it is rotated.
   float epsilon;
   float offset;  // Added to that weight.
 };

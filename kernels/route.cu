@@ -1,8 +1,8 @@
-// The router's choice, and a stable sort of the tokens' copies by expert.
+// The MoE router's top-k choice, and a stable sort of the tokens' copies by expert.
 //
 // To choose, a warp takes a token, and picks the best of what is left until it has enough. To sort,
-// a block takes an expert: it counts the copies of earlier experts, and then numbers its own in
-// their order. That needs no atomics. Both are bound by latency, and take microseconds.
+// a thread block takes an expert: it counts the copies of earlier experts, and then numbers its own
+// in their order. That needs no atomics. Both are bound by latency, and take microseconds.
 //
 // With q the gradient of the logarithm of a score s, the logit's is q·(1 − s) under a sigmoid, and
 // q − s·Σq under a softmax.
@@ -155,10 +155,11 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
   }
   const bool holds = own_lane() < routing.chosen;
   const int64_t copy = token * routing.chosen + own_lane();
-  const float sway = holds ? job.sways[taken.rows[copy]] : 0;
-  const float shared = routing.normalizes ? lane_sum(sway) / static_cast<float>(routing.scale) : 0;
+  const float gate_gradient = holds ? job.gate_gradients[taken.rows[copy]] : 0;
+  const float shared =
+      routing.normalizes ? lane_sum(gate_gradient) / static_cast<float>(routing.scale) : 0;
   __syncwarp();
-  if (holds) q[taken.experts[copy]] += sway - taken.weights[copy] * shared;
+  if (holds) q[taken.experts[copy]] += gate_gradient - taken.weights[copy] * shared;
   __syncwarp();
 
   float sum = 0;

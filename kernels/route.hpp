@@ -35,7 +35,7 @@ void route(const float* logits, const float* choice_bias, const Route& taken, St
 
 struct RouteBackward {
   Route taken;
-  const float* sways;
+  const float* gate_gradients;
   const float* scores_gradient;  // Optional.
   Matrix logits_gradient;
 };

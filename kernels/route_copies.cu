@@ -1,7 +1,7 @@
 // Tokens' copies, on their way to the experts and back.
 //
-// A block takes a token, and goes through its copies in the order in which they were chosen, so a
-// sum depends on no other token. Memory bandwidth is the bound.
+// A thread block takes a token, and goes through its copies in the order in which they were chosen,
+// so a sum depends on no other token. Memory bandwidth is the bound.
 #include "kernels/device.cuh"
 #include "kernels/route.hpp"
 
@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// Calls `visit(row, weight)` for each copy of the block's token.
+// Calls `visit(row, weight)` for each copy of the thread block's token.
 template <typename Visit>
 __device__ void for_copies(const Copies& job, Visit visit) {
   const int64_t first = blockIdx.x * job.taken.routing.chosen;

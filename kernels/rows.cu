@@ -1,9 +1,10 @@
 // Picking rows from a table, as an embedding does, and its backward pass; and copying narrow rows.
 //
-// Gathering, a block takes a row. Adding back, an index can occur many times, and the order of its
-// additions must not vary. So each warp owns the table's rows in one residue class and a strip of
-// their columns, reads through all the indices, and adds the rows that are its own as they come.
-// That needs no sort and no atomics. The latency of the commonest index's additions is the bound.
+// Gathering, a thread block takes a row. Adding back, an index can occur many times, and the order
+// of its additions must not vary. So each warp owns the table's rows in one residue class and a
+// strip of their columns, reads through all the indices, and adds the rows that are its own as they
+// come. That needs no sort and no atomics. The latency of the commonest index's additions is the
+// bound.
 #include "kernels/device.cuh"
 #include "kernels/rows.hpp"
 

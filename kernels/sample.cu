@@ -1,11 +1,12 @@
-// Draws a token from each row of logits, without sorting them.
+// Samples a token from each row of logits, without sorting them.
 //
 //   share = exp((logit − highest) / temperature),  which is 1 for the likeliest token
 //
 // Every filter comes down to a least share, which bisection finds. The token is the first at which
-// the running sum of the shares that are left passes a uniform draw. Shares are summed as integers,
-// so no order of summing changes a result. A block takes a row and reads it from the L2 cache three
-// times, and about a dozen times more for each of top-k and top-p. Arithmetic is the bound.
+// the running sum of the shares that are left passes a uniform random number. Shares are summed as
+// integers, so no order of summing changes a result. A thread block takes a row and reads it from
+// the L2 cache three times, and about a dozen times more for each of top-k and top-p. Arithmetic is
+// the bound.
 #include "kernels/device.cuh"
 #include "kernels/random.hpp"
 #include "kernels/sample.hpp"
@@ -145,7 +146,7 @@ class Row {
 };
 
 template <typename T>
-__device__ int draw(const Row<T>& row, const Filters& filters, Mass fraction) {
+__device__ int sample_token(const Row<T>& row, const Filters& filters, Mass fraction) {
   float least = 0;
   const auto kept_mass = [&](float share) { return share >= least ? mass_of(share) : 0; };
   if (filters.top_k > 0) {
@@ -166,7 +167,8 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample job) {
   float log_probability = NAN;
   if (row.finite()) {
     id = job.filters.temperature > 0
-             ? draw(row, job.filters, random_bits(job.keys[blockIdx.x], job.counters[blockIdx.x]))
+             ? sample_token(row, job.filters,
+                            random_bits(job.keys[blockIdx.x], job.counters[blockIdx.x]))
              : row.find(0, [&](float logit) { return Mass{row.is_highest(logit)}; });
     const Mass whole = row.total([](float share) { return mass_of(share); });
     log_probability = row.log_share(id) - logf(static_cast<float>(whole) / kWholeMass);

@@ -37,9 +37,12 @@ endforeach()
 foreach(layer ops weights engine rollout checkpoint stages)
   ftune_tests(${layer} TORCH)
 endforeach()
+foreach(program ops_test adamw_probe engine_test)
+  target_link_libraries(${program} PRIVATE ftune_optim)
+endforeach()
 
 # The fuzz targets run briefly here, on seeded mutations. tests/fuzz/run gives them to libFuzzer.
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.cpp)
 ftune_test_program(fuzz_test weights FALSE ${fuzz_sources})
-target_link_libraries(fuzz_test PRIVATE Catch2::Catch2WithMain)
+target_link_libraries(fuzz_test PRIVATE ftune_data Catch2::Catch2WithMain)
 add_test(NAME fuzz COMMAND fuzz_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

@@ -1,7 +1,6 @@
 """4-bit checkpoints, written by transformers and bitsandbytes."""
 
 import torch
-from bitsandbytes import functional
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 
@@ -25,11 +24,6 @@ def without_cpu_shortcuts(monkeypatch):
     """On a CPU, bitsandbytes multiplies in bf16 if it can, and rounds a scale to 16 bits before it
     looks for its code. This makes it take its own plain paths instead."""
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
-    with_kernel = functional.quantize_blockwise
-
-    def plainly(values, **options):
-        codes, state = with_kernel(values.double(), **options)
-        state.dtype = values.dtype
-        return codes, state
-
-    monkeypatch.setattr(functional, "quantize_blockwise", plainly)
+    op = torch.ops.bitsandbytes.quantize_blockwise
+    with_kernel = op.default  # It has none for fp64.
+    monkeypatch.setattr(op, "default", lambda values, *rest: with_kernel(values.double(), *rest))

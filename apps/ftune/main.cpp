@@ -19,6 +19,7 @@
 #include "report/html.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
+#include "support/launcher.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
 #include "support/strings.hpp"
@@ -84,11 +85,11 @@ class CommandLine {
 
   CLI::App* add_on_recipe(const std::string& name, const std::string& summary,
                           const std::function<void(const Recipe&)>& run,
-                          Method method = Method::as_written) {
+                          const std::string& objective = "") {
     CLI::App* command = add_with_overrides(name, summary);
     command->add_option("recipe,-c,--config", recipe_, "A YAML recipe")->required();
     return command->callback(
-        [=, this] { run(load_recipe(recipe_, command->remaining(), method)); });
+        [=, this] { run(load_recipe(recipe_, command->remaining(), objective)); });
   }
 
   CLI::App* add_on_checkpoint(const std::string& name, const std::string& summary,
@@ -114,9 +115,9 @@ class CommandLine {
                       "Run the reward programs that a checkpoint from elsewhere names");
   }
 
-  void add_method(const std::string& name, const std::string& summary, Method method) {
+  void add_objective(const std::string& name, const std::string& summary) {
     CLI::App* command = add_on_recipe(
-        name, summary, [this](const Recipe& recipe) { ending_ = train(recipe, run_); }, method);
+        name, summary, [this](const Recipe& recipe) { ending_ = train(recipe, run_); }, name);
     auto* go_on = command->add_flag_callback(
         "--resume", [this] { run_.earlier = EarlierRun::resume; },
         "Go on from output_dir's checkpoint, if it has one");
@@ -126,8 +127,8 @@ class CommandLine {
   }
 
   void add_training() {
-    add_method("sft", "Fine-tune a model on examples", Method::sft);
-    add_method("grpo", "Train a model on rewards for its own completions", Method::grpo);
+    add_objective("sft", "Fine-tune a model on examples");
+    add_objective("grpo", "Train a model on rewards for its own completions");
     CLI::App* command = add_on_checkpoint(
         "resume", "Go on from a checkpoint",
         [this](const Path& from, Overrides overrides) { ending_ = resume(from, overrides, run_); });
@@ -205,7 +206,7 @@ class CommandLine {
         ->check(CLI::Range(1, 1 << 24));
     command->add_option("--temperature", generate_.temperature, "0 takes the likeliest token")
         ->check(CLI::NonNegativeNumber);
-    command->add_option("--top_k", generate_.top_k, "Draw from this many tokens; 0 for all")
+    command->add_option("--top_k", generate_.top_k, "Sample from this many tokens; 0 for all")
         ->check(CLI::NonNegativeNumber);
     command->add_option("--top_p", generate_.top_p, "From the fewest with this much probability")
         ->check(CLI::Range(0.0, 1.0));
@@ -303,7 +304,8 @@ int main(int argc, char** argv) {
   // A run outlives its terminal. Output that a file or a pipe loses is a failure.
   if (isatty(STDOUT_FILENO) == 0) std::cout.exceptions(std::ios::badbit);
   try {
-    leave_log_to_first_rank();
+    // Under a launcher, the other ranks would repeat all that rank 0 says.
+    if (const auto launch = find_launch(); launch && launch->rank_info.rank > 0) log::quieten();
     const Ending ending = CommandLine().run(argc, argv);
     std::cout.flush();
     if (ending.signal) return kSignalled + *ending.signal;

@@ -1,7 +1,7 @@
-// Attention by wgmma and the copy engine, for heads of 64 and 128 on Hopper. softmax.cuh has the
-// mathematics, and hopper_block.cuh the layout of a block.
+// FlashAttention-3-style attention by wgmma and TMA, for heads of 64 and 128 on Hopper. softmax.cuh
+// has the mathematics, and hopper_block.cuh the layout of a thread block.
 //
-// Each group of warps owns 64 rows of a piece, and all groups read the same step's tiles. Products
+// Each warpgroup owns 64 rows of a piece, and all groups read the same step's tiles. Products
 // run in the background, so each loop is ordered to have one under way while it exponentiates. For
 // heads of 128 the tensor cores are the bound. Heads of 64 have half the products for as many
 // exponentials, and the two then cost about the same.
@@ -18,18 +18,18 @@ template <int kRows, int kSize>
 struct KeysAndValues {
   PanelTile<kRows, kSize> keys, values;
 
-  __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
+  __device__ void fetch(const Attention& /*job*/, const TensorMaps& maps, Rows rows, int head,
                         Barrier& filled) {
     keys.fetch(maps.keys, rows, head, filled);
     values.fetch(maps.values, rows, head, filled);
   }
 };
 
-// Lets the groups start their products in rotation, so that one's softmax meets another's products.
+// Ping-pong: the groups start their products in turn, so one's softmax meets another's products.
 template <int kGroups>
-class Turns {
+class PingPong {
  public:
-  __device__ explicit Turns(int group) : group_(group) {
+  __device__ explicit PingPong(int group) : group_(group) {
     if (group == kGroups - 1) pass();
   }
 
@@ -63,26 +63,26 @@ struct Forward {
   struct Own {
     PanelTile<kRows, kSize> queries;
 
-    __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
+    __device__ void fetch(const Attention& /*job*/, const TensorMaps& maps, Rows rows, int head,
                           Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
     }
   };
 
-  static Maps maps(const Attention& job) {
+  static TensorMaps maps(const Attention& job) {
     return {.queries = map_tiles(job.queries, kRows),
             .keys = map_tiles(job.keys, kStep),
             .values = map_tiles(job.values, kStep)};
   }
 
   __device__ static void run(const Attention& job, Reader<Forward>& reader) {
-    const Turns<kGroups> turns(reader.group);
+    const PingPong<kGroups> turns(reader.group);
     while (reader.next_piece()) run_piece(job, reader, turns);
   }
 
   // A step's weights meet their values one step late, during the next one's softmax.
   __device__ static void run_piece(const Attention& job, Reader<Forward>& reader,
-                                   const Turns<kGroups>& turns) {
+                                   const PingPong<kGroups>& turns) {
     const Piece& piece = reader.piece;
     const Place queries = reader.share_of(reader.own().queries);
     Walk<kSide, kStep> walk(piece);
@@ -146,7 +146,7 @@ struct QueryGradient {
   struct Own {
     PanelTile<kBackwardRows, kSize> queries, output, output_gradient;
 
-    __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
+    __device__ void fetch(const Attention& /*job*/, const TensorMaps& maps, Rows rows, int head,
                           Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
       output.fetch(maps.output, rows, head, filled);
@@ -154,7 +154,7 @@ struct QueryGradient {
     }
   };
 
-  static Maps maps(const AttentionBackward& job) {
+  static TensorMaps maps(const AttentionBackward& job) {
     return {.queries = map_tiles(job.queries, kBackwardRows),
             .keys = map_tiles(job.keys, kStep),
             .values = map_tiles(job.values, kStep),
@@ -171,7 +171,7 @@ struct QueryGradient {
     const Piece& piece = reader.piece;
     const Rows rows = piece.own.after(reader.row);
     const Own& own = reader.own();
-    const ByRow log_normalizers = read_log_normalizers(job, rows, piece.head);
+    const ByRow log_sum_exp = read_log_normalizers(job, rows, piece.head);
     const ByRow deltas = dot_rows<T>(read_strip(own.output, reader.row),
                                      read_strip(own.output_gradient, reader.row));
     const Place queries = reader.share_of(own.queries);
@@ -191,7 +191,7 @@ struct QueryGradient {
       start_scores<T>(gradient, output_gradient, step.values);
       await_products<1>(weights);
       mask<kSide>(weights, job, piece, reader.row, walk.offset);
-      exponentiate(weights, job, log_normalizers);
+      exponentiate(weights, job, log_sum_exp);
       reader.complete(weights);
       await_products<0>(gradient);
       if (walk.offset == 0) reader.release_own();
@@ -202,7 +202,7 @@ struct QueryGradient {
     await_products<0>(sums);
     reader.release_step(slot);
 
-    write_statistics(job, rows, piece.head, log_normalizers, deltas);
+    write_statistics(job, rows, piece.head, log_sum_exp, deltas);
     multiply(sums, {job.scale, job.scale});
     store_strip<T>(job.query_gradient, rows, piece.head * kSize, kSize, sums);
   }
@@ -220,11 +220,11 @@ struct KeyGradient {
     PanelTile<kStep, kSize> queries, output_gradient;
     float statistics[kStatistics][kStep];
 
-    __device__ void fetch(const AttentionBackward& job, const Maps& maps, Rows rows, int head,
+    __device__ void fetch(const AttentionBackward& job, const TensorMaps& maps, Rows rows, int head,
                           Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
       output_gradient.fetch(maps.output_gradient, rows, head, filled);
-      // The copy engine would need these to start on 16 bytes, and segments start anywhere.
+      // TMA would need these to start on 16 bytes, and segments start anywhere.
 #pragma unroll
       for (int i = 0; i < kStatistics * kStep; i += kWarp) {
         const int statistic = i / kStep;
@@ -235,7 +235,7 @@ struct KeyGradient {
     }
   };
 
-  static Maps maps(const AttentionBackward& job) {
+  static TensorMaps maps(const AttentionBackward& job) {
     return {.queries = map_tiles(job.queries, kStep),
             .keys = map_tiles(job.keys, kBackwardRows),
             .values = map_tiles(job.values, kBackwardRows),

@@ -1,6 +1,6 @@
-// A block on Hopper: one warp that takes pieces from the schedule and has their tiles copied in,
-// and groups of warps that compute. There is one block for each multiprocessor, and it stays until
-// no piece is left, so that a piece's tiles arrive while the one before it is finished.
+// A persistent thread block on Hopper: one warp that takes pieces from the schedule and has their
+// tiles copied in, and warpgroups that compute. Each multiprocessor has one, and it stays until no
+// piece is left, so that a piece's tiles arrive while the one before it is finished.
 //
 // A Pass says what to compute:
 //   kSide, kGroups, kStep  whose rows a piece owns; in how many groups; how many others in a step
@@ -19,7 +19,7 @@ namespace ftune::kernels {
 
 inline constexpr int kHopperSharedBytes = 227 << 10;
 
-struct Maps {
+struct TensorMaps {
   CUtensorMap queries, keys, values, output, output_gradient;
 };
 
@@ -42,7 +42,7 @@ struct BlockMemory {
   Barrier always_open;
 };
 
-// A computing warp's view of the block.
+// A computing warp's view of the thread block.
 template <typename Pass>
 class Reader {
  public:
@@ -90,7 +90,7 @@ class Reader {
 };
 
 template <typename Pass, typename Job>
-__device__ void feed(const Job& job, const Maps& maps, BlockMemory<Pass>& memory) {
+__device__ void feed(const Job& job, const TensorMaps& maps, BlockMemory<Pass>& memory) {
   Cursor own(memory.own_ring);
   Cursor steps(memory.step_ring);
   const auto publish = [&](const Piece& piece) {
@@ -129,7 +129,7 @@ __device__ void feed(const Job& job, const Maps& maps, BlockMemory<Pass>& memory
 
 template <typename Pass, typename Job>
 __global__ void __launch_bounds__((Pass::kGroups + 1) * kGroupThreads, 1)
-    hopper_kernel(const __grid_constant__ Job job, const __grid_constant__ Maps maps) {
+    hopper_kernel(const __grid_constant__ Job job, const __grid_constant__ TensorMaps maps) {
   constexpr int kComputingWarps = Pass::kGroups * kGroupWarps;
   extern __shared__ __align__(1024) std::byte bytes[];
   auto& memory = *reinterpret_cast<BlockMemory<Pass>*>(bytes);

@@ -1,10 +1,10 @@
-// Attention by mma.sync, for every card from Turing on. softmax.cuh has the mathematics.
+// FlashAttention-2-style attention by mma.sync, from Turing on. softmax.cuh has the mathematics.
 //
-// A block takes one piece (schedule.cuh), and each of its warps 16 of the piece's rows. The block
-// keeps its own rows in shared memory and passes the others through, a step at a time; from Ampere
-// on, the next step's arrive during this one's products. Heads are filled up with zeros to 64, 128
-// or 256. A warp reads all of a step's rows for its 16, so the bandwidth of shared memory is the
-// bound on cards with fast tensor cores, and the tensor cores are on the rest.
+// A thread block takes one piece (schedule.cuh), and each of its warps 16 of the piece's rows. The
+// thread block keeps its own rows in shared memory and passes the others through, a step at a time;
+// from Ampere on, the next step's arrive during this one's products. Heads are filled up with zeros
+// to 64, 128 or 256. A warp reads all of a step's rows for its 16, so the bandwidth of shared
+// memory is the bound on cards with fast tensor cores, and the tensor cores are on the rest.
 #include <algorithm>
 
 #include "kernels/attention/paths.hpp"
@@ -73,7 +73,7 @@ struct KeysAndValues {
   }
 };
 
-// Each pass is the contents of a block's shared memory, and what the block does with them.
+// Each pass is the contents of a thread block's shared memory, and the work on them.
 template <typename S>
 struct Forward {
   static constexpr Side kSide = Side::queries;
@@ -134,9 +134,9 @@ struct QueryGradient {
     const Rows rows = piece.own.after(row);
     S::fetch(queries, job, job.queries, piece.own, piece.head);
     S::fetch(output_gradient, job, job.output_gradient, piece.own, piece.head);
-    const ByRow log_normalizers = read_log_normalizers(job, rows, piece.head);
+    const ByRow log_sum_exp = read_log_normalizers(job, rows, piece.head);
     const ByRow deltas = compute_deltas<typename S::T>(job, rows, piece.head);
-    write_statistics(job, rows, piece.head, log_normalizers, deltas);
+    write_statistics(job, rows, piece.head, log_sum_exp, deltas);
 
     Strip<S::kSize> sums{};
     for_each_step<typename S::Card, kSide, kStep>(
@@ -145,7 +145,7 @@ struct QueryGradient {
         [&](const Stage& stage, int offset) {
           Strip<kStep> weights = stage.keys.scores(queries, row);
           mask<kSide>(weights, job, piece, row, offset);
-          exponentiate(weights, job, log_normalizers);
+          exponentiate(weights, job, log_sum_exp);
           Strip<kStep> gradient = stage.values.scores(output_gradient, row);
           through_softmax(gradient, weights, deltas);
           stage.keys.mix(sums, gradient);
@@ -161,7 +161,7 @@ template <typename S>
 struct KeyGradient {
   static constexpr Side kSide = Side::keys;
   static constexpr int kStep = S::kBackwardStep;
-  // Registers hold dK and dV for only so many columns. Wider heads are shared out among blocks.
+  // Registers hold dK and dV for only so many columns. Wider heads take several thread blocks.
   static constexpr int kColumns = std::min(S::kSize, 128);
   static constexpr int kSlices = S::kSize / kColumns;
 

@@ -1,6 +1,6 @@
-// Lists the tiles of all segments, deepest first, with a counting sort in one block. The host never
-// looks at the lengths. Tiles of one depth come in any order, which changes no result. Latency is
-// the bound: a few microseconds.
+// Lists the tiles of all segments, deepest first, with a counting sort in one thread block. The
+// host never looks at the lengths. Tiles of one depth come in any order, which changes no result.
+// Latency is the bound: a few microseconds.
 #include "kernels/attention/schedule.cuh"
 
 namespace ftune::kernels {

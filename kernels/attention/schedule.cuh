@@ -20,7 +20,7 @@ struct Schedule {
   };
 
   int count;
-  int claimed[2];  // For each Side, how many pieces have been taken by blocks that take several.
+  int claimed[2];  // For each Side, how many pieces persistent thread blocks have taken.
   int unused;
 
   // `count` of them follow, the deepest first, so that the last to finish are short.

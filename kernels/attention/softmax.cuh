@@ -5,8 +5,8 @@
 //   dV = Pᵀ·dO      dK = scale·dSᵀ·Q        dQ = scale·dS·K
 //
 // No path stores S. The backward pass is two kernels, one for dQ and one for dK and dV, and each
-// computes S and dP for itself. That is seven products where five would do, but no two blocks add
-// to one sum: there are no atomics, no waiting in turn, and no fp32 copy of dQ.
+// computes S and dP for itself. That is seven products where five would do, but no two thread
+// blocks add to one sum: there are no atomics, no waiting in turn, and no fp32 copy of dQ.
 #pragma once
 
 #include <numbers>
@@ -51,7 +51,7 @@ __device__ void through_softmax(Strip<kColumns>& gradient, const Strip<kColumns>
   gradient.update([&](float value, int i) { return weights.values[i] * (value - deltas(i)); });
 }
 
-// The softmax of rows that come a strip at a time. Exponents are kept relative to the highest yet.
+// Online softmax, of rows that come a strip at a time. Exponents are relative to the highest yet.
 class RunningSoftmax {
  public:
   // Turns scores into weights. Returns what sums over earlier weights must be multiplied by.
@@ -89,7 +89,7 @@ class RunningSoftmax {
       inverse.halves[half] = __fdividef(1, sum);
       if (first_column() == 0 && strip_row(half) < rows.count) {
         const int64_t row = rows.first + strip_row(half);
-        job.log_normalizers[row * job.heads + head] = shifts_.halves[half] + __log2f(sum);
+        job.log_sum_exp[row * job.heads + head] = shifts_.halves[half] + __log2f(sum);
       }
     }
     multiply(output, inverse);
@@ -114,18 +114,18 @@ __device__ inline float* statistic_at(const AttentionBackward& job, int head, in
 
 __device__ inline ByRow read_log_normalizers(const Attention& job, Rows rows, int head) {
   const auto read = [&](int row) {
-    return row < rows.count ? job.log_normalizers[int64_t{rows.first + row} * job.heads + head] : 0;
+    return row < rows.count ? job.log_sum_exp[int64_t{rows.first + row} * job.heads + head] : 0;
   };
   return {read(strip_row(0)), read(strip_row(1))};
 }
 
 __device__ inline void write_statistics(const AttentionBackward& job, Rows rows, int head,
-                                        const ByRow& log_normalizers, const ByRow& deltas) {
+                                        const ByRow& log_sum_exp, const ByRow& deltas) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (first_column() != 0 || strip_row(half) >= rows.count) continue;
     const int row = rows.first + strip_row(half);
-    *statistic_at(job, head, kLogNormalizer, row) = log_normalizers.halves[half];
+    *statistic_at(job, head, kLogNormalizer, row) = log_sum_exp.halves[half];
     *statistic_at(job, head, kDelta, row) = deltas.halves[half];
   }
 }

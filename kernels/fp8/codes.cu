@@ -1,6 +1,6 @@
 // Into E4M3 and out of it, and its transpose. Memory bandwidth is the bound.
 //
-// A block quantizes a row, and reads it twice; the second time it comes from the cache.
+// A thread block quantizes a row, and reads it twice; the second time it comes from the cache.
 #include "kernels/fp8/codes.cuh"
 
 namespace ftune::kernels {
@@ -30,13 +30,13 @@ __global__ void __launch_bounds__(kMostRowThreads)
   });
 }
 
-// A block turns a square of 128 codes a side, in shared memory. Pack p of row r lies at
+// A thread block transposes a square of 128 codes a side, in shared memory. Pack p of row r lies at
 // p ^ (r / 16), so that the words that a warp reads together fall in different banks.
 constexpr int kSide = 128;
 constexpr int kPacksAcross = kSide / kFp8Pack;
-constexpr int kTurningThreads = kPacksAcross * kSide / 4;
+constexpr int kTransposeThreads = kPacksAcross * kSide / 4;
 
-__global__ void __launch_bounds__(kTurningThreads)
+__global__ void __launch_bounds__(kTransposeThreads)
     transpose_codes_kernel(const Fp8 source, const Fp8 into) {
   __shared__ uint4 square[kSide][kPacksAcross];
   const int64_t top = int64_t{blockIdx.y} * kSide;
@@ -93,7 +93,7 @@ void dequantize(const Fp8& source, const Matrix& into, Stream stream) {
 
 void transpose(const Fp8& source, const Fp8& into, Stream stream) {
   const dim3 blocks(divide_up(source.columns, kSide), divide_up(source.rows, kSide));
-  transpose_codes_kernel<<<blocks, kTurningThreads, 0, stream>>>(source, into);
+  transpose_codes_kernel<<<blocks, kTransposeThreads, 0, stream>>>(source, into);
   check_launch("transpose");
 }
 

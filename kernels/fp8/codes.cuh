@@ -1,4 +1,4 @@
-// Rounding a row to E4M3, for kernels in which a block makes a whole row.
+// Rounding a row to E4M3, for kernels in which a thread block makes a whole row.
 //
 // A row's scale brings its largest magnitude to the largest code. All arithmetic starts from the
 // row as it is stored, so the codes are the same whichever kernel writes them.
@@ -13,7 +13,7 @@
 
 namespace ftune::kernels {
 
-// The threads of a block that goes along a row, each taking a few packs.
+// The threads of a thread block that goes along a row, each taking a few packs.
 inline constexpr int kMostRowThreads = 512;
 inline int row_threads(int64_t width) {
   return static_cast<int>(

@@ -1,9 +1,9 @@
 // The product of hopper.cu, for the few tokens of a decoding step, on any card.
 //
 // Reading the weights is the bound, so codes go straight to registers, are widened to fp16, and
-// meet in mma.sync. A block takes 32 outputs of 32 tokens. Its warps take turns along the rows, 64
-// bytes each, and their sums are added in a fixed order. A sum doesn't care which column is which,
-// as long as both factors agree, so each lane just reads 16 neighbouring bytes of its rows.
+// meet in mma.sync. A thread block takes 32 outputs of 32 tokens. Its warps take turns along the
+// rows, 64 bytes each, and their sums are added in a fixed order. A sum doesn't care which column
+// is which, as long as both factors agree, so each lane reads 16 neighbouring bytes of its rows.
 #include "kernels/fp8/codes.cuh"
 #include "kernels/tiles/mma.cuh"
 
@@ -18,7 +18,7 @@ constexpr int kTurnsAtOnce = 2;
 
 using Sums = Strip<kSide>[kSide / kStripRows];  // Outputs down, and tokens across.
 
-// A block's rows of a factor, as bytes.
+// A thread block's rows of a factor, as bytes.
 struct Factor {
   const void* data;
   int64_t stride;

@@ -4,11 +4,11 @@
 //
 // cuBLAS takes one type at a time, so with it the second term costs a trip through y.
 //
-// A block stays on its multiprocessor, and takes tiles of 128 × 256 of y. One warp feeds a ring of
-// stages through the copy engine; two groups of warps multiply 64 rows each. A stage has 128 bytes
-// of every row, whichever the type, so the thin product is just a tile's last stage. Two blocks,
-// one above the other, form a cluster: each fetches half of their weights for both. The tensor
-// cores are the bound.
+// A thread block stays on its multiprocessor, and takes tiles of 128 × 256 of y. One warp feeds a
+// ring of stages through TMA; two warpgroups multiply 64 rows each. A stage has 128 bytes of every
+// row, whichever the type, so the thin product is just a tile's last stage. Two thread blocks, one
+// above the other, form a cluster: each fetches half of their weights for both. The tensor cores
+// are the bound.
 #include <algorithm>
 
 #include "kernels/fp8.hpp"
@@ -30,7 +30,7 @@ constexpr int kBand = 8;          // Clusters go down this many tiles, then righ
 
 using Sums = Strip<kTileColumns>;
 
-struct Maps {
+struct TensorMaps {
   CUtensorMap input, weight, thin_input, thin_weight, output;
 };
 
@@ -47,7 +47,7 @@ struct Memory {
 
 __device__ int stages_for(int64_t bytes) { return static_cast<int>(divide_up(bytes, kStageBytes)); }
 
-// Calls `visit(row, column)` with the corner of each of this block's tiles.
+// Calls `visit(row, column)` with the corner of each of this thread block's tiles.
 template <typename Visit>
 __device__ void for_own_tiles(const Matrix& output, Visit visit) {
   const auto down = static_cast<int>(divide_up(output.rows, kCluster * kTileRows));
@@ -61,7 +61,7 @@ __device__ void for_own_tiles(const Matrix& output, Visit visit) {
   }
 }
 
-__device__ void feed(const Fp8Product& job, const Maps& maps, Memory& memory) {
+__device__ void feed(const Fp8Product& job, const TensorMaps& maps, Memory& memory) {
   const int share = blockIdx.x % kCluster * kShare;
   Cursor cursor(memory.ring);
   for_own_tiles(job.output, [&](int row, int column) {
@@ -143,7 +143,7 @@ class Multiplier {
     release(earlier);
   }
 
-  // A panel at a time, through shared memory and the copy engine, which leaves out what overhangs.
+  // A panel at a time, through shared memory and TMA, which leaves out what overhangs.
   template <typename T>
   __device__ void write(const Sums& sums, const CUtensorMap& map, int row, int column) const {
     const Operand<kTileColumns> rounded = round_to<T>(sums);
@@ -174,7 +174,7 @@ class Multiplier {
   }
 
  private:
-  // To both blocks, as both write into the slot.
+  // To both thread blocks, as both write into the slot.
   __device__ void release(int slot) const {
     if (lane_index() >= kCluster) return;
     asm volatile(
@@ -191,7 +191,7 @@ class Multiplier {
 };
 
 template <typename T>
-__device__ void compute(const Fp8Product& job, const Maps& maps, Memory& memory, int warp) {
+__device__ void compute(const Fp8Product& job, const TensorMaps& maps, Memory& memory, int warp) {
   Multiplier multiplier(memory, warp);
   const float weight_scale = job.weight.scales[0];
   for_own_tiles(job.output, [&](int top, int column) {
@@ -219,7 +219,8 @@ __device__ void meet_cluster() {
 
 template <typename T>
 __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
-    fp8_product_kernel(const __grid_constant__ Fp8Product job, const __grid_constant__ Maps maps) {
+    fp8_product_kernel(const __grid_constant__ Fp8Product job,
+                       const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) std::byte bytes[];
   auto& memory = *reinterpret_cast<Memory*>(bytes);
   if (threadIdx.x == 0) {
@@ -229,8 +230,8 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
   }
   meet_cluster();
   const int warp = uniform(threadIdx.x / kWarp);
-  // The last group hands most of its registers to the others. No block may end while the other is
-  // still releasing its slots.
+  // The last group hands most of its registers to the others. No thread block may end while the
+  // other is still releasing its slots.
   if (warp >= kWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (threadIdx.x == kWarps * kWarp) feed(job, maps, memory);
@@ -256,11 +257,11 @@ CUtensorMap map_bytes(void* data, const Stored& matrix, int element_bytes, int t
 }  // namespace
 
 void fp8_product_on_hopper(const Fp8Product& job, Stream stream) {
-  const Maps maps{map_bytes(job.input.codes, job.input, 1, kTileRows),
-                  map_bytes(job.weight.codes, job.weight, 1, kShare),
-                  map_bytes(job.thin_input.data, job.thin_input, 2, kTileRows),
-                  map_bytes(job.thin_weight.data, job.thin_weight, 2, kShare),
-                  map_bytes(job.output.data, job.output, 2, kStripRows)};
+  const TensorMaps maps{map_bytes(job.input.codes, job.input, 1, kTileRows),
+                        map_bytes(job.weight.codes, job.weight, 1, kShare),
+                        map_bytes(job.thin_input.data, job.thin_input, 2, kTileRows),
+                        map_bytes(job.thin_weight.data, job.thin_weight, 2, kShare),
+                        map_bytes(job.output.data, job.output, 2, kStripRows)};
   const int64_t clusters =
       std::min<int64_t>(card_attribute(cudaDevAttrMultiProcessorCount) / kCluster,
                         divide_up(job.output.rows, kCluster * kTileRows) *

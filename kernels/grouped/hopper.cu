@@ -1,7 +1,7 @@
 // Grouped products by wgmma. tiles.cuh says how they are cut.
 //
-// A block stays on its processor and takes tile after tile. One warp has the copy engine fill a
-// ring of steps, and runs on into the next tile while two groups of warps, with 64 rows each, store
+// A thread block stays on its multiprocessor and takes tile after tile. One warp has TMA fill a
+// ring of steps, and runs on into the next tile while two warpgroups, with 64 rows each, store
 // the last one. The tensor cores bound a wide product, and reading its left factor a low-rank one.
 #include "kernels/grouped/tiles.cuh"
 #include "kernels/tiles/wgmma.cuh"
@@ -13,7 +13,7 @@ constexpr int kWideTile = 256;
 constexpr int kComputingWarps = kTileRows / kStripRows;
 constexpr int kThreads = kComputingWarps * kWarp + kGroupThreads;
 
-struct Maps {
+struct TensorMaps {
   CUtensorMap left[2];
   CUtensorMap right[2];
 };
@@ -32,7 +32,7 @@ struct BlockMemory {
 };
 
 template <int kColumns, bool kTransposed>
-__device__ void feed(const GroupedMatmul& job, const Maps& maps,
+__device__ void feed(const GroupedMatmul& job, const TensorMaps& maps,
                      BlockMemory<kColumns, kTransposed>& memory) {
   Cursor cursor(memory.ring);
   const int steps = InnerStep::count(job);
@@ -87,7 +87,7 @@ __device__ void compute(const GroupedMatmul& job, BlockMemory<kColumns, kTranspo
 template <typename T, int kColumns, bool kTransposed>
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_grouped_kernel(const __grid_constant__ GroupedMatmul job,
-                          const __grid_constant__ Maps maps) {
+                          const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) std::byte bytes[];
   auto& memory = *reinterpret_cast<BlockMemory<kColumns, kTransposed>*>(bytes);
   if (threadIdx.x == 0) {
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <typename T, int kColumns, bool kTransposed>
 void start(const GroupedMatmul& job, Stream stream) {
   using Memory = BlockMemory<kColumns, kTransposed>;
-  Maps maps{};
+  TensorMaps maps{};
   for (int term = 0; term < 2 && job.terms[term].left.columns > 0; ++term) {
     maps.left[term] = map_tiles(job.terms[term].left, kTileRows);
     maps.right[term] = map_tiles(job.terms[term].right, Memory::kRightRows);

@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A block takes one tile of one run's sums, and all the run's rows.
+// A thread block takes one tile of one run's sums, and all the run's rows.
 template <typename Card, typename T, int kColumns>
 __global__ void __launch_bounds__(kThreads)
     grouped_outer_kernel(const __grid_constant__ GroupedOuter job) {

@@ -1,7 +1,7 @@
 // How a grouped product is cut into tiles.
 //
-// A tile is some rows of one run, by some columns. One block computes it, over the whole inner
-// dimension and in order, so a row's result depends on no other row. The tiles of a run are
+// A tile is some rows of one run, by some columns. One thread block computes it, over the whole
+// inner dimension and in order, so a row's result depends on no other row. The tiles of a run are
 // numbered together, and so are computed while its matrix is in the cache.
 #pragma once
 
@@ -29,7 +29,7 @@ struct GroupedTile {
   int column;
 };
 
-// Calls `visit(tile)` for each of this block's tiles.
+// Calls `visit(tile)` for each of this thread block's tiles.
 template <int kColumns, typename Visit>
 __device__ void for_own_tiles(const GroupedMatmul& job, Visit visit) {
   const int across = static_cast<int>(divide_up(job.output.columns, kColumns));
@@ -44,7 +44,7 @@ __device__ void for_own_tiles(const GroupedMatmul& job, Visit visit) {
   }
 }
 
-// Enough blocks to fill the card, unless there can't be as many tiles.
+// Enough thread blocks to fill the card, unless there can't be as many tiles.
 inline int64_t blocks_for(const GroupedMatmul& job, int columns, int each_processor) {
   const int64_t most_tiles =
       (job.output.rows / kTileRows + job.runs.count) * divide_up(job.output.columns, columns);

@@ -4,7 +4,7 @@
 //   backward:  gₜ = dvₜ·SiLU′(pₜ),  duₜ = Σₖ wₖ·g(t + 3 − k),  dwₖ = Σₜ gₜ·u(t − 3 + k)
 //
 // A thread takes a few channels through a run of keys, all of which it asks for before it uses any:
-// memory bandwidth is the bound. A block takes every n-th run, and writes its own partial sums.
+// memory bandwidth is the bound. A thread block takes every n-th run, with its own partial sums.
 #include <algorithm>
 
 #include "kernels/mamba/elements.cuh"
@@ -62,7 +62,7 @@ struct Filter {
   }
 };
 
-// Calls `visit(chunk, first key)` for each of this block's runs.
+// Calls `visit(chunk, first key)` for each of this thread block's runs.
 template <typename Visit>
 __device__ void for_own_runs(const Mamba& job, Visit visit) {
   for (int run = blockIdx.y; run < chunk_numbers(job) * kRunsInChunk; run += gridDim.y) {
@@ -112,13 +112,14 @@ __global__ void __launch_bounds__(kThreads) convolve_kernel(const Mamba job) {
 
 // Each segment's last inputs.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) remember_kernel(const Mamba job) {
+__global__ void __launch_bounds__(kThreads) store_state_kernel(const Mamba job) {
   const int channel = blockIdx.y * kThreads + threadIdx.x;
   if (channel >= job.sizes.channels()) return;
   const Chunk chunk = first_chunk(job, blockIdx.x);
   for (int t = 0; t < job.sizes.taps - 1; ++t) {
     const int key = chunk.end - (job.sizes.taps - 1) + t;
-    *element<float>(job.memories, job.slots[blockIdx.x], t * job.sizes.channels() + channel) =
+    *element<float>(job.recurrent_states, job.slots[blockIdx.x],
+                    t * job.sizes.channels() + channel) =
         key < chunk.start
             ? 0
             : Few<T, 1>::load(job.input, row_of(job, key), job.sizes.outputs() + channel)[0];
@@ -149,7 +150,7 @@ __global__ void __launch_bounds__(kThreads) convolve_backward_kernel(const Mamba
     for (int t = 0; t < kRun + kReach; ++t) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        g[t][i] = gradients[t][i] * silu_slope(filter.apply(inputs + t, i));
+        g[t][i] = gradients[t][i] * silu_derivative(filter.apply(inputs + t, i));
         if (t >= kRun) continue;
         sums.bias[i] += g[t][i];
 #pragma unroll
@@ -177,9 +178,9 @@ void convolve(const Mamba& job, Stream stream) {
   const int rows = std::min(chunk_numbers(job) * kRunsInChunk, kEnoughToFillAGpu);
   launch_by_width<kChannelsEach>("mamba's convolution", job, [&]<typename T, int kWidth> {
     convolve_kernel<T, kWidth><<<blocks_for(job, kWidth, rows), kThreads, 0, stream>>>(job);
-    if (job.memories.data == nullptr) return;
+    if (job.recurrent_states.data == nullptr) return;
     const dim3 blocks(job.segments, divide_up(job.sizes.channels(), kThreads));
-    remember_kernel<T><<<blocks, kThreads, 0, stream>>>(job);
+    store_state_kernel<T><<<blocks, kThreads, 0, stream>>>(job);
   });
 }
 

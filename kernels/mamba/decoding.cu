@@ -1,9 +1,9 @@
-// One more token for each sequence: the convolution over the inputs that it remembers, and then
+// One more token for each sequence: the convolution over the inputs in its recurrent state, then
 //
-//   S ← exp(−Δ · e^log_rate)·S + Δ·x·Bᵀ        y = S·C + skip·x
+//   S ← exp(−Δ · e^a_log)·S + Δ·x·Bᵀ        y = S·C + skip·x
 //
-// A block takes a slice of one head's state, and a warp some rows of that. Reading and writing the
-// states, which are fp32, is the bound.
+// A thread block takes a slice of one head's state, and a warp some rows of that. Reading and
+// writing the states, which are fp32, is the bound.
 #include "kernels/mamba/elements.cuh"
 
 namespace ftune::kernels::scan {
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) convolve_one_kernel(const Mamba job)
   float sum = 0;
   if (channel >= 0) {
     if (job.weights.filter_bias != nullptr) sum = weight_at<T>(job.weights.filter_bias, channel);
-    auto* const past = element<float>(job.memories, job.slots[row], channel);
+    auto* const past = element<float>(job.recurrent_states, job.slots[row], channel);
     for (int tap = 0; tap < sizes.taps; ++tap) {
       const float input = tap + 1 < sizes.taps
                               ? past[tap * sizes.channels()]
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) advance_kernel(const Mamba job) {
   const int first = slice % sizes.head_slices() * kSlice + within_slice;
   const auto convolved = [&](int column) { return Few<T, 1>::load(job.convolved, row, column)[0]; };
 
-  auto* const own = element<float>(job.memories, job.slots[row],
+  auto* const own = element<float>(job.recurrent_states, job.slots[row],
                                    (sizes.taps - 1) * sizes.channels() +
                                        (head * sizes.head_size + first) * sizes.state_size + lane);
   const auto exists = [&](int p, int n) {

@@ -57,31 +57,31 @@ void launch_by_width(const char* name, const Mamba& job, Start start) {
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 
-__device__ inline float silu_slope(float x) {
+__device__ inline float silu_derivative(float x) {
   const float s = sigmoid(x);
   return s * (1 + x * (1 - s));
 }
 
 struct Step {
-  float size;   // Δ
-  float slope;  // Along δ.
+  float size;        // Δ
+  float derivative;  // dΔ/dδ
 };
 
 template <typename T>
 __device__ Step step_of(const Mamba& job, int64_t row, int head) {
   const int column = job.sizes.outputs() + job.sizes.channels() + head;
   const float x = static_cast<float>(*element<T>(job.input, row, column)) +
-                  weight_at<T>(job.weights.step_bias, head);
+                  weight_at<T>(job.weights.dt_bias, head);
   const float softplus = x > 20 ? x : log1pf(expf(x));
-  if (softplus < job.least_step) return {job.least_step, 0};
-  if (softplus > job.most_step) return {job.most_step, 0};
+  if (softplus < job.dt_min) return {job.dt_min, 0};
+  if (softplus > job.dt_max) return {job.dt_max, 0};
   return {softplus, sigmoid(x)};
 }
 
 // The logarithm of the state's decay in a step of 1.
 template <typename T>
 __device__ float rate_of(const Mamba& job, int head) {
-  return -expf(weight_at<T>(job.weights.log_rate, head));
+  return -expf(weight_at<T>(job.weights.a_log, head));
 }
 
 }  // namespace ftune::kernels::scan

@@ -3,8 +3,8 @@
 //   forward:   v = y·SiLU(z),  r = (mean(v²) + ε)^-½,  o = v·r·w
 //   backward:  g = do·w,  dv = r·(g − v·r²·mean(g·v)),  dy = dv·SiLU(z),  dz = dv·y·SiLU′(z)
 //
-// A block takes a group of one token, and keeps it in registers: memory bandwidth is the bound. For
-// dw, a block takes every n-th token and writes its own partial sums.
+// A thread block takes a group of one token, and keeps it in registers: memory bandwidth is the
+// bound. For dw, a thread block takes every n-th token and writes its own partial sums.
 #include <algorithm>
 
 #include "kernels/mamba/elements.cuh"
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kWidestMambaGroup)
       v[i] = gated[i];
       g[i] = gradient[i] * gated.w[i];
       along_y[i] = silu(gated.z[i]);
-      along_z[i] = gated.y[i] * silu_slope(gated.z[i]);
+      along_z[i] = gated.y[i] * silu_derivative(gated.z[i]);
     }
     const float r =
         rsqrtf(mean<kWidth>(job.sizes, [&](int i) { return v[i] * v[i]; }) + job.epsilon);
@@ -109,7 +109,7 @@ int threads_for(const MambaSizes& sizes, int width) {
   return static_cast<int>(divide_up(sizes.group_slices() * kSlice / width, kWarp) * kWarp);
 }
 
-// A few tokens for each block, which then pay together for finding its threads' places.
+// A few tokens for each thread block, which then pay together for finding its threads' places.
 dim3 blocks_for(const Mamba& job) {
   constexpr int64_t kEnoughToFillAGpu = 2048;
   return dim3(job.sizes.groups, std::min(job.input.rows, kEnoughToFillAGpu));

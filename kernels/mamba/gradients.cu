@@ -5,11 +5,11 @@
 //   dB = Σ over heads of  Wᵀ·C + exp(c − cⱼ)·Δⱼ·x·dS
 //   dx = Δⱼ·((C·Bᵀ ∘ L)ᵀ·dy + exp(c − cⱼ)·B·dSᵀ) + skip·dy
 //
-// A block takes a chunk of one group, whose heads pass through shared memory a slice at a time. The
-// first two lines mirror each other, so two teams run the same code: one has the keys as the later
-// tokens i, and one as the earlier tokens j, with all matrices transposed. A warp has 16 keys. The
-// gradients overwrite x, B and C, which no other block reads. One block's sums fill a
-// multiprocessor's registers, so the latency of mma.sync and ldmatrix is the bound.
+// A thread block takes a chunk of one group, whose heads pass through shared memory a slice at a
+// time. The first two lines mirror each other, so two teams run the same code: one has the keys as
+// the later tokens i, and one as the earlier tokens j, with all matrices transposed. A warp has 16
+// keys. The gradients overwrite x, B and C, which no other thread block reads. One thread block's
+// sums fill a multiprocessor's registers, so the latency of mma.sync and ldmatrix is the bound.
 #include "kernels/mamba/tiles.cuh"
 
 namespace ftune::kernels::scan {

@@ -98,8 +98,8 @@ __device__ inline float* step_at(const Mamba& job, int which, int head, int key)
   return job.steps + (which * job.sizes.heads + head) * job.convolved.rows + key;
 }
 
-// What gradients.cu leaves for steps.cu. Each pair of tokens j ≤ i has a share in the loss's slope
-// along log Δⱼ, and the same share in its slope along the decay of each token after j up to i.
+// What gradients.cu leaves for steps.cu. Each pair of tokens j ≤ i has a share in the gradient of
+// log Δⱼ, and the same share in the gradient of the decay of each token after j up to i.
 enum Term {
   kAsLater,    // For i: the shares of all j < i.
   kWithin,     // For j, without the factor Δⱼ: those of all i > j in its chunk,

@@ -1,12 +1,12 @@
-// The scan, a chunk at a time. For one head, let cᵢ be the sum of −Δ · e^log_rate over a chunk's
+// The scan (SSD), a chunk at a time. For one head, let cᵢ be the sum of −Δ · e^a_log over a chunk's
 // tokens up to i, c that over all of them, and S the state before the chunk:
 //
 //   yᵢ = Σ over j ≤ i of exp(cᵢ − cⱼ)·Δⱼ·(Cᵢ·Bⱼ)·xⱼ  +  exp(cᵢ)·S·Cᵢ  +  skip·xᵢ
 //   the next S = exp(c)·S + Σ over j of exp(c − cⱼ)·Δⱼ·xⱼ·Bⱼᵀ
 //
 // Only the second line goes from chunk to chunk, and the state's gradient likewise backwards. With
-// those stored, chunks are independent, so one block can take all heads of a group and sum the
-// gradients of their B and C in registers. No sum crosses blocks but the weights' gradients.
+// those stored, chunks are independent, so one thread block can take all heads of a group and sum
+// the gradients of their B and C in registers. Only the weights' gradients cross thread blocks.
 #include "kernels/mamba/stages.hpp"
 
 namespace ftune::kernels {

@@ -2,8 +2,9 @@
 //
 //   Mᵢⱼ = exp(cᵢ − cⱼ)·Δⱼ·(Cᵢ·Bⱼ) for j ≤ i        y = M·x + exp(cᵢ)·C·Sᵀ + skip·x
 //
-// A block takes a chunk of one group, and a warp 16 of its keys. C and C·Bᵀ stay in registers while
-// the heads pass through shared memory, a slice at a time. Reading the states is the bound.
+// A thread block takes a chunk of one group, and a warp 16 of its keys. C and C·Bᵀ stay in
+// registers while the heads pass through shared memory, a slice at a time. Reading the states is
+// the bound.
 #include "kernels/mamba/tiles.cuh"
 
 namespace ftune::kernels::scan {

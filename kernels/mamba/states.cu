@@ -4,7 +4,7 @@
 //   backward:  dS ← exp(c)·dS + Σᵢ exp(cᵢ)·dyᵢ·Cᵢᵀ
 //
 // A warp keeps a slice of one head's state in registers, in fp32, and goes through a segment's
-// chunks in turn. The warps of a block share B or C. Writing the states is the bound.
+// chunks in turn. The warps of a thread block share B or C. Writing the states is the bound.
 #include "kernels/mamba/tiles.cuh"
 
 namespace ftune::kernels::scan {
@@ -42,14 +42,14 @@ struct Carry {
     const int slice = first_slice + warp;
     const int head = slice / sizes.head_slices();
 
-    const bool remembers = job.memories.data != nullptr;
+    const bool stores_state = job.recurrent_states.data != nullptr;
     Chunk chunk = first_chunk(job, segment);
     const int crossings = (chunk.end - chunk.start - 1) / kChunk;
     if (backward) chunk = chunk.after(crossings);
     Chunk ahead = chunk;
     Sums state = {};
     stream_through<S, kThreads>(
-        stages, remembers ? crossings + 1 : crossings,
+        stages, stores_state ? crossings + 1 : crossings,
         [&](Stage& stage) {
           stage.values.fetch({backward ? job.scanned : job.convolved,
                               backward ? ahead.rows() : ahead.keys(), first_slice * kSlice,
@@ -66,7 +66,7 @@ struct Carry {
           if (key < chunk.end) store(state, state_at<S>(job, backward, key, slice));
           chunk = chunk.after(backward ? -1 : 1);
         });
-    if (remembers && warp < slices) remember(state, job, segment, slice);
+    if (stores_state && warp < slices) store_state(state, job, segment, slice);
   }
 
   __device__ static void absorb(Sums& state, const Stage& stage, int warp, bool backward) {
@@ -110,10 +110,10 @@ struct Carry {
     }
   }
 
-  __device__ static void remember(const Sums& state, const Mamba& job, int segment, int slice) {
+  __device__ static void store_state(const Sums& state, const Mamba& job, int segment, int slice) {
     const MambaSizes& sizes = job.sizes;
-    auto* const memory =
-        element<float>(job.memories, job.slots[segment], (sizes.taps - 1) * sizes.channels());
+    auto* const memory = element<float>(job.recurrent_states, job.slots[segment],
+                                        (sizes.taps - 1) * sizes.channels());
     const int outputs[] = {channel_in(sizes, slice * kSlice + strip_row(0)),
                            channel_in(sizes, slice * kSlice + strip_row(1))};
 #pragma unroll

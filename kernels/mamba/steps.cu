@@ -1,6 +1,6 @@
 // The time steps Δ, and the sums of their decays from each chunk's start.
 //
-// Backward, a token's decay a = −Δ · e^log_rate acts on each pair of tokens that it lies between.
+// Backward, a token's decay a = −Δ · e^a_log acts on each pair of tokens that it lies between.
 // The sum over those is put together within the chunk, from the terms that layout.cuh lists. A
 // running sum over the whole segment would need no S · dS, but would pile up rounding errors.
 //
@@ -71,8 +71,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) steps_backward_kernel(const Mam
   const int head = own_head();
   if (head >= job.sizes.heads) return;
   const float rate = rate_of<T>(job, head);
-  float step_bias = 0;
-  float log_rate = 0;
+  float dt_bias = 0;
+  float a_log = 0;
   float skip = 0;
 
   for (int number = blockIdx.x; number < chunk_numbers(job); number += gridDim.x) {
@@ -104,11 +104,11 @@ __global__ void __launch_bounds__(kWarps* kWarp) steps_backward_kernel(const Mam
       // Nothing lies before a segment's first key, though rounding may say otherwise.
       const float through_decay =
           first + i > chunk.start ? rate * static_cast<float>(by_decay[i]) : 0;
-      const float gradient = (direct[i] + through_decay) * steps[i].slope;
+      const float gradient = (direct[i] + through_decay) * steps[i].derivative;
       *element<T>(job.key_gradient, first + i, job.sizes.channels() + head) =
           static_cast<T>(gradient);
-      step_bias += gradient;
-      log_rate += through_decay * steps[i].size;
+      dt_bias += gradient;
+      a_log += through_decay * steps[i].size;
     }
   }
 
@@ -117,8 +117,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) steps_backward_kernel(const Mam
     if (partials != nullptr && threadIdx.x == 0)
       partials[blockIdx.x * job.sizes.heads + head] = sum;
   };
-  store_partial(job.partials.step_bias, step_bias);
-  store_partial(job.partials.log_rate, log_rate);
+  store_partial(job.partials.dt_bias, dt_bias);
+  store_partial(job.partials.a_log, a_log);
   store_partial(job.partials.skip, skip);
 }
 

@@ -328,7 +328,7 @@ __device__ void store_block(const Matrix& matrix, Window window, int row, int co
 }
 
 // Calls `fetch(stage)` and later `use(stage)`, `count` times each, with the copies for all other
-// stages under way meanwhile. All the block's kThreads call it, though teams may do so from
+// stages under way meanwhile. All the thread block's kThreads call it, though teams may do so from
 // different places.
 template <typename S, int kThreads, typename Stage, unsigned kStages, typename Fetch, typename Use>
 __device__ void stream_through(Stage (&stages)[kStages], unsigned count, Fetch fetch, Use use) {

@@ -33,7 +33,7 @@ struct Turing {
   __device__ static void await_copies() {}
 };
 
-// Ampere and all later cards. 99 KiB is the least shared memory that any of them gives a block.
+// Ampere and all later cards. Each gives a thread block at least 99 KiB of shared memory.
 struct Ampere {
   static constexpr int kCapability = 80;
   static constexpr int kSharedBytes = 99 << 10;
@@ -89,7 +89,7 @@ __device__ void load_matrices(std::uint32_t* words, std::uint32_t address) {
 template <typename Card, typename T, int kRows, int kSize>
 class SharedTile {
  public:
-  // Starts to copy one head, filled up with zeros. All the block's kThreads call it.
+  // Starts to copy one head, filled up with zeros. All the thread block's kThreads call it.
   template <int kThreads>
   __device__ void fetch(const Matrix& matrix, Rows rows, int head, int head_size) {
     constexpr int kRowsAtOnce = kThreads / kPacks;

@@ -1,4 +1,4 @@
-// Hopper's copy engine, and the queues in shared memory through which it feeds a block's warps.
+// Hopper's TMA, and the queues in shared memory through which it feeds a thread block's warps.
 #pragma once
 
 #include <cuda.h>
@@ -10,10 +10,10 @@ namespace ftune::kernels {
 // Tells the compiler that all lanes have the same value, so that it uses the warp's own registers.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// The copy engine moves tiles in panels of 128 bytes a row, and swizzles each as wgmma expects.
+// TMA moves tiles in panels of 128 bytes a row, and swizzles each as wgmma expects.
 inline constexpr int kPanelColumns = 64;
 
-// Describes up to four dimensions, the innermost first, to the copy engine.
+// Describes up to four dimensions, the innermost first, to TMA.
 template <int kRank>
 CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (&sizes)[kRank],
                        const cuuint64_t* strides, const cuuint32_t* box) {
@@ -37,14 +37,14 @@ CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (
 
 inline constexpr int kFar = 1 << 30;
 
-// Describes `matrix` to the copy engine, for tiles of `tile_rows`.
+// Describes `matrix` to TMA, for tiles of `tile_rows`.
 //
 // A tile must end in zeros where its segment ends, or the next segment's NaN would spread: 0 · NaN
-// is NaN. But the engine fills in zeros only past the end of a dimension. So the map has two
+// is NaN. But TMA fills in zeros only past the end of a dimension. So the map has two
 // dimensions for rows, of the same stride, and the inner is kFar long. To read n rows, a copy
 // starts n before the end of the inner, and chooses the outer to land kFar rows after the first.
 // kFar steps in a last dimension go back by as much, since addresses wrap at 2⁶⁴. The map can't
-// start before the matrix instead: while it fills in zeros, the engine can fault on a start that
+// start before the matrix instead: while it fills in zeros, TMA can fault on a start that
 // isn't mapped.
 inline CUtensorMap map_tiles(const Matrix& matrix, int tile_rows) {
   const cuuint64_t row_bytes = matrix.stride * sizeof(std::uint16_t);

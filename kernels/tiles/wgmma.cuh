@@ -1,5 +1,5 @@
-// Hopper's matrix products. A group of four warps multiplies 64 rows, each warp getting a Strip of
-// the result, and goes on with other work until it asks for that.
+// Hopper's matrix products. A warpgroup (four warps) multiplies 64 rows, each warp getting a Strip
+// of the result, and goes on with other work until it asks for that.
 #pragma once
 
 #include "kernels/tiles/pipeline.cuh"

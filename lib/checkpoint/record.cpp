@@ -9,8 +9,8 @@ namespace ftune {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataPosition, step, epoch, seen, round_size, round_steps)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BestStep, step, metric, value)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cuts, most_tokens, most_examples, tile, loss_chunk, most_keys,
-                                   rollout_bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Chunking, most_tokens, most_examples, tile, loss_chunk,
+                                   most_keys, rollout_bytes)
 
 namespace {
 
@@ -46,10 +46,10 @@ std::string record_text(const RunRecord& record) {
                   {"position", or_null(record.position)},
                   {"best", or_null(record.best)},
                   {"only_as_best", record.only_as_best},
-                  {"kl", or_null(record.kl)},
+
                   {"owes_validation", record.owes_validation},
                   {"started", record.started},
-                  {"cuts", record.cuts},
+                  {"cuts", record.chunking},
                   {"layers", record.layers},
                   {"inputs", to_object(record.inputs)},
                   {"environment", to_object(record.environment)}};
@@ -68,10 +68,10 @@ RunRecord read_record(const Path& checkpoint) {
             .position = unless_null<DataPosition>(json.at("position")),
             .best = unless_null<BestStep>(json.at("best")),
             .only_as_best = json.at("only_as_best"),
-            .kl = unless_null<double>(json.at("kl")),
+
             .owes_validation = json.at("owes_validation"),
             .started = json.at("started"),
-            .cuts = json.at("cuts"),
+            .chunking = json.at("cuts"),
             .layers = json.at("layers"),
             .inputs = to_facts(json.at("inputs")),
             .environment = to_facts(json.at("environment"))};

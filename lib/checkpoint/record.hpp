@@ -44,10 +44,9 @@ struct RunRecord {
   std::optional<DataPosition> position;
   std::optional<BestStep> best;  // So far.
   bool only_as_best = false;     // No save was due, so it doesn't count for keep_last.
-  std::optional<double> kl;      // From the reference policy, at `step`.
   bool owes_validation = false;  // That of `step` was cut short.
   std::time_t started = 0;       // The date that chat templates see.
-  Cuts cuts;
+  Chunking chunking;
   std::vector<std::int64_t> layers;  // On each device.
   Facts inputs;                      // Hashes, which a resume must find again.
   Facts environment;                 // What else decides the bytes that a step gives.

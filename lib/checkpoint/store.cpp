@@ -146,7 +146,7 @@ OutputFolder model_in(const Path& checkpoint) {
     }
     const auto parts = std::make_shared<TensorFiles>(path);
     for (const std::string& name : parts->names())
-      file.tensors.push_back({name, parts->outline(name), [=] { return parts->view(name); }});
+      file.tensors.push_back({name, parts->meta_tensor(name), [=] { return parts->view(name); }});
   }
   return files;
 }
@@ -161,7 +161,7 @@ OutputFile state_file(std::string_view name, std::span<const NamedTensor> state)
 void restore_state(const Path& file, std::span<const NamedTensor> state) {
   const TensorFiles stored(file);
   for (const auto& [name, tensor, shard] : state) {
-    const Tensor source = stored.contains(name) ? stored.outline(name) : Tensor();
+    const Tensor source = stored.contains(name) ? stored.meta_tensor(name) : Tensor();
     if (!source.defined() || source.sizes().vec() != whole_shape(tensor, shard) ||
         source.dtype() != tensor.dtype()) {
       throw InputError("{}: it has no {} that fits this run. Resume with the run's own settings",

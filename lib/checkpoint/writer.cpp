@@ -111,15 +111,15 @@ void write_files(const Path& folder, std::vector<ManifestEntry>& entries, Pipe& 
 }
 
 void write_checkpoint(const Path& folder, std::vector<ManifestEntry> entries, Pipe& pipe,
-                      const Team& team) {
+                      const World& world) {
   std::optional<AtomicFolder> output;
-  const Path draft = team.from_leader([&] { return output.emplace(folder).draft().string(); });
-  team.together([&] { write_files(draft, entries, pipe); });
+  const Path draft = world.from_leader([&] { return output.emplace(folder).draft().string(); });
+  world.together([&] { write_files(draft, entries, pipe); });
   std::vector<ManifestEntry> all;
-  for (const std::string& listed : team.gather(nlohmann::json(entries).dump())) {
+  for (const std::string& listed : world.all_gather(nlohmann::json(entries).dump())) {
     for (const auto& entry : nlohmann::json::parse(listed)) all.push_back(entry);
   }
-  team.on_leader([&] {
+  world.on_leader([&] {
     write_file(draft / kManifestFile, manifest_text(all));
     output.value().commit();
   });
@@ -133,24 +133,24 @@ std::int64_t CheckpointWriter::buffer_bytes(std::int64_t state_bytes) {
   return std::min(state_bytes + kOtherFiles, kMost);
 }
 
-CheckpointWriter::CheckpointWriter(std::int64_t buffer_bytes, at::Device device, const Team& team)
-    : team_(team.aside()), buffer_(host_buffer(buffer_bytes, device)) {}
+CheckpointWriter::CheckpointWriter(std::int64_t buffer_bytes, at::Device device, const World& world)
+    : world_(world.aside()), buffer_(host_buffer(buffer_bytes, device)) {}
 
 void CheckpointWriter::save(const Path& folder, const OutputFolder& all_files,
                             std::function<void()> then) {
   wait();
-  const OutputFolder files = own_files(all_files, team_);
+  const OutputFolder files = own_files(all_files, world_);
   std::vector<ManifestEntry> entries;
   for (const OutputFile& file : files) entries.push_back({file.name});
   const auto pipe = std::make_shared<Pipe>(buffer_);
-  writing_ = std::async(std::launch::async, [=, team = team_, then = std::move(then)] {
+  writing_ = std::async(std::launch::async, [=, world = world_, then = std::move(then)] {
     try {
-      pipe->or_break([&] { write_checkpoint(folder, entries, *pipe, team); });
+      pipe->or_break([&] { write_checkpoint(folder, entries, *pipe, world); });
     } catch (const Error& error) {
       throw Error("{} could not be saved: {}. Earlier checkpoints are whole; make room, and resume",
                   folder.filename().string(), error.what());
     }
-    if (then && team.leads()) then();
+    if (then && world.leads()) then();
   });
   pipe->or_break([&] {
     for (const OutputFile& file : files) {

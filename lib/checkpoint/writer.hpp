@@ -4,7 +4,7 @@
 #include <functional>
 #include <future>
 
-#include "parallel/team.hpp"
+#include "parallel/world.hpp"
 #include "support/files.hpp"
 #include "weights/folder.hpp"
 
@@ -12,13 +12,13 @@ namespace ftune {
 
 // Saves in the background. State is copied into a bounded buffer on the host, from which another
 // thread hashes, writes and syncs it; the folder gets its name only when all of that is done.
-// Each rank of a team writes its own files into the one folder.
+// Each rank of a world writes its own files into the one folder.
 class CheckpointWriter {
  public:
   // The buffer that state of this size gets.
   static std::int64_t buffer_bytes(std::int64_t state_bytes);
 
-  CheckpointWriter(std::int64_t buffer_bytes, at::Device device, const Team& team = Team());
+  CheckpointWriter(std::int64_t buffer_bytes, at::Device device, const World& world = World());
 
   // Returns once the tensors may change again: at once if they fit the buffer, and else when the
   // disk has taken the rest. `then` runs on rank 0's other thread, after a good save.
@@ -29,7 +29,7 @@ class CheckpointWriter {
   bool is_idle();
 
  private:
-  Team team_;
+  World world_;
   Tensor buffer_;
   std::future<void> writing_;  // Last, so that it is waited for before the buffer goes.
 };

@@ -10,6 +10,7 @@
 
 #include "data/encoder.hpp"
 #include "recipe/load.hpp"
+#include "recipe/objectives/declaration.hpp"
 #include "support/cache_folder.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
@@ -48,7 +49,9 @@ std::string shaping_keys(const Recipe& recipe) {
   part.model.max_seq_length = recipe.model.max_seq_length;
   part.dataset.shuffle = true;
   if (recipe.validation_dataset && recipe.validation_dataset->fraction) part.seed = recipe.seed;
-  return to_yaml(part) + (recipe.grpo ? std::to_string(recipe.grpo->max_prompt_length) : "");
+  const ObjectiveDeclaration objective = objective_of(recipe);
+  return fmt::format("{}{} {}", to_yaml(part), objective.name,
+                     objective.rollouts.value_or(RolloutNeeds()).max_prompt_length);
 }
 
 // The text of the recipe's keys, and of every file that the tokenizer and templates come from.

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "data/example.hpp"
+#include "support/example.hpp"
 #include "support/files.hpp"
 
 namespace ftune {
@@ -26,7 +26,8 @@ class Dataset {
 
   std::int64_t size() const { return totals_.examples; }
   Example operator[](std::int64_t index) const;
-  // For GRPO, its row as a JSON object, whose "prompt" is text or a list of messages. Else empty.
+  // For a prompt, its row as a JSON object, whose "prompt" is text or a list of messages. Else
+  // empty.
   std::string_view row(std::int64_t index) const;
 
   std::int64_t longest() const { return totals_.longest; }

@@ -4,9 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "data/example.hpp"
 #include "data/remarks.hpp"
 #include "data/wording.hpp"
+#include "support/example.hpp"
 #include "text/tokenizer.hpp"
 
 namespace ftune {

@@ -8,8 +8,8 @@
 #include <variant>
 #include <vector>
 
-#include "data/example.hpp"
 #include "data/layout.hpp"
+#include "support/example.hpp"
 #include "support/json.hpp"
 #include "text/chat_template.hpp"
 

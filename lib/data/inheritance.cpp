@@ -13,6 +13,7 @@
 #include "data/layout.hpp"
 #include "data/wording.hpp"
 #include "hub/datasets.hpp"
+#include "recipe/objectives/declaration.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 
@@ -20,7 +21,7 @@ namespace ftune {
 namespace {
 
 // What a data set's rows are, going by the first that can be read.
-struct RowKind {
+struct SampledRows {
   DatasetFormat format = DatasetFormat::text;
   // The result's pattern as these rows fill it. Empty if they need none, and nothing if they can't.
   std::optional<std::string> pattern;
@@ -48,7 +49,7 @@ class RowSampler {
     if (!data.prompt_pattern && !pattern.empty()) patterned_.prompt_pattern = pattern;
   }
 
-  RowKind sample() const {
+  SampledRows sample() const {
     constexpr int kMostTries = 1000;
     const Path path = first_file(plain_);
     RowFile file(path, path.filename(), [&](const Json& row) { return kind_of(row).has_value(); });
@@ -83,20 +84,20 @@ class RowSampler {
                                });
   }
 
-  std::optional<RowKind> kind_of(Json row) const {
+  std::optional<SampledRows> kind_of(Json row) const {
     const std::optional<RowLayout> own = layout_of(row, plain_);
     const std::optional<std::string>& pattern = patterned_.prompt_pattern;
-    if (!pattern) return own ? std::optional(RowKind{own->format}) : std::nullopt;
-    if (own && is_own_pattern(own->format, *pattern)) return RowKind{own->format, ""};
+    if (!pattern) return own ? std::optional(SampledRows{own->format}) : std::nullopt;
+    if (own && is_own_pattern(own->format, *pattern)) return SampledRows{own->format, ""};
     if (const auto layout = layout_of(row, patterned_); layout && fills_pattern(row, *layout))
-      return RowKind{layout->format, pattern};
+      return SampledRows{layout->format, pattern};
     if (!own) return std::nullopt;
     // As in `generate`, a prompt fills a pattern's one field, whatever that is called.
     const Columns columns(row, own->columns);
     if (own->format != DatasetFormat::completion || columns["prompt"].is_array() ||
         fields_of(*pattern).size() > 1)
-      return RowKind{own->format};
-    return RowKind{own->format, with_field(*pattern, columns.key("prompt"))};
+      return SampledRows{own->format};
+    return SampledRows{own->format, with_field(*pattern, columns.key("prompt"))};
   }
 
   DatasetRecipe plain_;
@@ -105,7 +106,7 @@ class RowSampler {
 };
 
 void inherit(DatasetRecipe& data, std::string_view section, const ResultSettings& settings,
-             const RowKind& rows) {
+             const SampledRows& rows) {
   std::vector<std::string_view> taken;
   const auto take = [&](std::string_view key, auto& field, const std::string& value) {
     if (value.empty() || field == value) return;
@@ -142,16 +143,16 @@ std::string without_thinking_switch(const std::string& template_args) {
 
 Datasets load_inheriting(Recipe& recipe, const ModelText& model, const Inheritance& inheritance) {
   ResultSettings settings = inheritance.settings.value_or(ResultSettings());
+  const bool prompts = objective_of(recipe).rows == RowKind::prompts;
   // Rows that have replies show for themselves whether the model is to think.
-  if (!recipe.grpo) settings.template_args = without_thinking_switch(settings.template_args);
+  if (!prompts) settings.template_args = without_thinking_switch(settings.template_args);
   if (!inheritance.chat_template && !settings.plain_text && settings.system_prompt.empty() &&
       settings.template_args == "{}" && settings.prompt_pattern.empty())
     return load_datasets(recipe, model);
 
   // `recipe` goes on saying auto, so that it holds wherever the model's folder moves.
   const auto settle = [&](DatasetRecipe& data, std::string_view section) {
-    const RowKind rows =
-        RowSampler(data, settings.prompt_pattern, recipe.grpo.has_value()).sample();
+    const SampledRows rows = RowSampler(data, settings.prompt_pattern, prompts).sample();
     if (rows.has_turns()) inherit(data, section, settings, rows);
     DatasetRecipe spelled_out = data;
     if (rows.has_turns() && data.chat_template == "auto")

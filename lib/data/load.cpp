@@ -10,6 +10,7 @@
 #include "data/sources.hpp"
 #include "data/split.hpp"
 #include "data/summary.hpp"
+#include "recipe/objectives/declaration.hpp"
 #include "recipe/result_settings.hpp"
 
 namespace ftune {
@@ -42,12 +43,13 @@ Datasets make_datasets(const Recipe& recipe, const ModelText& model,
                        const std::vector<Path>& train_files,
                        const std::vector<Path>& validation_files, Notes& notes) {
   Preparer preparer(model, recipe.model.max_seq_length, notes);
+  const ObjectiveDeclaration objective = objective_of(recipe);
   const auto prepare = [&](const DatasetRecipe& given, const std::string& section,
                            const std::vector<Path>& files) {
     const DatasetRecipe data = without_empty_wording(given);
-    if (!recipe.grpo) return preparer.prepare(data, section, files);
-    return prepare_prompts(data, section, files, model, preparer.load_tokenizer(),
-                           recipe.grpo->max_prompt_length, notes);
+    if (objective.rows == RowKind::examples) return preparer.prepare(data, section, files);
+    return prepare_prompts(data, section, files, model, preparer.load_tokenizer(), objective,
+                           notes);
   };
   const PreparedSet train = prepare(recipe.dataset, "dataset", train_files);
   Datasets sets{.train = train.dataset, .chat_template = train.chat_template};

@@ -37,8 +37,8 @@ struct Datasets {
 
 // Neither set is empty, and every example has a target and fits in model.max_seq_length. Logs each
 // set's format and summary, and whatever was cut or left out. Throws InputError, with the bad rows
-// listed together. For a GRPO recipe the examples are prompts instead: they end in the generation
-// prompt, have no targets, and fit in grpo.max_prompt_length.
+// listed together. If the objective reads prompts, the examples are those instead: they end in the
+// generation prompt, have no targets, and fit in its max_prompt_length.
 Datasets load_datasets(const Recipe& recipe, const ModelText& model);
 
 }  // namespace ftune

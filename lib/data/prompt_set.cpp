@@ -83,13 +83,14 @@ Json as_trl_passes_it(const Content& prompt, Json& row, const RowLayout& layout,
 class PromptReader {
  public:
   PromptReader(const DatasetRecipe& recipe, std::string section, const ModelText& model,
-               const Tokenizer& tokenizer, std::int64_t max_length)
+               const Tokenizer& tokenizer, const ObjectiveDeclaration& objective)
       : recipe_(for_prompts(recipe)),
         section_(std::move(section)),
         encoder_(recipe_, tokenizer, choose_template(recipe_, model.folder, tokenizer, model.now),
                  model.stop_ids),
         vocabulary_(model.vocabulary),
-        max_length_(max_length),
+        max_length_(objective.rollouts.value().max_prompt_length),
+        limit_(fmt::format("{}.max_prompt_length, {}", objective.name, max_length_)),
         room_(recipe.limit.value_or(std::numeric_limits<std::int64_t>::max())) {
     if (recipe.prompt_pattern) keys_in_pattern(*recipe.prompt_pattern);
   }
@@ -180,17 +181,14 @@ class PromptReader {
                        kept_ == 0 ? "" : fmt::format(", or set {}.bad_rows to skip", section_));
     }
     if (!too_long_.empty() && (recipe_.too_long == TooLong::error || kept_ == 0)) {
-      throw InputError("{}\nThat is more than grpo.max_prompt_length, {}. Raise it{}",
-                       too_long_.list(), max_length_,
+      throw InputError("{}\nThat is more than {}. Raise it{}", too_long_.list(), limit_,
                        kept_ == 0 ? "" : fmt::format(", or set {}.too_long to drop", section_));
     }
     if (kept_ == 0) throw InputError("{}: no row holds a prompt. Add some", section_);
     if (!bad_.empty()) notes.warn("{}: skipped {}", section_, bad_.summary("as bad"));
     remarks_.report(section_, notes);
     if (too_long_.empty()) return;
-    notes.warn(
-        "{}: dropped {}", section_,
-        too_long_.summary(fmt::format("longer than grpo.max_prompt_length, {}", max_length_)));
+    notes.warn("{}: dropped {}", section_, too_long_.summary("longer than " + limit_));
   }
 
   std::int64_t rows_seen() const { return kept_ + bad_.count() + too_long_.count(); }
@@ -213,6 +211,7 @@ class PromptReader {
   Encoder encoder_;
   std::int64_t vocabulary_;
   std::int64_t max_length_;
+  std::string limit_;  // The same, for messages.
   std::int64_t room_;
   DatasetWriter prompts_;
   std::int64_t kept_ = 0;
@@ -228,8 +227,9 @@ class PromptReader {
 
 PreparedSet prepare_prompts(const DatasetRecipe& recipe, const std::string& section,
                             const std::vector<Path>& files, const ModelText& model,
-                            const Tokenizer& tokenizer, std::int64_t max_length, Notes& notes) {
-  return PromptReader(recipe, section, model, tokenizer, max_length).read(files, notes);
+                            const Tokenizer& tokenizer, const ObjectiveDeclaration& objective,
+                            Notes& notes) {
+  return PromptReader(recipe, section, model, tokenizer, objective).read(files, notes);
 }
 
 }  // namespace ftune

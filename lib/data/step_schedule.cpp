@@ -23,15 +23,20 @@ std::int64_t shuffled(RandomKey key, std::int64_t index, std::int64_t count) {
 
 StepSchedule::StepSchedule(const Recipe& recipe, std::int64_t example_count,
                            const DataPosition& from)
+    : StepSchedule(recipe, objective_of(recipe), example_count, from) {}
+
+StepSchedule::StepSchedule(const Recipe& recipe, const ObjectiveDeclaration& objective,
+                           std::int64_t example_count, const DataPosition& from)
     : key_(RandomKey(recipe.seed).with("shuffle")),
       shuffle_(recipe.dataset.shuffle),
-      example_count_(example_count),
+      examples_per_row_(objective.examples_per_row),
+      row_count_(example_count / examples_per_row_),
       batch_size_(recipe.step_scheduler.global_batch_size /
-                  (recipe.grpo ? recipe.grpo->num_generations : 1)),
-      iterations_(recipe.grpo ? recipe.grpo->num_iterations : 1),
+                  objective.rollouts.value_or(RolloutNeeds()).group_size),
+      iterations_(objective.steps_per_batch),
       origin_(origin_for(from)),
       total_steps_(recipe.step_scheduler.max_steps.value_or(
-          origin_.step + steps_for(example_count - origin_.seen) +
+          origin_.step + steps_for(row_count_ - origin_.seen) +
           (recipe.step_scheduler.num_epochs - origin_.epoch - 1) * steps_per_epoch())) {}
 
 std::int64_t StepSchedule::steps_for(std::int64_t examples) const {
@@ -41,9 +46,9 @@ std::int64_t StepSchedule::steps_for(std::int64_t examples) const {
 DataPosition StepSchedule::origin_for(const DataPosition& from) const {
   const std::int64_t round_start = from.seen - from.round_size;
   const bool round_goes_on = from.round_steps < iterations_ && from.round_size > 0 &&
-                             from.round_size == std::min(batch_size_, example_count_ - round_start);
+                             from.round_size == std::min(batch_size_, row_count_ - round_start);
   if (round_goes_on) return {from.step - from.round_steps, from.epoch, round_start};
-  if (from.seen >= example_count_) return {from.step, from.epoch + 1, 0};
+  if (from.seen >= row_count_) return {from.step, from.epoch + 1, 0};
   return {from.step, from.epoch, from.seen};
 }
 
@@ -51,7 +56,7 @@ DataPosition StepSchedule::locate(std::int64_t step) const {
   std::int64_t epoch = origin_.epoch;
   std::int64_t first = origin_.seen;
   std::int64_t earlier = step - 1 - origin_.step;  // Steps of this epoch, from `first` on.
-  if (const std::int64_t rest = steps_for(example_count_ - first); earlier < 0 || earlier >= rest) {
+  if (const std::int64_t rest = steps_for(row_count_ - first); earlier < 0 || earlier >= rest) {
     // All other epochs are whole, so they are counted from the end of the origin's.
     const std::int64_t whole = steps_per_epoch();
     const std::int64_t past = earlier - rest;
@@ -60,7 +65,7 @@ DataPosition StepSchedule::locate(std::int64_t step) const {
     first = 0;
   }
   first += earlier / iterations_ * batch_size_;
-  const std::int64_t size = std::min(batch_size_, example_count_ - first);
+  const std::int64_t size = std::min(batch_size_, row_count_ - first);
   return {step, epoch, first + size, size, earlier % iterations_ + 1};
 }
 
@@ -73,18 +78,23 @@ std::vector<std::int64_t> StepSchedule::examples_of(std::int64_t step) const {
   const DataPosition after = locate(step);
   const RandomKey key = key_.with(after.epoch);
   std::vector<std::int64_t> examples;
-  examples.reserve(after.round_size);
+  examples.reserve(after.round_size * examples_per_row_);
   for (std::int64_t place = after.seen - after.round_size; place < after.seen; ++place) {
-    examples.push_back(shuffle_ ? shuffled(key, place, example_count_) : place);
+    const std::int64_t row = shuffle_ ? shuffled(key, place, row_count_) : place;
+    for (std::int64_t i = 0; i < examples_per_row_; ++i)
+      examples.push_back(row * examples_per_row_ + i);
   }
   return examples;
 }
 
 bool StepSchedule::is_due(Interval interval, std::int64_t step) const {
   if (step == total_steps_) return true;
-  if (!interval.each_epoch) return step % interval.steps == 0;
+  return interval.each_epoch ? ends_epoch(step) : step % interval.steps == 0;
+}
+
+bool StepSchedule::ends_epoch(std::int64_t step) const {
   const DataPosition after = locate(step);
-  return after.seen == example_count_ && after.round_steps == iterations_;
+  return after.seen == row_count_ && after.round_steps == iterations_;
 }
 
 }  // namespace ftune

@@ -4,14 +4,14 @@
 #include <vector>
 
 #include "data/position.hpp"
-#include "recipe/recipe.hpp"
+#include "recipe/objectives/declaration.hpp"
 #include "support/random.hpp"
 
 namespace ftune {
 
 // Which examples each step trains on. It holds no state: a step's examples follow from the seed,
-// the step's number and the position that the run went on from. Steps count from 1. In GRPO the
-// examples are prompts, and the grpo.num_iterations steps of a round have the same ones.
+// the step's number and the position that the run went on from. Steps count from 1. It counts
+// in the objective's rows, and the steps of a round, of which most objectives have one, share them.
 class StepSchedule {
  public:
   // The steps after `from` begin at the first example not yet seen, whatever the batch size was.
@@ -19,12 +19,14 @@ class StepSchedule {
 
   std::int64_t total_steps() const { return total_steps_; }
   // An epoch holds every example once, so its last step may be short.
-  std::int64_t steps_per_epoch() const { return steps_for(example_count_); }
+  std::int64_t steps_per_epoch() const { return steps_for(row_count_); }
 
   // Indices into the data set.
   std::vector<std::int64_t> examples_of(std::int64_t step) const;
 
   DataPosition position_after(std::int64_t step) const;
+
+  bool ends_epoch(std::int64_t step) const;
 
   // Whether `step` has the examples of the one before it.
   bool repeats(std::int64_t step) const { return locate(step).round_steps != 1; }
@@ -33,13 +35,17 @@ class StepSchedule {
   bool is_due(Interval interval, std::int64_t step) const;
 
  private:
+  StepSchedule(const Recipe& recipe, const ObjectiveDeclaration& objective,
+               std::int64_t example_count, const DataPosition& from);
+
   std::int64_t steps_for(std::int64_t examples) const;
   DataPosition locate(std::int64_t step) const;
   DataPosition origin_for(const DataPosition& from) const;
 
   RandomKey key_;
   bool shuffle_;
-  std::int64_t example_count_;
+  std::int64_t examples_per_row_;
+  std::int64_t row_count_;
   std::int64_t batch_size_;
   std::int64_t iterations_;
   DataPosition origin_;  // Between two rounds, and before the end of its epoch.

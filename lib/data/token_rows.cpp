@@ -80,13 +80,16 @@ void apply_mask(const Columns& row, const std::string& column, Example& example)
 std::vector<Json> unpack_tokens(Json row, const ColumnNames& names) {
   const Columns columns(row, names);
   const std::vector<std::int32_t> lengths = packed_lengths(columns);
-  if (lengths.empty()) return std::vector<Json>(1, std::move(row));
+  std::vector<Json> rows(lengths.size());
+  if (lengths.empty()) {
+    rows.push_back(std::move(row));
+    return rows;
+  }
   const std::int64_t total = std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0});
   if (const std::size_t size = columns.list("input_ids").size(); std::cmp_not_equal(total, size)) {
     throw InputError("seq_lengths add up to {}; expected {}, the length of {}", total, size,
                      columns.key("input_ids"));
   }
-  std::vector<Json> rows(lengths.size());
   for (const std::string column :
        {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"}) {
     if (!columns.has(column)) continue;

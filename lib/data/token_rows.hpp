@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "data/columns.hpp"
-#include "data/example.hpp"
+#include "support/example.hpp"
 #include "support/json.hpp"
 
 namespace ftune {

@@ -15,43 +15,44 @@ namespace {
 
 // Memory depends on the counts of tokens, keys, targets and segments alone, so short segments do,
 // and are quick.
-Batch largest_batch(const Cuts& cuts, at::Device device) {
+Batch largest_batch(const Chunking& chunking, at::Device device) {
   constexpr std::int64_t kLongestSegment = 512;
   // With shared prompts each example may have a parent, and none has more keys than there are rows.
-  const std::int64_t segments = std::max({cuts.most_examples * (cuts.most_keys > 0 ? 2 : 1),
-                                          cuts.most_keys / cuts.most_tokens, std::int64_t{1}});
+  const std::int64_t segments =
+      std::max({chunking.most_examples * (chunking.most_keys > 0 ? 2 : 1),
+                chunking.most_keys / chunking.most_tokens, std::int64_t{1}});
   const std::int64_t segment =
-      std::clamp<std::int64_t>(cuts.most_tokens / segments, 1, kLongestSegment);
+      std::clamp<std::int64_t>(chunking.most_tokens / segments, 1, kLongestSegment);
   std::vector<Example> examples;
-  for (std::int64_t left = cuts.most_tokens; left > 0; left -= segment) {
+  for (std::int64_t left = chunking.most_tokens; left > 0; left -= segment) {
     const std::int64_t length = std::min(left, segment);
     examples.push_back({std::vector<std::int32_t>(length), std::vector<std::uint8_t>(length)});
   }
   Batch batch = pack(examples, device);
   batch.target_rows = batch.target_ids = batch.ids;
-  if (cuts.most_keys > 0) {
+  if (chunking.most_keys > 0) {
     std::vector<std::int32_t> starts = batch.rows.starts;
     for (std::int32_t& start : starts)
-      start = static_cast<std::int32_t>(start * cuts.most_keys / cuts.most_tokens);
-    std::vector<std::int64_t> sources(cuts.most_keys);
-    for (std::int64_t i = 0; i < cuts.most_keys; ++i) sources[i] = i % cuts.most_tokens;
+      start = static_cast<std::int32_t>(start * chunking.most_keys / chunking.most_tokens);
+    std::vector<std::int64_t> sources(chunking.most_keys);
+    for (std::int64_t i = 0; i < chunking.most_keys; ++i) sources[i] = i % chunking.most_tokens;
     batch.keys = Segments(std::move(starts), device);
     batch.keys.sources = upload(sources, device);
   }
   return batch;
 }
 
-Layout unshared_scoring(const Model& outline, Cuts cuts) {
-  cuts.most_keys = 0;
-  return lay_out(measure_scoring(outline, cuts).scratch);
+Layout unshared_scoring(const Model& meta_model, Chunking chunking) {
+  chunking.most_keys = 0;
+  return lay_out(measure_scoring(meta_model, chunking).scratch);
 }
 
-Tensor no_slopes(const Tensor& log_probabilities, std::int64_t /*first*/) {
+Tensor no_gradients(const Tensor& log_probabilities, std::int64_t /*first*/) {
   return log_probabilities.new_zeros(log_probabilities.sizes());
 }
 
-Demand demand_of(const std::function<void()>& pass) {
-  Demand demand;
+MemoryUse demand_of(const std::function<void()>& pass) {
+  MemoryUse demand;
   demand.reference_bytes =
       ops::most_reference_bytes([&] { demand.scratch = record_scratch(pass); });
   return demand;
@@ -59,72 +60,75 @@ Demand demand_of(const std::function<void()>& pass) {
 
 }  // namespace
 
-Demand measure_training(const Model& outline, const Plan& plan) {
+MemoryUse measure_training(const Model& meta_model, const Plan& plan) {
   constexpr std::int64_t kAnyAmount = std::int64_t{1} << 50;
-  const Batch batch = largest_batch(plan.cuts, at::kMeta);
-  const passes::Training training{plan, host_buffer(kAnyAmount, at::kMeta), no_slopes};
+  const Batch batch = largest_batch(plan.chunking, at::kMeta);
+  const passes::Training training{plan, host_buffer(kAnyAmount, at::kMeta), no_gradients};
   std::int64_t offloaded = 0;
-  Demand demand =
-      demand_of([&] { offloaded = passes::accumulate(outline, batch, training).offloaded_bytes; });
+  MemoryUse demand = demand_of(
+      [&] { offloaded = passes::accumulate(meta_model, batch, training).offloaded_bytes; });
   demand.host_bytes = offloaded;
   return demand;
 }
 
-Demand measure_scoring(const Model& outline, const Cuts& cuts) {
-  const Batch batch = largest_batch(cuts, at::kMeta);
-  return demand_of([&] { passes::score(outline, batch, cuts); });
+MemoryUse measure_scoring(const Model& meta_model, const Chunking& chunking) {
+  const Batch batch = largest_batch(chunking, at::kMeta);
+  return demand_of([&] { passes::score(meta_model, batch, chunking); });
 }
 
-Engine::Engine(const Model& model, const Model& outline, const Plan& plan)
-    : Engine(model, outline.split_like(model.sites()), plan,
-             outline.tuning.training ? measure_training(outline.split_like(model.sites()), plan)
-                                     : Demand()) {}
+Engine::Engine(const Model& model, const Model& meta_model, const Plan& plan)
+    : Engine(model, meta_model.split_like(model.partitions()), plan,
+             meta_model.tuning.training
+                 ? measure_training(meta_model.split_like(model.partitions()), plan)
+                 : MemoryUse()) {}
 
-Engine::Engine(const Model& model, const Model& outline, const Plan& plan, Demand training)
+Engine::Engine(const Model& model, const Model& meta_model, const Plan& plan, MemoryUse training)
     : model_(&model),
       plan_(plan),
       training_(lay_out(std::move(training.scratch))),
-      scoring_(lay_out(measure_scoring(outline, plan.cuts).scratch)),
-      probing_(plan.cuts.most_keys > 0 ? unshared_scoring(outline, plan.cuts) : scoring_),
+      scoring_(lay_out(measure_scoring(meta_model, plan.chunking).scratch)),
+      probing_(plan.chunking.most_keys > 0 ? unshared_scoring(meta_model, plan.chunking)
+                                           : scoring_),
       arena_(allocate()),
       host_(host_buffer(training.host_bytes, model.device())),
       replays_(model, plan) {}
 
 std::vector<Tensor> Engine::allocate() const {
   std::vector<Tensor> memory;
-  for (std::int64_t site = 0; site < std::ssize(model_->sites()); ++site) {
+  for (std::int64_t partition = 0; partition < std::ssize(model_->partitions()); ++partition) {
     const std::int64_t bytes =
-        std::max({training_.size(site), scoring_.size(site), probing_.size(site),
-                  plan_.rollout_shares.empty() ? 0 : plan_.rollout_shares[site]});
-    memory.push_back(at::empty({bytes}, at::dtype(at::kByte).device(model_->sites()[site].device)));
+        std::max({training_.size(partition), scoring_.size(partition), probing_.size(partition),
+                  plan_.rollout_shares.empty() ? 0 : plan_.rollout_shares[partition]});
+    memory.push_back(
+        at::empty({bytes}, at::dtype(at::kByte).device(model_->partitions()[partition].device)));
   }
   return memory;
 }
 
 std::vector<Tensor> Engine::memory() const {
   std::vector<Tensor> memory = arena_.memory();
-  for (std::size_t site = 0; site < memory.size(); ++site)
-    memory[site] = memory[site].narrow(0, 0, plan_.rollout_shares.at(site));
+  for (std::size_t partition = 0; partition < memory.size(); ++partition)
+    memory[partition] = memory[partition].narrow(0, 0, plan_.rollout_shares.at(partition));
   return memory;
 }
 
 Tensor Engine::score(const Batch& batch) const {
   Tensor result;
-  arena_.run(scoring_, [&] { result = passes::score(*model_, batch, cuts()); });
+  arena_.run(scoring_, [&] { result = passes::score(*model_, batch, chunking()); });
   return result;
 }
 
 Tensor Engine::logits(const Batch& batch) const {
   Tensor result;
-  arena_.run(probing_, [&] { result = passes::logits(*model_, batch, cuts()); });
+  arena_.run(probing_, [&] { result = passes::logits(*model_, batch, chunking()); });
   return result;
 }
 
-Tensor Engine::accumulate(const Batch& batch, const ops::Slopes& slopes, const Observer& observer,
-                          Balance* balance) const {
+Tensor Engine::accumulate(const Batch& batch, const ops::TokenGradients& gradients,
+                          const Observer& observer, BalanceLoss* balance) const {
   Tensor result;
   const auto pass = [&](Replay* replay) {
-    const passes::Training training{plan_, host_, slopes, observer, balance, replay};
+    const passes::Training training{plan_, host_, gradients, observer, balance, replay};
     arena_.run(training_,
                [&] { result = passes::accumulate(*model_, batch, training).log_probabilities; });
   };
@@ -137,7 +141,7 @@ Tensor Engine::accumulate(const Batch& batch, const ops::Slopes& slopes, const O
 }
 
 void Engine::together(const std::function<void()>& passes) const {
-  team().together(passes, [&] { model_->exchange->settle(); });
+  world().together(passes, [&] { model_->exchange->settle(); });
 }
 
 void Engine::accumulate_step(std::int64_t count,
@@ -149,14 +153,14 @@ void Engine::accumulate_step(std::int64_t count,
       accumulate_one(i);
     }
   };
-  team().together(passes, [&] {
+  world().together(passes, [&] {
     exchange.expect_last();
     exchange.settle();
   });
 }
 
 void Engine::try_worst_case() const {
-  together([&] { accumulate(largest_batch(cuts(), model_->device()), no_slopes); });
+  together([&] { accumulate(largest_batch(chunking(), model_->device()), no_gradients); });
   zero_gradients();
 }
 

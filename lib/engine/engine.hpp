@@ -11,32 +11,32 @@
 
 namespace ftune {
 
-// What the largest micro-batch takes, from shapes alone: `outline` is on the meta device.
-Demand measure_training(const Model& outline, const Plan& plan);
-Demand measure_scoring(const Model& outline, const Cuts& cuts);
+// What the largest micro-batch takes, from shapes alone: `meta_model` is on the meta device.
+MemoryUse measure_training(const Model& meta_model, const Plan& plan);
+MemoryUse measure_scoring(const Model& meta_model, const Chunking& chunking);
 
 // Runs the passes of engine/passes.hpp in memory that it takes once, at the start.
 class Engine {
  public:
-  // `outline` is `model` on the meta device.
-  Engine(const Model& model, const Model& outline, const Plan& plan);
+  // `meta_model` is `model` on the meta device.
+  Engine(const Model& model, const Model& meta_model, const Plan& plan);
 
   const Model& model() const { return *model_; }
-  const Team& team() const { return model_->team(); }
-  const Cuts& cuts() const { return plan_.cuts; }
+  const World& world() const { return model_->world(); }
+  const Chunking& chunking() const { return plan_.chunking; }
 
-  // The plan's bytes for rollouts on each site, which take turns with the passes in one arena.
+  // The plan's bytes for rollouts on each partition, which take turns with the passes in one arena.
   std::vector<Tensor> memory() const;
 
   // Batches come from `pack_shared` if the plan has `most_keys`, and else from `pack`, as those for
   // `logits` always do.
   Tensor logits(const Batch& batch) const;
   Tensor score(const Batch& batch) const;
-  Tensor accumulate(const Batch& batch, const ops::Slopes& slopes, const Observer& observer = {},
-                    Balance* balance = nullptr) const;
+  Tensor accumulate(const Batch& batch, const ops::TokenGradients& gradients,
+                    const Observer& observer = {}, BalanceLoss* balance = nullptr) const;
 
   // With several ranks, either all make the same passes, or each makes its own within one of these
-  // two. The first is `Team::together`. The second calls `accumulate_one` for each of this rank's
+  // two. The first is `World::together`. The second calls `accumulate_one` for each of this rank's
   // `count` micro-batches, which may be none, and leaves the gradients of the whole step.
   void together(const std::function<void()>& passes) const;
   void accumulate_step(std::int64_t count,
@@ -51,7 +51,7 @@ class Engine {
   std::int64_t replayed_shapes() const { return replays_.size(); }
 
  private:
-  Engine(const Model& model, const Model& outline, const Plan& plan, Demand training);
+  Engine(const Model& model, const Model& meta_model, const Plan& plan, MemoryUse training);
   std::vector<Tensor> allocate() const;
 
   const Model* model_;

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "model/balance.hpp"
+#include "model/blocks/balance_loss.hpp"
 #include "ops/rows.hpp"
 #include "tensor/arena.hpp"
 #include "tensor/device.hpp"
@@ -10,7 +10,8 @@
 namespace ftune {
 namespace {
 
-// Pages and memories are with their blocks already. A prompt's rows all show one list of pages.
+// Pages and recurrent states are with their blocks already. A prompt's rows all show one list of
+// pages.
 Cache moved(Cache cache, at::Device device) {
   Tensor& pages = cache.table.pages;
   const Tensor distinct = pages.stride(0) == 0 ? pages[0] : pages;
@@ -22,11 +23,11 @@ Cache moved(Cache cache, at::Device device) {
 }  // namespace
 
 // Takes along all that blocks read, other than the stream.
-at::Device LayerLoop::go_to(std::int64_t site) {
-  const at::Device device = model_->sites()[site].device;
-  site_ = site;
-  draw_scratch_from(site);
-  moved_ = site > 0 ? std::optional(given_->to(device)) : std::nullopt;
+at::Device LayerLoop::go_to(std::int64_t partition) {
+  const at::Device device = model_->partitions()[partition].device;
+  partition_ = partition;
+  use_scratch_of(partition);
+  moved_ = partition > 0 ? std::optional(given_->to(device)) : std::nullopt;
   if (given_cache_ != nullptr) cache_ = moved(*given_cache_, device);
   if (balance_ != nullptr) balance_->move_to(device);
   return device;
@@ -34,36 +35,37 @@ at::Device LayerLoop::go_to(std::int64_t site) {
 
 // A copy between GPUs waits for the streams of both, and holds both up until it is done. So the
 // arenas on either side may be used again at once. Adding first is what the next norm would do.
-void LayerLoop::carry(Stream& stream, std::int64_t site) {
-  if (site == site_) return;
+void LayerLoop::carry(Stream& stream, std::int64_t partition) {
+  if (partition == partition_) return;
   const Tensor sum = ops::add(stream.residual, stream.branch);
-  const at::Device device = go_to(site);
+  const at::Device device = go_to(partition);
   stream = {scratch(sum.sizes(), sum.options().device(device)).copy_(sum)};
 }
 
 // The margin goes too, as only a contiguous copy needs no memory on the way.
-void LayerLoop::carry(Activations& gradient, std::int64_t site, const Activations& on_first) {
-  if (site == site_) return;
+void LayerLoop::carry(Activations& gradient, std::int64_t partition, const Activations& on_first) {
+  if (partition == partition_) return;
   const std::int64_t margin = model_->gradient_margin();
   const Tensor whole = gradient.with_margin(margin);
-  const at::Device device = go_to(site);
-  gradient = site == 0 ? on_first
-                       : Activations(whole.size(0), model_->description.width, margin,
-                                     whole.options().device(device));
+  const at::Device device = go_to(partition);
+  gradient = partition == 0 ? on_first
+                            : Activations(whole.size(0), model_->description.width, margin,
+                                          whole.options().device(device));
   gradient.with_margin(margin).copy_(whole);
 }
 
-// Whether it is one of the `count` layers that a placement means.
+// Whether it is one of the `count` layers that an activation policy means.
 bool LayerLoop::is_among(std::int64_t count, std::int64_t layer) const {
-  const std::int64_t own = site_of(layer);
-  for (std::int64_t site = 0; site < own; ++site) layer -= model_->sites()[site].layers;
-  return layer * model_->layers() < count * model_->sites()[own].layers;
+  const std::int64_t own = partition_of(layer);
+  for (std::int64_t partition = 0; partition < own; ++partition)
+    layer -= model_->partitions()[partition].layers;
+  return layer * model_->layers() < count * model_->partitions()[own].layers;
 }
 
 void LayerLoop::start_return(std::int64_t layer) {
-  draw_scratch_from(site_of(layer));
+  use_scratch_of(partition_of(layer));
   for (Stash& stash : stashes_of(layer)) stash.start_return();
-  draw_scratch_from(site_);
+  use_scratch_of(partition_);
 }
 
 Stream LayerLoop::embed() const {
@@ -81,9 +83,7 @@ Pass LayerLoop::pass_through(std::int64_t block, bool backward) const {
             .tile_rows = tile_rows_,
             .balance = balance_};
   if (observer_) {
-    const std::string_view module =
-        std::visit([](const auto& kind) -> std::string_view { return kind.module; },
-                   model_->description.blocks[block]);
+    const std::string_view module = module_of(model_->description.blocks[block]);
     pass.watch = [=, this](std::string_view operation, const Tensor& result) {
       observer_({module, operation, backward}, result);
     };
@@ -99,12 +99,12 @@ std::span<Stash> LayerLoop::stashes_of(std::int64_t layer) {
 
 Stream LayerLoop::infer(const Cache* cache) {
   given_cache_ = cache;
-  model_->exchange->begin(Exchange::Trip::forward);
+  model_->exchange->begin(Exchange::PassKind::forward);
   Stream stream = embed();
   const std::int64_t each = model_->description.blocks_each_layer;
   for (std::int64_t block = 0; block < std::ssize(model_->blocks); ++block) {
     if (block % each == 0) model_->exchange->fetch(Units::of_layer(block / each));
-    carry(stream, site_of(block / each));
+    carry(stream, partition_of(block / each));
     Pass pass = pass_through(block, /*backward=*/false);
     pass.cache = cache_ ? &*cache_ : cache;
     pass.block = block;
@@ -115,24 +115,25 @@ Stream LayerLoop::infer(const Cache* cache) {
 }
 
 // A layer's offload has until the end of the next layer. The last layer's is never worth it.
-Stream LayerLoop::forward(const Placement& placement, const Tensor& host, Balance* balance) {
-  placement_ = placement;
+Stream LayerLoop::forward(const ActivationPolicy& policy, const Tensor& host,
+                          BalanceLoss* balance) {
+  policy_ = policy;
   balance_ = balance;
   stashes_.resize(model_->blocks.size());
-  model_->exchange->begin(Exchange::Trip::there_and_back);
+  model_->exchange->begin(Exchange::PassKind::forward_backward);
   Stream stream = embed();
   std::int64_t block = 0;
   for (std::int64_t layer = 0; layer < model_->layers(); ++layer) {
     model_->exchange->fetch(Units::of_layer(layer));
-    carry(stream, site_of(layer));
+    carry(stream, partition_of(layer));
     for (Stash& stash : stashes_of(layer)) {
       Pass pass = pass_through(block, /*backward=*/false);
-      pass.keeps_all = !is_among(placement.trimmed, layer);
+      pass.keeps_all = !is_among(policy.selective, layer);
       Saved saved = model_->blocks[block++]->forward(stream, pass);
-      if (is_among(placement.rerun, layer))
+      if (is_among(policy.recomputed, layer))
         saved.resize(&stash == stashes_of(layer).data() ? 1 : 0);
       stash = Stash(std::move(saved));
-      if (is_among(placement.offloaded, layer) && layer + 1 < model_->layers()) {
+      if (is_among(policy.offloaded, layer) && layer + 1 < model_->layers()) {
         offloaded_bytes_ = stash.start_offload(host, offloaded_bytes_);
       }
     }
@@ -143,7 +144,7 @@ Stream LayerLoop::forward(const Placement& placement, const Tensor& host, Balanc
 }
 
 // Fills a layer's stashes again from its input.
-void LayerLoop::rerun(std::int64_t layer) {
+void LayerLoop::recomputed(std::int64_t layer) {
   const std::span<Stash> stashes = stashes_of(layer);
   Stream stream{stashes.front().take().front()};
   for (Stash& stash : stashes) {
@@ -165,9 +166,9 @@ void LayerLoop::backward(const Activations& last) {
   std::int64_t block = std::ssize(model_->blocks);
   for (std::int64_t layer = model_->layers() - 1; layer >= 0; --layer) {
     start_return(layer - 1);
-    carry(gradient, site_of(layer), last);
+    carry(gradient, partition_of(layer), last);
     model_->exchange->fetch(Units::of_layer(layer));
-    if (is_among(placement_.rerun, layer)) rerun(layer);
+    if (is_among(policy_.recomputed, layer)) recomputed(layer);
     for (std::int64_t i = 0; i < model_->description.blocks_each_layer; ++i) {
       --block;
       model_->blocks[block]->backward(stashes_[block].take(), {gradient, gradient.values()},

@@ -1,5 +1,5 @@
 // The one loop over a model's blocks, for training, validation and generation. Keeping, computing
-// again, offloading, crossing devices and trading with other ranks happen here, and nowhere else.
+// again, offloading, crossing devices and collectives happen here, and nowhere else.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ struct Place {
 // Is shown what each operation of the model gives.
 using Observer = std::function<void(const Place&, const Tensor& result)>;
 
-// One batch's way through the blocks, and back. What it takes and gives is on the first site.
+// One batch's way through the blocks, and back. What it takes and gives is on the first partition.
 class LayerLoop {
  public:
   LayerLoop(const Model& model, const Batch& batch, std::int64_t tile_rows, Observer observer = {})
@@ -34,8 +34,9 @@ class LayerLoop {
   // Keeps nothing. With a `cache`, the batch is added to it.
   Stream infer(const Cache* cache = nullptr);
 
-  // Keeps what `backward` needs, as `placement` says. `host` is where offloaded bytes wait.
-  Stream forward(const Placement& placement, const Tensor& host, Balance* balance = nullptr);
+  // Keeps what `backward` needs, as `policy` says. `host` is where offloaded bytes wait.
+  Stream forward(const ActivationPolicy& policy, const Tensor& host,
+                 BalanceLoss* balance = nullptr);
   // From the gradient of the last stream, which it overwrites, to the parameters'.
   void backward(const Activations& last);
 
@@ -47,32 +48,32 @@ class LayerLoop {
 
  private:
   const Batch& batch() const { return moved_ ? *moved_ : *given_; }
-  std::int64_t site_of(std::int64_t layer) const {
-    return model_->spread.site_of(Units::of_layer(layer));
+  std::int64_t partition_of(std::int64_t layer) const {
+    return model_->parallelism.partition_of(Units::of_layer(layer));
   }
-  at::Device go_to(std::int64_t site);
-  void carry(Stream& stream, std::int64_t site);
-  void carry(Activations& gradient, std::int64_t site, const Activations& on_first);
+  at::Device go_to(std::int64_t partition);
+  void carry(Stream& stream, std::int64_t partition);
+  void carry(Activations& gradient, std::int64_t partition, const Activations& on_first);
   bool is_among(std::int64_t count, std::int64_t layer) const;
   void start_return(std::int64_t layer);
 
   Stream embed() const;
   Pass pass_through(std::int64_t block, bool backward) const;
   std::span<Stash> stashes_of(std::int64_t layer);
-  void rerun(std::int64_t layer);
+  void recomputed(std::int64_t layer);
 
   const Model* model_;
   const Batch* given_;
   std::int64_t tile_rows_;
   Observer observer_;
 
-  std::int64_t site_ = 0;
-  std::optional<Batch> moved_;  // To that site, unless it is the first.
+  std::int64_t partition_ = 0;
+  std::optional<Batch> moved_;  // To that partition, unless it is the first.
   const Cache* given_cache_ = nullptr;
   std::optional<Cache> cache_;
 
-  Placement placement_;
-  Balance* balance_ = nullptr;
+  ActivationPolicy policy_;
+  BalanceLoss* balance_ = nullptr;
   std::vector<Stash> stashes_;  // One for each block.
   std::int64_t offloaded_bytes_ = 0;
 };

@@ -25,8 +25,8 @@ Finished finish_targets(const Model& model, Stream stream, const Batch& batch) {
   return finish(model, stream);
 }
 
-Finished infer_targets(const Model& model, const Batch& batch, const Cuts& cuts) {
-  return finish_targets(model, LayerLoop(model, batch, cuts.tile).infer(), batch);
+Finished infer_targets(const Model& model, const Batch& batch, const Chunking& chunking) {
+  return finish_targets(model, LayerLoop(model, batch, chunking.tile).infer(), batch);
 }
 
 // Dividing the cap too divides what comes out of it.
@@ -37,19 +37,19 @@ ops::OutputLayer head_for(const Model& model, const Batch& batch) {
   return head;
 }
 
-struct Turned {
+struct HeadResult {
   Tensor log_probabilities;
   Activations gradient;  // Of the last stream, with the margin that the blocks need.
 };
 
 // Forward through the head, and back.
-Turned turn(const Model& model, const Batch& batch, const LayerLoop& loop, Finished targets,
-            const Training& training) {
+HeadResult backward_through_head(const Model& model, const Batch& batch, const LayerLoop& loop,
+                                 Finished targets, const Training& training) {
   const std::string& norm = model.description.final_norm.module;
   loop.show({norm, "norm"}, targets.normed);
   const Tensor log_probabilities =
       ops::score(targets.normed, head_for(model, batch), batch.target_ids,
-                 training.plan.cuts.loss_chunk, training.slopes);
+                 training.plan.chunking.loss_chunk, training.gradients);
   Tensor normed_gradient = std::move(targets.normed);
   loop.show({model.description.head, "loss"}, log_probabilities);
   loop.show({model.description.head, "loss", /*backward=*/true}, normed_gradient);
@@ -67,29 +67,29 @@ Turned turn(const Model& model, const Batch& batch, const LayerLoop& loop, Finis
 
 }  // namespace
 
-Tensor score(const Model& model, const Batch& batch, const Cuts& cuts) {
-  const Tensor hidden = infer_targets(model, batch, cuts).normed;
-  return ops::score(hidden, head_for(model, batch), batch.target_ids, cuts.loss_chunk);
+Tensor score(const Model& model, const Batch& batch, const Chunking& chunking) {
+  const Tensor hidden = infer_targets(model, batch, chunking).normed;
+  return ops::score(hidden, head_for(model, batch), batch.target_ids, chunking.loss_chunk);
 }
 
-Tensor logits(const Model& model, const Batch& batch, const Cuts& cuts) {
-  const Tensor hidden = infer_targets(model, batch, cuts).normed;
+Tensor logits(const Model& model, const Batch& batch, const Chunking& chunking) {
+  const Tensor hidden = infer_targets(model, batch, chunking).normed;
   return ops::logits(hidden, model.head);
 }
 
 Trained accumulate(const Model& model, const Batch& batch, const Training& training) {
   Replay* const replay = training.replay;
-  LayerLoop loop(model, replay != nullptr ? replay->hold(batch) : batch, training.plan.cuts.tile,
-                 training.observer);
+  LayerLoop loop(model, replay != nullptr ? replay->hold(batch) : batch,
+                 training.plan.chunking.tile, training.observer);
   const auto forward = [&] {
-    return loop.forward(training.plan.placement, training.host, training.balance);
+    return loop.forward(training.plan.policy, training.host, training.balance);
   };
   Finished targets =
       finish_targets(model, replay != nullptr ? replay->forward(forward) : forward(), batch);
-  const Turned turned = turn(model, batch, loop, std::move(targets), training);
-  const auto backward = [&] { loop.backward(turned.gradient); };
+  const HeadResult head = backward_through_head(model, batch, loop, std::move(targets), training);
+  const auto backward = [&] { loop.backward(head.gradient); };
   replay != nullptr ? replay->backward(backward) : backward();
-  return {turned.log_probabilities, loop.offloaded_bytes()};
+  return {head.log_probabilities, loop.offloaded_bytes()};
 }
 
 void next_products(const Model& model, const Batch& batch, const Cache& cache,

@@ -12,18 +12,18 @@
 namespace ftune::passes {
 
 // The log-probabilities of the batch's targets: fp32 [targets].
-Tensor score(const Model& model, const Batch& batch, const Cuts& cuts);
+Tensor score(const Model& model, const Batch& batch, const Chunking& chunking);
 
-// The logits at the batch's targets, of which there are at most `cuts.loss_chunk`: fp32 [targets,
-// vocabulary]. It takes the same scratch memory as `score`.
-Tensor logits(const Model& model, const Batch& batch, const Cuts& cuts);
+// The logits at the batch's targets, of which there are at most `chunking.loss_chunk`: fp32
+// [targets, vocabulary]. It takes the same scratch memory as `score`.
+Tensor logits(const Model& model, const Batch& batch, const Chunking& chunking);
 
 struct Training {
   Plan plan;
   Tensor host;  // Bytes to offload to.
-  ops::Slopes slopes;
+  ops::TokenGradients gradients;
   Observer observer;
-  Balance* balance = nullptr;
+  BalanceLoss* balance = nullptr;
   Replay* replay = nullptr;
 };
 struct Trained {

@@ -17,9 +17,9 @@ constexpr std::int64_t kLongest = 2048;
 // In all graphs. The driver takes about 64 KiB of the GPU for each, within the plan's allowance.
 constexpr std::int64_t kMostBlocks = 1024;
 
-std::int64_t filled_length(std::int64_t tokens, const Cuts& cuts) {
+std::int64_t filled_length(std::int64_t tokens, const Chunking& chunking) {
   if (tokens > kLongest) return tokens;
-  return std::clamp(cuts.most_tokens, tokens, round_up(tokens, kLengthStep));
+  return std::clamp(chunking.most_tokens, tokens, round_up(tokens, kLengthStep));
 }
 
 // The same memory, with no claim on it: scratch tensors can't outlive their pass.
@@ -31,11 +31,11 @@ Tensor place_of(const Tensor& tensor) {
 }  // namespace
 
 // The example goes on with its own tokens, which are no likelier to overflow than the rest.
-void fill_up(std::span<Example> examples, const Cuts& cuts) {
+void fill_up(std::span<Example> examples, const Chunking& chunking) {
   std::int64_t tokens = 0;
   for (const Example& example : examples) tokens += std::ssize(example.ids);
   Example& last = examples.back();
-  for (std::int64_t i = 0; i < filled_length(tokens, cuts) - tokens; ++i)
+  for (std::int64_t i = 0; i < filled_length(tokens, chunking) - tokens; ++i)
     last.ids.push_back(last.ids[i]);
   last.is_target.resize(last.ids.size());
 }
@@ -55,24 +55,24 @@ const Batch& Replay::hold(const Batch& batch) const {
   return held_;
 }
 
-Stream Replay::forward(const std::function<Stream()>& trip) {
+Stream Replay::forward(const std::function<Stream()>& pass) {
   run(forward_, [&] {
-    const Stream stream = trip();
+    const Stream stream = pass();
     stream_ = {place_of(stream.residual), place_of(stream.branch)};
   });
   return stream_;
 }
 
-void Replay::run(std::optional<Trip>& captured, const std::function<void()>& trip) {
-  if (!captured) captured = Trip{Graph(held_.ids.device(), trip), scratch_drawn()};
+void Replay::run(std::optional<Captured>& captured, const std::function<void()>& pass) {
+  if (!captured) captured = Captured{Graph(held_.ids.device(), pass), scratch_count()};
   captured->graph.run();
-  skip_scratch_to(captured->scratch_drawn);
+  skip_scratch_to(captured->scratch_count);
 }
 
-// Offloading and trading with other ranks keep state on the host.
-Replays::Replays(const Model& model, const Plan& plan) : cuts_(plan.cuts) {
-  if (model.device().is_cuda() && model.can_be_captured() && model.team().size() == 1 &&
-      plan.placement.offloaded == 0)
+// Offloading and collectives keep state on the host.
+Replays::Replays(const Model& model, const Plan& plan) : chunking_(plan.chunking) {
+  if (model.device().is_cuda() && model.can_be_captured() && model.world().size() == 1 &&
+      plan.policy.offloaded == 0)
     most_ = kMostBlocks / std::ssize(model.blocks);
 }
 
@@ -81,8 +81,8 @@ void Replays::run(const Batch& batch, const std::function<void(Replay*)>& pass) 
   const std::int64_t tokens = batch.tokens();
   const Shape shape{tokens, batch.rows.starts.size()};
   const auto found = captured_.find(shape);
-  if (batch.keys.sources.defined() || tokens > kLongest || filled_length(tokens, cuts_) > tokens ||
-      (found == captured_.end() && size() == most_)) {
+  if (batch.keys.sources.defined() || tokens > kLongest ||
+      filled_length(tokens, chunking_) > tokens || (found == captured_.end() && size() == most_)) {
     pass(nullptr);
   } else if (found != captured_.end()) {
     pass(&found->second);

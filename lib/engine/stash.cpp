@@ -18,9 +18,9 @@ std::int64_t Stash::start_offload(const Tensor& host, std::int64_t offset) {
     const Tensor& tensor = saved_[slot];
     if (!tensor.defined()) continue;
     const Tensor bytes = storage_bytes(tensor);
-    parcels_.push_back({slot, host.narrow(0, offset, bytes.size(0)), tensor.options(),
-                        tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()});
-    transfers_.emplace_back(parcels_.back().host, bytes);
+    offloaded_.push_back({slot, host.narrow(0, offset, bytes.size(0)), tensor.options(),
+                          tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()});
+    transfers_.emplace_back(offloaded_.back().host, bytes);
     offset += bytes.size(0);
   }
   return offset;
@@ -33,15 +33,16 @@ void Stash::finish_transfers() {
 
 void Stash::finish_offload() {
   finish_transfers();
-  for (const Parcel& parcel : parcels_) saved_[parcel.slot].reset();
+  for (const Offloaded& offloaded : offloaded_) saved_[offloaded.slot].reset();
 }
 
 void Stash::start_return() {
-  for (const Parcel& parcel : std::exchange(parcels_, {})) {
-    const auto element_size = static_cast<std::int64_t>(parcel.options.dtype().itemsize());
-    const Tensor storage = scratch({parcel.host.size(0) / element_size}, parcel.options);
-    transfers_.emplace_back(storage_bytes(storage), parcel.host);
-    saved_[parcel.slot] = storage.as_strided(parcel.sizes, parcel.strides, parcel.storage_offset);
+  for (const Offloaded& offloaded : std::exchange(offloaded_, {})) {
+    const auto element_size = static_cast<std::int64_t>(offloaded.options.dtype().itemsize());
+    const Tensor storage = scratch({offloaded.host.size(0) / element_size}, offloaded.options);
+    transfers_.emplace_back(storage_bytes(storage), offloaded.host);
+    saved_[offloaded.slot] =
+        storage.as_strided(offloaded.sizes, offloaded.strides, offloaded.storage_offset);
   }
 }
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "model/block.hpp"
+#include "model/blocks/block.hpp"
 #include "tensor/transfer.hpp"
 
 namespace ftune {
@@ -26,7 +26,7 @@ class Stash {
 
  private:
   // A tensor's whole storage moves, and the tensor is made again as the same view of it.
-  struct Parcel {
+  struct Offloaded {
     std::size_t slot;
     Tensor host;
     at::TensorOptions options;
@@ -38,7 +38,7 @@ class Stash {
   void finish_transfers();
 
   Saved saved_;
-  std::vector<Parcel> parcels_;
+  std::vector<Offloaded> offloaded_;
   std::vector<Transfer> transfers_;
 };
 

@@ -6,7 +6,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
-#include "parallel/replicas.hpp"
+#include "parallel/data_parallel.hpp"
 #include "support/error.hpp"
 #include "tensor/device.hpp"
 
@@ -33,43 +33,44 @@ peft::LoraSize Tuning::size(std::string_view module) const {
   return own == sizes.end() ? peft::size_of(lora.value()) : own->second;
 }
 
-std::int64_t Spread::site_of(std::int64_t unit) const {
+std::int64_t Parallelism::partition_of(std::int64_t unit) const {
   std::int64_t end = Units::of_layer(0);
-  for (std::int64_t site = 0; site < std::ssize(sites); ++site) {
-    end += sites[site].layers;
-    if (unit < end) return site;
+  for (std::int64_t partition = 0; partition < std::ssize(partitions); ++partition) {
+    end += partitions[partition].layers;
+    if (unit < end) return partition;
   }
   return 0;
 }
 
-Builder::Builder(Tuning tuning, at::TensorOptions options, Packer packer, Spread spread,
-                 Units units)
+Builder::Builder(Tuning tuning, at::TensorOptions options, Quantizer quantizer,
+                 Parallelism parallelism, Units units)
     : tuning_(std::move(tuning)),
       options_(options),
-      packer_(std::move(packer)),
-      team_(std::move(spread.team)),
+      quantizer_(std::move(quantizer)),
+      world_(std::move(parallelism.world)),
       units_(units),
-      expert_ranks_(spread.expert_ranks) {
+      expert_ranks_(parallelism.expert_ranks) {
   if (expert_ranks_ > 1)
-    courier_ = std::make_shared<Courier>(team_.expert_group(expert_ranks_), options);
-  if (!spread.sharded) return;
-  const auto add_windows = [&](const Circle& circle) {
-    const auto window = [&] { return Window(circle.seat, units, options.device()); };
-    all_windows_.push_back({circle, window(), window()});
+    dispatcher_ = std::make_shared<TokenDispatcher>(world_.expert_group(expert_ranks_), options);
+  if (!parallelism.sharded) return;
+  const auto add_buffers = [&](const ProcessGroup& group) {
+    const auto buffer = [&] { return AllGatherBuffer(group.rank_info, units, options.device()); };
+    all_buffers_.push_back({group, buffer(), buffer()});
   };
-  add_windows(team_.everyone());
-  if (courier_ && team_.size() > expert_ranks_) add_windows(team_.twins(expert_ranks_));
-  windows_ = all_windows_.data();
+  add_buffers(world_.everyone());
+  if (dispatcher_ && world_.size() > expert_ranks_)
+    add_buffers(world_.expert_replicas(expert_ranks_));
+  buffers_ = all_buffers_.data();
 }
 
 Tensor Builder::empty(at::IntArrayRef shape, at::ScalarType type) {
-  return windows_ != nullptr ? windows_->weights.new_view(unit_, shape, type)
+  return buffers_ != nullptr ? buffers_->weights.new_view(unit_, shape, type)
                              : at::empty(shape, options_.dtype(type));
 }
 
 Tensor Builder::gradient(at::IntArrayRef shape) {
   if (!tuning_.training) return {};
-  return windows_ != nullptr ? windows_->gradients.new_view(unit_, shape, at::kFloat)
+  return buffers_ != nullptr ? buffers_->gradients.new_view(unit_, shape, at::kFloat)
                              : at::zeros(shape, options_.dtype(at::kFloat));
 }
 
@@ -79,13 +80,13 @@ Parameter Builder::add(Parameter parameter) {
   parameter.unit = unit_;
 
   Parameter& held = parameters_.emplace_back(parameter);
-  if (!all_windows_.empty()) held.shard = {0, held.value.size(0)};
-  if (windows_ != nullptr) {
-    held.shard = {rows_of_rank(held.value.sizes(), windows_->circle.seat).first,
+  if (!all_buffers_.empty()) held.shard = {0, held.value.size(0)};
+  if (buffers_ != nullptr) {
+    held.shard = {rows_of_rank(held.value.sizes(), buffers_->group.rank_info).first,
                   held.value.size(0)};
-    held.value = windows_->weights.split(unit_, held.value);
+    held.value = buffers_->weights.split(unit_, held.value);
     if (held.gradient.defined())
-      held.gradient = windows_->gradients.split(unit_, held.gradient).zero_();
+      held.gradient = buffers_->gradients.split(unit_, held.gradient).zero_();
   }
   // An adapter is exported from its masters, so it has them even when it isn't being trained.
   if (held.gradient.defined() || held.is_lora()) {
@@ -105,20 +106,20 @@ Tensor Builder::add_constant(const std::string& name, at::IntArrayRef shape) {
 
 std::optional<ops::FourBit> Builder::add_packed(const std::string& module, std::int64_t outputs,
                                                 std::int64_t inputs) {
-  if (!packer_) return std::nullopt;
+  if (!quantizer_) return std::nullopt;
   const std::string name = module + ".weight";
-  std::optional<ops::FourBit> weight = packer_(name, outputs, inputs);
+  std::optional<ops::FourBit> weight = quantizer_(name, outputs, inputs);
   if (!weight) return std::nullopt;
   move_to(options_.device(), {&weight->codes, &weight->table, &weight->scales,
                               &weight->group_maxima, &weight->scale_table, &weight->offset});
 
   ops::FourBit held = *weight;
   for (const auto part : {&ops::FourBit::codes, &ops::FourBit::scales}) {
-    if (windows_ == nullptr) break;
+    if (buffers_ == nullptr) break;
     const Tensor whole = held.*part;
-    *weight.*part = windows_->weights.new_view(unit_, whole.sizes(), whole.scalar_type());
-    held.*part = windows_->weights.split(unit_, *weight.*part)
-                     .copy_(rows_of_rank(whole.sizes(), windows_->circle.seat).of(whole));
+    *weight.*part = buffers_->weights.new_view(unit_, whole.sizes(), whole.scalar_type());
+    held.*part = buffers_->weights.split(unit_, *weight.*part)
+                     .copy_(rows_of_rank(whole.sizes(), buffers_->group.rank_info).of(whole));
   }
   packed_.push_back({name, held, unit_});
   return weight;
@@ -131,16 +132,16 @@ Tile Builder::own_experts(std::int64_t count) const {
         "a divisor of both",
         count, expert_ranks_);
   }
-  if (all_windows_.empty()) return {0, count};
+  if (all_buffers_.empty()) return {0, count};
   const std::int64_t each = count / expert_ranks_;
-  return {team_.expert_group(expert_ranks_).seat.rank * each, each};
+  return {world_.expert_group(expert_ranks_).rank_info.rank * each, each};
 }
 
 void Builder::for_experts(const std::function<void()>& add) {
-  Shards::Windows* const everyones = windows_;
-  if (courier_) windows_ = all_windows_.size() > 1 ? &all_windows_.back() : nullptr;
+  FullySharded::Buffers* const everyones = buffers_;
+  if (dispatcher_) buffers_ = all_buffers_.size() > 1 ? &all_buffers_.back() : nullptr;
   add();
-  windows_ = everyones;
+  buffers_ = everyones;
 }
 
 void Builder::add_absent(const std::string& name, at::IntArrayRef shape, bool tuned) {
@@ -158,10 +159,12 @@ void Builder::add_absent(const std::string& name, at::IntArrayRef shape, bool tu
                          .shard = Shard{0, shape[0]}});
 }
 
-Courier::Send Builder::add_service(Courier::Service service) {
-  if (!courier_) return {};
-  courier_->add(unit_, std::move(service));
-  return [courier = courier_, unit = unit_](const Parcel& parcel) { courier->send(unit, parcel); };
+TokenDispatcher::Send Builder::add_service(TokenDispatcher::Service service) {
+  if (!dispatcher_) return {};
+  dispatcher_->add(unit_, std::move(service));
+  return [dispatcher = dispatcher_, unit = unit_](const DispatchBuffer& dispatched) {
+    dispatcher->send(unit, dispatched);
+  };
 }
 
 ops::Fp8 Builder::add_fp8(const LinearDescription& linear) {
@@ -179,14 +182,14 @@ ops::Fp8 Builder::add_fp8(const LinearDescription& linear) {
 }
 
 std::unique_ptr<Exchange> Builder::make_exchange() {
-  if (courier_ && courier_->idle()) {
+  if (dispatcher_ && dispatcher_->idle()) {
     throw InputError(
         "distributed.ep_size spreads experts over ranks, but this model has none. Leave it out");
   }
-  if (windows_ != nullptr)
-    return std::make_unique<Shards>(team_, units_, std::move(all_windows_), courier_,
-                                    options_.device());
-  if (team_.size() > 1) return std::make_unique<Replicas>(team_, units_, parameters_);
+  if (buffers_ != nullptr)
+    return std::make_unique<FullySharded>(world_, units_, std::move(all_buffers_), dispatcher_,
+                                          options_.device());
+  if (world_.size() > 1) return std::make_unique<DataParallel>(world_, units_, parameters_);
   return std::make_unique<Exchange>();
 }
 

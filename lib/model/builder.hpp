@@ -11,7 +11,7 @@
 #include "model/description.hpp"
 #include "ops/four_bit.hpp"
 #include "ops/norm.hpp"
-#include "parallel/shards.hpp"
+#include "parallel/fully_sharded.hpp"
 #include "recipe/recipe.hpp"
 #include "tensor/parameter.hpp"
 #include "weights/peft.hpp"
@@ -35,8 +35,8 @@ struct Tuning {
 };
 
 // Gives the projection's weight `name` in four bits, or nothing if it is to stay dense.
-using Packer = std::function<std::optional<ops::FourBit>(const std::string& name, std::int64_t rows,
-                                                         std::int64_t columns)>;
+using Quantizer = std::function<std::optional<ops::FourBit>(
+    const std::string& name, std::int64_t rows, std::int64_t columns)>;
 
 struct PackedWeight {
   std::string name;
@@ -58,30 +58,30 @@ struct Update {
 };
 using Updates = std::map<std::string, Update>;  // By the weight's name.
 
-// A device, and how many neighbouring layers it has. One device can be several sites.
-struct Site {
+// A device, and how many neighbouring layers it has. One device can be several partitions.
+struct Partition {
   at::Device device = at::kCPU;
   std::int64_t layers = 0;
 };
 
 // How a model lies on a run's ranks, or on one rank's devices.
-struct Spread {
-  Team team;
+struct Parallelism {
+  World world;
   bool sharded = false;
   // The first also has the embedding, the head and the loss. With none, that one has everything.
-  std::vector<Site> sites;
-  // How many ranks share out each layer's experts. Unless it is sharded, such a model is an outline
-  // of all weights, whose passes take the memory that they would on one of those ranks.
+  std::vector<Partition> partitions;
+  // How many ranks share out each layer's experts. Unless it is sharded, such a model is a meta
+  // model of all weights, whose passes take the memory that they would on one of those ranks.
   std::int64_t expert_ranks = 1;
 
-  std::int64_t site_of(std::int64_t unit) const;
+  std::int64_t partition_of(std::int64_t unit) const;
 };
 
 // Makes a model's parameters while its blocks are constructed, and lists them.
 class Builder {
  public:
-  Builder(Tuning tuning, at::TensorOptions options, Packer packer = {}, Spread spread = {},
-          Units units = {});
+  Builder(Tuning tuning, at::TensorOptions options, Quantizer quantizer = {},
+          Parallelism parallelism = {}, Units units = {});
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
 
@@ -121,7 +121,7 @@ class Builder {
   // Notes the weight of another rank's expert. A tuned one is listed, with no rows.
   void add_absent(const std::string& name, at::IntArrayRef shape, bool tuned);
   // Returns how to reach the unit's experts; nothing, if they are all here.
-  Courier::Send add_service(Courier::Service service);
+  TokenDispatcher::Send add_service(TokenDispatcher::Service service);
 
   const std::vector<std::string>& absent() const { return absent_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
@@ -136,14 +136,14 @@ class Builder {
 
   Tuning tuning_;
   at::TensorOptions options_;
-  Packer packer_;
-  Team team_;
+  Quantizer quantizer_;
+  World world_;
   Units units_;
   std::int64_t unit_ = Units::kEmbedding;
   std::int64_t expert_ranks_;
-  std::vector<Shards::Windows> all_windows_;  // Everyone's, and then the twins'.
-  Shards::Windows* windows_ = nullptr;        // For what is added now, if it is gathered.
-  std::shared_ptr<Courier> courier_;
+  std::vector<FullySharded::Buffers> all_buffers_;  // Everyone's, and then the expert replicas'.
+  FullySharded::Buffers* buffers_ = nullptr;        // For what is added now, if it is gathered.
+  std::shared_ptr<TokenDispatcher> dispatcher_;
   std::vector<std::string> absent_;
   std::vector<Parameter> parameters_;
   std::vector<PackedWeight> packed_;

@@ -23,6 +23,16 @@ void list_projections(const ExpertsDescription& block, Names& modules) {
 
 }  // namespace
 
+std::string_view module_of(const BlockDescription& block) {
+  return std::visit([](const auto& kind) -> std::string_view { return kind.module; }, block);
+}
+
+bool ModelDescription::has_mamba() const {
+  return std::ranges::any_of(blocks, [](const BlockDescription& block) {
+    return std::holds_alternative<MambaDescription>(block);
+  });
+}
+
 bool ModelDescription::carries(std::string_view tensor) const {
   return std::ranges::any_of(carried,
                              [&](const std::string& start) { return tensor.starts_with(start); });

@@ -36,16 +36,23 @@ struct LinearDescription {
   double scale = 1;  // Multiplies the whole output.
 };
 
+struct AttentionShape {
+  std::int64_t heads = 0;
+  std::int64_t kv_heads = 0;
+  std::int64_t head_size = 0;          // Of queries, keys and values.
+  std::optional<std::int64_t> window;  // For sliding-window attention.
+};
+
 struct AttentionDescription {
+  AttentionShape shape;
   std::string module;
   NormDescription norm;
   LinearDescription in;  // Queries, keys, values.
   LinearDescription out;
   std::optional<NormDescription> query_norm;
   std::optional<NormDescription> key_norm;
-  std::vector<float> frequencies;  // Of the rotary positions: half as many as a head is wide.
+  std::vector<float> frequencies;  // RoPE's, for each pair of a head's elements.
   double scale = 1;
-  std::optional<std::int64_t> window;
   std::optional<ops::QueryScaling> query_scaling;
   std::optional<NormDescription> branch_norm;  // Of its output.
 };
@@ -94,6 +101,8 @@ struct MambaDescription {
 using BlockDescription =
     std::variant<AttentionDescription, MlpDescription, ExpertsDescription, MambaDescription>;
 
+std::string_view module_of(const BlockDescription& block);
+
 // Where files spell the beginning of tensors' names otherwise than transformers' modules do.
 struct Renaming {
   std::string stored;
@@ -113,13 +122,14 @@ struct ModelDescription {
   bool tied = false;  // Whether the head's weight is the embedding's.
   double logit_scale = 1;
   double logit_cap = 0;
-  double balance_weight = 0;  // See model/balance.hpp.
+  double balance_weight = 0;  // See model/blocks/balance_loss.hpp.
   bool outgrows_fp16 = false;
 
   std::vector<Renaming> renamed;
   // Beginnings of the names of tensors that take no part here, and are exported as they are.
   std::vector<std::string> carried;
 
+  bool has_mamba() const;
   bool carries(std::string_view tensor) const;
   std::string stored_name(const std::string& tensor) const;
 };

@@ -5,11 +5,11 @@
 
 #include <ATen/ops/full.h>
 
-#include "model/attention.hpp"
-#include "model/experts.hpp"
-#include "model/mamba.hpp"
-#include "model/mlp.hpp"
-#include "model/normed_branch.hpp"
+#include "model/blocks/attention.hpp"
+#include "model/blocks/experts.hpp"
+#include "model/blocks/mamba.hpp"
+#include "model/blocks/mlp.hpp"
+#include "model/blocks/normed_branch.hpp"
 #include "model/targets.hpp"
 #include "support/error.hpp"
 
@@ -53,8 +53,10 @@ ops::OutputAdapter add_head_adapter(const ModelDescription& model, Builder& buil
 }  // namespace
 
 Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
-             const Packer& packer, Spread on_ranks)
-    : description(std::move(described)), tuning(std::move(tuned)), spread(std::move(on_ranks)) {
+             const Quantizer& quantizer, Parallelism on_ranks)
+    : description(std::move(described)),
+      tuning(std::move(tuned)),
+      parallelism(std::move(on_ranks)) {
   if (description.outgrows_fp16 && options.dtype() == at::kHalf) {
     throw InputError(
         "this model's activations outgrow fp16, and would turn into NaN. Set model.precision to "
@@ -65,10 +67,10 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
         at::full({}, description.embedding_scale, options.device(at::kCPU)).item<double>();
   }
   if (tuning.lora) join_expert_targets(description, tuning.lora->targets);
-  if (spread.sites.empty()) spread.sites = {{options.device(), layers()}};
-  Builder builder(tuning, options, packer, spread, units());
+  if (parallelism.partitions.empty()) parallelism.partitions = {{options.device(), layers()}};
+  Builder builder(tuning, options, quantizer, parallelism, units());
   const auto enter = [&](std::int64_t unit) {
-    builder.enter(unit, sites()[spread.site_of(unit)].device);
+    builder.enter(unit, partitions()[parallelism.partition_of(unit)].device);
   };
   const auto add_table = [&](const std::string& module, Parameter::Role role, bool is_tuned) {
     return builder.add({.name = module + ".weight",
@@ -103,11 +105,11 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   check_targets(*this);
 }
 
-Model Model::split_like(const std::vector<Site>& others) const {
-  Model outline = *this;
-  outline.spread.sites = others;
-  for (Site& site : outline.spread.sites) site.device = at::kMeta;
-  return outline;
+Model Model::split_like(const std::vector<Partition>& others) const {
+  Model meta_model = *this;
+  meta_model.parallelism.partitions = others;
+  for (Partition& partition : meta_model.parallelism.partitions) partition.device = at::kMeta;
+  return meta_model;
 }
 
 std::int64_t Model::gradient_margin() const {
@@ -119,7 +121,7 @@ std::int64_t Model::gradient_margin() const {
 // The hosts of a sharded model agree on each pass, which no graph can hold, and a graph is for one
 // device.
 bool Model::can_be_captured() const {
-  return !spread.sharded && sites().size() == 1 &&
+  return !parallelism.sharded && partitions().size() == 1 &&
          std::ranges::all_of(blocks, &Block::can_be_captured);
 }
 

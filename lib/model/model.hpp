@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "model/block.hpp"
+#include "model/blocks/block.hpp"
 #include "model/builder.hpp"
 #include "model/description.hpp"
 #include "ops/loss.hpp"
@@ -14,20 +14,21 @@ namespace ftune {
 
 // A description made of tensors. It has no forward pass of its own: lib/engine runs it.
 struct Model {
-  // The parameters are left uninitialised; see model/loading.hpp. On the meta device they take no
-  // memory, which is enough for planning. Throws InputError if the tuning names a module that
+  // The parameters are left uninitialised; see model/io/loading.hpp. On the meta device they take
+  // no memory, which is enough for planning. Throws InputError if the tuning names a module that
   // the model doesn't have.
   Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
-        const Packer& packer = {}, Spread on_ranks = {});
+        const Quantizer& quantizer = {}, Parallelism on_ranks = {});
 
-  // This outline, with its layers on sites like these. It shares the tensors.
-  Model split_like(const std::vector<Site>& others) const;
+  // This meta model, with its layers on partitions like these. It shares the tensors.
+  Model split_like(const std::vector<Partition>& others) const;
 
-  // That of the first site, where batches start and losses end.
+  // That of the first partition, where batches start and losses end.
   at::Device device() const { return embedding.value.device(); }
-  const std::vector<Site>& sites() const { return spread.sites; }  // One or more.
-  std::int64_t site_of_block(std::int64_t block) const {
-    return spread.site_of(Units::of_layer(block / description.blocks_each_layer));
+  // One or more.
+  const std::vector<Partition>& partitions() const { return parallelism.partitions; }
+  std::int64_t partition_of_block(std::int64_t block) const {
+    return parallelism.partition_of(Units::of_layer(block / description.blocks_each_layer));
   }
   // The spare columns that the blocks need in the stream's gradient.
   std::int64_t gradient_margin() const;
@@ -37,7 +38,7 @@ struct Model {
   Units units() const { return {layers(), description.tied}; }
   // Whether the layer loop meets the terms of tensor/graph.hpp.
   bool can_be_captured() const;
-  const Team& team() const { return spread.team; }
+  const World& world() const { return parallelism.world; }
   // The head's or the embedding's, as `parameters` has it.
   const Parameter& held_table(const std::string& module) const;
   // What a parameter's values are multiplied by, if they are codes in FP8. Otherwise undefined.
@@ -45,7 +46,7 @@ struct Model {
 
   ModelDescription description;
   Tuning tuning;
-  Spread spread;
+  Parallelism parallelism;
 
   // What a pass computes with. When sharded, a unit's tensors are good only after its fetch.
   std::shared_ptr<Exchange> exchange;

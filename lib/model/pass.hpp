@@ -4,21 +4,21 @@
 #include <span>
 #include <string_view>
 
-#include "ops/pages.hpp"
+#include "ops/kv_cache.hpp"
 #include "tensor/batch.hpp"
 #include "tensor/tensor.hpp"
 
 namespace ftune {
 
-class Balance;
+class BalanceLoss;
 
-// What the blocks remember of earlier tokens while generating. A pass adds its own tokens.
+// The KV cache and the recurrent states, while generating. A pass adds its own tokens.
 struct Cache {
-  std::span<const ops::Pages> pages;  // For each block.
+  std::span<const ops::KvCache> pages;  // For each block.
   ops::PageTable table;
   // Whether each row is the next token of a sequence of its own. Otherwise the batch is a prompt.
   bool decoding = false;
-  std::span<const Tensor> memories;  // For each block: see ops::Memories.
+  std::span<const Tensor> states;  // For each block: see ops::RecurrentStates.
   Tensor slots;
 };
 
@@ -34,7 +34,7 @@ struct Pass {
   std::int64_t tile_rows = batch.tokens();  // For blocks that can take a few rows at a time.
   const Cache* cache = nullptr;             // When generating,
   std::int64_t block = 0;                   // and whose pages to use.
-  const Balance* balance = nullptr;
+  const BalanceLoss* balance = nullptr;
   bool repeats = false;  // Whether this forward pass was made before.
   Watch watch;
 

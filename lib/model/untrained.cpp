@@ -23,7 +23,7 @@ std::vector<std::int32_t> untrained_tokens(const Model& model, std::span<const s
   std::vector<std::int32_t> untrained;
   std::ranges::copy_if(ids, std::back_inserter(untrained), [&](std::int32_t id) {
     const std::int64_t row = id - own.first;
-    return model.team().any(
+    return model.world().any(
         is_own(row) && ((!embedding.tuned && is_blank(row)) || (!head.tuned && has_twin(row))));
   });
   return untrained;

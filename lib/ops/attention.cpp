@@ -24,9 +24,9 @@ struct Piece {
   }
 };
 
-std::vector<Piece> pieces_of(const Heads& heads, const Visibility& visibility) {
-  const std::vector<std::int32_t>& row_starts = visibility.rows.starts;
-  const std::vector<std::int32_t>& key_starts = visibility.keys.starts;
+std::vector<Piece> pieces_of(const Heads& heads, const AttentionMask& masking) {
+  const std::vector<std::int32_t>& row_starts = masking.rows.starts;
+  const std::vector<std::int32_t>& key_starts = masking.keys.starts;
   std::vector<Piece> pieces;
   for (std::size_t end = 1; end < row_starts.size(); ++end) {
     const Tile rows{row_starts[end - 1], row_starts[end] - row_starts[end - 1]};
@@ -41,39 +41,39 @@ std::vector<Piece> pieces_of(const Heads& heads, const Visibility& visibility) {
       const std::int64_t count = std::min(most, rows.rows - first);
       const std::int64_t reach = keys.rows - rows.rows + first + count;
       const std::int64_t seen =
-          std::min(reach, count - 1 + std::min(visibility.window.value_or(reach), reach));
+          std::min(reach, count - 1 + std::min(masking.window.value_or(reach), reach));
       pieces.push_back({{rows.first + first, count}, {keys.first + reach - seen, seen}});
     }
   }
   return pieces;
 }
 
-Tensor reference(const Heads& piece, const Visibility& visibility) {
+Tensor reference(const Heads& piece, const AttentionMask& masking) {
   const auto by_head = [](const Tensor& tensor) {  // [1, heads, length, head_size]
     return tensor.to(at::kFloat).transpose(0, 1).unsqueeze(0);
   };
   const std::int64_t rows = piece.queries.size(0);
   const std::int64_t earlier = piece.keys.size(0) - rows;
   std::optional<Tensor> mask;  // Left out when it would be the plain triangle.
-  if (earlier > 0 || visibility.window.value_or(rows) < rows) {
+  if (earlier > 0 || masking.window.value_or(rows) < rows) {
     mask = piece.queries.new_ones({rows, earlier + rows}, at::kBool).tril(earlier);
-    if (visibility.window) mask = mask->triu(earlier - *visibility.window + 1);
+    if (masking.window) mask = mask->triu(earlier - *masking.window + 1);
   }
   const Tensor output = at::scaled_dot_product_attention(
       by_head(piece.queries), by_head(piece.keys), by_head(piece.values), mask, /*dropout_p=*/0,
-      /*is_causal=*/!mask, visibility.scale, /*enable_gqa=*/true);
+      /*is_causal=*/!mask, masking.scale, /*enable_gqa=*/true);
   return output.squeeze(0).transpose(0, 1);
 }
 
-void reference_backward(const Heads& heads, const Visibility& visibility,
+void reference_backward(const Heads& heads, const AttentionMask& masking,
                         const Tensor& output_gradient, const Heads& gradients) {
   const Tensor key_sums = heads.keys.new_zeros(heads.keys.sizes(), at::kFloat);
   const Tensor value_sums = key_sums.clone();
-  for (const Piece& piece : pieces_of(heads, visibility)) {
+  for (const Piece& piece : pieces_of(heads, masking)) {
     const auto [queries, keys, values] = piece.of(heads);
     const auto found =
-        pull_back([&](const auto& in) { return reference({in[0], in[1], in[2]}, visibility); },
-                  {queries, keys, values}, piece.rows.of(output_gradient));
+        vjp([&](const auto& in) { return reference({in[0], in[1], in[2]}, masking); },
+            {queries, keys, values}, piece.rows.of(output_gradient));
     piece.rows.of(gradients.queries).copy_(found[0]);
     piece.keys.of(key_sums).add_(found[1]);
     piece.keys.of(value_sums).add_(found[2]);
@@ -83,10 +83,10 @@ void reference_backward(const Heads& heads, const Visibility& visibility,
 }
 
 // For any segments: a piece's scores, copies of its keys and values for each head, and the sums.
-std::int64_t reference_bytes(const Heads& heads, const Visibility& visibility) {
+std::int64_t reference_bytes(const Heads& heads, const AttentionMask& masking) {
   // A segment sees no row twice.
   const std::int64_t longest =
-      (visibility.keys.sources.defined() ? heads.queries : heads.keys).size(0);
+      (masking.keys.sources.defined() ? heads.queries : heads.keys).size(0);
   const std::int64_t for_one_row = heads.queries.size(1) * longest;
   const std::int64_t scores = std::clamp(kMostScores, for_one_row, for_one_row * longest);
   const std::int64_t floats = 6 * scores + 12 * for_one_row * heads.queries.size(2);
@@ -99,11 +99,12 @@ bool packable_heads(const Heads& heads) {
   return packable({flat(heads.queries), flat(heads.keys), flat(heads.values)});
 }
 
-bool kernel_fits(const Heads& heads, const Visibility& visibility, const Attended& attended) {
+bool kernel_fits(const Heads& heads, const AttentionMask& masking,
+                 const AttentionOutput& attended) {
   const std::int64_t head_size = heads.queries.size(2);
   return heads.queries.scalar_type() != at::kFloat && head_size % kernels::kPack == 0 &&
-         head_size <= kernels::kWidestAttentionHead && visibility.scale > 0 &&
-         packable_heads(heads) && packable({flat(attended.output)});
+         head_size <= kernels::kWidestAttentionHead && masking.scale > 0 && packable_heads(heads) &&
+         packable({flat(attended.output)});
 }
 
 Tensor new_schedule(const Tensor& keys) {
@@ -119,56 +120,57 @@ Tensor new_by_head(const Heads& heads) {
                  heads.keys.options());
 }
 
-kernels::Attention job(const Heads& heads, const Visibility& visibility, const Attended& attended,
-                       const Tensor& schedule) {
+kernels::Attention job(const Heads& heads, const AttentionMask& masking,
+                       const AttentionOutput& attended, const Tensor& schedule) {
   constexpr std::int64_t kWidest = kernels::kWidestWindow;
   return {.queries = matrix(flat(heads.queries)),
           .keys = matrix(flat(heads.keys)),
           .values = matrix(flat(heads.values)),
           .output = matrix(flat(attended.output)),
-          .log_normalizers = attended.log_normalizers.data_ptr<float>(),
-          .row_starts = visibility.rows.device_starts.data_ptr<std::int32_t>(),
-          .key_starts = visibility.keys.device_starts.data_ptr<std::int32_t>(),
-          .segments = static_cast<int>(visibility.rows.starts.size() - 1),
+          .log_sum_exp = attended.log_sum_exp.data_ptr<float>(),
+          .row_starts = masking.rows.device_starts.data_ptr<std::int32_t>(),
+          .key_starts = masking.keys.device_starts.data_ptr<std::int32_t>(),
+          .segments = static_cast<int>(masking.rows.starts.size() - 1),
           .heads = static_cast<int>(heads.queries.size(1)),
           .group = static_cast<int>(heads.queries.size(1) / heads.keys.size(1)),
           .head_size = static_cast<int>(heads.queries.size(2)),
-          .window = static_cast<int>(std::min(visibility.window.value_or(kWidest), kWidest)),
-          .scale = static_cast<float>(visibility.scale),
+          .window = static_cast<int>(std::min(masking.window.value_or(kWidest), kWidest)),
+          .scale = static_cast<float>(masking.scale),
           .schedule = schedule.data_ptr<std::int32_t>()};
 }
 
-void expect_shapes(const Heads& heads, const Visibility& visibility, const Attended& attended) {
-  const std::int64_t tokens = visibility.rows.starts.back();
+void expect_shapes(const Heads& heads, const AttentionMask& masking,
+                   const AttentionOutput& attended) {
+  const std::int64_t tokens = masking.rows.starts.back();
   const std::int64_t kv_heads = heads.keys.size(1);
   const std::int64_t head_size = heads.keys.size(2);
   expect_shape(heads.queries, {tokens, round_up(heads.queries.size(1), kv_heads), head_size});
-  expect_shape(heads.keys, {visibility.keys.starts.back(), kv_heads, head_size});
+  expect_shape(heads.keys, {masking.keys.starts.back(), kv_heads, head_size});
   expect_shape(heads.values, heads.keys.sizes());
   expect_shape(attended.output, heads.queries.sizes());
-  expect_shape(attended.log_normalizers, {tokens, heads.queries.size(1)});
+  expect_shape(attended.log_sum_exp, {tokens, heads.queries.size(1)});
 }
 
-// Here and in `backward`, the keys lie as `visibility.keys` has them.
-void forward(const Heads& heads, const Visibility& visibility, const Attended& attended) {
-  expect_shapes(heads, visibility, attended);
+// Here and in `backward`, the keys lie as `masking.keys` has them.
+void forward(const Heads& heads, const AttentionMask& masking, const AttentionOutput& attended) {
+  expect_shapes(heads, masking, attended);
   const Tensor schedule = new_schedule(heads.keys);
   dispatch(
       "attention", heads.queries,
-      {kernel_fits(heads, visibility, attended), reference_bytes(heads, visibility)},
+      {kernel_fits(heads, masking, attended), reference_bytes(heads, masking)},
       [&] {
-        for (const Piece& piece : pieces_of(heads, visibility))
-          piece.rows.of(attended.output).copy_(reference(piece.of(heads), visibility));
+        for (const Piece& piece : pieces_of(heads, masking))
+          piece.rows.of(attended.output).copy_(reference(piece.of(heads), masking));
       },
       [&](kernels::Stream stream) {
-        kernels::attention(job(heads, visibility, attended, schedule),
+        kernels::attention(job(heads, masking, attended, schedule),
                            compute_capability(schedule.device()), stream);
       });
 }
 
-void backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
+void backward(const Heads& heads, const AttentionMask& masking, const AttentionOutput& attended,
               const Tensor& output_gradient, const Heads& gradients) {
-  expect_shapes(heads, visibility, attended);
+  expect_shapes(heads, masking, attended);
   expect_shape(output_gradient, heads.queries.sizes());
   expect_shape(gradients.queries, heads.queries.sizes());
   expect_shape(gradients.keys, heads.keys.sizes());
@@ -177,13 +179,13 @@ void backward(const Heads& heads, const Visibility& visibility, const Attended& 
   const Tensor statistics = scratch({heads.queries.size(1), 2, heads.queries.size(0)},
                                     heads.queries.options().dtype(at::kFloat));
   const Tensor by_head = new_by_head(heads);
-  const bool fits = kernel_fits(heads, visibility, attended) && packable_heads(gradients) &&
+  const bool fits = kernel_fits(heads, masking, attended) && packable_heads(gradients) &&
                     packable({flat(output_gradient)});
   dispatch(
-      "attention", heads.queries, {fits, reference_bytes(heads, visibility)},
-      [&] { reference_backward(heads, visibility, output_gradient, gradients); },
+      "attention", heads.queries, {fits, reference_bytes(heads, masking)},
+      [&] { reference_backward(heads, masking, output_gradient, gradients); },
       [&](kernels::Stream stream) {
-        kernels::AttentionBackward backward{job(heads, visibility, attended, schedule)};
+        kernels::AttentionBackward backward{job(heads, masking, attended, schedule)};
         backward.output_gradient = matrix(flat(output_gradient));
         backward.query_gradient = matrix(flat(gradients.queries));
         backward.key_gradient = matrix(flat(gradients.keys));
@@ -211,21 +213,22 @@ void sum_by_source(const Tensor& gradient, const Tensor& sources, const Tensor& 
 
 }  // namespace
 
-void attention(const Heads& heads, const Visibility& visibility, const Attended& attended) {
-  const Tensor& sources = visibility.keys.sources;
-  forward(sources.defined() ? gathered(heads, sources) : heads, visibility, attended);
+void attention(const Heads& heads, const AttentionMask& masking, const AttentionOutput& attended) {
+  const Tensor& sources = masking.keys.sources;
+  forward(sources.defined() ? gathered(heads, sources) : heads, masking, attended);
 }
 
-void attention_backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
-                        const Tensor& output_gradient, const Heads& gradients) {
-  const Tensor& sources = visibility.keys.sources;
+void attention_backward(const Heads& heads, const AttentionMask& masking,
+                        const AttentionOutput& attended, const Tensor& output_gradient,
+                        const Heads& gradients) {
+  const Tensor& sources = masking.keys.sources;
   if (!sources.defined()) {
-    backward(heads, visibility, attended, output_gradient, gradients);
+    backward(heads, masking, attended, output_gradient, gradients);
     return;
   }
   const Heads seen = gathered(heads, sources);
   const Heads by_key{gradients.queries, scratch_like(seen.keys), scratch_like(seen.values)};
-  backward(seen, visibility, attended, output_gradient, by_key);
+  backward(seen, masking, attended, output_gradient, by_key);
   sum_by_source(gradients.keys, sources, by_key.keys);
   sum_by_source(gradients.values, sources, by_key.values);
 }

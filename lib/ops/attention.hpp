@@ -1,4 +1,4 @@
-// Causal attention within segments. It repeats bit for bit, backward too.
+// Causal attention within segments, FlashAttention-style. It repeats bit for bit, backward too.
 #pragma once
 
 #include <optional>
@@ -16,23 +16,24 @@ struct Heads {
 
 // A segment's last query lines up with its last key. If `keys` has sources, the keys and values
 // are given with a row for each token, and the gradient of one that several segments see is a sum.
-struct Visibility {
+struct AttentionMask {
   const Segments& rows;
   const Segments& keys;
   double scale;
-  std::optional<std::int64_t> window;  // How many keys a query sees, its own included.
+  std::optional<std::int64_t> window;  // Sliding: how many keys a query sees, its own included.
 };
 
-struct Attended {
-  Tensor output;           // [tokens, heads, head_size]
-  Tensor log_normalizers;  // Contiguous fp32 [tokens, heads]. Only `attention_backward` reads it.
+struct AttentionOutput {
+  Tensor output;       // [tokens, heads, head_size]
+  Tensor log_sum_exp;  // Contiguous fp32 [tokens, heads]. Only `attention_backward` reads it.
 };
 
 // Writes `attended`. Heads lie side by side in every tensor, and rows may be any distance apart.
-void attention(const Heads& heads, const Visibility& visibility, const Attended& attended);
+void attention(const Heads& heads, const AttentionMask& masking, const AttentionOutput& attended);
 
 // Writes `gradients`, which are shaped like `heads`.
-void attention_backward(const Heads& heads, const Visibility& visibility, const Attended& attended,
-                        const Tensor& output_gradient, const Heads& gradients);
+void attention_backward(const Heads& heads, const AttentionMask& masking,
+                        const AttentionOutput& attended, const Tensor& output_gradient,
+                        const Heads& gradients);
 
 }  // namespace ftune::ops

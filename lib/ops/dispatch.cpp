@@ -62,8 +62,8 @@ void report_fallback(std::string_view op) {
   }
 }
 
-std::vector<Tensor> pull_back(const std::function<Tensor(const std::vector<Tensor>&)>& forward,
-                              std::vector<Tensor> inputs, const Tensor& output_gradient) {
+std::vector<Tensor> vjp(const std::function<Tensor(const std::vector<Tensor>&)>& forward,
+                        std::vector<Tensor> inputs, const Tensor& output_gradient) {
   const c10::impl::ForceDispatchKeyGuard with_autograd(c10::default_included_set,
                                                        c10::default_excluded_set);
   const c10::AutoGradMode recording(true);

@@ -71,8 +71,8 @@ void dispatch(std::string_view op, const Tensor& sample, Coverage coverage, Refe
 
 // The reference backward pass: the gradient of each of `inputs`, in fp32, by autograd over
 // `forward`. An undefined input gets an undefined gradient.
-std::vector<Tensor> pull_back(const std::function<Tensor(const std::vector<Tensor>&)>& forward,
-                              std::vector<Tensor> inputs, const Tensor& output_gradient);
+std::vector<Tensor> vjp(const std::function<Tensor(const std::vector<Tensor>&)>& forward,
+                        std::vector<Tensor> inputs, const Tensor& output_gradient);
 
 // Kernels sum a weight's gradient over tokens in two stages, so as to need no atomics. This is the
 // place for the first stage's sums, or undefined if `gradient` is; `add_partials` is the second.

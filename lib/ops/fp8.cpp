@@ -15,7 +15,7 @@ constexpr std::int64_t kFewTokens = 64;
 // The reference widens this many rows of each factor at a time.
 constexpr std::int64_t kPieceRows = 2048;
 
-CodePath path_for(const Tensor& output, const Fp8& input, const Fp8& weight, const Thin& thin) {
+CodePath path_for(const Tensor& output, const Fp8& input, const Fp8& weight, const LoraTerm& thin) {
   if (output.scalar_type() == at::kFloat || !packable(input) || !packable(weight) ||
       !packable({output, thin.input, thin.weight}))
     return CodePath::reference;
@@ -106,7 +106,7 @@ Fp8 transposed(const Fp8& weight) {
   return turned;
 }
 
-void fp8_product(const Tensor& output, const Fp8& input, const Fp8& weight, const Thin& thin,
+void fp8_product(const Tensor& output, const Fp8& input, const Fp8& weight, const LoraTerm& thin,
                  double scale) {
   expect_shape(input.codes, {output.size(0), weight.codes.size(1)});
   expect_shape(weight.codes, {output.size(1), input.codes.size(1)});

@@ -37,14 +37,14 @@ void dequantize(const Fp8& source, const Tensor& output);
 Fp8 transposed(const Fp8& weight);
 
 // Two factors of the output's type, or undefined: [tokens, any] and [outputs, any].
-struct Thin {
+struct LoraTerm {
   Tensor input;
   Tensor weight;
 };
 
 // output = scale · (input · weightᵀ + thin.input · thin.weightᵀ)
-void fp8_product(const Tensor& output, const Fp8& input, const Fp8& weight, const Thin& thin = {},
-                 double scale = 1);
+void fp8_product(const Tensor& output, const Fp8& input, const Fp8& weight,
+                 const LoraTerm& thin = {}, double scale = 1);
 
 // For ops whose kernels write codes too. An undefined matrix is packable, and is left out.
 bool packable(const Fp8& matrix);

@@ -43,7 +43,7 @@ void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& o
        fp32_copies(8, gate_up)},
       [&] {
         const auto forward = [&](const auto& in) { return reference(activation, in[0]); };
-        gate_up_gradient.copy_(pull_back(forward, {gate_up}, output_gradient)[0]);
+        gate_up_gradient.copy_(vjp(forward, {gate_up}, output_gradient)[0]);
         quantize_rows(gate_up_gradient, quantized);
         output.copy_(reference(activation, gate_up));
       },

@@ -1,4 +1,4 @@
-// Products in which each run of rows has a matrix of its own. `ends` is int64, and says where each
+// Grouped GEMM: each run of rows has a matrix of its own. `ends` is int64, and says where each
 // run ends. A run may be empty.
 #pragma once
 

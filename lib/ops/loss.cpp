@@ -39,16 +39,17 @@ void products_backward(const Tensor& gradient, const Tensor& hidden, const Tenso
   if (layer.adapter) matmul(hidden, low_rank, layer.adapter->a, {.keep = 1});
 }
 
-// Writes `log_probabilities`. With `slopes`, then replaces `products` with their gradient.
+// Writes `log_probabilities`. With `gradients`, then replaces `products` with their gradient.
 void cross_entropy(const Tensor& products, const OutputLayer& layer, const Tensor& targets,
-                   const Tensor& log_probabilities, const Slopes& slopes, std::int64_t first) {
+                   const Tensor& log_probabilities, const TokenGradients& gradients,
+                   std::int64_t first) {
   dispatch(
       "cross_entropy", products, kAllInputs,
       [&] {
         log_probabilities.copy_(reference(products, layer, targets));
-        if (!slopes) return;
+        if (!gradients) return;
         const auto forward = [&](const auto& in) { return reference(in[0], layer, targets); };
-        products.copy_(pull_back(forward, {products}, slopes(log_probabilities, first))[0]);
+        products.copy_(vjp(forward, {products}, gradients(log_probabilities, first))[0]);
       },
       [&](kernels::Stream stream) {
         const Tensor normalizers = log_probabilities.new_empty(log_probabilities.sizes());
@@ -57,10 +58,10 @@ void cross_entropy(const Tensor& products, const OutputLayer& layer, const Tenso
                                         .cap = static_cast<float>(layer.cap),
                                         .targets = targets.const_data_ptr<std::int64_t>(),
                                         .log_probabilities = log_probabilities.data_ptr<float>(),
-                                        .log_normalizers = normalizers.data_ptr<float>()};
+                                        .log_sum_exp = normalizers.data_ptr<float>()};
         kernels::log_probabilities(job, stream);
-        if (!slopes) return;
-        const Tensor by_target = slopes(log_probabilities, first).contiguous();
+        if (!gradients) return;
+        const Tensor by_target = gradients(log_probabilities, first).contiguous();
         expect_shape(by_target, targets.sizes());
         kernels::log_probabilities_backward(job, by_target.const_data_ptr<float>(), stream);
       });
@@ -79,16 +80,16 @@ Tensor output_products(const Tensor& products, const Tensor& hidden, const Outpu
 }
 
 Tensor score(const Tensor& hidden, const OutputLayer& layer, const Tensor& targets,
-             std::int64_t chunk, const Slopes& slopes) {
+             std::int64_t chunk, const TokenGradients& gradients) {
   const std::int64_t count = targets.size(0);
   expect_shape(hidden, {count, layer.weight.size(1)});
   Tensor log_probabilities = hidden.new_empty({count}, at::kFloat);
   for_each_tile(count, chunk, [&](Tile tile) {
     const Tensor products = new_products(tile.of(hidden), layer);
     const Tensor low_rank = output_products(products, tile.of(hidden), layer);
-    cross_entropy(products, layer, tile.of(targets), tile.of(log_probabilities), slopes,
+    cross_entropy(products, layer, tile.of(targets), tile.of(log_probabilities), gradients,
                   tile.first);
-    if (slopes) products_backward(products, tile.of(hidden), low_rank, layer);
+    if (gradients) products_backward(products, tile.of(hidden), low_rank, layer);
   });
   return log_probabilities;
 }

@@ -117,7 +117,7 @@ void low_rank(std::span<const LowRank> adapters) {
 }
 
 void gate_low_rank(Activation activation, const Tensor& gate_up, const Tensor& output,
-                   const Across& across) {
+                   const LowRankProduct& across) {
   expect_shape(gate_up, {output.size(0), 2 * output.size(1)});
   const LowRank adapter{.wide = output, .across = across};
   const auto kernel = [&](const auto& jobs, auto stream) {
@@ -129,7 +129,7 @@ void gate_low_rank(Activation activation, const Tensor& gate_up, const Tensor& o
 }
 
 void gate_low_rank_backward(Activation activation, const Tensor& gate_up, const Tensor& gradient,
-                            std::span<const LowRank> adapters, const Down& of_output) {
+                            std::span<const LowRank> adapters, const LowRankGradient& of_output) {
   const std::int64_t width = gradient.size(1) / 2;
   expect_shape(gate_up, {gradient.size(0), 2 * width});
   const Tensor output = gate_up.narrow(1, 0, width);

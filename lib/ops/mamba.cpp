@@ -23,13 +23,13 @@ constexpr std::int64_t kChunk = 32;  // The reference's.
 constexpr std::int64_t kKeysInPartialSum = 16;
 constexpr std::int64_t kMostPartialSums = 256;
 
-double most_step(const MambaShape& shape) {
-  return std::min<double>(shape.most_step, std::numeric_limits<float>::max());
+double dt_max(const MambaShape& shape) {
+  return std::min<double>(shape.dt_max, std::numeric_limits<float>::max());
 }
 
 std::vector<Tensor> listed(const MambaWeights& weights) {
-  return {weights.filter,   weights.filter_bias, weights.step_bias,
-          weights.log_rate, weights.skip,        weights.norm};
+  return {weights.filter, weights.filter_bias, weights.dt_bias,
+          weights.a_log,  weights.skip,        weights.norm};
 }
 
 MambaWeights in_fp32(std::vector<Tensor> list) {
@@ -43,12 +43,12 @@ MambaWeights in_fp32(std::vector<Tensor> list) {
 // groups, h heads of a group, p a head's elements, n the state's.
 class Reference {
  public:
-  Reference(const MambaShape& shape, MambaWeights weights, const Tensor& memories)
+  Reference(const MambaShape& shape, MambaWeights weights, const Tensor& states)
       : shape_(shape), weights_(std::move(weights)) {
     const std::int64_t past = (shape.taps - 1) * shape.channels();
-    inputs_ = memories.slice(1, 0, past).unflatten(1, {shape.taps - 1, shape.channels()});
+    inputs_ = states.slice(1, 0, past).unflatten(1, {shape.taps - 1, shape.channels()});
     state_ =
-        memories.slice(1, past).unflatten(1, {shape.groups, -1, shape.head_size, shape.state_size});
+        states.slice(1, past).unflatten(1, {shape.groups, -1, shape.head_size, shape.state_size});
   }
 
   // [sequences, tokens, inputs] → [sequences, tokens, outputs]
@@ -58,7 +58,7 @@ class Reference {
             .split_with_sizes({shape_.outputs(), shape_.channels(), shape_.heads}, 2);
     const Tensor mixed = convolve(parts[1]);
     const Tensor steps =
-        at::softplus(parts[2] + weights_.step_bias).clamp(shape_.least_step, most_step(shape_));
+        at::softplus(parts[2] + weights_.dt_bias).clamp(shape_.dt_min, dt_max(shape_));
     std::vector<Tensor> chunks;
     for (std::int64_t first = 0; first < input.size(1); first += kChunk)
       chunks.push_back(
@@ -68,7 +68,7 @@ class Reference {
         .flatten(2);
   }
 
-  Tensor memories() const { return at::cat({inputs_.flatten(1), state_.flatten(1)}, 1); }
+  Tensor states() const { return at::cat({inputs_.flatten(1), state_.flatten(1)}, 1); }
 
  private:
   Tensor by_group(const Tensor& tensor) const { return tensor.unflatten(-1, {shape_.groups, -1}); }
@@ -92,7 +92,7 @@ class Reference {
     const Tensor c = by_group(parts[2]);
     const Tensor added = x * by_group(steps).unsqueeze(-1);
 
-    const Tensor decay = by_group((steps * -weights_.log_rate.exp()).cumsum(1));  // A logarithm.
+    const Tensor decay = by_group((steps * -weights_.a_log.exp()).cumsum(1));  // A logarithm.
     const Tensor later = x.new_ones({x.size(1), x.size(1)}, at::kBool).triu(1);
     const Tensor by_token = decay.permute({0, 2, 3, 1});
     const Tensor between =
@@ -117,17 +117,17 @@ class Reference {
 
 // A segment that has a parent goes through the parent's rows again, as its keys list them.
 Tensor reference(const Tensor& input, const MambaShape& shape, const MambaWeights& weights,
-                 const Batch& batch, const Memories& memories = {}) {
+                 const Batch& batch, const RecurrentStates& states = {}) {
   const Segments& keys = batch.keys;
   const Tensor all = keys.sources.defined() ? input.index_select(0, keys.sources) : input;
   std::vector<Tensor> outputs;
   for (std::int64_t i = 0; i + 1 < std::ssize(keys.starts); ++i) {
-    Reference sequence(shape, weights, input.new_zeros({1, shape.remembered()}, at::kFloat));
+    Reference sequence(shape, weights, input.new_zeros({1, shape.state_elements()}, at::kFloat));
     const Tensor output =
         sequence.run(all.slice(0, keys.starts[i], keys.starts[i + 1]).unsqueeze(0));
     outputs.push_back(output[0].slice(0, batch.rows.starts[i] - batch.rows.starts[i + 1]));
-    if (memories.all.defined())
-      memories.all.index_copy_(0, memories.slots.narrow(0, i, 1), sequence.memories());
+    if (states.all.defined())
+      states.all.index_copy_(0, states.slots.narrow(0, i, 1), sequence.states());
   }
   return at::cat(outputs);
 }
@@ -208,15 +208,15 @@ class Call {
     const std::int64_t keys = convolved_.size(0);
     const std::int64_t sequences = batch_ != nullptr ? std::ssize(batch_->keys.starts) - 1 : keys;
     const std::int64_t floats = keys * (20 * shape.inputs() + 6 * shape.heads * kChunk) +
-                                (keys / kChunk + sequences) * 6 * shape.remembered();
+                                (keys / kChunk + sequences) * 6 * shape.state_elements();
     return {sizes_fit(sizes_, packed_), floats * std::int64_t{sizeof(float)}};
   }
 
-  kernels::Mamba job(const Memories& memories = {}) const {
+  kernels::Mamba job(const RecurrentStates& states = {}) const {
     const MambaShape& shape = mixer_->shape;
     kernels::Mamba job{.sizes = sizes_,
-                       .least_step = static_cast<float>(shape.least_step),
-                       .most_step = static_cast<float>(most_step(shape)),
+                       .dt_min = static_cast<float>(shape.dt_min),
+                       .dt_max = static_cast<float>(dt_max(shape)),
                        .epsilon = static_cast<float>(shape.epsilon),
                        .weights = pointers<const void>(listed(mixer_->weights)),
                        .packed = packed_,
@@ -224,8 +224,8 @@ class Call {
                        .convolved = matrix(convolved_),
                        .scanned = matrix(scanned_),
                        .output = matrix(output_),
-                       .memories = matrix(memories.all)};
-    if (memories.all.defined()) job.slots = memories.slots.const_data_ptr<std::int64_t>();
+                       .recurrent_states = matrix(states.all)};
+    if (states.all.defined()) job.slots = states.slots.const_data_ptr<std::int64_t>();
     if (batch_ == nullptr) return job;
     const Segments& keys = batch_->keys;
     job.segments = static_cast<int>(keys.starts.size() - 1);
@@ -285,7 +285,7 @@ void reference_backward(const Tensor& input, const Mamba& mixer, const Batch& ba
     if (output.defined()) output.copy_(result.detach());
     return result;
   };
-  const auto found = pull_back(forward, inputs, gradients.of_output);
+  const auto found = vjp(forward, inputs, gradients.of_output);
   gradients.of_input.copy_(found.back());
   const std::vector<Tensor> sums = listed(mixer.gradients);
   for (std::size_t i = 0; i < sums.size(); ++i) {
@@ -300,17 +300,16 @@ bool has_kernels(const MambaShape& shape, at::ScalarType type) {
 }
 
 Tensor mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const Tensor& output,
-             const Memories& memories) {
+             const RecurrentStates& states) {
   Call call(input, mixer, output, batch.keys.starts.back());
   call.add_scan(batch, /*directions=*/1);
   dispatch(
       "mamba", input, call.coverage(),
       [&] {
-        output.copy_(
-            reference(input, mixer.shape, in_fp32(listed(mixer.weights)), batch, memories));
+        output.copy_(reference(input, mixer.shape, in_fp32(listed(mixer.weights)), batch, states));
       },
       [&](kernels::Stream stream) {
-        kernels::mamba(call.job(memories), compute_capability(input.device()), stream);
+        kernels::mamba(call.job(states), compute_capability(input.device()), stream);
       });
   return call.scanned();
 }
@@ -351,19 +350,19 @@ void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
       });
 }
 
-void mamba_step(const Tensor& input, const Mamba& mixer, const Memories& memories,
+void mamba_step(const Tensor& input, const Mamba& mixer, const RecurrentStates& states,
                 const Tensor& output) {
-  expect_shape(memories.slots, {input.size(0)});
+  expect_shape(states.slots, {input.size(0)});
   const Call call(input, mixer, output, input.size(0));
   dispatch(
       "mamba", input, call.coverage(),
       [&] {
         Reference sequences(mixer.shape, in_fp32(listed(mixer.weights)),
-                            memories.all.index_select(0, memories.slots));
+                            states.all.index_select(0, states.slots));
         output.copy_(sequences.run(input.unsqueeze(1)).squeeze(1));
-        memories.all.index_copy_(0, memories.slots, sequences.memories());
+        states.all.index_copy_(0, states.slots, sequences.states());
       },
-      [&](kernels::Stream stream) { kernels::mamba_step(call.job(memories), stream); });
+      [&](kernels::Stream stream) { kernels::mamba_step(call.job(states), stream); });
 }
 
 }  // namespace ftune::ops

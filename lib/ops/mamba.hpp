@@ -1,7 +1,7 @@
 // Mamba-2, between its two projections. A row of the input is [z, x, B, C, δ]. x, B and C go
-// through a causal convolution and SiLU; then, for each head, with Δ = softplus(δ + step_bias):
+// through a causal convolution and SiLU; then, for each head, with Δ = softplus(δ + dt_bias):
 //
-//     S ← exp(−Δ · e^log_rate) · S + Δ · x · Bᵀ          y = S · C + skip · x
+//     S ← exp(−Δ · e^a_log) · S + Δ · x · Bᵀ          y = S · C + skip · x
 //
 // The output is y · SiLU(z) under an RMSNorm for each group. It repeats bit for bit, backward too.
 #pragma once
@@ -18,22 +18,22 @@ struct MambaShape {
   std::int64_t groups = 0;  // Runs of heads that share B and C.
   std::int64_t state_size = 0;
   std::int64_t taps = 0;
-  double least_step = 0;  // Δ is kept within these.
-  double most_step = 0;
+  double dt_min = 0;  // Δ is kept within these.
+  double dt_max = 0;
   double epsilon = 0;
 
   std::int64_t outputs() const { return heads * head_size; }
   std::int64_t channels() const { return outputs() + 2 * groups * state_size; }
   std::int64_t inputs() const { return outputs() + channels() + heads; }
-  // What a sequence has to remember: the convolution's last inputs, and S.
-  std::int64_t remembered() const { return (taps - 1) * channels() + outputs() * state_size; }
+  // A sequence's recurrent state: the convolution's last inputs, and S.
+  std::int64_t state_elements() const { return (taps - 1) * channels() + outputs() * state_size; }
 };
 
 struct MambaWeights {
   Tensor filter;       // [channels, 1, taps]
   Tensor filter_bias;  // [channels], or undefined.
-  Tensor step_bias;    // [heads], as are the next two.
-  Tensor log_rate;
+  Tensor dt_bias;      // [heads], as are the next two.
+  Tensor a_log;
   Tensor skip;
   Tensor norm;  // [outputs]
 };
@@ -45,8 +45,8 @@ struct Mamba {
 };
 
 // Where sequences stand between calls.
-struct Memories {
-  Tensor all;    // fp32 [slots, remembered]
+struct RecurrentStates {
+  Tensor all;    // fp32 [slots, state_elements]
   Tensor slots;  // int64: one for each sequence.
 };
 
@@ -54,10 +54,10 @@ struct Memories {
 bool has_kernels(const MambaShape& shape, at::ScalarType type);
 
 // `input` is [tokens, inputs], and `output` [tokens, outputs]. Each segment starts afresh, or from
-// its parent's end. If `memories` are defined, they are set to where each segment ends. Returns
+// its parent's end. If `states` are defined, they are set to where each segment ends. Returns
 // scratch memory with y, which only `mamba_backward` reads.
 Tensor mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const Tensor& output,
-             const Memories& memories = {});
+             const RecurrentStates& states = {});
 
 struct MambaGradients {
   Tensor of_output;
@@ -69,7 +69,7 @@ void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
                     const Tensor& scanned, const MambaGradients& gradients, const Tensor& output);
 
 // Each row is the next token of a sequence of its own.
-void mamba_step(const Tensor& input, const Mamba& mixer, const Memories& memories,
+void mamba_step(const Tensor& input, const Mamba& mixer, const RecurrentStates& states,
                 const Tensor& output);
 
 }  // namespace ftune::ops

@@ -6,7 +6,7 @@
 
 namespace ftune::ops {
 
-// Fills a matrix with draws from [−bound, bound).
+// Fills a matrix with uniform samples from [−bound, bound).
 void fill_uniform(const Tensor& output, RandomKey key, double bound);
 
 // Zeroes a share of `input`, [tokens, width], and scales the rest up to keep its mean. The same

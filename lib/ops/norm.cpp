@@ -64,8 +64,8 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
       {packable({sum, normed_gradient, sum_gradient}) && kernel_fits(norm), fp32_copies(10, sum)},
       [&] {
         const auto gradients =
-            pull_back([&](const auto& in) { return rms_norm_reference(in[0], in[1], norm); },
-                      {sum, norm.weight}, normed_gradient);
+            vjp([&](const auto& in) { return rms_norm_reference(in[0], in[1], norm); },
+                {sum, norm.weight}, normed_gradient);
         sum_gradient.add_(gradients[0]);
         if (norm.weight_gradient.defined()) norm.weight_gradient.add_(gradients[1]);
         normed.copy_(rms_norm_reference(sum, norm.weight, norm));

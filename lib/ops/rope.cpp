@@ -61,8 +61,8 @@ void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& 
        fp32_copies(12, heads)},
       [&] {
         const auto gradients =
-            pull_back([&](const auto& in) { return reference(in[0], in[1], rotation); },
-                      {heads, rotation.norm.weight}, output_gradient);
+            vjp([&](const auto& in) { return reference(in[0], in[1], rotation); },
+                {heads, rotation.norm.weight}, output_gradient);
         input_gradient.copy_(gradients[0]);
         if (weight_gradient.defined()) weight_gradient.add_(gradients[1]);
       },

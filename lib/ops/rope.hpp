@@ -8,11 +8,11 @@ namespace ftune::ops {
 struct Rotation {
   Tensor positions;    // int64 [tokens]
   Tensor frequencies;  // fp32 [head_size / 2]
-  Norm norm;           // Of each head, before it is turned; none if its weight is undefined.
+  Norm norm;           // Of each head, before it is rotated; none if its weight is undefined.
 };
 
-// Rotary positions for `heads`: [tokens, heads · head_size]. With no norm, the backward pass has no
-// use for the input, so it is turned in place and returned.
+// Rotary positions (RoPE) for `heads`: [tokens, heads · head_size]. With no norm, the backward pass
+// has no use for the input, so it is rotated in place and returned.
 Tensor rope(const Tensor& heads, const Rotation& rotation);
 
 // Writes `input_gradient`, which may be `output_gradient` itself. `heads` is what `rope` was given.

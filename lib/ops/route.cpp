@@ -102,9 +102,9 @@ Route route(const Tensor& logits, const Tensor& choice_bias, const Routing& rout
   return taken;
 }
 
-Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& sways,
+Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& gate_gradients,
                       const Tensor& scores_gradient, at::ScalarType type) {
-  expect_shape(sways, {taken.rows.numel(), 1});
+  expect_shape(gate_gradients, {taken.rows.numel(), 1});
   if (scores_gradient.defined()) expect_shape(scores_gradient, logits.sizes());
   Tensor gradient = scratch(logits.sizes(), logits.options().dtype(type));
   dispatch(
@@ -117,11 +117,11 @@ Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& sw
         };
         const Tensor by_score =
             scores_gradient.defined() ? scores_gradient : logits.new_zeros(logits.sizes());
-        const Tensor given = at::cat({sways.take(taken.rows), by_score}, 1);
-        gradient.copy_(pull_back(forward, {logits}, given)[0]);
+        const Tensor given = at::cat({gate_gradients.take(taken.rows), by_score}, 1);
+        gradient.copy_(vjp(forward, {logits}, given)[0]);
       },
       [&](kernels::Stream stream) {
-        kernels::route_backward({for_kernel(taken), floats_if_any(sways),
+        kernels::route_backward({for_kernel(taken), floats_if_any(gate_gradients),
                                  floats_if_any(scores_gradient), matrix(gradient)},
                                 stream);
       });

@@ -1,5 +1,5 @@
-// Sending each token through a few of many experts. Its copies become rows, sorted by expert, so
-// that one grouped product (ops/grouped.hpp) serves them all.
+// MoE routing: each token goes through a few of many experts. Its copies become rows, sorted by
+// expert, so that one grouped product (ops/grouped.hpp) serves them all.
 #pragma once
 
 #include "kernels/route.hpp"
@@ -18,12 +18,11 @@ struct Route {
   Tensor ends;     // int64 [experts]: where each expert's rows end.
 };
 
-// `logits` is fp32 [tokens, experts]. `choice_bias`, if defined, sways the choice but not the
-// weights.
+// `logits` is fp32 [tokens, experts]. `choice_bias`, if defined, affects only the choice.
 Route route(const Tensor& logits, const Tensor& choice_bias, const Routing& routing);
-// The gradient of the logits, in `type`. `sways` is fp32 [rows, 1], the gradient of the logarithm
-// of each row's weight. `scores_gradient` may be undefined.
-Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& sways,
+// The gradient of the logits, in `type`. `gate_gradients` is fp32 [rows, 1], the gradient of the
+// logarithm of each row's weight. `scores_gradient` may be undefined.
+Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& gate_gradients,
                       const Tensor& scores_gradient, at::ScalarType type);
 
 // Whether each copy is multiplied by its weight. Each of the next two is the other's backward pass.

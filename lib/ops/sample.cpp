@@ -53,18 +53,19 @@ Choice reference(const Tensor& logits, const kernels::Filters& filters, std::uin
 }  // namespace
 
 void sample(const Tensor& products, const OutputLayer& layer, const kernels::Filters& filters,
-            const Draws& draws, const Drawn& drawn) {
-  for (const Tensor& by_row : {draws.keys, draws.counters, drawn.ids, drawn.log_probabilities}) {
+            const RandomStreams& streams, const Sampled& sampled) {
+  for (const Tensor& by_row :
+       {streams.keys, streams.counters, sampled.ids, sampled.log_probabilities}) {
     expect_shape(by_row, {products.size(0)});
   }
   const kernels::Sample job{.products = matrix(products),
                             .scale = static_cast<float>(layer.scale),
                             .cap = static_cast<float>(layer.cap),
                             .filters = filters,
-                            .keys = draws.keys.const_data_ptr<int64_t>(),
-                            .counters = draws.counters.const_data_ptr<int64_t>(),
-                            .ids = drawn.ids.data_ptr<int64_t>(),
-                            .log_probabilities = drawn.log_probabilities.data_ptr<float>()};
+                            .keys = streams.keys.const_data_ptr<int64_t>(),
+                            .counters = streams.counters.const_data_ptr<int64_t>(),
+                            .ids = sampled.ids.data_ptr<int64_t>(),
+                            .log_probabilities = sampled.log_probabilities.data_ptr<float>()};
   dispatch(
       "sample", products, kAllInputs,
       [&] {

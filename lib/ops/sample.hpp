@@ -6,20 +6,20 @@
 
 namespace ftune::ops {
 
-// A row's draw depends on its key and its counter alone. Both are int64 [rows].
-struct Draws {
+// A row's sample depends on its key and its counter alone. Both are int64 [rows].
+struct RandomStreams {
   Tensor keys;
   Tensor counters;
 };
 
-struct Drawn {
+struct Sampled {
   Tensor ids;                // int64 [rows]
   Tensor log_probabilities;  // fp32 [rows]: at the temperature (1 for 0), before the filters.
 };
 
-// Draws a token for each row of `products`, [rows, vocabulary], which `layer` scales and caps into
-// logits. A row with a NaN, or whose highest logit is infinite, gets id 0 and a NaN.
+// Samples a token for each row of `products`, [rows, vocabulary], which `layer` scales and caps
+// into logits. A row with a NaN, or whose highest logit is infinite, gets id 0 and a NaN.
 void sample(const Tensor& products, const OutputLayer& layer, const kernels::Filters& filters,
-            const Draws& draws, const Drawn& drawn);
+            const RandomStreams& streams, const Sampled& sampled);
 
 }  // namespace ftune::ops

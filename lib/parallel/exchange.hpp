@@ -5,8 +5,8 @@
 
 namespace ftune {
 
-// The pieces of a model that travel whole: the embedding, each layer, and the head with the last
-// norm. Tied, the first and the last are one.
+// The pieces of a model that travel whole (FSDP units, DDP buckets): the embedding, each layer, and
+// the head with the last norm. Tied, the first and the last are one.
 struct Units {
   std::int64_t layers = 0;
   bool tied = false;
@@ -17,8 +17,8 @@ struct Units {
   std::int64_t count() const { return layers + 2; }
 };
 
-// In bytes, for one rank. Those sent are a calculation for rings; as many are received.
-struct Overhead {
+// In bytes, for one rank. Those sent are calculated for ring collectives; as many are received.
+struct Traffic {
   std::int64_t buffers = 0;
   std::int64_t sent_each_step = 0;
   std::int64_t sent_each_micro_batch = 0;
@@ -28,12 +28,12 @@ struct Overhead {
 // This one does nothing, and is for a single rank.
 class Exchange {
  public:
-  enum class Trip : std::uint8_t { none, forward, there_and_back };
+  enum class PassKind : std::uint8_t { none, forward, forward_backward };
 
   virtual ~Exchange() = default;
 
   // A pass begins. It may stop short of its end.
-  virtual void begin(Trip /*trip*/) {}
+  virtual void begin(PassKind /*pass*/) {}
   // The unit's weights are needed, until the next call.
   virtual void fetch(std::int64_t /*unit*/) {}
   // The pass has added its all to the unit's gradients.
@@ -45,7 +45,7 @@ class Exchange {
   // `expect_last`, the gradients are then the whole step's.
   virtual void settle() {}
 
-  virtual Overhead overhead() const { return {}; }
+  virtual Traffic traffic() const { return {}; }
 };
 
 }  // namespace ftune

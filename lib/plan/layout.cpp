@@ -12,17 +12,17 @@ Layout first_fit(const std::vector<Lifetime>& lifetimes, const std::vector<std::
   Layout layout{.lifetimes = lifetimes, .offsets = std::vector<std::int64_t>(lifetimes.size())};
   std::vector<std::int64_t> placed;  // By offset.
   for (const std::int64_t next : order) {
-    const std::int64_t site = lifetimes[next].site;
+    const std::int64_t partition = lifetimes[next].partition;
     std::int64_t offset = 0;
     for (const std::int64_t other : placed) {
-      if (lifetimes[other].site != site) continue;
+      if (lifetimes[other].partition != partition) continue;
       if (other >= lifetimes[next].end || next >= lifetimes[other].end) continue;
       if (offset + lifetimes[next].bytes <= layout.offsets[other]) break;
       offset = std::max(offset, layout.offsets[other] + lifetimes[other].bytes);
     }
     layout.offsets[next] = offset;
-    if (site >= std::ssize(layout.sizes)) layout.sizes.resize(site + 1);
-    layout.sizes[site] = std::max(layout.sizes[site], offset + lifetimes[next].bytes);
+    if (partition >= std::ssize(layout.sizes)) layout.sizes.resize(partition + 1);
+    layout.sizes[partition] = std::max(layout.sizes[partition], offset + lifetimes[next].bytes);
     const auto offset_of = [&](std::int64_t tensor) { return layout.offsets[tensor]; };
     placed.insert(std::ranges::upper_bound(placed, offset, {}, offset_of), next);
   }
@@ -31,12 +31,12 @@ Layout first_fit(const std::vector<Lifetime>& lifetimes, const std::vector<std::
 
 }  // namespace
 
-std::int64_t most_alive(const std::vector<Lifetime>& lifetimes, std::int64_t site) {
+std::int64_t peak_live_bytes(const std::vector<Lifetime>& lifetimes, std::int64_t partition) {
   std::vector<std::int64_t> freed(lifetimes.size() + 1);
   std::int64_t alive = 0;
   std::int64_t most = 0;
   for (std::size_t time = 0; time < lifetimes.size(); ++time) {
-    const std::int64_t bytes = lifetimes[time].site == site ? lifetimes[time].bytes : 0;
+    const std::int64_t bytes = lifetimes[time].partition == partition ? lifetimes[time].bytes : 0;
     alive += bytes - freed[time];
     freed[lifetimes[time].end] += bytes;
     most = std::max(most, alive);

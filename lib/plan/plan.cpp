@@ -2,12 +2,12 @@
 
 namespace ftune {
 
-std::vector<MicroBatch> cut(std::span<const std::int64_t> lengths, const Cuts& cuts) {
+std::vector<MicroBatch> cut(std::span<const std::int64_t> lengths, const Chunking& chunking) {
   std::vector<MicroBatch> batches;
   std::int64_t tokens = 0;
   for (std::int64_t i = 0; i < std::ssize(lengths); ++i) {
-    if (batches.empty() || batches.back().count == cuts.most_examples ||
-        tokens + lengths[i] > cuts.most_tokens) {
+    if (batches.empty() || batches.back().count == chunking.most_examples ||
+        tokens + lengths[i] > chunking.most_tokens) {
       batches.push_back({.first = i});
       tokens = 0;
     }
@@ -17,7 +17,8 @@ std::vector<MicroBatch> cut(std::span<const std::int64_t> lengths, const Cuts& c
   return batches;
 }
 
-std::vector<MicroBatch> cut_shared(std::span<const SharedLength> lengths, const Cuts& cuts) {
+std::vector<MicroBatch> cut_shared(std::span<const SharedLength> lengths,
+                                   const Chunking& chunking) {
   std::vector<MicroBatch> batches;
   std::int64_t tokens = 0;
   std::int64_t keys = 0;
@@ -26,8 +27,8 @@ std::vector<MicroBatch> cut_shared(std::span<const SharedLength> lengths, const 
     const std::int64_t added = i > 0 && lengths[i - 1].group == group ? own : shared + own;
     tokens += added;
     keys += shared + added;
-    if (batches.empty() || batches.back().count == cuts.most_examples ||
-        tokens > cuts.most_tokens || keys > cuts.most_keys) {
+    if (batches.empty() || batches.back().count == chunking.most_examples ||
+        tokens > chunking.most_tokens || keys > chunking.most_keys) {
       batches.push_back({.first = i});
       tokens = shared + own;
       keys = shared + tokens;

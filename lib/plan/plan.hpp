@@ -9,7 +9,7 @@ namespace ftune {
 
 // How work is cut up. That changes rounding, so it follows from the recipe and the device's total
 // memory alone, never from what happens to be free or from timing, and a checkpoint records it.
-struct Cuts {
+struct Chunking {
   std::int64_t most_tokens = 0;  // In one micro-batch.
   std::int64_t most_examples = 0;
   std::int64_t tile = 0;        // Tokens that go through an MLP at once.
@@ -19,24 +19,24 @@ struct Cuts {
   std::int64_t most_keys = 0;
   std::int64_t rollout_bytes = 0;  // They decide which sequences are decoded together.
 
-  bool operator==(const Cuts&) const = default;
+  bool operator==(const Chunking&) const = default;
 };
 
-// What becomes of activations between the forward and the backward pass. That changes no bit, so it
-// can adapt to the memory at hand. Each is a count of layers, from the first. Of a split model,
-// each site takes its share of the count, rounded up.
-struct Placement {
-  std::int64_t trimmed = 0;  // They keep their blocks' inputs and what attention gave, and no more.
-  std::int64_t rerun = 0;    // Of those, they keep only the layer's input.
-  std::int64_t offloaded = 0;  // Of the trimmed, what they keep waits in host memory.
+// Activation checkpointing (selective or full) and offloading. They change no bit, so they can
+// adapt to the memory at hand. Each is a count of layers, from the first. Of a split model, each
+// partition takes its share of the count, rounded up.
+struct ActivationPolicy {
+  std::int64_t selective = 0;   // They keep only their blocks' inputs and attention's output.
+  std::int64_t recomputed = 0;  // Of those, they keep only the layer's input: full checkpointing.
+  std::int64_t offloaded = 0;   // Of the selective, what they keep waits in host memory.
 
-  bool operator==(const Placement&) const = default;
+  bool operator==(const ActivationPolicy&) const = default;
 };
 
 struct Plan {
-  Cuts cuts;
-  Placement placement;
-  std::vector<std::int64_t> rollout_shares;  // What each site has of `cuts.rollout_bytes`.
+  Chunking chunking;
+  ActivationPolicy policy;
+  std::vector<std::int64_t> rollout_shares;  // What each partition has of `chunking.rollout_bytes`.
 };
 
 struct MicroBatch {
@@ -46,8 +46,8 @@ struct MicroBatch {
   bool operator==(const MicroBatch&) const = default;
 };
 
-// Cuts examples of these lengths, in order, into as few micro-batches as `cuts` allow.
-std::vector<MicroBatch> cut(std::span<const std::int64_t> lengths, const Cuts& cuts);
+// Cuts examples of these lengths, in order, into as few micro-batches as `chunking` allows.
+std::vector<MicroBatch> cut(std::span<const std::int64_t> lengths, const Chunking& chunking);
 
 // An example whose first tokens are computed once for all its neighbours of the same group.
 struct SharedLength {
@@ -55,6 +55,6 @@ struct SharedLength {
   std::int64_t shared = 0;
   std::int64_t own = 0;
 };
-std::vector<MicroBatch> cut_shared(std::span<const SharedLength> lengths, const Cuts& cuts);
+std::vector<MicroBatch> cut_shared(std::span<const SharedLength> lengths, const Chunking& chunking);
 
 }  // namespace ftune

@@ -11,6 +11,4 @@ namespace ftune::recipe {
 // Throws InputError with the line of a byte that is not text.
 std::string read_text(const Path& file);
 
-bool is_utf8(std::string_view bytes);
-
 }  // namespace ftune::recipe

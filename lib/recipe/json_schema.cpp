@@ -57,7 +57,7 @@ std::string recipe_json_schema() {
     if (section.switch_on == nullptr && described.contains("required"))
       json["required"].push_back(section.name);
   }
-  json["description"] = "What `ftune sft` and `ftune grpo` run.";
+  json["description"] = "A recipe for ftune.";
   json["type"] = "object";
   json["definitions"]["variable"] = {{"type", "string"}, {"pattern", R"(\$\{)"}};
   return json.dump(2) + '\n';

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "recipe/grpo.hpp"
+#include "recipe/objectives/objectives.hpp"
 #include "recipe/schema.hpp"
 #include "support/launcher.hpp"
 
@@ -196,11 +196,9 @@ Section optimizer_section() {
   constexpr auto optimizer = [](auto& recipe) -> auto& { return recipe.optimizer; };
   constexpr auto usual_rate = [](Recipe& recipe) {
     const bool names_adapter = exists(Path(recipe.model.name) / "adapter_config.json");
-    if (recipe.lora || recipe.model.adapter || names_adapter) {
-      recipe.optimizer.lr = recipe.grpo ? 5e-6 : 2e-4;
-    } else {
-      recipe.optimizer.lr = recipe.grpo ? 1e-6 : 2e-5;
-    }
+    const bool adapts = recipe.lora || recipe.model.adapter || names_adapter;
+    const ObjectiveDeclaration objective = objective_of(recipe);
+    recipe.optimizer.lr = adapts ? objective.adapter_lr : objective.all_weights_lr;
   };
   return {.name = "optimizer",
           .help = "How gradients become updates.",
@@ -370,11 +368,16 @@ Section logging_section() {
 }  // namespace
 
 const std::vector<Section>& schema() {
-  static const std::vector sections{
-      top_section(),          model_section(),       lora_section(),           dataset_section(),
-      validation_section(),   grpo_section(),        step_scheduler_section(), optimizer_section(),
-      lr_scheduler_section(), checkpoint_section(),  verify_section(),         guard_section(),
-      memory_section(),       distributed_section(), dist_env_section(),       logging_section()};
+  static const std::vector<Section> sections = [] {
+    std::vector all{top_section(), model_section(), lora_section(), dataset_section(),
+                    validation_section()};
+    for (const ObjectiveKeys& objective : objectives()) all.push_back(objective.section);
+    all.insert(all.end(),
+               {step_scheduler_section(), optimizer_section(), lr_scheduler_section(),
+                checkpoint_section(), verify_section(), guard_section(), memory_section(),
+                distributed_section(), dist_env_section(), logging_section()});
+    return all;
+  }();
   return sections;
 }
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "recipe/automodel/import.hpp"
-#include "recipe/grpo.hpp"
+#include "recipe/objectives/objectives.hpp"
 #include "recipe/overrides.hpp"
 #include "recipe/scalars.hpp"
 #include "recipe/schema.hpp"
@@ -35,7 +35,7 @@ void check_names_in(const Section& section, const Value& entries) {
 }
 
 Value read_tree(const Path& file, Origin origin, std::span<const std::string> words,
-                Method method) {
+                std::string_view objective) {
   Value root = file.empty() ? Value() : read_yaml(file, origin);
   if (root.is_null()) root = {.kind = Value::Kind::map};
   if (!root.is_map()) {
@@ -45,13 +45,16 @@ Value read_tree(const Path& file, Origin origin, std::span<const std::string> wo
   root.place = file.empty() ? command_line : file.string();
   const std::vector<Override> overrides = read_overrides(words);
   if (automodel::is_recipe(root)) {
-    const bool asks_for_grpo = std::ranges::any_of(
-        overrides, [](const Override& word) { return word.name.starts_with("grpo"); });
-    if (method == Method::grpo || asks_for_grpo || root.find("grpo") != nullptr) {
+    for (const ObjectiveKeys& other : objectives()) {
+      const std::string& name = other.section.name;
+      const auto names_it = [&](const Override& word) { return word.name.starts_with(name); };
+      if (objective != name && root.find(name) == nullptr &&
+          std::ranges::none_of(overrides, names_it))
+        continue;
       throw InputError(
-          "{}: a NeMo Automodel recipe is for `ftune sft` only; for GRPO, start from "
-          "recipes/grpo_gsm8k.yaml",
-          root.place);
+          "{}: a NeMo Automodel recipe is for `ftune sft` only; for `ftune {}`, start from one of "
+          "those in recipes/",
+          root.place, name);
     }
     root = automodel::import_recipe(std::move(root), overrides);
   } else {
@@ -64,11 +67,11 @@ Value read_tree(const Path& file, Origin origin, std::span<const std::string> wo
 
 class Loader {
  public:
-  Loader(const Path& file, Origin origin, std::span<const std::string> overrides, Method method,
-         bool to_run)
-      : root_(read_tree(file, origin, overrides, method)),
+  Loader(const Path& file, Origin origin, std::span<const std::string> overrides,
+         std::string_view objective, bool to_run)
+      : root_(read_tree(file, origin, overrides, objective)),
         folder_(file.parent_path()),
-        method_(method),
+        objective_(objective),
         to_run_(to_run) {
     recipe_.output_dir = "runs" / file.stem();
   }
@@ -77,11 +80,11 @@ class Loader {
     for (const Section& section : schema()) read_section(section);
     check_adapter();
     if (const auto launch = to_run_ ? find_launch() : std::nullopt)
-      recipe_.distributed.ranks = launch->seat.ranks;
+      recipe_.distributed.ranks = launch->rank_info.ranks;
     check_strategy();
     resolve_batch_size();
     check_rates();
-    settle_grpo(recipe_, [this](auto section, auto key) { return place(section, key); });
+    settle_objective(recipe_, [this](auto section, auto key) { return place(section, key); });
     if (to_run_) mention_idle_keys();
     return std::move(recipe_);
   }
@@ -115,13 +118,14 @@ class Loader {
   }
 
   bool is_wanted(const Section& section) const {
-    if (section.name != "grpo" || method_ == Method::as_written) return is_switched_on(section);
-    if (method_ == Method::sft && is_switched_on(section)) {
+    if (objective_.empty() || find_objective(section.name) == nullptr)
+      return is_switched_on(section);
+    if (section.name != objective_ && is_switched_on(section)) {
       throw InputError(
-          "{}: the recipe has a grpo section; run it with `ftune grpo`, or pass --grpo=false",
-          place("grpo"));
+          "{0}: the recipe has a {1} section; run it with `ftune {1}`, or pass --{1}=false",
+          place(section.name), section.name);
     }
-    return method_ == Method::grpo;
+    return section.name == objective_;
   }
 
   void read_section(const Section& section) {
@@ -272,16 +276,17 @@ class Loader {
         std::ranges::count(recipe_.logging.report_to, Logger::wandb) == 0) {
       idle("logging", "wandb", "logging.report_to doesn't list wandb");
     }
-    for (const IdleKey& key : idle_in_grpo(recipe_)) idle(key.section, key.name, key.reason);
+    for (const IdleKey& key : idle_in_objective(recipe_)) idle(key.section, key.name, key.reason);
     const Value* too_long = find("dataset", "too_long");
-    if (recipe_.grpo && too_long != nullptr && lower_case(too_long->text) == "truncate") {
-      idle("dataset", "too_long", "GRPO drops a long prompt instead of cutting it");
+    if (objective_of(recipe_).rows == RowKind::prompts && too_long != nullptr &&
+        lower_case(too_long->text) == "truncate") {
+      idle("dataset", "too_long", "a long prompt is dropped, and never cut");
     }
   }
 
   Value root_;
   Path folder_;
-  Method method_;
+  std::string_view objective_;
   bool to_run_;
   Recipe recipe_;
 };
@@ -289,18 +294,19 @@ class Loader {
 }  // namespace
 }  // namespace recipe
 
-Recipe load_recipe(const Path& file, std::span<const std::string> overrides, Method method) {
-  return recipe::Loader(file, recipe::Origin::user, overrides, method, /*to_run=*/true).load();
+Recipe load_recipe(const Path& file, std::span<const std::string> overrides,
+                   std::string_view objective) {
+  return recipe::Loader(file, recipe::Origin::user, overrides, objective, /*to_run=*/true).load();
 }
 
 Recipe load_recorded_recipe(const Path& file, std::span<const std::string> overrides) {
-  return recipe::Loader(file, recipe::Origin::record, overrides, Method::as_written,
+  return recipe::Loader(file, recipe::Origin::record, overrides, /*objective=*/"",
                         /*to_run=*/true)
       .load();
 }
 
 Recipe read_recorded_recipe(const Path& file) {
-  return recipe::Loader(file, recipe::Origin::record, {}, Method::as_written, /*to_run=*/false)
+  return recipe::Loader(file, recipe::Origin::record, {}, /*objective=*/"", /*to_run=*/false)
       .load();
 }
 

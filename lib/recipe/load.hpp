@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "recipe/recipe.hpp"
@@ -10,14 +11,12 @@
 
 namespace ftune {
 
-// What the command is about to do with a recipe. `sft` refuses a grpo section; `grpo` needs one.
-enum class Method { as_written, sft, grpo };
-
 // Reads a YAML recipe, ours or NeMo Automodel's, applies the command line's words (`--a.b=v`,
 // `--a.b v`, `--flag`), checks it, and finds its inputs. Throws InputError with the place of the
-// first mistake. With an empty `file`, the words are the whole recipe.
+// first mistake. With an empty `file`, the words are the whole recipe. A command that trains names
+// its `objective`, whose section is then switched on, and any other's refused.
 Recipe load_recipe(const Path& file, std::span<const std::string> overrides = {},
-                   Method method = Method::as_written);
+                   std::string_view objective = "");
 
 // Both read what `to_yaml` wrote. The first is to run it again, as `load_recipe` is. The second is
 // to learn what a run did, and its inputs need not exist any more. The file may be anyone's, so a

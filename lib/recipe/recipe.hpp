@@ -271,7 +271,8 @@ struct Recipe {
   DistributedRecipe distributed;
   DistEnvRecipe dist_env;
   LoggingRecipe logging;
-  std::optional<GrpoRecipe> grpo;  // Empty for supervised fine-tuning.
+  // The objective. With none of these, it is supervised fine-tuning.
+  std::optional<GrpoRecipe> grpo;
 
   bool operator==(const Recipe&) const = default;
 };

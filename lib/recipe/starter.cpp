@@ -9,6 +9,7 @@
 
 #include "recipe/describe.hpp"
 #include "recipe/load.hpp"
+#include "recipe/objectives/declaration.hpp"
 #include "recipe/overrides.hpp"
 #include "recipe/schema.hpp"
 #include "recipe/variables.hpp"
@@ -85,7 +86,8 @@ void suit_schedule(Starter& starter, std::int64_t examples) {
 
   const Recipe recipe = starter.recipe();
   const StepSchedulerRecipe& steps = recipe.step_scheduler;
-  const std::int64_t completions = recipe.grpo ? recipe.grpo->num_generations : 1;
+  const std::int64_t completions =
+      objective_of(recipe).rollouts.value_or(RolloutNeeds()).group_size;
   const std::int64_t total = steps.max_steps.value_or(
       steps.num_epochs * divide_up(examples * completions, steps.global_batch_size));
   const std::string every =
@@ -161,7 +163,7 @@ std::string Starter::text(std::string_view remark) const {
       "# ftune inspect recipe.yaml   shows examples as the model sees them\n"
       "# ftune plan recipe.yaml      shows the memory that the run takes\n"
       "# {:28}trains\n#\n",
-      shown.grpo ? "ftune grpo recipe.yaml" : "ftune sft recipe.yaml");
+      fmt::format("ftune {} recipe.yaml", objective_of(shown).name));
   yaml += recipe::wrap(printable(remark) + " `ftune keys` lists all other keys.", "# ");
   for (const Section& section : recipe::schema()) {
     if (section.is_on != nullptr && !section.is_on(shown)) continue;

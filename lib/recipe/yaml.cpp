@@ -15,6 +15,7 @@
 #include "recipe/encoding.hpp"
 #include "recipe/variables.hpp"
 #include "support/error.hpp"
+#include "text/utf8.hpp"
 
 namespace ftune::recipe {
 namespace {
@@ -265,7 +266,8 @@ Value plain_scalar(std::string_view text, std::string_view place, Origin origin)
   Value value{.place = std::string(place), .origin = origin};
   value.text = origin == Origin::user ? expand_variables(text, place) : unescape_variables(text);
   if (text.find("${") != std::string_view::npos) value.written = text;
-  if (!is_utf8(value.text)) throw InputError("{}: a value is not UTF-8 text; convert it", place);
+  if (utf8::first_invalid(value.text))
+    throw InputError("{}: a value is not UTF-8 text; convert it", place);
   return value;
 }
 

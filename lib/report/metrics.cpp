@@ -1,11 +1,19 @@
 #include "report/metrics.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "support/error.hpp"
 #include "support/json.hpp"
 
 namespace ftune {
+
+double StepMetrics::value_of(std::string_view field) const {
+  if (field == "loss") return loss;
+  const auto found = std::ranges::find(own, field, &NamedValue::field);
+  return found == own.end() ? NAN : found->value;
+}
 
 std::string to_json_line(const StepMetrics& metrics) {
   Json line{{"step", metrics.step},
@@ -17,19 +25,30 @@ std::string to_json_line(const StepMetrics& metrics) {
             {"tokens_per_s", metrics.tokens_per_s},
             {"peak_memory_bytes", metrics.peak_memory_bytes},
             {"skipped", metrics.skipped}};
-  if (metrics.val_loss) line["val_loss"] = *metrics.val_loss;
-  if (const auto& policy = metrics.policy) {
-    line["reward"] = policy->reward;
-    for (const auto& [name, value] : policy->by_name) line[name] = value;
-    line["kl"] = policy->kl;
-    line["completion_length"] = policy->completion_length;
-    line["truncated_share"] = policy->truncated_share;
-    line["flat_group_share"] = policy->flat_group_share;
-    line["clipped_share"] = policy->clipped_share;
-    line["logprob_gap"] = policy->logprob_gap;
-  }
-  if (metrics.val_reward) line["val_reward"] = *metrics.val_reward;
+  for (const auto& [field, value] : metrics.own) line[field] = value;
+  if (metrics.validation) line[metrics.validation->field] = metrics.validation->value;
   return line.dump() + '\n';
+}
+
+StepMetrics parse_metrics(std::string_view text) {
+  Json line = Json::parse(text);
+  const auto number = [](const Json& value) { return value.is_null() ? NAN : value.get<double>(); };
+  const auto take = [&](const char* field) {
+    Json value = line.at(field);
+    line.erase(field);
+    return value;
+  };
+  StepMetrics metrics{.step = take("step"),
+                      .loss = number(take("loss")),
+                      .grad_norm = number(take("grad_norm")),
+                      .lr = number(take("lr")),
+                      .tokens = take("tokens"),
+                      .target_tokens = take("target_tokens"),
+                      .tokens_per_s = number(take("tokens_per_s")),
+                      .peak_memory_bytes = take("peak_memory_bytes"),
+                      .skipped = take("skipped")};
+  for (const auto& item : line.items()) metrics.own.push_back({item.key(), number(item.value())});
+  return metrics;
 }
 
 MetricsFile::MetricsFile(Path path, std::string earlier)
@@ -46,11 +65,12 @@ void MetricsFile::add(const StepMetrics& metrics) {
   }
 }
 
-std::string MetricsFile::add_to_last(double val_reward) {
+std::string MetricsFile::add_to_last(const NamedValue& validation) {
+  const auto& [field, value] = validation;
   const Json last = Json::parse(text_.substr(text_.rfind('\n', text_.size() - 2) + 1));
-  text_.insert(text_.rfind('}'), R"(,"val_reward":)" + Json(val_reward).dump());
+  text_.insert(text_.rfind('}'), fmt::format(R"(,"{}":{})", field, Json(value).dump()));
   *this = MetricsFile(path_, text_);
-  return Json{{"step", last.at("step")}, {"val_reward", val_reward}}.dump() + '\n';
+  return Json{{"step", last.at("step")}, {field, value}}.dump() + '\n';
 }
 
 }  // namespace ftune

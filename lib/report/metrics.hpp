@@ -1,26 +1,19 @@
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 #include <fstream>
-#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "support/files.hpp"
 
 namespace ftune {
 
-// What GRPO adds to a line. Whatever wasn't measured is NaN.
-struct PolicyMetrics {
-  double reward = 0;
-  std::map<std::string, double> by_name;  // Each reward, unweighted, and what it measured besides.
-  double kl = NAN;
-  double completion_length = 0;
-  double truncated_share = 0;
-  double flat_group_share = 0;
-  double clipped_share = 0;
-  double logprob_gap = NAN;
+struct NamedValue {
+  std::string field;
+  double value = 0;  // NaN if it wasn't measured.
 };
 
 // One line of metrics.jsonl. docs/runs.md describes the fields.
@@ -34,13 +27,17 @@ struct StepMetrics {
   double tokens_per_s = 0;
   std::int64_t peak_memory_bytes = 0;
   bool skipped = false;
-  std::optional<double> val_loss;
-  std::optional<PolicyMetrics> policy;
-  std::optional<double> val_reward;
+  std::vector<NamedValue> own;  // The objective's.
+  std::optional<NamedValue> validation;
+
+  // Of the loss, or of one of the objective's own fields. NaN for any other.
+  double value_of(std::string_view field) const;
 };
 
 // Numbers read back exactly; one that isn't finite is null.
 std::string to_json_line(const StepMetrics& metrics);
+// The other way, but with any validation among the objective's own fields.
+StepMetrics parse_metrics(std::string_view text);
 
 // Each line is flushed as it is added, so that the file can be followed.
 class MetricsFile {
@@ -50,7 +47,7 @@ class MetricsFile {
 
   void add(const StepMetrics& metrics);
   // Gives the last line the validation that it went without, and returns a line with only that.
-  std::string add_to_last(double val_reward);
+  std::string add_to_last(const NamedValue& validation);
   const std::string& text() const { return text_; }
 
  private:

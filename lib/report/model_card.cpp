@@ -5,6 +5,7 @@
 
 #include <fmt/ranges.h>
 
+#include "recipe/objectives/declaration.hpp"
 #include "recipe/scalars.hpp"
 #include "report/run_files.hpp"
 #include "report/shareable.hpp"
@@ -36,7 +37,7 @@ std::string block(std::string_view language, std::string_view lines) {
 // Without a recipe, it says nothing of the training.
 std::string front_matter(const Recipe* recipe, const RunSummary& summary, bool adapter) {
   std::vector<std::string_view> tags{"ftune"};
-  if (recipe != nullptr) tags.emplace_back(recipe->grpo ? "grpo" : "sft");
+  if (recipe != nullptr) tags.push_back(objective_of(*recipe).name);
   if (summary.adapter) tags.emplace_back("lora");
   std::string yaml =
       fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\ntags: [{}]\n",
@@ -65,7 +66,8 @@ std::string sources(const DatasetRecipe& data) {
 }
 
 std::string training(const Recipe& recipe, const RunSummary& summary, const History& history) {
-  const char* noun = recipe.grpo ? "prompts" : "examples";
+  const ObjectiveDeclaration objective = objective_of(recipe);
+  const std::string noun = fmt::format("{}s", objective.row_noun);
   std::string list = fmt::format("- Base model: {}{}\n", code(shareable_name(summary.base_model)),
                                  recipe.model.random_weights ? ", but with random weights" : "");
   if (!summary.tuning.empty()) list += fmt::format("- Trained: {}\n", code(summary.tuning));
@@ -81,17 +83,18 @@ std::string training(const Recipe& recipe, const RunSummary& summary, const Hist
                         validation->fraction ? "held out from the same rows"
                                              : "from " + sources(validation->dataset));
   }
-  if (recipe.grpo) {
+  if (!objective.rewards.empty()) {
     std::vector<std::string> names;
-    for (const RewardRecipe& reward : recipe.grpo->rewards)
+    names.reserve(objective.rewards.size());
+    for (const RewardRecipe& reward : objective.rewards)
       names.push_back(fmt::format("{} (weight {})", code(reward.name), reward.weight));
     list += fmt::format("- Rewards: {}\n", fmt::join(names, ", "));
   }
-  list += fmt::format("- Steps: {}{}, of {} {} each{}\n", human_count(history.last_step),
+  list += fmt::format("- Steps: {}{}, of {} {}s each{}\n", human_count(history.last_step),
                       history.last_step < summary.total_steps
                           ? fmt::format(" of the run's {}", human_count(summary.total_steps))
                           : "",
-                      recipe.step_scheduler.global_batch_size, recipe.grpo ? "completions" : noun,
+                      recipe.step_scheduler.global_batch_size, objective.batch_noun,
                       history.skipped.empty()
                           ? ""
                           : fmt::format("; {} skipped as not finite", history.skipped.size()));
@@ -109,23 +112,20 @@ std::string merging(const Merge& merge) {
       merge.kl);
 }
 
-std::string results(const Recipe& recipe, const History& history) {
+std::string results(const ObjectiveDeclaration& objective, const History& history) {
   std::string table = "| | first | last |\n|---|--:|--:|\n";
-  const auto add = [&](const char* field, const char* label) {
-    const auto found = history.series.find(field);
-    if (found == history.series.end()) return;
+  const auto add = [&](const Metric& metric) {
+    const auto found = history.series.find(std::string(metric.field));
+    if (metric.label.empty() || found == history.series.end()) return;
     const auto cell = [](const Point& point) {
       return fmt::format("{:.4g} (step {})", point.value, human_count(point.step));
     };
-    table += fmt::format("| {} | {} | {} |\n", label, cell(found->second.front()),
+    table += fmt::format("| {} | {} | {} |\n", metric.label, cell(found->second.front()),
                          cell(found->second.back()));
   };
-  if (!recipe.grpo) add("loss", "Loss on the step's examples");
-  add("val_loss", "Validation loss");
-  add("reward", "Mean reward of the step's completions");
-  add("val_reward", "Validation reward");
-  add("kl", "KL from the reference");
-  add("completion_length", "Tokens in a completion");
+  add(objective.headline);
+  add(objective.validation);
+  for (const Metric& metric : objective.metrics) add(metric);
   return table;
 }
 
@@ -173,14 +173,15 @@ std::string model_card(const Path& result, const Recipe& recipe, const RunSummar
                        const std::optional<Merge>& merge) {
   const bool adapter = summary.adapter && !merge;
   const ResultSettings settings = read_result_settings(result).value_or(settings_in(recipe));
+  const ObjectiveDeclaration objective = objective_of(recipe);
   return utf8::repair(fmt::format(
-      "{}\n# {}\n\n{} {}, trained with ftune {}.\n\n"
+      "{}\n# {}\n\n{} {}, trained with ftune on {} ({}).\n\n"
       "## Training\n\n{}\n## Results\n\n{}\n{}{}## Use\n\n{}\n"
       "## Recipe\n\nLocal paths are cut to their last names.\n\n{}",
       printable(front_matter(&recipe, summary, adapter)), code(RunFiles(recipe.output_dir).name()),
       adapter ? "A LoRA adapter for" : "A fine-tuned", code(shareable_name(summary.base_model)),
-      recipe.grpo ? "on rewards (GRPO)" : "on examples (SFT)", training(recipe, summary, history),
-      results(recipe, history), verdicts(Json::parse(checks)), merge ? merging(*merge) : "",
+      objective.learns_from, objective.title, training(recipe, summary, history),
+      results(objective, history), verdicts(Json::parse(checks)), merge ? merging(*merge) : "",
       usage(result, settings, adapter), block("yaml", shareable_yaml(recipe))));
 }
 

@@ -9,14 +9,18 @@
 namespace ftune {
 namespace {
 
-// On-policy, GRPO's loss is near zero however well the run goes, so it isn't shown.
-std::string headline(const StepMetrics& metrics) {
-  const auto& policy = metrics.policy;
-  if (!policy) return fmt::format("loss {:.4f}  grad norm {:.3g}", metrics.loss, metrics.grad_norm);
-  std::string text =
-      fmt::format("reward {:.3f}  grad norm {:.3g}  length {:.0f}  flat {:.0f}%", policy->reward,
-                  metrics.grad_norm, policy->completion_length, 100 * policy->flat_group_share);
-  if (!std::isnan(policy->kl)) text += fmt::format("  KL {:.2g}", policy->kl);
+std::string shown(const Metric& metric, double value) {
+  return fmt::format(fmt::runtime(metric.format), metric.format_scale * value);
+}
+
+std::string figures(const ObjectiveDeclaration& objective, const StepMetrics& metrics) {
+  std::string text = fmt::format(
+      "{}  grad norm {:.3g}", shown(objective.headline, metrics.value_of(objective.headline.field)),
+      metrics.grad_norm);
+  for (const Metric& metric : objective.metrics) {
+    const double value = metrics.value_of(metric.field);
+    if (!metric.format.empty() && !std::isnan(value)) text += "  " + shown(metric, value);
+  }
   return text;
 }
 
@@ -31,16 +35,15 @@ std::string Progress::show(const StepMetrics& metrics) {
   const std::int64_t averaged = std::clamp<std::int64_t>(steps_seen_++, 1, kStepsAveraged);
   seconds_each_ += (seconds - seconds_each_) / static_cast<double>(averaged);
 
-  std::string line = fmt::format(
-      "step {}/{}  {}  {} tokens/s  {}  {} left", metrics.step, total_steps_, headline(metrics),
-      human_count(std::llround(metrics.tokens_per_s)), human_bytes(metrics.peak_memory_bytes),
-      human_duration(seconds_each_ * static_cast<double>(total_steps_ - metrics.step)));
-  if (metrics.val_loss) line += fmt::format("  val loss {:.4f}", *metrics.val_loss);
-  if (metrics.val_reward) line += fmt::format("  val reward {:.3f}", *metrics.val_reward);
+  std::string line =
+      fmt::format("step {}/{}  {}  {} tokens/s  {}  {} left", metrics.step, total_steps_,
+                  figures(objective_, metrics), human_count(std::llround(metrics.tokens_per_s)),
+                  human_bytes(metrics.peak_memory_bytes),
+                  human_duration(seconds_each_ * static_cast<double>(total_steps_ - metrics.step)));
+  if (metrics.validation) line += "  " + shown(objective_.validation, metrics.validation->value);
 
   const bool due = steps_seen_ == 1 || metrics.step % log_every_steps_ == 0;
-  if (metrics.val_loss || metrics.val_reward || metrics.step == total_steps_ ||
-      (due && !log::on_terminal())) {
+  if (metrics.validation || metrics.step == total_steps_ || (due && !log::on_terminal())) {
     log::status("");
     log::info("{}", line);
   } else {

@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 
+#include "recipe/objectives/declaration.hpp"
 #include "report/metrics.hpp"
 
 namespace ftune {
@@ -10,8 +12,10 @@ namespace ftune {
 // A line that is redrawn on a terminal; without one, a plain line every few steps.
 class Progress {
  public:
-  Progress(std::int64_t total_steps, std::int64_t log_every_steps)
-      : total_steps_(total_steps), log_every_steps_(log_every_steps) {}
+  Progress(ObjectiveDeclaration objective, std::int64_t total_steps, std::int64_t log_every_steps)
+      : objective_(std::move(objective)),
+        total_steps_(total_steps),
+        log_every_steps_(log_every_steps) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
@@ -20,6 +24,7 @@ class Progress {
   std::string show(const StepMetrics& metrics);
 
  private:
+  ObjectiveDeclaration objective_;
   std::int64_t total_steps_;
   std::int64_t log_every_steps_;
   std::int64_t steps_seen_ = 0;

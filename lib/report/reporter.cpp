@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "recipe/objectives/declaration.hpp"
 #include "report/model_card.hpp"
 #include "report/sinks.hpp"
 #include "support/log.hpp"
@@ -70,7 +71,7 @@ void Reporter::end(RunState state) {
 
 void Reporter::record(RunState state) const {
   attempt("the summary",
-          [&] { write_summary(run_.summary(), summary_, state, recipe_.grpo ? "grpo" : "sft"); });
+          [&] { write_summary(run_.summary(), summary_, state, objective_of(recipe_).name); });
 }
 
 }  // namespace ftune

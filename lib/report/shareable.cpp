@@ -1,6 +1,7 @@
 #include "report/shareable.hpp"
 
 #include "recipe/load.hpp"
+#include "recipe/objectives/declaration.hpp"
 #include "report/run_files.hpp"
 
 namespace ftune {
@@ -46,9 +47,7 @@ std::string shareable_yaml(Recipe recipe) {
   if (recipe.model.adapter) recipe.model.adapter = shareable_name(*recipe.model.adapter);
   shorten(recipe.dataset);
   if (recipe.validation_dataset) shorten(recipe.validation_dataset->dataset);
-  if (recipe.grpo) {
-    for (RewardRecipe& reward : recipe.grpo->rewards) shorten(reward);
-  }
+  for (RewardRecipe& reward : rewards_in(recipe)) shorten(reward);
   recipe.logging = {};
   return to_yaml(recipe);
 }

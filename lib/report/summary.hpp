@@ -24,7 +24,8 @@ struct RunSummary {
 
 enum class RunState : std::uint8_t { training, stopped, failed, finished };
 
-// summary.json. `method` is "sft" or "grpo". `adapter` is not kept: a model's own files tell that.
+// summary.json. `method` is the objective's name. `adapter` is not kept: a model's own files tell
+// that.
 void write_summary(const Path& file, const RunSummary& summary, RunState state,
                    std::string_view method);
 RunSummary read_summary(const Path& file);

@@ -109,8 +109,9 @@ class BuiltIn : public Scorer {
 
 }  // namespace
 
-std::unique_ptr<Scorer> make_built_in(const RewardRecipe& reward, const GrpoRecipe& grpo) {
-  return std::make_unique<BuiltIn>(reward, grpo.max_completion_length);
+std::unique_ptr<Scorer> make_built_in(const RewardRecipe& reward,
+                                      std::int64_t max_completion_length) {
+  return std::make_unique<BuiltIn>(reward, max_completion_length);
 }
 
 }  // namespace ftune::rewards

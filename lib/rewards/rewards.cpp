@@ -39,7 +39,7 @@ Attempt made_up_attempt(std::string_view row) {
 }  // namespace
 
 struct Rewards::State {
-  GrpoRecipe recipe;
+  ObjectiveDeclaration objective;
   std::int64_t max_steps;
   std::vector<std::unique_ptr<Scorer>> scorers;
   std::map<std::string, std::string> file_hashes;
@@ -68,14 +68,16 @@ struct Rewards::State {
   }
 };
 
-Rewards::Rewards(const GrpoRecipe& recipe, std::int64_t max_steps)
-    : state_(std::make_unique<State>(State{.recipe = recipe, .max_steps = max_steps})) {
-  for (const RewardRecipe& reward : recipe.rewards) {
+Rewards::Rewards(const ObjectiveDeclaration& objective, std::int64_t max_steps)
+    : state_(std::make_unique<State>(State{.objective = objective, .max_steps = max_steps})) {
+  for (const RewardRecipe& reward : objective.rewards) {
     const rewards::Command command(reward);
     const bool is_program = !command.words().empty();
     try {
-      state_->scorers.push_back(is_program ? rewards::make_program(reward)
-                                           : rewards::make_built_in(reward, recipe));
+      state_->scorers.push_back(
+          is_program
+              ? rewards::make_program(reward)
+              : rewards::make_built_in(reward, objective.rollouts.value().max_completion_length));
       for (const auto& [word, file] : command.files()) {
         if (file.is_absolute()) state_->file_hashes[word] = hash_file(file);
       }
@@ -91,21 +93,22 @@ Rewards::~Rewards() = default;
 
 std::vector<std::string> Rewards::names() const {
   std::vector<std::string> names(state_->scorers.size());
-  std::ranges::transform(state_->recipe.rewards, names.begin(), &RewardRecipe::name);
+  std::ranges::transform(state_->objective.rewards, names.begin(), &RewardRecipe::name);
   return names;
 }
 
 std::vector<double> Rewards::weights() const {
   std::vector<double> weights(state_->scorers.size());
-  std::ranges::transform(state_->recipe.rewards, weights.begin(), &RewardRecipe::weight);
+  std::ranges::transform(state_->objective.rewards, weights.begin(), &RewardRecipe::weight);
   return weights;
 }
 
 void Rewards::try_on(const Rows& rows) {
   if (rows.count == 0) return;
-  const std::vector attempts(state_->recipe.num_generations, made_up_attempt(rows.at(0)));
+  const std::vector attempts(state_->objective.rollouts.value().group_size,
+                             made_up_attempt(rows.at(0)));
   for (std::size_t i = 0; i < state_->scorers.size(); ++i) {
-    const RewardRecipe& reward = state_->recipe.rewards[i];
+    const RewardRecipe& reward = state_->objective.rewards[i];
     try {
       rewards::check_answers(reward, rows);
     } catch (const Error& error) {
@@ -131,7 +134,7 @@ std::optional<Rewards::Scores> Rewards::score(std::span<const Attempt> attempts,
   const std::vector<Group> groups = group_by_row(attempts);
   Scores scores;
   for (std::size_t i = 0; i < state_->scorers.size(); ++i) {
-    const std::string& name = state_->recipe.rewards[i].name;
+    const std::string& name = state_->objective.rewards[i].name;
     try {
       const auto verdicts = state_->scorers[i]->score(
           groups, {.step = step, .max_steps = state_->max_steps}, abandon);

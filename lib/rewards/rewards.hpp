@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "recipe/recipe.hpp"
+#include "recipe/objectives/declaration.hpp"
 #include "support/error.hpp"
 
 namespace ftune {
@@ -37,7 +37,7 @@ class Rewards {
   // Throws InputError for a reward that can't be set up. Programs start at their first use, are
   // then recorded as trusted, and end with this object. `max_steps` is what Python rewards see in
   // trainer_state.
-  explicit Rewards(const GrpoRecipe& recipe, std::int64_t max_steps = 0);
+  explicit Rewards(const ObjectiveDeclaration& objective, std::int64_t max_steps = 0);
   Rewards(Rewards&& other) noexcept;
   Rewards& operator=(Rewards&& other) noexcept;
   ~Rewards();

@@ -46,7 +46,8 @@ class Scorer {
 };
 
 // For the types that run in this process. Throws InputError for a bad pattern.
-std::unique_ptr<Scorer> make_built_in(const RewardRecipe& reward, const GrpoRecipe& grpo);
+std::unique_ptr<Scorer> make_built_in(const RewardRecipe& reward,
+                                      std::int64_t max_completion_length);
 
 // For python, command and math_match, which run in child processes.
 std::unique_ptr<Scorer> make_program(const RewardRecipe& reward);

@@ -57,9 +57,9 @@ std::string_view doubt_about(const RewardRecipe& reward, const std::string& prog
 
 }  // namespace
 
-void require_trusted(const GrpoRecipe& grpo) {
+void require_trusted(std::span<const RewardRecipe> listed) {
   std::string doubts;
-  for (const RewardRecipe& reward : grpo.rewards) {
+  for (const RewardRecipe& reward : listed) {
     const std::string program = describe_program(reward);
     const std::string_view doubt = program.empty() ? "" : doubt_about(reward, program);
     if (!doubt.empty()) doubts += fmt::format("  reward {}: {}: {}\n", reward.name, program, doubt);

@@ -5,6 +5,7 @@
 // and the contents of the files that they name.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "recipe/recipe.hpp"
@@ -13,7 +14,7 @@ namespace ftune {
 
 // Throws InputError, which names each program and --trust_code, unless this account has run all
 // that the rewards name. Starts nothing.
-void require_trusted(const GrpoRecipe& grpo);
+void require_trusted(std::span<const RewardRecipe> listed);
 
 // Notes that this account runs the reward's program, if it names one. Only warns if it can't.
 void record_as_trusted(const RewardRecipe& reward);

@@ -40,21 +40,21 @@ Batch batch_of(std::vector<std::int32_t> ids, at::Device device) {
 
 }  // namespace
 
-Decoder::Decoder(const Model& model, const Model& outline, const RolloutShape& shape,
+Decoder::Decoder(const Model& model, const Model& meta_model, const RolloutShape& shape,
                  at::TensorList memory)
     : model_(&model),
-      footprint_(outline.split_like(model.sites()), shape),
+      footprint_(meta_model.split_like(model.partitions()), shape),
       page_count_(pages_that_fit(footprint_, memory)),
       arena_(memory.vec()),
-      products_(products_in(memory.front().slice(0, footprint_.sites.front().scratch_bytes), model,
-                            shape.most_sequences)),
-      memories_(memories_in(footprint_.for_memories(memory), model, shape.most_sequences)),
+      products_(products_in(memory.front().slice(0, footprint_.partitions.front().scratch_bytes),
+                            model, shape.most_sequences)),
+      states_(states_in(footprint_.for_states(memory), model, shape.most_sequences)),
       pages_(pages_in(footprint_.for_pages(memory), model, page_count_)),
       state_(products_.new_empty({shape.most_sequences * (kFields + footprint_.table_width)},
                                  at::kLong)) {
   const std::int64_t steps = state_.is_cuda() ? kStepsOnGpu : 1;
-  drawn_ = {state_.new_empty({steps, shape.most_sequences}, at::kLong),
-            state_.new_empty({steps, shape.most_sequences}, at::kFloat)};
+  sampled_ = {state_.new_empty({steps, shape.most_sequences}, at::kLong),
+              state_.new_empty({steps, shape.most_sequences}, at::kFloat)};
 }
 
 void Decoder::prefill(std::span<const std::int32_t> ids, const std::vector<std::int64_t>& pages,
@@ -64,13 +64,13 @@ void Decoder::prefill(std::span<const std::int32_t> ids, const std::vector<std::
   const Cache cache{.pages = pages_,
                     .table = {upload(pages, device).expand({batch.tokens(), -1}),
                               upload(std::vector(ids.size(), start), device)},
-                    .memories = memories_,
+                    .states = states_,
                     .slots = upload(std::vector{kPromptSlot}, device)};
   arena_.run(footprint_.prefill, [&] { LayerLoop(*model_, batch, kPrefillTile).infer(&cache); });
 }
 
 void Decoder::start_in(std::int64_t slot, bool from_prefill) const {
-  for (const Tensor& slots : memories_) {
+  for (const Tensor& slots : states_) {
     if (!slots.defined()) continue;
     if (from_prefill) {
       slots[slot].copy_(slots[kPromptSlot]);
@@ -112,7 +112,7 @@ const std::function<void()>& Decoder::step_for(std::int64_t rows) {
   batch.ids = state.ids;
   batch.positions = state.positions;
   const auto step = [this, batch, state] {
-    const Cache cache{pages_, state.table, /*decoding=*/true, memories_, state.slots};
+    const Cache cache{pages_, state.table, /*decoding=*/true, states_, state.slots};
     arena_.run(footprint_.step, [&] {
       passes::next_products(*model_, batch, cache, products_.narrow(0, 0, batch.tokens()));
     });
@@ -120,14 +120,14 @@ const std::function<void()>& Decoder::step_for(std::int64_t rows) {
   if (!state_.is_cuda() || !model_->can_be_captured() ||
       footprint_.step_reference_bytes > kMostBytesInAGraph)
     return steps_[rows] = step;
-  load({}, rows);  // So that the rehearsal takes no sequence's memories further.
+  load({}, rows);  // So that the rehearsal takes no sequence's recurrent states further.
   step();
   const Graph graph(model_->device(), step);
   return steps_[rows] = [graph, its_tensors = batch] { graph.run(); };
 }
 
-ops::Drawn Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps,
-                           const kernels::Filters& filters) {
+ops::Sampled Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps,
+                             const kernels::Filters& filters) {
   // On a GPU each count of rows takes a graph of its own, and spare rows cost next to nothing.
   const std::int64_t count = std::ssize(cursors);
   const auto bucket = static_cast<std::int64_t>(std::bit_ceil(cursors.size()));
@@ -140,16 +140,16 @@ ops::Drawn Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps,
   const Tile used{0, count};
   for (std::int64_t i = 0; i < steps; ++i) {
     step();
-    const ops::Drawn drawn{used.of(drawn_.ids[i]), used.of(drawn_.log_probabilities[i])};
+    const ops::Sampled sampled{used.of(sampled_.ids[i]), used.of(sampled_.log_probabilities[i])};
     ops::sample(used.of(products_), model_->head, filters,
-                {used.of(state.keys), used.of(state.positions)}, drawn);
-    used.of(state.ids).copy_(drawn.ids);
+                {used.of(state.keys), used.of(state.positions)}, sampled);
+    used.of(state.ids).copy_(sampled.ids);
     used.of(state.positions).add_(1);
   }
   const auto fetch = [&](const Tensor& all) {
     return all.cpu().narrow(0, 0, steps).narrow(1, 0, count);
   };
-  return {fetch(drawn_.ids), fetch(drawn_.log_probabilities)};
+  return {fetch(sampled_.ids), fetch(sampled_.log_probabilities)};
 }
 
 }  // namespace ftune

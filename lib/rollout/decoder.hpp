@@ -24,12 +24,12 @@ struct Cursor {
   std::int64_t position = 0;
   std::int32_t id = 0;  // The token at `position`.
   RandomKey key;
-  std::int64_t slot = 0;  // Of its memories.
+  std::int64_t slot = 0;  // Of its recurrent states.
 };
 
 class Decoder {
  public:
-  Decoder(const Model& model, const Model& outline, const RolloutShape& shape,
+  Decoder(const Model& model, const Model& meta_model, const RolloutShape& shape,
           at::TensorList memory);
   // Its steps hold its address.
   Decoder(const Decoder&) = delete;
@@ -38,19 +38,19 @@ class Decoder {
   std::int64_t pages() const { return page_count_; }
 
   // How many steps are worth taking without a look at their tokens.
-  std::int64_t most_steps() const { return drawn_.ids.size(0); }
+  std::int64_t most_steps() const { return sampled_.ids.size(0); }
 
   // Computes the beginning of a sequence, and stores it in `pages` from slot `start` on.
   void prefill(std::span<const std::int32_t> ids, const std::vector<std::int64_t>& pages,
                std::int64_t start) const;
 
-  // Gives `slot` the memories of the latest prefill; or with `from_prefill` off, none.
+  // Gives `slot` the recurrent states of the latest prefill; or with `from_prefill` off, none.
   void start_in(std::int64_t slot, bool from_prefill) const;
 
-  // Draws `steps` tokens for each sequence, waiting for the device only at the end. The results
+  // Samples `steps` tokens for each sequence, waiting for the device only at the end. The results
   // are [steps, cursors], on the host.
-  ops::Drawn decode(std::span<const Cursor> cursors, std::int64_t steps,
-                    const kernels::Filters& filters);
+  ops::Sampled decode(std::span<const Cursor> cursors, std::int64_t steps,
+                      const kernels::Filters& filters);
 
  private:
   // Views of `state_`, each with a row for each sequence.
@@ -71,10 +71,10 @@ class Decoder {
   std::int64_t page_count_;
   Arena arena_;
   Tensor products_;
-  std::vector<Tensor> memories_;
-  std::vector<ops::Pages> pages_;
+  std::vector<Tensor> states_;
+  std::vector<ops::KvCache> pages_;
   Tensor state_;
-  ops::Drawn drawn_;
+  ops::Sampled sampled_;
   std::map<std::int64_t, std::function<void()>> steps_;  // By their count of rows.
 };
 

@@ -1,10 +1,8 @@
 #include "rollout/footprint.hpp"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 #include <utility>
-#include <variant>
 
 #include "engine/passes.hpp"
 #include "ops/matmul.hpp"
@@ -14,21 +12,8 @@
 namespace ftune {
 namespace {
 
-// Of one token's keys in a block, as [kv_heads, head_size]; zeros if it has no attention.
-std::array<std::int64_t, 2> key_shape(const BlockDescription& block) {
-  const auto* attention = std::get_if<AttentionDescription>(&block);
-  if (attention == nullptr) return {};
-  const std::int64_t head_size = 2 * std::ssize(attention->frequencies);
-  return {attention->in.parts.back().outputs / head_size, head_size};
-}
-
-std::int64_t remembered_by(const BlockDescription& block) {
-  const auto* mamba = std::get_if<MambaDescription>(&block);
-  return mamba != nullptr ? mamba->shape.remembered() : 0;
-}
-
-std::int64_t bytes_of_memories(const BlockDescription& block, std::int64_t sequences) {
-  return round_up((kSpareSlots + sequences) * remembered_by(block) * std::int64_t{sizeof(float)},
+std::int64_t bytes_of_states(const CacheShape& shape, std::int64_t sequences) {
+  return round_up((kSpareSlots + sequences) * shape.state_elements * std::int64_t{sizeof(float)},
                   512);
 }
 
@@ -44,33 +29,34 @@ Tensor take(Tensor& memory, std::int64_t bytes) {
 
 }  // namespace
 
-std::vector<ops::Pages> pages_in(std::vector<Tensor> memory, const Model& model,
-                                 std::int64_t pages) {
+std::vector<ops::KvCache> pages_in(std::vector<Tensor> memory, const Model& model,
+                                   std::int64_t pages) {
   const std::int64_t slots = pages * kernels::kPageTokens;
-  std::vector<ops::Pages> by_block;
-  for (const BlockDescription& block : model.description.blocks) {
-    const std::array<std::int64_t, 2> shape = key_shape(block);
+  std::vector<ops::KvCache> by_block;
+  for (const auto& block : model.blocks) {
+    const CacheShape shape = block->cache_shape();
     const auto next = [&] {
-      return take(memory[model.site_of_block(std::ssize(by_block))],
-                  slots * shape[0] * shape[1] * model.head.weight.element_size())
+      return take(memory[model.partition_of_block(std::ssize(by_block))],
+                  slots * shape.kv_heads * shape.head_size * model.head.weight.element_size())
           .view(model.head.weight.scalar_type())
-          .view({slots, shape[0], shape[1]});
+          .view({slots, shape.kv_heads, shape.head_size});
     };
-    by_block.push_back(shape[0] > 0 ? ops::Pages{next(), next()} : ops::Pages());
+    by_block.push_back(shape.kv_heads > 0 ? ops::KvCache{next(), next()} : ops::KvCache());
   }
   return by_block;
 }
 
-std::vector<Tensor> memories_in(std::vector<Tensor> memory, const Model& model,
-                                std::int64_t sequences) {
+std::vector<Tensor> states_in(std::vector<Tensor> memory, const Model& model,
+                              std::int64_t sequences) {
   const std::int64_t slots = kSpareSlots + sequences;
   std::vector<Tensor> by_block;
-  for (const BlockDescription& block : model.description.blocks) {
-    const std::int64_t bytes = bytes_of_memories(block, sequences);
-    const Tensor part = take(memory[model.site_of_block(std::ssize(by_block))], bytes);
+  for (const auto& block : model.blocks) {
+    const CacheShape shape = block->cache_shape();
+    const std::int64_t bytes = bytes_of_states(shape, sequences);
+    const Tensor part = take(memory[model.partition_of_block(std::ssize(by_block))], bytes);
     by_block.push_back(
         bytes > 0
-            ? part.view(at::kFloat).narrow(0, 0, slots * remembered_by(block)).view({slots, -1})
+            ? part.view(at::kFloat).narrow(0, 0, slots * shape.state_elements).view({slots, -1})
             : Tensor());
   }
   return by_block;
@@ -83,8 +69,8 @@ Tensor products_in(const Tensor& memory, const Model& model, std::int64_t rows) 
       .narrow(1, 0, model.description.vocabulary);
 }
 
-Footprint::Footprint(const Model& outline, const RolloutShape& shape)
-    : sites(outline.sites().size()),
+Footprint::Footprint(const Model& meta_model, const RolloutShape& shape)
+    : partitions(meta_model.partitions().size()),
       table_width(pages_for(shape.longest_prompt - 1) + pages_for(shape.longest_completion)),
       least_pages(kSparePages + table_width) {
   // One prompt more than full groups need lets a group start while others are ending.
@@ -92,32 +78,31 @@ Footprint::Footprint(const Model& outline, const RolloutShape& shape)
   ample_pages = kSparePages + shape.most_sequences * pages_for(shape.longest_completion) +
                 std::min(groups + 1, shape.most_sequences) * pages_for(shape.longest_prompt - 1);
 
-  const Tensor& weight = outline.head.weight;
-  sites.front().product_bytes =
-      shape.most_sequences * product_stride(outline) * weight.element_size();
-  for (std::int64_t index = 0; const BlockDescription& block : outline.description.blocks) {
-    Share& site = sites[outline.site_of_block(index++)];
-    const auto [kv_heads, head_size] = key_shape(block);
-    site.page_bytes += 2 * kernels::kPageTokens * kv_heads * head_size * weight.element_size();
-    site.memory_bytes += bytes_of_memories(block, shape.most_sequences);
+  const Tensor& weight = meta_model.head.weight;
+  partitions.front().product_bytes =
+      shape.most_sequences * product_stride(meta_model) * weight.element_size();
+  for (std::int64_t index = 0; const auto& block : meta_model.blocks) {
+    Share& partition = partitions[meta_model.partition_of_block(index++)];
+    const CacheShape cache = block->cache_shape();
+    partition.page_bytes +=
+        2 * kernels::kPageTokens * cache.kv_heads * cache.head_size * weight.element_size();
+    partition.state_bytes += bytes_of_states(cache, shape.most_sequences);
   }
 
-  const std::vector<Tensor> memory(sites.size(), weight.new_empty({bytes(1)}, at::kByte));
-  const std::vector<ops::Pages> pages = pages_in(memory, outline, 1);
-  const std::vector<Tensor> memories = memories_in(memory, outline, shape.most_sequences);
+  const std::vector<Tensor> memory(partitions.size(), weight.new_empty({bytes(1)}, at::kByte));
+  const std::vector<ops::KvCache> pages = pages_in(memory, meta_model, 1);
+  const std::vector<Tensor> states = states_in(memory, meta_model, shape.most_sequences);
   const auto record = [&](std::int64_t rows, bool decoding) {
     const Example blank{std::vector<std::int32_t>(rows), std::vector<std::uint8_t>(rows)};
     const Batch batch = pack({&blank, 1}, at::kMeta);
-    const Cache cache{pages,
-                      {batch.ids.new_empty({rows, table_width}), batch.ids},
-                      decoding,
-                      memories,
-                      batch.ids};
+    const Cache cache{
+        pages, {batch.ids.new_empty({rows, table_width}), batch.ids}, decoding, states, batch.ids};
     return lay_out(record_scratch([&] {
       if (decoding) {
-        passes::next_products(outline, batch, cache, products_in(memory.front(), outline, rows));
+        passes::next_products(meta_model, batch, cache,
+                              products_in(memory.front(), meta_model, rows));
       } else {
-        LayerLoop(outline, batch, kPrefillTile).infer(&cache);
+        LayerLoop(meta_model, batch, kPrefillTile).infer(&cache);
       }
     }));
   };
@@ -125,13 +110,14 @@ Footprint::Footprint(const Model& outline, const RolloutShape& shape)
       [&] { prefill = record(shape.longest_prompt, /*decoding=*/false); });
   step_reference_bytes =
       ops::most_reference_bytes([&] { step = record(shape.most_sequences, /*decoding=*/true); });
-  for (std::int64_t site = 0; site < std::ssize(sites); ++site)
-    sites[site].scratch_bytes = std::max(prefill.size(site), step.size(site));
+  for (std::int64_t partition = 0; partition < std::ssize(partitions); ++partition)
+    partitions[partition].scratch_bytes = std::max(prefill.size(partition), step.size(partition));
 }
 
 std::vector<std::int64_t> Footprint::shares(std::int64_t pages) const {
-  std::vector<std::int64_t> each(sites.size());
-  std::ranges::transform(sites, each.begin(), [&](const Share& site) { return site.bytes(pages); });
+  std::vector<std::int64_t> each(partitions.size());
+  std::ranges::transform(partitions, each.begin(),
+                         [&](const Share& partition) { return partition.bytes(pages); });
   return each;
 }
 
@@ -142,9 +128,10 @@ std::int64_t Footprint::bytes(std::int64_t pages) const {
 
 std::int64_t Footprint::pages_within(const std::vector<std::int64_t>& rooms) const {
   std::int64_t pages = ample_pages;
-  for (std::size_t site = 0; site < sites.size(); ++site) {
-    if (sites[site].page_bytes == 0) continue;
-    pages = std::min(pages, (rooms[site] - sites[site].bytes(0)) / sites[site].page_bytes);
+  for (std::size_t partition = 0; partition < partitions.size(); ++partition) {
+    if (partitions[partition].page_bytes == 0) continue;
+    pages = std::min(pages, (rooms[partition] - partitions[partition].bytes(0)) /
+                                partitions[partition].page_bytes);
   }
   return std::max(pages, least_pages);
 }
@@ -154,16 +141,18 @@ std::int64_t Footprint::pages_in_all(std::int64_t room) const {
   return page > 0 ? std::clamp((room - bytes(0)) / page, least_pages, ample_pages) : ample_pages;
 }
 
-std::vector<Tensor> Footprint::for_memories(at::TensorList memory) const {
+std::vector<Tensor> Footprint::for_states(at::TensorList memory) const {
   std::vector<Tensor> rest = memory.vec();
-  for (std::size_t site = 0; site < sites.size(); ++site)
-    take(rest[site], sites[site].scratch_bytes + sites[site].product_bytes);
+  for (std::size_t partition = 0; partition < partitions.size(); ++partition)
+    take(rest[partition],
+         partitions[partition].scratch_bytes + partitions[partition].product_bytes);
   return rest;
 }
 
 std::vector<Tensor> Footprint::for_pages(at::TensorList memory) const {
   std::vector<Tensor> rest = memory.vec();
-  for (std::size_t site = 0; site < sites.size(); ++site) take(rest[site], sites[site].bytes(0));
+  for (std::size_t partition = 0; partition < partitions.size(); ++partition)
+    take(rest[partition], partitions[partition].bytes(0));
   return rest;
 }
 

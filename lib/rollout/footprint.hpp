@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/pages.hpp"
+#include "kernels/kv_cache.hpp"
 #include "model/model.hpp"
 #include "plan/layout.hpp"
 
@@ -21,38 +21,38 @@ constexpr std::int64_t pages_for(std::int64_t tokens) {
   return round_up(tokens, kernels::kPageTokens) / kernels::kPageTokens;
 }
 
-// On each site, the memory holds the passes' scratch, then the head's products, the recurrent
-// blocks' memories, and the pages. A page has its part on every site that has attention.
+// On each partition, the memory holds the passes' scratch, then the head's products, the recurrent
+// states, and the paged KV cache. A page has its part on every partition that has attention.
 struct Footprint {
   struct Share {
     std::int64_t scratch_bytes = 0;
     std::int64_t product_bytes = 0;
-    std::int64_t memory_bytes = 0;  // These two are over all of its blocks.
+    std::int64_t state_bytes = 0;  // These two are over all of its blocks.
     std::int64_t page_bytes = 0;
 
     std::int64_t bytes(std::int64_t pages) const {
-      return scratch_bytes + product_bytes + memory_bytes + pages * page_bytes;
+      return scratch_bytes + product_bytes + state_bytes + pages * page_bytes;
     }
   };
 
-  // `outline` is on the meta device.
-  Footprint(const Model& outline, const RolloutShape& shape);
+  // `meta_model` is on the meta device.
+  Footprint(const Model& meta_model, const RolloutShape& shape);
 
-  // On each site, and on all together.
+  // On each partition, and on all together.
   std::vector<std::int64_t> shares(std::int64_t pages) const;
   std::int64_t bytes(std::int64_t pages) const;
-  // As many as fit into these bytes on each site, but from `least_pages` to `ample_pages`.
+  // As many as fit into these bytes on each partition, but from `least_pages` to `ample_pages`.
   std::int64_t pages_within(const std::vector<std::int64_t>& rooms) const;
-  // The same, for bytes that the sites may share out as they need.
+  // The same, for bytes that the partitions may share out as they need.
   std::int64_t pages_in_all(std::int64_t room) const;
 
-  // Each site's memory, from where the blocks' memories or the pages start.
-  std::vector<Tensor> for_memories(at::TensorList memory) const;
+  // Each partition's memory, from where the blocks' recurrent states or the pages start.
+  std::vector<Tensor> for_states(at::TensorList memory) const;
   std::vector<Tensor> for_pages(at::TensorList memory) const;
 
   Layout prefill;
   Layout step;
-  std::vector<Share> sites;
+  std::vector<Share> partitions;
   // Beside the memory, on a GPU, for ops that have no kernel.
   std::int64_t prefill_reference_bytes = 0;
   std::int64_t step_reference_bytes = 0;
@@ -73,13 +73,13 @@ inline constexpr std::int64_t kSpareSlots = 2;
 // How many rows of a prompt go through an MLP at a time.
 inline constexpr std::int64_t kPrefillTile = 2048;
 
-// A cache of `pages` pages for each block, as views of its site's bytes in `memory`.
-std::vector<ops::Pages> pages_in(std::vector<Tensor> memory, const Model& model,
-                                 std::int64_t pages);
+// A cache of `pages` pages for each block, as views of its partition's bytes in `memory`.
+std::vector<ops::KvCache> pages_in(std::vector<Tensor> memory, const Model& model,
+                                   std::int64_t pages);
 
-// For each block, the slots of this many sequences, as views of its site's bytes in `memory`.
-std::vector<Tensor> memories_in(std::vector<Tensor> memory, const Model& model,
-                                std::int64_t sequences);
+// For each block, the slots of this many sequences, as views of its partition's bytes in `memory`.
+std::vector<Tensor> states_in(std::vector<Tensor> memory, const Model& model,
+                              std::int64_t sequences);
 
 // [rows, vocabulary], as a view of the bytes `memory`.
 Tensor products_in(const Tensor& memory, const Model& model, std::int64_t rows);

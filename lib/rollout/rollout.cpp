@@ -71,13 +71,13 @@ class Schedule {
     return true;
   }
 
-  // Takes the running sequences a few tokens further. What one draws after its end is dropped.
+  // Takes the running sequences a few tokens further. What one samples after its end is dropped.
   void advance(const Listener& listener) {
     std::int64_t steps = decoder_->most_steps();
     for (const Sequence& sequence : running_) steps = std::min(steps, sequence.transcript.room());
-    const ops::Drawn drawn = decoder_->decode(cursors_, steps, filters());
-    const auto ids = drawn.ids.accessor<std::int64_t, 2>();
-    const auto log_probabilities = drawn.log_probabilities.accessor<float, 2>();
+    const ops::Sampled sampled = decoder_->decode(cursors_, steps, filters());
+    const auto ids = sampled.ids.accessor<std::int64_t, 2>();
+    const auto log_probabilities = sampled.log_probabilities.accessor<float, 2>();
 
     for (std::int64_t row = 0; row < running(); ++row) {
       auto& [request, member, transcript] = running_[row];
@@ -146,12 +146,12 @@ class Schedule {
 
 }  // namespace
 
-Rollout::Rollout(const Model& model, const Model& outline, const RolloutShape& shape,
+Rollout::Rollout(const Model& model, const Model& meta_model, const RolloutShape& shape,
                  at::TensorList memory, const Tokenizer* tokenizer)
     : vocabulary_(model.description.vocabulary),
       shape_(shape),
       tokenizer_(tokenizer),
-      decoder_(model, outline, shape, memory) {}
+      decoder_(model, meta_model, shape, memory) {}
 
 void Rollout::check(std::span<const Request> requests, const Sampling& sampling) const {
   const auto expect = [](std::string_view what, std::int64_t found, std::int64_t most) {

@@ -1,4 +1,4 @@
-// Draws many completions at once from a live model. docs/rollouts.md explains how.
+// Samples many completions at once from a live model. docs/rollouts.md explains how.
 #pragma once
 
 #include <cstdint>
@@ -26,10 +26,10 @@ using Listener = std::function<void(std::int64_t request, std::int64_t member, s
 // sequences run together, which can change rounding: so they then depend on the size too.
 class Rollout {
  public:
-  // `outline` is the model on the meta device. `memory` is bytes on each of the model's sites,
-  // which others may overwrite between calls. The weights may change between calls too, in place.
-  // Only text and stop strings need `tokenizer`.
-  Rollout(const Model& model, const Model& outline, const RolloutShape& shape,
+  // `meta_model` is the model on the meta device. `memory` is bytes on each of the model's
+  // partitions, which others may overwrite between calls. The weights may change between calls too,
+  // in place. Only text and stop strings need `tokenizer`.
+  Rollout(const Model& model, const Model& meta_model, const RolloutShape& shape,
           at::TensorList memory, const Tokenizer* tokenizer);
 
   // Gives nothing if `abandon`, which is asked every few tokens, says so. Throws Error if the

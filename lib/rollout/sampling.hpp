@@ -23,7 +23,7 @@ struct Sampling {
   bool survives_faults = false;  // Whether logits that aren't finite end only their completion.
 };
 
-// `count` completions of one prompt. Member m draws from `key.with(first + m)`, by position.
+// `count` completions of one prompt. Member m samples from `key.with(first + m)`, by position.
 struct Request {
   std::vector<std::int32_t> prompt;
   std::int64_t count = 1;
@@ -32,7 +32,7 @@ struct Request {
 };
 
 struct Completion {
-  // As they were drawn, up to and including a stop id or the token that completed a stop string.
+  // As they were sampled, up to and including a stop id or the token that completed a stop string.
   std::vector<std::int32_t> ids;
   // Of logits / temperature, before the filters; at temperature 0, of the logits themselves. The
   // last is NaN if its logits weren't finite.

@@ -11,7 +11,7 @@
 
 namespace ftune {
 
-// Writes a completion as its tokens are drawn, and decides where it ends.
+// Writes a completion as its tokens are sampled, and decides where it ends.
 class Transcript {
  public:
   // All three must outlive it. `tokenizer` may be null.

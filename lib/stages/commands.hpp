@@ -9,29 +9,12 @@
 
 #include "parallel/failure.hpp"
 #include "recipe/recipe.hpp"
+#include "run/options.hpp"
 #include "support/files.hpp"
 
 namespace ftune {
 
-using Overrides = std::span<const std::string>;
-
-// How a command ended, when it didn't throw.
-struct Ending {
-  std::optional<int> signal;  // It stopped for this one, after saving.
-  bool check_missed = false;
-};
-
-// What to do when `output_dir` holds an earlier run.
-enum class EarlierRun : std::uint8_t { refuse, resume, overwrite };
-
-struct RunOptions {
-  EarlierRun earlier = EarlierRun::refuse;
-  bool allow_changed_data = false;
-  bool trust_code = false;  // Run the programs that a checkpoint from elsewhere names.
-  bool profile = false;     // Log where a step's time goes.
-};
-
-// SFT, or GRPO if the recipe has that section.
+// With the recipe's objective.
 Ending train(const Recipe& recipe, const RunOptions& how);
 
 // `from` is a checkpoint or a run folder.
@@ -76,8 +59,5 @@ struct GenerateRequest {
   std::int64_t seed = 42;
 };
 void generate(const GenerateRequest& request);
-
-// Under a launcher, keeps the other ranks from repeating all that rank 0 says.
-void leave_log_to_first_rank();
 
 }  // namespace ftune

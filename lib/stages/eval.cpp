@@ -3,12 +3,12 @@
 #include <ctime>
 #include <iostream>
 
+#include "objectives/objective.hpp"
+#include "planner/memory_plan.hpp"
+#include "run/ranks.hpp"
+#include "run/result.hpp"
+#include "run/trained.hpp"
 #include "stages/commands.hpp"
-#include "stages/memory_plan.hpp"
-#include "stages/ranks.hpp"
-#include "stages/result.hpp"
-#include "stages/trained.hpp"
-#include "stages/trainer.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
 #include "support/log.hpp"
@@ -40,28 +40,29 @@ ModelRecipe model_under(const Path& result, ModelRecipe model, Overrides overrid
 
 void eval_on_rank(Job& job, const Recipe& recipe, const std::optional<Path>& folder, bool json,
                   Overrides overrides) {
-  const auto trained = folder ? std::optional(find_trained(*folder, job.team())) : std::nullopt;
+  const auto trained = folder ? std::optional(find_trained(*folder, job.world())) : std::nullopt;
   const at::TensorOptions options = start_ranks(job, recipe);
-  const Team& team = job.team();
-  const std::time_t now = team.largest(std::time(nullptr));
-  const auto setup = set_up(team, [&] {
+  const World& world = job.world();
+  const std::time_t now = world.largest(std::time(nullptr));
+  const auto setup = set_up(world, [&] {
     const ModelSource source =
         trained ? find_result(*trained, model_under(trained->model, recipe.model, overrides))
                 : find_model(recipe.model, recipe.lora);
-    return Setup(recipe, options.dtype().toScalarType(), source, Purpose::inference, now, team);
+    return Setup(recipe, options.dtype().toScalarType(), source, Purpose::inference, now, world);
   });
-  const MemoryPlan memory = settle_memory(*setup, options, team);
-  const Model model =
-      load_model(setup->source, options, Purpose::inference, recipe.seed, memory.spread(team));
+  const MemoryPlan memory = settle_memory(*setup, options, world);
+  const Model model = load_model(setup->source, options, Purpose::inference, recipe.seed,
+                                 memory.parallelism(world));
 
-  const Engine engine(model, setup->outline, memory.plan);
-  const auto [loss, reward] = make_objective(*setup, engine)->validate(engine, {});
-  if (!team.leads()) return;
-  const std::string name = reward ? "val_reward" : "val_loss";
-  const double value = reward ? *reward : loss.value_or(NAN);
+  const Engine engine(model, setup->meta_model, memory.plan);
+  const auto saved =
+      trained ? std::optional(trained->checkpoint.value_or(trained->model)) : std::nullopt;
+  const double value = make_objective(*setup, engine, saved)->validate(engine, {});
+  if (!world.leads()) return;
+  const std::string name(setup->objective.validation.field);
   if (!std::isfinite(value)) {
-    throw Error("there is no {}: {}", recipe.grpo ? "val_reward" : "val_loss",
-                recipe.grpo
+    throw Error("there is no {}: {}", name,
+                setup->rewards
                     ? "no reward gave a score to any completion"
                     : "the model's loss isn't finite. Check its weights, and model.precision");
   }

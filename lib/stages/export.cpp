@@ -7,12 +7,12 @@
 #include "recipe/load.hpp"
 #include "report/model_card.hpp"
 #include "report/run_files.hpp"
+#include "run/export_folder.hpp"
+#include "run/probe.hpp"
+#include "run/result.hpp"
+#include "run/trained.hpp"
+#include "setup/devices.hpp"
 #include "stages/commands.hpp"
-#include "stages/export_folder.hpp"
-#include "stages/probe.hpp"
-#include "stages/result.hpp"
-#include "stages/sites.hpp"
-#include "stages/trained.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/strings.hpp"
@@ -59,8 +59,9 @@ Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& u
   const Example example = example_for(trained, source.description.vocabulary);
   Tensor unmerged;
   {
-    const Model model = load_model(source, options, Purpose::inference, recipe.seed,
-                                   {.sites = sites_for_inference(source, recipe, options)});
+    const Model model =
+        load_model(source, options, Purpose::inference, recipe.seed,
+                   {.partitions = partitions_for_inference(source, recipe, options)});
     unmerged = probe_logits(model, example);
     write_into(to, merged_files(model, source, usage, type));
   }

@@ -9,11 +9,11 @@
 
 #include "data/prompt.hpp"
 #include "rollout/rollout.hpp"
+#include "run/result.hpp"
+#include "run/trained.hpp"
+#include "setup/devices.hpp"
+#include "setup/model_source.hpp"
 #include "stages/commands.hpp"
-#include "stages/model_source.hpp"
-#include "stages/result.hpp"
-#include "stages/sites.hpp"
-#include "stages/trained.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
 #include "support/log.hpp"
@@ -26,13 +26,13 @@ namespace {
 // A file's answers are printed after each batch of this many.
 constexpr std::size_t kRowsAtOnce = 256;
 
-class Speaker {
+class Generator {
  public:
-  Speaker(Model model, const ModelSource& source, const Tokenizer& tokenizer,
-          const GenerateRequest& request)
+  Generator(Model model, const ModelSource& source, const Tokenizer& tokenizer,
+            const GenerateRequest& request)
       : model_(std::move(model)),
-        outline_(outline_model(source, model_.head.weight.scalar_type(), Purpose::inference)
-                     .split_like(model_.sites())),
+        meta_model_(make_meta_model(source, model_.head.weight.scalar_type(), Purpose::inference)
+                        .split_like(model_.partitions())),
         tokenizer_(&tokenizer),
         sampling_{.max_new_tokens = request.max_new_tokens,
                   .temperature = request.temperature,
@@ -63,7 +63,7 @@ class Speaker {
     for (const Request& request : requests) {
       shape.longest_prompt = std::max(shape.longest_prompt, std::ssize(request.prompt));
     }
-    Rollout rollout(model_, outline_, shape, memory_for(shape), tokenizer_);
+    Rollout rollout(model_, meta_model_, shape, memory_for(shape), tokenizer_);
     return rollout.generate(requests, sampling_, {}, listener).value_or(Completions());
   }
 
@@ -80,14 +80,14 @@ class Speaker {
  private:
   // Half of what there is leaves room for the libraries, and on the host for the weights.
   std::vector<Tensor> memory_for(const RolloutShape& shape) const {
-    const std::vector<Site>& sites = model_.sites();
-    const Footprint footprint(outline_, shape);
+    const std::vector<Partition>& partitions = model_.partitions();
+    const Footprint footprint(meta_model_, shape);
     std::vector<std::int64_t> rooms;
     for (const std::int64_t least : footprint.shares(footprint.least_pages)) {
-      const at::Device device = sites[rooms.size()].device;
+      const at::Device device = partitions[rooms.size()].device;
       const std::int64_t available =
           (device.is_cuda() ? free_memory(device) : total_memory(device)) /
-          std::ranges::count(sites, device, &Site::device);
+          std::ranges::count(partitions, device, &Partition::device);
       if (least > available) {
         throw InputError(
             "a prompt of {} tokens and a reply of {} need {} of memory, but there is {}. Lower "
@@ -100,12 +100,12 @@ class Speaker {
     std::vector<Tensor> memory;
     for (const std::int64_t bytes : footprint.shares(footprint.pages_within(rooms)))
       memory.push_back(
-          at::empty({bytes}, at::dtype(at::kByte).device(sites[memory.size()].device)));
+          at::empty({bytes}, at::dtype(at::kByte).device(partitions[memory.size()].device)));
     return memory;
   }
 
   Model model_;
-  Model outline_;
+  Model meta_model_;
   const Tokenizer* tokenizer_;
   Sampling sampling_;
   RandomKey key_;
@@ -143,13 +143,13 @@ DatasetRecipe wording_for(const GenerateRequest& request, const ModelSource& sou
   return rows;
 }
 
-void answer_rows(Speaker& speaker, std::span<const PromptRow> rows) {
+void answer_rows(Generator& generator, std::span<const PromptRow> rows) {
   while (!rows.empty()) {
     std::vector<Request> requests;
     for (const PromptRow& row : rows.first(std::min(rows.size(), kRowsAtOnce))) {
-      requests.push_back(speaker.ask(row.ids));
+      requests.push_back(generator.ask(row.ids));
     }
-    for (const std::vector<Completion>& replies : speaker.answer(requests)) {
+    for (const std::vector<Completion>& replies : generator.answer(requests)) {
       Json line = Json::parse(rows.front().json);
       line["reply"] = replies.front().text;
       line["finish_reason"] = replies.front().finished ? "stop" : "length";
@@ -160,7 +160,7 @@ void answer_rows(Speaker& speaker, std::span<const PromptRow> rows) {
   }
 }
 
-void chat(Speaker& speaker, const Prompter& prompter) {
+void chat(Generator& generator, const Prompter& prompter) {
   const bool typed = isatty(STDIN_FILENO) == 1;
   if (typed) log::info("Type a message; Ctrl-D ends the chat");
   std::vector<Turn> turns;
@@ -168,7 +168,7 @@ void chat(Speaker& speaker, const Prompter& prompter) {
     if (line.empty()) continue;
     turns.push_back({"user", line});
     const auto prompt = prompter.has_template() ? prompter.encode(turns) : prompter.encode(line);
-    turns.push_back({"assistant", speaker.say(prompt)});
+    turns.push_back({"assistant", generator.say(prompt)});
   }
 }
 
@@ -187,15 +187,15 @@ void generate(const GenerateRequest& request) {
   const Recipe where = recipe_for(request);
   const at::TensorOptions options = open_devices(where);
   source.settle_tie(/*fetch=*/true);
-  const Spread spread{.sites = sites_for_inference(source, where, options)};
-  Speaker speaker(load_model(source, options, Purpose::inference, run.seed, spread), source,
-                  prompter.tokenizer(), request);
+  const Parallelism parallelism{.partitions = partitions_for_inference(source, where, options)};
+  Generator generator(load_model(source, options, Purpose::inference, run.seed, parallelism),
+                      source, prompter.tokenizer(), request);
   if (request.input) {
-    answer_rows(speaker, rows);
+    answer_rows(generator, rows);
   } else if (request.prompt) {
-    speaker.say(prompter.encode(*request.prompt));
+    generator.say(prompter.encode(*request.prompt));
   } else {
-    chat(speaker, prompter);
+    chat(generator, prompter);
   }
 }
 

@@ -3,9 +3,9 @@
 #include <ctime>
 #include <iostream>
 
+#include "planner/destination.hpp"
 #include "recipe/starter.hpp"
 #include "stages/commands.hpp"
-#include "stages/destination.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/strings.hpp"

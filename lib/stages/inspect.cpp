@@ -6,8 +6,8 @@
 
 #include <unistd.h>
 
+#include "setup/model_source.hpp"
 #include "stages/commands.hpp"
-#include "stages/model_source.hpp"
 #include "support/error.hpp"
 
 namespace ftune {

@@ -4,15 +4,11 @@
 #include <vector>
 
 #include "model/targets.hpp"
+#include "planner/destination.hpp"
+#include "planner/memory_plan.hpp"
 #include "stages/commands.hpp"
-#include "stages/destination.hpp"
-#include "stages/memory_plan.hpp"
-#include "stages/sites.hpp"
-#include "support/error.hpp"
-#include "support/host.hpp"
 #include "support/json.hpp"
 #include "support/strings.hpp"
-#include "tensor/device.hpp"
 
 namespace ftune {
 namespace {
@@ -30,32 +26,35 @@ struct Table {
 };
 
 // Loading and resuming fill buffers that exist already, and saving streams out of them.
-std::vector<Table> device_tables(const Setup& setup, const SitePlan& site) {
-  const std::int64_t loading = site.resident() + site.staging;
-  const std::int64_t running = site.resident() + site.references;
+std::vector<Table> device_tables(const Setup& setup, const PartitionPlan& partition) {
+  const std::int64_t loading = partition.resident() + partition.staging;
+  const std::int64_t running = partition.resident() + partition.references;
   Table parts{"parts",
               "On the device",
-              {{"runtime", "runtime", site.runtime},
-               {"weights", "weights", site.weights},
-               {"training_state", "gradients and optimizer", site.training_state},
-               {"arena", "arena for activations", site.arena},
-               {"arena_alive", "  alive in it at most", site.most_alive}}};
-  Table phases{"phases",
-               "In use, by phase",
-               {{"loading", "loading", loading},
-                {"training", "training", running + site.arena},
-                {"validation", "validation",
-                 running + (site.rollouts > 0 ? site.rollouts : site.while_validating)},
-                {"saving", "saving", running + site.while_validating},
-                {"resuming", "resuming", loading}}};
-  if (site.rollouts > 0)
-    phases.rows.insert(phases.rows.begin() + 1, {"rollouts", "rollouts", running + site.rollouts});
-  if (site.references > 0)
+              {{"runtime", "runtime", partition.runtime},
+               {"weights", "weights", partition.weights},
+               {"training_state", "gradients and optimizer", partition.training_state},
+               {"arena", "arena for activations", partition.arena},
+               {"arena_alive", "  alive in it at most", partition.peak_live_bytes}}};
+  Table phases{
+      "phases",
+      "In use, by phase",
+      {{"loading", "loading", loading},
+       {"training", "training", running + partition.arena},
+       {"validation", "validation",
+        running + (partition.rollouts > 0 ? partition.rollouts : partition.while_validating)},
+       {"saving", "saving", running + partition.while_validating},
+       {"resuming", "resuming", loading}}};
+  if (partition.rollouts > 0)
+    phases.rows.insert(phases.rows.begin() + 1,
+                       {"rollouts", "rollouts", running + partition.rollouts});
+  if (partition.references > 0)
     parts.rows.insert(parts.rows.end() - 2,
-                      {"references", "ops without a kernel", site.references});
+                      {"references", "ops without a kernel", partition.references});
   if (setup.recipe.distributed.ranks > 1) {
     parts.title = "On each rank's device";
-    parts.rows.insert(parts.rows.end() - 2, {"exchange", "buffers for gathering", site.exchange});
+    parts.rows.insert(parts.rows.end() - 2,
+                      {"exchange", "buffers for gathering", partition.exchange});
   }
   return {parts, phases};
 }
@@ -99,76 +98,55 @@ std::string to_text(const std::vector<Table>& tables) {
 }
 
 Json to_json(const Setup& setup, const MemoryPlan& memory) {
-  const Cuts& cuts = memory.plan.cuts;
-  const Placement& placement = memory.plan.placement;
+  const Chunking& chunking = memory.plan.chunking;
+  const ActivationPolicy& policy = memory.plan.policy;
   Json json{{"peak_bytes", memory.peak()},
             {"budget_bytes", memory.budget()},
             {"steps", setup.schedule.total_steps()},
             {"ranks", setup.recipe.distributed.ranks},
             {"strategy", memory.sharded ? "shard" : "replicate"},
-            {"tokens_per_micro_batch", cuts.most_tokens},
-            {"tokens_per_mlp_tile", cuts.tile},
-            {"targets_per_loss_chunk", cuts.loss_chunk},
+            {"tokens_per_micro_batch", chunking.most_tokens},
+            {"tokens_per_mlp_tile", chunking.tile},
+            {"targets_per_loss_chunk", chunking.loss_chunk},
             {"layers",
-             {{"all", setup.outline.layers()},
-              {"trimmed", placement.trimmed},
-              {"rerun", placement.rerun},
-              {"offloaded", placement.offloaded}}}};
+             {{"all", setup.meta_model.layers()},
+              {"trimmed", policy.selective},
+              {"rerun", policy.recomputed},
+              {"offloaded", policy.offloaded}}}};
   add_tables(json, device_tables(setup, memory.largest()));
   add_tables(json, other_tables(setup, memory));
   if (!memory.is_split()) return json;
   json["strategy"] = "split_layers";
-  for (const SitePlan& site : memory.sites) {
-    Json own{{"device", site.target.device.str()},
-             {"layers", site.layers},
-             {"peak_bytes", site.peak()},
-             {"budget_bytes", site.budget}};
-    add_tables(own, device_tables(setup, site));
+  for (const PartitionPlan& partition : memory.partitions) {
+    Json own{{"device", partition.target.device.str()},
+             {"layers", partition.layers},
+             {"peak_bytes", partition.peak()},
+             {"budget_bytes", partition.budget}};
+    add_tables(own, device_tables(setup, partition));
     json["devices"].push_back(own);
   }
   return json;
 }
 
 std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::string& device) {
-  std::string text = fmt::format("Training {}\n{} on {}; {}\n", describe_tuning(setup.outline),
+  std::string text = fmt::format("Training {}\n{} on {}; {}\n", describe_tuning(setup.meta_model),
                                  count_of(setup.schedule.total_steps(), "step"), device,
-                                 describe(memory.plan, setup.outline.layers()));
+                                 describe(memory.plan, setup.meta_model.layers()));
   if (setup.recipe.distributed.ranks > 1 || memory.is_split())
     text += fmt::format("Strategy: {}\n", describe_strategy(setup, memory));
   std::string peaks;
-  for (const SitePlan& site : memory.sites) {
-    const std::string name = site.target.device.str();
-    std::vector<Table> tables = device_tables(setup, site);
+  for (const PartitionPlan& partition : memory.partitions) {
+    const std::string name = partition.target.device.str();
+    std::vector<Table> tables = device_tables(setup, partition);
     if (memory.is_split()) tables.front().title = "On " + name;
     text += to_text(tables);
     peaks += fmt::format("Peak{}: {} of {}\n", memory.is_split() ? " on " + name : "",
-                         human_bytes(site.peak()), human_bytes(site.budget));
+                         human_bytes(partition.peak()), human_bytes(partition.budget));
   }
   return text + to_text(other_tables(setup, memory)) + '\n' + peaks;
 }
 
 }  // namespace
-
-Destination destination_of(const Recipe& recipe) {
-  constexpr std::int64_t kMostOnAHost = 8;
-  const std::int64_t neighbours = std::min(recipe.distributed.ranks, kMostOnAHost);
-  const std::vector<at::Device> listed = listed_devices(recipe);
-  const bool lists_gpu = std::ranges::any_of(listed, &at::Device::is_cuda);
-  if (!has_gpu() && recipe.memory.budget && (listed.empty() ? recipe.device != "cpu" : lists_gpu)) {
-    Destination imagined;
-    if (recipe.model.precision != Precision::automatic)
-      imagined.type = scalar_type(recipe.model.precision);
-    for (const at::Device device : listed.empty() ? std::vector{at::Device(at::kCUDA)} : listed)
-      imagined.targets.push_back({device, *recipe.memory.budget, host_memory() / neighbours});
-    imagined.device = fmt::format("a GPU in {}", type_name(imagined.type));
-    return imagined;
-  }
-  if (!has_gpu() && (listed.empty() ? recipe.device.starts_with("cuda") : lists_gpu))
-    throw InputError("there is no GPU here. To plan for one, give its size: --memory.budget 22GiB");
-  const at::TensorOptions options = open_devices(recipe);
-  return {options.dtype().toScalarType(),
-          targets_of(options, recipe, Team({.local_ranks = neighbours})), describe(options)};
-}
 
 void show_plan(const Recipe& recipe, bool json) {
   const auto [type, targets, device] = destination_of(recipe);

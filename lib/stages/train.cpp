@@ -1,11 +1,11 @@
-// `ftune sft`, `ftune grpo` and `ftune resume`: which folder a run gets, and where it goes on from.
+// The commands that train, and `ftune resume`: which folder a run gets, and where it goes on from.
 #include <string>
 #include <vector>
 
 #include "recipe/load.hpp"
+#include "run/run.hpp"
+#include "run/trained.hpp"
 #include "stages/commands.hpp"
-#include "stages/run.hpp"
-#include "stages/trained.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 
@@ -16,7 +16,7 @@ namespace {
   throw InputError("output_dir: {} holds an earlier run. {}", folder.path().string(), ways_on);
 }
 
-// Claims the folder for `ftune sft` or `ftune grpo`, and gives the checkpoint to go on from.
+// Claims the folder for a run from a recipe, and gives the checkpoint to go on from.
 std::optional<Path> claim_to_train(RunFolder& folder, const Recipe& recipe, EarlierRun earlier) {
   folder.claim(recipe);
   if (earlier == EarlierRun::refuse && folder.holds_run()) {
@@ -80,7 +80,7 @@ Ending train(const Recipe& recipe, const RunOptions& how) {
   Job::run([&](Job& job) {
     RunFolder folder(recipe.output_dir);
     const auto checkpoint =
-        path_from_leader(job.team(), [&] { return claim_to_train(folder, recipe, how.earlier); });
+        path_from_leader(job.world(), [&] { return claim_to_train(folder, recipe, how.earlier); });
     ending = run(job, with_first_batch(recipe, checkpoint), folder, checkpoint, how);
   });
   return ending;
@@ -89,10 +89,10 @@ Ending train(const Recipe& recipe, const RunOptions& how) {
 Ending resume(const Path& from, Overrides overrides, const RunOptions& how) {
   Ending ending;
   Job::run([&](Job& job) {
-    const Trained trained = find_trained(from, job.team());
+    const Trained trained = find_trained(from, job.world());
     const Recipe recipe = recipe_to_resume(trained, overrides);
     RunFolder folder(recipe.output_dir);
-    job.team().on_leader([&] {
+    job.world().on_leader([&] {
       if (!how.trust_code) require_trusted_programs(recipe, overrides);
       folder.claim(recipe);
       if (how.earlier != EarlierRun::overwrite) refuse_to_overwrite(folder, trained, from);

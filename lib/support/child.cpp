@@ -39,8 +39,10 @@ std::vector<char*> arguments_of(const std::vector<std::string>& words) {
   return arguments;
 }
 
-// `streams` become its standard input, output and error. A `group` of 0 is a new one.
-pid_t spawn(const std::vector<std::string>& words, const std::array<int, 3>& streams, pid_t group) {
+// `streams` become its standard input, output and error. A `group` of 0 is a new one. Without
+// any, it has this process's group and takes signals as this process does.
+pid_t spawn(const std::vector<std::string>& words, const std::array<int, 3>& streams,
+            std::optional<pid_t> group) {
   const std::vector<char*> arguments = arguments_of(words);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
@@ -56,12 +58,13 @@ pid_t spawn(const std::vector<std::string>& words, const std::array<int, 3>& str
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setsigdefault(&attributes, &all);
   posix_spawnattr_setsigmask(&attributes, &blocked);
-  posix_spawnattr_setpgroup(&attributes, group);
+  posix_spawnattr_setpgroup(&attributes, group.value_or(0));
   posix_spawnattr_setflags(&attributes,
                            POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETPGROUP);
 
   pid_t child = 0;
-  errno = posix_spawnp(&child, arguments[0], &actions, &attributes, arguments.data(), environ);
+  errno = posix_spawnp(&child, arguments[0], &actions, group ? &attributes : nullptr,
+                       arguments.data(), environ);
   const std::string failure = errno != 0 ? last_system_error() : "";
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
@@ -101,21 +104,19 @@ std::vector<std::string> python_command(const std::string& python, std::string_v
   return words;
 }
 
-bool run_program(const std::vector<std::string>& words, const Path& log) {
-  const std::vector<char*> arguments = arguments_of(words);
-  posix_spawn_file_actions_t streams;
-  posix_spawn_file_actions_init(&streams);
-  posix_spawn_file_actions_addopen(&streams, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&streams, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0666);
-  posix_spawn_file_actions_adddup2(&streams, STDOUT_FILENO, STDERR_FILENO);
-  pid_t child = 0;
-  errno = posix_spawnp(&child, arguments[0], &streams, nullptr, arguments.data(), environ);
-  const std::string failure = errno != 0 ? last_system_error() : "";
-  posix_spawn_file_actions_destroy(&streams);
-  if (!failure.empty()) throw Error("can't run {}: {}", words[0], failure);
+bool run_program(const std::vector<std::string>& words, int output, int errors) {
+  const Descriptor nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
+  const pid_t child = spawn(words, {nothing.number(), output, errors}, std::nullopt);
+  int status = -1;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return status == 0;
+}
 
-  int status = 0;
-  return waitpid(child, &status, 0) == child && status == 0;
+bool run_program(const std::vector<std::string>& words, const Path& log) {
+  const Descriptor file(open(log.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+  if (file.number() < 0) throw Error("{}: can't write it: {}", log.string(), last_system_error());
+  return run_program(words, file.number(), file.number());
 }
 
 ChildProcess::Pipe::Pipe() {

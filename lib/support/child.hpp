@@ -22,8 +22,10 @@ std::string python_program();
 std::vector<std::string> python_command(const std::string& python, std::string_view source,
                                         const std::vector<std::string>& arguments = {});
 
-// Runs a program from the PATH, with no shell, and waits. All that it prints goes to `log`. Returns
+// Runs a program from the PATH, with no shell, and waits. It prints to the two descriptors. Returns
 // whether it succeeded; throws Error if it can't be started.
+bool run_program(const std::vector<std::string>& words, int output, int errors);
+// The same, with all that it prints going to `log`.
 bool run_program(const std::vector<std::string>& words, const Path& log);
 
 // It has its own process group, so the terminal's Ctrl-C doesn't reach it, and default signal

@@ -41,7 +41,7 @@ struct Names {
   const char* local_ranks;
 };
 
-Seat read_seat(const Names& names) {
+RankInfo read_rank_info(const Names& names) {
   const std::int64_t ranks = number(names.ranks, 1, kMostRanks);
   return {.rank = number(names.rank, 0, ranks - 1),
           .ranks = ranks,
@@ -51,21 +51,22 @@ Seat read_seat(const Names& names) {
 
 // The innermost launcher comes first: srun often starts torchrun. One task of srun or mpirun is no
 // launch, so that it can start ranks of its own.
-std::optional<Seat> find_seat() {
+std::optional<RankInfo> find_rank_info() {
   const auto several = [](const char* name) { return text(name, "1") != "1"; };
   if (!text("WORLD_SIZE").empty() && !text("RANK").empty())
-    return read_seat({"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"});
+    return read_rank_info({"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"});
   if (several("OMPI_COMM_WORLD_SIZE")) {
-    return read_seat({"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-                      "OMPI_COMM_WORLD_LOCAL_SIZE"});
+    return read_rank_info({"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                           "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"});
   }
   if (several("PMI_SIZE") && !text("MPI_LOCALNRANKS").empty())
-    return read_seat({"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"});
+    return read_rank_info({"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"});
   if (!several("SLURM_STEP_NUM_TASKS")) return std::nullopt;
-  Seat seat = read_seat({"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""});
-  const std::int64_t hosts = number("SLURM_STEP_NUM_NODES", 1, seat.ranks);
-  seat.local_ranks = (seat.ranks + hosts - 1) / hosts;
-  return seat;
+  RankInfo rank_info =
+      read_rank_info({"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""});
+  const std::int64_t hosts = number("SLURM_STEP_NUM_NODES", 1, rank_info.ranks);
+  rank_info.local_ranks = (rank_info.ranks + hosts - 1) / hosts;
+  return rank_info;
 }
 
 int ask_driver_for_gpus() {
@@ -80,18 +81,18 @@ int ask_driver_for_gpus() {
 }  // namespace
 
 std::optional<Launch> find_launch() {
-  const std::optional<Seat> seat = find_seat();
-  if (!seat) return std::nullopt;
-  Launch launch{.seat = *seat,
+  const std::optional<RankInfo> rank_info = find_rank_info();
+  if (!rank_info) return std::nullopt;
+  Launch launch{.rank_info = *rank_info,
                 .address = text("MASTER_ADDR"),
                 .port = static_cast<std::uint16_t>(number("MASTER_PORT", 1, 65535, "29500")),
-                .serves_meeting = text("TORCHELASTIC_USE_AGENT_STORE") == "True",
+                .serves_rendezvous = text("TORCHELASTIC_USE_AGENT_STORE") == "True",
                 .attempt = text("TORCHELASTIC_RESTART_COUNT", "0")};
-  if (launch.address.empty() && (!seat->one_host() || launch.serves_meeting)) {
+  if (launch.address.empty() && (!rank_info->one_host() || launch.serves_rendezvous)) {
     throw InputError(
         "this is rank {} of {} on several hosts, but MASTER_ADDR isn't set. Set it to the name of "
         "rank 0's host",
-        seat->rank, seat->ranks);
+        rank_info->rank, rank_info->ranks);
   }
   return launch;
 }

@@ -7,7 +7,7 @@
 
 namespace ftune {
 
-struct Seat {
+struct RankInfo {
   std::int64_t rank = 0;
   std::int64_t ranks = 1;
   std::int64_t local_rank = 0;  // Among those on its host.
@@ -18,11 +18,11 @@ struct Seat {
 
 // What torchrun, srun or mpirun says in the environment.
 struct Launch {
-  Seat seat;
+  RankInfo rank_info;
   std::string address;  // Of rank 0's host, where the ranks meet,
   std::uint16_t port = 0;
-  bool serves_meeting = false;  // and whether the launcher listens there itself.
-  std::string attempt;          // Sets a restarted job apart from the one before.
+  bool serves_rendezvous = false;  // and whether the launcher listens there itself.
+  std::string attempt;             // Sets a restarted job apart from the one before.
 };
 
 // Nothing without a launcher. Throws InputError if its variables are incomplete or don't agree.

@@ -30,7 +30,7 @@ class Source {
 
   static inline thread_local Source* current = nullptr;
   std::int64_t time = 0;
-  std::int64_t site = 0;
+  std::int64_t partition = 0;
 
  private:
   Source* outer_;
@@ -39,7 +39,7 @@ class Source {
 class Recorder final : public Source {
  public:
   void* take(std::int64_t bytes, at::Device /*device*/) override {
-    lifetimes.push_back({.bytes = bytes, .site = site});
+    lifetimes.push_back({.bytes = bytes, .partition = partition});
     return nullptr;
   }
   void give_back(std::int64_t number) override { lifetimes[number].end = time; }
@@ -57,13 +57,13 @@ class Player final : public Source {
       return layout_->lifetimes[number].end <= time;
     };
     if (time >= std::ssize(layout_->lifetimes) || bytes > layout_->lifetimes[time].bytes ||
-        site != layout_->lifetimes[time].site || device != memory_[site].device() ||
+        partition != layout_->lifetimes[time].partition || device != memory_[partition].device() ||
         std::ranges::any_of(alive_, overdue)) {
       throw Error("a pass strayed from its memory plan at tensor {}. This is a fault in ftune",
                   time);
     }
     alive_.push_back(time);
-    return static_cast<std::byte*>(memory_[site].data_ptr()) + layout_->offsets[time];
+    return static_cast<std::byte*>(memory_[partition].data_ptr()) + layout_->offsets[time];
   }
   void give_back(std::int64_t number) override { std::erase(alive_, number); }
   bool computes() const override { return true; }
@@ -112,11 +112,11 @@ std::vector<Lifetime> record_scratch(const std::function<void()>& pass) {
   return std::move(recorder.lifetimes);
 }
 
-void draw_scratch_from(std::int64_t site) {
-  if (Source::current != nullptr) Source::current->site = site;
+void use_scratch_of(std::int64_t partition) {
+  if (Source::current != nullptr) Source::current->partition = partition;
 }
 
-std::int64_t scratch_drawn() { return Source::current->time; }
+std::int64_t scratch_count() { return Source::current->time; }
 
 void skip_scratch_to(std::int64_t drawn) { Source::current->time = drawn; }
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "data/example.hpp"
+#include "support/example.hpp"
 #include "support/random.hpp"
 #include "tensor/tensor.hpp"
 

@@ -52,6 +52,7 @@ struct Tile {
   Tensor of(const Tensor& whole) const {
     return whole.defined() ? whole.narrow(0, first, rows) : whole;
   }
+  Tensor columns_of(const Tensor& matrix) const { return matrix.narrow(1, first, rows); }
 };
 
 // Calls `body` for each tile of `rows`, which is at least 1. The calls share their scratch memory,

@@ -100,7 +100,7 @@ std::vector<std::string> four_bit_tensors(const TensorFiles& files, const std::s
 std::vector<std::int64_t> four_bit_shape(const TensorFiles& files, const std::string& name) {
   State state = read_state(files, state_name(files, name).value_or(name + kStates[0]));
   // Two codes to a byte.
-  const auto most = static_cast<std::int64_t>(2 * files.outline(name).nbytes());
+  const auto most = static_cast<std::int64_t>(2 * files.meta_tensor(name).nbytes());
   const std::vector<std::int64_t>& shape = state.shape;
   if (shape.size() != 2 || shape[0] < 1 || shape[1] < 1 || shape[0] > most / shape[1]) {
     throw InputError("{}: {} has the shape {}, which is no matrix of its size. {}",

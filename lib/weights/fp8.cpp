@@ -10,7 +10,7 @@ namespace ftune {
 namespace {
 
 bool is_fp8(const TensorFiles& files, const std::string& name) {
-  return files.contains(name) && files.outline(name).scalar_type() == at::kFloat8_e4m3fn;
+  return files.contains(name) && files.meta_tensor(name).scalar_type() == at::kFloat8_e4m3fn;
 }
 
 // Which of `blocks` each of `some` lies in, along a side of this `length`.
@@ -33,7 +33,7 @@ Tensor read_rows(const TensorFiles& files, const std::string& name, Tile rows) {
   }
   const std::int64_t columns = stored.size(1);
   return stored.to(at::kFloat) *
-         scales.index_select(0, block_of(rows, files.outline(name).size(0), scales.size(0)))
+         scales.index_select(0, block_of(rows, files.meta_tensor(name).size(0), scales.size(0)))
              .index_select(1, block_of({0, columns}, columns, scales.size(1)));
 }
 

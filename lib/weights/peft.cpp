@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdio>
 #include <optional>
 #include <regex>
+#include <sstream>
 #include <utility>
 
 #include <fmt/format.h>
@@ -20,9 +20,9 @@ constexpr std::string_view kPlainOnly = "ftune reads plain LoRA adapters only";
 bool is_from_a_later_peft(const Config& config) {
   constexpr std::pair kKnown(0, 21);
   std::pair version(0, 0);
-  const std::string text = config.text("peft_version", "");
-  return std::sscanf(text.c_str(), "%d.%d", &version.first, &version.second) == 2 &&
-         version > kKnown;
+  char dot = 0;
+  std::istringstream text(config.text("peft_version", ""));
+  return text >> version.first >> dot >> version.second && version > kKnown;
 }
 
 // PEFT passes over keys that it doesn't know, such as other tools add. But it keeps gaining

@@ -158,7 +158,7 @@ Tensor TensorFiles::view(const std::string& name, Tile rows) const {
   return at::cat(wanted);
 }
 
-Tensor TensorFiles::outline(const std::string& name) const {
+Tensor TensorFiles::meta_tensor(const std::string& name) const {
   const std::vector<Tensor> all = pieces(name);
   std::vector<std::int64_t> shape = all.front().sizes().vec();
   for (std::size_t i = 1; i < all.size(); ++i) shape.front() += all[i].size(0);

@@ -41,7 +41,7 @@ class TensorFiles {
   Tensor view(const std::string& name) const;
   Tensor view(const std::string& name, Tile rows) const;
   // Its shape and type, on the meta device.
-  Tensor outline(const std::string& name) const;
+  Tensor meta_tensor(const std::string& name) const;
   // Gives the memory behind a view back, once it has been copied.
   void release(const std::string& name) const;
 

@@ -189,6 +189,7 @@ TEST_CASE("a file that can't be read is named for what it is") {
   const std::map<std::string, std::string> cases{
       {"", "has no rows"},
       {"\xff\xfe{\0\0"s, "not valid UTF-16"},
+      {"{\0}\0"s, "UTF-16 without a byte-order mark"},
       {"\x1f\x8b\x08", "the gzip data is cut short"},
       {"PAR1\x15", "Parquet"},
       {"question,answer\na,b\n", "Expected JSONL"},

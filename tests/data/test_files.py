@@ -49,7 +49,7 @@ FILES = {
     "jsonl.txt": JSONL,
     "no-ending": JSONL,
     "utf16.jsonl": JSONL.encode("utf-16"),
-    "unmarked-utf16.jsonl": JSONL.encode("utf-16-be"),
+    "big-endian.jsonl": ("\ufeff" + JSONL).encode("utf-16-be"),
     "joined.jsonl.gz": b"".join(gzip.compress(line.encode()) for line in JSONL.splitlines(True)),
     "plain.csv": table(),
     "quoted.CSV": table(quoting=csv.QUOTE_ALL).rstrip(),

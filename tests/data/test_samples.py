@@ -110,9 +110,9 @@ def expected_row(model, messages, tools, template, turn):
         for i in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
             text = model.chat_ids(messages[: i + 1], tokenize=False, **options)
             reply = re.findall(f"(?s)(?:{header})(.*?{re.escape(stop)})", text)[-1]
-            prompt = model.chat_ids(messages[:i], add_generation_prompt=True, **options)
-            if messages[i - 1]["role"] == "system":  # No question prompts it.
-                prompt = []
+            prompt = []
+            if messages[i - 1]["role"] != "system":  # Or else no question prompts it.
+                prompt = model.chat_ids(messages[:i], add_generation_prompt=True, **options)
             replies.append((prompt, re.sub(r"^(<think>\n\n)?</think>(\n\n)?", "", reply)))
     except TemplateError:
         return None

@@ -26,7 +26,11 @@ PAIR = {"prompt": "a", "completion": "b"}
             "`columns: {prompt: question, completion: chosen}`",
             {"columns": {"prompt": "question", "completion": "chosen"}},
         ),
-        (PAIR | {"is_correct": False}, "mark its reply as bad", {"columns": {"unused": "is_correct"}}),
+        (
+            PAIR | {"is_correct": False},
+            "mark its reply as bad",
+            {"columns": {"unused": "is_correct"}},
+        ),
         (PAIR | {"train_on": "last"}, "looks like a mask", {"columns": {"unused": "train_on"}}),
         (PAIR | {"context": "c"}, "name it in a prompt_pattern", {"format": "completion"}),
         (PAIR | {"reasoning": "c"}, "write the row as messages", {"format": "completion"}),

@@ -7,18 +7,19 @@
 #include <catch2/catch_template_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
-#include "engine/guard.hpp"
-#include "engine/optimizer.hpp"
+#include "engine/faults.hpp"
 #include "model/families/families.hpp"
-#include "model/loading.hpp"
+#include "model/io/loading.hpp"
 #include "ops/noise.hpp"
+#include "optim/optimizer.hpp"
+#include "optim/spikes.hpp"
 #include "tests/devices.hpp"
 #include "tests/scratch.hpp"
 
 namespace ftune {
 namespace {
 
-constexpr Cuts kWhole{.most_tokens = 64, .most_examples = 8, .tile = 64, .loss_chunk = 8};
+constexpr Chunking kWhole{.most_tokens = 64, .most_examples = 8, .tile = 64, .loss_chunk = 8};
 
 constexpr const char* kQwen3 = R"({
     "model_type": "qwen3", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
@@ -49,16 +50,16 @@ constexpr const char* kWideHybrid = R"({
 
 Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {},
                   Quantization held = Quantization::none, const char* family = kQwen3,
-                  const std::vector<Site>& sites = {}) {
+                  const std::vector<Partition>& partitions = {}) {
   const Scratch scratch;
   const Config config(scratch.write("config.json", family));
-  const Packer packer =
+  const Quantizer quantizer =
       options.device().is_meta()
           ? [](const std::string&, std::int64_t rows,
                std::int64_t columns) { return ops::empty_nf4(rows, columns, at::kMeta); }
-          : random_packer(RandomKey(1), options);
+          : random_quantizer(RandomKey(1), options);
   Model model(describe_model(config), {lora, /*training=*/true, held == Quantization::fp8}, options,
-              held == Quantization::nf4 ? packer : Packer(), {.sites = sites});
+              held == Quantization::nf4 ? quantizer : Quantizer(), {.partitions = partitions});
   if (options.device().is_meta()) return model;
   randomize_base(model, RandomKey(1));
   for (const Parameter& parameter : model.parameters) {
@@ -80,8 +81,8 @@ Example example(std::int64_t length, std::uint64_t seed) {
 
 Tensor ones(const Tensor& chunk, std::int64_t /*first*/) { return chunk.new_ones(chunk.sizes()); }
 
-double accumulate_sum(const Model& model, const Batch& batch, const Cuts& cuts = kWhole) {
-  const passes::Training training{.plan = {cuts}, .slopes = ones};
+double accumulate_sum(const Model& model, const Batch& batch, const Chunking& chunking = kWhole) {
+  const passes::Training training{.plan = {chunking}, .gradients = ones};
   return passes::accumulate(model, batch, training)
       .log_probabilities.sum(at::kDouble)
       .item<double>();
@@ -167,14 +168,15 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
            {std::nullopt, none, kExperts},
            {LoraRecipe{.rank = 3}, nf4, kExperts},
            {LoraRecipe(), nf4, kHybrid}}));
-  const Model outline = small_model(options.device(at::kMeta), lora, held, family);
-  const Cuts cuts{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};
+  const Model meta_model = small_model(options.device(at::kMeta), lora, held, family);
+  const Chunking chunking{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};
   // Smaller than the batch that the memory is laid out for.
   const Batch batch = pack(std::vector{example(150, 1), example(111, 2)}, options.device());
   const auto gradients = [&, &lora = lora, held = held, family = family](
-                             const Placement& placement, const std::vector<Site>& sites = {}) {
-    const Model model = small_model(options, lora, held, family, sites);
-    const Engine engine(model, outline, {cuts, placement});
+                             const ActivationPolicy& policy,
+                             const std::vector<Partition>& partitions = {}) {
+    const Model model = small_model(options, lora, held, family, partitions);
+    const Engine engine(model, meta_model, {chunking, policy});
     engine.try_worst_case();
     std::vector<Tensor> found{engine.accumulate(batch, ones), engine.score(batch)};
     engine.accumulate(batch, ones);
@@ -183,18 +185,19 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
     }
     return found;
   };
-  const auto memory = [&](const Placement& placement) {
-    return most_alive(measure_training(outline, {cuts, placement}).scratch);
+  const auto memory = [&](const ActivationPolicy& policy) {
+    return peak_live_bytes(measure_training(meta_model, {chunking, policy}).scratch);
   };
 
   const std::vector<Tensor> kept = gradients({});
-  for (const Placement placement :
-       {Placement{2, 0, 0}, {3, 0, 0}, {3, 2, 0}, {3, 0, 3}, {3, 3, 3}, {3, 1, 2}}) {
-    CHECK(std::ranges::equal(gradients(placement), kept, &Tensor::equal));
-    if (family != kHybrid) CHECK(memory(placement) < memory({}));  // Its blocks keep little anyway.
+  for (const ActivationPolicy policy :
+       {ActivationPolicy{2, 0, 0}, {3, 0, 0}, {3, 2, 0}, {3, 0, 3}, {3, 3, 3}, {3, 1, 2}}) {
+    CHECK(std::ranges::equal(gradients(policy), kept, &Tensor::equal));
+    if (family != kHybrid) CHECK(memory(policy) < memory({}));  // Its blocks keep little anyway.
     for (const std::int64_t first : {0, 2}) {
-      const std::vector<Site> sites{{options.device(), first}, {options.device(), 3 - first}};
-      CHECK(std::ranges::equal(gradients(placement, sites), kept, &Tensor::equal));
+      const std::vector<Partition> partitions{{options.device(), first},
+                                              {options.device(), 3 - first}};
+      CHECK(std::ranges::equal(gradients(policy, partitions), kept, &Tensor::equal));
     }
   }
 }
@@ -230,8 +233,8 @@ TEST_CASE("filler stays within the plan, and leaves large batches alone") {
 
 TEST_CASE("replaying a batch's graphs changes no bit") {
   using enum Quantization;
-  const auto [lora, held, family, placement, precision] =
-      GENERATE(table<std::optional<LoraRecipe>, Quantization, const char*, Placement, Precision>(
+  const auto [lora, held, family, policy, precision] = GENERATE(
+      table<std::optional<LoraRecipe>, Quantization, const char*, ActivationPolicy, Precision>(
           {{std::nullopt, none, kQwen3, {}, Precision::automatic},
            {LoraRecipe(), none, kQwen3, {}, Precision::fp16},
            {LoraRecipe{.dropout = 0.1}, none, kGemma3, {3, 2, 0}, Precision::automatic},
@@ -242,19 +245,18 @@ TEST_CASE("replaying a batch's graphs changes no bit") {
            {LoraRecipe(), none, kQwen3, {3, 0, 3}, Precision::automatic},
            {LoraRecipe(), none, kQwen3, {}, Precision::fp32}}));
   const at::TensorOptions options = Gpu::open(precision);
-  const Model outline = small_model(options.device(at::kMeta), lora, held, family);
+  const Model meta_model = small_model(options.device(at::kMeta), lora, held, family);
   const Model direct = small_model(options, lora, held, family);
   const Model replayed = small_model(options, lora, held, family);
-  const Plan plan{{.most_tokens = 300, .most_examples = 2, .tile = 128, .loss_chunk = 64},
-                  placement};
-  const Engine one(direct, outline, plan);
-  const Engine other(replayed, outline, plan);
+  const Plan plan{{.most_tokens = 300, .most_examples = 2, .tile = 128, .loss_chunk = 64}, policy};
+  const Engine one(direct, meta_model, plan);
+  const Engine other(replayed, meta_model, plan);
   const Observer prevents_replay = [](const Place& /*place*/, const Tensor& /*result*/) {};
 
   // Two lengths in turn, each with other tokens, boundaries and targets every time.
   for (std::int64_t step = 0; step < 8; ++step) {
     std::vector examples{example(40 - 3 * step, step), example(step % 2 == 0 ? 20 : 130, 9 + step)};
-    fill_up(examples, plan.cuts);
+    fill_up(examples, plan.chunking);
     const Batch batch = pack(examples, options.device(), RandomKey(step));
     CHECK(other.accumulate(batch, ones).equal(one.accumulate(batch, ones, prevents_replay)));
     other.score(batch);  // It overwrites the arena.
@@ -265,16 +267,16 @@ TEST_CASE("replaying a batch's graphs changes no bit") {
     if (parameter.tuned) CHECK(replayed.parameters[i].gradient.equal(parameter.gradient));
   }
   // Attention has no kernel in fp32.
-  const bool can_replay = placement.offloaded == 0 && precision != Precision::fp32;
+  const bool can_replay = policy.offloaded == 0 && precision != Precision::fp32;
   CHECK(other.replayed_shapes() == (can_replay ? 2 : 0));
   CHECK(one.replayed_shapes() == 0);
 }
 
 TEST_CASE("each site of a split model saves memory by its share of a placement") {
-  const Model outline = small_model(at::dtype(at::kFloat).device(at::kMeta))
-                            .split_like({{.layers = 1}, {.layers = 2}});
-  const auto memory = [&](const Placement& placement, std::int64_t site) {
-    return most_alive(measure_training(outline, {kWhole, placement}).scratch, site);
+  const Model meta_model = small_model(at::dtype(at::kFloat).device(at::kMeta))
+                               .split_like({{.layers = 1}, {.layers = 2}});
+  const auto memory = [&](const ActivationPolicy& policy, std::int64_t partition) {
+    return peak_live_bytes(measure_training(meta_model, {kWhole, policy}).scratch, partition);
   };
   CHECK(memory({1, 0, 0}, 0) < memory({}, 0));
   CHECK(memory({1, 0, 0}, 1) < memory({}, 1));
@@ -284,29 +286,29 @@ TEMPLATE_TEST_CASE("one site's overflow holds back the update of all, and lowers
                    Cpu, Gpu) {
   const at::TensorOptions options = TestType::open(Precision::fp16);
   const std::int64_t guilty = GENERATE(0, 1);
-  const Spread spread{.sites = {{options.device(), 1}, {at::kCPU, 1}}};
+  const Parallelism parallelism{.partitions = {{options.device(), 1}, {at::kCPU, 1}}};
   std::vector<Parameter> weights;
-  for (const Site& site : spread.sites) {
-    const Tensor master = at::ones({4, 8}, at::device(site.device));
+  for (const Partition& partition : parallelism.partitions) {
+    const Tensor master = at::ones({4, 8}, at::device(partition.device));
     weights.push_back({.name = std::to_string(weights.size()),
                        .value = master.to(at::kHalf),
                        .master = master,
                        .gradient = master.clone(),
                        .unit = Units::of_layer(std::ssize(weights))});
   }
-  const Optimizer optimizer(weights, {}, spread);
+  const Optimizer optimizer(weights, {}, parallelism);
   const Tensor loss = at::ones({}, options.dtype(at::kDouble));
   const auto first_scale = optimizer.loss_scale().template item<double>();
 
   weights[guilty].gradient[1][2].fill_(INFINITY);
-  const ops::Verdict refused = optimizer.update(0.125, loss);
+  const optim::Verdict refused = optimizer.update(0.125, loss);
   CHECK_FALSE(refused.applied.item<bool>());
   CHECK(refused.lowered_scale.item<bool>());
   for (const Parameter& weight : weights) {
     CHECK(weight.master.eq(1).all().item<bool>());
     weight.gradient.add_(first_scale / 2);
   }
-  const ops::Verdict taken = optimizer.update(0.125, loss);
+  const optim::Verdict taken = optimizer.update(0.125, loss);
   CHECK(taken.gradient_norm.item<double>() == 8);  // Of 64 ones.
   CHECK(weights[0].value.cpu().equal(weights[1].value));
   CHECK(weights[1].value.lt(1).all().item<bool>());

@@ -3,7 +3,7 @@
 
 #include <fmt/ranges.h>
 
-#include "ops/adamw.hpp"
+#include "optim/guarded_adamw.hpp"
 #include "tests/ops/cases.hpp"
 
 namespace ftune {
@@ -24,7 +24,7 @@ Case adamw(Shape shape, double max_norm, double poison = 0, double second_rate =
   return {fmt::format("adamw {}x{} eight_bit={} max_norm={} poison={} rate={}", shape.rows,
                       shape.columns, shape.eight_bit, max_norm, poison, second_rate),
           [=](Inputs& in) -> Run {
-            std::vector<ops::TrainedTensor> tensors;
+            std::vector<optim::TrainedTensor> tensors;
             std::vector<Tensor> gradients;
             for (const Tensor& value : {in.matrix(shape.rows, shape.columns),
                                         in.vector(shape.columns), in.matrix(1, 1)}) {
@@ -34,7 +34,7 @@ Case adamw(Shape shape, double max_norm, double poison = 0, double second_rate =
               gradients.push_back(fresh());
               gradients.push_back(fresh().pow(3) * 1e4);  // Over many decades.
             }
-            return [=, optimizer = ops::AdamW(tensors)] {
+            return [=, optimizer = optim::GuardedAdamW(tensors)] {
               Results results;
               const Tensor loss = gradients[0].new_ones({}, at::kDouble);
               for (int step = 0; step < 3; ++step) {
@@ -43,12 +43,12 @@ Case adamw(Shape shape, double max_norm, double poison = 0, double second_rate =
                                                optimizer.loss_scale());
                 }
                 if (step == 1) tensors[1].gradient.add_(optimizer.loss_scale() * poison);
-                const ops::Verdict verdict = optimizer.update(
-                    {step == 1 ? second_rate : 0.1, 0.9, 0.99, 1e-8, 0.5, max_norm}, loss);
+                const optim::Verdict verdict = optimizer.update(
+                    {step == 1 ? second_rate : 0.1, 0.9, 0.99, 1e-8, 0.5}, max_norm, loss);
                 results.push_back({"applied", verdict.applied});
                 if (step != 1) results.push_back({"norm", verdict.gradient_norm});
               }
-              for (const ops::TrainedTensor& tensor : tensors) {
+              for (const optim::TrainedTensor& tensor : tensors) {
                 results.insert(results.end(), {{"value", tensor.value},
                                                {"master", tensor.master},
                                                {"gradient", tensor.gradient}});
@@ -64,7 +64,7 @@ Case adamw(Shape shape, double max_norm, double poison = 0, double second_rate =
 
 const Cases cases({.awkward =
                        {
-                           {{{"adamw", takes::kernel}},
+                           {{{"guard", takes::kernel}, {"adamw", takes::kernel}},
                             {
                                 adamw({1, 1}, 1),
                                 adamw({33, 577}, 1e-3),

@@ -1,17 +1,16 @@
-#include "ops/adamw.hpp"
-
 #include <algorithm>
 #include <cmath>
 
 #include <catch2/catch_template_test_macros.hpp>
 
+#include "optim/guarded_adamw.hpp"
 #include "tests/devices.hpp"
 #include "tests/ops/cases.hpp"
 
 namespace ftune {
 namespace {
 
-ops::TrainedTensor draw_tensor(at::TensorOptions options) {
+optim::TrainedTensor draw_tensor(at::TensorOptions options) {
   const Tensor value = Inputs(options).matrix(17, 257);
   const Tensor master = value.to(at::kFloat).contiguous();
   return {"w", value, master, master.new_zeros(master.sizes()), true, true};
@@ -22,9 +21,9 @@ struct Training {
   explicit Training(at::TensorOptions options) : tensor(draw_tensor(options)), adamw({tensor}) {}
 
   // The gradient is the weight times `slope`.
-  ops::Verdict step(double slope = 1, double loss = 1, double rate = 1e-3) const {
+  optim::Verdict step(double slope = 1, double loss = 1, double rate = 1e-3) const {
     tensor.gradient.copy_(tensor.master * slope * adamw.loss_scale());
-    return adamw.update({rate, 0.9, 0.999, 1e-8, 0, 1},
+    return adamw.update({rate, 0.9, 0.999, 1e-8, 0}, 1,
                         tensor.master.new_full({}, loss, at::kDouble));
   }
 
@@ -45,8 +44,8 @@ struct Training {
                               [](const Tensor& a, const Tensor& b) { return a.equal(b); });
   }
 
-  ops::TrainedTensor tensor;
-  ops::AdamW adamw;
+  optim::TrainedTensor tensor;
+  optim::GuardedAdamW adamw;
 };
 
 bool is_set(const Tensor& flag) { return flag.item<double>() == 1; }
@@ -66,7 +65,7 @@ TEMPLATE_TEST_CASE("AdamW resumes exactly from its state, which faults don't tou
   resumed.copy_from(whole);
 
   // A loss that isn't finite, and a step beyond 65,504.
-  for (const ops::Verdict& fault : {resumed.step(NAN, NAN), resumed.step(1, 1, 1e7)}) {
+  for (const optim::Verdict& fault : {resumed.step(NAN, NAN), resumed.step(1, 1, 1e7)}) {
     CHECK_FALSE(is_set(fault.applied));
     CHECK_FALSE(is_set(fault.lowered_scale));
   }
@@ -93,7 +92,7 @@ TEMPLATE_TEST_CASE("the loss scale halves on overflow and doubles after 200 step
   CHECK(training.scale() == 0x1p16F);
 
   for (int overflow = 0; overflow < 18; ++overflow) {
-    const ops::Verdict verdict = training.step(NAN);
+    const optim::Verdict verdict = training.step(NAN);
     CHECK_FALSE(is_set(verdict.applied));
     CHECK(is_set(verdict.lowered_scale) == (overflow < 16));
   }
@@ -112,10 +111,10 @@ TEST_CASE("AdamW knows the size of its moments beforehand") {
       const Tensor value = Inputs(at::kFloat).vector(elements);
       std::int64_t bytes = 0;
       for (const auto& [name, part, shard] :
-           ops::AdamW({{"w", value, value, value.clone(), false, eight_bit}}).state()) {
+           optim::GuardedAdamW({{"w", value, value, value.clone(), false, eight_bit}}).state()) {
         if (name.ends_with("/w")) bytes += part.numel() * part.element_size();
       }
-      CHECK(bytes == ops::AdamW::state_bytes({.value = value, .eight_bit = eight_bit}));
+      CHECK(bytes == optim::AdamW::state_bytes({.value = value, .eight_bit = eight_bit}));
       CHECK((bytes < 3 * elements) == (eight_bit && elements >= 4096));
     }
   }

@@ -73,13 +73,13 @@ Case attention(const AttentionShape& shape) {
           return in.output(like.size(0), like.size(1) * shape.size)
               .unflatten(1, {like.size(1), -1});
         };
-        const ops::Attended y{room(heads.queries),
-                              in.accumulator({shape.starts.back(), shape.heads})};
+        const ops::AttentionOutput y{room(heads.queries),
+                                     in.accumulator({shape.starts.back(), shape.heads})};
         const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values)};
         return [=, dy = draw(rows, shape.heads).contiguous()] {
-          const ops::Visibility visibility{rows, keys, 0.11, shape.window};
-          ops::attention(heads, visibility, y);
-          ops::attention_backward(heads, visibility, y, dy, d);
+          const ops::AttentionMask masking{rows, keys, 0.11, shape.window};
+          ops::attention(heads, masking, y);
+          ops::attention_backward(heads, masking, y, dy, d);
           Results results{{"y", y.output}, {"dq", d.queries}, {"dk", d.keys}, {"dv", d.values}};
           for (const NamedTensor& result : results) fill_poisoned(result.tensor, 0);
           return results;

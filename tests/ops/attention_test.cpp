@@ -18,11 +18,11 @@ std::vector<Tensor> attend(const ops::Heads& heads, const Tensor& dy, Room room)
   };
   const Segments rows = segment(heads.queries);
   const Segments keys = segment(heads.keys);
-  const ops::Visibility visibility{rows, keys, 0.25, {}};
-  const ops::Attended y{room(dy), dy.new_empty({dy.size(0), dy.size(1)}, at::kFloat)};
+  const ops::AttentionMask masking{rows, keys, 0.25, {}};
+  const ops::AttentionOutput y{room(dy), dy.new_empty({dy.size(0), dy.size(1)}, at::kFloat)};
   const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values)};
-  ops::attention(heads, visibility, y);
-  ops::attention_backward(heads, visibility, y, dy, d);
+  ops::attention(heads, masking, y);
+  ops::attention_backward(heads, masking, y, dy, d);
   return {y.output, d.queries, d.keys, d.values};
 }
 

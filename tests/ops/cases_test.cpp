@@ -151,10 +151,10 @@ Case loss(const LossShape& shape) {
             return [=, hidden = in.matrix(shape.targets, shape.width),
                     dx = in.output(shape.targets, shape.width),
                     targets = in.integers(shape.targets, shape.vocabulary),
-                    slopes = in.accumulator({shape.targets}) * 100] {
+                    gradients = in.accumulator({shape.targets}) * 100] {
               const Tensor log_p = ops::score(dx.copy_(hidden), layer, targets, shape.chunk,
                                               [&](const Tensor& chunk, int64_t first) {
-                                                return slopes.narrow(0, first, chunk.size(0));
+                                                return gradients.narrow(0, first, chunk.size(0));
                                               });
               return Results{{"log p", log_p}, {"dx", dx}, {"dw", layer.weight_gradient}};
             };

@@ -6,9 +6,9 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <fmt/ranges.h>
 
-#include "kernels/pages.hpp"
+#include "kernels/kv_cache.hpp"
 #include "ops/four_bit_product.hpp"
-#include "ops/pages.hpp"
+#include "ops/kv_cache.hpp"
 #include "ops/sample.hpp"
 #include "tests/devices.hpp"
 #include "tests/ops/cases.hpp"
@@ -43,10 +43,10 @@ Case pages(HeadShape shape, const std::vector<int64_t>& lengths,
               return by_head(in.output(rows * width * kPageTokens, shape.kv_heads * shape.size))
                   .contiguous();
             };
-            const ops::Paged paged{{blank(), blank()},
-                                   {count_to(rows * width).view({width, rows}).t().contiguous(),
-                                    in.integers(rows, kPageTokens)},
-                                   upload(lengths, in.options().device()) - 1};
+            const ops::PagedKv paged{{blank(), blank()},
+                                     {count_to(rows * width).view({width, rows}).t().contiguous(),
+                                      in.integers(rows, kPageTokens)},
+                                     upload(lengths, in.options().device()) - 1};
             for (int64_t row = 0; row < rows; ++row) {
               const int64_t length = lengths[row];
               const ops::PageTable own{paged.table.pages[row].expand({length, -1}),
@@ -55,20 +55,20 @@ Case pages(HeadShape shape, const std::vector<int64_t>& lengths,
                 return by_head(in.matrix(length, shape.kv_heads * shape.size));
               };
               const Tensor keys = draw();
-              ops::store_in_pages(keys, draw(), {paged.pages, own, count_to(length)});
+              ops::store_in_kv_cache(keys, draw(), {paged.pages, own, count_to(length)});
             }
             return [=, queries = by_head(in.matrix(rows, shape.heads * shape.size, 4)),
                     output = by_head(in.output(rows, shape.heads * shape.size))] {
-              ops::attend_to_pages(queries, paged, 0.2, window, output);
+              ops::paged_attention(queries, paged, 0.2, window, output);
               return Results{{"output", output}};
             };
           }};
 }
 
-ops::Drawn draw_from(const Tensor& products, const kernels::Filters& filters,
-                     const ops::OutputLayer& layer = {}) {
+ops::Sampled draw_from(const Tensor& products, const kernels::Filters& filters,
+                       const ops::OutputLayer& layer = {}) {
   const Tensor numbers = at::arange(products.size(0), products.options().dtype(at::kLong));
-  ops::Drawn drawn{numbers.clone(), numbers.to(at::kFloat)};
+  ops::Sampled drawn{numbers.clone(), numbers.to(at::kFloat)};
   ops::sample(products, layer, filters, {numbers.remainder(7), numbers}, drawn);
   return drawn;
 }
@@ -78,7 +78,7 @@ Case sample(int64_t rows, int64_t vocabulary, kernels::Filters filters, double c
                       filters.temperature, filters.top_k, filters.top_p, filters.min_p, cap),
           [=](Inputs& in) -> Run {
             return [=, products = in.matrix(rows, vocabulary, 24)] {
-              const ops::Drawn drawn = draw_from(products, filters, {.scale = 0.5, .cap = cap});
+              const ops::Sampled drawn = draw_from(products, filters, {.scale = 0.5, .cap = cap});
               return Results{{"ids", drawn.ids}, {"log-probabilities", drawn.log_probabilities}};
             };
           }};
@@ -115,12 +115,12 @@ Case product(int64_t rows, int64_t inputs, const std::vector<int64_t>& outputs, 
 const Cases cases(
     {.awkward =
          {
-             {{{"store_in_pages", takes::kernel}, {"attend_to_pages", takes::reference}},
+             {{{"store_in_kv_cache", takes::kernel}, {"paged_attention", takes::reference}},
               {
                   pages({4, 2, 12}, {5, 40}, 7),
                   pages({9, 3, 20}, {1, 600, 257}),
               }},
-             {{{"store_in_pages", takes::kernel}, {"attend_to_pages", takes::kernel_in_16_bits}},
+             {{{"store_in_kv_cache", takes::kernel}, {"paged_attention", takes::kernel_in_16_bits}},
               {
                   pages({1, 1, 8}, {1}),
                   pages({9, 3, 64}, {1, 31, 33, 256, 600}),
@@ -176,7 +176,7 @@ TEMPLATE_TEST_CASE("tokens are drawn as often as the stated distribution says", 
       {{.top_k = 3, .top_p = 0.75}, {0, 40, 0, 25, 0, 0, 0}},
   }));
   const Tensor logits = upload(chances, TestType::open(Precision::fp32).device()).log();
-  const ops::Drawn drawn = draw_from(logits.repeat({kDraws, 1}), filters);
+  const ops::Sampled drawn = draw_from(logits.repeat({kDraws, 1}), filters);
 
   const Tensor found = drawn.ids.cpu().bincount({}, std::ssize(chances));
   const Tensor shares = upload(weights, at::kCPU) / std::reduce(weights.begin(), weights.end());
@@ -192,7 +192,7 @@ TEMPLATE_TEST_CASE("logits that aren't finite give a NaN and a valid id", "", Cp
   products[0][1999].fill_(NAN);
   products[1][7].fill_(INFINITY);
   products[2].fill_(-INFINITY);
-  const ops::Drawn drawn = draw_from(products, {.top_k = 5, .top_p = 0.5});
+  const ops::Sampled drawn = draw_from(products, {.top_k = 5, .top_p = 0.5});
   CHECK(drawn.log_probabilities.slice(0, 0, 3).isnan().all().item<bool>());
   CHECK_FALSE(drawn.ids.slice(0, 0, 3).any().item<bool>());
   CHECK(drawn.log_probabilities[3].item<float>() < 0);

@@ -25,14 +25,15 @@ Case route(int64_t tokens, int64_t width, const ops::Routing& routing, double bo
             return [routing, logits = floats(tokens, routing.experts, bound),
                     bias = routing.sigmoid ? floats(1, routing.experts, 0.1)[0] : Tensor(),
                     by_score = routing.sigmoid ? Tensor() : floats(tokens, routing.experts, 1),
-                    sways = floats(tokens * routing.chosen, 1, 1), x = in.matrix(tokens, width),
-                    y = in.output(tokens, width), z = in.output(tokens, width)] {
+                    gate_gradients = floats(tokens * routing.chosen, 1, 1),
+                    x = in.matrix(tokens, width), y = in.output(tokens, width),
+                    z = in.output(tokens, width)] {
               const ops::Route taken = ops::route(logits, bias, routing);
               const Tensor plain = ops::spread(x, taken, Weighted::no);
               const Tensor weighted = ops::spread(x, taken, Weighted::yes);
               ops::combine(weighted, taken, Weighted::no, y);
               ops::combine(weighted, taken, Weighted::yes, z);
-              const Tensor dots = scratch_like(sways);
+              const Tensor dots = scratch_like(gate_gradients);
               ops::row_dots(plain, weighted, dots);
               return Results{{"scores", taken.scores},
                              {"experts", taken.experts},
@@ -44,8 +45,8 @@ Case route(int64_t tokens, int64_t width, const ops::Routing& routing, double bo
                              {"sum", y},
                              {"weighted sum", z},
                              {"dots", dots},
-                             {"dlogits", ops::route_backward(logits, taken, sways, by_score,
-                                                             x.scalar_type())}};
+                             {"dlogits", ops::route_backward(logits, taken, gate_gradients,
+                                                             by_score, x.scalar_type())}};
             };
           }};
 }

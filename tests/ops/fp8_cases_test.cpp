@@ -56,8 +56,9 @@ struct Shape {
   int64_t rank;
 };
 
-ops::Thin draw_thin(Inputs& in, int64_t tokens, int64_t outputs, int64_t rank) {
-  return rank > 0 ? ops::Thin{in.matrix(tokens, rank), in.matrix(outputs, rank)} : ops::Thin();
+ops::LoraTerm draw_thin(Inputs& in, int64_t tokens, int64_t outputs, int64_t rank) {
+  return rank > 0 ? ops::LoraTerm{in.matrix(tokens, rank), in.matrix(outputs, rank)}
+                  : ops::LoraTerm();
 }
 
 Case product(const Shape& shape, bool contiguous = false) {
@@ -196,7 +197,7 @@ TEMPLATE_TEST_CASE("FP8 products are those of their codes, and keep a NaN to its
   CAPTURE(in.options().dtype(), tokens, inputs, outputs, rank);
   const Tensor x = draw_tokens(in, tokens, inputs);
   const ops::Fp8 weight = draw_weight(in, outputs, inputs);
-  const ops::Thin thin = draw_thin(in, tokens, outputs, rank);
+  const ops::LoraTerm thin = draw_thin(in, tokens, outputs, rank);
   Tensor expected = exact(quantized(x)).mm(exact(weight).t());
   if (rank > 0)
     expected.addmm_(thin.input.cpu().to(at::kDouble), thin.weight.cpu().to(at::kDouble).t());

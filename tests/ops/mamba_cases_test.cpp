@@ -23,8 +23,8 @@ constexpr ops::MambaShape shape_of(int64_t heads, int64_t head_size, int64_t gro
 }
 
 constexpr ops::MambaShape clamped(ops::MambaShape shape) {
-  shape.least_step = 0.07;
-  shape.most_step = 0.3;
+  shape.dt_min = 0.07;
+  shape.dt_max = 0.3;
   return shape;
 }
 
@@ -53,7 +53,7 @@ struct Setting {
 
 std::string describe(const ops::MambaShape& shape) {
   return fmt::format("{}x{} in {} groups, state={} taps={} steps to {}", shape.heads,
-                     shape.head_size, shape.groups, shape.state_size, shape.taps, shape.most_step);
+                     shape.head_size, shape.groups, shape.state_size, shape.taps, shape.dt_max);
 }
 
 // It has segments, and no tokens to speak of.
@@ -86,8 +86,8 @@ ops::Mamba draw_mixer(Inputs& in, const Setting& setting) {
   const ops::MambaWeights weights{
       .filter = in.vector(shape.channels() * shape.taps).view({-1, 1, shape.taps}),
       .filter_bias = setting.biased ? in.vector(shape.channels()) : Tensor(),
-      .step_bias = around(-2, 1),
-      .log_rate = around(-1.5, 3),
+      .dt_bias = around(-2, 1),
+      .a_log = around(-1.5, 3),
       .skip = in.vector(shape.heads),
       .norm = in.vector(shape.outputs())};
   const auto sum = [&](const Tensor& weight) {
@@ -95,8 +95,8 @@ ops::Mamba draw_mixer(Inputs& in, const Setting& setting) {
   };
   return {shape,
           weights,
-          {sum(weights.filter), sum(weights.filter_bias), sum(weights.step_bias),
-           sum(weights.log_rate), sum(weights.skip), sum(weights.norm)}};
+          {sum(weights.filter), sum(weights.filter_bias), sum(weights.dt_bias), sum(weights.a_log),
+           sum(weights.skip), sum(weights.norm)}};
 }
 
 // What a trip there and back reads and writes.
@@ -128,8 +128,8 @@ struct Trip {
             {"dstep", parts[4]},
             {"dfilter", d.filter},
             {"dfilter_bias", d.filter_bias},
-            {"dstep_bias", d.step_bias},
-            {"dlog_rate", d.log_rate},
+            {"dstep_bias", d.dt_bias},
+            {"dlog_rate", d.a_log},
             {"dskip", d.skip},
             {"dnorm", d.norm}};
   }
@@ -153,10 +153,10 @@ Case mamba(const Setting& setting) {
 }
 
 // The last slots, backwards. The first belongs to no sequence.
-ops::Memories draw_memories(Inputs& in, const ops::MambaShape& shape, int64_t sequences) {
+ops::RecurrentStates draw_states(Inputs& in, const ops::MambaShape& shape, int64_t sequences) {
   std::vector<int64_t> slots;
   for (int64_t slot = sequences; slot > 0; --slot) slots.push_back(slot);
-  return {in.matrix(sequences + 1, shape.remembered()).to(at::kFloat).contiguous(),
+  return {in.matrix(sequences + 1, shape.state_elements()).to(at::kFloat).contiguous(),
           upload(slots, in.options().device())};
 }
 
@@ -167,19 +167,19 @@ Case decoding(const ops::MambaShape& shape, const Lengths& prompts, int64_t sequ
                       describe(shape)),
           [=](Inputs& in) -> Run {
             const Trip prompt(in, {shape, prompts.empty() ? Lengths{1} : prompts});
-            return [=, memories = draw_memories(in, shape, sequences),
+            return [=, states = draw_states(in, shape, sequences),
                     input = in.matrix(steps * sequences, shape.inputs(), 2),
                     output = in.output(steps * sequences, shape.outputs())] {
               if (!prompts.empty())
-                ops::mamba(prompt.input, prompt.mixer, prompt.batch, prompt.output, memories);
+                ops::mamba(prompt.input, prompt.mixer, prompt.batch, prompt.output, states);
               for (int64_t step = 0; step < steps; ++step) {
                 const Tile rows{step * sequences, sequences};
-                ops::mamba_step(rows.of(input), prompt.mixer, memories, rows.of(output));
+                ops::mamba_step(rows.of(input), prompt.mixer, states, rows.of(output));
               }
               const int64_t past = (shape.taps - 1) * shape.channels();
               return Results{{"y", output},
-                             {"inputs", memories.all.slice(1, 0, past)},
-                             {"states", memories.all.slice(1, past)}};
+                             {"inputs", states.all.slice(1, 0, past)},
+                             {"states", states.all.slice(1, past)}};
             };
           }};
 }
@@ -276,10 +276,10 @@ TEMPLATE_TEST_CASE("Mamba's memory for one long segment does for any others", ""
   const at::TensorOptions options = TestType::open(Precision::automatic);
   Inputs in(options);
   const Trip longest(in, {kSmall, {260}});
-  Trip outline = longest;
-  outline.batch = batch_of({260}, false, at::kMeta);
-  outline.input = outline.input.to(at::kMeta);
-  const Layout layout = lay_out(record_scratch([&] { outline(); }));
+  Trip planned = longest;
+  planned.batch = batch_of({260}, false, at::kMeta);
+  planned.input = planned.input.to(at::kMeta);
+  const Layout layout = lay_out(record_scratch([&] { planned(); }));
   const Tensor memory = at::empty({layout.size(0)}, options.dtype(at::kByte));
   const Arena arena({memory});
   for (const Lengths& lengths : {Lengths(260, 1), Lengths(4, 65), Lengths{63, 66, 1, 129}}) {
@@ -295,14 +295,14 @@ TEMPLATE_TEST_CASE("Mamba's memory for one long segment does for any others", ""
 TEST_CASE("a decoding step of Mamba can be captured") {
   Inputs in(Gpu::open(Precision::automatic));
   const Trip trip(in, {kSmall, {3}});
-  const ops::Memories memories = draw_memories(in, kSmall, 3);
-  const Tensor start = memories.all.clone();
-  const auto step = [&] { ops::mamba_step(trip.input, trip.mixer, memories, trip.output); };
+  const ops::RecurrentStates states = draw_states(in, kSmall, 3);
+  const Tensor start = states.all.clone();
+  const auto step = [&] { ops::mamba_step(trip.input, trip.mixer, states, trip.output); };
   const auto after_two = [&](const auto& take) {
-    memories.all.copy_(start);
+    states.all.copy_(start);
     take();
     take();
-    return std::pair(trip.output.clone(), memories.all.clone());
+    return std::pair(trip.output.clone(), states.all.clone());
   };
   const auto plain = after_two(step);
   const Graph graph(in.options().device(), step);

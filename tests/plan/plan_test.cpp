@@ -2,7 +2,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include "plan/deal.hpp"
+#include "plan/balance.hpp"
 #include "plan/search.hpp"
 #include "support/random.hpp"
 
@@ -12,13 +12,13 @@ namespace {
 // Ten layers, which keep 10, 3 or 1 bytes for each token, and one MLP that needs 8.
 Workload toy(std::int64_t longest) {
   const auto measure = [](const Plan& plan) {
-    const auto [trimmed, rerun, offloaded] = plan.placement;
-    Demand demand{{{8 * plan.cuts.tile, 11}}};
+    const auto [selective, recomputed, offloaded] = plan.policy;
+    MemoryUse demand{{{8 * plan.chunking.tile, 11}}};
     for (int layer = 0; layer < 10; ++layer) {
-      const std::int64_t kept = (layer < rerun     ? 1
-                                 : layer < trimmed ? 3
-                                                   : 10) *
-                                plan.cuts.most_tokens;
+      const std::int64_t kept = (layer < recomputed  ? 1
+                                 : layer < selective ? 3
+                                                     : 10) *
+                                plan.chunking.most_tokens;
       demand.scratch.push_back({layer < offloaded ? 0 : kept, 11});
       if (layer < offloaded) demand.host_bytes += kept;
     }
@@ -37,24 +37,25 @@ Workload toy(std::int64_t longest) {
 
 TEST_CASE("with room to spare, everything is kept, in pieces no larger than helps") {
   const Plan plan = fastest_plan(toy(2048), {{1 << 30}}).value();
-  CHECK(plan.cuts == Cuts{8192, 16, 8192, 2048});
-  CHECK(plan.placement == Placement{});
-  CHECK(fastest_plan(toy(20'000), {{1 << 30}})->cuts.most_tokens == 20'000);
-  CHECK(fastest_plan(toy(10), {{1 << 30}})->cuts.most_tokens == 160);
+  CHECK(plan.chunking == Chunking{8192, 16, 8192, 2048});
+  CHECK(plan.policy == ActivationPolicy{});
+  CHECK(fastest_plan(toy(20'000), {{1 << 30}})->chunking.most_tokens == 20'000);
+  CHECK(fastest_plan(toy(10), {{1 << 30}})->chunking.most_tokens == 160);
 }
 
 TEST_CASE("smaller micro-batches come before recomputing, which goes only as far as it must") {
   const Plan smaller = fastest_plan(toy(2048), {{108 * 2048}}).value();
-  CHECK(smaller.cuts.most_tokens == 2048);
-  CHECK(smaller.placement == Placement{});
-  CHECK(fastest_placement(toy(2048), {{87 * 2048}}, smaller.cuts)->placement == Placement{3, 0, 0});
+  CHECK(smaller.chunking.most_tokens == 2048);
+  CHECK(smaller.policy == ActivationPolicy{});
+  CHECK(fastest_policy(toy(2048), {{87 * 2048}}, smaller.chunking)->policy ==
+        ActivationPolicy{3, 0, 0});
 }
 
 TEST_CASE("offloading needs room on the host, and the leanest plan is the last that fits") {
   const Workload workload = toy(8192);
   CHECK_FALSE(fastest_plan(workload, {{9 * 8192}, 0}));
-  CHECK(fastest_plan(workload, {{9 * 8192}, 1 << 30})->placement.offloaded > 0);
-  const std::int64_t least = most_alive(workload.measure(leanest_plan(workload, 0)).scratch);
+  CHECK(fastest_plan(workload, {{9 * 8192}, 1 << 30})->policy.offloaded > 0);
+  const std::int64_t least = peak_live_bytes(workload.measure(leanest_plan(workload, 0)).scratch);
   CHECK(fastest_plan(workload, {{least}, 0}));
   CHECK_FALSE(fastest_plan(workload, {{least - 1}, 0}));
 }
@@ -75,7 +76,7 @@ TEST_CASE("tensors that are alive together never overlap") {
                layout.offsets[j] + lifetimes[j].bytes <= layout.offsets[i]));
     }
   }
-  CHECK(most_alive({{5, 2}, {7, 3}, {6, 3}}) == 13);
+  CHECK(peak_live_bytes({{5, 2}, {7, 3}, {6, 3}}) == 13);
 }
 
 TEST_CASE("each site has a layout of its own") {
@@ -83,18 +84,18 @@ TEST_CASE("each site has a layout of its own") {
   const Layout layout = lay_out(lifetimes);
   CHECK(layout.sizes == std::vector<std::int64_t>{11, 0, 7});
   CHECK(layout.size(3) == 0);
-  CHECK(most_alive(lifetimes, 2) == 7);
+  CHECK(peak_live_bytes(lifetimes, 2) == 7);
 }
 
 TEST_CASE("layers are dealt by the room that each device has") {
   using Counts = std::vector<std::int64_t>;
   const Counts even(12, 10);
-  CHECK(deal_layers(even, Counts{100, 100}) == Counts{6, 6});
-  CHECK(deal_layers(even, Counts{50, 100, 150}) == Counts{2, 4, 6});
-  CHECK(deal_layers(even, Counts{-5, 200}) == Counts{0, 12});
-  CHECK(deal_layers(even, Counts{1}) == Counts{12});
-  CHECK(deal_layers(even, Counts{79, 50}) == Counts{7, 5});  // The only way that fits.
-  CHECK(deal_layers(Counts{30, 10, 10, 10}, Counts{40, 40}) == Counts{1, 3});
+  CHECK(partition_layers(even, Counts{100, 100}) == Counts{6, 6});
+  CHECK(partition_layers(even, Counts{50, 100, 150}) == Counts{2, 4, 6});
+  CHECK(partition_layers(even, Counts{-5, 200}) == Counts{0, 12});
+  CHECK(partition_layers(even, Counts{1}) == Counts{12});
+  CHECK(partition_layers(even, Counts{79, 50}) == Counts{7, 5});  // The only way that fits.
+  CHECK(partition_layers(Counts{30, 10, 10, 10}, Counts{40, 40}) == Counts{1, 3});
 }
 
 TEST_CASE("examples are cut in order, by tokens and by count") {
@@ -117,19 +118,19 @@ TEST_CASE("a shared prompt counts once in tokens, and for each completion in key
 TEST_CASE("examples are dealt out by cost, and a rank may get none") {
   using Items = std::vector<std::int64_t>;
   const std::vector<double> costs{1, 2, 9, 3, 3};
-  CHECK(deal(costs, {}) == Items{0, 1, 2, 3, 4});
-  CHECK(deal(costs, {.rank = 0, .ranks = 2}) == Items{2});
-  CHECK(deal(costs, {.rank = 1, .ranks = 2}) == Items{0, 1, 3, 4});
-  CHECK(deal(costs, {.rank = 5, .ranks = 6}).empty());
+  CHECK(balance_over_ranks(costs, {}) == Items{0, 1, 2, 3, 4});
+  CHECK(balance_over_ranks(costs, {.rank = 0, .ranks = 2}) == Items{2});
+  CHECK(balance_over_ranks(costs, {.rank = 1, .ranks = 2}) == Items{0, 1, 3, 4});
+  CHECK(balance_over_ranks(costs, {.rank = 5, .ranks = 6}).empty());
 }
 
 TEST_CASE("runs of neighbours cover all items once, in the order of the ranks") {
   const std::vector<double> costs{1, 2, 9, 3, 3};
-  CHECK(deal_run(costs, {.rank = 0, .ranks = 2}) == MicroBatch{0, 3});
+  CHECK(balance_in_order(costs, {.rank = 0, .ranks = 2}) == MicroBatch{0, 3});
   for (std::int64_t ranks = 1; ranks < 9; ++ranks) {
     std::int64_t next = 0;
     for (std::int64_t rank = 0; rank < ranks; ++rank) {
-      const MicroBatch run = deal_run(costs, {rank, ranks});
+      const MicroBatch run = balance_in_order(costs, {rank, ranks});
       CHECK(run.first == next);
       next += run.count;
     }

@@ -21,8 +21,8 @@ int main(int count, char** arguments) {
     if (words.at(0) == "load") {
       std::cout << ftune::to_yaml(load(1));
     } else if (words.at(0) == "sft" || words.at(0) == "grpo") {
-      const auto method = words.at(0) == "sft" ? ftune::Method::sft : ftune::Method::grpo;
-      std::cout << to_yaml(ftune::load_recipe(words.at(1), std::span(words).subspan(2), method));
+      std::cout << to_yaml(
+          ftune::load_recipe(words.at(1), std::span(words).subspan(2), words.at(0)));
     } else if (words.at(0) == "changes") {
       for (const auto& change : differences(ftune::read_recorded_recipe(words.at(1)), load(1))) {
         std::cout << change.key << '\n';

@@ -18,7 +18,7 @@ TEST_CASE("metrics read back exactly, and what isn't finite is null") {
 }
 
 TEST_CASE("the time left leaves the first step's warming up out") {
-  Progress progress(102, 10);
+  Progress progress(objective_of({}), 102, 10);
   progress.show({.step = 1, .tokens = 4000, .tokens_per_s = 100});
   CHECK(progress.show({.step = 2,
                        .loss = 1.5,

@@ -48,7 +48,7 @@ Json answer(Rewards& rewards, const Json& request, const StopRequests& stop) {
 void serve(const Path& recipe) {
   outlive_terminal();
   const StopRequests stop;
-  Rewards rewards(load_recipe(recipe).grpo.value(), max_steps);
+  Rewards rewards(objective_of(load_recipe(recipe)), max_steps);
   for (std::string line; std::getline(std::cin, line);) {
     Json reply;
     try {

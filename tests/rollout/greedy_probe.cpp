@@ -9,7 +9,7 @@
 #include <fmt/ranges.h>
 
 #include "model/families/families.hpp"
-#include "model/loading.hpp"
+#include "model/io/loading.hpp"
 #include "rollout/rollout.hpp"
 #include "tensor/device.hpp"
 
@@ -27,12 +27,12 @@ int main(int argc, char** argv) try {
   }
 
   const Model model(describe_model(Config(folder / "config.json")), {}, options);
-  const Model outline(model.description, {}, options.device(at::kMeta));
+  const Model meta_model(model.description, {}, options.device(at::kMeta));
   load_base(model, open_weights(folder, model.description), model.description.tied);
-  const Footprint footprint(outline, shape);
+  const Footprint footprint(meta_model, shape);
   const Tensor memory =
       model.head.weight.new_empty({footprint.bytes(footprint.ample_pages)}, at::kByte);
-  Rollout rollout(model, outline, shape, memory, nullptr);
+  Rollout rollout(model, meta_model, shape, memory, nullptr);
   const Sampling greedy{.max_new_tokens = shape.longest_completion, .temperature = 0};
   for (const auto& group : rollout.generate(requests, greedy).value_or(Completions())) {
     std::cout << fmt::format("{}\n", fmt::join(group.front().ids, " "));

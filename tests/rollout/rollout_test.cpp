@@ -10,7 +10,7 @@
 
 #include "engine/passes.hpp"
 #include "model/families/families.hpp"
-#include "model/loading.hpp"
+#include "model/io/loading.hpp"
 #include "ops/noise.hpp"
 #include "support/stopwatch.hpp"
 #include "tests/devices.hpp"
@@ -35,12 +35,12 @@ constexpr std::string_view kRecurrent = R"({
 
 constexpr RolloutShape kShape{.most_sequences = 5, .longest_prompt = 40, .longest_completion = 35};
 
-// A model with an adapter, and its outline.
+// A model with an adapter, and its meta model.
 struct Policy {
   explicit Policy(at::TensorOptions options, Quantization held = Quantization::none,
                   std::string_view text = kSmall)
-      : model(build(text, options, held, random_packer(RandomKey(1), options))),
-        outline(build(text, options.device(at::kMeta), held, outline_nf4)) {
+      : model(build(text, options, held, random_quantizer(RandomKey(1), options))),
+        meta_model(build(text, options.device(at::kMeta), held, meta_nf4)) {
     randomize_base(model, RandomKey(1));
     draw_adapter(2);
   }
@@ -57,28 +57,28 @@ struct Policy {
   // Bytes that are NaN in every type.
   Tensor memory(int64_t bytes) const { return model.head.weight.new_full({bytes}, 255, at::kByte); }
   Tensor ample(const RolloutShape& shape = kShape) const {
-    const Footprint footprint(outline, shape);
+    const Footprint footprint(meta_model, shape);
     return memory(footprint.bytes(footprint.ample_pages));
   }
   Rollout rollout(const Tensor& bytes, const RolloutShape& shape = kShape) const {
-    return {model, outline, shape, bytes, nullptr};
+    return {model, meta_model, shape, bytes, nullptr};
   }
 
   static Model build(std::string_view text, at::TensorOptions options, Quantization held,
-                     const Packer& packer) {
+                     const Quantizer& quantizer) {
     const Scratch scratch;
     const Config config(scratch.write("config.json", std::string(text)));
     return {describe_model(config),
             {.lora = LoraRecipe{.rank = 16}, .fp8 = held == Quantization::fp8},
             options,
-            held == Quantization::nf4 ? packer : Packer()};
+            held == Quantization::nf4 ? quantizer : Quantizer()};
   }
-  static ops::FourBit outline_nf4(const std::string& /*name*/, int64_t rows, int64_t columns) {
+  static ops::FourBit meta_nf4(const std::string& /*name*/, int64_t rows, int64_t columns) {
     return ops::empty_nf4(rows, columns, at::kMeta);
   }
 
   Model model;
-  Model outline;
+  Model meta_model;
 };
 
 Request request(int64_t length, int64_t count, std::uint64_t seed) {
@@ -123,12 +123,13 @@ double mean_gap(const Model& model, std::span<const Request> requests,
       whole.ids.insert(whole.ids.end(), completion.ids.begin(), completion.ids.end());
       whole.is_target.resize(whole.ids.size(), 1);
       const Batch batch = pack({&whole, 1}, model.device());
-      const Cuts cuts{.tile = 1024, .loss_chunk = 1024};
-      const Tensor expected = temperature == 1 ? passes::score(model, batch, cuts)
-                                               : (passes::logits(model, batch, cuts) / temperature)
-                                                     .log_softmax(1)
-                                                     .gather(1, batch.target_ids.unsqueeze(1))
-                                                     .squeeze(1);
+      const Chunking chunking{.tile = 1024, .loss_chunk = 1024};
+      const Tensor expected = temperature == 1
+                                  ? passes::score(model, batch, chunking)
+                                  : (passes::logits(model, batch, chunking) / temperature)
+                                        .log_softmax(1)
+                                        .gather(1, batch.target_ids.unsqueeze(1))
+                                        .squeeze(1);
       const Tensor sampled = upload(completion.log_probabilities, model.device());
       sum += (sampled - expected).abs().sum().item<double>();
       count += static_cast<double>(completion.ids.size());
@@ -206,7 +207,7 @@ TEMPLATE_TEST_CASE("results don't depend on earlier calls, or on what the memory
 
 TEMPLATE_TEST_CASE("in the least memory, sequences take turns and draw the same", "", Cpu, Gpu) {
   const Policy policy(TestType::open(Precision::fp32));
-  const Footprint footprint(policy.outline, kShape);
+  const Footprint footprint(policy.meta_model, kShape);
   const int64_t least = footprint.bytes(footprint.least_pages);
   Rollout tight = policy.rollout(policy.memory(least));
   Rollout roomy = policy.rollout(policy.ample());
@@ -218,7 +219,7 @@ TEMPLATE_TEST_CASE("in the least memory, sequences take turns and draw the same"
 TEST_CASE("a group's prompt is stored once") {
   const Policy policy(Cpu::open(Precision::fp32));
   RolloutShape shape{.most_sequences = 8, .longest_prompt = 161, .longest_completion = 16};
-  const Footprint footprint(policy.outline, shape);
+  const Footprint footprint(policy.meta_model, shape);
   Rollout rollout = policy.rollout(policy.memory(footprint.bytes(kSparePages + 10 + 8)), shape);
   int rounds = 0;
   rollout.generate(std::vector{request(161, 8, 1)}, {.max_new_tokens = 16},

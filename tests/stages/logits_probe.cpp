@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "stages/model_source.hpp"
-#include "stages/probe.hpp"
+#include "run/probe.hpp"
+#include "setup/model_source.hpp"
 #include "tensor/device.hpp"
 #include "weights/folder.hpp"
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "stages/grpo/policy_loss.hpp"
-#include "stages/model_source.hpp"
+#include "objectives/grpo/policy_loss.hpp"
+#include "setup/model_source.hpp"
 #include "support/json.hpp"
 #include "tensor/device.hpp"
 
@@ -46,12 +46,12 @@ Round round_of(const Json& groups) {
 void run(const Path& folder, const Json& cases, const Path& output) {
   const ModelSource source = find_model({.name = folder});
   const Model model = load_model(source, open_device("cpu", Precision::fp32), Purpose::training, 0);
-  const Model outline = outline_model(source, at::kFloat, Purpose::training);
+  const Model meta_model = make_meta_model(source, at::kFloat, Purpose::training);
   OutputFile results{.name = output.filename()};
   for (const auto& [name, given] : cases.items()) {
     const std::int64_t tokens = given.at("most_tokens");
-    const Cuts cuts{tokens, given.at("most_examples"), 16, 7, 4 * tokens};
-    const Engine engine(model, outline, {cuts, {.trimmed = 1, .rerun = 1}});
+    const Chunking chunking{tokens, given.at("most_examples"), 16, 7, 4 * tokens};
+    const Engine engine(model, meta_model, {chunking, {.selective = 1, .recomputed = 1}});
     const GrpoRecipe recipe = recipe_of(given.at("settings"));
     Round round = round_of(given.at("groups"));
     const Tensor loss_scale = model.embedding.value.new_ones({});

@@ -8,8 +8,8 @@
 #include <ATen/record_function.h>
 
 #include "recipe/load.hpp"
-#include "stages/ranks.hpp"
-#include "stages/trainer.hpp"
+#include "run/ranks.hpp"
+#include "run/trainer.hpp"
 #include "support/json.hpp"
 
 namespace ftune {
@@ -47,20 +47,20 @@ void watch(Job& job, const Recipe& recipe) {
   const at::TensorOptions options = start_ranks(job, recipe);
   const Setup setup(recipe, options.dtype().toScalarType(), find_model(recipe.model, recipe.lora),
                     Purpose::training, 0);
-  const Trainer trainer(setup, options, job.team(), settle_memory(setup, options, job.team()),
+  const Trainer trainer(setup, options, job.world(), settle_memory(setup, options, job.world()),
                         std::nullopt);
   const Example example = setup.data.train[0];
-  const auto slopes = [](const Tensor& chunk, std::int64_t /*first*/) { return chunk; };
+  const auto gradients = [](const Tensor& chunk, std::int64_t /*first*/) { return chunk; };
   const auto note_block = [](const Place& place, const Tensor& /*result*/) {
     trace().push_back(std::string(place.module) + (place.backward ? " backward" : ""));
   };
   at::addThreadLocalCallback(at::RecordFunctionCallback(note_collective));
   trainer.engine().accumulate_step(1, [&](std::int64_t /*part*/) {
-    trainer.engine().accumulate(pack({&example, 1}, options.device()), slopes, note_block);
+    trainer.engine().accumulate(pack({&example, 1}, options.device()), gradients, note_block);
   });
   Json seen = held_bytes(trainer);
   seen["trace"] = trace();
-  if (job.team().leads()) std::cout << seen << '\n';
+  if (job.world().leads()) std::cout << seen << '\n';
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 #include <iostream>
 #include <span>
 
-#include "stages/checks.hpp"
-#include "stages/trained.hpp"
+#include "run/checks.hpp"
+#include "run/trained.hpp"
 #include "tensor/device.hpp"
 
 int main(int argc, char** argv) try {

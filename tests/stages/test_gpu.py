@@ -172,7 +172,7 @@ def test_rollouts_in_fp32_stay_within_the_plan(tmp_path):
         grpo={"num_generations": 8, "max_completion_length": 64},
     )
     planned = plan_of(run)
-    assert "attend_to_pages has no kernel" in run.train().log
+    assert "paged_attention has no kernel" in run.train().log
     print(planned, run.metrics())
     for_tensors = planned["peak_bytes"] - planned["parts"]["runtime"] + 128 * 2**20
     assert max(run.metrics("peak_memory_bytes")) <= for_tensors

@@ -207,7 +207,7 @@ def test_a_rank_holds_its_share_and_gathers_ahead(sections, tmp_path):
 
     # One agrees on the pass, and then come the embedding's, this layer's and the next one's.
     for layer in range(3):
-        assert started_before(seen, f"model.layers.{layer}.self_attn", "gather") == layer + 4
+        assert started_before(seen, f"model.layers.{layer}.self_attn", "all_gather") == layer + 4
     seen = watch(2, "replicate")
     above = 2 if sections else 3  # Two layers, and the head if it is trained.
-    assert started_before(seen, "model.layers.0.mlp backward", "sum") == above
+    assert started_before(seen, "model.layers.0.mlp backward", "all_reduce") == above

@@ -193,7 +193,12 @@ def test_what_all_rows_say_themselves_is_a_setting_too(base, tmp_path):
         record = json.loads((final / "ftune_settings.json").read_text())
         return [record[key] for key in ["system_prompt", "template_args", "prompt_pattern"]]
 
-    row = {"system": "Hm.", "prompt": "a", "completion": "b", "chat_template_kwargs": {"tone": "dry"}}
+    row = {
+        "system": "Hm.",
+        "prompt": "a",
+        "completion": "b",
+        "chat_template_kwargs": {"tone": "dry"},
+    }
     assert settings("same", row, row | {"prompt": "c"}) == ["Hm.", {"tone": "dry"}, None]
     other = row | {"system": "No.", "chat_template_kwargs": {"tone": "warm"}}
     assert settings("mixed", row, other) == [None, {}, None]
@@ -229,7 +234,8 @@ def test_eval_rounds_a_whole_model_only_when_told_to(run, tmp_path):
     merged = tmp_path / "merged"
     ftune("export", "--ckpt", run.path, "--to", merged, "--merge", "--device=cpu")
     loss = val_loss(run.recipe, "--ckpt", merged)
-    assert loss == pytest.approx(run.metrics("val_loss")[-1], rel=1e-3)
+    rows = read_rows(ftune("inspect", run.recipe, "--json", "--validation").stdout)
+    assert loss == pytest.approx(peer.mean_loss(peer.load(merged), rows), rel=1e-5)
     assert val_loss(run.recipe, "--ckpt", merged, "--model.quantization=nf4") != loss
 
 

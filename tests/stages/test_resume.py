@@ -230,5 +230,7 @@ def test_changed_examples_say_why_and_can_be_allowed(stopped):
 def test_another_order_waits_for_the_end_of_an_epoch(stopped, override, tmp_path):
     refusal = stopped.resume(f"--{override}", status=2).log
     assert f"{override.split('=')[0]} changed within an epoch" in refusal
-    ftune("resume", "--ckpt", stopped.checkpoint(3), f"--{override}", "--output_dir", tmp_path / "b")
+    ftune(
+        "resume", "--ckpt", stopped.checkpoint(3), f"--{override}", "--output_dir", tmp_path / "b"
+    )
     assert len(stopped.resume(f"--{override}", "--allow_changed_data").metrics()) == 9

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <fmt/format.h>
+
 #include "weights/bitsandbytes.hpp"
 #include "weights/folder.hpp"
 

@@ -1,19 +1,16 @@
 #include "data/files/parquet.hpp"
 
-#include <array>
-#include <cerrno>
 #include <cstdlib>
 #include <optional>
 #include <sstream>
 #include <string>
 #include <system_error>
 
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "data/files/spool.hpp"
 #include "data/json_text.hpp"
+#include "support/child.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -33,25 +30,6 @@ std::optional<Path> find_converter() {
   return std::nullopt;
 }
 
-// Returns whether the program succeeded.
-bool run(std::string program, std::string argument, const Spool& output, const Spool& errors) {
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, output.descriptor(), STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, errors.descriptor(), STDERR_FILENO);
-  const std::array<char*, 3> words{program.data(), argument.data(), nullptr};
-  pid_t child = 0;
-  const int failure = posix_spawn(&child, words[0], &actions, nullptr, words.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (failure != 0) {
-    throw Error("{}: can't run it: {}", program, std::generic_category().message(failure));
-  }
-  int status = -1;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  return status == 0;
-}
-
 }  // namespace
 
 bool can_read_parquet() { return find_converter().has_value(); }
@@ -66,7 +44,7 @@ MappedFile parquet_as_jsonl(const Path& path) {
   }
   Spool rows;
   Spool errors;
-  if (!run(*converter, path, rows, errors)) {
+  if (!run_program({*converter, path}, rows.descriptor(), errors.descriptor())) {
     const MappedFile reason = errors.map();
     throw InputError("{}: can't read it as Parquet: {}", path.string(),
                      reason.bytes().empty() ? "ftune-parquet was stopped" : trim(reason.bytes()));

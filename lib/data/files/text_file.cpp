@@ -12,8 +12,8 @@
 
 #include "data/files/parquet.hpp"
 #include "data/files/spool.hpp"
+#include "support/encoding.hpp"
 #include "support/error.hpp"
-#include "text/utf8.hpp"
 
 namespace ftune {
 namespace {
@@ -50,29 +50,18 @@ MappedFile gunzip(const MappedFile& file, const Path& path) {
   return text.map();
 }
 
-MappedFile from_utf16(const MappedFile& file, bool big_endian, const Path& path) {
-  const std::string_view bytes = file.bytes();
-  const auto unit = [&](std::size_t at) -> char32_t {
-    if (at + 2 > bytes.size()) return 0xdc00;  // Half a unit is as wrong as half a pair.
-    const auto first = static_cast<unsigned char>(bytes[at]);
-    const auto second = static_cast<unsigned char>(bytes[at + 1]);
-    return big_endian ? (first << 8U) | second : (second << 8U) | first;
-  };
+MappedFile from_utf16(const MappedFile& file, const Path& path) {
   Spool text;
-  for (std::size_t at = 0, line = 1; at < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 10U == 0xd800 >> 10 && at + 4 <= bytes.size() &&
-        unit(at + 2) >> 10U == 0xdc00 >> 10) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ffU) << 10U) + (unit(at) & 0x3ffU);
-    } else if (code >= 0xd800 && code < 0xe000) {
-      throw InputError("{}:{}: this is not valid UTF-16. Save the file again, as UTF-8",
-                       path.string(), line);
-    }
-    if (code == '\n') ++line;
-    text.write(utf8::encode(code));
-    if (at % chunk == 0) file.release(bytes.substr(0, at));
-  }
+  std::int64_t line = 1;
+  const bool is_whole =
+      decode_text(file.bytes(), [&](std::string_view piece, std::string_view bytes) {
+        text.write(piece);
+        line += std::ranges::count(piece, '\n');
+        file.release(bytes);
+      });
+  if (!is_whole)
+    throw InputError("{}:{}: this is not valid UTF-16. Save the file again, as UTF-8",
+                     path.string(), line);
   return text.map();
 }
 
@@ -107,10 +96,12 @@ MappedFile open_text(const Path& path) {
   if (file.bytes().starts_with("\x1f\x8b")) file = gunzip(file, path);
   const std::string_view bytes = file.bytes();
   refuse_other_kinds(bytes, path);
-  // Without a byte-order mark, UTF-16 shows in the zero half of its first letter.
-  const bool has_zero = bytes.size() >= 2 && (bytes[0] == '\0') != (bytes[1] == '\0');
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff") || has_zero) {
-    return from_utf16(file, bytes[0] == '\xfe' || bytes[0] == '\0', path);
+  if (is_utf16(bytes)) return from_utf16(file, path);
+  if (bytes.substr(0, 2).find('\0') != std::string_view::npos) {
+    throw InputError(
+        "{}: this starts with a zero byte, as UTF-16 without a byte-order mark does. Save it as "
+        "UTF-8",
+        path.string());
   }
   return file;
 }

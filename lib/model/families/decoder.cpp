@@ -50,9 +50,11 @@ AttentionDescription describe_attention(const Config& config, const Decoder& dec
   }
   if (size == 0 || size % 2 != 0) config.refuse("head_dim", "rotary positions need an even size");
 
-  auto [frequencies, amplitude] =
-      turning_of(config, decoder.ropes.empty() ? shared_rope(config) : decoder.ropes[layer], size);
+  auto [frequencies, amplitude] = rope_table_of(
+      config, decoder.ropes.empty() ? shared_rope(config) : decoder.ropes[layer], size);
   AttentionDescription block{
+      .shape = {heads, kv_heads, size,
+                decoder.windows.empty() ? std::nullopt : decoder.windows[layer]},
       .module = module,
       .norm = norm,
       .in = {width,
@@ -62,7 +64,6 @@ AttentionDescription describe_attention(const Config& config, const Decoder& dec
       .out = {heads * size, {{module + ".o_proj", width, decoder.out_bias}}, decoder.branch_scale},
       .frequencies = std::move(frequencies),
       .scale = decoder.attention_scale.value_or(1 / std::sqrt(size)) * amplitude * amplitude,
-      .window = decoder.windows.empty() ? std::nullopt : decoder.windows[layer],
       .query_scaling = decoder.query_scaling};
   if (decoder.head_norms) {
     block.query_norm = {module + ".q_norm", size, norm.epsilon, norm.offset};

@@ -67,8 +67,8 @@ MambaDescription mamba(const Layer& layer) {
                               .groups = size("n_groups", "mamba_n_groups", 8),
                               .state_size = config.size("ssm_state_size", 128),
                               .taps = size("conv_kernel", "mamba_d_conv", 4),
-                              .least_step = limits[0],
-                              .most_step = limits[1],
+                              .dt_min = limits[0],
+                              .dt_max = limits[1],
                               .epsilon = norm.epsilon};
   if (shape.heads % shape.groups != 0) config.refuse("n_groups", "expected a divisor of the heads");
   const bool bias = config.flag("use_bias");

@@ -68,11 +68,11 @@ Rope shared_rope(const Config& config) {
   return {rope, positive(config, "rope_theta", 10'000)};
 }
 
-Turning turning_of(const Config& config, const Rope& rope, std::int64_t head_size) {
+RopeTable rope_table_of(const Config& config, const Rope& rope, std::int64_t head_size) {
   const Config& settings = rope.settings;
   for (const Config* place : {&config, &settings}) {
     if (place->number("partial_rotary_factor", 1) != 1) {
-      place->refuse("partial_rotary_factor", "ftune turns whole heads only");
+      place->refuse("partial_rotary_factor", "ftune rotates whole heads only");
     }
   }
   const std::string type_key =
@@ -85,16 +85,16 @@ Turning turning_of(const Config& config, const Rope& rope, std::int64_t head_siz
   // In fp32, as transformers has them: far positions magnify the last bit of a frequency.
   const auto theta = static_cast<float>(positive(settings, "rope_theta", rope.theta));
   const auto size = static_cast<float>(head_size);
-  Turning turning{.amplitude = type == "yarn" ? yarn_amplitude(settings) : 1};
+  RopeTable table{.amplitude = type == "yarn" ? yarn_amplitude(settings) : 1};
   for (std::int64_t pair = 0; pair < head_size / 2; ++pair) {
     double frequency = 1 / std::pow(theta, static_cast<float>(2 * pair) / size);
     if (type == "linear") frequency /= positive(settings, "factor");
     if (type == "llama3") frequency *= llama3_slowdown(config, settings, frequency);
     if (type == "yarn")
       frequency *= yarn_slowdown(config, settings, theta, size, static_cast<double>(pair));
-    turning.frequencies.push_back(static_cast<float>(frequency));
+    table.frequencies.push_back(static_cast<float>(frequency));
   }
-  return turning;
+  return table;
 }
 
 }  // namespace ftune::families

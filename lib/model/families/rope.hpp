@@ -16,10 +16,10 @@ struct Rope {
 // `rope_parameters`.
 Rope shared_rope(const Config& config);
 
-struct Turning {
+struct RopeTable {
   std::vector<float> frequencies;  // head_size / 2 of them.
   double amplitude = 1;            // Multiplies both queries and keys.
 };
-Turning turning_of(const Config& config, const Rope& rope, std::int64_t head_size);
+RopeTable rope_table_of(const Config& config, const Rope& rope, std::int64_t head_size);
 
 }  // namespace ftune::families

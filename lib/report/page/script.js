@@ -8,7 +8,7 @@ const colour = (index) => `--colour: var(--c${index % 8})`;
 
 for (const run of runs) {
   run.series = new Map(Object.entries(run.series));
-  run.grpo = run.series.has("reward");
+  run.rewarded = run.series.has("reward");
   run.label = runs.some((other) => other !== run && other.name === run.name) ? run.path : run.name;
 }
 
@@ -205,7 +205,7 @@ function chartKinds() {
   );
   const kinds = [
     ...paired("Reward", "reward"),
-    ...(runs.every((run) => run.grpo)
+    ...(runs.every((run) => run.rewarded)
       ? [single("Policy loss", "loss", { noisy })]
       : paired("Loss", "loss")),
     single("Learning rate", "lr", { fromZero }),
@@ -296,11 +296,11 @@ function charts() {
 
 function headlines(run) {
   const { summary, series } = run;
-  const field = run.grpo ? "reward" : "loss";
+  const field = run.rewarded ? "reward" : "loss";
   const [own, validation, memory] = [field, `val_${field}`, "peak_memory_bytes"].map((name) =>
     series.get(name),
   );
-  const best = validation?.[run.grpo ? "most" : "least"];
+  const best = validation?.[run.rewarded ? "most" : "least"];
   return [
     [
       "Step",
@@ -308,7 +308,7 @@ function headlines(run) {
       `${duration(run.seconds)} in steps`,
     ],
     own && [
-      run.grpo ? "Reward" : "Loss",
+      run.rewarded ? "Reward" : "Loss",
       figure(own.last[1]),
       `from ${figure(own.first[1])} at first`,
     ],
@@ -349,7 +349,7 @@ function oneRun(run) {
     timeStyle: "medium",
   });
   const data =
-    summary.examples && `${count(summary.examples)} ${run.grpo ? "prompts" : "examples"}`;
+    summary.examples && `${count(summary.examples)} ${run.rewarded ? "prompts" : "examples"}`;
   const tile = ([title, value, remark]) =>
     html(
       "div",
@@ -372,7 +372,7 @@ function oneRun(run) {
       html(
         "p",
         "",
-        [run.grpo ? "GRPO" : "SFT", summary.base_model, data, summary.device]
+        [summary.method?.toUpperCase(), summary.base_model, data, summary.device]
           .filter(Boolean)
           .join(" · "),
       ),

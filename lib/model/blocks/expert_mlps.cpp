@@ -1,0 +1,76 @@
+#include "model/blocks/expert_mlps.hpp"
+
+#include <string>
+
+#include "ops/route.hpp"
+
+namespace ftune {
+namespace {
+
+// PEFT wraps the experts' module once for each projection that it adapts, the first innermost.
+std::string adapter_of(const ExpertProjection& projection, bool wrapped_again) {
+  return projection.module.substr(0, projection.module.rfind('.')) +
+         (wrapped_again ? ".base_layer" : "");
+}
+
+}  // namespace
+
+ExpertMlps::ExpertMlps(const ExpertsDescription& description, Builder& builder)
+    : options_(builder.options()),
+      in_(description.in, description.routing.experts,
+          adapter_of(description.in, builder.tuning().adapts(description.out.module)), builder),
+      out_(description.out, description.routing.experts, adapter_of(description.out, false),
+           builder),
+      activation_(description.activation) {}
+
+bool ExpertMlps::has_kernels() const {
+  return ops::has_grouped_kernels(options_, in_.inputs()) &&
+         ops::has_grouped_kernels(options_, out_.inputs());
+}
+
+ExpertMlps::Kept ExpertMlps::new_kept(std::int64_t rows) const {
+  const auto room = [&](std::int64_t width) {
+    return width > 0 ? scratch({rows, width}, options_) : Tensor();
+  };
+  return {room(in_.outputs()), room(in_.border()), room(out_.border())};
+}
+
+void ExpertMlps::forward(const DispatchBuffer& dispatched, Kept kept) const {
+  const std::int64_t rows = dispatched.rows.size(0);
+  if (!kept.projected.defined()) kept = new_kept(rows);
+  in_.forward(dispatched.rows, dispatched.ends, kept.in_low_rank, kept.projected);
+  const Tensor activated = scratch({rows, out_.inputs()}, options_);
+  ops::gate(activation_, kept.projected, activated);
+  out_.forward(activated, dispatched.ends, kept.out_low_rank, dispatched.rows);
+}
+
+// The last product is linear, so a row's gate gradient is the same before it as after it. That
+// saves keeping the widest of the activations.
+void ExpertMlps::backward(const DispatchBuffer& dispatched, Kept kept) const {
+  const Tensor& ends = dispatched.ends;
+  const bool kept_all = kept.projected.defined();
+  if (!kept_all) {
+    kept = new_kept(dispatched.rows.size(0));
+    in_.forward(dispatched.rows, ends, kept.in_low_rank, kept.projected);
+  }
+
+  const Tensor projected_gradient = scratch_like(kept.projected);
+  {
+    const Tensor activated = scratch({dispatched.rows.size(0), out_.inputs()}, options_);
+    const Tensor activated_gradient = scratch_like(activated);
+    const Tensor low_rank_gradient =
+        out_.backward_input(dispatched.gradient, ends, activated_gradient);
+    ops::gate_backward(activation_, kept.projected, activated_gradient, projected_gradient,
+                       activated);
+    ops::row_dots(activated, activated_gradient, dispatched.gate_gradients);
+    if (!kept_all) out_.project_down(activated, ends, kept.out_low_rank);
+    out_.backward_weights({dispatched.gradient, low_rank_gradient}, {activated, kept.out_low_rank},
+                          ends);
+  }
+  const Tensor low_rank_gradient =
+      in_.backward_input(projected_gradient, ends, dispatched.gradient);
+  in_.backward_weights({projected_gradient, low_rank_gradient}, {dispatched.rows, kept.in_low_rank},
+                       ends);
+}
+
+}  // namespace ftune

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "model/linear/expert_linear.hpp"
+#include "ops/gate.hpp"
+#include "parallel/token_dispatcher.hpp"
+
+namespace ftune {
+
+// The MLPs of the experts that this rank works for, on rows that are sorted by expert.
+class ExpertMlps {
+ public:
+  ExpertMlps(const ExpertsDescription& description, Builder& builder);
+
+  // What the backward pass can compute again. Each has a row for each row of the input.
+  struct Kept {
+    Tensor projected;
+    Tensor in_low_rank;
+    Tensor out_low_rank;
+  };
+  Kept new_kept(std::int64_t rows) const;
+
+  // Both change `dispatched` in place, as parallel/token_dispatcher.hpp says. `kept` may be empty.
+  void forward(const DispatchBuffer& dispatched, Kept kept) const;
+  void backward(const DispatchBuffer& dispatched, Kept kept) const;
+
+  std::int64_t width() const { return in_.inputs(); }
+  bool has_kernels() const;
+
+ private:
+  at::TensorOptions options_;
+  ExpertLinear in_;
+  ExpertLinear out_;
+  ops::Activation activation_;
+};
+
+}  // namespace ftune

@@ -1,0 +1,242 @@
+#include "model/io/loading.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <set>
+#include <string>
+#include <vector>
+
+#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
+
+#include "ops/noise.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+#include "weights/bitsandbytes.hpp"
+#include "weights/fp8.hpp"
+#include "weights/peft.hpp"
+
+namespace ftune {
+namespace {
+
+constexpr double kRandomBound = 0.02 * std::numbers::sqrt3;  // A standard deviation of 0.02.
+constexpr std::string_view kMend = "Check that the weights and the config belong together";
+
+struct Reading {
+  std::string stored_name;
+  const Parameter* parameter;
+  Tensor fp8_scale;
+};
+
+std::string head_weight(const ModelDescription& model) { return model.head + ".weight"; }
+std::string embedding_weight(const ModelDescription& model) { return model.embedding + ".weight"; }
+
+void check_tensor(const TensorFiles& files, const std::string& name, at::IntArrayRef shape) {
+  const std::string file = files.file_of(name).string();
+  if (is_four_bit(files, name)) {
+    throw InputError(
+        "{}: {} is stored in 4 bits, which ftune takes only for frozen projections, and not for "
+        "routers, the head or what lora.also_train names. Start from the unquantized model",
+        file, name);
+  }
+  const Tensor stored = files.meta_tensor(name);
+  if (stored.sizes() != shape) {
+    throw InputError("{}: {} has the shape {}, but the config calls for {}. {}", file, name,
+                     stored.sizes().vec(), shape.vec(), kMend);
+  }
+  if (!stored.is_floating_point()) throw InputError("{}: {} holds integers. {}", file, name, kMend);
+}
+
+void check(const TensorFiles& files, const std::vector<Reading>& readings,
+           std::set<std::string> expected) {
+  for (const Reading& reading : readings) {
+    check_tensor(files, reading.stored_name, reading.parameter->shape());
+    expected.insert(reading.stored_name);
+  }
+  for (const std::string& name : files.names()) {
+    // Old checkpoints hold the rotary frequencies, which follow from the config.
+    if (!expected.contains(name) && !name.ends_with(".inv_freq") && !is_fp8_scale(files, name)) {
+      throw InputError("{}: the config has no place for the tensor {}. {}",
+                       files.file_of(name).string(), name, kMend);
+    }
+  }
+}
+
+// Every rank reads all rows for this, and so they agree.
+void find_scale(const TensorFiles& files, const Fp8Group& group) {
+  log::status(fmt::format("Quantizing {}", group.names.front()));
+  Tensor largest = group.scale.new_zeros({1});
+  for (const std::string& name : group.names) {
+    for_each_slice(files.meta_tensor(name), [&](Tile rows) {
+      const Tensor moved = read_rows(files, name, rows).to(largest.device());
+      largest = largest.maximum(moved.to(at::kFloat).abs().max());
+    });
+    files.release(name);
+  }
+  group.scale.copy_(ops::fp8_weight_scale(largest));
+}
+
+void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
+  for (std::size_t i = 0; i < readings.size(); ++i) {
+    const Reading& reading = readings[i];
+    log::status(fmt::format("Loading weights: {} of {} tensors", i + 1, readings.size()));
+    const Parameter& parameter = *reading.parameter;
+    for_each_slice(parameter.value, [&](Tile own) {
+      const Tile stored{parameter.own_rows().first + own.first, own.rows};
+      const Tensor rows = read_rows(files, reading.stored_name, stored);
+      const Tensor& scale = reading.fp8_scale;
+      parameter.assign(scale.defined() ? rows.to(scale.device()) / scale : rows, own);
+    });
+    files.release(reading.stored_name);
+  }
+  log::status("");
+}
+
+// Which of the adapter's tensors takes the place of a parameter of the base, if any.
+std::optional<std::string> replacement(const ModelDescription& model, const Parameter& parameter,
+                                       const StoredAdapter& adapter) {
+  auto table = adapter.tables.find(parameter.name);
+  if (table == adapter.tables.end() && model.tied && parameter.name == embedding_weight(model))
+    table = adapter.tables.find(head_weight(model));
+  return table == adapter.tables.end() ? std::nullopt : std::optional(table->second);
+}
+
+// Fills one of the parameter's tensors with its rows of what a single rank would draw.
+void draw(const Tensor& into, const Parameter& parameter, RandomKey key, double bound) {
+  if (into.numel() == 0) return;
+  const Tensor whole = parameter.shard ? into.new_empty(parameter.shape()) : into;
+  ops::fill_uniform(whole.flatten(1), key.with(parameter.name), bound);
+  if (parameter.shard) into.copy_(parameter.own_rows().of(whole));
+}
+
+}  // namespace
+
+TensorFiles open_weights(const Path& folder, const ModelDescription& model) {
+  TensorFiles files = TensorFiles::of_model(folder);
+  for (const auto& [stored, loaded] : model.renamed) files.rename(stored, loaded);
+  return files;
+}
+
+void load_base(const Model& model, const TensorFiles& files, bool stored_tied,
+               const std::optional<StoredAdapter>& adapter) {
+  const std::string head = head_weight(model.description);
+  const std::string embedding = embedding_weight(model.description);
+  std::vector<Reading> readings;
+  std::vector<Reading> replaced;
+  for (const Parameter& parameter : model.parameters) {
+    if (parameter.is_lora()) continue;
+    if (const auto own =
+            adapter ? replacement(model.description, parameter, *adapter) : std::nullopt) {
+      replaced.push_back({*own, &parameter});
+      continue;
+    }
+    std::string name = parameter.name;
+    if (stored_tied && !files.contains(name) && (name == head || name == embedding)) {
+      name = files.contains(head) ? head : embedding;
+    }
+    readings.push_back({name, &parameter, model.fp8_scale(parameter)});
+  }
+  std::set<std::string> also_expected{head, embedding};
+  const auto expect = [&](const std::string& weight) {
+    for (std::string& name : four_bit_tensors(files, weight)) also_expected.insert(std::move(name));
+  };
+  for (const PackedWeight& packed : model.packed) expect(packed.name);
+  std::ranges::for_each(model.absent, expect);
+  for (const std::string& name : files.names()) {
+    if (model.description.carries(name)) also_expected.insert(name);
+  }
+  check(files, readings, also_expected);
+  for (const Fp8Group& group : model.fp8_groups) find_scale(files, group);
+  copy(files, readings);
+  if (replaced.empty()) return;
+  const TensorFiles tables = open_adapter(adapter->folder, model.description);
+  for (const Reading& reading : replaced)
+    check_tensor(tables, reading.stored_name, reading.parameter->shape());
+  copy(tables, replaced);
+}
+
+Quantizer stored_quantizer(const TensorFiles& files, bool quantize, at::Device device) {
+  return [=, &files](const std::string& name, std::int64_t rows,
+                     std::int64_t columns) -> std::optional<ops::FourBit> {
+    if (is_four_bit(files, name)) return read_four_bit(files, name, rows, columns, device);
+    if (!quantize) return std::nullopt;
+    log::status(fmt::format("Quantizing {}", name));
+    check_tensor(files, name, {rows, columns});
+    ops::FourBit packed = ops::empty_nf4(rows, columns, device);
+    ops::quantize(packed, [&](Tile tile) { return read_rows(files, name, tile); });
+    files.release(name);
+    return packed;
+  };
+}
+
+Quantizer random_quantizer(RandomKey key, const at::TensorOptions& options) {
+  return [=](const std::string& name, std::int64_t rows, std::int64_t columns) {
+    const Tensor drawn = at::empty({rows, columns}, options);
+    ops::fill_uniform(drawn, key.with(name), kRandomBound);
+    ops::FourBit packed = ops::empty_nf4(rows, columns, options.device());
+    ops::quantize(packed, [&](Tile tile) { return tile.of(drawn); });
+    return packed;
+  };
+}
+
+void randomize_base(const Model& model, RandomKey key) {
+  for (const Parameter& parameter : model.parameters) {
+    if (parameter.is_lora()) continue;
+    if (const Tensor scale = model.fp8_scale(parameter); scale.defined()) {
+      const Tensor drawn =
+          scale.new_empty(parameter.value.sizes(), model.embedding.value.scalar_type());
+      draw(drawn, parameter, key, kRandomBound);
+      scale.copy_(ops::fp8_weight_scale(scale.fill_(kRandomBound)));
+      parameter.value.copy_(drawn.div_(scale));
+    } else if (parameter.value.dim() >= 2) {
+      draw(parameter.value, parameter, key, kRandomBound);
+    } else {
+      parameter.value.fill_(parameter.role == Parameter::Role::norm ? 1 : 0);
+    }
+    if (parameter.master.defined()) parameter.master.copy_(parameter.value);
+  }
+}
+
+void start_adapters(const Model& model, RandomKey key) {
+  for (const Parameter& parameter : model.parameters) {
+    if (!parameter.is_lora()) continue;
+    const Tensor& master = parameter.master;
+    if (parameter.role == Parameter::Role::lora_a) {
+      draw(master, parameter, key, 1 / std::sqrt(master.size(1)));
+    } else {
+      master.zero_();
+    }
+    parameter.value.copy_(master);
+  }
+}
+
+void load_adapter(const Model& model, const TensorFiles& files, std::set<std::string> frozen) {
+  std::vector<Reading> readings;
+  for (const Parameter& parameter : model.parameters) {
+    if (parameter.tuned) readings.push_back({peft::tensor_name(parameter.name), &parameter});
+  }
+  const ModelDescription& description = model.description;
+  if (description.tied && model.embedding.tuned)
+    frozen.insert(peft::tensor_name(head_weight(description)));
+  // Of a trained table that was resized, PEFT also stores what it was before, and a second copy.
+  for (const std::string& table : {description.embedding, description.head}) {
+    for (const char* copy : {".original_module.weight", ".modules_to_save.weight"})
+      frozen.insert(peft::tensor_name(table + copy));
+  }
+  check(files, readings, std::move(frozen));
+  copy(files, readings);
+}
+
+bool keeps_tie(const ModelDescription& model, const TensorFiles& files) {
+  const std::string head = head_weight(model);
+  const std::string embedding = embedding_weight(model);
+  // The files may hold the one weight under either name.
+  if (!files.contains(head) || !files.contains(embedding)) return true;
+  const bool same = files.view(head).equal(files.view(embedding));
+  files.release(head);
+  files.release(embedding);
+  return same;
+}
+
+}  // namespace ftune

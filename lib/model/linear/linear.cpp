@@ -1,0 +1,73 @@
+#include "model/linear/linear.hpp"
+
+#include <algorithm>
+
+#include "ops/matmul.hpp"
+
+namespace ftune {
+
+Linear::Linear(const LinearDescription& description, Builder& builder)
+    : options_(builder.options()),
+      inputs_(description.inputs),
+      scale_(description.scale),
+      storage_(make_storage(description, Lora::border_for(description, builder), builder)),
+      lora_(description, storage_->border(), builder) {
+  for (const Projection& part : description.parts) {
+    parts_.push_back({{outputs_, part.outputs}});
+    outputs_ += part.outputs;
+  }
+  if (std::ranges::any_of(description.parts, &Projection::bias))
+    biases_ = builder.empty({outputs_}).zero_();
+
+  for (std::size_t i = 0; i < parts_.size(); ++i) {
+    const Projection& projection = description.parts[i];
+    Part& part = parts_[i];
+    part.weight = storage_->add_weight(i, projection.module, builder);
+    if (projection.bias) {
+      part.bias =
+          builder.add({projection.module + ".bias", Parameter::Role::bias,
+                       builder.tuning().tunes(projection.module), part.outputs.of(biases_)});
+    }
+    lora_.add(projection, part.outputs, builder);
+  }
+}
+
+void Linear::forward(const Tensor& matrix, const Activations& input, const Tensor& output,
+                     const Tensor& low_rank, const Pass& pass, const ops::Fp8& quantized) const {
+  lora_.project_down(input, low_rank, pass);
+  storage_->multiply(matrix, input, quantized, biases_, output);
+}
+
+void Linear::multiply_back(const Tensor& matrix, const Activations& gradient, const Tensor& dx,
+                           const Pass& pass, const ops::Fp8& quantized) const {
+  storage_->multiply_back(matrix, gradient, quantized, lora_.drops(pass) ? 0 : margin(), dx);
+  if (lora_.drops(pass)) lora_.add_dropped(gradient, dx, pass);
+}
+
+Tensor Linear::backward_input(const Tensor& matrix, const Activations& gradient,
+                              const Tensor& low_rank, const Pass& pass) const {
+  ops::low_rank(lora_.through_b(gradient, low_rank));
+  Tensor dx = new_input_gradient(pass);
+  multiply_back(matrix, gradient, dx, pass);
+  return dx;
+}
+
+void Linear::backward_weights(const Activations& gradient, const Tensor& input,
+                              const Pass& pass) const {
+  lora_.backward_a(gradient, input, pass);
+  for (const Part& part : parts_) {
+    const auto dy = [&] { return part.outputs.columns_of(gradient.values()); };
+    if (part.weight.gradient.defined())
+      ops::matmul(part.weight.gradient, dy().t(), input, {.scale = scale_, .keep = 1});
+    if (part.bias.gradient.defined())
+      part.bias.gradient.add_(dy().sum(0, /*keepdim=*/false, at::kFloat), scale_);
+  }
+}
+
+bool Linear::is_plain_lora(const Pass& pass) const {
+  return !storage_->takes_codes() && lora_.is_uniform(parts_.size(), pass) &&
+         std::ranges::none_of(
+             parts_, [](const Part& part) { return part.weight.tuned || part.bias.tuned; });
+}
+
+}  // namespace ftune

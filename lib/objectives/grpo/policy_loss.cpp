@@ -1,0 +1,269 @@
+#include "objectives/grpo/policy_loss.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include <ATen/ops/cat.h>
+
+#include "engine/faults.hpp"
+#include "plan/balance.hpp"
+#include "tensor/device.hpp"
+
+namespace ftune {
+namespace {
+
+template <typename Number>
+void append(std::vector<Number>& list, const std::vector<Number>& more) {
+  list.insert(list.end(), more.begin(), more.end());
+}
+
+double mean(const std::vector<float>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+bool broke_off(const Sample& sample) { return std::isnan(sample.sampled.back()); }
+
+}  // namespace
+
+// Each has a number for each token.
+struct PolicyLoss::Terms {
+  Tensor losses;
+  Tensor gradients;  // Of the whole loss, by the token's log-probability.
+  Tensor clipped;
+  Tensor divergences;  // Undefined without a reference.
+};
+
+// What the formula needs of each token, besides its log-probability.
+class PolicyLoss::Targets {
+ public:
+  Targets(const GrpoRecipe& recipe, Members members, at::Device device) : recipe_(&recipe) {
+    const bool by_sequence = recipe.importance_sampling_level == ImportanceLevel::sequence;
+    std::vector<float> advantages;
+    std::vector<float> weights;
+    std::vector<float> old;
+    std::vector<float> sequence_ratios;
+    std::vector<float> reference;
+    for (const auto& [group, sample, weight, latest] : members) {
+      const std::size_t end = weights.size() + sample->ids.size();
+      advantages.resize(end, static_cast<float>(sample->advantage));
+      weights.resize(end, static_cast<float>(weight));
+      append(old, sample->old);
+      append(reference, sample->reference);
+      if (by_sequence && !sample->old.empty())
+        sequence_ratios.resize(end, static_cast<float>(std::exp(mean(latest) - mean(sample->old))));
+    }
+    const auto if_known = [&](const std::vector<float>& values) {
+      return values.size() == weights.size() ? upload(values, device) : Tensor();
+    };
+    advantages_ = upload(advantages, device);
+    weights_ = upload(weights, device);
+    old_ = if_known(old);
+    sequence_ratios_ = if_known(sequence_ratios);
+    reference_ = if_known(reference);
+  }
+
+  // A sequence's ratio moves with each of its n tokens by 1/n, and enters n terms of one weight. So
+  // its gradients have the form of a token's.
+  Terms terms(const Tensor& log_probabilities, std::int64_t first) const {
+    const Tile tile{first, log_probabilities.size(0)};
+    const Tensor old = old_.defined() ? tile.of(old_) : log_probabilities;
+    const Tensor ratios =
+        sequence_ratios_.defined() ? tile.of(sequence_ratios_) : (log_probabilities - old).exp();
+    const Tensor free = ratios * tile.of(advantages_);
+    const Tensor held =
+        ratios.clamp(1 - recipe_->epsilon, 1 + recipe_->epsilon_high) * tile.of(advantages_);
+
+    Terms terms{.losses = -free.minimum(held), .clipped = held < free};
+    terms.gradients = -free.masked_fill(terms.clipped, 0);
+    if (reference_.defined()) {
+      const Tensor difference = tile.of(reference_) - log_probabilities;
+      terms.divergences = difference.expm1() - difference;
+      if (recipe_->beta > 0) {
+        terms.losses.add_(terms.divergences, recipe_->beta);
+        terms.gradients.sub_(difference.expm1(), recipe_->beta);
+      }
+    }
+    terms.losses.mul_(tile.of(weights_));
+    terms.gradients.mul_(tile.of(weights_));
+    return terms;
+  }
+
+ private:
+  const GrpoRecipe* recipe_;
+  Tensor advantages_;
+  Tensor weights_;
+  Tensor old_;  // Undefined before the round's first update, when every ratio is 1.
+  Tensor sequence_ratios_;
+  Tensor reference_;
+};
+
+PolicyLoss::PolicyLoss(const GrpoRecipe& recipe, const Engine& engine, Round& round)
+    : recipe_(&recipe), engine_(&engine), round_(&round) {
+  std::int64_t completions = 0;
+  for (Group& group : round.groups) {
+    tokens_ += std::ssize(group.prompt);
+    for (Sample& sample : group.samples) {
+      ++completions;
+      tokens_ += std::ssize(sample.ids);
+      if (recipe.mask_truncated_completions && !sample.finished) continue;
+      unmasked_tokens_ += std::ssize(sample.ids);
+      members_.push_back({&group, &sample});
+    }
+  }
+  for (Member& member : members_) {
+    std::int64_t divisor = unmasked_tokens_;
+    if (recipe.loss_type == LossType::grpo) divisor = completions * std::ssize(member.sample->ids);
+    if (recipe.loss_type == LossType::dr_grpo) divisor = completions * recipe.max_completion_length;
+    member.weight = 1 / static_cast<double>(divisor);
+  }
+  const auto rest = std::ranges::stable_partition(members_, [&](const Member& member) {
+    return recipe.beta > 0 || member.sample->advantage != 0 || broke_off(*member.sample);
+  });
+  trained_count_ = rest.begin() - members_.begin();
+  if (!recipe.max_kl) members_.erase(rest.begin(), rest.end());
+}
+
+Batch PolicyLoss::batch_of(Members members) const {
+  std::vector<Branch> branches;
+  for (const Member& member : members)
+    branches.push_back({member.group->prompt, member.sample->ids});
+  Batch batch = pack_shared(branches, engine_->model().device());
+  batch.temperature = recipe_->temperature;
+  return batch;
+}
+
+ops::TokenGradients PolicyLoss::gradients_of(Members members, const Tensor& loss_scale) const {
+  return [targets = Targets(*recipe_, members, loss_scale.device()), loss_scale](
+             const Tensor& chunk, std::int64_t first) {
+    return targets.terms(chunk, first).gradients * loss_scale;
+  };
+}
+
+std::vector<PolicyLoss::Members> PolicyLoss::own_micro_batches(Members members) const {
+  std::vector<SharedLength> lengths;
+  std::vector<double> costs;
+  const std::int64_t width = engine_->model().description.width;
+  for (const Member& member : members) {
+    const SharedLength length{member.group - round_->groups.data(),
+                              std::ssize(member.group->prompt) - 1, std::ssize(member.sample->ids)};
+    lengths.push_back(length);
+    costs.push_back(cost_of(length.own, length.shared, width) +
+                    cost_of(length.shared, 0, width) /
+                        static_cast<double>(member.group->samples.size()));
+  }
+  const MicroBatch own = balance_in_order(costs, engine_->world().rank_info());
+  std::vector<Members> parts;
+  for (const MicroBatch part :
+       cut_shared(std::span(lengths).subspan(own.first, own.count), engine_->chunking()))
+    parts.push_back(members.subspan(own.first + part.first, part.count));
+  return parts;
+}
+
+void PolicyLoss::pool(Members members, const std::vector<Tensor>& own) const {
+  std::string_view own_bytes;
+  const Tensor joined = own.empty() ? Tensor() : at::cat(own).cpu();
+  if (joined.defined())
+    own_bytes = {static_cast<const char*>(joined.const_data_ptr()), joined.nbytes()};
+  std::string all;
+  for (const std::string& bytes : engine_->world().all_gather(own_bytes)) all += bytes;
+  const char* next = all.data();
+  for (Member& member : members) {
+    member.latest.resize(member.sample->ids.size());
+    const std::span<std::byte> into = std::as_writable_bytes(std::span(member.latest));
+    std::memcpy(into.data(), std::exchange(next, next + into.size()), into.size());
+  }
+}
+
+void PolicyLoss::score(Members members) const {
+  if (members.empty()) return;
+  std::vector<Tensor> own;
+  engine_->together([&] {
+    for (const Members part : own_micro_batches(members))
+      own.push_back(engine_->score(batch_of(part)));
+  });
+  pool(members, own);
+}
+
+void PolicyLoss::train(Members members, const Tensor& loss_scale) const {
+  if (members.empty()) return;
+  const std::vector<Members> parts = own_micro_batches(members);
+  std::vector<Tensor> own;
+  engine_->accumulate_step(std::ssize(parts), [&](std::int64_t i) {
+    own.push_back(engine_->accumulate(batch_of(parts[i]), gradients_of(parts[i], loss_scale)));
+  });
+  pool(members, own);
+}
+
+// In the micro-batches of training, so that equal weights give a KL of exactly 0.
+void PolicyLoss::consult(const ReferencePolicy& reference) {
+  const auto lacks = [](const Member& member) { return member.sample->reference.empty(); };
+  if (std::ranges::none_of(members_, lacks)) return;
+  reference.stand_in([&] {
+    score(trained());
+    score(watched());
+  });
+  for (Member& member : members_) member.sample->reference = member.latest;
+}
+
+// A token's gradient then depends on its whole sequence, which may span several chunks of the loss.
+void PolicyLoss::score_for_sequence_ratios() {
+  const auto has_old = [](const Member& member) { return !member.sample->old.empty(); };
+  if (recipe_->importance_sampling_level == ImportanceLevel::sequence &&
+      std::ranges::any_of(trained(), has_old))
+    score(trained());
+}
+
+StepLoss PolicyLoss::accumulate(const Tensor& loss_scale) {
+  score_for_sequence_ratios();
+  train(trained(), loss_scale);
+  score(watched());
+
+  StepLoss result{.loss = loss_scale.new_zeros({}, at::kDouble),
+                  .tokens = tokens_,
+                  .target_tokens = unmasked_tokens_,
+                  .metrics = round_->metrics.listed()};
+  if (!members_.empty()) measure(result);
+  return result;
+}
+
+void PolicyLoss::measure(StepLoss& result) {
+  std::vector<float> latest;
+  std::vector<float> sampled;
+  for (const Member& member : members_) {
+    append(latest, member.latest);
+    append(sampled, member.sample->sampled);
+  }
+  const Tensor log_probabilities = upload(latest, at::kCPU).to(at::kDouble);
+  const Terms terms = Targets(*recipe_, members_, at::kCPU).terms(log_probabilities, 0);
+  result.loss.fill_(terms.losses.sum().item<double>());
+  if (std::ranges::any_of(sampled, [](float number) { return std::isnan(number); }))
+    result.loss.fill_(NAN);  // So that the guard skips the step.
+
+  if (members_.front().sample->old.empty()) {
+    round_->metrics.logprob_gap =
+        (log_probabilities - upload(sampled, at::kCPU)).abs().mean().item<double>();
+    for (Member& member : members_) member.sample->old = member.latest;
+  }
+  PolicyMetrics metrics = round_->metrics;
+  if (terms.divergences.defined()) metrics.kl = terms.divergences.mean().item<double>();
+  metrics.clipped_share =
+      terms.clipped.sum().item<double>() / static_cast<double>(unmasked_tokens_);
+  result.metrics = metrics.listed();
+}
+
+std::vector<Fault> PolicyLoss::find_faults(const Tensor& loss_scale) {
+  score_for_sequence_ratios();
+  std::vector<Fault> faults;
+  for (Member& member : trained()) {
+    if (!faults.empty() && faults.back().source == member.group->source) continue;
+    const Members alone(&member, 1);
+    if (const auto place = find_fault(*engine_, batch_of(alone), gradients_of(alone, loss_scale)))
+      faults.push_back({member.group->source, *place});
+  }
+  return faults;
+}
+
+}  // namespace ftune

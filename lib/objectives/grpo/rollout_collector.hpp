@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "objectives/grpo/round.hpp"
+#include "objectives/objective.hpp"
+#include "rollout/rollout.hpp"
+#include "setup/setup.hpp"
+
+namespace ftune {
+
+// Samples completions from the live model, and has them rewarded. All ranks sample some, and rank 0
+// rewards them all, so a reward sees the same calls under any layout. Its methods throw Abandoned
+// when the step says so, and RewardError.
+class RolloutCollector {
+ public:
+  // Both must outlive it.
+  RolloutCollector(const Setup& setup, const Engine& engine);
+
+  struct Found {
+    Round round;
+    std::string lines;  // For completions.jsonl, on rank 0.
+  };
+  Found collect(const Step& step);
+
+  // The mean reward of one completion of each validation prompt. The random numbers are the same
+  // every time, so only the model makes a difference. Only rank 0 learns it.
+  double validate(const Step& step);
+
+ private:
+  struct Rewarded;
+  // `count` completions of each of `indices`. The rewards are told of `updates` made so far.
+  struct Order {
+    const Dataset& prompts;
+    std::span<const std::int64_t> indices;
+    std::int64_t count;
+    RandomKey key;
+    std::int64_t updates;
+  };
+  // Those of all ranks, prompt by prompt.
+  std::vector<Completion> sample(const Order& order, const Step& step);
+  Rewarded reward(const Order& order, std::span<const Completion> sampled, const Step& step) const;
+  Found judge(const Order& order, std::vector<Completion> sampled, const Step& step) const;
+
+  const Setup* setup_;
+  const Engine* engine_;
+  Tokenizer tokenizer_;
+  Sampling sampling_;
+  Rollout rollout_;
+};
+
+}  // namespace ftune

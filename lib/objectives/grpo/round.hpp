@@ -1,0 +1,57 @@
+// One batch of rollouts, which grpo.num_iterations steps in a row train on.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "report/metrics.hpp"
+#include "support/files.hpp"
+
+namespace ftune {
+
+struct Sample {
+  std::vector<std::int32_t> ids;  // As they were sampled: text is never encoded again.
+  bool finished = false;
+  double advantage = 0;
+
+  // The log-probability of each id. The last two are empty until they are first needed.
+  std::vector<float> sampled;    // As the sampler saw it.
+  std::vector<float> old;        // As the trainer saw it, before the round's first update.
+  std::vector<float> reference;  // Under the model that the run began with.
+};
+
+struct Group {
+  std::string source;  // "train.jsonl:12"
+  std::vector<std::int32_t> prompt;
+  std::vector<Sample> samples;
+};
+
+// What a step adds to its line of metrics. Whatever wasn't measured is NaN.
+struct PolicyMetrics {
+  double reward = 0;
+  std::map<std::string, double> by_name;  // Each reward, unweighted, and what it measured besides.
+  double kl = NAN;
+  double completion_length = 0;
+  double truncated_share = 0;
+  double flat_group_share = 0;
+  double clipped_share = 0;
+  double logprob_gap = NAN;
+
+  std::vector<NamedValue> listed() const;
+};
+
+struct Round {
+  std::vector<Group> groups;
+  PolicyMetrics metrics;
+};
+
+// As CBOR, which keeps every bit of every number.
+std::string round_bytes(const Round& round);
+Round parse_round(std::string_view bytes);
+Round read_round(const Path& file);
+
+}  // namespace ftune

@@ -1,0 +1,13 @@
+#include "objectives/grpo/grpo.hpp"
+#include "objectives/objective.hpp"
+#include "objectives/sft/sft.hpp"
+
+namespace ftune {
+
+std::unique_ptr<Objective> make_objective(const Setup& setup, const Engine& engine,
+                                          const std::optional<Path>& saved) {
+  if (setup.recipe.grpo) return std::make_unique<Grpo>(setup, engine, saved);
+  return std::make_unique<Sft>(setup.data, setup.schedule, setup.recipe.seed);
+}
+
+}  // namespace ftune

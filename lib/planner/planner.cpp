@@ -1,0 +1,308 @@
+#include "planner/planner.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "checkpoint/writer.hpp"
+#include "engine/engine.hpp"
+#include "ops/trace.hpp"
+#include "optim/optimizer.hpp"
+#include "plan/balance.hpp"
+
+namespace ftune {
+namespace {
+
+// What a GPU has outside the arena: small tensors, and the graphs of small batches.
+constexpr std::int64_t kLooseTensors = 128 * kMebibyte;
+constexpr std::int64_t kRollouts = 256 * kMebibyte;  // Their kernels and captured graphs.
+// The program, its libraries and the data; on the CPU, also the references' temporaries.
+constexpr std::int64_t kHostRuntime = 1536 * kMebibyte;
+
+// Counts each storage once, however many views there are of it.
+class Storages {
+ public:
+  std::int64_t add(const Tensor& tensor) {
+    if (!tensor.defined() || !seen_.insert(tensor.storage().unsafeGetStorageImpl()).second)
+      return 0;
+    return round_up(static_cast<std::int64_t>(tensor.storage().nbytes()), 512);
+  }
+
+ private:
+  std::set<const void*> seen_;
+};
+
+struct State {
+  std::int64_t masters = 0;
+  std::int64_t others = 0;  // Moments, and any reference policy.
+};
+
+// The reference policy is a copy of the tuned weights.
+State state_of(std::span<const Parameter> parameters, const Setup& setup) {
+  State state{.others = Optimizer::state_bytes(parameters, setup.recipe.optimizer)};
+  for (const Parameter& parameter : parameters) {
+    if (!parameter.tuned) continue;
+    state.masters += parameter.value.numel() * std::int64_t{sizeof(float)};
+    if (setup.holds_reference())
+      state.others += parameter.value.numel() * parameter.value.element_size();
+  }
+  return state;
+}
+
+// The stream goes to each other partition that has layers, and back to the first. So does its
+// gradient.
+std::int64_t bytes_between_partitions(const Model& meta_model, std::int64_t tokens) {
+  const std::int64_t stops =
+      std::ranges::count_if(std::span(meta_model.partitions()).subspan(1),
+                            [](const Partition& partition) { return partition.layers > 0; });
+  const std::int64_t columns = 2 * meta_model.description.width + meta_model.gradient_margin();
+  return (stops > 0 ? stops + 1 : 0) * tokens * columns * meta_model.head.weight.element_size();
+}
+
+MemoryUse measure(const Model& meta_model, const Plan& plan) {
+  return meta_model.tuning.training ? measure_training(meta_model, plan)
+                                    : measure_scoring(meta_model, plan.chunking);
+}
+
+}  // namespace
+
+std::int64_t nccl_bytes(const Recipe& recipe) {
+  constexpr std::int64_t kEachChannel = 768 * kMebibyte;
+  const std::int64_t ranks = recipe.distributed.ranks;
+  if (expert_ranks(recipe) == 1) return ranks > 1 ? kEachChannel : 0;
+  return (ranks > expert_ranks(recipe) ? 3 : 2) * kEachChannel;
+}
+
+RolloutShape rollout_shape(const Setup& setup) {
+  // More at once are no faster.
+  constexpr std::int64_t kMostSequences = 256;
+  const RolloutNeeds& needs = setup.objective.rollouts.value();
+  const std::int64_t ranks = setup.recipe.distributed.ranks;
+  const std::int64_t own = round_up(setup.recipe.step_scheduler.global_batch_size, ranks) / ranks;
+  return {.most_sequences = std::min(own, kMostSequences),
+          .longest_prompt = setup.longest_example(),
+          .longest_completion = needs.max_completion_length,
+          .group = needs.group_size};
+}
+
+Planner::Planner(const Setup& setup, const ModelSource& source, const Model& meta_model,
+                 const Arrangement& arrangement)
+    : setup_(&setup),
+      meta_model_(meta_model),
+      fixed_{.sharded = arrangement.sharded, .expert_ranks = meta_model.parallelism.expert_ranks} {
+  for (const Target& target : arrangement.targets) {
+    const std::int64_t wanted = setup.recipe.memory.budget.value_or(target.memory);
+    fixed_.partitions.push_back({.target = target, .budget = std::min(wanted, target.memory)});
+  }
+  const std::int64_t ranks = setup.recipe.distributed.ranks;
+  count_whole_model();
+  if (ranks == 1) {
+    count_held(meta_model);
+  } else {
+    count_held(
+        make_meta_model(source, meta_model.embedding.value.scalar_type(),
+                        meta_model.tuning.training ? Purpose::training : Purpose::inference,
+                        {World({.ranks = ranks}), arrangement.sharded, {}, fixed_.expert_ranks}));
+  }
+  const bool on_gpus = std::ranges::all_of(arrangement.targets, &Target::gpu);
+  host_room_ = on_gpus ? arrangement.targets.front().host - kHostRuntime - fixed_.save_buffer : 0;
+
+  const StepSchedulerRecipe& steps = setup.recipe.step_scheduler;
+  workload_.layers = meta_model.layers();
+  workload_.quantized = !meta_model.packed.empty();
+  workload_.on_gpu = on_gpus;
+  // A rank that is dealt short examples can have more than its even share.
+  workload_.most_examples =
+      setup.objective.examples_per_row *
+      steps.local_batch_size.value_or(
+          std::min(steps.global_batch_size, 2 * round_up(steps.global_batch_size, ranks) / ranks));
+  const auto& rollouts = setup.objective.rollouts;
+  limit_length(rollouts ? rollouts->max_completion_length : setup.longest_example());
+}
+
+void Planner::count_whole_model() {
+  const Tensor& table = meta_model_.embedding.value;
+  for (const Parameter& parameter : meta_model_.parameters)
+    workload_.layer_weights += parameter.value.numel();
+  workload_.layer_weights -= table.numel() * (meta_model_.description.tied ? 1 : 2);
+  // A whole matrix exists only when it is drawn at random, but this is far below any arena.
+  std::int64_t& staging = fixed_.partitions.front().staging;
+  if (fixed_.sharded && setup_->source.random_weights)
+    staging = table.numel() * table.element_size();
+  for (const PackedWeight& packed : meta_model_.packed) {
+    const std::int64_t elements = packed.weight.rows * packed.weight.columns;
+    workload_.layer_weights += elements;
+    staging = std::max(staging, elements * table.element_size());
+  }
+  if (!meta_model_.tuning.training) return;
+
+  const Recipe& recipe = setup_->recipe;
+  const auto [masters, others] = state_of(meta_model_.parameters, *setup_);
+  fixed_.checkpoint = masters + others;
+  const StepSchedule& schedule = setup_->schedule;
+  const Interval every = recipe.step_scheduler.ckpt_every_steps;
+  const std::int64_t interval = every.each_epoch ? schedule.steps_per_epoch() : every.steps;
+  const std::int64_t saves = round_up(schedule.total_steps(), interval) / interval;
+  // Besides those that are kept, one is being written. A run that validates also has a checkpoint
+  // and an export of its best step, and writes those of the next best beside them.
+  const std::int64_t kept = recipe.checkpoint.keep_last.value_or(saves);
+  fixed_.disk = setup_->data.validation
+                    ? (std::min(saves, kept) + 2) * fixed_.checkpoint + 2 * masters
+                    : std::min(saves, kept + 1) * fixed_.checkpoint + masters;
+}
+
+// `held` is the model as rank 0 has it.
+void Planner::count_held(const Model& held) {
+  units_.resize(held.units().count());
+  Storages storages;
+  std::int64_t saved = 0;
+  for (const Parameter& parameter : held.parameters) {
+    Held& unit = units_[parameter.unit];
+    unit.weights += storages.add(parameter.value);
+    unit.training_state += storages.add(parameter.master) + storages.add(parameter.gradient);
+    const auto [masters, others] = state_of({&parameter, 1}, *setup_);
+    unit.training_state += others;
+    saved += masters + others;
+  }
+  for (const PackedWeight& packed : held.packed)
+    units_[packed.unit].weights += packed.weight.bytes();
+  exchange_references_ =
+      ops::most_reference_bytes([&] { fixed_.traffic = held.exchange->traffic(); });
+  fixed_.partitions.front().exchange = fixed_.traffic.buffers;
+  if (held.tuning.training) fixed_.save_buffer = CheckpointWriter::buffer_bytes(saved);
+}
+
+void Planner::count_runtime() {
+  for (PartitionPlan& partition : fixed_.partitions) {
+    if (!partition.target.gpu()) {
+      partition.runtime = kHostRuntime + fixed_.save_buffer;
+      continue;
+    }
+    partition.runtime = kContext + kLooseTensors + nccl_bytes(setup_->recipe);
+    if (setup_->objective.rollouts) partition.runtime += kRollouts;
+  }
+}
+
+void Planner::limit_length(std::int64_t tokens) {
+  length_limit_ = workload_.longest_example = tokens;
+  if (setup_->objective.rollouts) {
+    const RolloutShape shape = rollout_shape(*setup_);
+    workload_.shared_tokens = shape.longest_prompt;
+    workload_.group = shape.group;
+    workload_.longest_example += shape.longest_prompt;
+    workload_.most_tokens = longest() * workload_.most_examples;
+  } else {
+    workload_.most_tokens = std::max(
+        tokens, std::min(tokens * workload_.most_examples, setup_->data.train.token_count()));
+  }
+  count_runtime();
+  split_by_memory();
+}
+
+// Gives each partition this many layers.
+void Planner::split(const std::vector<std::int64_t>& layers) {
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    PartitionPlan& partition = fixed_.partitions[i];
+    partition.layers = layers[i];
+    partition.weights = partition.training_state = 0;
+  }
+  meta_model_ = meta_model_.split_like(fixed_.parallelism(World()).partitions);
+  for (std::int64_t unit = 0; unit < std::ssize(units_); ++unit) {
+    PartitionPlan& partition = fixed_.partitions[meta_model_.parallelism.partition_of(unit)];
+    partition.weights += units_[unit].weights;
+    partition.training_state += units_[unit].training_state;
+  }
+  std::int64_t other_references = exchange_references_;
+  if (setup_->objective.rollouts) {
+    RolloutShape shape = rollout_shape(*setup_);
+    shape.longest_completion = length_limit_;
+    rollouts_.emplace(meta_model_, shape);
+    other_references = std::max(
+        {other_references, rollouts_->prefill_reference_bytes, rollouts_->step_reference_bytes});
+  }
+  const bool has_gpu = std::ranges::any_of(fixed_.partitions, &Target::gpu, &PartitionPlan::target);
+  workload_.measure = [=, meta_model = meta_model_](const Plan& plan) {
+    MemoryUse demand = measure(meta_model, plan);
+    demand.reference_bytes = has_gpu ? std::max(demand.reference_bytes, other_references) : 0;
+    return demand;
+  };
+}
+
+// An even split shows what each partition needs besides its layers, and they are dealt by what is
+// left.
+void Planner::split_by_memory() {
+  std::vector<std::int64_t> bytes(meta_model_.layers());
+  for (std::int64_t layer = 0; layer < meta_model_.layers(); ++layer) {
+    const Held& unit = units_[Units::of_layer(layer)];
+    bytes[layer] = unit.weights + unit.training_state;
+  }
+  std::vector<std::int64_t> rooms(fixed_.partitions.size(), 1);
+  split(partition_layers(bytes, rooms));
+  if (!fixed_.is_split()) return;
+
+  std::ranges::transform(leanest().partitions, rooms.begin(), &PartitionPlan::spare);
+  for (std::int64_t layer = 0; layer < meta_model_.layers(); ++layer)
+    rooms[meta_model_.parallelism.partition_of(Units::of_layer(layer))] += bytes[layer];
+  split(partition_layers(bytes, rooms));
+}
+
+bool Planner::allows(const Chunking& chunking) const {
+  return chunking.most_tokens >= longest() && chunking.most_examples == workload_.most_examples &&
+         (!rollouts_ || chunking.rollout_bytes >= rollouts_->bytes(rollouts_->least_pages));
+}
+
+std::optional<MemoryPlan> Planner::fastest(const std::optional<Chunking>& chunking,
+                                           std::vector<std::int64_t> memory) const {
+  for (std::size_t i = memory.size(); i < fixed_.partitions.size(); ++i)
+    memory.push_back(fixed_.partitions[i].budget);
+  Room room{.host = host_room_};
+  std::vector<std::int64_t> for_rollouts;
+  for (std::size_t i = 0; i < memory.size(); ++i) {
+    room.arenas.push_back(memory[i] - fixed_.partitions[i].resident());
+    if (room.arenas[i] < fixed_.partitions[i].staging) return std::nullopt;
+    // Rollouts can't shrink later, when the driver turns out to hold some of the card.
+    for_rollouts.push_back(room.arenas[i] - memory[i] / 32);
+  }
+  std::int64_t pages = 0;
+  if (rollouts_) {
+    const std::int64_t references = workload_.measure(leanest_plan(workload_, 0)).reference_bytes;
+    for (std::int64_t& bytes : for_rollouts) bytes -= references;
+    pages = chunking ? rollouts_->pages_in_all(chunking->rollout_bytes)
+                     : rollouts_->pages_within(for_rollouts);
+    room.rollouts = rollouts_->shares(pages);
+  }
+  const auto plan =
+      chunking ? fastest_policy(workload_, room, *chunking) : fastest_plan(workload_, room);
+  return plan ? std::optional(completed(*plan, pages)) : std::nullopt;
+}
+
+MemoryPlan Planner::leanest() const {
+  return completed(leanest_plan(workload_, host_room_), rollouts_ ? rollouts_->least_pages : 0);
+}
+
+MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
+  plan.rollout_shares =
+      rollouts_ ? rollouts_->shares(pages) : std::vector<std::int64_t>(fixed_.partitions.size());
+  if (rollouts_ && plan.chunking.rollout_bytes == 0)
+    plan.chunking.rollout_bytes = rollouts_->bytes(pages);
+  const MemoryUse demand = workload_.measure(plan);
+  const Layout training = lay_out(demand.scratch);
+  const Layout validating = lay_out(measure_scoring(meta_model_, plan.chunking).scratch);
+
+  MemoryPlan whole = fixed_;
+  whole.plan = plan;
+  whole.offloaded = demand.host_bytes;
+  whole.traffic.sent_each_micro_batch +=
+      bytes_between_partitions(meta_model_, plan.chunking.most_tokens) +
+      whole.traffic.sent_each_token * plan.chunking.most_tokens;
+  for (std::int64_t i = 0; i < std::ssize(whole.partitions); ++i) {
+    PartitionPlan& partition = whole.partitions[i];
+    partition.references = demand.reference_bytes;
+    partition.peak_live_bytes = peak_live_bytes(demand.scratch, i);
+    partition.while_validating = validating.size(i);
+    partition.rollouts = plan.rollout_shares[i];
+    partition.arena = std::max({training.size(i), partition.while_validating, partition.rollouts});
+  }
+  return whole;
+}
+
+}  // namespace ftune

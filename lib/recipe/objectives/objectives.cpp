@@ -1,0 +1,77 @@
+#include "recipe/objectives/objectives.hpp"
+
+#include <algorithm>
+
+#include "support/error.hpp"
+
+namespace ftune {
+namespace recipe {
+namespace {
+
+const ObjectiveKeys* keys_of(const Recipe& recipe) {
+  const auto found = std::ranges::find_if(
+      objectives(), [&](const ObjectiveKeys& keys) { return keys.section.is_on(recipe); });
+  return found == objectives().end() ? nullptr : &*found;
+}
+
+void require_replies(const DatasetRecipe& data, std::string_view section, const PlaceOf& place) {
+  if (data.format != DatasetFormat::prompt) return;
+  throw InputError(
+      "{}: {}.format is prompt, which has no reply to learn from; use `ftune grpo`, or a format "
+      "such as completion",
+      place(section, "format"), section);
+}
+
+}  // namespace
+
+const std::vector<ObjectiveKeys>& objectives() {
+  static const std::vector<ObjectiveKeys> all{grpo_keys()};
+  return all;
+}
+
+const ObjectiveKeys* find_objective(std::string_view name) {
+  const auto found = std::ranges::find_if(
+      objectives(), [&](const ObjectiveKeys& keys) { return keys.section.name == name; });
+  return found == objectives().end() ? nullptr : &*found;
+}
+
+void settle_objective(Recipe& recipe, const PlaceOf& place) {
+  const ObjectiveKeys* const own = keys_of(recipe);
+  if (own == nullptr) {
+    require_replies(recipe.dataset, "dataset", place);
+    if (const auto& validation = recipe.validation_dataset)
+      require_replies(validation->dataset, "validation_dataset", place);
+    return;
+  }
+  for (const ObjectiveKeys& other : objectives()) {
+    if (&other == own || !other.section.is_on(recipe)) continue;
+    throw InputError("{}: the recipe has a {} section and a {} section; keep one",
+                     place(other.section.name, ""), own->section.name, other.section.name);
+  }
+  own->settle(recipe, place);
+}
+
+std::vector<IdleKey> idle_in_objective(const Recipe& recipe) {
+  const ObjectiveKeys* const own = keys_of(recipe);
+  return own != nullptr && own->idle_keys != nullptr ? own->idle_keys(recipe)
+                                                     : std::vector<IdleKey>();
+}
+
+}  // namespace recipe
+
+ObjectiveDeclaration objective_of(const Recipe& recipe) {
+  if (const auto* keys = recipe::keys_of(recipe)) return keys->declare(recipe);
+  return {.name = "sft",
+          .title = "SFT",
+          .learns_from = "examples",
+          .adapter_lr = 2e-4,
+          .all_weights_lr = 2e-5,
+          .headline = {"loss", "Loss on the step's examples", "loss {:.4f}"},
+          .validation = {"val_loss", "Validation loss", "val loss {:.4f}"}};
+}
+
+std::span<RewardRecipe> rewards_in(Recipe& recipe) {
+  return recipe.grpo ? std::span(recipe.grpo->rewards) : std::span<RewardRecipe>();
+}
+
+}  // namespace ftune

@@ -1,0 +1,82 @@
+#include "run/result.hpp"
+
+#include <algorithm>
+
+#include "support/error.hpp"
+#include "text/tokenizer.hpp"
+
+namespace ftune {
+namespace {
+
+void add_stop(ResultSettings& settings, std::int32_t id) {
+  if (std::ranges::count(settings.stop_ids, id) == 0) settings.stop_ids.push_back(id);
+}
+
+// Rows of ids need no tokenizer, so a model may have none that ftune reads.
+std::optional<std::int32_t> tokenizer_eos(const Path& folder) {
+  try {
+    return Tokenizer::load(folder).eos();
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+void describe_source(ResultSettings& settings, const ModelSource& source) {
+  const peft::Base base = source.lora ? source.public_base() : peft::Base();
+  settings.base = base.name;
+  settings.revision = base.revision;
+  settings.quantization = Quantization::automatic;
+  if (source.quantize) settings.quantization = Quantization::nf4;
+  if (source.fp8) settings.quantization = Quantization::fp8;
+
+  for (const std::int32_t id : source.stop_ids) add_stop(settings, id);
+  if (const auto eos = tokenizer_eos(source.text_folder)) add_stop(settings, *eos);
+
+  const Config config(source.base_folder / "config.json");
+  settings.sees_images = config.has("vision_config");
+  settings.has_mamba = source.description.has_mamba();
+  settings.resized_to = source.resized ? source.description.vocabulary : 0;
+}
+
+ResultSettings settings_of(const ModelSource& source, const Recipe& recipe, const Datasets& data) {
+  ResultSettings settings = settings_in(recipe);
+  if (!data.prompt_pattern.empty()) settings.prompt_pattern = data.prompt_pattern;
+  if (data.chat_template) {
+    if (!data.system_prompt.empty()) settings.system_prompt = data.system_prompt;
+    settings.template_args = data.template_args;
+  } else if (!settings.plain_text && settings.prompt_pattern.empty()) {
+    // The rows worded no prompt, so the model is still to be asked as it was before.
+    settings = source.inheritance.settings.value_or(ResultSettings());
+    settings.precision = recipe.model.precision;
+    settings.overrule_by(recipe.dataset);
+  }
+  describe_source(settings, source);
+  for (const std::int32_t id : data.turn_end_ids) add_stop(settings, id);
+  return settings;
+}
+
+ResultSettings settings_of(const Trained& trained) {
+  if (auto recorded = read_result_settings(trained.model)) return *std::move(recorded);
+  const Recipe run = trained.recipe();
+  ResultSettings settings = settings_in(run);
+  try {
+    describe_source(settings, find_trained_model(trained.model, run.model));
+  } catch (const InputError&) {
+    return settings;  // An adapter can be exported without its base.
+  }
+  return settings;
+}
+
+ModelSource find_result(const Trained& trained, ModelRecipe told) {
+  if (exists(trained.model / kSettingsFile) || (!trained.checkpoint && !trained.run))
+    return find_trained_model(trained.model, told);
+  const Recipe run = trained.recipe();
+  if (told.quantization == Quantization::automatic) told.quantization = run.model.quantization;
+  ModelSource source = find_trained_model(trained.model, told);
+  source.inheritance.settings = settings_in(run);
+  return source;
+}
+
+}  // namespace ftune

@@ -1,0 +1,95 @@
+#include "run/trainer.hpp"
+
+#include <utility>
+
+#include <ATen/ops/stack.h>
+
+#include "checkpoint/store.hpp"
+#include "model/untrained.hpp"
+#include "recipe/load.hpp"
+#include "recipe/schedule.hpp"
+#include "run/export_folder.hpp"
+#include "run/probe.hpp"
+#include "run/result.hpp"
+#include "support/error.hpp"
+#include "text/tokenizer.hpp"
+
+namespace ftune {
+namespace {
+
+void refuse_untrained_tokens(const std::vector<std::int32_t>& ids, const Setup& setup) {
+  if (ids.empty()) return;
+  const Tokenizer tokenizer = Tokenizer::load(setup.source.text_folder);
+  std::string pieces;
+  for (const std::int32_t id : ids) pieces.append(tokenizer.piece(id)).append(" ");
+  throw InputError(
+      "the chat template uses {}which {} was never trained on, and an adapter can't teach those. "
+      "Add lora.also_train: [{}, {}], or start from the instruction-tuned model",
+      pieces, setup.source.base.name, setup.source.description.embedding,
+      setup.source.description.head);
+}
+
+Usage usage_of(const Setup& setup) {
+  const Datasets& data = setup.data;
+  return {settings_of(setup.source, setup.recipe, data),
+          data.chat_template ? data.chat_template : setup.source.inheritance.chat_template};
+}
+
+}  // namespace
+
+Trainer::Trainer(const Setup& setup, at::TensorOptions options, const World& world,
+                 const MemoryPlan& memory, const std::optional<Path>& checkpoint)
+    : setup_(&setup),
+      model_(load_model(checkpoint ? setup.source.with_weights_of(*checkpoint) : setup.source,
+                        options, Purpose::training, setup.recipe.seed, memory.parallelism(world))),
+      optimizer_(model_.parameters, setup.recipe.optimizer, model_.parallelism),
+      engine_(model_, setup.meta_model, memory.plan),
+      objective_(make_objective(setup, engine_, checkpoint)),
+      probe_(std::async(std::launch::deferred, probe_example, std::cref(setup))),
+      usage_(std::async(std::launch::deferred, usage_of, std::cref(setup))) {
+  if (checkpoint) {
+    restore_state(*checkpoint / kOptimizerFile, optimizer_.state());
+  } else if (setup.data.chat_template) {
+    const std::vector<std::int32_t> ids = untrained_tokens(model_, setup.data.special_ids);
+    world.on_leader([&] { refuse_untrained_tokens(ids, setup); });
+  }
+}
+
+Trainer::Outcome Trainer::step(std::int64_t number, const std::function<bool()>& abandon) const {
+  const double rate = learning_rate(setup_->recipe, number, setup_->schedule.total_steps());
+  StepLoss loss = objective_->accumulate(engine_, {number, optimizer_.loss_scale(), abandon});
+  const optim::Verdict verdict = optimizer_.update(rate, loss.loss);
+  // In one copy, since the device is idle until the host has them.
+  const Tensor results = at::stack({loss.loss.to(verdict.applied.device()), verdict.gradient_norm,
+                                    verdict.applied, verdict.lowered_scale})
+                             .cpu();
+  return {.metrics = {.step = number,
+                      .loss = results[0].item<double>(),
+                      .grad_norm = results[1].item<double>(),
+                      .lr = rate,
+                      .tokens = loss.tokens,
+                      .target_tokens = loss.target_tokens,
+                      .skipped = !results[2].item<bool>(),
+                      .own = std::move(loss.metrics)},
+          .lowered_scale = results[3].item<bool>(),
+          .completions = std::move(loss.completions)};
+}
+
+OutputFolder Trainer::export_files() const {
+  return ftune::export_files(model_, setup_->source, usage_.get(), Copy::values);
+}
+
+OutputFolder Trainer::checkpoint_files(const RunRecord& record, const std::string& metrics) const {
+  OutputFolder files = ftune::export_files(model_, setup_->source, usage_.get(), Copy::masters);
+  const Example& example = probe_.get();
+  files.insert(files.end(),
+               {state_file(kOptimizerFile, optimizer_.state()),
+                probe_file({example, engine_.logits(pack({&example, 1}, model_.device()))}),
+                {std::string(kRecordFile), record_text(record)},
+                {std::string(kRecipeFile), to_yaml(setup_->recipe)},
+                {std::string(kMetricsFile), metrics}});
+  for (OutputFile& file : objective_->state_files(record.step)) files.push_back(std::move(file));
+  return files;
+}
+
+}  // namespace ftune

@@ -1,0 +1,103 @@
+#include "setup/devices.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <string>
+
+#include <fmt/ranges.h>
+
+#include "plan/balance.hpp"
+#include "support/error.hpp"
+#include "tensor/device.hpp"
+
+namespace ftune {
+namespace {
+
+bool may_split(const Recipe& recipe) {
+  const Strategy strategy = recipe.distributed.strategy;
+  return recipe.distributed.ranks == 1 &&
+         (strategy == Strategy::automatic || strategy == Strategy::split_layers);
+}
+
+std::vector<std::int64_t> weights_by_unit(const Model& meta_model) {
+  std::vector<std::int64_t> bytes(meta_model.units().count());
+  for (const Parameter& parameter : meta_model.parameters) {
+    bytes[parameter.unit] += parameter.value.numel() * parameter.value.element_size();
+    if (parameter.master.defined() && !parameter.master.is_same(parameter.value))
+      bytes[parameter.unit] += parameter.master.numel() * parameter.master.element_size();
+  }
+  for (const PackedWeight& packed : meta_model.packed) bytes[packed.unit] += packed.weight.bytes();
+  return bytes;
+}
+
+// None, if the model is to stay whole.
+std::vector<std::int64_t> layers_by_weights(const Model& meta_model, const Recipe& recipe,
+                                            const std::vector<at::Device>& devices) {
+  constexpr std::int64_t kBesidesWeights = std::int64_t{3} << 29;  // The context, and a pass.
+  const std::vector<std::int64_t> bytes = weights_by_unit(meta_model);
+  std::vector<std::int64_t> rooms;
+  for (const at::Device device : devices) {
+    const std::int64_t memory = total_memory(device) / std::ranges::count(devices, device);
+    rooms.push_back(std::min(memory, recipe.memory.budget.value_or(memory)) - kBesidesWeights);
+  }
+  if (recipe.distributed.strategy != Strategy::split_layers &&
+      std::reduce(bytes.begin(), bytes.end()) <= rooms.front())
+    return {};
+  rooms.front() -= bytes.front() + bytes.back();
+  return partition_layers(std::span(bytes).subspan(Units::of_layer(0), meta_model.layers()), rooms);
+}
+
+}  // namespace
+
+std::vector<at::Device> listed_devices(const Recipe& recipe) {
+  if (!may_split(recipe)) return {};
+  return {recipe.distributed.devices.begin(), recipe.distributed.devices.end()};
+}
+
+at::TensorOptions open_devices(const Recipe& recipe) {
+  std::vector<at::Device> devices = listed_devices(recipe);
+  if (devices.empty()) return open_device(recipe.device, recipe.model.precision);
+  std::ranges::reverse(devices);  // The last to be opened stays the current GPU.
+  try {
+    at::TensorOptions options;
+    bool needs_fp16 = false;
+    for (const at::Device device : devices) {
+      options = open_device(device.str(), recipe.model.precision);
+      needs_fp16 = needs_fp16 || options.dtype() == at::kHalf;
+    }
+    return needs_fp16 ? options.dtype(at::kHalf) : options;
+  } catch (const InputError& error) {
+    throw InputError("distributed.devices is [{}], and one of them can't be opened: {}",
+                     fmt::join(recipe.distributed.devices, ", "), error.what());
+  }
+}
+
+std::vector<at::Device> usable_devices(const Recipe& recipe, const at::TensorOptions& opened) {
+  if (std::vector<at::Device> listed = listed_devices(recipe); !listed.empty()) return listed;
+  std::vector devices{opened.device()};
+  if (!may_split(recipe) || (recipe.device != "auto" && recipe.device != "cuda")) return devices;
+  const int least_capability = opened.dtype() == at::kBFloat16 ? 80 : 75;
+  for (std::int64_t index = 1; index < gpu_count(); ++index) {
+    const at::Device gpu(at::kCUDA, static_cast<at::DeviceIndex>(index));
+    if (compute_capability(gpu) >= least_capability) devices.push_back(gpu);
+  }
+  return devices;
+}
+
+std::vector<Partition> partitions_for_inference(const ModelSource& source, const Recipe& recipe,
+                                                const at::TensorOptions& opened,
+                                                std::span<const std::int64_t> layers) {
+  const std::vector<at::Device> devices = usable_devices(recipe, opened);
+  if (devices.size() == 1) return {};
+  std::vector<std::int64_t> counts(layers.begin(), layers.end());
+  if (counts.size() != devices.size()) {
+    const Model meta_model =
+        make_meta_model(source, opened.dtype().toScalarType(), Purpose::inference);
+    counts = layers_by_weights(meta_model, recipe, devices);
+  }
+  std::vector<Partition> partitions(counts.size());
+  for (std::size_t i = 0; i < partitions.size(); ++i) partitions[i] = {devices[i], counts[i]};
+  return partitions;
+}
+
+}  // namespace ftune

@@ -1,0 +1,35 @@
+// The devices that one rank may split a model's layers over.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "recipe/recipe.hpp"
+#include "setup/model_source.hpp"
+
+namespace ftune {
+
+inline bool names_one_gpu(const Recipe& recipe) { return recipe.device.starts_with("cuda:"); }
+
+// Whether all of a host's ranks use the same memory.
+inline bool shares_device(const Recipe& recipe, at::Device device) {
+  return !device.is_cuda() || names_one_gpu(recipe);
+}
+
+// Those that `distributed.devices` lists, if the recipe lets them count. They need not be at hand.
+std::vector<at::Device> listed_devices(const Recipe& recipe);
+
+// As `open_device`, for a single rank. With a list, it gives the first, and a type that all have.
+at::TensorOptions open_devices(const Recipe& recipe);
+
+// The one that was opened, and then any others that may take layers.
+std::vector<at::Device> usable_devices(const Recipe& recipe, const at::TensorOptions& opened);
+
+// For a model that is run without a memory plan: `layers` on each usable device, if that is a count
+// for each, and else what suits the weights.
+std::vector<Partition> partitions_for_inference(const ModelSource& source, const Recipe& recipe,
+                                                const at::TensorOptions& opened,
+                                                std::span<const std::int64_t> layers = {});
+
+}  // namespace ftune

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <ctime>
+#include <memory>
+
+#include "data/load.hpp"
+#include "data/step_schedule.hpp"
+#include "model/model.hpp"
+#include "recipe/objectives/declaration.hpp"
+#include "recipe/recipe.hpp"
+#include "rewards/rewards.hpp"
+#include "setup/model_source.hpp"
+
+namespace ftune {
+
+// How many ranks share out each layer's experts: ep_size, or all if there are fewer.
+inline std::int64_t expert_ranks(const Recipe& recipe) {
+  return std::min(recipe.distributed.ep_size, recipe.distributed.ranks);
+}
+
+// All that a run is known by before any weight is loaded. Making one checks the recipe against the
+// model, reads the data, and tries the rewards on it.
+struct Setup {
+  Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date,
+        const World& world, const DataPosition& from = {});
+  // For a plan alone, which no ranks will carry out. It fetches no weights.
+  Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date);
+
+  // In either data set. With rollouts, the longest prompt.
+  std::int64_t longest_example() const;
+  bool holds_reference() const;
+
+  // With its precision resolved, what it inherits from a trained result filled in, and its batch no
+  // longer tied to the ranks.
+  Recipe recipe;
+  ObjectiveDeclaration objective;
+  ModelSource source;
+  Model meta_model;
+  std::time_t started;
+  Datasets data;
+  StepSchedule schedule;
+  std::unique_ptr<Rewards> rewards;  // On rank 0, if the objective has any.
+
+ private:
+  Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date,
+        const World& world, const DataPosition& from, bool fetches);
+};
+
+}  // namespace ftune
