@@ -35,6 +35,7 @@ constexpr auto kExamples = std::to_array<Example>({
     {"grpo", "Go on from an adapter that sft made",
      "grpo rewarded.yaml --model.name runs/recipe/final --lora=false \\\n    --output_dir "
      "runs/second"},
+    {"dpo", "Train on rows with prompt, chosen and rejected", "dpo preferences.yaml"},
     {"resume", "Go on from the newest checkpoint", "resume --ckpt runs/recipe"},
     {"resume", "Branch off, with a lower rate",
      "resume --ckpt runs/recipe --output_dir runs/slower --optimizer.lr 5e-5"},

@@ -129,6 +129,7 @@ class CommandLine {
   void add_training() {
     add_objective("sft", "Fine-tune a model on examples");
     add_objective("grpo", "Train a model on rewards for its own completions");
+    add_objective("dpo", "Train a model to prefer chosen replies to rejected ones");
     CLI::App* command = add_on_checkpoint(
         "resume", "Go on from a checkpoint",
         [this](const Path& from, Overrides overrides) { ending_ = resume(from, overrides, run_); });

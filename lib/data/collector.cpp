@@ -24,19 +24,34 @@ void Collector::add(const std::string& source, EncodedRow row) {
         std::ssize(example.ids) > max_length_) {
       add_in_parts(example, *row.shared_start);
       is_kept = true;
-    } else if (keep(std::move(example))) {
+    } else if (fit(example)) {
+      examples_.add(example);
       is_kept = true;
     }
   }
-  if (!is_kept) return;
+  if (is_kept) note_kept(source, row);
+}
+
+void Collector::add_pair(const std::string& source, EncodedRow row) {
+  if (row.examples.empty()) return without_target_.add(source);
+  for (Example& example : row.examples) {
+    example.source = source;
+    if (!fit(example)) return;
+  }
+  if (row.examples.front().ids == row.examples.back().ids) return tied_.add(source);
+  for (const Example& example : row.examples) examples_.add(example);
+  note_kept(source, row);
+}
+
+void Collector::note_kept(const std::string& source, const EncodedRow& row) {
   remarks_.add(source, row.remarks);
   keep_shared(wording_, row.wording);
   for (const TokenId id : row.turn_ends) ++turn_ends_[id];
   if (row.thinks) thinks_ = *row.thinks || thinks_.value_or(false);
 }
 
-// Returns whether anything of the example is left.
-bool Collector::keep(Example example) {
+// Cuts the example to the limit, and returns whether anything of it is left.
+bool Collector::fit(Example& example) {
   const auto lose = [&](Tally& tally, std::string_view detail = {}) {
     tally.add(example.source, detail);
     return false;
@@ -53,7 +68,6 @@ bool Collector::keep(Example example) {
     if (example.target_count() == 0) return lose(cut_to_nothing_);
     cut_.add(example.source);
   }
-  examples_.add(example);
   return true;
 }
 
@@ -101,6 +115,7 @@ Dataset Collector::finish(Notes& notes) && {
   note("dropped", cut_to_nothing_, "with no target within " + limit);
   note("dropped", without_target_,
        recipe_->response_marker ? "with no response_marker" : "with no target");
+  note("dropped", tied_, "whose two replies are the same");
   note("skipped", bad_, "as bad");
 
   if (dataset.size() == 0) {

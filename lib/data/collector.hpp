@@ -22,6 +22,8 @@ class Collector {
   Collector(const DatasetRecipe& recipe, std::string section, std::int64_t max_length);
 
   void add(const std::string& source, EncodedRow row);
+  // Its two examples are kept together, or not at all.
+  void add_pair(const std::string& source, EncodedRow row);
   void add_bad(std::string_view source, std::string_view problem);
 
   // The tokens that ended the replies, the most frequent first.
@@ -35,7 +37,8 @@ class Collector {
   Dataset finish(Notes& notes) &&;
 
  private:
-  bool keep(Example example);
+  bool fit(Example& example);
+  void note_kept(const std::string& source, const EncodedRow& row);
   void add_in_parts(const Example& text, std::size_t shared_start);
   void refuse_rows() const;
 
@@ -49,6 +52,7 @@ class Collector {
   Tally cut_to_nothing_;
   Tally without_target_;
   Tally split_;
+  Tally tied_;
   RemarkTally remarks_;
   std::map<TokenId, std::int64_t> turn_ends_;
   std::optional<bool> thinks_;

@@ -11,6 +11,7 @@
 #include "data/formats.hpp"
 #include "data/json_text.hpp"
 #include "data/layout.hpp"
+#include "data/pairs.hpp"
 #include "data/wording.hpp"
 #include "hub/datasets.hpp"
 #include "recipe/objectives/declaration.hpp"
@@ -41,9 +42,11 @@ Path first_file(const DatasetRecipe& data) {
 
 class RowSampler {
  public:
-  // With `prompts`, rows need no reply.
-  RowSampler(const DatasetRecipe& data, const std::string& pattern, bool prompts)
-      : plain_(data), patterned_(data), prompts_(prompts) {
+  RowSampler(const DatasetRecipe& data, const std::string& pattern, RowKind kind)
+      : plain_(data),
+        patterned_(data),
+        prompts_(kind == RowKind::prompts),
+        pairs_(kind == RowKind::pairs) {
     if (data.prompt_pattern == "") plain_.prompt_pattern.reset();
     patterned_.prompt_pattern.reset();
     if (!data.prompt_pattern && !pattern.empty()) patterned_.prompt_pattern = pattern;
@@ -52,12 +55,16 @@ class RowSampler {
   SampledRows sample() const {
     constexpr int kMostTries = 1000;
     const Path path = first_file(plain_);
-    RowFile file(path, path.filename(), [&](const Json& row) { return kind_of(row).has_value(); });
+    RowFile file(path, path.filename(), [&](const Json& row) {
+      return pairs_ ? is_pair(row, plain_) : kind_of(row).has_value();
+    });
     for (int tries = 0; tries < kMostTries; ++tries) {
       const std::optional<Row> row = file.next();
       if (!row) break;
       try {
-        if (const auto kind = kind_of(row->parse())) return *kind;
+        Json values = row->parse();
+        if (pairs_) values = split_pair(std::move(values), plain_, /*has_template=*/false).front();
+        if (const auto kind = kind_of(std::move(values))) return *kind;
       } catch (const InputError&) {
         continue;  // Loading reports it, with the other bad rows.
       }
@@ -103,6 +110,7 @@ class RowSampler {
   DatasetRecipe plain_;
   DatasetRecipe patterned_;
   bool prompts_;
+  bool pairs_;
 };
 
 void inherit(DatasetRecipe& data, std::string_view section, const ResultSettings& settings,
@@ -143,16 +151,17 @@ std::string without_thinking_switch(const std::string& template_args) {
 
 Datasets load_inheriting(Recipe& recipe, const ModelText& model, const Inheritance& inheritance) {
   ResultSettings settings = inheritance.settings.value_or(ResultSettings());
-  const bool prompts = objective_of(recipe).rows == RowKind::prompts;
+  const RowKind kind = objective_of(recipe).rows;
   // Rows that have replies show for themselves whether the model is to think.
-  if (!prompts) settings.template_args = without_thinking_switch(settings.template_args);
+  if (kind != RowKind::prompts)
+    settings.template_args = without_thinking_switch(settings.template_args);
   if (!inheritance.chat_template && !settings.plain_text && settings.system_prompt.empty() &&
       settings.template_args == "{}" && settings.prompt_pattern.empty())
     return load_datasets(recipe, model);
 
   // `recipe` goes on saying auto, so that it holds wherever the model's folder moves.
   const auto settle = [&](DatasetRecipe& data, std::string_view section) {
-    const SampledRows rows = RowSampler(data, settings.prompt_pattern, prompts).sample();
+    const SampledRows rows = RowSampler(data, settings.prompt_pattern, kind).sample();
     if (rows.has_turns()) inherit(data, section, settings, rows);
     DatasetRecipe spelled_out = data;
     if (rows.has_turns() && data.chat_template == "auto")

@@ -153,7 +153,9 @@ bool is_single_turn(DatasetFormat format) {
 }
 
 std::string advice_on_preference(Json& row) {
-  std::string advice = "so it states a preference, which SFT doesn't learn";
+  std::string advice =
+      "so it states a preference, which SFT doesn't learn and `ftune dpo` does (other commands "
+      "take --dpo)";
   if (find_loosely(row, "chosen") == nullptr) return advice;
   advice += ". To train on the chosen replies, set `columns: {";
   const Json& chosen = *find_loosely(row, "chosen");

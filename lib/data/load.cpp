@@ -47,7 +47,8 @@ Datasets make_datasets(const Recipe& recipe, const ModelText& model,
   const auto prepare = [&](const DatasetRecipe& given, const std::string& section,
                            const std::vector<Path>& files) {
     const DatasetRecipe data = without_empty_wording(given);
-    if (objective.rows == RowKind::examples) return preparer.prepare(data, section, files);
+    if (objective.rows != RowKind::prompts)
+      return preparer.prepare(data, section, files, objective.rows);
     return prepare_prompts(data, section, files, model, preparer.load_tokenizer(), objective,
                            notes);
   };

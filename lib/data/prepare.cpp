@@ -13,6 +13,7 @@
 #include "data/encoder.hpp"
 #include "data/files/row_batches.hpp"
 #include "data/formats.hpp"
+#include "data/pairs.hpp"
 #include "data/settings.hpp"
 #include "data/unread.hpp"
 #include "support/error.hpp"
@@ -77,6 +78,7 @@ struct RowEncoder {
   const DatasetRecipe* recipe;
   RowLayout layout;
   bool is_table;
+  bool reads_pairs;
   std::int64_t vocabulary;
   std::int64_t max_length;
   const Encoder* encoder;  // Null for `tokens` rows, which need none.
@@ -97,6 +99,24 @@ struct RowEncoder {
     return encoded;
   }
 
+  // It has no examples unless both replies have a target.
+  EncodedRow encode_pair(Json row) const {
+    std::array<Json, 2> sides = split_pair(std::move(row), *recipe, has_template());
+    check_unread(sides[0], layout, *recipe, is_table);
+    EncodedRow pair = encode(std::move(sides[0]));
+    EncodedRow rejected = encode(std::move(sides[1]));
+    if (pair.examples.size() > 1 || rejected.examples.size() > 1) {
+      throw InputError(
+          "a reply has several turns, which the chat template can't write in one sequence. Set "
+          "train_on to last_turn");
+    }
+    if (pair.examples.empty() || rejected.examples.empty()) return {};
+    pair.examples.push_back(std::move(rejected.examples.front()));
+    pair.remarks.merge(rejected.remarks);
+    if (rejected.thinks == true) pair.thinks = true;
+    return pair;
+  }
+
   void check_ids(const Example& example) const {
     for (const std::int32_t id : example.ids) {
       if (id >= vocabulary) {
@@ -110,6 +130,7 @@ struct RowEncoder {
     std::vector<Json> parts;
     try {
       Json values = row.parse();
+      if (reads_pairs) return {{.source = row.source, .encoded = encode_pair(std::move(values))}};
       check_layout(values, layout, *recipe);
       check_unread(values, layout, *recipe, is_table);
       parts = unnest(std::move(values), layout);
@@ -149,7 +170,8 @@ const Tokenizer& Preparer::load_tokenizer() {
 }
 
 PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& section,
-                              const std::vector<Path>& files) {
+                              const std::vector<Path>& files, RowKind kind) {
+  const bool pairs = kind == RowKind::pairs;
   if (recipe.prompt_pattern) keys_in_pattern(*recipe.prompt_pattern);
   Collector collector(recipe, section, max_length_);
   PreparedSet set;
@@ -161,9 +183,11 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
 
   for (const Path& path : files) {
     if (room == 0) break;
-    RowFile file(path, source_name(path, files),
-                 [&](const Json& row) { return has_layout(row, recipe); });
-    const auto [layout, reading] = choose_layout(file, path, recipe);
+    RowFile file(path, source_name(path, files), [&](const Json& row) {
+      return pairs ? is_pair(row, recipe) : has_layout(row, recipe);
+    });
+    const auto [layout, reading] = pairs ? std::pair(side_layout(recipe), std::string(file.kind()))
+                                         : choose_layout(file, path, recipe);
     if (readings.insert(reading).second) {
       notes_->info("{}: reading {} as {}", section, path.filename().string(), reading);
     }
@@ -172,6 +196,7 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
     RowEncoder rows{.recipe = &recipe,
                     .layout = layout,
                     .is_table = file.kind().starts_with("a table"),
+                    .reads_pairs = pairs,
                     .vocabulary = model_->vocabulary,
                     .max_length = max_length_};
     if (format != DatasetFormat::tokens) {
@@ -186,9 +211,10 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
       rows.encoder = &encoders.at(format);
     }
     if (formats.insert(format).second) {
-      check_settings(recipe, section, format, rows.has_template(), *notes_);
-      set.origin +=
-          fmt::format("{}{} rows", set.origin.empty() ? "" : " and ", format_name(format));
+      check_settings(pairs ? without_pair_columns(recipe) : recipe, section, format,
+                     rows.has_template(), *notes_);
+      set.origin += fmt::format("{}{} rows", set.origin.empty() ? "" : " and ",
+                                pairs ? "preference" : format_name(format));
       if (is_single_turn(format)) {
         set.origin += rows.has_template() ? " in the chat template" : " as plain text";
       }
@@ -196,6 +222,7 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
     }
     map_rows(file, room, rows, [&](Outcome outcome) {
       if (!outcome.problem.empty()) return collector.add_bad(outcome.source, outcome.problem);
+      if (pairs) return collector.add_pair(outcome.source, std::move(outcome.encoded));
       collector.add(outcome.source, std::move(outcome.encoded));
     });
   }

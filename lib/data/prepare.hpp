@@ -10,7 +10,7 @@
 #include "data/load.hpp"
 #include "data/notes.hpp"
 #include "data/wording.hpp"
-#include "recipe/recipe.hpp"
+#include "recipe/objectives/declaration.hpp"
 #include "support/json.hpp"
 #include "text/tokenizer.hpp"
 
@@ -31,9 +31,9 @@ class Preparer {
   Preparer(const ModelText& model, std::int64_t max_length, Notes& notes)
       : model_(&model), max_length_(max_length), notes_(&notes) {}
 
-  // `section` is the recipe's key for the data set.
+  // `section` is the recipe's key for the data set. `kind` is examples or pairs.
   PreparedSet prepare(const DatasetRecipe& recipe, const std::string& section,
-                      const std::vector<Path>& files);
+                      const std::vector<Path>& files, RowKind kind);
 
   // Empty until a row has needed it.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }

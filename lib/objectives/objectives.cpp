@@ -1,3 +1,4 @@
+#include "objectives/dpo/dpo.hpp"
 #include "objectives/grpo/grpo.hpp"
 #include "objectives/objective.hpp"
 #include "objectives/sft/sft.hpp"
@@ -7,6 +8,7 @@ namespace ftune {
 std::unique_ptr<Objective> make_objective(const Setup& setup, const Engine& engine,
                                           const std::optional<Path>& saved) {
   if (setup.recipe.grpo) return std::make_unique<Grpo>(setup, engine, saved);
+  if (setup.recipe.dpo) return std::make_unique<Dpo>(setup, engine, saved);
   return std::make_unique<Sft>(setup.data, setup.schedule, setup.recipe.seed);
 }
 

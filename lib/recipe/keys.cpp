@@ -96,7 +96,8 @@ std::vector<Key> dataset_keys(Pick data) {
           "What a row holds; auto tells from its columns. prompt is for GRPO."),
       key("columns", data, &DatasetRecipe::columns,
           text_by_name({"text", "prompt", "completion", "messages", "tools", "system",
-                        "instruction", "input", "output", "input_ids", "labels", "unused"}),
+                        "instruction", "input", "output", "input_ids", "labels", "chosen",
+                        "rejected", "unused"}),
           "The rows' own names for columns, as in {prompt: question, completion: answer}. unused "
           "names those that have no bearing, with commas between."),
       key("system_prompt", data, &DatasetRecipe::system_prompt, wording(),
@@ -172,7 +173,7 @@ Section step_scheduler_section() {
       .help = "The size of an update, and the length of the run.",
       .keys = {
           key("global_batch_size", steps, &Steps::global_batch_size, whole(1),
-              "The examples in one update; in GRPO, the completions."),
+              "The examples in one update; in GRPO, the completions; in DPO, the pairs."),
           key("local_batch_size", steps, &Steps::local_batch_size, nullable(whole(1), "auto"),
               "The most examples in one micro-batch; auto is as many as fit."),
           key("gradient_accumulation_steps", steps, &Steps::gradient_accumulation_steps,
@@ -208,7 +209,7 @@ Section optimizer_section() {
                   "adamw_8bit keeps each moment in one byte, as bitsandbytes does."),
               key("lr", optimizer, &OptimizerRecipe::lr, real(positive),
                   "The peak learning rate; auto is 2e-4 for an adapter and 2e-5 for all weights, "
-                  "and in GRPO 5e-6 and 1e-6.")
+                  "and in GRPO and DPO 5e-6 and 1e-6.")
                   .automatic(usual_rate),
               key("betas", optimizer, &OptimizerRecipe::betas, two_reals(below_one),
                   "The decay rates of the two moments."),

@@ -253,6 +253,15 @@ struct GrpoRecipe {
   bool operator==(const GrpoRecipe&) const = default;
 };
 
+enum class DpoLoss { sigmoid };
+
+struct DpoRecipe {
+  DpoLoss loss_type = DpoLoss::sigmoid;
+  double beta = 0.1;
+
+  bool operator==(const DpoRecipe&) const = default;
+};
+
 struct Recipe {
   Path output_dir;  // As given: a relative path starts at the working directory.
   std::int64_t seed = 42;
@@ -273,6 +282,7 @@ struct Recipe {
   LoggingRecipe logging;
   // The objective. With none of these, it is supervised fine-tuning.
   std::optional<GrpoRecipe> grpo;
+  std::optional<DpoRecipe> dpo;
 
   bool operator==(const Recipe&) const = default;
 };

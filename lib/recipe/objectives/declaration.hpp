@@ -15,6 +15,7 @@ namespace ftune {
 enum class RowKind : std::uint8_t {
   examples,  // With targets.
   prompts,   // With none, and with the row's columns for rewards to read.
+  pairs,     // Two examples each: with the chosen reply, and with the rejected one.
 };
 
 // When the reference policy, which is the model as the run began, must be at hand.

@@ -25,7 +25,7 @@ void require_replies(const DatasetRecipe& data, std::string_view section, const 
 }  // namespace
 
 const std::vector<ObjectiveKeys>& objectives() {
-  static const std::vector<ObjectiveKeys> all{grpo_keys()};
+  static const std::vector<ObjectiveKeys> all{grpo_keys(), dpo_keys()};
   return all;
 }
 

@@ -30,6 +30,7 @@ struct ObjectiveKeys {
 };
 
 ObjectiveKeys grpo_keys();
+ObjectiveKeys dpo_keys();
 
 // All but SFT, which has no section.
 const std::vector<ObjectiveKeys>& objectives();
