@@ -7,7 +7,7 @@
 namespace ftune::kernels {
 
 // A head's size is a multiple of kPack, and at most this.
-inline constexpr int kWidestAttentionHead = 256;
+inline constexpr int kWidestAttentionHead = 512;
 
 // A sliding window that hides nothing.
 inline constexpr int kWidestWindow = 1 << 30;
@@ -33,6 +33,7 @@ struct Attention {
   int head_size;
   int window;              // How many keys a query sees, its own included.
   float scale;             // Positive.
+  Matrix sinks;            // Optional: [1, heads], a logit that joins the sum of each softmax.
   std::int32_t* schedule;  // Scratch: [attention_schedule_size(keys)].
   int summed = group;      // How many heads add to one gradient of keys. Only kernels change it.
 };
@@ -46,6 +47,7 @@ struct AttentionBackward : Attention {
   Matrix query_gradient;
   Matrix key_gradient;
   Matrix value_gradient;
+  Matrix sink_gradient;         // Optional, in fp32, and added to.
   float* statistics = nullptr;  // Scratch: [heads, 2, tokens].
   Matrix by_head;  // Scratch, unless `group` is 1: [min(keys, kFewKeys), 2 · heads · head_size].
 };

@@ -154,4 +154,16 @@ void launch(const char* name, Type type, Start start) {
   check_launch(name);
 }
 
+// Calls `start<Wide, T>()`, for the two types of a kernel that meets the residual stream. They are
+// the same, or fp32 and fp16.
+template <typename Start>
+void launch(const char* name, Type wide, Type type, Start start) {
+  if (wide == type)
+    return launch(name, type, [&]<typename T> { start.template operator()<T, T>(); });
+  if (wide != Type::fp32 || type != Type::fp16)
+    throw std::logic_error(std::string(name) + ": mixed types");
+  start.template operator()<float, __half>();
+  check_launch(name);
+}
+
 }  // namespace ftune::kernels

@@ -136,9 +136,13 @@ class Tile {
       float sum = 0;
 #pragma unroll
       for (const auto& warp : by_warp) sum += warp[token][row];
-      T& output = *element<T>(job_.output, first_token() + token, part_start_ + first_row_ + row);
-      const float kept = job_.keep != 0 ? job_.keep * static_cast<float>(output) : 0;
-      output = static_cast<T>(job_.scale * sum + kept);
+      const auto blend_as = [&]<typename Output>(Output /*type*/) {
+        Output& output =
+            *element<Output>(job_.output, first_token() + token, part_start_ + first_row_ + row);
+        const float kept = job_.keep != 0 ? job_.keep * static_cast<float>(output) : 0;
+        output = static_cast<Output>(job_.scale * sum + kept);
+      };
+      job_.output.type == Type::fp32 ? blend_as(float()) : blend_as(T());
     }
   }
 

@@ -130,6 +130,7 @@ unsigned blocks_for_row(const Matrix& output) {
 }  // namespace
 
 void gate(const Gate& job, Stream stream) {
+  if (job.activation == Activation::clamped_swiglu) return clamped_swiglu({job}, stream);
   const unsigned blocks = blocks_for_row(job.output);
   const bool gated = is_gated(job.activation);
   launch("gate", job.output.type, [&]<typename T> {
@@ -142,6 +143,7 @@ void gate(const Gate& job, Stream stream) {
 }
 
 void gate_backward(const GateBackward& job, Stream stream) {
+  if (job.forward.activation == Activation::clamped_swiglu) return clamped_swiglu(job, stream);
   const Matrix& output = job.forward.output;
   const Fp8& quantized = job.quantized_gradient;
   const unsigned blocks = blocks_for_row(output);

@@ -5,7 +5,12 @@
 
 namespace ftune::kernels {
 
-enum class Activation { silu, gelu_tanh, relu_squared };
+enum class Activation { silu, gelu_tanh, relu_squared, clamped_swiglu };
+
+// Clamped SwiGLU is (u + 1) · g · σ(alpha · g), with g at most the limit, and u within ± that. Its
+// gates and ups take turns in a row.
+inline constexpr float kSwigluLimit = 7;
+inline constexpr float kSwigluAlpha = 1.702F;
 
 constexpr bool is_gated(Activation activation) { return activation != Activation::relu_squared; }
 
@@ -25,5 +30,9 @@ struct GateBackward {
   Fp8 quantized_gradient;  // Optional. `forward.quantized` is not written.
 };
 void gate_backward(const GateBackward& job, Stream stream);
+
+// That activation has a kernel of its own, which writes no FP8. Without `output_gradient` this is
+// its forward pass.
+void clamped_swiglu(const GateBackward& job, Stream stream);
 
 }  // namespace ftune::kernels

@@ -13,7 +13,7 @@ struct Runs {
   int count;
 };
 
-// output = scale · Σ left · right, over one term or two.
+// output = scale · (Σ left · right + bias), over one term or two.
 struct GroupedMatmul {
   struct Term {
     Matrix left;   // [rows, inner]; without columns, the term is left out.
@@ -24,6 +24,7 @@ struct GroupedMatmul {
   Term terms[2];
   bool transposed;  // Whether a run's right factors are stored as [columns, inner].
   float scale;
+  Matrix biases;  // Optional: a row for each run.
   Matrix output;
 };
 // `capability` is as for attention.
@@ -39,5 +40,17 @@ struct GroupedOuter {
   std::int64_t strides[3];  // Of the sums: by run, by column of `left`, and by column of `right`.
 };
 void add_grouped_outer(const GroupedOuter& job, int capability, Stream stream);
+
+// Adds the sum of each run's `rows` to its row of `sums`, which is in fp32. Any type and width do.
+void add_run_sums(const Runs& runs, const Matrix& rows, const Matrix& sums, Stream stream);
+
+// Adds each row's dot product with its run's row of `biases` to `dots`.
+struct RunDots {
+  Runs runs;
+  Matrix rows;
+  Matrix biases;
+  float* dots;
+};
+void add_run_dots(const RunDots& job, Stream stream);
 
 }  // namespace ftune::kernels

@@ -7,6 +7,8 @@
 // in which order its columns come, so a lane takes eight neighbours. Warps, and then spans, are
 // merged in a fixed order that depends on that sequence alone. Slots that a query doesn't see are
 // never read. Bandwidth is the bound: the L2 cache's for a shared prompt, memory's for the rest.
+#include <algorithm>
+
 #include "kernels/kv_cache.hpp"
 #include "kernels/tiles/mma.cuh"
 
@@ -17,6 +19,9 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kHeads = 8;  // The most that a thread block takes.
 static_assert(kPageTokens == 16);
+
+// Registers hold the sums of only so many of a head's columns. Wider heads take two thread blocks.
+constexpr int summed_columns(int size) { return std::min(size, 256); }
 
 // Finite, so that a lane that has seen nothing yet gets weights of 0 rather than NaN.
 constexpr float kLowest = -3e38F;
@@ -83,8 +88,9 @@ struct Partial {
 template <typename Card, typename T, int kSize>
 class RunningSums {
  public:
-  __device__ RunningSums(const PagedAttention& job, int row, int head, int key_head)
-      : job_(job), key_head_(key_head) {
+  __device__ RunningSums(const PagedAttention& job, int row, int head, int key_head,
+                         int first_summed)
+      : job_(job), key_head_(key_head), first_summed_(first_summed) {
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) {
       const bool inside = slice_column(i) < job.head_size;
@@ -109,8 +115,8 @@ class RunningSums {
     for (int key = 0; key < 4; ++key) {
 #pragma unroll
       for (int i = 0; i < kBands; ++i) {
-        values[key][i] =
-            pack_at(job_.paged.values, slot(own_index(key)), key_head_, band_column(i));
+        values[key][i] = pack_at(job_.paged.values, slot(own_index(key)), key_head_,
+                                 first_summed_ + band_column(i));
       }
     }
 
@@ -141,7 +147,7 @@ class RunningSums {
  private:
   // A quad loads a slice of a key at once, and the eight quads a band of a value.
   static constexpr int kSlices = kSize / (kQuad * kPack);
-  static constexpr int kBands = kSize / (8 * kPack);
+  static constexpr int kBands = summed_columns(kSize) / (8 * kPack);
 
   __device__ static int slice_column(int i) { return (i * kQuad + lane_index() % kQuad) * kPack; }
   __device__ static int band_column(int i) { return (i * 8 + strip_row(0)) * kPack; }
@@ -219,6 +225,7 @@ class RunningSums {
 
   const PagedAttention& job_;
   int key_head_;
+  int first_summed_;
   uint4 query_[kSlices];
   float shift_ = kLowest;
   float weight_ = 0;  // Over this lane's keys only.
@@ -227,9 +234,12 @@ class RunningSums {
 
 template <typename Card, typename T, int kSize>
 __device__ void attend_to_span(const PagedAttention& job) {
-  __shared__ float by_warp[kWarps][kHeads][kSize + kPartialExtras];
+  constexpr int kSummed = summed_columns(kSize);
+  constexpr int kParts = kSize / kSummed;
+  __shared__ float by_warp[kWarps][kHeads][kSummed + kPartialExtras];
   const int row = blockIdx.x;
-  const int span = blockIdx.z;
+  const int span = blockIdx.z / kParts;
+  const int first_summed = blockIdx.z % kParts * kSummed;
   const Visible visible(job, row);
   const int first = max(visible.first, span * kSpanTokens);
   const int last = min(visible.last, (span + 1) * kSpanTokens - 1);
@@ -245,23 +255,25 @@ __device__ void attend_to_span(const PagedAttention& job) {
   const int first_page = first / kPageTokens + warp;
   const int own_page = min(first_page + lane_index() * kWarps, last / kPageTokens);
   const auto looked_up = static_cast<int>(job.paged.table[row * job.paged.table_stride + own_page]);
-  RunningSums<Card, T, kSize> sums(job, row, first_head + min(strip_row(0), heads - 1), key_head);
+  RunningSums<Card, T, kSize> sums(job, row, first_head + min(strip_row(0), heads - 1), key_head,
+                                   first_summed);
   for (int i = 0, start = first_page * kPageTokens; start <= last; start += kWarps * kPageTokens) {
     sums.add_page(__shfl_sync(kAllLanes, looked_up, i++), first - start, last - start);
   }
 
   sums.finish([&](int head, int column, const Partial& partial) {
-    if (head < heads) partial.write(by_warp[warp][head], column, kSize);
+    if (head < heads) partial.write(by_warp[warp][head], column, kSummed);
   });
   __syncthreads();
-  for (int i = threadIdx.x; i < heads * kSize; i += kThreads) {
-    const int head = i / kSize;
-    const int column = i % kSize;
-    if (column >= job.head_size) continue;
+  for (int i = threadIdx.x; i < heads * kSummed; i += kThreads) {
+    const int head = i / kSummed;
+    const int column = i % kSummed;
+    if (first_summed + column >= job.head_size) continue;
     Partial whole;
 #pragma unroll
-    for (const auto& part : by_warp) whole.merge(Partial::read(part[head], column, kSize));
-    whole.write(partial_at(job, row, first_head + head, span), column, job.head_size);
+    for (const auto& part : by_warp) whole.merge(Partial::read(part[head], column, kSummed));
+    whole.write(partial_at(job, row, first_head + head, span), first_summed + column,
+                job.head_size);
   }
 }
 
@@ -286,6 +298,10 @@ __global__ void merge_spans_kernel(const PagedAttention job) {
   for (int span = visible.first / kSpanTokens; span <= visible.last / kSpanTokens; ++span) {
     whole.merge(Partial::read(partial_at(job, row, head, span), threadIdx.x, job.head_size));
   }
+  if (job.sinks.data != nullptr) {
+    const auto sink = static_cast<float>(*element<T>(job.sinks, 0, head));
+    whole.merge({sink * std::numbers::log2e_v<float>, 1});
+  }
   *element<T>(job.output, row, head * job.head_size + threadIdx.x) =
       static_cast<T>(whole.sum / whole.weight);
 }
@@ -293,8 +309,10 @@ __global__ void merge_spans_kernel(const PagedAttention job) {
 template <typename Card, typename T>
 void start_attending(const PagedAttention& job, Stream stream) {
   const int64_t rows = job.queries.rows;
-  const dim3 blocks(rows, job.heads / job.group * divide_up(job.group, kHeads), job.spans);
+  const dim3 blocks(rows, job.heads / job.group * divide_up(job.group, kHeads),
+                    job.spans * divide_up(job.head_size, summed_columns(kWidestPagedHead)));
   auto kernel = span_kernel<Card, T, kWidestPagedHead>;
+  if (job.head_size <= 256) kernel = span_kernel<Card, T, 256>;
   if (job.head_size <= 128) kernel = span_kernel<Card, T, 128>;
   if (job.head_size <= 64) kernel = span_kernel<Card, T, 64>;
   kernel<<<blocks, kThreads, 0, stream>>>(job);

@@ -23,7 +23,7 @@ struct StoreInKvCache {
 };
 void store_in_kv_cache(const StoreInKvCache& job, Stream stream);
 
-inline constexpr int kWidestPagedHead = 256;
+inline constexpr int kWidestPagedHead = 512;
 
 // A sequence's slots are cut into spans of this many, which are attended to at once (split-KV).
 inline constexpr int kSpanTokens = 256;
@@ -40,6 +40,7 @@ struct PagedAttention {
   int head_size;  // In whole packs.
   int window;
   float scale;
+  Matrix sinks;  // Optional: [1, heads].
   int spans;
   float* partials;  // [rows, heads, spans, head_size + kPartialExtras]
 };

@@ -2,13 +2,11 @@
 // kernels.
 #pragma once
 
-#include "kernels/matrix.hpp"
+#include "kernels/recurrent.hpp"
 
 namespace ftune::kernels {
 
-inline constexpr int kMambaChunk = 64;  // Tokens that the scan takes at once.
-inline constexpr int kMambaSlice = 16;  // Elements of a head that it takes at once.
-inline constexpr int kMostMambaTaps = 4;
+inline constexpr int kMambaSlice = 16;  // Elements of a head that the scan takes at once.
 // A group of padded heads has at most this many elements, or packs if the job is `packed`.
 inline constexpr int kWidestMambaGroup = 1024;
 inline constexpr int kMambaTerms = 6;
@@ -31,6 +29,17 @@ struct MambaSizes {
   constexpr int group_slices() const { return heads / groups * head_slices(); }
   constexpr int padded_outputs() const { return heads * head_slices() * kMambaSlice; }
   constexpr int padded_channels() const { return padded_outputs() + 2 * groups * padded_state; }
+
+  // These give −1 for padding.
+  static constexpr int unpadded(int column, int size, int padded_size) {
+    const int within = column % padded_size;
+    return within < size ? column / padded_size * size + within : -1;
+  }
+  constexpr int channel_in(int column) const {
+    if (column < padded_outputs()) return unpadded(column, head_size, head_slices() * kMambaSlice);
+    const int shared = unpadded(column - padded_outputs(), state_size, padded_state);
+    return shared < 0 ? -1 : outputs() + shared;
+  }
 };
 
 // All are contiguous.
@@ -44,8 +53,8 @@ struct MambaWeights {
   Number* norm;  // [outputs]
 };
 
-// As in attention, a segment's keys are its parent's rows, if it has a parent, and then its own.
-struct Mamba {
+// `input` has outputs + channels + heads columns, and `convolved` padded_channels.
+struct Mamba : Recurrent {
   MambaSizes sizes;
   float dt_min;
   float dt_max;
@@ -53,21 +62,11 @@ struct Mamba {
   MambaWeights<const void> weights;  // Of the input's type.
   bool packed;  // Whether the type has 16 bits, and all sizes and matrices are in whole packs.
 
-  Matrix input;      // [tokens, outputs + channels + heads]
-  Matrix convolved;  // Scratch: [keys, padded_channels].
-  Matrix scanned;    // [tokens, padded_outputs]: y, before the gate.
-  Matrix output;     // [tokens, outputs]
+  Matrix scanned;  // [tokens, padded_outputs]: y, before the gate.
 
-  Matrix recurrent_states;              // Optional: fp32 [slots, state_elements].
-  const std::int64_t* slots = nullptr;  // [segments], or for a decoding step [tokens].
-
-  // A decoding step needs none of these.
-  int segments = 0;
-  const std::int32_t* row_starts = nullptr;  // [segments + 1], as is the next.
-  const std::int32_t* key_starts = nullptr;
-  const std::int64_t* sources = nullptr;  // [keys]: each key's row. Null if they are the same.
-  float* steps = nullptr;                 // Scratch: [2, heads, keys].
-  // Scratch of the input's type: [directions, keys / kMambaChunk + 1, padded_outputs,
+  // A decoding step needs neither of these.
+  float* steps = nullptr;  // Scratch: [2, heads, keys].
+  // Scratch of the input's type: [directions, keys / kScanChunk + 1, padded_outputs,
   // padded_state]. The backward pass has two directions.
   void* states = nullptr;
 };

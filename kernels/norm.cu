@@ -6,6 +6,8 @@
 // A thread block takes a token and keeps its row in registers, two packs a thread, so each element
 // is read once and written once: memory bandwidth is the bound. For dw, a thread block takes every
 // n-th token and writes its own row of partial sums.
+#include <type_traits>
+
 #include "kernels/fp8/codes.cuh"
 #include "kernels/norm.hpp"
 
@@ -35,7 +37,7 @@ __device__ Pack load_weight(const Job& job, int64_t column) {
   return make_pack([&](int i) { return stored[i] + job.offset; });
 }
 
-template <typename T, bool kQuantizes>
+template <typename Wide, typename T, bool kQuantizes>
 __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm job) {
   const int64_t row = blockIdx.x;
   const int64_t width = job.residual.columns;
@@ -43,11 +45,11 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm jo
   Pack x[kPacksEach];
   float squares = 0;
   for_own_packs(width, [&](int slot, int64_t column) {
-    x[slot] = load<T>(job.residual, row, column);
+    x[slot] = load<Wide>(job.residual, row, column);
     if (job.branch.data != nullptr) {
       // Rounded as it is stored, because that is what the backward pass will see.
-      const Pack branch = load<T>(job.branch, row, column);
-      x[slot] = make_pack([&](int i) { return float{static_cast<T>(x[slot][i] + branch[i])}; });
+      const Pack branch = load<Wide>(job.branch, row, column);
+      x[slot] = make_pack([&](int i) { return float{static_cast<Wide>(x[slot][i] + branch[i])}; });
     }
     squares += dot(x[slot], x[slot]);
   });
@@ -55,9 +57,13 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm jo
   const float r = rsqrtf(block_sum(squares) / static_cast<float>(width) + job.epsilon);
   for_own_packs(width, [&](int slot, int64_t column) {
     const Pack w = load_weight<T>(job, column);
-    if (job.branch.data != nullptr) store<T>(job.sum, row, column, x[slot]);
+    if (job.branch.data != nullptr) store<Wide>(job.sum, row, column, x[slot]);
     x[slot] = make_pack([&](int i) { return x[slot][i] * r * w[i]; });
-    store<T>(job.normed, row, column, x[slot]);
+    if (std::is_same_v<Wide, T> || job.normed.type == job.weight.type) {
+      store<T>(job.normed, row, column, x[slot]);
+    } else {
+      store<Wide>(job.normed, row, column, x[slot]);
+    }
   });
 
   if constexpr (kQuantizes) {
@@ -70,7 +76,7 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm jo
   }
 }
 
-template <typename T, bool kTrained>
+template <typename Wide, typename T, bool kTrained>
 __global__ void __launch_bounds__(kMostThreads)
     add_norm_backward_kernel(const AddNormBackward job) {
   const int64_t width = job.sum.columns;
@@ -82,7 +88,7 @@ __global__ void __launch_bounds__(kMostThreads)
     float squares = 0;
     float overlap = 0;
     for_own_packs(width, [&](int slot, int64_t column) {
-      x[slot] = load<T>(job.sum, row, column);
+      x[slot] = load<Wide>(job.sum, row, column);
       dy[slot] = load<T>(job.normed_gradient, row, column);
       const Pack w = load_weight<T>(job, column);
       squares += dot(x[slot], x[slot]);
@@ -114,20 +120,21 @@ __global__ void __launch_bounds__(kMostThreads)
 }  // namespace
 
 void add_norm(const AddNorm& job, Stream stream) {
-  launch("add_norm", job.residual.type, [&]<typename T> {
-    const auto kernel =
-        job.quantized.codes != nullptr ? add_norm_kernel<T, true> : add_norm_kernel<T, false>;
+  launch("add_norm", job.residual.type, job.weight.type, [&]<typename Wide, typename T> {
+    const auto kernel = job.quantized.codes != nullptr ? add_norm_kernel<Wide, T, true>
+                                                       : add_norm_kernel<Wide, T, false>;
     kernel<<<job.residual.rows, threads_for(job.residual.columns), 0, stream>>>(job);
   });
 }
 
 void add_norm_backward(const AddNormBackward& job, Stream stream) {
   const int threads = threads_for(job.sum.columns);
-  launch("add_norm_backward", job.sum.type, [&]<typename T> {
+  launch("add_norm_backward", job.sum.type, job.weight.type, [&]<typename Wide, typename T> {
     if (job.weight_partials.data != nullptr) {
-      add_norm_backward_kernel<T, true><<<job.weight_partials.rows, threads, 0, stream>>>(job);
+      add_norm_backward_kernel<Wide, T, true>
+          <<<job.weight_partials.rows, threads, 0, stream>>>(job);
     } else {
-      add_norm_backward_kernel<T, false><<<job.sum.rows, threads, 0, stream>>>(job);
+      add_norm_backward_kernel<Wide, T, false><<<job.sum.rows, threads, 0, stream>>>(job);
     }
   });
 }

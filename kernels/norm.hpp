@@ -7,7 +7,7 @@ namespace ftune::kernels {
 
 inline constexpr std::int64_t kWidestNorm = 16384;
 
-// All are [tokens, width], but `weight`: [1, width].
+// All are [tokens, width], but `weight`: [1, width]. For their types, see ops/norm.hpp.
 struct AddNorm {
   Matrix residual;
   Matrix branch;  // Optional. Without it, `sum` is not written.

@@ -1,9 +1,10 @@
 // The per-head RMSNorm of queries or keys, if there is one, and RoPE, in one pass.
 //
-// Element i of a head pairs with element i + d/2, and the pair rotates by position · frequency[i].
+// Of the d elements that rotate, i pairs with i + d/2, and the pair rotates by position ·
+// frequency[i]. The rest of a head is paired up likewise, and stays as it is.
 // The backward pass rotates the gradient the other way, then goes through the norm as in norm.cu.
 //
-// A warp takes a token. A lane holds one pack from each half of a head, so a few neighbouring
+// A warp takes a token. A lane holds one pack of pairs, so a few neighbouring
 // lanes hold a head, and the warp works through the heads several at a time. A lane's angles are
 // the same for every head: it computes them once, and there is no table to read. Memory bandwidth
 // is the bound. With few tokens latency would be, so then several warps share a token's heads.
@@ -35,30 +36,36 @@ __device__ Halves multiply(const Halves& a, const Halves& b, float scale = 1) {
 // One lane's share of the heads. Lanes past the end of a head or of a row hold zeros and store
 // nothing, but stay to take part in the sums.
 struct Lane {
-  __device__ explicit Lane(int size) : head_size(size) {
+  __device__ explicit Lane(const Rotation& rotation) : head_size(rotation.head_size) {
     while (group * 2 * kPack < head_size) group *= 2;
     const int lane = static_cast<int>(threadIdx.x % kWarp);
     first_head = lane / group;
     offset = lane % group * kPack;
+    rotates = offset < rotation.rotated / 2;
+    low = rotates ? offset : offset + rotation.rotated / 2;
+    high = offset + (rotates ? rotation.rotated : head_size) / 2;
   }
+
+  // A matrix of one head.
+  __device__ HeadMatrix alone(const Matrix& matrix) const { return {matrix, head_size, head_size}; }
 
   __device__ bool holds(const Matrix& matrix, int64_t head) const {
     return offset < head_size / 2 && head * head_size < matrix.columns;
   }
 
   template <typename T>
-  __device__ Halves read(const Matrix& matrix, int64_t row, int64_t head) const {
+  __device__ Halves read(const HeadMatrix& matrix, int64_t row, int64_t head) const {
     if (!holds(matrix, head)) return {};
-    const int64_t column = head * head_size + offset;
-    return {load<T>(matrix, row, column), load<T>(matrix, row, column + head_size / 2)};
+    return {load<T>(matrix, row, matrix.place_of(head, low)),
+            load<T>(matrix, row, matrix.place_of(head, high))};
   }
 
   template <typename T>
-  __device__ void write(const Matrix& matrix, int64_t row, int64_t head, const Halves& x) const {
+  __device__ void write(const HeadMatrix& matrix, int64_t row, int64_t head,
+                        const Halves& x) const {
     if (!holds(matrix, head)) return;
-    const int64_t column = head * head_size + offset;
-    store<T>(matrix, row, column, x.low);
-    store<T>(matrix, row, column + head_size / 2, x.high);
+    store<T>(matrix, row, matrix.place_of(head, low), x.low);
+    store<T>(matrix, row, matrix.place_of(head, high), x.high);
   }
 
   // The mean of a·b over the head.
@@ -79,12 +86,15 @@ struct Lane {
   int head_size;
   int group = 1;  // Lanes for each head: a power of two.
   int first_head;
-  int offset;
+  int offset;  // Of its pairs, among a head's.
+  bool rotates;
+  int low;  // Where their two packs are in a head.
+  int high;
 };
 
 template <typename T>
 __device__ Halves read_weight(const Rotation& rotation, const Lane& lane) {
-  const Halves stored = lane.read<T>(rotation.norm_weight, 0, 0);
+  const Halves stored = lane.read<T>(lane.alone(rotation.norm_weight), 0, 0);
   return map_halves([&](float w, float /*same*/) { return w + rotation.offset; }, stored, stored);
 }
 
@@ -92,10 +102,13 @@ class Rotator {
  public:
   __device__ Rotator(const Rotation& rotation, const Lane& lane, int64_t row, float direction) {
     const float position = direction * static_cast<float>(rotation.positions[row]);
-    const int offset = min(lane.offset, rotation.head_size / 2 - kPack);
+    const float amplitude = lane.rotates ? rotation.amplitude : 1;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      sincosf(position * rotation.frequencies[offset + i], &sine_[i], &cosine_[i]);
+      sincosf(lane.rotates ? position * rotation.frequencies[lane.offset + i] : 0, &sine_[i],
+              &cosine_[i]);
+      sine_[i] *= amplitude;
+      cosine_[i] *= amplitude;
     }
   }
 
@@ -115,7 +128,7 @@ template <typename T, bool kNormed>
 __global__ void __launch_bounds__(kWarpsEach* kWarp) rope_kernel(const Rope job) {
   const int64_t row = warp_index();
   if (row >= job.input.rows) return;
-  const Lane lane(job.rotation.head_size);
+  const Lane lane(job.rotation);
   const Rotator rotate(job.rotation, lane, row, 1);
   const Halves w = kNormed ? read_weight<T>(job.rotation, lane) : Halves{};
 
@@ -131,7 +144,7 @@ template <typename T, bool kNormed>
 __global__ void __launch_bounds__(kWarpsEach* kWarp)
     rope_backward_kernel(const RopeBackward job, int64_t warps) {
   if (warp_index() >= warps) return;
-  const Lane lane(job.rotation.head_size);
+  const Lane lane(job.rotation);
   const Halves w = kNormed ? read_weight<T>(job.rotation, lane) : Halves{};
   Halves dw{};
 
@@ -158,7 +171,7 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
       };
       dw = map_halves(add_other_head, dw, dw);
     }
-    lane.write<float>(job.weight_partials, warp_index(), lane.first_head, dw);
+    lane.write<float>(lane.alone(job.weight_partials), warp_index(), lane.first_head, dw);
   }
 }
 

@@ -1,34 +1,36 @@
 #pragma once
 
-#include "kernels/matrix.hpp"
+#include "kernels/head_matrix.hpp"
 
 namespace ftune::kernels {
 
-// A head's size is a multiple of 2·kPack, and at most this.
+// A head's size, and that of its rotated part, is a multiple of 2·kPack, and at most this.
 inline constexpr int kWidestHead = 512;
 
 struct Rotation {
   const std::int64_t* positions;  // [tokens]
-  const float* frequencies;       // [head_size / 2]
+  const float* frequencies;       // [rotated / 2]
   int head_size;
+  int rotated;  // The first so many of a head's elements.
+  float amplitude;
   Matrix norm_weight;  // Optional. [1, head_size]: RMSNorm of each head, before it is rotated.
   float epsilon;
   float offset;  // Added to that weight.
 };
 
-// `input` and `output` are [tokens, heads · head_size], and may be the same memory.
+// `input` and `output` may be the same memory.
 struct Rope {
   Rotation rotation;
-  Matrix input;
-  Matrix output;
+  HeadMatrix input;
+  HeadMatrix output;
 };
 void rope(const Rope& job, Stream stream);
 
 struct RopeBackward {
   Rotation rotation;
-  Matrix input;  // Read only when there is a norm.
-  Matrix output_gradient;
-  Matrix input_gradient;
+  HeadMatrix input;  // Read only when there is a norm.
+  HeadMatrix output_gradient;
+  HeadMatrix input_gradient;
   Matrix weight_partials;  // Optional. fp32 [any, head_size]: its rows sum to the norm's gradient.
 };
 void rope_backward(const RopeBackward& job, Stream stream);

@@ -46,6 +46,7 @@ struct Copies {
   bool weighted;
   Matrix by_token;
   Matrix by_row;
+  float scale = 1;  // Of the sums that `combine` writes.
 };
 void spread(const Copies& job, Stream stream);
 void combine(const Copies& job, Stream stream);

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) spread_kernel(const Copies job) {
   });
 }
 
-template <typename T>
+template <typename Wide, typename T>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const Copies job) {
   const int64_t column = own_column();
   if (column >= job.by_token.columns) return;
@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const Copies job) {
     const Pack x = load<T>(job.by_row, row, column);
     sum = make_pack([&](int i) { return sum[i] + weight * x[i]; });
   });
-  store<T>(job.by_token, blockIdx.x, column, sum);
+  store<Wide>(job.by_token, blockIdx.x, column,
+              make_pack([&](int i) { return job.scale * sum[i]; }));
 }
 
 // A warp takes a row.
@@ -71,8 +72,9 @@ void spread(const Copies& job, Stream stream) {
 }
 
 void combine(const Copies& job, Stream stream) {
-  launch("combine", job.by_row.type,
-         [&]<typename T> { combine_kernel<T><<<blocks_for(job), kThreads, 0, stream>>>(job); });
+  launch("combine", job.by_token.type, job.by_row.type, [&]<typename Wide, typename T> {
+    combine_kernel<Wide, T><<<blocks_for(job), kThreads, 0, stream>>>(job);
+  });
 }
 
 void row_dots(const Matrix& left, const Matrix& right, float* dots, Stream stream) {

@@ -1,4 +1,5 @@
-// Picking rows from a table, as an embedding does, and its backward pass; and copying narrow rows.
+// Picking rows from a table, as an embedding does, and its backward pass; and copying and adding
+// rows.
 //
 // Gathering, a thread block takes a row. Adding back, an index can occur many times, and the order
 // of its additions must not vary. So each warp owns the table's rows in one residue class and a
@@ -51,6 +52,18 @@ __global__ void __launch_bounds__(kThreads) copy_rows_kernel(const Copy job) {
     copy_pack<T>(element<T>(job.to, row, column), element<T>(job.from, row, column));
 }
 
+template <typename T>
+__global__ void __launch_bounds__(kThreads) scaled_sum_kernel(const ScaledSum job) {
+  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPack;
+  const int64_t row = first / job.output.columns;
+  const int64_t column = first % job.output.columns;
+  if (row >= job.output.rows) return;
+  const Pack a = load<T>(job.first, row, column);
+  const Pack b = job.second.data != nullptr ? load<T>(job.second, row, column) : Pack{};
+  const float factor = job.factor != nullptr ? *job.factor : 1;
+  store<T>(job.output, row, column, make_pack([&](int i) { return (a[i] + b[i]) * factor; }));
+}
+
 }  // namespace
 
 void gather_rows(const IndexedRows& job, Stream stream) {
@@ -71,6 +84,12 @@ void copy_rows(const Copy& job, Stream stream) {
   const int64_t blocks = divide_up(job.to.rows * job.to.columns, int64_t{kPack} * kThreads);
   launch("copy_rows", job.to.type,
          [&]<typename T> { copy_rows_kernel<T><<<blocks, kThreads, 0, stream>>>(job); });
+}
+
+void scaled_sum(const ScaledSum& job, Stream stream) {
+  const int64_t blocks = divide_up(job.output.rows * job.output.columns, int64_t{kPack} * kThreads);
+  launch("scaled_sum", job.output.type,
+         [&]<typename T> { scaled_sum_kernel<T><<<blocks, kThreads, 0, stream>>>(job); });
 }
 
 }  // namespace ftune::kernels

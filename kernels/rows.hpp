@@ -25,4 +25,13 @@ struct Copy {
 };
 void copy_rows(const Copy& job, Stream stream);
 
+// output = (first + second) · *factor. `second` and `factor` are optional.
+struct ScaledSum {
+  Matrix first;
+  Matrix second;
+  const float* factor;
+  Matrix output;
+};
+void scaled_sum(const ScaledSum& job, Stream stream);
+
 }  // namespace ftune::kernels

@@ -65,20 +65,98 @@ VISION = {
     "image_size": 8,
     "patch_size": 2,
 }
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 90.0, "mrope_section": [3, 3, 2]},
+}
+QWEN3_5_MOE = QWEN3_5 | {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+QWEN3_VL = {"head_dim": 16, "rope_parameters": QWEN3_5["rope_parameters"]}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+    "attention_bias": True,
+}
+PHI3 = {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "sliding_window": 9,
+    "max_position_embeddings": 1024,
+    "original_max_position_embeddings": 128,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 90.0,
+        "partial_rotary_factor": 0.5,
+        "short_factor": [1.0 + i / 4 for i in range(8)],
+        "long_factor": [9.0] * 8,
+    },
+}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+    "deepstack_visual_indexes": [],
+}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 6,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_SMALL = GEMMA4 | {
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_MOE = GEMMA4_LARGE | {
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+# Its wrapper needs an id for padding, which no row has.
+GEMMA4_PADDING = {
+    "vocab_size": VOCABULARY + 1,
+    "vocab_size_per_layer_input": VOCABULARY + 1,
+    "pad_token_id": VOCABULARY,
+}
+GEMMA4_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "patch_size": 2,
+    "position_embedding_size": 16,
+}
+MUSE_GLIMMER = {"head_dim": 16, "sliding_window": 6, "post_norm_eps": 0.01}
 # Each has what sets its family apart switched on, at sizes where it shows.
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
     "mistral": {"sliding_window": 7, "head_dim": 32},
     "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "attention_multiplier": 0.1,
-        "logits_scaling": 2.0,
-        "attention_bias": True,
-        "mlp_bias": True,
-    },
+    "granite": GRANITE | {"mlp_bias": True},
     "gemma3_text": GEMMA3,
     "gemma3": {"text_config": SIZES | GEMMA3, "vision_config": VISION, "mm_tokens_per_image": 4},
     "mistral3": {
@@ -91,6 +169,56 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 32,
         "norm_topk_prob": True,
+    },
+    "qwen3_vl": {"text_config": SIZES | QWEN3_VL, "vision_config": QWEN_VISION},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 7},
+    "phi3": PHI3,
+    "granitemoehybrid": GRANITE
+    | {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 80,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+    },
+    "qwen3_5_text": QWEN3_5 | {"tie_word_embeddings": True},
+    "qwen3_5_moe": {"text_config": SIZES | QWEN3_5_MOE, "vision_config": QWEN_VISION},
+    "gemma4_text": GEMMA4_SMALL,
+    "gemma4": {"text_config": SIZES | GEMMA4_MOE | GEMMA4_PADDING, "vision_config": GEMMA4_VISION},
+    "gemma4_unified_text": GEMMA4_LARGE,
+    "gpt_oss": {
+        "head_dim": 16,
+        "sliding_window": 6,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+    },
+    "olmo3": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 6,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+    },
+    "muse_glimmer": {
+        "text_config": SIZES | MUSE_GLIMMER,
+        "vision_config": {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "patch_size": 2,
+        },
+        "out_hidden_size": 64,
+        "projector_hidden_size": 16,
+    },
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "full_attn_idxs": [1],
+        "conv_bias": True,
+        "block_multiple_of": 24,
     },
     "nemotron_h": {
         "num_hidden_layers": 5,
@@ -124,10 +252,21 @@ def save_random_model(folder, family="llama", shard_size="1GB", **settings):
     model = loader_for(config).from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.normal_(1.0 if "norm" in name and "gemma" not in family else 0.0, 0.1)
+            adds_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn.norm" not in name
+            adds_one |= family == "muse_glimmer" and "layernorm" in name
+            scales = ("norm" in name and not adds_one) or name.endswith("scale")
+            weight.normal_(1.0 if scales else 0.0, 0.1)
+            if family.startswith("gemma4") and name.endswith("k_norm.weight"):
+                weight.div_(len(weight) ** 0.5)  # Its attention has no other scale.
+            if name.endswith(("sinks", "gate_up_proj_bias")):  # Some go past SwiGLU's limit.
+                weight.normal_(0.0, 4.0)
+            if name.endswith("linear_attn.A_log"):  # From heads that forget to heads that don't.
+                weight.copy_(torch.linspace(1.5, -4.0, len(weight)))
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(0.0, 0.1)
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
@@ -136,6 +275,7 @@ def load(model, adapter=None, trainable=False):
     loaded, report = loader_for(AutoConfig.from_pretrained(model)).from_pretrained(
         model, dtype=torch.float32, output_loading_info=True
     )
+    loaded = loaded.float()  # It widens MXFP4 to bf16.
     assert not any(report.values()), report
     for module in loaded.modules():
         if hasattr(module, "time_step_limit"):  # See docs/models.md.

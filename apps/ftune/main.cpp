@@ -149,7 +149,7 @@ class CommandLine {
     auto* json = command->add_flag("--json", inspect_.json, "Every example, as a line of JSON");
     command->add_flag("--validation", inspect_.validation, "The validation set instead");
     command->add_option("--count", inspect_.count, "How many examples to show")
-        ->check(CLI::PositiveNumber)
+        ->check(CLI::Range(1, 1 << 30))
         ->capture_default_str()
         ->excludes(json);
 

@@ -1,10 +1,11 @@
-// FlashAttention-3-style attention by wgmma and TMA, for heads of 64 and 128 on Hopper. softmax.cuh
-// has the mathematics, and hopper_block.cuh the layout of a thread block.
+// FlashAttention-3-style attention by wgmma and TMA, for heads of 64, 128 and 256 on Hopper.
+// softmax.cuh has the mathematics, and hopper_block.cuh the layout of a thread block.
 //
 // Each warpgroup owns 64 rows of a piece, and all groups read the same step's tiles. Products
 // run in the background, so each loop is ordered to have one under way while it exponentiates. For
 // heads of 128 the tensor cores are the bound. Heads of 64 have half the products for as many
-// exponentials, and the two then cost about the same.
+// exponentials, and the two then cost about the same. Heads of 256 leave room for only short steps,
+// and the bandwidth of shared memory is their bound.
 #include "kernels/attention/hopper_block.cuh"
 #include "kernels/attention/paths.hpp"
 
@@ -13,6 +14,9 @@ namespace {
 
 constexpr int kBackwardGroups = 2;
 constexpr int kBackwardRows = kBackwardGroups * kGroupRows;
+
+constexpr int kWidest = 256;
+constexpr int kShortStep = 32;
 
 template <int kRows, int kSize>
 struct KeysAndValues {
@@ -57,7 +61,7 @@ struct Forward {
   static constexpr Side kSide = Side::queries;
   static constexpr int kGroups = kSize == 64 ? 3 : 2;
   static constexpr int kRows = kGroups * kGroupRows;
-  static constexpr int kStep = 128;
+  static constexpr int kStep = kSize == kWidest ? kShortStep : 128;
   using Step = KeysAndValues<kStep, kSize>;
 
   struct Own {
@@ -140,17 +144,20 @@ template <typename T, int kSize>
 struct QueryGradient {
   static constexpr Side kSide = Side::queries;
   static constexpr int kGroups = kBackwardGroups;
-  static constexpr int kStep = 128;
+  static constexpr int kStep = kSize == kWidest ? kShortStep : 128;
   using Step = KeysAndValues<kStep, kSize>;
 
+  // The widest heads leave no room for the output, which is then read from memory.
+  static constexpr bool kHoldsOutput = kSize < kWidest;
+
   struct Own {
-    PanelTile<kBackwardRows, kSize> queries, output, output_gradient;
+    PanelTile<kBackwardRows, kSize> queries, outputs[kHoldsOutput ? 2 : 1];  // dO, and O.
 
     __device__ void fetch(const Attention& /*job*/, const TensorMaps& maps, Rows rows, int head,
                           Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
-      output.fetch(maps.output, rows, head, filled);
-      output_gradient.fetch(maps.output_gradient, rows, head, filled);
+      outputs[0].fetch(maps.output_gradient, rows, head, filled);
+      if constexpr (kHoldsOutput) outputs[1].fetch(maps.output, rows, head, filled);
     }
   };
 
@@ -172,10 +179,15 @@ struct QueryGradient {
     const Rows rows = piece.own.after(reader.row);
     const Own& own = reader.own();
     const ByRow log_sum_exp = read_log_normalizers(job, rows, piece.head);
-    const ByRow deltas = dot_rows<T>(read_strip(own.output, reader.row),
-                                     read_strip(own.output_gradient, reader.row));
+    ByRow deltas;
+    if constexpr (kHoldsOutput) {
+      deltas = dot_rows<T>(read_strip(own.outputs[1], reader.row),
+                           read_strip(own.outputs[0], reader.row));
+    } else {
+      deltas = compute_deltas<T>(job, rows, piece.head);
+    }
     const Place queries = reader.share_of(own.queries);
-    const Place output_gradient = reader.share_of(own.output_gradient);
+    const Place output_gradient = reader.share_of(own.outputs[0]);
 
     Strip<kSize> sums{};
     int slot = -1;
@@ -208,12 +220,14 @@ struct QueryGradient {
   }
 };
 
-// Works on the transposes of S and dP, so that a warp's rows are keys.
-template <typename T, int kSize>
+// Works on the transposes of S and dP, so that a warp's rows are keys. Registers can't hold both dK
+// and dV of the widest heads, so those take a pass for each.
+template <typename T, int kSize, bool kOfKeys = true, bool kOfValues = true>
 struct KeyGradient {
   static constexpr Side kSide = Side::keys;
   static constexpr int kGroups = kBackwardGroups;
-  static constexpr int kStep = 192 - kSize;  // What the registers that dK and dV leave can hold.
+  // What the registers that dK and dV leave can hold.
+  static constexpr int kStep = kSize == kWidest ? kShortStep : 192 - kSize;
   using Own = KeysAndValues<kBackwardRows, kSize>;
 
   struct Step {
@@ -259,26 +273,33 @@ struct KeyGradient {
       Strip<kStep> weights;
       Strip<kStep> gradient;
       start_scores<T>(weights, keys, step.queries);
-      start_scores<T>(gradient, values, step.output_gradient);
-      await_products<1>(weights);
+      if constexpr (kOfKeys) start_scores<T>(gradient, values, step.output_gradient);
+      await_products<kOfKeys ? 1 : 0>(weights);
       mask<kSide>(weights, job, piece, reader.row, walk.offset);
       exponentiate(weights, job, ByColumn{step.statistics[kLogNormalizer]});
-      reader.complete(weights);
-      await_products<0>(gradient);
-      through_softmax(gradient, weights, ByColumn{step.statistics[kDelta]});
+      Operand<kStep> rounded_gradient;
+      if constexpr (kOfKeys) {
+        reader.complete(weights);
+        await_products<0>(gradient);
+        through_softmax(gradient, weights, ByColumn{step.statistics[kDelta]});
+        rounded_gradient = round_to<T>(gradient);
+      }
       Operand<kStep> rounded_weights = round_to<T>(weights);
-      Operand<kStep> rounded_gradient = round_to<T>(gradient);
-      start_mix<T>(value_sums, rounded_weights, step.output_gradient);
-      start_mix<T>(key_sums, rounded_gradient, step.queries);
-      await_products<0>(key_sums, value_sums);
+      if constexpr (kOfValues) start_mix<T>(value_sums, rounded_weights, step.output_gradient);
+      if constexpr (kOfKeys) start_mix<T>(key_sums, rounded_gradient, step.queries);
+      await_products<0>();
+      if constexpr (kOfKeys) pin(key_sums);
+      if constexpr (kOfValues) pin(value_sums);
       reader.release_step(slot);
     }
     reader.release_own();
 
     const Rows rows = piece.own.after(reader.row);
     multiply(key_sums, {job.scale, job.scale});
-    store_strip<T>(job.key_gradient, rows, piece.head * kSize, kSize, key_sums);
-    store_strip<T>(job.value_gradient, rows, piece.head * kSize, kSize, value_sums);
+    if constexpr (kOfKeys)
+      store_strip<T>(job.key_gradient, rows, piece.head * kSize, kSize, key_sums);
+    if constexpr (kOfValues)
+      store_strip<T>(job.value_gradient, rows, piece.head * kSize, kSize, value_sums);
   }
 };
 
@@ -287,7 +308,8 @@ template <typename Body>
 void with_shape(const Attention& job, Body body) {
   const auto with_size = [&]<typename T>(T /*type*/) {
     if (job.head_size == 64) return body.template operator()<T, 64>();
-    body.template operator()<T, 128>();
+    if (job.head_size == 128) return body.template operator()<T, 128>();
+    body.template operator()<T, kWidest>();
   };
   if (job.queries.type == Type::bf16) return with_size(__nv_bfloat16());
   with_size(__half());
@@ -306,8 +328,12 @@ void hopper_attention(const AttentionBackward& job, Stream stream) {
   const int64_t tiles = make_schedule(job, Side::queries, kBackwardRows, stream);
   with_shape(job, [&]<typename T, int kSize> {
     start_blocks<QueryGradient<T, kSize>>(job, tiles, stream);
-    start_blocks<KeyGradient<T, kSize>>(job, turn_to_keys(job, tiles, kBackwardRows, stream),
-                                        stream);
+    const int64_t key_tiles = turn_to_keys(job, tiles, kBackwardRows, stream);
+    start_blocks<KeyGradient<T, kSize, true, kSize != kWidest>>(job, key_tiles, stream);
+    if constexpr (kSize == kWidest) {
+      start_blocks<KeyGradient<T, kSize, false, true>>(
+          job, make_schedule(job, Side::keys, kBackwardRows, stream), stream);
+    }
   });
 }
 

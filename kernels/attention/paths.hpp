@@ -5,10 +5,15 @@
 
 namespace ftune::kernels {
 
+inline constexpr int kWidestPortableHead = 256;
 void portable_attention(const Attention& job, int capability, Stream stream);
 void portable_attention(const AttentionBackward& job, int capability, Stream stream);
 
-// Only on compute capability 9.0, for heads of 64 or 128.
+// For wider heads, on the same cards.
+void wide_attention(const Attention& job, int capability, Stream stream);
+void wide_attention(const AttentionBackward& job, int capability, Stream stream);
+
+// Only on compute capability 9.0, for heads of 64, 128 or 256.
 void hopper_attention(const Attention& job, Stream stream);
 void hopper_attention(const AttentionBackward& job, Stream stream);
 

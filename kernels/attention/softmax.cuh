@@ -4,6 +4,8 @@
 //   dP = dO·Vᵀ      dS = P ∘ (dP − D)       D = Σ dO ∘ O      over each row.
 //   dV = Pᵀ·dO      dK = scale·dSᵀ·Q        dQ = scale·dS·K
 //
+// A sink adds exp(sink − L) to that sum, and has the gradient −Σ exp(sink − L)·D over all rows.
+//
 // No path stores S. The backward pass is two kernels, one for dQ and one for dK and dV, and each
 // computes S and dP for itself. That is seven products where five would do, but no two thread
 // blocks add to one sum: there are no atomics, no waiting in turn, and no fp32 copy of dQ.
@@ -19,6 +21,11 @@ namespace ftune::kernels {
 // Turns a score into an exponent of 2.
 __device__ inline float exponent_scale(const Attention& job) {
   return job.scale * std::numbers::log2e_v<float>;
+}
+
+template <typename T>
+__device__ float sink_exponent(const Attention& job, int head) {
+  return static_cast<float>(*element<T>(job.sinks, 0, head)) * std::numbers::log2e_v<float>;
 }
 
 // Sets the scores that causality or the window hides to −∞. The strip starts `row` rows into the
@@ -79,21 +86,30 @@ class RunningSoftmax {
     return correction;
   }
 
-  // Writes O and L.
+  // Writes O, from `column` of the head on, and with its first columns L.
   template <typename T, int kColumns>
-  __device__ void finish(Strip<kColumns>& output, const Attention& job, Rows rows, int head) const {
+  __device__ void finish(Strip<kColumns>& output, const Attention& job, Rows rows, int head,
+                         int column = 0) const {
     ByRow inverse;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = lane_sum(sums_.halves[half], kQuad);
-      inverse.halves[half] = __fdividef(1, sum);
-      if (first_column() == 0 && strip_row(half) < rows.count) {
+      float sum = lane_sum(sums_.halves[half], kQuad);
+      float shift = shifts_.halves[half];
+      float correction = 1;
+      if (job.sinks.data != nullptr) {
+        const float sink = sink_exponent<T>(job, head);
+        shift = fmaxf(shift, sink);
+        correction = power_of_two(shifts_.halves[half] - shift);
+        sum = sum * correction + power_of_two(sink - shift);
+      }
+      inverse.halves[half] = __fdividef(correction, sum);
+      if (column + first_column() == 0 && strip_row(half) < rows.count) {
         const int64_t row = rows.first + strip_row(half);
-        job.log_sum_exp[row * job.heads + head] = shifts_.halves[half] + __log2f(sum);
+        job.log_sum_exp[row * job.heads + head] = shift + __log2f(sum);
       }
     }
     multiply(output, inverse);
-    store_strip<T>(job.output, rows, head * job.head_size, job.head_size, output);
+    store_strip<T>(job.output, rows, head * job.head_size + column, job.head_size - column, output);
   }
 
  private:
@@ -117,6 +133,23 @@ __device__ inline ByRow read_log_normalizers(const Attention& job, Rows rows, in
     return row < rows.count ? job.log_sum_exp[int64_t{rows.first + row} * job.heads + head] : 0;
   };
   return {read(strip_row(0)), read(strip_row(1))};
+}
+
+template <typename T>
+__device__ ByRow compute_deltas(const AttentionBackward& job, Rows rows, int head) {
+  ByRow deltas;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = rows.first + strip_row(half);
+    const int width = strip_row(half) < rows.count ? job.head_size : 0;
+    float sum = 0;
+    for (int offset = lane_index() % kQuad * kPack; offset < width; offset += kQuad * kPack) {
+      const int column = head * job.head_size + offset;
+      sum += dot(load<T>(job.output, row, column), load<T>(job.output_gradient, row, column));
+    }
+    deltas.halves[half] = lane_sum(sum, kQuad);
+  }
+  return deltas;
 }
 
 __device__ inline void write_statistics(const AttentionBackward& job, Rows rows, int head,

@@ -78,9 +78,7 @@ __device__ void compute(const GroupedMatmul& job, BlockMemory<kColumns, kTranspo
     }
     await_products<0>(sums);
     cursor.release(previous);
-    multiply(sums, {job.scale, job.scale});
-    store_strip<T>(job.output, tile.rows.after(warp * kStripRows), tile.column,
-                   static_cast<int>(job.output.columns) - tile.column, sums);
+    store_sums<T>(job, tile, warp * kStripRows, sums);
   });
 }
 

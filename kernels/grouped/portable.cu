@@ -98,9 +98,7 @@ __global__ void __launch_bounds__(kThreads)
       });
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        multiply(product.sums[strip], {job.scale, job.scale});
-        store_strip<T>(job.output, tile.rows.after(product.first_row(strip)), tile.column,
-                       static_cast<int>(job.output.columns) - tile.column, product.sums[strip]);
+        store_sums<T>(job, tile, product.first_row(strip), product.sums[strip]);
       }
     });
   } else {

@@ -44,6 +44,22 @@ __device__ void for_own_tiles(const GroupedMatmul& job, Visit visit) {
   }
 }
 
+// Finishes and writes the strip that starts `row` rows into the tile.
+template <typename T, int kColumns>
+__device__ void store_sums(const GroupedMatmul& job, const GroupedTile& tile, int row,
+                           Strip<kColumns>& sums) {
+  const int width = static_cast<int>(job.output.columns) - tile.column;
+
+  if (job.biases.data != nullptr) {
+    const T* const biases = element<T>(job.biases, tile.run, tile.column + first_column());
+    sums.update([&](float sum, int i) {
+      return sum + static_cast<float>(biases[min(i / 4 * kPack, width - kPack) + i % 2]);
+    });
+  }
+  multiply(sums, {job.scale, job.scale});
+  store_strip<T>(job.output, tile.rows.after(row), tile.column, width, sums);
+}
+
 // Enough thread blocks to fill the card, unless there can't be as many tiles.
 inline int64_t blocks_for(const GroupedMatmul& job, int columns, int each_processor) {
   const int64_t most_tiles =

@@ -5,34 +5,13 @@
 // A thread block takes a slice of one head's state, and a warp some rows of that. Reading and
 // writing the states, which are fp32, is the bound.
 #include "kernels/mamba/elements.cuh"
+#include "kernels/recurrent/convolution.cuh"
 
 namespace ftune::kernels::scan {
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kRowsEach = kSlice * kWarp / kThreads;
-
-template <typename T>
-__global__ void __launch_bounds__(kThreads) convolve_one_kernel(const Mamba job) {
-  const MambaSizes& sizes = job.sizes;
-  const int row = blockIdx.y;
-  const int column = blockIdx.x * kThreads + threadIdx.x;
-  if (column >= sizes.padded_channels()) return;
-  const int channel = channel_in(sizes, column);
-  float sum = 0;
-  if (channel >= 0) {
-    if (job.weights.filter_bias != nullptr) sum = weight_at<T>(job.weights.filter_bias, channel);
-    auto* const past = element<float>(job.recurrent_states, job.slots[row], channel);
-    for (int tap = 0; tap < sizes.taps; ++tap) {
-      const float input = tap + 1 < sizes.taps
-                              ? past[tap * sizes.channels()]
-                              : Few<T, 1>::load(job.input, row, sizes.outputs() + channel)[0];
-      if (tap > 0) past[(tap - 1) * sizes.channels()] = input;
-      sum += weight_at<T>(job.weights.filter, channel * sizes.taps + tap) * input;
-    }
-  }
-  *element<T>(job.convolved, row, column) = static_cast<T>(silu(sum));
-}
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) advance_kernel(const Mamba job) {
@@ -91,10 +70,9 @@ __global__ void __launch_bounds__(kThreads) advance_kernel(const Mamba job) {
 }  // namespace
 
 void advance(const Mamba& job, Stream stream) {
-  const dim3 by_channel(divide_up(job.sizes.padded_channels(), kThreads), job.input.rows);
   const dim3 by_slice(job.sizes.padded_outputs() / kSlice, job.input.rows);
   launch("mamba's decoding step", job.input.type, [&]<typename T> {
-    convolve_one_kernel<T><<<by_channel, kThreads, 0, stream>>>(job);
+    convolution::start_step<T>(job, stream);
     advance_kernel<T><<<by_slice, kThreads, 0, stream>>>(job);
   });
 }

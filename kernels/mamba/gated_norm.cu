@@ -21,7 +21,7 @@ struct Place {
     const int padded_group = sizes.group_slices() * kSlice;
     if (width * threadIdx.x >= padded_group) return;
     column = group * padded_group + width * threadIdx.x;
-    output = channel_in(sizes, column);
+    output = sizes.channel_in(column);
   }
 };
 

@@ -114,8 +114,8 @@ struct Carry {
     const MambaSizes& sizes = job.sizes;
     auto* const memory = element<float>(job.recurrent_states, job.slots[segment],
                                         (sizes.taps - 1) * sizes.channels());
-    const int outputs[] = {channel_in(sizes, slice * kSlice + strip_row(0)),
-                           channel_in(sizes, slice * kSlice + strip_row(1))};
+    const int outputs[] = {sizes.channel_in(slice * kSlice + strip_row(0)),
+                           sizes.channel_in(slice * kSlice + strip_row(1))};
 #pragma unroll
     for (int n = 0; n < S::kStateBlocks; ++n) {
 #pragma unroll

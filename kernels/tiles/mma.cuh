@@ -122,6 +122,22 @@ class SharedTile {
     return sums;
   }
 
+  // `left` times the transpose of this tile's columns from `column` on, a multiple of 64.
+  template <int kColumns>
+  __device__ Strip<kRows> partial_scores(const Operand<kColumns>& left, int column) const {
+    const int lane = lane_index();
+    Strip<kRows> sums{};
+#pragma unroll
+    for (int k = 0; k < kColumns; k += 16) {
+#pragma unroll
+      for (int n = 0; n < kRows; n += 16) {
+        const auto b = read<false>(n, column + k, lane % 8 + lane / 16 * 8, lane / 8 % 2);
+        multiply_add(sums.values + n / 2, left.words + k / 4, b);
+      }
+    }
+    return sums;
+  }
+
   // Adds `weights` times this tile's columns from `column` on, a multiple of 64, to `sums`.
   template <int kColumns>
   __device__ void mix(Strip<kColumns>& sums, const Strip<kRows>& weights, int column = 0) const {
@@ -146,6 +162,16 @@ class SharedTile {
     Operand<16> block;
     load_matrices<kTransposed>(block.words, address);
     return block;
+  }
+
+  // The 16 rows from `row` on.
+  __device__ void write(int row, const Operand<kSize>& strip) {
+#pragma unroll
+    for (int i = 0; i < kSize / 4; ++i) {
+      const int own = row + strip_row(i % 2);
+      auto* const pack = reinterpret_cast<std::uint32_t*>(&packs_[own][i / 2 ^ (own % 8)]);
+      pack[lane_index() % kQuad] = strip.words[i];
+    }
   }
 
  private:

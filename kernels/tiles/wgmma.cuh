@@ -37,11 +37,12 @@ struct Place {
                         "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define FTUNE_SUMS_32(i) FTUNE_SUMS_8(i), FTUNE_SUMS_8(i + 8), \
                          FTUNE_SUMS_8(i + 16), FTUNE_SUMS_8(i + 24)
+#define FTUNE_SUMS_N32 FTUNE_SUMS_8(0), FTUNE_SUMS_8(8)
 #define FTUNE_SUMS_N64 FTUNE_SUMS_32(0)
 #define FTUNE_SUMS_N128 FTUNE_SUMS_32(0), FTUNE_SUMS_32(32)
 #define FTUNE_SUMS_N256 FTUNE_SUMS_N128, FTUNE_SUMS_32(64), FTUNE_SUMS_32(96)
-#define FTUNE_NAMES_N64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define FTUNE_NAMES_N32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FTUNE_NAMES_N64 FTUNE_NAMES_N32 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FTUNE_NAMES_N128 FTUNE_NAMES_N64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -64,9 +65,10 @@ struct Place {
 // sums = left · right, or left · rightᵀ, over 16 columns of `left`; plus the earlier sums if kAdd.
 template <typename T, bool kAdd, bool kTransposed = true, int kColumns>
 __device__ void wgmma(Strip<kColumns>& sums, std::uint64_t left, std::uint64_t right) {
-  static_assert(kColumns == 64 || kColumns == 128 || kColumns == 256);
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128 || kColumns == 256);
   float* const d = sums.values;
 #define FTUNE_OPERANDS "l"(left), "l"(right), "n"(int{kAdd}), "n"(int{!kTransposed})
+  FTUNE_WGMMA(32, "%16, %17, %18, 1, 1, 0, %19", FTUNE_OPERANDS);
   FTUNE_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35", FTUNE_OPERANDS);
   FTUNE_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67", FTUNE_OPERANDS);
   FTUNE_WGMMA(256, "%128, %129, %130, 1, 1, 0, %131", FTUNE_OPERANDS);
@@ -76,12 +78,13 @@ __device__ void wgmma(Strip<kColumns>& sums, std::uint64_t left, std::uint64_t r
 // sums += left · right, over 16 rows of `right`. `left` is four words of an Operand.
 template <typename T, int kColumns>
 __device__ void wgmma(Strip<kColumns>& sums, const std::uint32_t* left, std::uint64_t right) {
-  static_assert(kColumns == 64 || kColumns == 128);
+  static_assert(kColumns == 64 || kColumns == 128 || kColumns == 256);
   float* const d = sums.values;
-  FTUNE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(left[0]), "r"(left[1]), "r"(left[2]),
-              "r"(left[3]), "l"(right));
-  FTUNE_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(left[0]), "r"(left[1]),
-              "r"(left[2]), "r"(left[3]), "l"(right));
+#define FTUNE_OPERANDS "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right)
+  FTUNE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", FTUNE_OPERANDS);
+  FTUNE_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", FTUNE_OPERANDS);
+  FTUNE_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, 1", FTUNE_OPERANDS);
+#undef FTUNE_OPERANDS
 }
 
 // The compiler can't see that products use registers after their asm statements. This keeps it from

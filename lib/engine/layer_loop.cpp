@@ -54,6 +54,17 @@ void LayerLoop::carry(Activations& gradient, std::int64_t partition, const Activ
   gradient.with_margin(margin).copy_(whole);
 }
 
+SharedTensor& LayerLoop::bring(const std::string& name) {
+  SharedTensor& shared = shared_.at(name);
+  if (std::exchange(shared.partition, partition_) == partition_) return shared;
+  const at::Device device = model_->partitions()[partition_].device;
+  for (Tensor* tensor : {&shared.value, &shared.gradient}) {
+    if (tensor->defined())
+      *tensor = scratch(tensor->sizes(), tensor->options().device(device)).copy_(*tensor);
+  }
+  return shared;
+}
+
 // Whether it is one of the `count` layers that an activation policy means.
 bool LayerLoop::is_among(std::int64_t count, std::int64_t layer) const {
   const std::int64_t own = partition_of(layer);
@@ -71,17 +82,19 @@ void LayerLoop::start_return(std::int64_t layer) {
 Stream LayerLoop::embed() const {
   const ModelDescription& description = model_->description;
   model_->exchange->fetch(Units::kEmbedding);
-  Stream stream{
-      ops::gather_rows(model_->embedding.value, given_->ids, description.embedding_scale)};
+  const Tensor embedded =
+      ops::gather_rows(model_->embedding.value, given_->ids, description.embedding_scale);
+  Stream stream{ops::as_type(embedded, model_->stream_type)};
   show({description.embedding, "embedding"}, stream.residual);
   return stream;
 }
 
-Pass LayerLoop::pass_through(std::int64_t block, bool backward) const {
+Pass LayerLoop::pass_through(std::int64_t block, bool backward) {
   Pass pass{.batch = batch(),
             .training = !stashes_.empty(),
             .tile_rows = tile_rows_,
-            .balance = balance_};
+            .balance = balance_,
+            .shared = &shared_};
   if (observer_) {
     const std::string_view module = module_of(model_->description.blocks[block]);
     pass.watch = [=, this](std::string_view operation, const Tensor& result) {
@@ -89,6 +102,30 @@ Pass LayerLoop::pass_through(std::int64_t block, bool backward) const {
     };
   }
   return pass;
+}
+
+Saved LayerLoop::run_forward(std::int64_t block, Stream& stream, const Pass& pass) {
+  const Sharing sharing = model_->blocks[block]->sharing();
+  for (const std::string& name : sharing.reads) bring(name);
+  Saved saved = model_->blocks[block]->forward(stream, pass);
+  if (pass.repeats) return saved;
+  for (const std::string& name : sharing.leaves) shared_.at(name).partition = partition_;
+  return saved;
+}
+
+void LayerLoop::run_backward(std::int64_t block, const Activations& gradient) {
+  const Sharing sharing = model_->blocks[block]->sharing();
+  for (const std::string& name : sharing.reads) {
+    SharedTensor& shared = bring(name);
+    if (!shared.gradient.defined()) shared.gradient = scratch_like(shared.value).zero_();
+  }
+  for (const std::string& name : sharing.leaves) {
+    shared_.at(name).value.reset();
+    bring(name);
+  }
+  model_->blocks[block]->backward(stashes_[block].take(), {gradient, gradient.values()},
+                                  pass_through(block, /*backward=*/true));
+  for (const std::string& name : sharing.leaves) shared_.erase(name);
 }
 
 // None for a layer before the first.
@@ -108,8 +145,9 @@ Stream LayerLoop::infer(const Cache* cache) {
     Pass pass = pass_through(block, /*backward=*/false);
     pass.cache = cache_ ? &*cache_ : cache;
     pass.block = block;
-    model_->blocks[block]->forward(stream, pass);
+    run_forward(block, stream, pass);
   }
+  shared_.clear();
   carry(stream, 0);
   return stream;
 }
@@ -129,7 +167,7 @@ Stream LayerLoop::forward(const ActivationPolicy& policy, const Tensor& host,
     for (Stash& stash : stashes_of(layer)) {
       Pass pass = pass_through(block, /*backward=*/false);
       pass.keeps_all = !is_among(policy.selective, layer);
-      Saved saved = model_->blocks[block++]->forward(stream, pass);
+      Saved saved = run_forward(block++, stream, pass);
       if (is_among(policy.recomputed, layer))
         saved.resize(&stash == stashes_of(layer).data() ? 1 : 0);
       stash = Stash(std::move(saved));
@@ -155,7 +193,7 @@ void LayerLoop::recomputed(std::int64_t layer) {
     } else {
       Pass pass = pass_through(index, /*backward=*/false);
       pass.keeps_all = pass.repeats = true;
-      stash = Stash(block.forward(stream, pass));
+      stash = Stash(run_forward(index, stream, pass));
     }
   }
 }
@@ -169,11 +207,8 @@ void LayerLoop::backward(const Activations& last) {
     carry(gradient, partition_of(layer), last);
     model_->exchange->fetch(Units::of_layer(layer));
     if (is_among(policy_.recomputed, layer)) recomputed(layer);
-    for (std::int64_t i = 0; i < model_->description.blocks_each_layer; ++i) {
-      --block;
-      model_->blocks[block]->backward(stashes_[block].take(), {gradient, gradient.values()},
-                                      pass_through(block, /*backward=*/true));
-    }
+    for (std::int64_t i = 0; i < model_->description.blocks_each_layer; ++i)
+      run_backward(--block, gradient);
     model_->exchange->reduce(Units::of_layer(layer));
   }
   carry(gradient, 0, last);

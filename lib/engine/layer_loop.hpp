@@ -54,11 +54,14 @@ class LayerLoop {
   at::Device go_to(std::int64_t partition);
   void carry(Stream& stream, std::int64_t partition);
   void carry(Activations& gradient, std::int64_t partition, const Activations& on_first);
+  SharedTensor& bring(const std::string& name);
   bool is_among(std::int64_t count, std::int64_t layer) const;
   void start_return(std::int64_t layer);
 
   Stream embed() const;
-  Pass pass_through(std::int64_t block, bool backward) const;
+  Pass pass_through(std::int64_t block, bool backward);
+  Saved run_forward(std::int64_t block, Stream& stream, const Pass& pass);
+  void run_backward(std::int64_t block, const Activations& gradient);
   std::span<Stash> stashes_of(std::int64_t layer);
   void recomputed(std::int64_t layer);
 
@@ -71,6 +74,7 @@ class LayerLoop {
   std::optional<Batch> moved_;  // To that partition, unless it is the first.
   const Cache* given_cache_ = nullptr;
   std::optional<Cache> cache_;
+  SharedTensors shared_;
 
   ActivationPolicy policy_;
   BalanceLoss* balance_ = nullptr;

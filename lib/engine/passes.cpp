@@ -14,7 +14,7 @@ struct Finished {
 
 Finished finish(const Model& model, const Stream& stream) {
   model.exchange->fetch(model.units().head());
-  const Tensor normed = scratch_like(stream.residual);
+  const Tensor normed = ops::scratch_for(model.final_norm, stream.residual);
   return {ops::add_norm(stream.residual, stream.branch, model.final_norm, normed), normed};
 }
 
@@ -54,7 +54,7 @@ HeadResult backward_through_head(const Model& model, const Batch& batch, const L
   loop.show({model.description.head, "loss"}, log_probabilities);
   loop.show({model.description.head, "loss", /*backward=*/true}, normed_gradient);
 
-  const Tensor at_targets = scratch_like(targets.sum).zero_();
+  const Tensor at_targets = scratch_like(normed_gradient).zero_();
   ops::add_norm_backward(targets.sum, model.final_norm, std::exchange(normed_gradient, {}),
                          at_targets);
   loop.show({norm, "norm", /*backward=*/true}, at_targets);

@@ -4,11 +4,13 @@
 #include <utility>
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
 #include "parallel/data_parallel.hpp"
 #include "support/error.hpp"
 #include "tensor/device.hpp"
+#include "tensor/transfer.hpp"
 
 namespace ftune {
 namespace {
@@ -68,6 +70,10 @@ Tensor Builder::empty(at::IntArrayRef shape, at::ScalarType type) {
                              : at::empty(shape, options_.dtype(type));
 }
 
+double Builder::rounded(double number) const {
+  return at::full({}, number, options_.device(at::kCPU)).item<double>();
+}
+
 Tensor Builder::gradient(at::IntArrayRef shape) {
   if (!tuning_.training) return {};
   return buffers_ != nullptr ? buffers_->gradients.new_view(unit_, shape, at::kFloat)
@@ -96,11 +102,35 @@ Parameter Builder::add(Parameter parameter) {
   return parameter;
 }
 
-Tensor Builder::add_constant(const std::string& name, at::IntArrayRef shape) {
+Parameter Builder::add_loose(const std::string& name, Parameter::Role role, at::IntArrayRef shape) {
+  const bool multiplies = role == Parameter::Role::norm || role == Parameter::Role::scale;
+  return add({.name = name,
+              .role = role,
+              .tuned = !tuning_.lora,
+              .value = empty(shape),
+              .stands_alone = false,
+              .neutral = multiplies ? 1.0 : 0.0});
+}
+
+Parameter Builder::add_lookup_table(const std::string& module, at::IntArrayRef shape) {
+  const bool tuned = tuning_.tunes(module);
+  const bool on_host = !tuned || !tuning_.training;
+  FullySharded::Buffers* const sharded = std::exchange(buffers_, on_host ? nullptr : buffers_);
+  Parameter table = add({.name = module + ".weight",
+                         .role = Parameter::Role::embedding,
+                         .tuned = tuned,
+                         .value = on_host ? empty_on_host(shape, options_) : empty(shape),
+                         .on_host = on_host});
+  buffers_ = sharded;
+  return table;
+}
+
+Tensor Builder::add_constant(const std::string& name, at::IntArrayRef shape, double neutral) {
   return add({.name = name,
               .role = Parameter::Role::constant,
               .value = empty(shape, at::kFloat),
-              .stands_alone = false})
+              .stands_alone = false,
+              .neutral = neutral})
       .value;
 }
 
@@ -194,10 +224,14 @@ std::unique_ptr<Exchange> Builder::make_exchange() {
 }
 
 ops::Norm Builder::add_norm(const NormDescription& norm) {
+  if (norm.kind == NormDescription::Kind::none) return {};
+  if (norm.kind == NormDescription::Kind::weightless)
+    return {.weight = at::zeros({norm.width}, options_), .epsilon = norm.epsilon, .offset = 1};
   const Parameter weight = add({.name = norm.module + ".weight",
                                 .role = Parameter::Role::norm,
                                 .tuned = tuning_.tunes(norm.module),
-                                .value = empty({norm.width})});
+                                .value = empty({norm.width}),
+                                .neutral = norm.neutral});
   return {weight.value, weight.gradient, norm.epsilon, norm.offset};
 }
 

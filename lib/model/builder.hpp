@@ -91,11 +91,16 @@ class Builder {
     options_ = options_.device(device);
   }
 
+  // The residual stream is in fp32, though the weights are in fp16.
+  void widen_stream() { widens_stream_ = true; }
+  bool widens_stream() const { return widens_stream_; }
+
   const Tuning& tuning() const { return tuning_; }
   const at::TensorOptions& options() const { return options_; }
 
   // In the type that the model computes in.
   Tensor empty(at::IntArrayRef shape) { return empty(shape, options_.dtype().toScalarType()); }
+  double rounded(double number) const;
   // In fp32 and zeroed; undefined unless the model is for training.
   Tensor gradient(at::IntArrayRef shape);
 
@@ -103,8 +108,12 @@ class Builder {
   // compute with; of a sharded model, it lists only this rank's rows.
   Parameter add(Parameter parameter);
   ops::Norm add_norm(const NormDescription& norm);
+  // Lists a tensor that is no module's weight for PEFT, so only training all weights changes it.
+  Parameter add_loose(const std::string& name, Parameter::Role role, at::IntArrayRef shape);
+  // Lists a table of which a token reads one row. Unless it is trained, it stays on the host.
+  Parameter add_lookup_table(const std::string& module, at::IntArrayRef shape);
   // Lists a tensor that is always in fp32, and never trained.
-  Tensor add_constant(const std::string& name, at::IntArrayRef shape);
+  Tensor add_constant(const std::string& name, at::IntArrayRef shape, double neutral = 0);
   // Lists a frozen projection's weight, if it is held in four bits.
   std::optional<ops::FourBit> add_packed(const std::string& module, std::int64_t outputs,
                                          std::int64_t inputs);
@@ -136,6 +145,7 @@ class Builder {
 
   Tuning tuning_;
   at::TensorOptions options_;
+  bool widens_stream_ = false;
   Quantizer quantizer_;
   World world_;
   Units units_;

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+
+#include "support/error.hpp"
+
 namespace ftune {
 namespace {
 
@@ -19,12 +23,24 @@ void list_projections(const ExpertsDescription& block, Names& modules) {
   modules.insert(modules.end(), {block.in.module, block.out.module});
   if (block.latent) list_projections(*block.latent, modules);
   if (block.shared) list_projections(*block.shared, modules);
+  if (block.beside) list_projections(block.beside->mlp, modules);
 }
 
 }  // namespace
 
+std::string ExpertProjection::module_of(std::int64_t expert, const Projection& part) const {
+  return fmt::format("{}.{}.{}", module.substr(0, module.rfind('.')), expert, part.module);
+}
+
 std::string_view module_of(const BlockDescription& block) {
   return std::visit([](const auto& kind) -> std::string_view { return kind.module; }, block);
+}
+
+void ModelDescription::check_length(std::int64_t tokens, std::string_view way_on) const {
+  if (!longest_sequence || tokens <= *longest_sequence) return;
+  throw InputError(
+      "a sequence can have {} tokens here, but ftune runs this model's LongRoPE only up to {}. {}",
+      tokens, *longest_sequence, way_on);
 }
 
 bool ModelDescription::has_mamba() const {
@@ -33,14 +49,26 @@ bool ModelDescription::has_mamba() const {
   });
 }
 
+std::vector<std::pair<ExpertProjection, std::int64_t>> ModelDescription::expert_projections()
+    const {
+  std::vector<std::pair<ExpertProjection, std::int64_t>> all;
+  for (const BlockDescription& block : blocks) {
+    if (const auto* experts = std::get_if<ExpertsDescription>(&block)) {
+      all.emplace_back(experts->in, experts->routing.experts);
+      all.emplace_back(experts->out, experts->routing.experts);
+    }
+  }
+  return all;
+}
+
 bool ModelDescription::carries(std::string_view tensor) const {
   return std::ranges::any_of(carried,
                              [&](const std::string& start) { return tensor.starts_with(start); });
 }
 
 std::string ModelDescription::stored_name(const std::string& tensor) const {
-  for (const auto& [stored, loaded] : renamed) {
-    if (tensor.starts_with(loaded)) return stored + tensor.substr(loaded.size());
+  for (const auto& [stored, loaded, exported] : renamed) {
+    if (exported && tensor.starts_with(loaded)) return stored + tensor.substr(loaded.size());
   }
   return tensor;
 }
@@ -49,6 +77,8 @@ Names projections(const ModelDescription& model) {
   Names modules;
   for (const BlockDescription& block : model.blocks)
     std::visit([&](const auto& kind) { list_projections(kind, modules); }, block);
+  if (const auto& per_layer = model.per_layer_embedding)
+    modules.push_back(per_layer->projection.parts.front().module);
   return modules;
 }
 

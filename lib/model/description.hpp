@@ -5,10 +5,12 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
 #include "kernels/gate.hpp"
+#include "ops/delta_net.hpp"
 #include "ops/mamba.hpp"
 #include "ops/rope.hpp"
 #include "ops/route.hpp"
@@ -16,10 +18,14 @@
 namespace ftune {
 
 struct NormDescription {
+  enum class Kind : std::uint8_t { weighted, weightless, none };
+
   std::string module;
   std::int64_t width = 0;
   double epsilon = 0;
   double offset = 0;  // Added to the weight.
+  Kind kind = Kind::weighted;
+  double neutral = 1;  // Its weight, among random ones.
 };
 
 struct Projection {
@@ -36,11 +42,17 @@ struct LinearDescription {
   double scale = 1;  // Multiplies the whole output.
 };
 
+// A sigmoid gate on attention's result, and where the input projection has its logits.
+enum class OutputGate : std::uint8_t { none, after_each_query, after_values };
+
 struct AttentionShape {
   std::int64_t heads = 0;
   std::int64_t kv_heads = 0;
   std::int64_t head_size = 0;          // Of queries, keys and values.
   std::optional<std::int64_t> window;  // For sliding-window attention.
+  OutputGate gate = OutputGate::none;
+  bool sinks = false;  // Whether each head has a learned logit that joins its softmax's sum.
+  bool values_are_keys = false;  // Before their norms. They have no projection of their own then.
 };
 
 struct AttentionDescription {
@@ -49,9 +61,15 @@ struct AttentionDescription {
   NormDescription norm;
   LinearDescription in;  // Queries, keys, values.
   LinearDescription out;
+  // Each is as wide as a head, or as all of them.
   std::optional<NormDescription> query_norm;
   std::optional<NormDescription> key_norm;
-  std::vector<float> frequencies;  // RoPE's, for each pair of a head's elements.
+  std::optional<NormDescription> value_norm;
+  // KV sharing: the earlier module whose keys and values it uses. `in` then gives only queries.
+  std::optional<std::string> kv_source;
+  bool is_kv_source = false;
+  std::vector<float> frequencies;  // RoPE's, for each pair of the elements that it rotates.
+  double rope_amplitude = 1;
   double scale = 1;
   std::optional<ops::QueryScaling> query_scaling;
   std::optional<NormDescription> branch_norm;  // Of its output.
@@ -69,6 +87,13 @@ struct MlpDescription {
 struct ExpertProjection {
   std::string module;      // Of all experts as one, as in "mlp.experts.gate_up_proj".
   LinearDescription each;  // Its parts have only their last names, as in "gate_proj".
+  // How transformers wants them in a file: one by one, or as [experts, outputs, inputs], or as
+  // [experts, inputs, outputs].
+  enum class Stored : std::uint8_t { apart, stacked, transposed } stored = Stored::apart;
+  bool bias = false;  // Of all experts as one, under `module` and "_bias".
+
+  // As in "mlp.experts.7.gate_proj".
+  std::string module_of(std::int64_t expert, const Projection& part) const;
 };
 
 struct LinearPair {
@@ -76,30 +101,79 @@ struct LinearPair {
   LinearDescription out;
 };
 
+struct RouterDescription {
+  std::string module;
+  bool bias = false;
+  double logit_scale = 1;
+  // The names of optional tensors.
+  std::optional<std::string> choice_bias;
+  std::optional<std::string> own_norm;       // The weight of a norm that it has for itself.
+  std::optional<std::string> expert_scales;  // One factor for each expert's output.
+};
+
+// A dense MLP that reads the same stream as the experts. Each of the two has a norm on its branch,
+// and their sum a third.
+struct MlpBeside {
+  MlpDescription mlp;
+  NormDescription experts_norm;
+  NormDescription sum_norm;
+};
+
 struct ExpertsDescription {
   std::string module;
   NormDescription norm;
-  std::string router;
+  RouterDescription router;
   ops::Routing routing;
-  std::optional<std::string> choice_bias;  // The tensor's name.
   ExpertProjection in;
   ExpertProjection out;
   kernels::Activation activation = kernels::Activation::silu;
   std::optional<LinearPair> latent;  // Into the experts' width, and back.
   std::optional<LinearPair> shared;
+  std::optional<std::string> shared_gate;  // Gives each token one logit, whose sigmoid scales that.
+  std::optional<MlpBeside> beside;
 };
 
-struct MambaDescription {
+struct RecurrentDescription {
   std::string module;
   NormDescription norm;
   LinearDescription in;
   LinearDescription out;
+};
+
+struct MambaDescription : RecurrentDescription {
   ops::MambaShape shape;
   bool filter_bias = false;
 };
 
+struct DeltaNetDescription : RecurrentDescription {
+  ops::DeltaShape shape;
+};
+
+struct ShortConvolutionDescription : RecurrentDescription {
+  std::int64_t taps = 0;
+  bool filter_bias = false;
+};
+
+// See model/blocks/per_layer_input.hpp for these two.
+struct PerLayerEmbeddingDescription {
+  std::string table;
+  LinearDescription projection;
+  NormDescription norm;  // As wide as one layer's input.
+};
+
+struct PerLayerInputDescription {
+  std::string module;
+  std::string source;  // The table's module.
+  std::int64_t layer = 0;
+  LinearDescription in;
+  LinearDescription out;
+  kernels::Activation activation = kernels::Activation::silu;
+  NormDescription branch_norm;
+};
+
 using BlockDescription =
-    std::variant<AttentionDescription, MlpDescription, ExpertsDescription, MambaDescription>;
+    std::variant<AttentionDescription, MlpDescription, ExpertsDescription, MambaDescription,
+                 DeltaNetDescription, ShortConvolutionDescription, PerLayerInputDescription>;
 
 std::string_view module_of(const BlockDescription& block);
 
@@ -107,6 +181,7 @@ std::string_view module_of(const BlockDescription& block);
 struct Renaming {
   std::string stored;
   std::string loaded;
+  bool exported = true;  // Or else it is only read.
 };
 
 struct ModelDescription {
@@ -115,21 +190,31 @@ struct ModelDescription {
   std::string embedding;
   double embedding_scale = 1;
   bool rounds_embedding_scale = false;  // To the type that the model computes in.
+  std::optional<NormDescription> embedding_norm;
+  std::optional<PerLayerEmbeddingDescription> per_layer_embedding;
   std::vector<BlockDescription> blocks;
   std::int64_t blocks_each_layer = 2;
+  // None, or for each layer the name of a constant that multiplies the stream after it.
+  std::vector<std::string> layer_scalars;
   NormDescription final_norm;
   std::string head;
   bool tied = false;  // Whether the head's weight is the embedding's.
   double logit_scale = 1;
   double logit_cap = 0;
-  double balance_weight = 0;  // See model/blocks/balance_loss.hpp.
-  bool outgrows_fp16 = false;
+  double balance_weight = 0;   // See model/blocks/balance_loss.hpp.
+  bool outgrows_fp16 = false;  // Whether its residual stream does.
+  // Beyond this many tokens LongRoPE rotates a whole sequence otherwise, which ftune doesn't.
+  std::optional<std::int64_t> longest_sequence;
 
   std::vector<Renaming> renamed;
   // Beginnings of the names of tensors that take no part here, and are exported as they are.
   std::vector<std::string> carried;
 
+  // Throws InputError if `tokens` are more than `longest_sequence`. `way_on` ends the message.
+  void check_length(std::int64_t tokens, std::string_view way_on) const;
   bool has_mamba() const;
+  // Both of each MoE layer, each with the number of its experts.
+  std::vector<std::pair<ExpertProjection, std::int64_t>> expert_projections() const;
   bool carries(std::string_view tensor) const;
   std::string stored_name(const std::string& tensor) const;
 };

@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <utility>
 
-#include <ATen/ops/full.h>
-
 #include "model/blocks/attention.hpp"
+#include "model/blocks/delta_net.hpp"
 #include "model/blocks/experts.hpp"
 #include "model/blocks/mamba.hpp"
 #include "model/blocks/mlp.hpp"
-#include "model/blocks/normed_branch.hpp"
+#include "model/blocks/per_layer_input.hpp"
+#include "model/blocks/short_convolution.hpp"
+#include "model/blocks/side_by_side.hpp"
+#include "model/blocks/wrappers.hpp"
 #include "model/targets.hpp"
 #include "support/error.hpp"
 
@@ -33,11 +35,50 @@ BlockPointer make_block(const MlpDescription& block, Builder& builder) {
 }
 
 BlockPointer make_block(const ExpertsDescription& block, Builder& builder) {
-  return std::make_unique<Experts>(block, builder);
+  BlockPointer experts = std::make_unique<Experts>(block, builder);
+  if (!block.beside) return experts;
+  const auto& [mlp, experts_norm, sum_norm] = *block.beside;
+  auto sparse = std::make_unique<NormedBranch>(std::move(experts), builder.add_norm(experts_norm));
+  BlockPointer plain = std::make_unique<Mlp>(mlp, builder);
+  auto dense =
+      std::make_unique<NormedBranch>(std::move(plain), builder.add_norm(mlp.branch_norm.value()));
+  return with_norm(std::make_unique<SideBySide>(std::move(dense), std::move(sparse)), sum_norm,
+                   builder);
 }
 
 BlockPointer make_block(const MambaDescription& block, Builder& builder) {
   return std::make_unique<Mamba>(block, builder);
+}
+
+BlockPointer make_block(const DeltaNetDescription& block, Builder& builder) {
+  return std::make_unique<DeltaNet>(block, builder);
+}
+
+BlockPointer make_block(const ShortConvolutionDescription& block, Builder& builder) {
+  return std::make_unique<ShortConvolution>(block, builder);
+}
+
+BlockPointer make_block(const PerLayerInputDescription& block, Builder& builder) {
+  return with_norm(std::make_unique<PerLayerInput>(block, builder), block.branch_norm, builder);
+}
+
+// What happens to the embedding goes around the first block, and a layer's scalar around its last.
+BlockPointer make_block(const ModelDescription& model, std::int64_t index, Builder& builder) {
+  BlockPointer block =
+      std::visit([&](const auto& kind) { return make_block(kind, builder); }, model.blocks[index]);
+  if (index == 0 && model.per_layer_embedding) {
+    block = std::make_unique<PerLayerEmbedding>(std::move(block), *model.per_layer_embedding,
+                                                model.vocabulary, builder);
+  }
+  if (index == 0 && model.embedding_norm)
+    block =
+        std::make_unique<NormedStream>(std::move(block), builder.add_norm(*model.embedding_norm));
+  if (!model.layer_scalars.empty() && (index + 1) % model.blocks_each_layer == 0) {
+    const std::string& name = model.layer_scalars[index / model.blocks_each_layer];
+    block = std::make_unique<ScaledStream>(std::move(block),
+                                           builder.add_constant(name, {1}, /*neutral=*/1));
+  }
+  return block;
 }
 
 ops::OutputAdapter add_head_adapter(const ModelDescription& model, Builder& builder) {
@@ -56,19 +97,22 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
              const Quantizer& quantizer, Parallelism on_ranks)
     : description(std::move(described)),
       tuning(std::move(tuned)),
-      parallelism(std::move(on_ranks)) {
-  if (description.outgrows_fp16 && options.dtype() == at::kHalf) {
+      parallelism(std::move(on_ranks)),
+      stream_type(description.outgrows_fp16 && options.dtype() == at::kHalf
+                      ? at::kFloat
+                      : options.dtype().toScalarType()) {
+  const bool widens_stream = options.dtype() != stream_type;
+  if (widens_stream && tuning.fp8) {
     throw InputError(
-        "this model's activations outgrow fp16, and would turn into NaN. Set model.precision to "
-        "bf16, or to fp32 on a GPU that lacks it");
-  }
-  if (description.rounds_embedding_scale) {
-    description.embedding_scale =
-        at::full({}, description.embedding_scale, options.device(at::kCPU)).item<double>();
+        "this model's activations outgrow fp16, which is all that FP8 products give here. Set "
+        "model.quantization to nf4 or none, or model.precision to bf16");
   }
   if (tuning.lora) join_expert_targets(description, tuning.lora->targets);
   if (parallelism.partitions.empty()) parallelism.partitions = {{options.device(), layers()}};
   Builder builder(tuning, options, quantizer, parallelism, units());
+  if (widens_stream) builder.widen_stream();
+  if (description.rounds_embedding_scale)
+    description.embedding_scale = builder.rounded(description.embedding_scale);
   const auto enter = [&](std::int64_t unit) {
     builder.enter(unit, partitions()[parallelism.partition_of(unit)].device);
   };
@@ -82,10 +126,9 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
 
   embedding = add_table(description.embedding, Parameter::Role::embedding,
                         tuning.tunes(description.embedding) || (description.tied && tunes_head));
-  for (const BlockDescription& block : description.blocks) {
-    enter(Units::of_layer(std::ssize(blocks) / description.blocks_each_layer));
-    blocks.push_back(
-        std::visit([&](const auto& kind) { return make_block(kind, builder); }, block));
+  for (std::int64_t index = 0; index < std::ssize(description.blocks); ++index) {
+    enter(Units::of_layer(index / description.blocks_each_layer));
+    blocks.push_back(make_block(description, index, builder));
   }
   enter(units().head());
   final_norm = builder.add_norm(description.final_norm);

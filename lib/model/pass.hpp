@@ -1,7 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "ops/kv_cache.hpp"
@@ -22,6 +25,14 @@ struct Cache {
   Tensor slots;
 };
 
+// What one block leaves for those of later layers. Each of them adds to the gradient.
+struct SharedTensor {
+  Tensor value;
+  Tensor gradient;
+  std::optional<std::int64_t> partition;  // Where the two are. Only the layer loop sets it.
+};
+using SharedTensors = std::map<std::string, SharedTensor>;
+
 // Is shown what each operation of a block gives, in either direction.
 using Watch = std::function<void(std::string_view operation, const Tensor& result)>;
 
@@ -36,6 +47,7 @@ struct Pass {
   std::int64_t block = 0;                   // and whose pages to use.
   const BalanceLoss* balance = nullptr;
   bool repeats = false;  // Whether this forward pass was made before.
+  SharedTensors* shared = nullptr;
   Watch watch;
 
   bool decodes() const { return cache != nullptr && cache->decoding; }

@@ -79,7 +79,11 @@ void join_expert_targets(const ModelDescription& model, Names& targets) {
     joined.push_back(experts->in.module);
     for (const Projection& part : parts) apart.insert(part.module);
   }
-  std::erase_if(targets, [&](const std::string& name) { return apart.contains(name); });
+  // A shared expert has its projections apart.
+  const Names others = projections(model);
+  std::erase_if(targets, [&](const std::string& name) {
+    return apart.contains(name) && !reaches(name, others);
+  });
   targets.insert(targets.end(), joined.begin(), joined.end());
 }
 

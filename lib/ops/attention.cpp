@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "kernels/attention.hpp"
-#include "ops/dispatch.hpp"
+#include "ops/head_matrix.hpp"
 #include "ops/rows.hpp"
 
 namespace ftune::ops {
@@ -20,7 +22,7 @@ struct Piece {
   Tile keys;
 
   Heads of(const Heads& heads) const {
-    return {rows.of(heads.queries), keys.of(heads.keys), keys.of(heads.values)};
+    return {rows.of(heads.queries), keys.of(heads.keys), keys.of(heads.values), heads.sinks};
   }
 };
 
@@ -50,18 +52,19 @@ std::vector<Piece> pieces_of(const Heads& heads, const AttentionMask& masking) {
 
 Tensor reference(const Heads& piece, const AttentionMask& masking) {
   const auto by_head = [](const Tensor& tensor) {  // [1, heads, length, head_size]
-    return tensor.to(at::kFloat).transpose(0, 1).unsqueeze(0);
+    return tensor.transpose(0, 1).unsqueeze(0);
   };
   const std::int64_t rows = piece.queries.size(0);
   const std::int64_t earlier = piece.keys.size(0) - rows;
   std::optional<Tensor> mask;  // Left out when it would be the plain triangle.
-  if (earlier > 0 || masking.window.value_or(rows) < rows) {
+  const Tensor sinks = piece.sinks.defined() ? piece.sinks.view({-1, 1, 1}) : Tensor();
+  if (earlier > 0 || masking.window.value_or(rows) < rows || sinks.defined()) {
     mask = piece.queries.new_ones({rows, earlier + rows}, at::kBool).tril(earlier);
     if (masking.window) mask = mask->triu(earlier - *masking.window + 1);
   }
-  const Tensor output = at::scaled_dot_product_attention(
-      by_head(piece.queries), by_head(piece.keys), by_head(piece.values), mask, /*dropout_p=*/0,
-      /*is_causal=*/!mask, masking.scale, /*enable_gqa=*/true);
+  const Tensor output = attention_reference(
+      {by_head(piece.queries), by_head(piece.keys), by_head(piece.values), sinks}, mask,
+      masking.scale);
   return output.squeeze(0).transpose(0, 1);
 }
 
@@ -70,13 +73,14 @@ void reference_backward(const Heads& heads, const AttentionMask& masking,
   const Tensor key_sums = heads.keys.new_zeros(heads.keys.sizes(), at::kFloat);
   const Tensor value_sums = key_sums.clone();
   for (const Piece& piece : pieces_of(heads, masking)) {
-    const auto [queries, keys, values] = piece.of(heads);
+    const auto [queries, keys, values, sinks] = piece.of(heads);
     const auto found =
-        vjp([&](const auto& in) { return reference({in[0], in[1], in[2]}, masking); },
-            {queries, keys, values}, piece.rows.of(output_gradient));
+        vjp([&](const auto& in) { return reference({in[0], in[1], in[2], in[3]}, masking); },
+            {queries, keys, values, sinks}, piece.rows.of(output_gradient));
     piece.rows.of(gradients.queries).copy_(found[0]);
     piece.keys.of(key_sums).add_(found[1]);
     piece.keys.of(value_sums).add_(found[2]);
+    if (gradients.sinks.defined()) gradients.sinks.add_(found[3]);
   }
   gradients.keys.copy_(key_sums);
   gradients.values.copy_(value_sums);
@@ -89,14 +93,14 @@ std::int64_t reference_bytes(const Heads& heads, const AttentionMask& masking) {
       (masking.keys.sources.defined() ? heads.queries : heads.keys).size(0);
   const std::int64_t for_one_row = heads.queries.size(1) * longest;
   const std::int64_t scores = std::clamp(kMostScores, for_one_row, for_one_row * longest);
-  const std::int64_t floats = 6 * scores + 12 * for_one_row * heads.queries.size(2);
+  const std::int64_t copies = heads.sinks.defined() ? 24 : 12;
+  const std::int64_t floats = 6 * scores + copies * for_one_row * heads.queries.size(2);
   return floats * std::int64_t{sizeof(float)} + fp32_copies(2, heads.keys);
 }
 
-Tensor flat(const Tensor& by_head) { return by_head.view({by_head.size(0), -1}); }
-
 bool packable_heads(const Heads& heads) {
-  return packable({flat(heads.queries), flat(heads.keys), flat(heads.values)});
+  return packable(
+      {side_by_side(heads.queries), side_by_side(heads.keys), side_by_side(heads.values)});
 }
 
 bool kernel_fits(const Heads& heads, const AttentionMask& masking,
@@ -104,7 +108,7 @@ bool kernel_fits(const Heads& heads, const AttentionMask& masking,
   const std::int64_t head_size = heads.queries.size(2);
   return heads.queries.scalar_type() != at::kFloat && head_size % kernels::kPack == 0 &&
          head_size <= kernels::kWidestAttentionHead && masking.scale > 0 && packable_heads(heads) &&
-         packable({flat(attended.output)});
+         packable({side_by_side(attended.output)});
 }
 
 Tensor new_schedule(const Tensor& keys) {
@@ -116,17 +120,18 @@ Tensor new_schedule(const Tensor& keys) {
 Tensor new_by_head(const Heads& heads) {
   if (heads.queries.size(1) == heads.keys.size(1) || heads.keys.scalar_type() == at::kFloat)
     return {};
-  return scratch({std::min(heads.keys.size(0), kernels::kFewKeys), 2 * flat(heads.queries).size(1)},
-                 heads.keys.options());
+  return scratch(
+      {std::min(heads.keys.size(0), kernels::kFewKeys), 2 * side_by_side(heads.queries).size(1)},
+      heads.keys.options());
 }
 
 kernels::Attention job(const Heads& heads, const AttentionMask& masking,
                        const AttentionOutput& attended, const Tensor& schedule) {
   constexpr std::int64_t kWidest = kernels::kWidestWindow;
-  return {.queries = matrix(flat(heads.queries)),
-          .keys = matrix(flat(heads.keys)),
-          .values = matrix(flat(heads.values)),
-          .output = matrix(flat(attended.output)),
+  return {.queries = matrix(side_by_side(heads.queries)),
+          .keys = matrix(side_by_side(heads.keys)),
+          .values = matrix(side_by_side(heads.values)),
+          .output = matrix(side_by_side(attended.output)),
           .log_sum_exp = attended.log_sum_exp.data_ptr<float>(),
           .row_starts = masking.rows.device_starts.data_ptr<std::int32_t>(),
           .key_starts = masking.keys.device_starts.data_ptr<std::int32_t>(),
@@ -136,6 +141,7 @@ kernels::Attention job(const Heads& heads, const AttentionMask& masking,
           .head_size = static_cast<int>(heads.queries.size(2)),
           .window = static_cast<int>(std::min(masking.window.value_or(kWidest), kWidest)),
           .scale = static_cast<float>(masking.scale),
+          .sinks = matrix(heads.sinks),
           .schedule = schedule.data_ptr<std::int32_t>()};
 }
 
@@ -180,18 +186,19 @@ void backward(const Heads& heads, const AttentionMask& masking, const AttentionO
                                     heads.queries.options().dtype(at::kFloat));
   const Tensor by_head = new_by_head(heads);
   const bool fits = kernel_fits(heads, masking, attended) && packable_heads(gradients) &&
-                    packable({flat(output_gradient)});
+                    packable({side_by_side(output_gradient)});
   dispatch(
       "attention", heads.queries, {fits, reference_bytes(heads, masking)},
       [&] { reference_backward(heads, masking, output_gradient, gradients); },
       [&](kernels::Stream stream) {
         kernels::AttentionBackward backward{job(heads, masking, attended, schedule)};
-        backward.output_gradient = matrix(flat(output_gradient));
-        backward.query_gradient = matrix(flat(gradients.queries));
-        backward.key_gradient = matrix(flat(gradients.keys));
-        backward.value_gradient = matrix(flat(gradients.values));
+        backward.output_gradient = matrix(side_by_side(output_gradient));
+        backward.query_gradient = matrix(side_by_side(gradients.queries));
+        backward.key_gradient = matrix(side_by_side(gradients.keys));
+        backward.value_gradient = matrix(side_by_side(gradients.values));
         backward.statistics = statistics.data_ptr<float>();
         backward.by_head = matrix(by_head);
+        backward.sink_gradient = matrix(gradients.sinks);
         kernels::attention_backward(backward, compute_capability(schedule.device()), stream);
       });
 }
@@ -200,18 +207,36 @@ void backward(const Heads& heads, const AttentionMask& masking, const AttentionO
 // the kernels one run of keys for each segment.
 Heads gathered(const Heads& heads, const Tensor& sources) {
   const auto gather = [&](const Tensor& by_head) {
-    return gather_rows(flat(by_head), sources).unflatten(1, by_head.sizes().slice(1));
+    return gather_rows(side_by_side(by_head), sources).unflatten(1, by_head.sizes().slice(1));
   };
-  return {heads.queries, gather(heads.keys), gather(heads.values)};
+  return {heads.queries, gather(heads.keys), gather(heads.values), heads.sinks};
 }
 
 void sum_by_source(const Tensor& gradient, const Tensor& sources, const Tensor& by_key) {
-  const Tensor sums = scratch(flat(gradient).sizes(), gradient.options().dtype(at::kFloat));
-  add_rows(sums.zero_(), sources, flat(by_key));
-  flat(gradient).copy_(sums);
+  const Tensor sums = scratch(side_by_side(gradient).sizes(), gradient.options().dtype(at::kFloat));
+  add_rows(sums.zero_(), sources, side_by_side(by_key));
+  side_by_side(gradient).copy_(sums);
 }
 
 }  // namespace
+
+// A sink becomes one more key, which meets the queries in one more element of their heads.
+Tensor attention_reference(Heads heads, std::optional<Tensor> mask, double scale) {
+  auto& [queries, keys, values, sinks] = heads;
+  const std::int64_t head_size = queries.size(3);
+  for (Tensor* each : {&queries, &keys, &values}) *each = each->to(at::kFloat);
+  if (sinks.defined()) {
+    const Tensor logits = sinks.to(at::kFloat).expand_as(queries.narrow(3, 0, 1));
+    queries = at::cat({queries, logits / scale}, 3);
+    keys = at::constant_pad_nd(keys, {0, 1, 1, 0});
+    keys.select(2, 0).select(2, head_size).fill_(1);
+    values = at::constant_pad_nd(values, {0, 1, 1, 0});
+    mask = at::constant_pad_nd(mask.value(), {1, 0}, true);
+  }
+  return at::scaled_dot_product_attention(queries, keys, values, mask, /*dropout_p=*/0,
+                                          /*is_causal=*/!mask, scale, /*enable_gqa=*/true)
+      .narrow(3, 0, head_size);
+}
 
 void attention(const Heads& heads, const AttentionMask& masking, const AttentionOutput& attended) {
   const Tensor& sources = masking.keys.sources;
@@ -227,7 +252,8 @@ void attention_backward(const Heads& heads, const AttentionMask& masking,
     return;
   }
   const Heads seen = gathered(heads, sources);
-  const Heads by_key{gradients.queries, scratch_like(seen.keys), scratch_like(seen.values)};
+  const Heads by_key{gradients.queries, scratch_like(seen.keys), scratch_like(seen.values),
+                     gradients.sinks};
   backward(seen, masking, attended, output_gradient, by_key);
   sum_by_source(gradients.keys, sources, by_key.keys);
   sum_by_source(gradients.values, sources, by_key.values);

@@ -12,6 +12,7 @@ struct Heads {
   Tensor queries;  // [tokens, heads, head_size]
   Tensor keys;     // [keys, kv_heads, head_size]
   Tensor values;   // [keys, kv_heads, head_size]
+  Tensor sinks;    // Optional: [heads]. A logit that joins each softmax's sum, and has no value.
 };
 
 // A segment's last query lines up with its last key. If `keys` has sources, the keys and values
@@ -31,9 +32,14 @@ struct AttentionOutput {
 // Writes `attended`. Heads lie side by side in every tensor, and rows may be any distance apart.
 void attention(const Heads& heads, const AttentionMask& masking, const AttentionOutput& attended);
 
-// Writes `gradients`, which are shaped like `heads`.
+// Writes `gradients`, which are shaped like `heads`. That of the sinks is optional, in fp32, and
+// added to.
 void attention_backward(const Heads& heads, const AttentionMask& masking,
                         const AttentionOutput& attended, const Tensor& output_gradient,
                         const Heads& gradients);
+
+// In plain ATen and fp32, on [batch, heads, length, head_size]. Sinks are shaped to broadcast over
+// the queries. `mask` says which keys a query sees; without it or sinks, the usual triangle does.
+Tensor attention_reference(Heads heads, std::optional<Tensor> mask, double scale);
 
 }  // namespace ftune::ops

@@ -50,6 +50,7 @@ void grouped_matmul(const Tensor& output, const Tensor& ends, const GroupedProdu
     expect_shape(each.left, {output.size(0), each.right.size(1)});
     expect_shape(each.right, {runs.rows, each.left.size(1), output.size(1)});
   }
+  if (product.biases.defined()) expect_shape(product.biases, {runs.rows, output.size(1)});
   dispatch(
       "grouped_matmul", output,
       {kernel_fits(output) && kernel_fits(term.left) && kernel_fits(added.left), 0},
@@ -58,6 +59,7 @@ void grouped_matmul(const Tensor& output, const Tensor& ends, const GroupedProdu
           rows.of(output).addmm_(rows.of(term.left), term.right[run], 0, product.scale);
           if (added.left.defined())
             rows.of(output).addmm_(rows.of(added.left), added.right[run], 1, product.scale);
+          if (product.biases.defined()) rows.of(output).add_(product.biases[run], product.scale);
         });
       },
       [&](kernels::Stream stream) {
@@ -67,6 +69,7 @@ void grouped_matmul(const Tensor& output, const Tensor& ends, const GroupedProdu
              .terms = {for_kernel(term, transposed), for_kernel(added, transposed)},
              .transposed = transposed,
              .scale = static_cast<float>(product.scale),
+             .biases = matrix(product.biases),
              .output = matrix(output)},
             compute_capability(output.device()), stream);
       });
@@ -100,6 +103,39 @@ void add_grouped_outer(const Tensor& sums, const Tensor& ends, const Tensor& by_
           std::swap(job.strides[1], job.strides[2]);
         }
         kernels::add_grouped_outer(job, compute_capability(sums.device()), stream);
+      });
+}
+
+void add_run_sums(const Tensor& sums, const Tensor& ends, const Tensor& rows) {
+  const Tile runs{0, ends.size(0)};
+  expect_shape(sums, {runs.rows, rows.size(1)});
+  dispatch(
+      "run_sums", sums, kAllInputs,
+      [&] {
+        for_each_run(ends, runs, [&](std::int64_t run, Tile own) {
+          sums[run].add_(own.of(rows).sum(0, /*keepdim=*/false, at::kFloat));
+        });
+      },
+      [&](kernels::Stream stream) {
+        kernels::add_run_sums(for_kernel(ends, runs), matrix(rows), matrix(sums), stream);
+      });
+}
+
+void add_run_dots(const Tensor& dots, const Tensor& ends, const Tensor& rows,
+                  const Tensor& biases) {
+  const Tile runs{0, ends.size(0)};
+  expect_shape(biases, {runs.rows, rows.size(1)});
+  expect_shape(dots, {rows.size(0), 1});
+  dispatch(
+      "run_dots", dots, {packable({rows, biases}), fp32_copies(2, rows) + fp32_copies(1, biases)},
+      [&] {
+        for_each_run(ends, runs, [&](std::int64_t run, Tile own) {
+          own.of(dots).add_((own.of(rows).to(at::kFloat) * biases[run]).sum(1, /*keepdim=*/true));
+        });
+      },
+      [&](kernels::Stream stream) {
+        kernels::add_run_dots(
+            {for_kernel(ends, runs), matrix(rows), matrix(biases), dots.data_ptr<float>()}, stream);
       });
 }
 

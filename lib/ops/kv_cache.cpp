@@ -3,18 +3,16 @@
 #include <algorithm>
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "kernels/kv_cache.hpp"
-#include "ops/dispatch.hpp"
+#include "ops/attention.hpp"
+#include "ops/head_matrix.hpp"
 
 namespace ftune::ops {
 namespace {
 
 using kernels::kPageTokens;
 using std::int64_t;
-
-Tensor flat(const Tensor& by_head) { return by_head.view({by_head.size(0), -1}); }
 
 int64_t capacity(const PageTable& table) { return table.pages.size(1) * kPageTokens; }
 
@@ -25,7 +23,8 @@ Tensor slots_of(const Tensor& positions, const PageTable& table) {
          indices.remainder(kPageTokens);
 }
 
-Tensor reference(const Tensor& queries, const PagedKv& paged, double scale, int64_t window) {
+Tensor reference(const Tensor& queries, const PagedKv& paged, double scale, int64_t window,
+                 const Tensor& sinks) {
   const Tensor last = paged.positions.unsqueeze(1);
   // On a GPU this may be part of a graph, which can't ask how long the sequences are.
   const int64_t seen = last.is_cpu() ? std::min(window, last.max().item<int64_t>() + 1) : window;
@@ -36,16 +35,16 @@ Tensor reference(const Tensor& queries, const PagedKv& paged, double scale, int6
     return rows.unflatten(0, slots.sizes()).transpose(1, 2);
   };
   // The heads that share a key head take the place of a sequence's queries.
-  const Tensor grouped = queries.to(at::kFloat).unflatten(1, {paged.pages.keys.size(1), -1});
-  return at::scaled_dot_product_attention(
-             grouped, gather(paged.pages.keys), gather(paged.pages.values),
-             (positions >= 0).view({-1, 1, 1, seen}), /*dropout_p=*/0, /*is_causal=*/false, scale)
-      .flatten(1, 2);
+  const int64_t kv_heads = paged.pages.keys.size(1);
+  const Heads grouped{queries.unflatten(1, {kv_heads, -1}), gather(paged.pages.keys),
+                      gather(paged.pages.values),
+                      sinks.defined() ? sinks.view({kv_heads, -1, 1}) : sinks};
+  return attention_reference(grouped, (positions >= 0).view({-1, 1, 1, seen}), scale).flatten(1, 2);
 }
 
 kernels::PagedKv for_kernel(const PagedKv& paged) {
-  return {.keys = matrix(flat(paged.pages.keys)),
-          .values = matrix(flat(paged.pages.values)),
+  return {.keys = matrix(side_by_side(paged.pages.keys)),
+          .values = matrix(side_by_side(paged.pages.values)),
           .table = paged.table.pages.const_data_ptr<int64_t>(),
           .table_stride = paged.table.pages.stride(0),
           .starts = paged.table.starts.const_data_ptr<int64_t>(),
@@ -74,13 +73,13 @@ void store_in_kv_cache(const Tensor& keys, const Tensor& values, const PagedKv& 
         pages.values.index_copy_(0, slots, values);
       },
       [&](kernels::Stream stream) {
-        kernels::store_in_kv_cache({for_kernel(paged), matrix(flat(keys)), matrix(flat(values))},
-                                   stream);
+        kernels::store_in_kv_cache(
+            {for_kernel(paged), matrix(side_by_side(keys)), matrix(side_by_side(values))}, stream);
       });
 }
 
 void paged_attention(const Tensor& queries, const PagedKv& paged, double scale,
-                     std::optional<int64_t> window, const Tensor& output) {
+                     std::optional<int64_t> window, const Tensor& output, const Tensor& sinks) {
   const int64_t rows = queries.size(0);
   const int64_t heads = queries.size(1);
   const int64_t kv_heads = paged.pages.keys.size(1);
@@ -93,22 +92,24 @@ void paged_attention(const Tensor& queries, const PagedKv& paged, double scale,
   const int64_t spans = round_up(most, kernels::kSpanTokens) / kernels::kSpanTokens;
   const Tensor partials = scratch({rows, heads, spans, head_size + kernels::kPartialExtras},
                                   queries.options().dtype(at::kFloat));
-  const bool fits = queries.scalar_type() != at::kFloat && packable({flat(queries)}) &&
+  const bool fits = queries.scalar_type() != at::kFloat && packable({side_by_side(queries)}) &&
                     head_size % kernels::kPack == 0 && head_size <= kernels::kWidestPagedHead;
   // For each slot that a row sees: copies of its key and value, the scores, and indices.
-  const int64_t floats = rows * seen * (4 * kv_heads * head_size + 4 * heads + 16);
+  const int64_t floats =
+      rows * seen * ((sinks.defined() ? 8 : 4) * kv_heads * head_size + 4 * heads + 16);
   dispatch(
       "paged_attention", queries, {fits, floats * int64_t{sizeof(float)} + fp32_copies(4, queries)},
-      [&] { output.copy_(reference(queries, paged, scale, seen)); },
+      [&] { output.copy_(reference(queries, paged, scale, seen, sinks)); },
       [&](kernels::Stream stream) {
         kernels::paged_attention({.paged = for_kernel(paged),
-                                  .queries = matrix(flat(queries)),
-                                  .output = matrix(flat(output)),
+                                  .queries = matrix(side_by_side(queries)),
+                                  .output = matrix(side_by_side(output)),
                                   .heads = static_cast<int>(heads),
                                   .group = static_cast<int>(heads / kv_heads),
                                   .head_size = static_cast<int>(head_size),
                                   .window = static_cast<int>(seen),
                                   .scale = static_cast<float>(scale),
+                                  .sinks = matrix(sinks),
                                   .spans = static_cast<int>(spans),
                                   .partials = partials.data_ptr<float>()},
                                  compute_capability(queries.device()), stream);

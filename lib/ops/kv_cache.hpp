@@ -31,8 +31,10 @@ struct PagedKv {
 void store_in_kv_cache(const Tensor& keys, const Tensor& values, const PagedKv& paged);
 
 // Each row attends to its sequence up to its own position, or to the last `window` tokens of that.
-// Other slots may hold anything. `queries` and `output` are [rows, heads, head_size].
+// Other slots may hold anything. `queries` and `output` are [rows, heads, head_size]. For `sinks`,
+// see ops/attention.hpp.
 void paged_attention(const Tensor& queries, const PagedKv& paged, double scale,
-                     std::optional<std::int64_t> window, const Tensor& output);
+                     std::optional<std::int64_t> window, const Tensor& output,
+                     const Tensor& sinks = {});
 
 }  // namespace ftune::ops

@@ -14,14 +14,11 @@
 #include "kernels/mamba.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/norm.hpp"
-#include "ops/rows.hpp"
 
 namespace ftune::ops {
 namespace {
 
 constexpr std::int64_t kChunk = 32;  // The reference's.
-constexpr std::int64_t kKeysInPartialSum = 16;
-constexpr std::int64_t kMostPartialSums = 256;
 
 double dt_max(const MambaShape& shape) {
   return std::min<double>(shape.dt_max, std::numeric_limits<float>::max());
@@ -30,13 +27,6 @@ double dt_max(const MambaShape& shape) {
 std::vector<Tensor> listed(const MambaWeights& weights) {
   return {weights.filter, weights.filter_bias, weights.dt_bias,
           weights.a_log,  weights.skip,        weights.norm};
-}
-
-MambaWeights in_fp32(std::vector<Tensor> list) {
-  for (Tensor& tensor : list) {
-    if (tensor.defined()) tensor = tensor.to(at::kFloat);
-  }
-  return {list[0], list[1], list[2], list[3], list[4], list[5]};
 }
 
 // Takes sequences of one length further. In einsum's letters: b sequences, i and j tokens, g
@@ -54,9 +44,9 @@ class Reference {
   // [sequences, tokens, inputs] → [sequences, tokens, outputs]
   Tensor run(const Tensor& input) {
     const auto parts =
-        input.to(at::kFloat)
-            .split_with_sizes({shape_.outputs(), shape_.channels(), shape_.heads}, 2);
-    const Tensor mixed = convolve(parts[1]);
+        input.split_with_sizes({shape_.outputs(), shape_.channels(), shape_.heads}, 2);
+    const Tensor mixed =
+        at::silu(convolve_reference(parts[1], weights_.filter, weights_.filter_bias, inputs_));
     const Tensor steps =
         at::softplus(parts[2] + weights_.dt_bias).clamp(shape_.dt_min, dt_max(shape_));
     std::vector<Tensor> chunks;
@@ -72,16 +62,6 @@ class Reference {
 
  private:
   Tensor by_group(const Tensor& tensor) const { return tensor.unflatten(-1, {shape_.groups, -1}); }
-
-  Tensor convolve(const Tensor& input) {
-    const std::int64_t tokens = input.size(1);
-    const Tensor all = at::cat({inputs_, input}, 1);
-    inputs_ = all.slice(1, tokens);
-    Tensor sum = weights_.filter_bias.defined() ? weights_.filter_bias : all.new_zeros({});
-    for (std::int64_t tap = 0; tap < shape_.taps; ++tap)
-      sum = sum + all.narrow(1, tap, tokens) * weights_.filter.select(2, tap).squeeze(1);
-    return at::silu(sum);
-  }
 
   // Within a chunk the recurrence is a masked product; only the state crosses to the next.
   Tensor scan(const Tensor& mixed, const Tensor& steps) {
@@ -115,21 +95,15 @@ class Reference {
   Tensor state_;   // [b, g, h, p, n]
 };
 
-// A segment that has a parent goes through the parent's rows again, as its keys list them.
-Tensor reference(const Tensor& input, const MambaShape& shape, const MambaWeights& weights,
-                 const Batch& batch, const RecurrentStates& states = {}) {
-  const Segments& keys = batch.keys;
-  const Tensor all = keys.sources.defined() ? input.index_select(0, keys.sources) : input;
-  std::vector<Tensor> outputs;
-  for (std::int64_t i = 0; i + 1 < std::ssize(keys.starts); ++i) {
-    Reference sequence(shape, weights, input.new_zeros({1, shape.state_elements()}, at::kFloat));
-    const Tensor output =
-        sequence.run(all.slice(0, keys.starts[i], keys.starts[i + 1]).unsqueeze(0));
-    outputs.push_back(output[0].slice(0, batch.rows.starts[i] - batch.rows.starts[i + 1]));
-    if (states.all.defined())
-      states.all.index_copy_(0, states.slots.narrow(0, i, 1), sequence.states());
-  }
-  return at::cat(outputs);
+RecurrentReference reference(const Mamba& mixer) {
+  return {mixer.shape.state_elements(), listed(mixer.weights),
+          [&](const std::vector<Tensor>& list, const Tensor& input, Tensor& states) {
+            Reference sequences(mixer.shape, {list[0], list[1], list[2], list[3], list[4], list[5]},
+                                states);
+            Tensor output = sequences.run(input);
+            states = sequences.states();
+            return output;
+          }};
 }
 
 kernels::MambaSizes sizes_of(const MambaShape& shape, at::ScalarType type) {
@@ -148,7 +122,7 @@ bool in_whole_packs(const MambaShape& shape, at::ScalarType type) {
 }
 
 bool sizes_fit(const kernels::MambaSizes& sizes, bool packed) {
-  return sizes.state_size <= sizes.padded_state && sizes.taps <= kernels::kMostMambaTaps &&
+  return sizes.state_size <= sizes.padded_state && sizes.taps <= kernels::kMostTaps &&
          sizes.padded_outputs() / sizes.groups <=
              kernels::kWidestMambaGroup * (packed ? kernels::kPack : 1);
 }
@@ -186,7 +160,7 @@ class Call {
     expect_shape(input_, {batch.tokens(), mixer_->shape.inputs()});
     batch_ = &batch;
     steps_ = new_by_key(2);
-    states_ = scratch({directions, convolved_.size(0) / kernels::kMambaChunk + 1,
+    states_ = scratch({directions, convolved_.size(0) / kernels::kScanChunk + 1,
                        sizes_.padded_outputs(), sizes_.padded_state},
                       input_.options());
   }
@@ -220,18 +194,12 @@ class Call {
                        .epsilon = static_cast<float>(shape.epsilon),
                        .weights = pointers<const void>(listed(mixer_->weights)),
                        .packed = packed_,
-                       .input = matrix(input_),
-                       .convolved = matrix(convolved_),
-                       .scanned = matrix(scanned_),
-                       .output = matrix(output_),
-                       .recurrent_states = matrix(states.all)};
-    if (states.all.defined()) job.slots = states.slots.const_data_ptr<std::int64_t>();
+                       .scanned = matrix(scanned_)};
+    job.input = matrix(input_);
+    job.convolved = matrix(convolved_);
+    job.output = matrix(output_);
+    add_sequences(job, batch_, states);
     if (batch_ == nullptr) return job;
-    const Segments& keys = batch_->keys;
-    job.segments = static_cast<int>(keys.starts.size() - 1);
-    job.row_starts = batch_->rows.device_starts.const_data_ptr<std::int32_t>();
-    job.key_starts = keys.device_starts.const_data_ptr<std::int32_t>();
-    if (keys.sources.defined()) job.sources = keys.sources.const_data_ptr<std::int64_t>();
     job.steps = steps_.data_ptr<float>();
     job.states = states_.data_ptr();
     return job;
@@ -250,49 +218,6 @@ class Call {
   Tensor states_;
 };
 
-// The gradient of the input's columns after z, with a row for each key.
-class KeyGradient {
- public:
-  KeyGradient(const Tensor& by_row, const Tensor& sources)
-      : by_row_(by_row), sources_(sources), by_key_(by_row) {
-    if (!sources.defined()) return;
-    const std::int64_t width = round_up(by_row.size(1), kernels::kPack);
-    by_key_ = scratch({sources.size(0), width}, by_row.options());
-    sums_ = scratch({by_row.size(0), width}, by_row.options().dtype(at::kFloat));
-  }
-
-  const Tensor& by_key() const { return by_key_; }
-
-  void sum_by_source() const {
-    if (!sources_.defined()) return;
-    add_rows(sums_.zero_(), sources_, by_key_);
-    by_row_.copy_(sums_.narrow(1, 0, by_row_.size(1)));
-  }
-
- private:
-  Tensor by_row_;
-  Tensor sources_;
-  Tensor by_key_;
-  Tensor sums_;
-};
-
-void reference_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
-                        const MambaGradients& gradients, const Tensor& output) {
-  std::vector<Tensor> inputs = listed(mixer.weights);
-  inputs.push_back(input);
-  const auto forward = [&](const std::vector<Tensor>& in) {
-    Tensor result = reference(in.back(), mixer.shape, in_fp32(in), batch);
-    if (output.defined()) output.copy_(result.detach());
-    return result;
-  };
-  const auto found = vjp(forward, inputs, gradients.of_output);
-  gradients.of_input.copy_(found.back());
-  const std::vector<Tensor> sums = listed(mixer.gradients);
-  for (std::size_t i = 0; i < sums.size(); ++i) {
-    if (sums[i].defined()) sums[i].add_(found[i]);
-  }
-}
-
 }  // namespace
 
 bool has_kernels(const MambaShape& shape, at::ScalarType type) {
@@ -305,9 +230,7 @@ Tensor mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const 
   call.add_scan(batch, /*directions=*/1);
   dispatch(
       "mamba", input, call.coverage(),
-      [&] {
-        output.copy_(reference(input, mixer.shape, in_fp32(listed(mixer.weights)), batch, states));
-      },
+      [&] { output.copy_(reference(mixer).forward(input, batch, states)); },
       [&](kernels::Stream stream) {
         kernels::mamba(call.job(states), compute_capability(input.device()), stream);
       });
@@ -315,7 +238,7 @@ Tensor mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const 
 }
 
 void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
-                    const Tensor& scanned, const MambaGradients& gradients, const Tensor& output) {
+                    const Tensor& scanned, const MixerGradients& gradients, const Tensor& output) {
   expect_shape(gradients.of_output, {batch.tokens(), mixer.shape.outputs()});
   expect_shape(gradients.of_input, input.sizes());
   const std::int64_t keys = batch.keys.starts.back();
@@ -325,7 +248,7 @@ void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
   const Tensor terms = call.new_by_key(kernels::kMambaTerms);
   const KeyGradient key_gradient(gradients.of_input.slice(1, mixer.shape.outputs()),
                                  batch.keys.sources);
-  const std::int64_t partial_rows = std::min(keys / kKeysInPartialSum + 1, kMostPartialSums);
+  const std::int64_t partial_rows = convolution_partial_rows(keys);
   std::vector<Tensor> sums;
   std::vector<Tensor> partials;
   for (const Tensor& sum : listed(mixer.gradients)) {
@@ -334,7 +257,7 @@ void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
   }
   dispatch(
       "mamba", input, call.coverage(),
-      [&] { reference_backward(input, mixer, batch, gradients, output); },
+      [&] { reference(mixer).backward(input, batch, gradients, listed(mixer.gradients), output); },
       [&](kernels::Stream stream) {
         kernels::MambaBackward job{call.job()};
         job.has_scanned = scanned.defined();
@@ -355,13 +278,7 @@ void mamba_step(const Tensor& input, const Mamba& mixer, const RecurrentStates& 
   expect_shape(states.slots, {input.size(0)});
   const Call call(input, mixer, output, input.size(0));
   dispatch(
-      "mamba", input, call.coverage(),
-      [&] {
-        Reference sequences(mixer.shape, in_fp32(listed(mixer.weights)),
-                            states.all.index_select(0, states.slots));
-        output.copy_(sequences.run(input.unsqueeze(1)).squeeze(1));
-        states.all.index_copy_(0, states.slots, sequences.states());
-      },
+      "mamba", input, call.coverage(), [&] { output.copy_(reference(mixer).step(input, states)); },
       [&](kernels::Stream stream) { kernels::mamba_step(call.job(states), stream); });
 }
 

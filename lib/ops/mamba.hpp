@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include "tensor/batch.hpp"
+#include "ops/recurrent.hpp"
 
 namespace ftune::ops {
 
@@ -44,29 +44,18 @@ struct Mamba {
   MambaWeights gradients;  // fp32, added to; undefined for frozen weights.
 };
 
-// Where sequences stand between calls.
-struct RecurrentStates {
-  Tensor all;    // fp32 [slots, state_elements]
-  Tensor slots;  // int64: one for each sequence.
-};
-
 // Whether there are kernels for this shape in this type.
 bool has_kernels(const MambaShape& shape, at::ScalarType type);
 
-// `input` is [tokens, inputs], and `output` [tokens, outputs]. Each segment starts afresh, or from
-// its parent's end. If `states` are defined, they are set to where each segment ends. Returns
-// scratch memory with y, which only `mamba_backward` reads.
+// If `states` are defined, they are set to where each segment ends. Returns scratch memory with y,
+// which only `mamba_backward` reads.
 Tensor mamba(const Tensor& input, const Mamba& mixer, const Batch& batch, const Tensor& output,
              const RecurrentStates& states = {});
 
-struct MambaGradients {
-  Tensor of_output;
-  Tensor of_input;  // Is written.
-};
 // Writes `output` again in passing, if that is defined. It overwrites `scanned`, which is what
 // `mamba` returned; if that is undefined, it computes the same again.
 void mamba_backward(const Tensor& input, const Mamba& mixer, const Batch& batch,
-                    const Tensor& scanned, const MambaGradients& gradients, const Tensor& output);
+                    const Tensor& scanned, const MixerGradients& gradients, const Tensor& output);
 
 // Each row is the next token of a sequence of its own.
 void mamba_step(const Tensor& input, const Mamba& mixer, const RecurrentStates& states,

@@ -4,6 +4,7 @@
 
 #include "kernels/norm.hpp"
 #include "ops/dispatch.hpp"
+#include "ops/rows.hpp"
 
 namespace ftune::ops {
 namespace {
@@ -27,6 +28,12 @@ Tensor add(const Tensor& residual, const Tensor& branch) {
 Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
                 const Tensor& normed, const Fp8& quantized) {
   expect_shape(normed, residual.sizes());
+  if (!norm.weight.defined()) {
+    Tensor sum = ops::add(residual, branch);
+    copy_rows(normed, sum);
+    quantize_rows(normed, quantized);
+    return sum;
+  }
   expect_shape(norm.weight, {residual.size(1)});
   if (branch.defined()) expect_shape(branch, residual.sizes());
   if (quantized.defined()) expect_shape(quantized.codes, residual.sizes());
@@ -57,7 +64,12 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
                          const Tensor& sum_gradient) {
   expect_shape(normed_gradient, sum.sizes());
   expect_shape(sum_gradient, sum.sizes());
-  Tensor normed = scratch_like(sum);
+  Tensor normed = scratch_for(norm, sum);
+  if (!norm.weight.defined()) {
+    scaled_sum(sum_gradient, normed_gradient, {}, sum_gradient);
+    copy_rows(normed, sum);
+    return normed;
+  }
   const Tensor partials = partials_for(norm.weight_gradient, sum.size(0));
   dispatch(
       "add_norm", sum,

@@ -6,7 +6,7 @@
 namespace ftune::ops {
 
 struct Norm {
-  Tensor weight;           // [width]
+  Tensor weight;  // [width]; if it is undefined, there is no norm, and the input is copied.
   Tensor weight_gradient;  // fp32 [width], added to; undefined for a frozen weight.
   double epsilon = 0;
   double offset = 0;  // Added to the weight, in fp32.
@@ -18,8 +18,14 @@ Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, const Norm&
 // residual + branch, rounded as `add_norm` rounds it. `branch` may be undefined.
 Tensor add(const Tensor& residual, const Tensor& branch);
 
+// Room for the norm of `input`, or for a gradient of either: in the weight's type.
+inline Tensor scratch_for(const Norm& norm, const Tensor& input) {
+  return scratch(input.sizes(), (norm.weight.defined() ? norm.weight : input).options());
+}
+
 // Returns residual + branch, and writes its RMSNorm to `normed`. All are [tokens, width]; `branch`
-// may be undefined. `quantized`, if defined, gets `normed` too.
+// may be undefined. `quantized`, if defined, gets `normed` too. With a weight in fp16, the first
+// two may be in fp32, and `normed` in either type.
 Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
                 const Tensor& normed, const Fp8& quantized = {});
 

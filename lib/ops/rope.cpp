@@ -3,61 +3,72 @@
 #include <ATen/ops/cat.h>
 
 #include "kernels/rope.hpp"
-#include "ops/dispatch.hpp"
+#include "ops/head_matrix.hpp"
 
 namespace ftune::ops {
 namespace {
 
-std::int64_t head_size(const Rotation& rotation) { return 2 * rotation.frequencies.size(0); }
-
 Tensor reference(const Tensor& heads, const Tensor& norm_weight, const Rotation& rotation) {
-  Tensor x = heads.to(at::kFloat).unflatten(1, {-1, head_size(rotation)});
+  Tensor x = heads.to(at::kFloat);
   if (norm_weight.defined()) x = rms_norm_reference(x, norm_weight, rotation.norm);
   const Tensor angles = rotation.positions.to(at::kFloat).outer(rotation.frequencies).unsqueeze(1);
-  const Tensor cosine = angles.cos();
-  const Tensor sine = angles.sin();
-  const auto halves = x.chunk(2, -1);
-  return at::cat({halves[0] * cosine - halves[1] * sine, halves[1] * cosine + halves[0] * sine}, -1)
-      .flatten(1);
+  const Tensor cosine = angles.cos().mul_(rotation.amplitude);
+  const Tensor sine = angles.sin().mul_(rotation.amplitude);
+  const std::int64_t pairs = rotation.frequencies.size(0);
+  const auto parts = x.split_with_sizes({pairs, pairs, x.size(2) - 2 * pairs}, 2);
+  return at::cat(
+      {parts[0] * cosine - parts[1] * sine, parts[1] * cosine + parts[0] * sine, parts[2]}, 2);
 }
 
-bool kernel_fits(const Rotation& rotation) {
+bool kernel_fits(const Rotation& rotation, std::int64_t head_size) {
   return rotation.frequencies.size(0) % kernels::kPack == 0 &&
-         head_size(rotation) <= kernels::kWidestHead;
+         head_size / 2 % kernels::kPack == 0 && head_size <= kernels::kWidestHead;
 }
 
-kernels::Rotation for_kernel(const Rotation& rotation) {
+kernels::Rotation for_kernel(const Rotation& rotation, std::int64_t head_size) {
   return {.positions = rotation.positions.const_data_ptr<std::int64_t>(),
           .frequencies = rotation.frequencies.const_data_ptr<float>(),
-          .head_size = static_cast<int>(head_size(rotation)),
+          .head_size = static_cast<int>(head_size),
+          .rotated = static_cast<int>(2 * rotation.frequencies.size(0)),
+          .amplitude = static_cast<float>(rotation.amplitude),
           .norm_weight = matrix(rotation.norm.weight),
           .epsilon = static_cast<float>(rotation.norm.epsilon),
           .offset = static_cast<float>(rotation.norm.offset)};
 }
 
-}  // namespace
+bool norms_all_heads(const Rotation& rotation, const Tensor& heads) {
+  return rotation.norm.weight.defined() && rotation.norm.weight.size(0) > heads.size(2);
+}
 
-Tensor rope(const Tensor& heads, const Rotation& rotation) {
-  expect_shape(heads, {rotation.positions.size(0), round_up(heads.size(1), head_size(rotation))});
+Rotation without_norm(Rotation rotation) {
+  rotation.norm = {};
+  return rotation;
+}
+
+Tensor rotate(const Tensor& heads, const Rotation& rotation) {
+  expect_shape(heads, {rotation.positions.size(0), heads.size(1), heads.size(2)});
   Tensor output = rotation.norm.weight.defined() ? scratch_like(heads) : heads;
   dispatch(
-      "rope", heads, {kernel_fits(rotation) && packable({heads}), fp32_copies(7, heads)},
+      "rope", heads,
+      {kernel_fits(rotation, heads.size(2)) && heads_are_packable({heads}), fp32_copies(7, heads)},
       [&] { output.copy_(reference(heads, rotation.norm.weight, rotation)); },
       [&](kernels::Stream stream) {
-        kernels::rope({for_kernel(rotation), matrix(heads), matrix(output)}, stream);
+        kernels::rope(
+            {for_kernel(rotation, heads.size(2)), head_matrix(heads), head_matrix(output)}, stream);
       });
   return output;
 }
 
-void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& output_gradient,
-                   const Tensor& input_gradient) {
+void rotate_backward(const Tensor& heads, const Rotation& rotation, const Tensor& output_gradient,
+                     const Tensor& input_gradient) {
   expect_shape(output_gradient, heads.sizes());
   expect_shape(input_gradient, heads.sizes());
   const Tensor& weight_gradient = rotation.norm.weight_gradient;
   const Tensor partials = partials_for(weight_gradient, heads.size(0));
   dispatch(
       "rope", heads,
-      {kernel_fits(rotation) && packable({heads, output_gradient, input_gradient}),
+      {kernel_fits(rotation, heads.size(2)) &&
+           heads_are_packable({heads, output_gradient, input_gradient}),
        fp32_copies(12, heads)},
       [&] {
         const auto gradients =
@@ -67,21 +78,42 @@ void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& 
         if (weight_gradient.defined()) weight_gradient.add_(gradients[1]);
       },
       [&](kernels::Stream stream) {
-        kernels::rope_backward({.rotation = for_kernel(rotation),
-                                .input = matrix(heads),
-                                .output_gradient = matrix(output_gradient),
-                                .input_gradient = matrix(input_gradient),
+        kernels::rope_backward({.rotation = for_kernel(rotation, heads.size(2)),
+                                .input = head_matrix(heads),
+                                .output_gradient = head_matrix(output_gradient),
+                                .input_gradient = head_matrix(input_gradient),
                                 .weight_partials = matrix(partials)},
                                stream);
         add_partials(weight_gradient, partials);
       });
 }
 
+}  // namespace
+
+Tensor rope(const Tensor& heads, const Rotation& rotation) {
+  if (!norms_all_heads(rotation, heads)) return rotate(heads, rotation);
+  const Tensor normed = scratch_like(heads);
+  add_norm(side_by_side(heads), {}, rotation.norm, side_by_side(normed));
+  return rotate(normed, without_norm(rotation));
+}
+
+void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& output_gradient,
+                   const Tensor& input_gradient) {
+  if (!norms_all_heads(rotation, heads)) {
+    rotate_backward(heads, rotation, output_gradient, input_gradient);
+    return;
+  }
+  const Tensor normed_gradient = scratch_like(heads);
+  rotate_backward(heads, without_norm(rotation), output_gradient, normed_gradient);
+  add_norm_backward(side_by_side(heads), rotation.norm, side_by_side(normed_gradient),
+                    side_by_side(input_gradient).zero_());
+}
+
 void scale_queries(const Tensor& queries, const Tensor& positions, const QueryScaling& scaling) {
-  expect_shape(queries, {positions.size(0), queries.size(1)});
+  expect_shape(queries, {positions.size(0), queries.size(1), queries.size(2)});
   if (queries.is_meta()) return;
   const Tensor spans = positions.floor_divide(scaling.span).to(at::kFloat);
-  queries.mul_((1 + scaling.strength * spans.log1p()).unsqueeze(1));
+  queries.mul_((1 + scaling.strength * spans.log1p()).view({-1, 1, 1}));
 }
 
 }  // namespace ftune::ops

@@ -6,12 +6,13 @@
 namespace ftune::ops {
 
 struct Rotation {
-  Tensor positions;    // int64 [tokens]
-  Tensor frequencies;  // fp32 [head_size / 2]
-  Norm norm;           // Of each head, before it is rotated; none if its weight is undefined.
+  Tensor positions;      // int64 [tokens]
+  Tensor frequencies;    // fp32 [pairs]. With fewer than fill a head, its last elements stay.
+  Norm norm;             // Optional, and comes first. It is as wide as a head, or as all of them.
+  double amplitude = 1;  // Multiplies what is rotated.
 };
 
-// Rotary positions (RoPE) for `heads`: [tokens, heads · head_size]. With no norm, the backward pass
+// Rotary positions (RoPE) for `heads`: [tokens, heads, head_size]. With no norm, the backward pass
 // has no use for the input, so it is rotated in place and returned.
 Tensor rope(const Tensor& heads, const Rotation& rotation);
 
@@ -24,7 +25,7 @@ struct QueryScaling {
   double strength = 0;
   std::int64_t span = 0;
 };
-// In place, on [tokens, heads · head_size]. It is its own backward pass.
+// In place, on [tokens, heads, head_size]. It is its own backward pass.
 void scale_queries(const Tensor& queries, const Tensor& positions, const QueryScaling& scaling);
 
 }  // namespace ftune::ops

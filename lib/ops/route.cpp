@@ -6,6 +6,7 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/index_select.h>
 #include <ATen/ops/log_sigmoid.h>
 #include <ATen/ops/searchsorted.h>
 
@@ -128,6 +129,16 @@ Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& ga
   return gradient;
 }
 
+Route scaled_by_expert(Route taken, const Tensor& scales) {
+  expect_shape(scales, {taken.routing.experts});
+  const Tensor weights = std::exchange(taken.weights, scratch_like(taken.weights));
+  Tensor chosen = scratch({weights.numel()}, scales.options());
+  if (weights.is_meta()) return taken;
+  at::index_select_out(chosen, scales, 0, taken.experts.view(-1));
+  taken.weights.copy_(chosen.view(weights.sizes())).mul_(weights);
+  return taken;
+}
+
 Tensor spread(const Tensor& by_token, const Route& taken, Weighted weighted) {
   expect_shape(by_token, {taken.rows.size(0), by_token.size(1)});
   Tensor by_row = scratch({taken.rows.numel(), by_token.size(1)}, by_token.options());
@@ -143,7 +154,8 @@ Tensor spread(const Tensor& by_token, const Route& taken, Weighted weighted) {
   return by_row;
 }
 
-void combine(const Tensor& by_row, const Route& taken, Weighted weighted, const Tensor& by_token) {
+void combine(const Tensor& by_row, const Route& taken, Weighted weighted, const Tensor& by_token,
+             double scale) {
   expect_shape(by_row, {taken.rows.numel(), by_token.size(1)});
   expect_shape(by_token, {taken.rows.size(0), by_row.size(1)});
   dispatch(
@@ -151,10 +163,12 @@ void combine(const Tensor& by_row, const Route& taken, Weighted weighted, const 
       [&] {
         const Tensor by_copy =
             by_row.index_select(0, taken.rows.flatten()).unflatten(0, taken.rows.sizes());
-        by_token.copy_((by_copy * factors_of(taken, weighted)).sum(1));
+        by_token.copy_((by_copy * factors_of(taken, weighted)).sum(1).mul_(scale));
       },
       [&](kernels::Stream stream) {
-        kernels::combine(copies(taken, weighted, by_token, by_row), stream);
+        kernels::Copies job = copies(taken, weighted, by_token, by_row);
+        job.scale = static_cast<float>(scale);
+        kernels::combine(job, stream);
       });
 }
 

@@ -25,11 +25,16 @@ Route route(const Tensor& logits, const Tensor& choice_bias, const Routing& rout
 Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& gate_gradients,
                       const Tensor& scores_gradient, at::ScalarType type);
 
+// The same, with each weight times its expert's number in `scales`, [experts].
+Route scaled_by_expert(Route taken, const Tensor& scales);
+
 // Whether each copy is multiplied by its weight. Each of the next two is the other's backward pass.
 enum class Weighted : bool { no, yes };
 // [tokens, width] → [rows, width]
 Tensor spread(const Tensor& by_token, const Route& taken, Weighted weighted);
-void combine(const Tensor& by_row, const Route& taken, Weighted weighted, const Tensor& by_token);
+// Writes `scale` times the sums. If `by_row` is in fp16, `by_token` may be in fp32.
+void combine(const Tensor& by_row, const Route& taken, Weighted weighted, const Tensor& by_token,
+             double scale = 1);
 
 // Writes the dot product of each pair of rows to `dots`: fp32 [rows, 1].
 void row_dots(const Tensor& left, const Tensor& right, const Tensor& dots);

@@ -40,4 +40,25 @@ void copy_rows(const Tensor& to, const Tensor& from) {
       [&](kernels::Stream stream) { kernels::copy_rows({matrix(from), matrix(to)}, stream); });
 }
 
+Tensor as_type(const Tensor& rows, at::ScalarType type) {
+  return rows.scalar_type() == type ? rows
+                                    : scratch(rows.sizes(), rows.options().dtype(type)).copy_(rows);
+}
+
+void scaled_sum(const Tensor& first, const Tensor& second, const Tensor& factor,
+                const Tensor& output) {
+  expect_shape(first, output.sizes());
+  if (second.defined()) expect_shape(second, output.sizes());
+  dispatch(
+      "scaled_sum", output, {packable({first, second, output}), fp32_copies(3, output)},
+      [&] {
+        const Tensor sum = second.defined() ? first.to(at::kFloat) + second : first.to(at::kFloat);
+        output.copy_(factor.defined() ? sum * factor : sum);
+      },
+      [&](kernels::Stream stream) {
+        kernels::scaled_sum({matrix(first), matrix(second), floats_if_any(factor), matrix(output)},
+                            stream);
+      });
+}
+
 }  // namespace ftune::ops

@@ -13,4 +13,12 @@ void add_rows(const Tensor& table, const Tensor& indices, const Tensor& rows, do
 // For the margins and borders of wide matrices, where ATen's copy goes an element at a time.
 void copy_rows(const Tensor& to, const Tensor& from);
 
+// `rows` themselves if they have that type, and else a copy in scratch memory.
+Tensor as_type(const Tensor& rows, at::ScalarType type);
+
+// output = (first + second) · factor, rounded once. `output` may be either of the two. `second` and
+// `factor`, which is fp32 [1], may be undefined.
+void scaled_sum(const Tensor& first, const Tensor& second, const Tensor& factor,
+                const Tensor& output);
+
 }  // namespace ftune::ops

@@ -68,7 +68,7 @@ std::vector<std::string> changes_that_fit(const Setup& setup, const Arrangement&
     changed.lora.emplace();
     if (try_with("a lora section")) return changes;
   }
-  if (!changed.four_bit()) {
+  if (!changed.four_bit() && !changed.mxfp4) {
     changed.quantize = true;
     changed.fp8 = false;
     try_with("model.quantization: nf4");

@@ -8,6 +8,8 @@
 #include "ops/trace.hpp"
 #include "optim/optimizer.hpp"
 #include "plan/balance.hpp"
+#include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {
@@ -54,8 +56,12 @@ std::int64_t bytes_between_partitions(const Model& meta_model, std::int64_t toke
   const std::int64_t stops =
       std::ranges::count_if(std::span(meta_model.partitions()).subspan(1),
                             [](const Partition& partition) { return partition.layers > 0; });
-  const std::int64_t columns = 2 * meta_model.description.width + meta_model.gradient_margin();
-  return (stops > 0 ? stops + 1 : 0) * tokens * columns * meta_model.head.weight.element_size();
+  const std::int64_t width = meta_model.description.width;
+  const std::int64_t there =
+      width * static_cast<std::int64_t>(c10::elementSize(meta_model.stream_type));
+  const std::int64_t back =
+      (width + meta_model.gradient_margin()) * meta_model.head.weight.element_size();
+  return (stops > 0 ? stops + 1 : 0) * tokens * (there + back);
 }
 
 MemoryUse measure(const Model& meta_model, const Plan& plan) {
@@ -104,7 +110,14 @@ Planner::Planner(const Setup& setup, const ModelSource& source, const Model& met
                         {World({.ranks = ranks}), arrangement.sharded, {}, fixed_.expert_ranks}));
   }
   const bool on_gpus = std::ranges::all_of(arrangement.targets, &Target::gpu);
-  host_room_ = on_gpus ? arrangement.targets.front().host - kHostRuntime - fixed_.save_buffer : 0;
+  const std::int64_t host = arrangement.targets.front().host - kHostRuntime - fixed_.save_buffer;
+  if (host_tables_ > std::max<std::int64_t>(host, 0)) {
+    throw InputError(
+        "this model's per-layer embeddings take {} of the host's memory, but each rank has only {} "
+        "for them. Use a larger host, or a smaller model",
+        human_bytes(host_tables_), human_bytes(std::max<std::int64_t>(host, 0)));
+  }
+  host_room_ = on_gpus ? host - host_tables_ : 0;
 
   const StepSchedulerRecipe& steps = setup.recipe.step_scheduler;
   workload_.layers = meta_model.layers();
@@ -121,9 +134,11 @@ Planner::Planner(const Setup& setup, const ModelSource& source, const Model& met
 
 void Planner::count_whole_model() {
   const Tensor& table = meta_model_.embedding.value;
-  for (const Parameter& parameter : meta_model_.parameters)
-    workload_.layer_weights += parameter.value.numel();
-  workload_.layer_weights -= table.numel() * (meta_model_.description.tied ? 1 : 2);
+  for (const Parameter& parameter : meta_model_.parameters) {
+    if (parameter.role != Parameter::Role::embedding)
+      workload_.layer_weights += parameter.value.numel();
+  }
+  if (!meta_model_.description.tied) workload_.layer_weights -= table.numel();
   // A whole matrix exists only when it is drawn at random, but this is far below any arena.
   std::int64_t& staging = fixed_.partitions.front().staging;
   if (fixed_.sharded && setup_->source.random_weights)
@@ -157,7 +172,8 @@ void Planner::count_held(const Model& held) {
   std::int64_t saved = 0;
   for (const Parameter& parameter : held.parameters) {
     Held& unit = units_[parameter.unit];
-    unit.weights += storages.add(parameter.value);
+    const bool off_device = parameter.on_host && fixed_.partitions.front().target.gpu();
+    (off_device ? host_tables_ : unit.weights) += storages.add(parameter.value);
     unit.training_state += storages.add(parameter.master) + storages.add(parameter.gradient);
     const auto [masters, others] = state_of({&parameter, 1}, *setup_);
     unit.training_state += others;

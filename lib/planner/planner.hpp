@@ -67,6 +67,7 @@ class Planner {
   MemoryPlan fixed_;
   std::vector<Held> units_;
   Workload workload_;
+  std::int64_t host_tables_ = 0;  // Weights that a GPU reads from its host.
   std::int64_t host_room_ = 0;
   std::int64_t exchange_references_ = 0;  // For experts that work for other ranks.
   std::int64_t length_limit_ = 0;

@@ -44,7 +44,9 @@ class SettingsReader {
             .prompt_pattern = text("prompt_pattern"),
             .stop_ids = {ids.begin(), ids.end()},
             .sees_images = value<bool>("sees_images", &Json::is_boolean, "true or false"),
+            .outgrows_fp16 = value<bool>("outgrows_fp16", &Json::is_boolean, "true or false"),
             .has_mamba = value<bool>("has_mamba", &Json::is_boolean, "true or false"),
+            .has_mxfp4 = value<bool>("has_mxfp4", &Json::is_boolean, "true or false"),
             .resized_to = value<std::int64_t>("resized_to", &Json::is_number_unsigned, "a count")};
   }
 
@@ -108,7 +110,9 @@ std::string settings_text(const ResultSettings& settings) {
             {"prompt_pattern", text_or_null(settings.prompt_pattern)},
             {"stop_ids", settings.stop_ids}};
   if (settings.sees_images) json["sees_images"] = true;
+  if (settings.outgrows_fp16) json["outgrows_fp16"] = true;
   if (settings.has_mamba) json["has_mamba"] = true;
+  if (settings.has_mxfp4) json["has_mxfp4"] = true;
   if (settings.resized_to > 0) json["resized_to"] = settings.resized_to;
   return json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + '\n';
 }

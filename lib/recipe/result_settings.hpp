@@ -29,7 +29,9 @@ struct ResultSettings {
 
   // What transformers has to be told.
   bool sees_images = false;
+  bool outgrows_fp16 = false;
   bool has_mamba = false;
+  bool has_mxfp4 = false;       // In the base of an adapter.
   std::int64_t resized_to = 0;  // The vocabulary, if it isn't the base's.
 
   // Takes whichever of the keys that word a prompt `data` sets.

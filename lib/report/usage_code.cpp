@@ -20,14 +20,17 @@ std::string literal(std::string_view text) {
 
 std::string imports(const ResultSettings& settings, bool adapter, std::string_view loader) {
   return fmt::format(
-      "import torch\n{}from transformers import {}, AutoTokenizer{}\n",
+      "import torch\n{}from transformers import {}, AutoTokenizer{}{}\n",
       adapter ? "from peft import PeftConfig, PeftModel\n" : "", loader,
-      adapter && settings.quantization == Quantization::nf4 ? ", BitsAndBytesConfig" : "");
+      adapter && settings.quantization == Quantization::nf4 ? ", BitsAndBytesConfig" : "",
+      adapter && settings.has_mxfp4 ? ", Mxfp4Config" : "");
 }
 
 std::string loading(const ResultSettings& settings, bool adapter, std::string_view loader) {
   constexpr std::array kTypes{"float32", "bfloat16", "float16", "float32"};
-  const char* type = kTypes.at(static_cast<std::size_t>(settings.precision));
+  const bool would_overflow = settings.outgrows_fp16 && settings.precision == Precision::fp16;
+  const char* type =
+      kTypes.at(static_cast<std::size_t>(would_overflow ? Precision::bf16 : settings.precision));
   std::string code = "folder = \".\"  # This folder, or its id on the Hub.\n";
   if (adapter) code += "adapter = PeftConfig.from_pretrained(folder)\n";
   code += fmt::format(
@@ -44,6 +47,9 @@ std::string loading(const ResultSettings& settings, bool adapter, std::string_vi
 )",
                         type);
   }
+  // PEFT has no adapters for experts that stay packed.
+  if (adapter && settings.has_mxfp4)
+    code += "    quantization_config=Mxfp4Config(dequantize=True),\n";
   code += ")\n";
   if (settings.has_mamba) {
     code +=

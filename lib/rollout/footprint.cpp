@@ -73,6 +73,8 @@ Footprint::Footprint(const Model& meta_model, const RolloutShape& shape)
     : partitions(meta_model.partitions().size()),
       table_width(pages_for(shape.longest_prompt - 1) + pages_for(shape.longest_completion)),
       least_pages(kSparePages + table_width) {
+  meta_model.description.check_length(shape.longest_prompt + shape.longest_completion,
+                                      "Shorten the prompts, or allow fewer new tokens");
   // One prompt more than full groups need lets a group start while others are ending.
   const std::int64_t groups = round_up(shape.most_sequences, shape.group) / shape.group;
   ample_pages = kSparePages + shape.most_sequences * pages_for(shape.longest_completion) +

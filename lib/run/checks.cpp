@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "checkpoint/store.hpp"
+#include "model/io/stacked_experts.hpp"
 #include "planner/memory_plan.hpp"
 #include "run/continuity.hpp"
 #include "run/probe.hpp"
@@ -84,18 +85,21 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
   Path trained = subject.exported;
   if (exists(part_of(trained / kOptimizerFile, 0))) {
     trained = folder.path() / "joined";
-    write_folder(trained, model_in(subject.exported));
+    OutputFolder files = model_in(subject.exported);
+    for (OutputFile& file : files) stack_experts(file.tensors, untrained.description);
+    write_folder(trained, files);
   }
   // What had to be split would not fit one GPU there either.
   const at::Device device =
       partitions_for(untrained, subject).empty() ? subject.options.device() : at::Device(at::kCPU);
-  const Json request{{"base", untrained.base_weights().folder()},
-                     {"trained", trained},
-                     {"probe", subject.checkpoint / kProbeFile},
-                     {"output", folder.path() / "logits.safetensors"},
-                     {"device", device.str()},
-                     {"precision", type_name(subject.options.dtype().toScalarType())},
-                     {"quantize", untrained.quantize}};
+  const Json request{
+      {"base", untrained.base_weights().folder()},
+      {"trained", trained},
+      {"probe", subject.checkpoint / kProbeFile},
+      {"output", folder.path() / "logits.safetensors"},
+      {"device", device.str()},
+      {"precision", type_name(untrained.type_for_others(subject.options.dtype().toScalarType()))},
+      {"quantize", untrained.quantize}};
   const std::string python = python_program();
   release_spare_memory(subject.options.device());
   if (!run_program(python_command(python, kTransformersBridge, {request.dump()}),

@@ -7,6 +7,7 @@
 
 #include "model/io/carried.hpp"
 #include "model/io/merge.hpp"
+#include "model/io/stacked_experts.hpp"
 #include "model/targets.hpp"
 #include "run/result.hpp"
 #include "support/error.hpp"
@@ -63,11 +64,13 @@ OutputFolder model_files(const Model& model, const ModelSource& source,
   const std::map<at::ScalarType, const char*> names{
       {at::kFloat, "float32"}, {at::kBFloat16, "bfloat16"}, {at::kHalf, "float16"}};
   const at::ScalarType type = tensors.front().tensor.scalar_type();
+  const char* const type_name = names.at(source.type_for_others(type));
   Json config = Config(source.base_folder / "config.json").json();
-  if (config.contains("dtype")) config["dtype"] = names.at(type);
+  if (config.contains("dtype")) config["dtype"] = type_name;
   if (config.contains("torch_dtype") || !config.contains("dtype"))
-    config["torch_dtype"] = names.at(type);
+    config["torch_dtype"] = type_name;
   config["tie_word_embeddings"] = stays_tied(model);
+  if (config.contains("tie_embedding")) config["tie_embedding"] = stays_tied(model);
   Json& text_config = config.contains("text_config") ? config["text_config"] : config;
   if (config.contains("text_config")) {
     text_config["tie_word_embeddings"] = stays_tied(model);
@@ -75,7 +78,9 @@ OutputFolder model_files(const Model& model, const ModelSource& source,
   }
   if (source.resized) text_config["vocab_size"] = model.description.vocabulary;
   config.erase("quantization_config");
+  config.erase("auto_map");  // It names Python files, which stay with the source.
 
+  stack_experts(tensors, model.description);
   for (OutputTensor& output : tensors) output.name = model.description.stored_name(output.name);
   if (!source.random_weights && !model.description.carried.empty()) {
     append(tensors,
@@ -154,6 +159,7 @@ OutputFolder merged_files(const Model& model, const ModelSource& source, Usage u
   describe_source(settings, source);
   settings.base = settings.revision = "";
   settings.quantization = Quantization::automatic;
+  settings.has_mxfp4 = false;
   settings.resized_to = 0;
   if (!usage.chat_template) usage.chat_template = source.inheritance.chat_template;
 

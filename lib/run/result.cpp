@@ -4,6 +4,7 @@
 
 #include "support/error.hpp"
 #include "text/tokenizer.hpp"
+#include "weights/mxfp4.hpp"
 
 namespace ftune {
 namespace {
@@ -36,7 +37,9 @@ void describe_source(ResultSettings& settings, const ModelSource& source) {
 
   const Config config(source.base_folder / "config.json");
   settings.sees_images = config.has("vision_config");
+  settings.outgrows_fp16 = source.description.outgrows_fp16;
   settings.has_mamba = source.description.has_mamba();
+  settings.has_mxfp4 = source.lora && stored_in_mxfp4(config);
   settings.resized_to = source.resized ? source.description.vocabulary : 0;
 }
 

@@ -22,6 +22,7 @@ bool may_split(const Recipe& recipe) {
 std::vector<std::int64_t> weights_by_unit(const Model& meta_model) {
   std::vector<std::int64_t> bytes(meta_model.units().count());
   for (const Parameter& parameter : meta_model.parameters) {
+    if (parameter.on_host) continue;
     bytes[parameter.unit] += parameter.value.numel() * parameter.value.element_size();
     if (parameter.master.defined() && !parameter.master.is_same(parameter.value))
       bytes[parameter.unit] += parameter.master.numel() * parameter.master.element_size();

@@ -13,6 +13,7 @@
 #include "tensor/device.hpp"
 #include "text/chat_template.hpp"
 #include "text/template_defaults.hpp"
+#include "weights/mxfp4.hpp"
 
 namespace ftune {
 namespace {
@@ -85,14 +86,24 @@ void apply_adapter(ModelSource& source) {
       source.first_adapter.emplace(read_adapter(source.adapter.value(), description));
   source.lora = adapter.lora;
   source.resized = std::exchange(description.vocabulary, adapter.vocabulary) != adapter.vocabulary;
+  if (source.resized && description.per_layer_embedding) {
+    throw InputError(
+        "{}: it adds tokens, which ftune can't do to per-layer embeddings. Merge it with PEFT "
+        "first",
+        source.adapter->string());
+  }
   if (std::exchange(description.tied, adapter.tied) && !adapter.tied) {
     log::info("The config ties {} to {}, but the adapter's differ, so they stay apart",
               description.head, description.embedding);
   }
 }
 
+bool packs_experts(const ModelSource& source, Purpose purpose) {
+  return source.mxfp4 && (source.lora || purpose == Purpose::inference);
+}
+
 bool stored_in_four_bits(const Config& config, const ModelRecipe& recipe) {
-  if (!config.is_set("quantization_config")) return false;
+  if (!config.is_set("quantization_config") || stored_in_mxfp4(config)) return false;
   const Config quantization = config.section("quantization_config");
   const std::string method = quantization.text("quant_method", "bitsandbytes");
   if (method == "fp8") {
@@ -103,8 +114,9 @@ bool stored_in_four_bits(const Config& config, const ModelRecipe& recipe) {
     return false;
   }
   if (method != "bitsandbytes" || !quantization.flag("load_in_4bit")) {
-    config.refuse("quantization_config",
-                  "ftune reads only FP8 and bitsandbytes' 4-bit weights. Use the original model");
+    config.refuse(
+        "quantization_config",
+        "ftune reads only FP8, MXFP4 and bitsandbytes' 4-bit weights. Use the original model");
   }
   if (recipe.quantization == Quantization::none || recipe.quantization == Quantization::fp8) {
     throw InputError(
@@ -158,7 +170,7 @@ ModelSource ModelSource::with_weights_of(const Path& checkpoint) const {
     source.adapter = checkpoint;
   } else {
     source.base.name = checkpoint;
-    source.random_weights = false;
+    source.random_weights = source.mxfp4 = false;
     source.stored_tied = Config(checkpoint / "config.json").flag("tie_word_embeddings");
     source.description.tied = source.stored_tied;
   }
@@ -209,6 +221,8 @@ ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe
   Quantization quantization = recipe.quantization;
   if (quantization == Quantization::automatic && !packed && source.inheritance.settings)
     quantization = source.inheritance.settings->quantization;
+  source.mxfp4 = stored_in_mxfp4(config) && quantization != Quantization::none;
+  if (source.mxfp4 && quantization == Quantization::nf4) quantization = Quantization::automatic;
   source.stored_in_four_bits = packed && !recipe.random_weights;
   source.quantize = !source.stored_in_four_bits && (packed || quantization == Quantization::nf4);
   source.fp8 = quantization == Quantization::fp8;
@@ -248,6 +262,8 @@ Model make_meta_model(const ModelSource& source, at::ScalarType type, Purpose pu
     quantizer = [](const std::string& /*name*/, std::int64_t rows, std::int64_t columns) {
       return ops::empty_nf4(rows, columns, at::kMeta);
     };
+  } else if (packs_experts(source, purpose)) {
+    quantizer = random_mxfp4(RandomKey(0), at::kMeta);
   }
   return {source.description, tuning_of(source, purpose), at::dtype(type).device(at::kMeta),
           quantizer, parallelism};
@@ -267,6 +283,9 @@ Model load_model(const ModelSource& source, at::TensorOptions options, Purpose p
   if (source.four_bit()) {
     quantizer = base ? stored_quantizer(*base, source.quantize, options.device())
                      : random_quantizer(key, options);
+  } else if (packs_experts(source, purpose)) {
+    quantizer = base ? stored_quantizer(*base, /*quantize=*/false, options.device())
+                     : random_mxfp4(key, options.device());
   }
   Model model(std::move(settled.description), tuning_of(source, purpose), options, quantizer,
               parallelism);

@@ -29,6 +29,8 @@ struct ModelSource {
   bool stored_in_four_bits = false;
   bool quantize = false;  // To NF4, while loading.
   bool fp8 = false;
+  bool mxfp4 =
+      false;  // Whether the experts are stored so, and stay packed unless they are trained.
 
   ModelDescription description;  // With the adapter's vocabulary.
   bool resized = false;          // Whether that differs from the base's.
@@ -45,6 +47,11 @@ struct ModelSource {
   }
   ModelText text(std::time_t now) const {
     return {text_folder, description.vocabulary, stop_ids, now};
+  }
+
+  // What tools that have no fp32 residual stream must compute in, where ftune does in `type`.
+  at::ScalarType type_for_others(at::ScalarType type) const {
+    return type == at::kHalf && description.outgrows_fp16 ? at::kBFloat16 : type;
   }
 
   // Fetches them, if they are on the Hub.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "support/error.hpp"
 #include "support/log.hpp"
 #include "tensor/device.hpp"
 
@@ -53,6 +54,12 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
   for (const Precision precision : {Precision::bf16, Precision::fp16, Precision::fp32}) {
     if (scalar_type(precision) == type) recipe.model.precision = precision;
   }
+  if (source.mxfp4 && !source.lora && purpose == Purpose::training &&
+      recipe.model.quantization == Quantization::nf4)
+    throw InputError(
+        "4-bit weights can't be trained. Add a lora section to the recipe, or leave out "
+        "model.quantization");
+  source.description.check_length(longest_example(), "Lower model.max_seq_length");
   recipe.step_scheduler.gradient_accumulation_steps.reset();
   if (source.inheritance.settings && recipe.model.quantization == Quantization::automatic &&
       !source.stored_in_four_bits)

@@ -55,7 +55,8 @@ Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& u
   ModelSource source = find_result(trained, recipe.model);
   source.settle_tie(/*fetch=*/true);
   const bool widened = source.four_bit() && options.dtype() == at::kFloat;
-  const at::ScalarType type = widened ? at::kBFloat16 : options.dtype().toScalarType();
+  const at::ScalarType type =
+      widened ? at::kBFloat16 : source.type_for_others(options.dtype().toScalarType());
   const Example example = example_for(trained, source.description.vocabulary);
   Tensor unmerged;
   {

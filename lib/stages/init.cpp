@@ -52,7 +52,7 @@ Fit try_plan(const Recipe& recipe, const Destination& destination) {
 // Turns to four bits only if it must, and if they help.
 Fit make_fit(Starter& starter, const ModelSource& source, const Destination& destination) {
   Fit plain = try_plan(starter.recipe(), destination);
-  if (plain.fits || !source.lora || source.four_bit()) return plain;
+  if (plain.fits || !source.lora || source.four_bit() || source.mxfp4) return plain;
   Starter packed = starter;
   packed.choose("model.quantization", "nf4",
                 "Frozen weights are held in 4 bits, as they don't fit otherwise. Remove this on a "

@@ -9,7 +9,7 @@ namespace ftune {
 
 // A named weight. Copies of it share its tensors.
 struct Parameter {
-  enum class Role { matrix, embedding, bias, norm, constant, lora_a, lora_b };
+  enum class Role { matrix, embedding, bias, norm, scale, constant, lora_a, lora_b };
 
   std::string name;  // As transformers has it: model.layers.0.mlp.up_proj.weight
   Role role = Role::matrix;
@@ -26,6 +26,8 @@ struct Parameter {
   bool stands_alone = true;  // Whether PEFT could save its module, and so lora.also_train name it.
   std::int64_t unit = 0;     // What it travels with between ranks: see parallel/exchange.hpp.
   std::optional<Shard> shard;  // Of all three tensors.
+  bool on_host = false;        // Whether a GPU reads it from the memory of its host.
+  double neutral = 0;          // What it is among random weights, unless it is a matrix.
 
   std::vector<std::int64_t> shape() const { return whole_shape(value, shard); }
   Tile own_rows() const { return {shard ? shard->first : 0, value.size(0)}; }

@@ -29,6 +29,14 @@ Tensor host_buffer(std::int64_t bytes, at::Device device) {
   return at::empty({bytes}, at::dtype(at::kByte).device(device));
 }
 
+Tensor empty_on_host(at::IntArrayRef shape, const at::TensorOptions& options) {
+  if (!options.device().is_cuda()) return at::empty(shape, options);
+  const auto element_size = static_cast<std::int64_t>(options.dtype().itemsize());
+  const Tensor pinned = host_buffer(c10::multiply_integers(shape) * element_size, options.device());
+  return at::from_blob(
+      pinned.data_ptr(), shape, [pinned](void* /*memory*/) {}, options, options.device());
+}
+
 #if FTUNE_WITH_CUDA
 struct Transfer::Event {
   c10::Event event{at::kCUDA};

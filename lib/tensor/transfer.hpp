@@ -12,6 +12,10 @@ namespace ftune {
 // memory, it isn't rounded up to a power of two.
 Tensor host_buffer(std::int64_t bytes, at::Device device);
 
+// A tensor of the device whose memory is the host's. Kernels read it over the bus, which suits a
+// large table of which they want few rows.
+Tensor empty_on_host(at::IntArrayRef shape, const at::TensorOptions& options);
+
 // A copy that runs on a stream of its own while the device computes, after all the work that was
 // issued before it. On the CPU it is made at once.
 class Transfer {

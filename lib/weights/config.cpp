@@ -30,6 +30,12 @@ Config Config::with_defaults(std::string_view defaults) const {
   return {place_, std::make_shared<const Json>(std::move(all))};
 }
 
+Config Config::with(const Json& overrides) const {
+  Json all = *values_;
+  all.update(overrides);
+  return {place_, std::make_shared<const Json>(std::move(all))};
+}
+
 const Json& Config::at(const std::string& key) const {
   static const Json absent;
   return values_->contains(key) ? values_->at(key) : absent;
@@ -49,6 +55,12 @@ bool Config::is_text(const std::string& key) const { return at(key).is_string();
 std::int64_t Config::size(const std::string& key, std::optional<std::int64_t> fallback) const {
   if (!has(key) && fallback) return *fallback;
   if (!is_whole_from(at(key), 1)) refuse(key, "expected a whole number above 0");
+  return at(key);
+}
+
+std::int64_t Config::count(const std::string& key) const {
+  if (!has(key)) return 0;
+  if (!is_whole_from(at(key), 0)) refuse(key, "expected a whole number");
   return at(key);
 }
 

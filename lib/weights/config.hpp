@@ -21,6 +21,8 @@ class Config {
 
   // The same, with the keys of the JSON object `defaults` for those that are absent.
   Config with_defaults(std::string_view defaults) const;
+  // The same, with the keys of the object `overrides` in place of its own.
+  Config with(const nlohmann::ordered_json& overrides) const;
   const nlohmann::ordered_json& json() const { return *values_; }
 
   // Whether the key has a value other than null.
@@ -33,6 +35,8 @@ class Config {
 
   // A whole number above 0.
   std::int64_t size(const std::string& key, std::optional<std::int64_t> fallback = {}) const;
+  // A whole number that may be 0, as it is when absent.
+  std::int64_t count(const std::string& key) const;
   double number(const std::string& key, std::optional<double> fallback = {}) const;
   bool flag(const std::string& key, bool fallback = false) const;
   std::string text(const std::string& key, std::optional<std::string> fallback = {}) const;

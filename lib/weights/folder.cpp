@@ -19,10 +19,11 @@ Tensor bytes_of(std::string_view text) {
 std::string safetensors_header(const std::vector<OutputTensor>& tensors) {
   nlohmann::json header{{"__metadata__", {{"format", "pt"}}}};
   std::size_t offset = 0;
-  for (const auto& [name, tensor, compute, shard] : tensors) {
-    header[name] = {{"dtype", safetensors_type(tensor.scalar_type())},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
+  for (const OutputTensor& output : tensors) {
+    const Tensor& tensor = output.tensor;
+    header[output.name] = {{"dtype", safetensors_type(tensor.scalar_type())},
+                           {"shape", tensor.sizes().vec()},
+                           {"data_offsets", {offset, offset + tensor.nbytes()}}};
     offset += tensor.nbytes();
   }
   std::string text = header.dump();
@@ -71,11 +72,15 @@ void stream_file(const OutputFile& file, const std::function<void(const Tensor&)
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const OutputTensor& output) { return output.tensor.element_size(); });
   sink(bytes_of(safetensors_header(ordered)));
-  for (const auto& [name, tensor, compute, shard] : ordered) {
-    const Tensor whole = compute ? compute() : tensor;
+  const auto stream = [&](const Tensor& whole) {
     for_each_slice(whole, [&](Tile tile) {
       sink((whole.dim() == 0 ? whole : tile.of(whole)).contiguous().view(-1).view(at::kByte));
     });
+  };
+  for (const OutputTensor& output : ordered) {
+    if (output.pieces.empty()) stream(output.value());
+    for (const OutputTensor& piece : output.pieces)
+      stream(output.transposes_pieces ? piece.value().t() : piece.value());
   }
 }
 

@@ -17,6 +17,12 @@ struct OutputTensor {
   Tensor tensor;  // On any device. With `compute`, it gives only the shape and the type.
   std::function<Tensor()> compute;  // For tensors that shouldn't all exist at once.
   std::optional<Shard> shard;       // See parallel/output.hpp for how those are written.
+  // If there are any, it is these one after another, and `tensor` gives only the shape and the
+  // type.
+  std::vector<OutputTensor> pieces;
+  bool transposes_pieces = false;
+
+  Tensor value() const { return compute ? compute() : tensor; }
 };
 
 struct OutputFile {

@@ -108,6 +108,21 @@ void TensorFiles::rename(const std::string& start, const std::string& new_start)
   }
 }
 
+void TensorFiles::split(const std::string& name, const std::vector<Matrix>& matrices) {
+  const Entry whole = entries_.at(name).front();
+  const std::int64_t element_size = meta_tensor(name).element_size();
+  entries_.erase(name);
+  std::size_t first = 0;
+  for (const auto& [own_name, rows, columns, transposed] : matrices) {
+    const std::string_view bytes = whole.bytes.substr(first, rows * columns * element_size);
+    if (std::ssize(bytes) != rows * columns * element_size)
+      throw InputError("{}: it has only a part of {}. {}", files_[whole.file].path.string(), name,
+                       kMend);
+    entries_[own_name] = {{whole.file, whole.type, {rows, columns}, bytes, transposed}};
+    first += bytes.size();
+  }
+}
+
 const Path& TensorFiles::file_of(const std::string& name) const {
   return contains(name) ? files_[entries_.at(name).front().file].path : listing_;
 }
@@ -136,7 +151,9 @@ std::vector<Tensor> TensorFiles::pieces(const std::string& name) const {
       throw InputError("{}: its rows of {} don't fit those in {}. {}",
                        files_[entry.file].path.string(), name, file, kMend);
     }
-    all.push_back(at::from_blob(const_cast<char*>(entry.bytes.data()), entry.shape, type->second));
+    const Tensor piece =
+        at::from_blob(const_cast<char*>(entry.bytes.data()), entry.shape, type->second);
+    all.push_back(entry.transposed ? piece.view({entry.shape[1], entry.shape[0]}).t() : piece);
   }
   return all;
 }

@@ -33,6 +33,14 @@ class TensorFiles {
   std::vector<std::string> names() const;
   // From here on, names that begin with `start` begin with `new_start` instead.
   void rename(const std::string& start, const std::string& new_start);
+  struct Matrix {
+    std::string name;
+    std::int64_t rows;
+    std::int64_t columns;
+    bool transposed = false;  // Whether it is stored column by column.
+  };
+  // From here on, these matrices take the place of `name`, whose elements they share out in order.
+  void split(const std::string& name, const std::vector<Matrix>& matrices);
   // The file that holds `name`; if none does, the one that should have listed it.
   const Path& file_of(const std::string& name) const;
 
@@ -55,6 +63,7 @@ class TensorFiles {
     std::string type;
     std::vector<std::int64_t> shape;
     std::string_view bytes;
+    bool transposed = false;
   };
 
   TensorFiles() = default;

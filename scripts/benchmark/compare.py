@@ -66,6 +66,7 @@ class Bench:
         workload, folder = self.workload, self.folder
         (folder / "config.json").write_text(json.dumps(workload.shape.config()))
         (folder / "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in self.rows))
+        targets = {"targets": workload.targets} if workload.targets else {}
         recipe = {
             "output_dir": str(folder / "run"),
             "device": workload.device,
@@ -76,7 +77,7 @@ class Bench:
                 "precision": workload.precision,
                 "quantization": workload.quantization,
             },
-            "lora": {"rank": workload.rank} if workload.rank else False,
+            "lora": {"rank": workload.rank} | targets if workload.rank else False,
             "dataset": {"path": str(folder / "train.jsonl")},
             "step_scheduler": {"global_batch_size": workload.rows},
             "optimizer": {"name": workload.optimizer, "lr": RATE},

@@ -26,11 +26,13 @@ Loss = Callable[[Any], Any]  # Of a step's ids.
 def lora_for(model: Any, rank: int) -> LoraConfig:
     """On the same weights as ftune's: all but routers, the head, and Mamba's last projection."""
     linear = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)]
+    unadapted = ("lm_head", "mixer.out_proj", "router.proj", "shared_expert_gate")
+    stacked = [name for name, weight in model.named_parameters() if weight.dim() == 3]
     return LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
-        target_modules=[name for name in linear if not name.endswith(("lm_head", "out_proj"))],
-        target_parameters=[name for name, _ in model.named_parameters() if ".experts." in name],
+        target_modules=[name for name in linear if not name.endswith(unadapted)],
+        target_parameters=[name for name in stacked if ".experts." in name],
     )
 
 
@@ -47,12 +49,16 @@ def keep_mamba_kernels_whole() -> None:
 class PlainExperts:
     """A layer's experts with their adapters folded in, as an object whose class never changes."""
 
-    _apply_gate = moe._default_apply_gate
-
     def __init__(self, experts: Any) -> None:
-        settings = ["num_experts", "has_gate", "has_bias", "is_transposed", "act_fn"]
-        for name in [*settings, "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]:
-            setattr(self, name, getattr(experts, name))
+        names = ["num_experts", "has_gate", "has_bias", "is_transposed", "act_fn", "alpha", "limit"]
+        for weight in ("gate_up_proj", "up_proj", "down_proj"):
+            names += [weight, f"{weight}_bias"]
+        for name in names:
+            setattr(self, name, getattr(experts, name, None))
+        self.gate = type(experts)._apply_gate
+
+    def _apply_gate(self, gate_up: Any) -> Any:
+        return self.gate(self, gate_up)
 
 
 def compile_experts_apart() -> None:
@@ -85,7 +91,10 @@ def build(workload: Workload, compiled: bool) -> tuple[Any, Loss]:
 
     def fused_loss(ids: Any) -> Any:
         hidden = model.model(input_ids=ids).last_hidden_state
-        return LigerForCausalLMLoss(hidden, model.lm_head.weight, ids, config.hidden_size)
+        cap = getattr(config, "final_logit_softcapping", None)
+        return LigerForCausalLMLoss(
+            hidden, model.lm_head.weight, ids, config.hidden_size, final_logit_softcapping=cap
+        )
 
     return model, fused_loss
 

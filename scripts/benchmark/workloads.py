@@ -33,6 +33,7 @@ class Workload:
 
     shape: Shape
     rank: int | None = 16  # Of LoRA on every projection; None trains all weights.
+    targets: tuple[str, ...] = ()  # If not all projections. The peer takes no such workload.
     rows: int = 4
     length: int = 2048
     quantization: str = "none"
@@ -92,6 +93,26 @@ def nemotron3_nano(layers: int = 52) -> Shape:
     return Shape("nemotron_h", layers, 2688, 1856, 128, 131_072, False, 32, 2, more)
 
 
+QWEN3_5_4B = Shape("qwen3_5_text", 32, 2560, 9216, 256, 248_320, True, 16, 4)
+QWEN3_5_9B = Shape("qwen3_5_text", 32, 4096, 12_288, 256, 248_320, False, 16, 4)
+GEMMA3_4B = Shape(
+    "gemma3_text", 34, 2560, 10_240, 256, 262_208, True, 8, 4, more={"sliding_window": 1024}
+)
+GEMMA4_E4B = Shape(
+    "gemma4_text", 42, 2560, 10_240, 256, 262_144, True, 8, 2,
+    more={"num_kv_shared_layers": 18, "final_logit_softcapping": 30.0},
+)  # fmt: skip
+
+
+def gpt_oss_20b(layers: int = 24, **more: Any) -> Shape:
+    keys = {"num_local_experts": 32} | more
+    return Shape("gpt_oss", layers, 2880, 2880, 64, 201_088, False, 64, 8, keys)
+
+
+def qwen3_5_35b(layers: int = 40) -> Shape:
+    return Shape("qwen3_5_moe_text", layers, 2048, 512, 256, 248_320, False, 16, 2)
+
+
 IN_22_GIB = Workload(
     qwen3_30b(),
     rank=8,
@@ -100,6 +121,9 @@ IN_22_GIB = Workload(
     budget_gib=22,
     warm_up=1,
     timed=2,
+)
+ON_A_T4 = Workload(
+    GEMMA4_E4B, rows=1, quantization="nf4", precision="fp16", budget_gib=14, warm_up=1, timed=4
 )
 ONE_LONG_STEP = Workload(LLAMA_8B, rank=32, rows=1, quantization="nf4", warm_up=0, timed=1)
 
@@ -131,9 +155,23 @@ WORKLOADS = {
     "smollm2-lora-cpu": Workload(SMOLLM2_135M, length=256, precision="fp32", device="cpu"),
     "gemma3-1b-lora": Workload(GEMMA3_1B),
     "ministral3-3b-lora": Workload(MINISTRAL3_3B),
-    # These two are cut to a quarter of their depth, as the peer can't hold them whole.
+    "qwen3.5-4b-lora": Workload(QWEN3_5_4B),
+    "gemma4-e4b-lora": Workload(GEMMA4_E4B),
+    # These four are cut short, as the peer can't hold them whole.
+    "gpt-oss-cut-lora": Workload(gpt_oss_20b(layers=12)),
+    "qwen3.5-35b-cut-lora": Workload(qwen3_5_35b(layers=8)),
     "qwen3-30b-cut-lora": Workload(qwen3_30b(layers=12)),
     "nemotron3-cut-lora": Workload(nemotron3_nano(layers=13)),
     "qwen3-30b-qlora": IN_22_GIB,
     "nemotron3-qlora": replace(IN_22_GIB, shape=nemotron3_nano()),
+    "gemma4-e4b-t4": ON_A_T4,
+    "gemma3-4b-t4": replace(ON_A_T4, shape=GEMMA3_4B),
+    "qwen3.5-9b-t4": replace(ON_A_T4, shape=QWEN3_5_9B),
+    "gpt-oss-t4": replace(
+        ON_A_T4,
+        shape=gpt_oss_20b(quantization_config={"quant_method": "mxfp4"}),
+        rank=8,
+        targets=("q_proj", "k_proj", "v_proj", "o_proj"),
+        budget_gib=14.5,
+    ),
 }

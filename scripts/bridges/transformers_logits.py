@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     BitsAndBytesConfig,
+    Mxfp4Config,
 )
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -31,7 +32,10 @@ def load(folder: str, request: dict[str, Any]) -> Any:
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
         )
-    sees = hasattr(AutoConfig.from_pretrained(folder, trust_remote_code=False), "vision_config")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        settings["quantization_config"] = Mxfp4Config(dequantize=True)
+    sees = hasattr(config, "vision_config")
     loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     model = loader.from_pretrained(folder, trust_remote_code=False, **settings)
     # ftune follows the config's limits on Mamba's time step, where transformers adds a floor.

@@ -41,6 +41,26 @@ constexpr const char* kHybrid = R"({
     "head_dim": 8, "hybrid_override_pattern": "*EM", "mamba_num_heads": 8, "mamba_head_dim": 4,
     "ssm_state_size": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16,
     "moe_latent_size": 24})";
+constexpr const char* kGemma4 = R"({
+    "model_type": "gemma4_text", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
+    "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 16, "global_head_dim": 32,
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"], "sliding_window": 5,
+    "num_kv_shared_layers": 1, "vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8})";
+constexpr const char* kGemma4Experts = R"({
+    "model_type": "gemma4_text", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
+    "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 16, "global_head_dim": 512,
+    "attention_k_eq_v": true, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0,
+    "enable_moe_block": true, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24})";
+constexpr const char* kGptOss = R"({
+    "model_type": "gpt_oss", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 32,
+    "num_hidden_layers": 3, "num_attention_heads": 8, "num_local_experts": 20, "sliding_window": 5})";
+constexpr const char* kDeltaNet = R"({
+    "model_type": "qwen3_5_text", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
+    "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 64, "full_attention_interval": 2,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4})";
+constexpr const char* kConvolution = R"({
+    "model_type": "lfm2", "vocab_size": 97, "hidden_size": 128, "intermediate_size": 48,
+    "num_hidden_layers": 3, "num_attention_heads": 8, "full_attn_idxs": [1]})";
 // Wide enough that every op has its kernel.
 constexpr const char* kWideHybrid = R"({
     "model_type": "nemotron_h", "vocab_size": 97, "hidden_size": 128, "intermediate_size": 128,
@@ -92,7 +112,8 @@ double accumulate_sum(const Model& model, const Batch& batch, const Chunking& ch
 
 TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions restart", "", Cpu,
                    Gpu) {
-  const char* family = GENERATE(kQwen3, kGemma3, kMamba, kExperts, kHybrid);
+  const char* family = GENERATE(kQwen3, kGemma3, kMamba, kExperts, kHybrid, kGemma4, kGemma4Experts,
+                                kGptOss, kDeltaNet, kConvolution);
   const Quantization held = GENERATE(Quantization::none, Quantization::fp8);
   const auto lora = held == Quantization::fp8 ? std::optional(LoraRecipe()) : std::nullopt;
   const Model model = small_model(TestType::open(Precision::automatic), lora, held, family);
@@ -105,7 +126,7 @@ TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions re
   const Tensor other = logits_after(example(7, 3));
   // The CPU's BLAS rounds by how many rows it is given, and an expert's count depends on all
   // tokens.
-  const bool exact = model.device().is_cuda() || (family != kExperts && family != kHybrid);
+  const bool exact = model.device().is_cuda() || model.description.expert_projections().empty();
   CHECK((exact ? one.equal(other) : relative_error(one, other) < 1e-6));
 
   const Batch batch = pack(std::vector{example(3, 1), example(2, 2)}, at::kCPU);
@@ -167,7 +188,13 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
            {std::nullopt, none, kGemma3},
            {std::nullopt, none, kExperts},
            {LoraRecipe{.rank = 3}, nf4, kExperts},
-           {LoraRecipe(), nf4, kHybrid}}));
+           {LoraRecipe(), nf4, kHybrid},
+           {std::nullopt, none, kGemma4},
+           {LoraRecipe(), nf4, kGemma4},
+           {std::nullopt, none, kGemma4Experts},
+           {std::nullopt, none, kGptOss},
+           {LoraRecipe(), none, kDeltaNet},
+           {std::nullopt, none, kConvolution}}));
   const Model meta_model = small_model(options.device(at::kMeta), lora, held, family);
   const Chunking chunking{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};
   // Smaller than the batch that the memory is laid out for.
@@ -203,7 +230,7 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
 }
 
 TEST_CASE("filler lengthens small batches to a few sizes, and changes only rounding") {
-  const char* family = GENERATE(kQwen3, kGemma3, kMamba, kExperts, kWideHybrid);
+  const char* family = GENERATE(kQwen3, kGemma3, kMamba, kExperts, kWideHybrid, kGemma4, kDeltaNet);
   const LoraRecipe adapters{.dropout = family == kQwen3 ? 0.1 : 0};
   const auto lora = GENERATE(false, true) ? std::optional(adapters) : std::nullopt;
   const Model plain = small_model(at::kFloat, lora, Quantization::none, family);
@@ -242,6 +269,12 @@ TEST_CASE("replaying a batch's graphs changes no bit") {
            {LoraRecipe(), nf4, kWideHybrid, {}, Precision::automatic},
            {LoraRecipe(), fp8, kWideHybrid, {}, Precision::automatic},
            {std::nullopt, none, kWideHybrid, {}, Precision::automatic},
+           {LoraRecipe(), none, kGemma4, {3, 2, 0}, Precision::automatic},
+           {std::nullopt, none, kGemma4Experts, {}, Precision::automatic},
+           {std::nullopt, none, kGptOss, {}, Precision::automatic},
+           {LoraRecipe(), nf4, kGemma4, {3, 2, 0}, Precision::fp16},
+           {LoraRecipe(), none, kDeltaNet, {}, Precision::automatic},
+           {LoraRecipe(), none, kConvolution, {}, Precision::automatic},
            {LoraRecipe(), none, kQwen3, {3, 0, 3}, Precision::automatic},
            {LoraRecipe(), none, kQwen3, {}, Precision::fp32}}));
   const at::TensorOptions options = Gpu::open(precision);

@@ -21,6 +21,7 @@ struct AttentionShape {
   std::int32_t cached = 0;  // Extra keys before the last segment.
   bool poisoned = false;    // Whether the second segment is all NaN, and left out of the results.
   bool shared = false;      // Whether the first segment is the parent of all the others.
+  bool sinks = false;
 };
 
 // Segments of lengths 1, 2, ... `longest`, `rounds` times over.
@@ -51,9 +52,10 @@ Segments keys_of(const AttentionShape& shape, at::Device device) {
 
 Case attention(const AttentionShape& shape) {
   return {
-      fmt::format("attention {} in {} segments {}/{}x{} window={} cached={} poisoned={} shared={}",
-                  shape.starts.back(), shape.starts.size() - 1, shape.heads, shape.kv_heads,
-                  shape.size, shape.window.value_or(0), shape.cached, shape.poisoned, shape.shared),
+      fmt::format(
+          "attention {} in {} segments {}/{}x{} window={} cached={} poisoned={} shared={} sinks={}",
+          shape.starts.back(), shape.starts.size() - 1, shape.heads, shape.kv_heads, shape.size,
+          shape.window.value_or(0), shape.cached, shape.poisoned, shape.shared, shape.sinks),
       [=](Inputs& in) -> Run {
         const Segments rows(shape.starts, in.options().device());
         const Segments keys = keys_of(shape, in.options().device());
@@ -68,23 +70,31 @@ Case attention(const AttentionShape& shape) {
               .unflatten(1, {heads, -1});
         };
         const ops::Heads heads{draw(rows, shape.heads), draw(given, shape.kv_heads),
-                               draw(given, shape.kv_heads)};
+                               draw(given, shape.kv_heads),
+                               shape.sinks ? in.matrix(1, shape.heads, 6)[0] : Tensor()};
         const auto room = [&](const Tensor& like) {
           return in.output(like.size(0), like.size(1) * shape.size)
               .unflatten(1, {like.size(1), -1});
         };
         const ops::AttentionOutput y{room(heads.queries),
                                      in.accumulator({shape.starts.back(), shape.heads})};
-        const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values)};
+        const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values),
+                           shape.sinks ? in.accumulator({shape.heads}) : Tensor()};
         return [=, dy = draw(rows, shape.heads).contiguous()] {
           const ops::AttentionMask masking{rows, keys, 0.11, shape.window};
           ops::attention(heads, masking, y);
           ops::attention_backward(heads, masking, y, dy, d);
           Results results{{"y", y.output}, {"dq", d.queries}, {"dk", d.keys}, {"dv", d.values}};
           for (const NamedTensor& result : results) fill_poisoned(result.tensor, 0);
+          results.push_back({"dsinks", d.sinks});
           return results;
         };
       }};
+}
+
+Case with_sinks(AttentionShape shape) {
+  shape.sinks = true;
+  return attention(shape);
 }
 
 const Cases cases({.awkward =
@@ -106,23 +116,36 @@ const Cases cases({.awkward =
                                 attention({{0, 700, 701, 1500, 2100}, 6, 2, 128, 300}),
                                 attention({{0, 700, 701, 850, 883}, 4, 2, 64, {}, 0, false, true}),
                                 attention({{0, 33}, 18, 9, 128}),
+                                attention({{0, 200}, 2, 1, 256, 150}),
+                                attention({{0, 1, 34, 700, 2100}, 2, 1, 256}),
+                                attention({staircase(12, 4), 8, 4, 256}),
+                                attention({{0, 150, 171, 300}, 2, 2, 256, {}, 0, true}),
+                                attention({{0, 300, 301, 450}, 4, 2, 256, 70, 0, false, true}),
                                 attention({staircase(12, 4), 8, 4, 64}),
                                 attention({staircase(12, 4), 8, 4, 128}),
                                 attention({{0, 150, 171, 300}, 2, 1, 64, {}, 0, true}),
                                 attention({{0, 150, 171, 300}, 2, 1, 128, 90, 0, true}),
                                 attention({{0, 300, 301, 450, 483}, 4, 2, 128, {}, 0, false, true}),
                                 attention({{0, 300, 301, 450, 483}, 4, 2, 64, 70, 0, false, true}),
+                                with_sinks({{0, 1, 32, 65, 400}, 16, 2, 64, 128}),
+                                with_sinks({{0, 300, 301, 450}, 16, 8, 128, {}, 0, false, true}),
                             }},
                            {{{"attention", takes::kernel_in_16_bits}},
                             {
                                 attention({{0, 33, 300}, 4, 4, 16, 7}),
-                                attention({{0, 200}, 2, 1, 256, 150}),
+
                                 attention({{0, 77, 170}, 2, 1, 32}),
                                 attention({{0, 77, 170}, 3, 3, 96}),
                                 attention({{0, 77, 170}, 2, 1, 200}),
                                 attention({{0, 1000, 2100}, 2, 1, 200}),
                                 attention({{0, 150, 171, 2100}, 2, 1, 32, 90, 0, true}),
                                 attention({{0, 7, 200, 202}, 2, 1, 32, {}, 0, false, true}),
+                                with_sinks({{0, 77, 170}, 16, 4, 32}),
+                                attention({{0, 1, 18, 51, 300}, 4, 2, 512}),
+                                attention({{0, 40, 240}, 2, 2, 512, 150, 333}),
+                                attention({{0, 700, 2100}, 2, 1, 264}),
+                                attention({{0, 150, 171, 300}, 2, 1, 512, 90, 0, true}),
+                                with_sinks({{0, 70, 71, 120}, 16, 2, 448, {}, 0, false, true}),
                             }},
                            {{{"attention", takes::reference}},
                             {
@@ -130,13 +153,16 @@ const Cases cases({.awkward =
                                 attention({{0, 40, 2600}, 4, 2, 20}),
                                 attention({{0, 2300}, 4, 4, 20, 700, 333}),
                                 attention({{0, 2100, 2101, 2300}, 4, 2, 12, {}, 0, false, true}),
-                                attention({{0, 300}, 2, 1, 264}),
+                                attention({{0, 300}, 2, 1, 520}),
+                                with_sinks({{0, 40, 1500}, 16, 2, 20, 700}),
                             }},
                        },
                    .large = {
                        attention({{0, 2048, 4096, 6144, 8192}, 32, 8, 64}),
                        attention({{0, 2048, 4096, 6144, 8192}, 32, 8, 128}),
                        attention({staircase(127, 1), 32, 8, 128}),
+                       attention({{0, 2048, 4096, 6144, 8192}, 16, 4, 256}),
+                       attention({{0, 2048, 4096, 6144, 8192}, 8, 2, 512}),
                    }});
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "ops/matmul.hpp"
 #include "ops/noise.hpp"
 #include "ops/norm.hpp"
+#include "ops/output_gate.hpp"
 #include "ops/rope.hpp"
 #include "ops/rows.hpp"
 #include "tensor/device.hpp"
@@ -101,6 +102,26 @@ Case add_norm(int64_t rows, int64_t width, bool branch, bool trained, double off
       }};
 }
 
+// In fp16, the stream is in fp32 and beyond that type's range.
+Case wide_norm(int64_t rows, int64_t width) {
+  return {
+      fmt::format("add_norm {}x{} of a wide stream", rows, width), [=](Inputs& in) -> Run {
+        const auto wide = [&] {
+          const Tensor drawn = in.matrix(rows, width);
+          return (drawn.scalar_type() == at::kHalf ? drawn.to(at::kFloat) : drawn).mul_(1 << 20);
+        };
+        return [x = wide(), b = wide(), z = wide(), norm = draw_norm(in, width, true, 1),
+                y = in.output(rows, width), dy = in.matrix(rows, width, 1 << 14),
+                dx = in.output(rows, width).zero_()] {
+          const Tensor sum = ops::add_norm(x, b, norm, y);
+          ops::add_norm(x, {}, norm, z);
+          const Tensor again = ops::add_norm_backward(sum, norm, dy, dx);
+          return Results{{"sum", sum},       {"y", y},   {"z", z},
+                         {"y again", again}, {"dx", dx}, {"dw", norm.weight_gradient}};
+        };
+      }};
+}
+
 Case rope(int64_t rows, int64_t heads, int64_t size, bool normed, bool trained, double offset = 0) {
   return {fmt::format("rope {}x{}x{} normed={} trained={} offset={}", rows, heads, size, normed,
                       trained, offset),
@@ -108,11 +129,80 @@ Case rope(int64_t rows, int64_t heads, int64_t size, bool normed, bool trained, 
             const ops::Rotation rotation{
                 in.integers(rows, 131'072), in.vector(size / 2).to(at::kFloat).abs(),
                 normed ? draw_norm(in, size, trained, offset) : ops::Norm()};
-            return [rotation, x = in.matrix(rows, heads * size), dy = in.matrix(rows, heads * size),
-                    dx = in.output(rows, heads * size)] {
+            return [rotation, x = in.matrix(rows, heads * size).unflatten(1, {heads, size}),
+                    dy = in.matrix(rows, heads * size).unflatten(1, {heads, size}),
+                    dx = in.output(rows, heads * size).unflatten(1, {heads, size})] {
               const Tensor y = ops::rope(x, rotation);
               ops::rope_backward(x, rotation, dy, dx);
               return Results{{"y", y}, {"dx", dx}, {"dw", rotation.norm.weight_gradient}};
+            };
+          }};
+}
+
+// Each head of `pairs` is followed by another, which is left alone.
+Tensor every_other_head(const Tensor& pairs, int64_t size) {
+  return pairs.unflatten(1, {-1, 2, size}).select(2, 0);
+}
+
+Case partial_rope(int64_t rows, int64_t heads, int64_t size, int64_t rotated, bool normed) {
+  return {fmt::format("rope {}x{}x{} on {} normed={}", rows, heads, size, rotated, normed),
+          [=](Inputs& in) -> Run {
+            const ops::Rotation rotation{in.integers(rows, 131'072),
+                                         in.vector(rotated / 2).to(at::kFloat).abs(),
+                                         normed ? draw_norm(in, size, true, 1) : ops::Norm(), 1.25};
+            return [rotation, x = every_other_head(in.matrix(rows, 2 * heads * size), size),
+                    dy = in.matrix(rows, heads * size).unflatten(1, {heads, size}),
+                    dx = every_other_head(in.output(rows, 2 * heads * size), size)] {
+              const Tensor y = ops::rope(x, rotation);
+              ops::rope_backward(x, rotation, dy, dx);
+              return Results{{"y", y}, {"dx", dx}, {"dw", rotation.norm.weight_gradient}};
+            };
+          }};
+}
+
+// With no pairs, it is only a norm.
+Case normed_heads(int64_t rows, int64_t heads, int64_t size, int64_t pairs, int64_t norm_width) {
+  return {
+      fmt::format("rope {}x{}x{} on {} pairs, normed by {}", rows, heads, size, pairs, norm_width),
+      [=](Inputs& in) -> Run {
+        const ops::Rotation rotation{in.integers(rows, 131'072),
+                                     in.vector(size / 2).to(at::kFloat).abs().narrow(0, 0, pairs),
+                                     draw_norm(in, norm_width, true, 0)};
+        return [rotation, x = in.matrix(rows, heads * size).unflatten(1, {heads, size}),
+                dx = in.matrix(rows, heads * size).unflatten(1, {heads, size})] {
+          const Tensor y = ops::rope(x, rotation);
+          ops::rope_backward(x, rotation, dx, dx);
+          return Results{{"y", y}, {"dx", dx}, {"dw", rotation.norm.weight_gradient}};
+        };
+      }};
+}
+
+Case scaled_sum(int64_t rows, int64_t width) {
+  return {fmt::format("scaled sum {}x{}", rows, width), [=](Inputs& in) -> Run {
+            return [a = in.matrix(rows, width), b = in.matrix(rows, width),
+                    y = in.output(rows, width), factor = in.vector(1).to(at::kFloat)] {
+              ops::scaled_sum(a, b, factor, y);
+              ops::scaled_sum(a, b, {}, b);
+              ops::scaled_sum(a, {}, factor, a);
+              return Results{{"both", y}, {"sum", b}, {"scaled", a}};
+            };
+          }};
+}
+
+Case output_gate(int64_t rows, int64_t heads, int64_t size) {
+  return {fmt::format("output gate {}x{}x{}", rows, heads, size), [=](Inputs& in) -> Run {
+            const auto by_head = [&](const Tensor& flat) {
+              return flat.unflatten(1, {heads, size});
+            };
+            return [x = by_head(in.matrix(rows, heads * size)),
+                    gates = every_other_head(in.matrix(rows, 2 * heads * size, 6), size),
+                    y = by_head(in.output(rows, heads * size)),
+                    again = by_head(in.output(rows, heads * size)),
+                    dx = by_head(in.matrix(rows, heads * size)),
+                    dg = every_other_head(in.output(rows, 2 * heads * size), size)] {
+              ops::output_gate(x, gates, y);
+              ops::output_gate_backward(x, gates, {dx, dg}, again);
+              return Results{{"y", y}, {"y again", again}, {"dx", dx}, {"dg", dg}};
             };
           }};
 }
@@ -202,6 +292,7 @@ const Cases cases({.awkward =
                                 add_norm(2100, 64, true, true),
                                 add_norm(3, 16384, true, true),
                                 add_norm(33, 640, true, true, 1),
+                                wide_norm(33, 2560),
                             }},
                            {{{"add_norm", takes::reference}},
                             {
@@ -216,6 +307,11 @@ const Cases cases({.awkward =
                                 rope(2100, 5, 32, true, true),
                                 rope(5, 3, 512, true, true),
                                 rope(33, 3, 96, true, true, 1),
+                                partial_rope(33, 5, 256, 64, true),
+                                partial_rope(31, 3, 128, 96, false),
+                                partial_rope(2100, 2, 48, 16, true),
+                                normed_heads(33, 3, 512, 0, 512),
+                                normed_heads(33, 5, 128, 64, 640),
                             }},
                            {{{"rope", takes::reference}},
                             {
@@ -230,11 +326,26 @@ const Cases cases({.awkward =
                                 gate(33, 1032, ops::Activation::gelu_tanh, 4),
                                 gate(31, 64, ops::Activation::gelu_tanh, 200),
                                 gate(33, 1856, ops::Activation::relu_squared, 4),
+                                gate(1, 8, ops::Activation::clamped_swiglu, 4),
+                                gate(33, 2880, ops::Activation::clamped_swiglu, 12),
                             }},
                            {{{"gate", takes::reference}},
                             {
                                 gate(700, 333, ops::Activation::silu, 4),
                                 gate(700, 333, ops::Activation::relu_squared, 4),
+                                gate(700, 333, ops::Activation::clamped_swiglu, 12),
+                            }},
+                           {{{"scaled_sum", takes::kernel}},
+                            {scaled_sum(1, 8), scaled_sum(33, 2568)}},
+                           {{{"scaled_sum", takes::reference}}, {scaled_sum(700, 333)}},
+                           {{{"output_gate", takes::kernel}},
+                            {
+                                output_gate(1, 1, 8),
+                                output_gate(33, 5, 256),
+                            }},
+                           {{{"output_gate", takes::reference}},
+                            {
+                                output_gate(700, 17, 20),
                             }},
                            {{{"cross_entropy", takes::kernel}},
                             {

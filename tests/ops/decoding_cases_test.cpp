@@ -23,46 +23,47 @@ struct HeadShape {
   int64_t heads;
   int64_t kv_heads;
   int64_t size;
+  bool sinks = false;
 };
 
 // The sequences' pages are interleaved, and the slots that none has are NaN.
 Case pages(HeadShape shape, const std::vector<int64_t>& lengths,
            std::optional<int64_t> window = {}) {
-  return {fmt::format("pages {}/{}x{} window={} {} rows from {}", shape.heads, shape.kv_heads,
-                      shape.size, window.value_or(0), lengths.size(), lengths.front()),
-          [=](Inputs& in) -> Run {
-            const int64_t rows = std::ssize(lengths);
-            const int64_t width = std::ranges::max(lengths) / kPageTokens + 2;
-            const auto count_to = [&](int64_t end) {
-              return at::arange(end, in.options().dtype(at::kLong));
-            };
-            const auto by_head = [&](const Tensor& flat) {
-              return flat.unflatten(1, {-1, shape.size});
-            };
-            const auto blank = [&] {
-              return by_head(in.output(rows * width * kPageTokens, shape.kv_heads * shape.size))
-                  .contiguous();
-            };
-            const ops::PagedKv paged{{blank(), blank()},
-                                     {count_to(rows * width).view({width, rows}).t().contiguous(),
-                                      in.integers(rows, kPageTokens)},
-                                     upload(lengths, in.options().device()) - 1};
-            for (int64_t row = 0; row < rows; ++row) {
-              const int64_t length = lengths[row];
-              const ops::PageTable own{paged.table.pages[row].expand({length, -1}),
-                                       paged.table.starts[row].repeat({length})};
-              const auto draw = [&] {
-                return by_head(in.matrix(length, shape.kv_heads * shape.size));
-              };
-              const Tensor keys = draw();
-              ops::store_in_kv_cache(keys, draw(), {paged.pages, own, count_to(length)});
-            }
-            return [=, queries = by_head(in.matrix(rows, shape.heads * shape.size, 4)),
-                    output = by_head(in.output(rows, shape.heads * shape.size))] {
-              ops::paged_attention(queries, paged, 0.2, window, output);
-              return Results{{"output", output}};
-            };
-          }};
+  return {
+      fmt::format("pages {}/{}x{} sinks={} window={} {} rows from {}", shape.heads, shape.kv_heads,
+                  shape.size, shape.sinks, window.value_or(0), lengths.size(), lengths.front()),
+      [=](Inputs& in) -> Run {
+        const int64_t rows = std::ssize(lengths);
+        const int64_t width = std::ranges::max(lengths) / kPageTokens + 2;
+        const auto count_to = [&](int64_t end) {
+          return at::arange(end, in.options().dtype(at::kLong));
+        };
+        const auto by_head = [&](const Tensor& flat) {
+          return flat.unflatten(1, {-1, shape.size});
+        };
+        const auto blank = [&] {
+          return by_head(in.output(rows * width * kPageTokens, shape.kv_heads * shape.size))
+              .contiguous();
+        };
+        const ops::PagedKv paged{{blank(), blank()},
+                                 {count_to(rows * width).view({width, rows}).t().contiguous(),
+                                  in.integers(rows, kPageTokens)},
+                                 upload(lengths, in.options().device()) - 1};
+        for (int64_t row = 0; row < rows; ++row) {
+          const int64_t length = lengths[row];
+          const ops::PageTable own{paged.table.pages[row].expand({length, -1}),
+                                   paged.table.starts[row].repeat({length})};
+          const auto draw = [&] { return by_head(in.matrix(length, shape.kv_heads * shape.size)); };
+          const Tensor keys = draw();
+          ops::store_in_kv_cache(keys, draw(), {paged.pages, own, count_to(length)});
+        }
+        return [=, queries = by_head(in.matrix(rows, shape.heads * shape.size, 4)),
+                output = by_head(in.output(rows, shape.heads * shape.size)),
+                sinks = shape.sinks ? in.matrix(1, shape.heads, 9)[0] : Tensor()] {
+          ops::paged_attention(queries, paged, 0.2, window, output, sinks);
+          return Results{{"output", output}};
+        };
+      }};
 }
 
 ops::Sampled draw_from(const Tensor& products, const kernels::Filters& filters,
@@ -119,6 +120,7 @@ const Cases cases(
               {
                   pages({4, 2, 12}, {5, 40}, 7),
                   pages({9, 3, 20}, {1, 600, 257}),
+                  pages({9, 3, 20, /*sinks=*/true}, {1, 600, 257}),
               }},
              {{{"store_in_kv_cache", takes::kernel}, {"paged_attention", takes::kernel_in_16_bits}},
               {
@@ -127,6 +129,9 @@ const Cases cases(
                   pages({8, 2, 128}, {700, 17, 257}),
                   pages({22, 2, 80}, {700, 3, 290}, 40),
                   pages({2, 2, 256}, {33, 520}, 300),
+                  pages({8, 2, 512}, {33, 520}),
+                  pages({2, 1, 328}, {1, 300}),
+                  pages({16, 2, 64, /*sinks=*/true}, {1, 33, 520}, 128),
               }},
              {{{"sample", takes::kernel}},
               {

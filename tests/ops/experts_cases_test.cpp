@@ -98,6 +98,31 @@ Case grouped(const GroupedShape& shape) {
       }};
 }
 
+Case biased(const std::vector<int64_t>& counts, int64_t inputs, int64_t outputs) {
+  const int64_t runs = std::ssize(counts);
+  return {
+      fmt::format("biased {} runs {}x{}", runs, inputs, outputs), [=](Inputs& in) -> Run {
+        std::vector<int64_t> sums(runs);
+        std::partial_sum(counts.begin(), counts.end(), sums.begin());
+        const int64_t rows = sums.back();
+        return
+            [runs, ends = upload(sums, in.options().device()), x = in.matrix(rows, inputs),
+             w = in.matrix(runs * outputs, inputs, 0.2).contiguous().view({runs, outputs, inputs}),
+             biases = in.matrix(runs, outputs), y = in.output(rows, outputs),
+             dy = in.matrix(rows, outputs), db = in.accumulator({runs, outputs}),
+             dots = in.accumulator({rows, 1})] {
+              for_each_tile(runs, (runs + 1) / 2, [&](Tile some) {
+                ops::grouped_matmul(
+                    y, ends,
+                    {.term = {x, some.of(w).mT()}, .first = some.first, .biases = some.of(biases)});
+              });
+              ops::add_run_sums(db, ends, dy);
+              ops::add_run_dots(dots, ends, dy, biases);
+              return Results{{"y", y}, {"db", db}, {"dots", dots}};
+            };
+      }};
+}
+
 // From `least` to `most` rows each.
 std::vector<int64_t> uneven(int64_t runs, int64_t least, int64_t most) {
   std::vector<int64_t> counts(runs);
@@ -145,6 +170,16 @@ const Cases cases({.awkward =
                             {
                                 grouped({{300, 0, 257}, 333, 277, 8}),
                             }},
+                           {{{"grouped_matmul", takes::hopper_in_16_bits},
+                             {"run_sums", takes::kernel},
+                             {"run_dots", takes::kernel}},
+                            {
+                                biased({0, 31, 0, 33, 128, 129, 0}, 40, 8),
+                                biased({300, 1, 257}, 328, 520),
+                                biased(uneven(150, 0, 3), 264, 72),
+                            }},
+                           {{{"grouped_matmul", takes::reference}, {"run_dots", takes::reference}},
+                            {biased({300, 0, 257}, 333, 277)}},
                        },
                    .large = {
                        route(8192, 2048, kQwen),

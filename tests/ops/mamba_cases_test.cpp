@@ -9,13 +9,12 @@
 #include "tensor/arena.hpp"
 #include "tensor/graph.hpp"
 #include "tests/devices.hpp"
-#include "tests/ops/cases.hpp"
+#include "tests/ops/recurrent_cases.hpp"
 
 namespace ftune {
 namespace {
 
 using std::int64_t;
-using Lengths = std::vector<std::int32_t>;
 
 constexpr ops::MambaShape shape_of(int64_t heads, int64_t head_size, int64_t groups,
                                    int64_t state_size, int64_t taps = 4) {
@@ -56,38 +55,14 @@ std::string describe(const ops::MambaShape& shape) {
                      shape.head_size, shape.groups, shape.state_size, shape.taps, shape.dt_max);
 }
 
-// It has segments, and no tokens to speak of.
-Batch batch_of(const Lengths& lengths, bool shared, at::Device device) {
-  Lengths row_starts{0};
-  Lengths key_starts{0};
-  std::vector<int64_t> sources;
-  for (const std::int32_t length : lengths) {
-    if (shared && !sources.empty()) {
-      for (int64_t row = 0; row < lengths.front(); ++row) sources.push_back(row);
-    }
-    for (int64_t i = 0; i < length; ++i) sources.push_back(row_starts.back() + i);
-    row_starts.push_back(row_starts.back() + length);
-    key_starts.push_back(static_cast<std::int32_t>(sources.size()));
-  }
-  Batch batch{.ids = upload(std::vector<int64_t>(row_starts.back()), device),
-              .rows = Segments(row_starts, device),
-              .keys = Segments(key_starts, device)};
-  if (shared) batch.keys.sources = upload(sources, device);
-  return batch;
-}
-
 // Some heads forget within a few tokens, and others remember for many chunks.
 ops::Mamba draw_mixer(Inputs& in, const Setting& setting) {
   const ops::MambaShape& shape = setting.shape;
-  const auto around = [&](double middle, double bound) {
-    const Tensor drawn = in.matrix(1, shape.heads, bound).squeeze(0);
-    return (drawn.to(at::kFloat) + middle).to(at::kBFloat16).to(in.options().dtype());
-  };
   const ops::MambaWeights weights{
       .filter = in.vector(shape.channels() * shape.taps).view({-1, 1, shape.taps}),
       .filter_bias = setting.biased ? in.vector(shape.channels()) : Tensor(),
-      .dt_bias = around(-2, 1),
-      .a_log = around(-1.5, 3),
+      .dt_bias = around(in, shape.heads, -2, 1),
+      .a_log = around(in, shape.heads, -1.5, 3),
       .skip = in.vector(shape.heads),
       .norm = in.vector(shape.outputs())};
   const auto sum = [&](const Tensor& weight) {
@@ -140,7 +115,7 @@ struct Trip {
   Tensor input;
   Tensor output;
   Tensor again;
-  ops::MambaGradients gradients;
+  ops::MixerGradients gradients;
 };
 
 Case mamba(const Setting& setting) {
@@ -152,14 +127,6 @@ Case mamba(const Setting& setting) {
           [=](Inputs& in) -> Run { return Trip(in, setting); }};
 }
 
-// The last slots, backwards. The first belongs to no sequence.
-ops::RecurrentStates draw_states(Inputs& in, const ops::MambaShape& shape, int64_t sequences) {
-  std::vector<int64_t> slots;
-  for (int64_t slot = sequences; slot > 0; --slot) slots.push_back(slot);
-  return {in.matrix(sequences + 1, shape.state_elements()).to(at::kFloat).contiguous(),
-          upload(slots, in.options().device())};
-}
-
 // Prompts of these lengths, if any, and then `steps` more tokens for each of `sequences`.
 Case decoding(const ops::MambaShape& shape, const Lengths& prompts, int64_t sequences,
               int64_t steps) {
@@ -167,7 +134,7 @@ Case decoding(const ops::MambaShape& shape, const Lengths& prompts, int64_t sequ
                       describe(shape)),
           [=](Inputs& in) -> Run {
             const Trip prompt(in, {shape, prompts.empty() ? Lengths{1} : prompts});
-            return [=, states = draw_states(in, shape, sequences),
+            return [=, states = draw_states(in, shape.state_elements(), sequences),
                     input = in.matrix(steps * sequences, shape.inputs(), 2),
                     output = in.output(steps * sequences, shape.outputs())] {
               if (!prompts.empty())
@@ -182,12 +149,6 @@ Case decoding(const ops::MambaShape& shape, const Lengths& prompts, int64_t sequ
                              {"states", states.all.slice(1, past)}};
             };
           }};
-}
-
-Lengths staircase(int longest) {
-  Lengths lengths;
-  for (int length = 1; length <= longest; ++length) lengths.push_back(length);
-  return lengths;
 }
 
 const Cases cases(
@@ -236,26 +197,11 @@ const Cases cases(
 }  // namespace
 
 TEMPLATE_TEST_CASE("no bit of a sequence's Mamba depends on its neighbours", "", Cpu, Gpu) {
-  constexpr std::int32_t kLength = 150;
   Inputs in(TestType::open(Precision::automatic));
   const ops::MambaShape shape = GENERATE(kSmall, kOdd);
-  const Trip alone(in, {shape, {kLength}});
-  alone();
-  for (const std::int32_t before : {1, 37, 64, 131}) {
-    Trip packed(in, {shape, {before, kLength, 9}});
-    packed.mixer = alone.mixer;
-    if (before == 37) {
-      packed.input.fill_(NAN);
-      packed.gradients.of_output.fill_(NAN);
-    }
-    const Tile own{before, kLength};
-    own.of(packed.input).copy_(alone.input);
-    own.of(packed.gradients.of_output).copy_(alone.gradients.of_output);
-    packed();
-    INFO(describe(shape) << ", after " << before);
-    CHECK(own.of(packed.output).equal(alone.output));
-    CHECK(own.of(packed.gradients.of_input).equal(alone.gradients.of_input));
-  }
+  INFO(describe(shape));
+  check_neighbours_change_no_bit(
+      [&](const Lengths& lengths) { return Trip(in, {shape, lengths}); });
 }
 
 TEST_CASE("Mamba's backward pass gives the same bits whether or not y was kept") {
@@ -295,7 +241,7 @@ TEMPLATE_TEST_CASE("Mamba's memory for one long segment does for any others", ""
 TEST_CASE("a decoding step of Mamba can be captured") {
   Inputs in(Gpu::open(Precision::automatic));
   const Trip trip(in, {kSmall, {3}});
-  const ops::RecurrentStates states = draw_states(in, kSmall, 3);
+  const ops::RecurrentStates states = draw_states(in, kSmall.state_elements(), 3);
   const Tensor start = states.all.clone();
   const auto step = [&] { ops::mamba_step(trip.input, trip.mixer, states, trip.output); };
   const auto after_two = [&](const auto& take) {

@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 import peer
 from runs import DEVICES, Run, ftune, logits, token_rows
@@ -153,6 +155,7 @@ def test_the_balance_loss_and_dense_layers_among_experts(method, tmp_path):
             ["q_proj", "down_proj"],
             "no adapter on k_proj, v_proj, o_proj, gate_up_proj",
         ),
+        ("qwen3_5_moe", ["gate_proj", "up_proj"], "gate_up_proj ×3, gate_proj ×3, up_proj ×3: "),
         ("nemotron_h", ["q_proj", "up_proj"], "no adapter on in_proj, "),
     ],
 )
@@ -171,7 +174,11 @@ def test_some_targets_among_experts(family, targets, coverage, tmp_path):
         ("nemotron_h", ["--lora.targets=[out_proj]"], '"out_proj", which takes no adapter'),
         ("qwen3_moe", ["--lora.targets=[up_proj]"], "gate_up_proj"),
         ("qwen3_moe", ["--lora.dropout=0.1"], "PEFT can't load"),
-        ("gemma3_text", ["--model.precision=fp16"], "outgrow fp16"),
+        (
+            "gemma3_text",
+            ["--model.precision=fp16", "--model.quantization=fp8", "--lora.rank=4"],
+            "outgrow fp16",
+        ),
     ],
 )
 def test_what_a_family_cannot_do_is_refused(family, words, message, tmp_path):
@@ -227,6 +234,135 @@ def test_fp8_weights_are_scaled_and_the_vision_tower_is_kept(block, tmp_path):
     assert exported.keys() == plain.keys()
     kept = [name for name in plain if "language_model" not in name]
     assert kept and all(exported[name].equal(plain[name]) for name in kept)
+
+
+def as_released(model):
+    """With each projection of all experts in one tensor, and with layers for drafting tokens."""
+    weights = {name: tensor.clone() for name, tensor in peer.load(model).state_dict().items()}
+    assert weights["model.language_model.layers.0.mlp.experts.gate_up_proj"].dim() == 3
+    weights["mtp.layers.0.mlp.experts.down_proj"] = torch.rand(6, 64, 32)
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    return weights
+
+
+def test_stacked_experts_are_read_and_what_is_not_trained_is_kept(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "qwen3_5_moe")
+    stored = as_released(model)
+    assert_same_logits(model, peer.load(model), tmp_path)
+    exported = five_steps(tmp_path, model).train().weights()
+    kept = [name for name in stored if name.startswith(("mtp.", "model.visual."))]
+    assert len(kept) > 1 and all(exported[name].equal(stored[name]) for name in kept)
+
+    name = "model.language_model.layers.0.mlp.experts.down_proj"
+    save_file(stored | {name: stored[name].mT.contiguous()}, model / "model.safetensors")
+    log = five_steps(tmp_path, model).train("--overwrite", status=2).log
+    assert f"{name} has the shape [6, 32, 64]" in log
+
+
+def test_an_adapter_of_the_text_half_alone(tmp_path):
+    """As TRL trains one, through AutoModelForCausalLM."""
+    model = peer.save_random_model(tmp_path / "model", "qwen3_5_moe")
+    lora = LoraConfig(
+        target_modules=r"model\.layers\..*\.(in_proj_a|q_proj)", init_lora_weights=False
+    )
+    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora)
+    tuned.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(tmp_path / "adapter", tuned, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mistral3", {"text_config": peer.SIZES | {"model_type": "mistral", "sliding_window": 7}}),
+        ("granitemoehybrid", {"position_embedding_type": "rope", "rope_parameters": YARN}),
+        ("smollm3", {"rope_parameters": YARN}),
+    ],
+)
+def test_a_familys_other_settings(family, settings, tmp_path):
+    model = peer.save_random_model(tmp_path / "model", family, **settings)
+    assert_same_logits(model, peer.load(model), tmp_path)
+
+
+def test_gemma_4_as_released_has_global_keys_and_unused_weights(tmp_path):
+    text = peer.SIZES | peer.GEMMA4_SMALL | peer.GEMMA4_PADDING
+    model = peer.save_random_model(tmp_path / "model", "gemma4", text_config=text)
+    expected = peer.load(model)
+    edit_config(model, lambda config: config.update(text_config=text))
+    unused = "model.language_model.layers.3.self_attn.k_proj.weight"
+    stored = load_file(model / "model.safetensors") | {unused: torch.rand(64, 64)}
+    save_file(stored, model / "model.safetensors", {"format": "pt"})
+    assert_same_logits(model, expected, tmp_path)
+    exported = five_steps(tmp_path, model).train().weights()
+    assert exported.keys() == stored.keys() and exported[unused].equal(stored[unused])
+
+
+def save_in_mxfp4(folder):
+    model = peer.save_random_model(folder, "gpt_oss")
+    stored = load_file(model / "model.safetensors")
+    for name in [name for name in stored if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        stored[name + "_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        stored[name + "_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8)
+    save_file(stored, model / "model.safetensors", {"format": "pt"})
+    edit_config(model, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+    return model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_mxfp4_experts_stay_packed_unless_they_are_trained(method, device, tmp_path):
+    model = save_in_mxfp4(tmp_path / "model")
+    assert_same_logits(model, peer.load(model), tmp_path, device)
+    lora = {"lora": {"rank": 4}} if method == "lora" else {}
+    run = five_steps(tmp_path, model, device, verify={}, **lora)
+    assert_trains_like_peer(run, model)
+    assert ("on a 4-bit base" in run.log) == bool(lora)
+    assert {check["result"] for check in run.checks().values()} == {"passed"}
+    if lora:
+        assert "Mxfp4Config(dequantize=True)" in (run.final / "README.md").read_text()
+        ftune("export", "--ckpt", run.path, "--merge", "--to", tmp_path / "merged")
+    whole = tmp_path / "merged" if lora else run.final
+    assert_same_logits(run.final, peer.load(whole), tmp_path, device)
+
+
+def test_what_mxfp4_cannot_do_is_refused(tmp_path):
+    model = save_in_mxfp4(tmp_path / "model")
+    run = five_steps(tmp_path, model)
+    assert "Add a lora section" in run.train("--model.quantization=nf4", status=2).log
+    edit_config(model, lambda config: config.update(intermediate_size=128))
+    assert "which is not MXFP4 for" in run.train(status=2).log
+    apart = {"model.layers.0.mlp.experts.gate_up_projs.0.weight": torch.zeros(1)}
+    save_file(apart, model / "model.safetensors")
+    assert "Unsloth's own layout" in run.train(status=2).log
+
+
+def test_an_export_names_no_code_that_it_lacks(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "phi3")
+    edit_config(model, lambda config: config.update(auto_map={"AutoConfig": "phi3.Config"}))
+    assert "auto_map" not in (five_steps(tmp_path, model).train().final / "config.json").read_text()
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
+def test_experts_on_two_ranks_are_exported_stacked(family, tmp_path):
+    model = peer.save_random_model(tmp_path / "model", family)
+    run = five_steps(tmp_path, model, verify={}, distributed={"ranks": 2, "ep_size": 2})
+    assert_trains_like_peer(run, model)
+    assert_same_logits(run.final, peer.load(run.final), tmp_path)
+    ftune("verify", "--ckpt", run.checkpoint(5))
+
+
+def test_longrope_is_refused_beyond_the_original_context(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "phi3")
+    run = Run(tmp_path, model, [{"input_ids": [3] * 129}])
+    assert "only up to 128. Lower model.max_seq_length" in run.train(status=2).log
+    run.train("--model.max_seq_length=128", "--dataset.too_long=truncate")
+
+
+def test_yarn_scales_only_the_rotated_part_of_a_head(tmp_path):
+    rope = peer.QWEN3_5["rope_parameters"] | YARN
+    model = peer.save_random_model(tmp_path / "model", "qwen3_5_text", rope_parameters=rope)
+    assert_same_logits(model, peer.load(model), tmp_path)
 
 
 def test_an_adapter_with_the_older_names_of_modules(tmp_path):

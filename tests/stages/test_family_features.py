@@ -10,7 +10,18 @@ import peer
 from ranks import assert_same_steps, layout
 from runs import DEVICES, Run, ftune, outcome, token_rows
 
-FAMILIES = ["gemma3", "mistral3", "qwen3_moe", "nemotron_h"]
+OWN_DECODING = ["nemotron_h", "qwen3_5_text", "gemma4_text", "gpt_oss", "lfm2"]
+FAMILIES = [
+    *OWN_DECODING,
+    "gemma3",
+    "mistral3",
+    "qwen3_moe",
+    "qwen3_5_moe",
+    "gemma4",
+    "phi3",
+    "olmo3",
+    "muse_glimmer",
+]
 ROWS = token_rows(12, peer.VOCABULARY, longest=70)
 QLORA = {
     "lora": {"rank": 8},
@@ -46,10 +57,14 @@ def test_shards_and_single_examples_take_the_same_steps(family, sections, tmp_pa
     assert run.checks()["reload"]["value"] == 0
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe", "nemotron_h"])
+@pytest.mark.parametrize(
+    "family", [*OWN_DECODING, "gemma3_text", "qwen3_moe", "gemma4_unified_text"]
+)
 def test_grpo_samples_the_policy_that_it_trains(family, tmp_path):
     """The sampler carries state token by token, and the trainer shares a prompt in one pass."""
-    model = peer.save_random_model(tmp_path / "model", family, vocab_size=len(letters.TOKENS))
+    keys = ["vocab_size", *({"vocab_size_per_layer_input"} & peer.FAMILIES[family].keys())]
+    sizes = dict.fromkeys(keys, len(letters.TOKENS))
+    model = peer.save_random_model(tmp_path / "model", family, **sizes)
     for file in letters.save_model(tmp_path / "letters").glob("tokenizer*"):
         shutil.copy(file, model)
     run = letters.run(tmp_path, model, lora={}, step_scheduler={"max_steps": 3})
@@ -59,12 +74,33 @@ def test_grpo_samples_the_policy_that_it_trains(family, tmp_path):
     assert_same_steps(run, shared, ["grad_norm"])
 
 
-@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "Nemotron-3-Nano-30B-A3B"])
-def test_thirty_billion_weights_are_planned_within_22_gib(samples, name, tmp_path):
-    (tmp_path / "model").mkdir()
-    shutil.copy(samples / f"configs/{name}.config.json", tmp_path / "model/config.json")
+def qlora_plan(config, budget, folder):
+    (folder / "model").mkdir(parents=True)
+    shutil.copy(config, folder / "model/config.json")
     sections = QLORA | {"model": QLORA["model"] | {"random_weights": True}}
     rows = [{"input_ids": [1] * 2048}] * 4
-    run = Run(tmp_path, tmp_path / "model", rows, device="auto", **sections)
-    plan = json.loads(ftune("plan", run.recipe, "--memory.budget=22GiB", "--json").stdout)
-    assert 14 * 2**30 < plan["parts"]["weights"] < plan["peak_bytes"] <= 22 * 2**30
+    run = Run(folder, folder / "model", rows, device="auto", **sections)
+    return json.loads(ftune("plan", run.recipe, f"--memory.budget={budget}GiB", "--json").stdout)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "budget"),
+    [
+        ("Qwen3-30B-A3B.config", 14, 22),
+        ("Nemotron-3-Nano-30B-A3B.config", 14, 22),
+        ("Qwen3.5-27B.config", 14, 22),
+        ("gemma-4-26B-A4B.config", 12, 22),
+        ("gpt-oss-20b.config", 12, 16),
+        ("derived/gemma-4-E4B-it.text_config", 3, 8),  # Its per-layer table is on the host.
+    ],
+)
+def test_published_sizes_are_planned_within_small_cards(samples, name, weights, budget, tmp_path):
+    plan = qlora_plan(samples / f"configs/{name}.json", budget, tmp_path)
+    assert weights * 2**30 < plan["parts"]["weights"] < plan["peak_bytes"] <= budget * 2**30
+
+
+def test_every_sample_config_plans(samples, tmp_path):
+    configs = sorted((samples / "configs").glob("**/*[.-]config.json"))
+    assert configs
+    for config in configs:
+        assert qlora_plan(config, 80, tmp_path / config.stem)["peak_bytes"] <= 80 * 2**30

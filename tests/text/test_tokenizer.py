@@ -299,9 +299,31 @@ def test_like_llama3(tmp_path):
     check_against_transformers(tmp_path, count=2000)
 
 
-def test_like_qwen(tmp_path):
-    config = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>", "unk_token": None}
-    save(tmp_path, qwen(), tokenizer_config=config, config={"model_type": "qwen3"})
+@pytest.mark.parametrize(
+    ("name", "family"), [("Qwen2Tokenizer", "qwen3"), ("Qwen3_5Tokenizer", "qwen3_5")]
+)
+def test_like_qwen(tmp_path, name, family):
+    config = {"tokenizer_class": name, "eos_token": "<|im_end|>", "unk_token": None}
+    save(tmp_path, qwen(), tokenizer_config=config, config={"model_type": family})
+    check_against_transformers(tmp_path, count=2000)
+
+
+def test_qwen3_5_keeps_its_marks_whatever_class_its_files_name(tmp_path):
+    from transformers import AutoTokenizer
+
+    config = {"tokenizer_class": "Qwen3_5Tokenizer", "eos_token": "<|im_end|>", "unk_token": None}
+    save(tmp_path, qwen(), tokenizer_config=config, config={"model_type": "qwen3_5"})
+    reference = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
+    config["tokenizer_class"] = "Qwen2Tokenizer"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    check(tmp_path, reference, count=2000)
+
+
+def test_like_olmo3(tmp_path):
+    tokenizer = byte_level(isolate(LLAMA3))
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    config = {"tokenizer_class": "GPT2Tokenizer", "eos_token": "<|endoftext|>"}
+    save(tmp_path, tokenizer, tokenizer_config=config, config={"model_type": "olmo3"})
     check_against_transformers(tmp_path, count=2000)
 
 

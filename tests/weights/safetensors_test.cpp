@@ -25,8 +25,8 @@ TEST_CASE("tensors of any layout read back, from one file or from shards") {
       write_output(scratch.path(), file);
     CHECK(exists(scratch.path() / "model-00002-of-00003.safetensors") == (shard_bytes == 100));
     const TensorFiles files = TensorFiles::of_model(scratch.path());
-    for (const auto& [name, tensor, compute, shard] : some_tensors())
-      CHECK(files.view(name).equal(tensor));
+    for (const OutputTensor& written : some_tensors())
+      CHECK(files.view(written.name).equal(written.tensor));
   }
 }
 

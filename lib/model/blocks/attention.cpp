@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "ops/output_gate.hpp"
+#include "support/error.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -18,8 +20,13 @@ enum Slot : std::uint8_t {
   // Rotated. Without head norms, these two are views of kProjected; with them, they are never kept.
   kQueries,
   kKeys,
+  kValues,  // Only if they are not those of kProjected, and never kept.
   kSlots
 };
+
+ops::Norm add_if_any(const std::optional<NormDescription>& norm, Builder& builder) {
+  return norm ? builder.add_norm(*norm) : ops::Norm();
+}
 
 }  // namespace
 
@@ -28,21 +35,53 @@ Attention::Attention(const AttentionDescription& description, Builder& builder)
       norm_(builder.add_norm(description.norm)),
       in_(description.in, builder),
       out_(description.out, builder),
-      query_norm_(description.query_norm ? builder.add_norm(*description.query_norm) : ops::Norm()),
-      key_norm_(description.key_norm ? builder.add_norm(*description.key_norm) : ops::Norm()),
+      query_norm_(add_if_any(description.query_norm, builder)),
+      key_norm_(add_if_any(description.key_norm, builder)),
+      value_norm_(add_if_any(description.value_norm, builder)),
+      borrows_kv_(description.kv_source.has_value()),
+      lends_kv_(description.is_kv_source),
+      shared_keys_(description.kv_source.value_or(description.module) + ".keys"),
+      shared_values_(description.kv_source.value_or(description.module) + ".values"),
       frequencies_(upload(description.frequencies, builder.options().device())),
+      rope_amplitude_(description.rope_amplitude),
       scale_(description.scale),
-      query_scaling_(description.query_scaling) {}
+      query_scaling_(description.query_scaling) {
+  if (!has_head_norms() && (is_gated() || borrows_kv_ || lends_kv_ || description.value_norm))
+    throw Error("gated attention, KV sharing and normed values need norms of the queries' heads");
+  if ((lends_kv_ || shape_.values_are_keys) && !description.value_norm)
+    throw Error("values that are shared, or are the keys, need a norm");
+  if (shape_.sinks)
+    sinks_ =
+        builder.add_loose(description.module + ".sinks", Parameter::Role::matrix, {shape_.heads});
+}
 
-Attention::Flat Attention::split(const Tensor& side_by_side) const {
-  const std::int64_t key_width = shape_.kv_heads * shape_.head_size;
-  const auto parts =
-      side_by_side.split_with_sizes({shape_.heads * shape_.head_size, key_width, key_width}, 1);
-  return {parts[0], parts[1], parts[2]};
+Sharing Attention::sharing() const {
+  if (borrows_kv_) return {.reads = {shared_keys_, shared_values_}};
+  return lends_kv_ ? Sharing{.leaves = {shared_keys_, shared_values_}} : Sharing();
+}
+
+Attention::Parts Attention::split(const Tensor& side_by_side) const {
+  Tensor rest = by_head(side_by_side);
+  const auto next = [&](std::int64_t heads) {
+    return std::exchange(rest, rest.slice(1, heads)).narrow(1, 0, heads);
+  };
+  Parts parts;
+  if (shape_.gate == OutputGate::after_each_query) {
+    const Tensor pairs = next(2 * shape_.heads).unflatten(1, {shape_.heads, 2});
+    parts = {.queries = pairs.select(2, 0), .gates = pairs.select(2, 1)};
+  } else {
+    parts.queries = next(shape_.heads);
+  }
+  if (!borrows_kv_) {
+    parts.keys = next(shape_.kv_heads);
+    parts.values = shape_.values_are_keys ? parts.keys : next(shape_.kv_heads);
+  }
+  if (shape_.gate == OutputGate::after_values) parts.gates = next(shape_.heads);
+  return parts;
 }
 
 Tensor Attention::queries_and_keys(const Tensor& side_by_side) const {
-  return side_by_side.narrow(1, 0, (shape_.heads + shape_.kv_heads) * shape_.head_size);
+  return by_head(side_by_side).narrow(1, 0, shape_.heads + shape_.kv_heads);
 }
 
 Tensor Attention::by_head(const Tensor& flat) const {
@@ -50,7 +89,11 @@ Tensor Attention::by_head(const Tensor& flat) const {
 }
 
 ops::Rotation Attention::rotation(const ops::Norm& head_norm, const Pass& pass) const {
-  return {pass.batch.positions, frequencies_, head_norm};
+  return {pass.batch.positions, frequencies_, head_norm, rope_amplitude_};
+}
+
+ops::Rotation Attention::value_norm_alone(const Pass& pass) const {
+  return {pass.batch.positions, frequencies_.narrow(0, 0, 0), value_norm_};
 }
 
 ops::AttentionMask Attention::masking(const Pass& pass) const {
@@ -75,28 +118,42 @@ void Attention::project(Stream& stream, Saved& saved, const Pass& pass) const {
 }
 
 void Attention::rotate(Saved& saved, const Pass& pass) const {
-  Flat flat = split(saved[kProjected]);
-  if (has_head_norms()) {
-    flat.queries = ops::rope(flat.queries, rotation(query_norm_, pass));
-    flat.keys = ops::rope(flat.keys, rotation(key_norm_, pass));
+  Parts parts = split(saved[kProjected]);
+  if (borrows_kv_) {
+    parts.queries = ops::rope(parts.queries, rotation(query_norm_, pass));
+    parts.keys = pass.shared->at(shared_keys_).value;
+    saved[kValues] = pass.shared->at(shared_values_).value;
+  } else if (has_head_norms()) {
+    parts.queries = ops::rope(parts.queries, rotation(query_norm_, pass));
+    parts.keys = ops::rope(parts.keys, rotation(key_norm_, pass));
+    if (value_norm_.weight.defined())
+      saved[kValues] = ops::rope(parts.values, value_norm_alone(pass));
   } else {
     ops::rope(queries_and_keys(saved[kProjected]), rotation({}, pass));
   }
-  if (query_scaling_) ops::scale_queries(flat.queries, pass.batch.positions, *query_scaling_);
-  saved[kQueries] = by_head(flat.queries);
-  saved[kKeys] = by_head(flat.keys);
+  if (query_scaling_) ops::scale_queries(parts.queries, pass.batch.positions, *query_scaling_);
+  saved[kQueries] = parts.queries;
+  saved[kKeys] = parts.keys;
   pass.show("rotary positions", saved[kQueries]);
   pass.show("rotary positions", saved[kKeys]);
 }
 
+// Writes `gradient`, of which most parts of `of_rotated` are views.
 void Attention::rotate_backward(const Tensor& projected, const Tensor& gradient,
-                                const Pass& pass) const {
-  const Flat into = split(gradient);
-  if (query_scaling_) ops::scale_queries(into.queries, pass.batch.positions, *query_scaling_);
+                                const Parts& of_rotated, const Pass& pass) const {
+  const Parts into = split(gradient);
+  const Tensor& of_queries = of_rotated.queries;
+  if (query_scaling_) ops::scale_queries(of_queries, pass.batch.positions, *query_scaling_);
   if (has_head_norms()) {
-    const Flat flat = split(projected);
-    ops::rope_backward(flat.queries, rotation(query_norm_, pass), into.queries, into.queries);
-    ops::rope_backward(flat.keys, rotation(key_norm_, pass), into.keys, into.keys);
+    const Parts parts = split(projected);
+    ops::rope_backward(parts.queries, rotation(query_norm_, pass), of_queries, into.queries);
+    if (!borrows_kv_) {
+      const Tensor& of_values = of_rotated.values;
+      ops::rope_backward(parts.keys, rotation(key_norm_, pass), into.keys, into.keys);
+      if (value_norm_.weight.defined())
+        ops::rope_backward(parts.values, value_norm_alone(pass), of_values, of_values);
+      if (shape_.values_are_keys) into.keys.add_(of_values);
+    }
   } else {
     const Tensor both = queries_and_keys(gradient);
     ops::rope_backward(queries_and_keys(projected), rotation({}, pass), both, both);
@@ -104,8 +161,19 @@ void Attention::rotate_backward(const Tensor& projected, const Tensor& gradient,
   pass.show("rotary positions", gradient);
 }
 
+void Attention::share_backward(const Parts& of_rotated, const Pass& pass) const {
+  if (!borrows_kv_ && !lends_kv_) return;
+  const auto pass_on = [&](const Tensor& own, const std::string& name) {
+    const Tensor& shared = pass.shared->at(name).gradient;
+    borrows_kv_ ? shared.add_(own) : own.add_(shared);
+  };
+  pass_on(of_rotated.keys, shared_keys_);
+  pass_on(of_rotated.values, shared_values_);
+}
+
 ops::Heads Attention::heads(const Saved& saved) const {
-  return {saved[kQueries], saved[kKeys], by_head(split(saved[kProjected]).values)};
+  const Tensor values = saved[kValues].defined() ? saved[kValues] : split(saved[kProjected]).values;
+  return {saved[kQueries], saved[kKeys], values, sinks_.value};
 }
 
 void Attention::attend(const Saved& saved, const Pass& pass) const {
@@ -115,7 +183,7 @@ void Attention::attend(const Saved& saved, const Pass& pass) const {
                              pass.batch.positions};
     ops::store_in_kv_cache(own.keys, own.values, paged);
     if (pass.decodes()) {
-      ops::paged_attention(own.queries, paged, scale_, shape_.window, saved[kAttended]);
+      ops::paged_attention(own.queries, paged, scale_, shape_.window, saved[kAttended], own.sinks);
       return;
     }
   }
@@ -126,14 +194,20 @@ Saved Attention::forward(Stream& stream, const Pass& pass) const {
   Saved saved;
   project(stream, saved, pass);
   const Activations attended = out_.new_input(pass);
-  saved[kAttended] = by_head(attended.values());
+  const Tensor result = by_head(attended.values());
+  saved[kAttended] = is_gated() ? scratch_like(result) : result;
   saved[kLogSumExp] = scratch(saved[kAttended].sizes().slice(0, 2), frequencies_.options());
   attend(saved, pass);
-  pass.show("attention", saved[kAttended]);
-  if (has_head_norms()) saved[kQueries] = saved[kKeys] = Tensor();
+  if (is_gated()) ops::output_gate(saved[kAttended], split(saved[kProjected]).gates, result);
+  pass.show("attention", result);
+  if (lends_kv_ && !pass.repeats) {
+    (*pass.shared)[shared_keys_] = {saved[kKeys]};
+    (*pass.shared)[shared_values_] = {saved[kValues]};
+  }
+  if (has_head_norms()) saved[kQueries] = saved[kKeys] = saved[kValues] = Tensor();
   if (!pass.keeps_all) saved.resize(kFirstSpare);
 
-  stream.branch = out_.new_output(pass);
+  stream.branch = scratch_like(stream.residual);
   saved[kOutLowRank] = out_.new_low_rank(pass);
   out_.forward(out_.fetch(pass), attended, stream.branch, saved[kOutLowRank], pass);
   pass.show("output projection", stream.branch);
@@ -150,17 +224,29 @@ void Attention::backward(Saved saved, const Gradients& gradients, const Pass& pa
   Tensor attended_gradient =
       by_head(out_.backward_input(out_.fetch(pass), gradient, saved[kOutLowRank], pass));
   pass.show("output projection", attended_gradient);
-  out_.backward_weights(gradient, saved[kAttended].flatten(1), pass);
+  if (!is_gated()) out_.backward_weights(gradient, saved[kAttended].flatten(1), pass);
 
   if (!saved[kQueries].defined()) rotate(saved, pass);
   const Activations projected_gradient = in_.new_gradient(pass);
-  const Flat into = split(projected_gradient.values());
+  Parts into = split(projected_gradient.values());
+  if (is_gated()) {
+    // The gated result is done with before its memory takes the queries' gradient, which attention
+    // can't write between the gates'.
+    const Tensor gated = into.queries = scratch_like(attended_gradient);
+    ops::output_gate_backward(saved[kAttended], split(saved[kProjected]).gates,
+                              {attended_gradient, into.gates}, gated);
+    out_.backward_weights(gradient, gated.flatten(1), pass);
+  }
+  if (borrows_kv_) into.keys = scratch_like(saved[kKeys]);
+  if (borrows_kv_ || shape_.values_are_keys) into.values = scratch_like(saved[kValues]);
   ops::attention_backward(heads(saved), masking(pass), {saved[kAttended], saved[kLogSumExp]},
                           attended_gradient,
-                          {by_head(into.queries), by_head(into.keys), by_head(into.values)});
-  pass.show("attention", projected_gradient.values());
-  attended_gradient = saved[kAttended] = saved[kQueries] = saved[kKeys] = Tensor();
-  rotate_backward(std::exchange(saved[kProjected], {}), projected_gradient.values(), pass);
+                          {into.queries, into.keys, into.values, sinks_.gradient});
+  share_backward(into, pass);
+  for (const Tensor& part : {into.queries, into.keys, into.values}) pass.show("attention", part);
+  attended_gradient = saved[kAttended] = saved[kQueries] = saved[kKeys] = saved[kValues] = Tensor();
+  rotate_backward(std::exchange(saved[kProjected], {}), projected_gradient.values(),
+                  std::exchange(into, {}), pass);
 
   const Tensor normed_gradient =
       in_.backward_input(in_.fetch(pass), projected_gradient, saved[kInLowRank], pass);

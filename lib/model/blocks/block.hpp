@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "model/pass.hpp"
@@ -9,7 +10,8 @@
 namespace ftune {
 
 // The residual stream, whose value is `residual + branch`. A block leaves its branch unadded, so
-// that the next norm can add it on the same trip through memory. Both are [tokens, width].
+// that the next norm can add it on the same trip through memory. Both are [tokens, width], in the
+// model's `stream_type`.
 struct Stream {
   Tensor residual;
   Tensor branch;  // Undefined for none.
@@ -33,6 +35,13 @@ struct CacheShape {
   std::int64_t state_elements = 0;  // In fp32: a recurrent state, whatever the length.
 };
 
+// Names in `Pass::shared`. The engine keeps such a tensor from the forward pass that leaves it to
+// that block's backward pass, and brings it to each reader's device. A repeated pass leaves none.
+struct Sharing {
+  std::vector<std::string> reads;
+  std::vector<std::string> leaves;
+};
+
 // One residual branch: a norm, and what follows it. A block holds no state between calls, and
 // there is no autograd graph: the engine decides what is kept, and calls `backward` itself.
 class Block {
@@ -47,6 +56,7 @@ class Block {
   virtual void backward(Saved saved, const Gradients& gradients, const Pass& pass) const = 0;
 
   virtual CacheShape cache_shape() const = 0;
+  virtual Sharing sharing() const { return {}; }
   virtual std::int64_t gradient_margin() const = 0;
 
   // Whether `backward` can do with the input alone.

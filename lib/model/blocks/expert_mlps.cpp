@@ -7,6 +7,9 @@
 namespace ftune {
 namespace {
 
+// Results of up to 16 million then fit fp16, and those from 0.002 on keep as many bits as in bf16.
+constexpr double kHeadroom = 256;
+
 // PEFT wraps the experts' module once for each projection that it adapts, the first innermost.
 std::string adapter_of(const ExpertProjection& projection, bool wrapped_again) {
   return projection.module.substr(0, projection.module.rfind('.')) +
@@ -21,7 +24,8 @@ ExpertMlps::ExpertMlps(const ExpertsDescription& description, Builder& builder)
           adapter_of(description.in, builder.tuning().adapts(description.out.module)), builder),
       out_(description.out, description.routing.experts, adapter_of(description.out, false),
            builder),
-      activation_(description.activation) {}
+      activation_(description.activation),
+      headroom_(builder.widens_stream() ? kHeadroom : 1) {}
 
 bool ExpertMlps::has_kernels() const {
   return ops::has_grouped_kernels(options_, in_.inputs()) &&
@@ -41,11 +45,11 @@ void ExpertMlps::forward(const DispatchBuffer& dispatched, Kept kept) const {
   in_.forward(dispatched.rows, dispatched.ends, kept.in_low_rank, kept.projected);
   const Tensor activated = scratch({rows, out_.inputs()}, options_);
   ops::gate(activation_, kept.projected, activated);
-  out_.forward(activated, dispatched.ends, kept.out_low_rank, dispatched.rows);
+  out_.forward(activated, dispatched.ends, kept.out_low_rank, dispatched.rows, 1 / headroom_);
 }
 
-// The last product is linear, so a row's gate gradient is the same before it as after it. That
-// saves keeping the widest of the activations.
+// The last product is linear, so but for its bias a row's gate gradient is the same before it as
+// after it. That saves keeping the widest of the activations.
 void ExpertMlps::backward(const DispatchBuffer& dispatched, Kept kept) const {
   const Tensor& ends = dispatched.ends;
   const bool kept_all = kept.projected.defined();
@@ -63,6 +67,7 @@ void ExpertMlps::backward(const DispatchBuffer& dispatched, Kept kept) const {
     ops::gate_backward(activation_, kept.projected, activated_gradient, projected_gradient,
                        activated);
     ops::row_dots(activated, activated_gradient, dispatched.gate_gradients);
+    out_.add_bias_dots(dispatched.gradient, ends, dispatched.gate_gradients);
     if (!kept_all) out_.project_down(activated, ends, kept.out_low_rank);
     out_.backward_weights({dispatched.gradient, low_rank_gradient}, {activated, kept.out_low_rank},
                           ends);

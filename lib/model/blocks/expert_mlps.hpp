@@ -24,6 +24,9 @@ class ExpertMlps {
   void backward(const DispatchBuffer& dispatched, Kept kept) const;
 
   std::int64_t width() const { return in_.inputs(); }
+  // `forward` leaves its results divided by this. They take the place of its input, so in fp16 they
+  // can't widen with the residual stream, and get that much more range instead.
+  double headroom() const { return headroom_; }
   bool has_kernels() const;
 
  private:
@@ -31,6 +34,7 @@ class ExpertMlps {
   ExpertLinear in_;
   ExpertLinear out_;
   ops::Activation activation_;
+  double headroom_;
 };
 
 }  // namespace ftune

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "model/blocks/balance_loss.hpp"
-#include "ops/matmul.hpp"
+#include "support/error.hpp"
 
 namespace ftune {
 namespace {
@@ -25,41 +25,12 @@ ExpertMlps::Kept kept_in(const Saved& saved) {
   return {saved[kProjected], saved[kInLowRank], saved[kOutLowRank]};
 }
 
-Parameter add_router(const ExpertsDescription& description, Builder& builder) {
-  return builder.add(
-      {.name = description.router + ".weight",
-       .tuned = builder.tuning().tunes(description.router),
-       .value = builder.empty({description.routing.experts, description.norm.width})});
-}
-
-// A Linear on plain tensors, at the price of a copy, which is little beside the experts' work.
-void apply(const Linear& linear, const Tensor& input, const Tensor& output, const Pass& pass) {
-  const Activations with_margin = linear.new_input(pass);
-  with_margin.values().copy_(input);
-  linear.forward(linear.fetch(pass), with_margin, output, {}, pass);
-}
-
-Tensor backward_through(const Linear& linear, const Tensor& input, const Tensor& gradient,
-                        const Pass& pass) {
-  const Tensor low_rank = linear.new_low_rank(pass);
-  if (low_rank.defined()) {
-    const Activations with_margin = linear.new_input(pass);
-    with_margin.values().copy_(input);
-    linear.recompute(with_margin, low_rank, pass);
-  }
-  const Activations with_margin = linear.new_gradient(pass);
-  with_margin.values().copy_(gradient);
-  Tensor input_gradient = linear.backward_input(linear.fetch(pass), with_margin, low_rank, pass);
-  linear.backward_weights(with_margin, input, pass);
-  return input_gradient;
-}
-
 }  // namespace
 
 Experts::Experts(const ExpertsDescription& description, Builder& builder)
     : norm_(builder.add_norm(description.norm)),
       routing_(description.routing),
-      router_(add_router(description, builder)),
+      router_(description, builder),
       mlps_(std::make_shared<ExpertMlps>(description, builder)),
       send_(builder.add_service({routing_.experts, routing_.chosen, mlps_->width(),
                                  [mlps = mlps_](const DispatchBuffer& dispatched) {
@@ -67,10 +38,14 @@ Experts::Experts(const ExpertsDescription& description, Builder& builder)
                                                             : mlps->forward(dispatched, {});
                                  }})),
       activation_(description.activation) {
-  if (description.choice_bias)
-    choice_bias_ = builder.add_constant(*description.choice_bias, {routing_.experts});
+  if (description.router.own_norm && description.shared)
+    throw Error(
+        "a router with its own norm adds to the stream's gradient too early for a shared expert");
   if (description.latent) latent_.emplace(*description.latent, builder);
   if (description.shared) shared_.emplace(*description.shared, builder);
+  if (description.shared_gate)
+    shared_gate_.emplace(Projection{*description.shared_gate, 1}, description.norm.width, 1,
+                         builder);
 }
 
 // Room for what a backward pass over the rows of `pass` reads.
@@ -92,40 +67,38 @@ Saved Experts::rows_of(Saved saved, Tile tile) const {
   return saved;
 }
 
-Experts::Routed Experts::route(const Tensor& normed, const Pass& pass) const {
-  const Tensor logits =
-      scratch({normed.size(0), routing_.experts}, normed.options().dtype(at::kFloat));
-  ops::matmul(logits, normed, router_.value.t());
-  Routed routed{logits, ops::route(logits, choice_bias_, routing_),
-                latent_ ? latent_->in.new_output(pass) : normed};
-  if (latent_) apply(latent_->in, normed, routed.input, pass);
+Experts::Routed Experts::route(const Router::Inputs& inputs, const Pass& pass) const {
+  const Tensor& normed = inputs.normed;
+  Routed routed{router_.choose(inputs), latent_ ? latent_->in.new_output(pass) : normed};
+  if (latent_) latent_->in.apply(normed, routed.input, pass);
   return routed;
 }
 
 void Experts::run_experts(const Routed& routed, const Saved& own, const Tensor& sums) const {
-  const DispatchBuffer dispatched{routed.route.ends,
-                                  ops::spread(routed.input, routed.route, Weighted::no)};
+  const DispatchBuffer dispatched{routed.choice.route.ends,
+                                  ops::spread(routed.input, routed.choice.route, Weighted::no)};
   send_ ? send_(dispatched) : mlps_->forward(dispatched, kept_in(own));
-  ops::combine(dispatched.rows, routed.route, Weighted::yes, sums);
+  ops::combine(dispatched.rows, routed.choice.route, Weighted::yes, sums, mlps_->headroom());
 }
 
 void Experts::add_shared(const Tensor& normed, const Saved& own, const Tensor& output,
                          const Pass& pass) const {
   const auto& [in, out] = shared_.value();
-  apply(in, normed, own[kSharedProjected], pass);
+  in.apply(normed, own[kSharedProjected], pass);
   const Activations activated = out.new_input(pass);
   ops::gate(activation_, own[kSharedProjected], activated.values());
-  const Tensor shared = out.new_output(pass);
+  const Tensor shared = scratch_like(output);
   out.forward(out.fetch(pass), activated, shared, {}, pass);
+  if (shared_gate_) shared.mul_(shared_gate_->logits(normed).sigmoid_());
   output.add_(shared);
   pass.show("shared expert", output);
 }
 
 Saved Experts::forward(Stream& stream, const Pass& whole) const {
-  const Tensor all_normed = scratch_like(stream.residual);
+  const Tensor all_normed = ops::scratch_for(norm_, stream.residual);
   stream = {ops::add_norm(stream.residual, stream.branch, norm_, all_normed)};
   whole.show("norm", all_normed);
-  stream.branch = scratch_like(all_normed);
+  stream.branch = scratch_like(stream.residual);
   // Experts on other ranks keep nothing, since nobody knows beforehand how many rows they get.
   Saved saved = whole.keeps_all ? new_saved(stream.residual, whole, /*for_experts=*/!send_)
                                 : Saved{stream.residual};
@@ -136,12 +109,12 @@ Saved Experts::forward(Stream& stream, const Pass& whole) const {
         pass.keeps_all ? rows_of(saved, tile) : new_saved({}, pass, /*for_experts=*/false);
     const Tensor normed = tile.of(all_normed);
     const Tensor output = tile.of(stream.branch);
-    const Routed routed = route(normed, pass);
-    pass.show("router", routed.logits);
-    if (pass.balance != nullptr && !pass.repeats) pass.balance->count(routed.route, tile);
+    const Routed routed = route({tile.of(stream.residual), normed}, pass);
+    pass.show("router", routed.choice.logits);
+    if (pass.balance != nullptr && !pass.repeats) pass.balance->count(routed.choice.route, tile);
 
     run_experts(routed, own, latent_ ? own[kLatentSums] : output);
-    if (latent_) apply(latent_->out, own[kLatentSums], output, pass);
+    if (latent_) latent_->out.apply(own[kLatentSums], output, pass);
     pass.show("experts", output);
     if (shared_) add_shared(normed, own, output, pass);
   });
@@ -149,12 +122,14 @@ Saved Experts::forward(Stream& stream, const Pass& whole) const {
 }
 
 Tensor Experts::backward_routed(const Tensor& normed, const Saved& own, bool kept_all,
-                                Tensor gradient, const Pass& pass) const {
-  const Routed routed = route(normed, pass);
-  const ops::Route& taken = routed.route;
+                                const Gradients& gradients, const Pass& pass) const {
+  Tensor gradient = pass.tile.of(gradients.branch.values());
+  const Router::Inputs inputs{own[kInput], normed};
+  const Routed routed = route(inputs, pass);
+  const ops::Route& taken = routed.choice.route;
   if (latent_) {
     if (!kept_all) run_experts(routed, own, own[kLatentSums]);
-    gradient = backward_through(latent_->out, own[kLatentSums], gradient, pass);
+    gradient = latent_->out.apply_backward(own[kLatentSums], gradient, pass);
   }
   const DispatchBuffer dispatched{
       .ends = taken.ends,
@@ -164,28 +139,36 @@ Tensor Experts::backward_routed(const Tensor& normed, const Saved& own, bool kep
   send_ ? send_(dispatched) : mlps_->backward(dispatched, kept_in(own));
   gradient = scratch_like(routed.input);
   ops::combine(dispatched.gradient, taken, Weighted::no, gradient);
-  if (latent_) gradient = backward_through(latent_->in, normed, gradient, pass);
+  if (latent_) gradient = latent_->in.apply_backward(normed, gradient, pass);
   pass.show("experts", gradient);
 
-  const Tensor by_score = pass.balance != nullptr ? pass.balance->gradients(pass.tile) : Tensor();
-  const Tensor by_logit = ops::route_backward(routed.logits, taken, dispatched.gate_gradients,
-                                              by_score, normed.scalar_type());
-  ops::matmul(gradient, by_logit, router_.value, {.keep = 1});
-  if (router_.gradient.defined()) ops::matmul(router_.gradient, by_logit.t(), normed, {.keep = 1});
+  router_.backward(inputs, routed.choice, dispatched.gate_gradients,
+                   {pass.tile.of(gradients.stream), gradient}, pass);
   pass.show("router", gradient);
   return gradient;
 }
 
-Tensor Experts::backward_shared(const Tensor& normed, const Saved& own, const Tensor& gradient,
+// As with the routed experts, a gate's gradient is the same before the last product as after it.
+Tensor Experts::backward_shared(const Tensor& normed, const Saved& own, Tensor gradient,
                                 const Pass& pass) const {
   const auto& [in, out] = shared_.value();
+  const Tensor gates = shared_gate_ ? shared_gate_->logits(normed).sigmoid_() : Tensor();
+  if (gates.defined()) gradient = scratch_like(gradient).copy_(gradient).mul_(gates);
   const Tensor& projected = own[kSharedProjected];
   const Tensor activated = scratch({pass.tile.rows, out.inputs()}, projected.options());
   ops::gate(activation_, projected, activated);
   const Tensor projected_gradient = scratch_like(projected);
-  ops::gate_backward(activation_, projected, backward_through(out, activated, gradient, pass),
-                     projected_gradient, activated);
-  return backward_through(in, normed, projected_gradient, pass);
+  const Tensor activated_gradient = out.apply_backward(activated, gradient, pass);
+  ops::gate_backward(activation_, projected, activated_gradient, projected_gradient, activated);
+  Tensor normed_gradient = in.apply_backward(normed, projected_gradient, pass);
+  if (!shared_gate_) return normed_gradient;
+
+  const Tensor dots = scratch_like(gates);
+  ops::row_dots(activated, activated_gradient, dots);
+  const Tensor by_logit =
+      scratch(dots.sizes(), normed.options()).copy_(dots.mul_(gates.neg_().add_(1)));
+  shared_gate_->backward(normed, by_logit, normed_gradient);
+  return normed_gradient;
 }
 
 void Experts::backward(Saved saved, const Gradients& gradients, const Pass& whole) const {
@@ -194,14 +177,13 @@ void Experts::backward(Saved saved, const Gradients& gradients, const Pass& whol
     const Pass pass = whole.on(tile);
     const Saved own = kept_all ? rows_of(saved, tile)
                                : new_saved(tile.of(saved[kInput]), pass, /*for_experts=*/false);
-    const Tensor normed = scratch_like(own[kInput]);
+    const Tensor normed = ops::scratch_for(norm_, own[kInput]);
     ops::add_norm(own[kInput], {}, norm_, normed);
 
-    const Tensor gradient = tile.of(gradients.branch.values());
-    const Tensor normed_gradient = backward_routed(normed, own, kept_all, gradient, pass);
+    const Tensor normed_gradient = backward_routed(normed, own, kept_all, gradients, pass);
     if (shared_) {
-      if (!kept_all) apply(shared_->in, normed, own[kSharedProjected], pass);
-      normed_gradient.add_(backward_shared(normed, own, gradient, pass));
+      if (!kept_all) shared_->in.apply(normed, own[kSharedProjected], pass);
+      normed_gradient.add_(backward_shared(normed, own, tile.of(gradients.branch.values()), pass));
       pass.show("shared expert", normed_gradient);
     }
     ops::add_norm_backward(own[kInput], norm_, normed_gradient, tile.of(gradients.stream));

@@ -5,14 +5,14 @@
 
 #include "model/blocks/block.hpp"
 #include "model/blocks/expert_mlps.hpp"
+#include "model/blocks/router.hpp"
 #include "model/linear/linear.hpp"
-#include "ops/route.hpp"
 
 namespace ftune {
 
 // A router sends each token of norm(x) through a few of many MLPs, and sums what they give. They
-// may work in a narrower, latent width, and one shared MLP may see every token. It takes a tile of
-// tokens at a time. The route is cheap, and is never kept.
+// may work in a narrower, latent width, and one shared MLP, with or without a gate, may see every
+// token. It takes a tile of tokens at a time. The route is cheap, and is never kept.
 class Experts final : public Block {
  public:
   Experts(const ExpertsDescription& description, Builder& builder);
@@ -33,33 +33,32 @@ class Experts final : public Block {
     Linear out;
   };
   struct Routed {
-    Tensor logits;
-    ops::Route route;
+    Router::Choice choice;
     Tensor input;  // What the experts get, by token.
   };
 
   Saved new_saved(const Tensor& input, const Pass& pass, bool for_experts) const;
   Saved rows_of(Saved saved, Tile tile) const;
 
-  Routed route(const Tensor& normed, const Pass& pass) const;
+  Routed route(const Router::Inputs& inputs, const Pass& pass) const;
   void run_experts(const Routed& routed, const Saved& own, const Tensor& sums) const;
   void add_shared(const Tensor& normed, const Saved& own, const Tensor& output,
                   const Pass& pass) const;
   // Each gives its part of the gradient of norm(x).
-  Tensor backward_routed(const Tensor& normed, const Saved& own, bool kept_all, Tensor gradient,
-                         const Pass& pass) const;
-  Tensor backward_shared(const Tensor& normed, const Saved& own, const Tensor& gradient,
+  Tensor backward_routed(const Tensor& normed, const Saved& own, bool kept_all,
+                         const Gradients& gradients, const Pass& pass) const;
+  Tensor backward_shared(const Tensor& normed, const Saved& own, Tensor gradient,
                          const Pass& pass) const;
 
   ops::Norm norm_;
   ops::Routing routing_;
-  Parameter router_;
-  Tensor choice_bias_;
+  Router router_;
   std::shared_ptr<const ExpertMlps> mlps_;
   TokenDispatcher::Send send_;  // If the experts are spread over ranks.
   ops::Activation activation_;
   std::optional<Pair> latent_;
   std::optional<Pair> shared_;
+  std::optional<Scorer> shared_gate_;
 };
 
 }  // namespace ftune

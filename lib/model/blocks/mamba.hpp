@@ -1,33 +1,35 @@
 #pragma once
 
-#include "model/blocks/block.hpp"
-#include "model/linear/linear.hpp"
+#include "model/blocks/recurrent.hpp"
 #include "ops/mamba.hpp"
 
 namespace ftune {
 
-// out(mamba(in(norm(x))))
-class Mamba final : public Block {
+class Mamba final : public Recurrent {
  public:
   Mamba(const MambaDescription& description, Builder& builder);
 
-  Saved forward(Stream& stream, const Pass& pass) const override;
-  void backward(Saved saved, const Gradients& gradients, const Pass& pass) const override;
   CacheShape cache_shape() const override {
     return {.state_elements = mixer_.shape.state_elements()};
   }
-  std::int64_t gradient_margin() const override { return out_.margin(); }
-  bool needs_only_input() const override { return true; }
-  bool can_be_captured() const override;
+  bool can_be_captured() const override {
+    return ops::has_kernels(mixer_.shape, mixer_.weights.norm.scalar_type());
+  }
 
  private:
-  Saved project(Stream& stream, const Pass& pass) const;
-  Tensor mix(const Tensor& projected, const Tensor& mixed, const Pass& pass) const;
+  Tensor mix(const Tensor& input, const Batch& batch, const Tensor& output,
+             const ops::RecurrentStates& states) const override {
+    return ops::mamba(input, mixer_, batch, output, states);
+  }
+  void mix_backward(const Tensor& input, const Batch& batch, const Tensor& kept,
+                    const ops::MixerGradients& gradients, const Tensor& output) const override {
+    ops::mamba_backward(input, mixer_, batch, kept, gradients, output);
+  }
+  void step(const Tensor& input, const ops::RecurrentStates& states,
+            const Tensor& output) const override {
+    ops::mamba_step(input, mixer_, states, output);
+  }
 
-  ops::Norm norm_;
-  Linear in_;
-  Linear out_;
-  bool out_learns_;
   ops::Mamba mixer_;
 };
 

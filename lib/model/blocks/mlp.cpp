@@ -20,7 +20,7 @@ Saved Mlp::forward(Stream& stream, const Pass& whole) const {
   const ops::Fp8 codes = in.new_quantized_input(whole);
   stream = {ops::add_norm(stream.residual, stream.branch, norm_, normed.values(), codes)};
   whole.show("norm", normed.values());
-  stream.branch = layers_.out().new_output(whole);
+  stream.branch = scratch_like(stream.residual);
 
   Saved saved{stream.residual};
   if (whole.keeps_all) {

@@ -18,18 +18,17 @@ kernels::Activation activation(const Config& config, const std::string& key) {
 
 MlpDescription mlp(const Config& config, const Decoder& decoder, const std::string& name,
                    const NormDescription& norm) {
-  const std::int64_t inner = config.size("intermediate_size");
-  return {
-      .module = name,
-      .norm = norm,
-      .in = {norm.width,
-             {{name + ".gate_proj", inner, decoder.mlp_bias},
-              {name + ".up_proj", inner, decoder.mlp_bias}}},
-      .out = {inner, {{name + ".down_proj", norm.width, decoder.mlp_bias}}, decoder.branch_scale},
-      .activation = activation(config, decoder.activation_key)};
+  auto [in, out] = gated_mlp(name, norm.width, config.size(decoder.mlp_size_key), decoder.mlp_bias);
+  out.scale = decoder.branch_scale;
+  return {name, norm, in, out, activation(config, decoder.activation_key)};
 }
 
 }  // namespace
+
+LinearPair gated_mlp(const std::string& module, std::int64_t width, std::int64_t inner, bool bias) {
+  return {{width, {{module + ".gate_proj", inner, bias}, {module + ".up_proj", inner, bias}}},
+          {inner, {{module + ".down_proj", width, bias}}}};
+}
 
 AttentionDescription describe_attention(const Config& config, const Decoder& decoder,
                                         const std::string& module, const NormDescription& norm,
@@ -50,21 +49,29 @@ AttentionDescription describe_attention(const Config& config, const Decoder& dec
   }
   if (size == 0 || size % 2 != 0) config.refuse("head_dim", "rotary positions need an even size");
 
-  auto [frequencies, amplitude] = rope_table_of(
-      config, decoder.ropes.empty() ? shared_rope(config) : decoder.ropes[layer], size);
+  const Rope rope = decoder.ropes.empty() ? shared_rope(config) : decoder.ropes[layer];
+  const std::int64_t rotated = rotated_size(config, rope, size, decoder.partial_rope);
+  auto [frequencies, amplitude] = rope_table_of(config, rope, rotated);
+  // That of whole heads goes into the scale, where it is rounded less.
+  const double of_heads = rotated == size && !decoder.has_layers_without_rope ? amplitude : 1;
   AttentionDescription block{
       .shape = {heads, kv_heads, size,
-                decoder.windows.empty() ? std::nullopt : decoder.windows[layer]},
+                decoder.windows.empty() ? std::nullopt : decoder.windows[layer], decoder.gate},
       .module = module,
       .norm = norm,
       .in = {width,
-             {{module + ".q_proj", heads * size, decoder.qkv_bias},
+             {{module + ".q_proj",
+               (decoder.gate == OutputGate::after_each_query ? 2 : 1) * heads * size,
+               decoder.qkv_bias},
               {module + ".k_proj", kv_heads * size, decoder.qkv_bias},
               {module + ".v_proj", kv_heads * size, decoder.qkv_bias}}},
       .out = {heads * size, {{module + ".o_proj", width, decoder.out_bias}}, decoder.branch_scale},
       .frequencies = std::move(frequencies),
-      .scale = decoder.attention_scale.value_or(1 / std::sqrt(size)) * amplitude * amplitude,
+      .rope_amplitude = amplitude / of_heads,
+      .scale = decoder.attention_scale.value_or(1 / std::sqrt(size)) * of_heads * of_heads,
       .query_scaling = decoder.query_scaling};
+  if (decoder.gate == OutputGate::after_values)
+    block.in.parts.push_back({module + ".gate_proj", heads * size});
   if (decoder.head_norms) {
     block.query_norm = {module + ".q_norm", size, norm.epsilon, norm.offset};
     block.key_norm = {module + ".k_norm", size, norm.epsilon, norm.offset};
@@ -85,10 +92,11 @@ ModelDescription describe_decoder(const Config& config, const Decoder& decoder) 
                          .tied = config.flag("tie_word_embeddings")};
   for (std::int64_t i = 0; i < config.size("num_hidden_layers"); ++i) {
     const std::string layer = fmt::format("{}.layers.{}", decoder.root, i);
-    AttentionDescription first = describe_attention(config, decoder, layer + ".self_attn",
-                                                    norm(layer + ".input_layernorm"), i);
+    const Config& own = decoder.layer_configs.empty() ? config : decoder.layer_configs[i];
+    AttentionDescription first =
+        describe_attention(own, decoder, layer + ".self_attn", norm(layer + ".input_layernorm"), i);
     MlpDescription second =
-        mlp(config, decoder, layer + ".mlp", norm(layer + ".post_attention_layernorm"));
+        mlp(own, decoder, layer + decoder.mlp, norm(layer + ".post_attention_layernorm"));
     if (decoder.branch_norms) {
       first.branch_norm = std::exchange(second.norm, norm(layer + ".pre_feedforward_layernorm"));
       second.branch_norm = norm(layer + ".post_feedforward_layernorm");
@@ -99,21 +107,48 @@ ModelDescription describe_decoder(const Config& config, const Decoder& decoder) 
   return model;
 }
 
-std::vector<bool> sliding_layers(const Config& config,
+NormDescription renamed(NormDescription norm, const std::string& module) {
+  norm.module = module;
+  return norm;
+}
+
+NormDescription weightless(NormDescription norm) {
+  norm.kind = NormDescription::Kind::weightless;
+  return norm;
+}
+
+void remove_rope(AttentionDescription& attention) {
+  attention.frequencies.assign(attention.frequencies.size(), 0);
+  attention.rope_amplitude = 1;
+}
+
+void fuse_parts(LinearDescription& linear, const std::string& module) {
+  Projection whole{module, 0, linear.parts.front().bias};
+  for (const Projection& part : linear.parts) whole.outputs += part.outputs;
+  linear.parts = {whole};
+}
+
+std::vector<bool> layers_of_type(const Config& config, std::string_view type,
                                  const std::function<bool(std::int64_t)>& otherwise) {
   const std::int64_t layers = config.size("num_hidden_layers");
   const std::vector<std::string> types = config.texts("layer_types");
   if (!types.empty() && std::ssize(types) != layers) {
     config.refuse("layer_types", fmt::format("expected one for each of {} layers", layers));
   }
-  std::vector<bool> sliding;
+  std::vector<bool> has_type;
   for (std::int64_t i = 0; i < layers; ++i) {
-    if (!types.empty() && types[i] != "full_attention" && types[i] != "sliding_attention") {
+    if (!types.empty() && types[i] != "full_attention" && types[i] != type) {
       config.refuse("layer_types", fmt::format("this family has no {} layers", types[i]));
     }
-    sliding.push_back(types.empty() ? otherwise(i) : types[i] == "sliding_attention");
+    has_type.push_back(types.empty() ? otherwise(i) : types[i] == type);
   }
-  return sliding;
+  return has_type;
+}
+
+Windows windows_where(const std::vector<bool>& slides, const Config& config) {
+  Windows windows;
+  for (const bool own : slides) windows.push_back(own ? sliding_window(config) : std::nullopt);
+  return windows;
 }
 
 std::optional<std::int64_t> sliding_window(const Config& config) {
@@ -126,7 +161,7 @@ Windows windows_by_layer(const Config& config) {
     return static_cast<double>(layer) >= config.number("max_window_layers", 28);
   };
   Windows windows;
-  for (const bool slides : sliding_layers(config, is_late))
+  for (const bool slides : layers_of_type(config, "sliding_attention", is_late))
     windows.push_back(slides && config.flag("use_sliding_window") ? sliding_window(config)
                                                                   : std::nullopt);
   return windows;

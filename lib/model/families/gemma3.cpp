@@ -27,7 +27,7 @@ Rope rope_of(const Config& config, bool local) {
 }  // namespace
 
 ModelDescription gemma3(const Config& whole) {
-  const auto [given, root] = text_half(whole, "gemma3_text");
+  const auto [given, root] = text_half(whole, {"gemma3_text"});
   const Config config = given.with_defaults(kDefaults);
   if (config.is_set("attn_logit_softcapping"))
     config.refuse("attn_logit_softcapping", "ftune doesn't cap attention's logits");
@@ -45,7 +45,7 @@ ModelDescription gemma3(const Config& whole) {
   const auto is_local = [&](std::int64_t layer) {
     return (layer + 1) % config.size("sliding_window_pattern") != 0;
   };
-  for (const bool local : sliding_layers(config, is_local)) {
+  for (const bool local : layers_of_type(config, "sliding_attention", is_local)) {
     decoder.windows.push_back(local ? sliding_window(config) : std::nullopt);
     decoder.ropes.push_back(rope_of(config, local));
   }

@@ -14,7 +14,7 @@ constexpr std::string_view kDefaults = R"({
 }  // namespace
 
 ModelDescription ministral3(const Config& whole) {
-  const auto [given, root] = text_half(whole, "ministral3");
+  const auto [given, root] = text_half(whole, {"ministral3"});
   const Config config = given.with_defaults(kDefaults);
   const Config rope = shared_rope(config).settings;
   const ops::QueryScaling scaling{rope.number("llama_4_scaling_beta"),

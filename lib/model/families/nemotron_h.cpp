@@ -1,4 +1,3 @@
-#include <cmath>
 #include <map>
 #include <string>
 
@@ -6,6 +5,7 @@
 
 #include "model/families/decoder.hpp"
 #include "model/families/families.hpp"
+#include "model/families/mamba.hpp"
 
 namespace ftune::families {
 namespace {
@@ -46,11 +46,11 @@ MlpDescription mlp(const Layer& layer) {
   return {layer.name, layer.norm, in, out, kActivation};
 }
 
-// Frequencies of zero: it knows positions only through the Mamba layers.
+// It knows positions only through the Mamba layers.
 AttentionDescription attention(const Layer& layer) {
   AttentionDescription block = describe_attention(
       layer.config, {.default_kv_heads = 8, .default_head_size = 128}, layer.name, layer.norm);
-  block.frequencies.assign(block.frequencies.size(), 0);
+  remove_rope(block);
   return block;
 }
 
@@ -59,26 +59,17 @@ MambaDescription mamba(const Layer& layer) {
   const auto size = [&config = config](const char* key, const char* older, std::int64_t otherwise) {
     return config.size(older, config.size(key, otherwise));
   };
-  std::vector<double> limits = config.numbers("time_step_limit");
-  if (limits.empty()) limits = {0, INFINITY};
-  if (limits.size() != 2) config.refuse("time_step_limit", "expected two numbers");
   const ops::MambaShape shape{.heads = config.size("mamba_num_heads", 128),
                               .head_size = config.size("mamba_head_dim", 64),
                               .groups = size("n_groups", "mamba_n_groups", 8),
                               .state_size = config.size("ssm_state_size", 128),
-                              .taps = size("conv_kernel", "mamba_d_conv", 4),
-                              .dt_min = limits[0],
-                              .dt_max = limits[1],
-                              .epsilon = norm.epsilon};
+                              .taps = size("conv_kernel", "mamba_d_conv", 4)};
   if (shape.heads % shape.groups != 0) config.refuse("n_groups", "expected a divisor of the heads");
-  const bool bias = config.flag("use_bias");
-  // PEFT refuses an adapter on out_proj, since fused kernels would pass it by.
-  return {.module = name,
-          .norm = norm,
-          .in = {norm.width, {{name + ".in_proj", shape.inputs(), bias}}},
-          .out = {shape.outputs(), {{name + ".out_proj", norm.width, bias, /*adaptable=*/false}}},
-          .shape = shape,
-          .filter_bias = config.flag("mamba_conv_bias", config.flag("use_conv_bias", true))};
+  MambaDescription block = describe_mamba(config, name, norm, shape, config.flag("use_bias"));
+  block.filter_bias = config.flag("mamba_conv_bias", config.flag("use_conv_bias", true));
+  // PEFT refuses an adapter there, since fused kernels would pass it by.
+  block.out.parts.front().adaptable = false;
+  return block;
 }
 
 ops::Routing routing_of(const Config& config) {
@@ -105,9 +96,8 @@ ExpertsDescription experts(const Layer& layer) {
   ExpertsDescription block{
       .module = name,
       .norm = norm,
-      .router = name + ".gate",
+      .router = {.module = name + ".gate", .choice_bias = name + ".gate.e_score_correction_bias"},
       .routing = routing_of(config),
-      .choice_bias = name + ".gate.e_score_correction_bias",
       .in = {name + ".experts.up_proj", {width, {{"up_proj", inner}}}},
       .out = {name + ".experts.down_proj", {inner, {{"down_proj", width}}}},
       .activation = kActivation,

@@ -2,32 +2,12 @@
 
 #include "model/families/decoder.hpp"
 #include "model/families/families.hpp"
+#include "model/families/moe.hpp"
 
 namespace ftune::families {
 namespace {
 
-ExpertsDescription experts_for(const MlpDescription& mlp, const Config& config) {
-  const std::int64_t width = mlp.norm.width;
-  const std::int64_t inner = config.size("moe_intermediate_size", 768);
-  const std::string& name = mlp.module;
-  const char* count = config.has("num_local_experts") ? "num_local_experts" : "num_experts";
-  const ops::Routing routing{.experts = config.size(count, 128),
-                             .chosen = config.size("num_experts_per_tok", 8),
-                             .normalizes = config.flag("norm_topk_prob")};
-  if (routing.chosen > routing.experts)
-    config.refuse("num_experts_per_tok", "there are fewer experts than that");
-  return {
-      .module = name,
-      .norm = mlp.norm,
-      .router = name + ".gate",
-      .routing = routing,
-      .in = {name + ".experts.gate_up_proj", {width, {{"gate_proj", inner}, {"up_proj", inner}}}},
-      .out = {name + ".experts.down_proj", {inner, {{"down_proj", width}}}},
-      .activation = mlp.activation};
-}
-
-// In this family PEFT takes any target that ends in gate_proj, up_proj or down_proj for the
-// experts.
+// Here PEFT takes any target that ends in gate_proj, up_proj or down_proj for the experts.
 void forbid_adapters(MlpDescription& mlp) {
   for (LinearDescription* linear : {&mlp.in, &mlp.out}) {
     for (Projection& part : linear->parts) part.adaptable = false;
@@ -53,9 +33,8 @@ ModelDescription qwen3_moe(const Config& config) {
       forbid_adapters(std::get<MlpDescription>(block));
       continue;
     }
-    block = experts_for(std::get<MlpDescription>(block), config);
-    if (config.flag("output_router_logits"))
-      model.balance_weight = config.number("router_aux_loss_coef", 0.001);
+    block = experts_in_place_of(std::get<MlpDescription>(block), config);
+    model.balance_weight = balance_weight(config);
   }
   return model;
 }

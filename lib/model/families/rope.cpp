@@ -56,6 +56,31 @@ double yarn_amplitude(const Config& rope) {
       is_ratio ? gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim")) : gain(1));
 }
 
+RopeTable with_short_factors(RopeTable table, const Config& config, const Config& rope) {
+  const std::vector<double> factors = rope.numbers("short_factor");
+  if (factors.size() != table.frequencies.size() || std::ranges::min(factors) <= 0)
+    rope.refuse("short_factor", "expected a number above 0 for each pair that is rotated");
+  for (std::size_t i = 0; i < factors.size(); ++i)
+    table.frequencies[i] /= static_cast<float>(factors[i]);
+  const auto original = static_cast<double>(config.size("original_max_position_embeddings"));
+  const double stretch =
+      positive(rope, "factor", config.number("max_position_embeddings") / original);
+  table.amplitude = rope.number(
+      "attention_factor", std::sqrt(1 + std::log(std::max(stretch, 1.0)) / std::log(original)));
+  return table;
+}
+
+// Proportional RoPE has the frequencies of a whole head, but only a share of its pairs turn.
+bool is_proportional(const Rope& rope) {
+  return rope.settings.text("rope_type", "") == "proportional";
+}
+
+double proportional_slowdown(const Config& rope, double head_size, double pair) {
+  const double share = rope.number("partial_rotary_factor", 1);
+  if (share < 0 || share > 1) rope.refuse("partial_rotary_factor", "expected a share of a head");
+  return pair < std::floor(share * head_size / 2) ? 1 / positive(rope, "factor", 1) : 0;
+}
+
 }  // namespace
 
 Rope shared_rope(const Config& config) {
@@ -68,33 +93,44 @@ Rope shared_rope(const Config& config) {
   return {rope, positive(config, "rope_theta", 10'000)};
 }
 
-RopeTable rope_table_of(const Config& config, const Rope& rope, std::int64_t head_size) {
+std::int64_t rotated_size(const Config& config, const Rope& rope, std::int64_t head_size,
+                          bool partial) {
+  if (is_proportional(rope)) return head_size;
+  const std::string key = "partial_rotary_factor";
+  const Config& place = rope.settings.has(key) ? rope.settings : config;
+  const double share = place.number(key, 1);
+  if (share != 1 && !partial) place.refuse(key, "this family rotates whole heads");
+  const double rotated = std::floor(share * static_cast<double>(head_size));
+  if (share > 1 || rotated < 2 || std::fmod(rotated, 2) != 0)
+    place.refuse(key, "expected a share of a head that is an even number of its elements");
+  return static_cast<std::int64_t>(rotated);
+}
+
+RopeTable rope_table_of(const Config& config, const Rope& rope, std::int64_t rotated) {
   const Config& settings = rope.settings;
-  for (const Config* place : {&config, &settings}) {
-    if (place->number("partial_rotary_factor", 1) != 1) {
-      place->refuse("partial_rotary_factor", "ftune rotates whole heads only");
-    }
-  }
   const std::string type_key =
       settings.has("type") && !settings.has("rope_type") ? "type" : "rope_type";
-  const std::string type = settings.text(type_key, "default");
-  if (type != "default" && type != "linear" && type != "llama3" && type != "yarn") {
-    settings.refuse(type_key, "ftune supports default, linear, llama3 and yarn");
+  const std::string type = rope.is_long ? "default" : settings.text(type_key, "default");
+  if (type != "default" && type != "linear" && type != "llama3" && type != "yarn" &&
+      !is_proportional(rope)) {
+    settings.refuse(type_key, "ftune supports default, linear, llama3, proportional and yarn");
   }
 
   // In fp32, as transformers has them: far positions magnify the last bit of a frequency.
   const auto theta = static_cast<float>(positive(settings, "rope_theta", rope.theta));
-  const auto size = static_cast<float>(head_size);
+  const auto size = static_cast<float>(rotated);
   RopeTable table{.amplitude = type == "yarn" ? yarn_amplitude(settings) : 1};
-  for (std::int64_t pair = 0; pair < head_size / 2; ++pair) {
+  for (std::int64_t pair = 0; pair < rotated / 2; ++pair) {
     double frequency = 1 / std::pow(theta, static_cast<float>(2 * pair) / size);
     if (type == "linear") frequency /= positive(settings, "factor");
     if (type == "llama3") frequency *= llama3_slowdown(config, settings, frequency);
     if (type == "yarn")
       frequency *= yarn_slowdown(config, settings, theta, size, static_cast<double>(pair));
+    if (type == "proportional")
+      frequency *= proportional_slowdown(settings, size, static_cast<double>(pair));
     table.frequencies.push_back(static_cast<float>(frequency));
   }
-  return table;
+  return rope.is_long ? with_short_factors(table, config, settings) : table;
 }
 
 }  // namespace ftune::families

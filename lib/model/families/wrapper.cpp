@@ -1,11 +1,16 @@
 #include "model/families/wrapper.hpp"
 
+#include <algorithm>
+
+#include <fmt/ranges.h>
+
 namespace ftune::families {
 
-TextHalf text_half(const Config& whole, const std::string& type) {
+TextHalf text_half(const Config& whole, const std::vector<std::string>& types) {
   if (!whole.has("text_config")) return {whole, "model"};
   const Config text = whole.section("text_config");
-  if (text.text("model_type", type) != type) text.refuse("model_type", "ftune supports " + type);
+  if (std::ranges::count(types, text.text("model_type", types.front())) == 0)
+    text.refuse("model_type", fmt::format("ftune supports {}", fmt::join(types, ", ")));
   return {text, "model.language_model"};
 }
 
@@ -17,6 +22,28 @@ ModelDescription as_wrapped(ModelDescription model, const Config& whole) {
                    {"language_model.lm_head.", "lm_head."}};
   model.carried = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.",
                    "model.multi_modal_projector."};
+  return model;
+}
+
+// transformers also loads the text half alone, with shorter names, and saves it with either.
+ModelDescription as_wrapped_by_qwen(ModelDescription model, const Config& whole) {
+  model.carried = {"model.visual.", "mtp."};
+  const bool wrapped = whole.has("text_config");
+  if (wrapped) model.tied = whole.flag("tie_word_embeddings");
+  for (const std::string part : {"embed_tokens.", "layers.", "norm."}) {
+    const std::string alone = "model." + part;
+    const std::string inside = "model.language_model." + part;
+    model.renamed.push_back(
+        {wrapped ? alone : inside, wrapped ? inside : alone, /*exported=*/false});
+  }
+  return model;
+}
+
+ModelDescription as_wrapped_beside(ModelDescription model, const Config& whole,
+                                   const std::vector<std::string>& towers) {
+  if (!whole.has("text_config")) return model;
+  model.tied = whole.flag("tie_word_embeddings", model.tied);
+  for (const std::string& tower : towers) model.carried.push_back("model." + tower + ".");
   return model;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "model/description.hpp"
 #include "weights/config.hpp"
@@ -13,10 +14,14 @@ struct TextHalf {
   Config config;
   std::string root;  // The module that holds the layers.
 };
-// The whole, if it is not wrapped. The text half must be of the family `type`.
-TextHalf text_half(const Config& whole, const std::string& type);
+// The whole, if it is not wrapped. The text half must be of one of these families.
+TextHalf text_half(const Config& whole, const std::vector<std::string>& types);
 
-// Adds what the wrapper, if there is one, changes.
+// These add what the wrapper, if there is one, changes: one in LLaVA's layout, one in Qwen's, or
+// one whose files have the names of its modules, with `towers` beside the text half.
 ModelDescription as_wrapped(ModelDescription model, const Config& whole);
+ModelDescription as_wrapped_by_qwen(ModelDescription model, const Config& whole);
+ModelDescription as_wrapped_beside(ModelDescription model, const Config& whole,
+                                   const std::vector<std::string>& towers);
 
 }  // namespace ftune::families

@@ -10,11 +10,13 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
+#include "model/io/stacked_experts.hpp"
 #include "ops/noise.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "weights/bitsandbytes.hpp"
 #include "weights/fp8.hpp"
+#include "weights/mxfp4.hpp"
 #include "weights/peft.hpp"
 
 namespace ftune {
@@ -32,6 +34,21 @@ struct Reading {
 std::string head_weight(const ModelDescription& model) { return model.head + ".weight"; }
 std::string embedding_weight(const ModelDescription& model) { return model.embedding + ".weight"; }
 
+// Its shape and type once it is read, on the meta device.
+Tensor as_read(const TensorFiles& files, const std::string& name) {
+  Tensor stored = files.meta_tensor(name);
+  return is_mxfp4(files, name) ? stored.new_empty({stored.size(0), 2 * stored.size(1)}, at::kFloat)
+                               : stored;
+}
+
+Tensor read_widened(const TensorFiles& files, const std::string& name, Tile rows) {
+  if (!is_mxfp4(files, name)) return read_rows(files, name, rows);
+  const ops::FourBit packed = read_mxfp4(files, name, rows, at::kCPU);
+  Tensor widened = at::empty({packed.rows, packed.columns}, at::kFloat);
+  ops::dequantize(packed, widened);
+  return widened;
+}
+
 void check_tensor(const TensorFiles& files, const std::string& name, at::IntArrayRef shape) {
   const std::string file = files.file_of(name).string();
   if (is_four_bit(files, name)) {
@@ -40,7 +57,7 @@ void check_tensor(const TensorFiles& files, const std::string& name, at::IntArra
         "routers, the head or what lora.also_train names. Start from the unquantized model",
         file, name);
   }
-  const Tensor stored = files.meta_tensor(name);
+  const Tensor stored = as_read(files, name);
   if (stored.sizes() != shape) {
     throw InputError("{}: {} has the shape {}, but the config calls for {}. {}", file, name,
                      stored.sizes().vec(), shape.vec(), kMend);
@@ -56,7 +73,8 @@ void check(const TensorFiles& files, const std::vector<Reading>& readings,
   }
   for (const std::string& name : files.names()) {
     // Old checkpoints hold the rotary frequencies, which follow from the config.
-    if (!expected.contains(name) && !name.ends_with(".inv_freq") && !is_fp8_scale(files, name)) {
+    if (!expected.contains(name) && !name.ends_with(".inv_freq") && !is_fp8_scale(files, name) &&
+        !is_mxfp4_scale(files, name)) {
       throw InputError("{}: the config has no place for the tensor {}. {}",
                        files.file_of(name).string(), name, kMend);
     }
@@ -84,7 +102,7 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
     const Parameter& parameter = *reading.parameter;
     for_each_slice(parameter.value, [&](Tile own) {
       const Tile stored{parameter.own_rows().first + own.first, own.rows};
-      const Tensor rows = read_rows(files, reading.stored_name, stored);
+      const Tensor rows = read_widened(files, reading.stored_name, stored);
       const Tensor& scale = reading.fp8_scale;
       parameter.assign(scale.defined() ? rows.to(scale.device()) / scale : rows, own);
     });
@@ -114,7 +132,8 @@ void draw(const Tensor& into, const Parameter& parameter, RandomKey key, double 
 
 TensorFiles open_weights(const Path& folder, const ModelDescription& model) {
   TensorFiles files = TensorFiles::of_model(folder);
-  for (const auto& [stored, loaded] : model.renamed) files.rename(stored, loaded);
+  for (const Renaming& names : model.renamed) files.rename(names.stored, names.loaded);
+  unstack_experts(files, model);
   return files;
 }
 
@@ -160,6 +179,10 @@ Quantizer stored_quantizer(const TensorFiles& files, bool quantize, at::Device d
   return [=, &files](const std::string& name, std::int64_t rows,
                      std::int64_t columns) -> std::optional<ops::FourBit> {
     if (is_four_bit(files, name)) return read_four_bit(files, name, rows, columns, device);
+    if (is_mxfp4(files, name)) {
+      check_tensor(files, name, {rows, columns});
+      return read_mxfp4(files, name, {0, rows}, device);
+    }
     if (!quantize) return std::nullopt;
     log::status(fmt::format("Quantizing {}", name));
     check_tensor(files, name, {rows, columns});
@@ -180,6 +203,21 @@ Quantizer random_quantizer(RandomKey key, const at::TensorOptions& options) {
   };
 }
 
+Quantizer random_mxfp4(RandomKey key, at::Device device) {
+  constexpr int kExponent = -7;  // With even codes, about the deviation of other random weights.
+  return [=](const std::string& name, std::int64_t rows,
+             std::int64_t columns) -> std::optional<ops::FourBit> {
+    if (name.find(".experts.") == std::string::npos || columns % kMxfp4Block != 0)
+      return std::nullopt;
+    if (device.is_meta()) return meta_mxfp4(rows, columns);
+    const Tensor drawn = at::empty({rows, columns / 2}, at::device(device));
+    ops::fill_uniform(drawn, key.with(name), 128);
+    const Tensor blocks = drawn.add_(128).clamp_max_(255).to(at::kByte);
+    return from_mxfp4(
+        blocks, blocks.new_full({rows, columns / kMxfp4Block}, kMxfp4ExponentBias + kExponent));
+  };
+}
+
 void randomize_base(const Model& model, RandomKey key) {
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_lora()) continue;
@@ -189,10 +227,11 @@ void randomize_base(const Model& model, RandomKey key) {
       draw(drawn, parameter, key, kRandomBound);
       scale.copy_(ops::fp8_weight_scale(scale.fill_(kRandomBound)));
       parameter.value.copy_(drawn.div_(scale));
+
     } else if (parameter.value.dim() >= 2) {
       draw(parameter.value, parameter, key, kRandomBound);
     } else {
-      parameter.value.fill_(parameter.role == Parameter::Role::norm ? 1 : 0);
+      parameter.value.fill_(parameter.neutral);
     }
     if (parameter.master.defined()) parameter.master.copy_(parameter.value);
   }

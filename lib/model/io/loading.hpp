@@ -25,6 +25,8 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied,
 Quantizer stored_quantizer(const TensorFiles& files, bool quantize, at::Device device);
 // In NF4, the weights that `randomize_base` would draw.
 Quantizer random_quantizer(RandomKey key, const at::TensorOptions& options);
+// Only the experts, in MXFP4. On the meta device, nothing is drawn.
+Quantizer random_mxfp4(RandomKey key, at::Device device);
 
 // The same parameters as `load_base`, drawn at random.
 void randomize_base(const Model& model, RandomKey key);

@@ -45,12 +45,14 @@ class AdapterReader {
  private:
   bool has(const std::string& name) const { return files_.contains(peft::tensor_name(name)); }
 
-  // The config of an older adapter names modules as its tensors do.
+  // An adapter's config spells modules as its tensors do.
   std::string in_config(const std::string& module) const {
-    const std::string older = base_->stored_name(module + '.');
-    return as_written_.contains(peft::tensor_name(older + "lora_A.weight"))
-               ? older.substr(0, older.size() - 1)
-               : module;
+    for (const Renaming& names : base_->renamed) {
+      if (!module.starts_with(names.loaded)) continue;
+      std::string other = names.stored + module.substr(names.loaded.size());
+      if (as_written_.contains(peft::tensor_name(other + std::string(kFactorA)))) return other;
+    }
+    return module;
   }
 
   bool tunes(const std::string& module) const {
@@ -178,9 +180,9 @@ StoredAdapter read_adapter(const Path& folder, const ModelDescription& base) {
 
 TensorFiles open_adapter(const Path& folder, const ModelDescription& model) {
   TensorFiles files(folder / peft::kWeightsFile);
-  // Older adapters name modules as the base's files do.
-  for (const auto& [stored, loaded] : model.renamed)
-    files.rename(peft::tensor_name(stored), peft::tensor_name(loaded));
+  // An adapter may spell modules in any way that the base's files can.
+  for (const Renaming& names : model.renamed)
+    files.rename(peft::tensor_name(names.stored), peft::tensor_name(names.loaded));
   return files;
 }
 

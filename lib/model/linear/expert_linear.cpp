@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <span>
 
-#include <fmt/format.h>
-
 #include "support/error.hpp"
 
 namespace ftune {
@@ -17,17 +15,18 @@ ExpertLinear::ExpertLinear(const ExpertProjection& description, std::int64_t exp
       inputs_(description.each.inputs) {
   for (const Projection& part : description.each.parts) outputs_ += part.outputs;
   builder.for_experts([&] { add_weights(description, builder); });
+  if (description.bias)
+    biases_ =
+        builder.add_loose(description.module + "_bias", Parameter::Role::bias, {experts, outputs_});
   if (builder.tuning().adapts(description.module))
     add_adapters(adapter, builder.tuning().size(description.module), builder);
 }
 
 void ExpertLinear::add_weights(const ExpertProjection& description, Builder& builder) {
-  const std::string_view parent =
-      std::string_view(description.module).substr(0, description.module.rfind('.'));
   const auto for_parts = [&](std::int64_t first, std::int64_t end, const auto& visit) {
     for (std::int64_t expert = first; expert < end; ++expert) {
       for (const Projection& part : description.each.parts)
-        visit(fmt::format("{}.{}.{}", parent, expert, part.module), part.outputs);
+        visit(description.module_of(expert, part), part.outputs);
     }
   };
   const bool tuned = !builder.tuning().lora;
@@ -114,15 +113,18 @@ Tensor ExpertLinear::unpack(Tile experts) const {
 }
 
 void ExpertLinear::multiply(const Tensor& output, const Tensor& ends, const Tensor& input,
-                            bool transposed, const ops::GroupedTerm& adapted) const {
+                            bool transposed, const ops::GroupedTerm& adapted, double scale) const {
   // All experts' four-bit weights at once would take gigabytes.
-  constexpr std::int64_t kUnpackedAtOnce = 16;
-  for_each_tile(own_.rows, matrices_.defined() ? own_.rows : kUnpackedAtOnce, [&](Tile some) {
+  constexpr std::int64_t kMostWeights = 1 << 27;
+  const std::int64_t at_once = std::clamp<std::int64_t>(kMostWeights / outputs_ / inputs_, 1, 16);
+  for_each_tile(own_.rows, matrices_.defined() ? own_.rows : at_once, [&](Tile some) {
     const Tensor matrices = matrices_.defined() ? matrices_ : unpack(some);
     ops::grouped_matmul(output, ends,
                         {.term = {input, transposed ? matrices.mT() : matrices},
                          .added = {adapted.left, some.of(adapted.right)},
-                         .first = some.first});
+                         .scale = scale,
+                         .first = some.first,
+                         .biases = transposed ? some.of(own_.of(biases_.value)) : Tensor()});
   });
 }
 
@@ -133,10 +135,10 @@ void ExpertLinear::project_down(const Tensor& input, const Tensor& ends,
 }
 
 void ExpertLinear::forward(const Tensor& input, const Tensor& ends, const Tensor& low_rank,
-                           const Tensor& output) const {
+                           const Tensor& output, double output_scale) const {
   project_down(input, ends, low_rank);
   multiply(output, ends, input, /*transposed=*/true,
-           {low_rank, border_ > 0 ? fetch_b().mT() : Tensor()});
+           {low_rank, border_ > 0 ? fetch_b().mT() : Tensor()}, output_scale);
 }
 
 Tensor ExpertLinear::backward_input(const Tensor& gradient, const Tensor& ends,
@@ -153,9 +155,14 @@ Tensor ExpertLinear::backward_input(const Tensor& gradient, const Tensor& ends,
 void ExpertLinear::backward_weights(const Sides& gradient, const Sides& input,
                                     const Tensor& ends) const {
   if (gradients_.defined()) ops::add_grouped_outer(gradients_, ends, gradient.full, input.full);
+  if (biases_.gradient.defined()) ops::add_run_sums(own_.of(biases_.gradient), ends, gradient.full);
   if (border_ == 0) return;
   ops::add_grouped_outer(each_a(a_.gradient), ends, gradient.low_rank, input.full);
   ops::add_grouped_outer(each_b(b_.gradient), ends, gradient.full, input.low_rank);
+}
+
+void ExpertLinear::add_bias_dots(const Tensor& rows, const Tensor& ends, const Tensor& dots) const {
+  if (biases_.value.defined()) ops::add_run_dots(dots, ends, rows, own_.of(biases_.value));
 }
 
 }  // namespace ftune

@@ -32,7 +32,7 @@ class ExpertLinear {
   // `low_rank` is [rows, border], and undefined with no adapter. Both write it.
   void project_down(const Tensor& input, const Tensor& ends, const Tensor& low_rank) const;
   void forward(const Tensor& input, const Tensor& ends, const Tensor& low_rank,
-               const Tensor& output) const;
+               const Tensor& output, double output_scale = 1) const;
 
   // The first returns the gradient of the low-rank product, for the second.
   Tensor backward_input(const Tensor& gradient, const Tensor& ends,
@@ -42,6 +42,8 @@ class ExpertLinear {
     Tensor low_rank;
   };
   void backward_weights(const Sides& gradient, const Sides& input, const Tensor& ends) const;
+  // Adds the dot product of each row with its expert's bias, if there are any, to fp32 [rows, 1].
+  void add_bias_dots(const Tensor& rows, const Tensor& ends, const Tensor& dots) const;
 
  private:
   // Its outputs are among those of all own experts.
@@ -52,9 +54,10 @@ class ExpertLinear {
   void add_weights(const ExpertProjection& description, Builder& builder);
   void add_adapters(const std::string& adapter, peft::LoraSize size, Builder& builder);
 
-  // output = input · W + `adapted`, where W is each expert's matrix or its transpose.
+  // output = scale · (input · W + `adapted`), where W is each expert's matrix; or its transpose,
+  // and then any biases are added too.
   void multiply(const Tensor& output, const Tensor& ends, const Tensor& input, bool transposed,
-                const ops::GroupedTerm& adapted) const;
+                const ops::GroupedTerm& adapted, double scale = 1) const;
   Tensor unpack(Tile experts) const;
 
   // [own experts, rank, inputs] and [own experts, outputs, rank], of weights or of their gradients.
@@ -76,6 +79,7 @@ class ExpertLinear {
   std::vector<ops::FourBit> packed_;  // If all parts are in four bits.
   Tensor matrices_;                   // [own experts, outputs, inputs], if none is.
   Tensor gradients_;                  // If they are trained.
+  Parameter biases_;                  // [experts, outputs], of all ranks. Optional.
   Parameter a_;
   Parameter b_;
   std::int64_t border_ = 0;

@@ -10,9 +10,10 @@ FeedForward::FeedForward(const MlpDescription& description, Builder& builder)
       out_(description.out, builder),
       activation_(description.activation) {}
 
-// A decoding step has too few rows to gain.
+// The kernels take one adapter for the gate and one for up. A decoding step has too few rows to
+// gain.
 bool FeedForward::fuses(const Pass& pass) const {
-  return is_gated(activation_) && !pass.decodes() && in_.is_plain_lora(pass) &&
+  return in_.parts_.size() == 2 && !pass.decodes() && in_.is_plain_lora(pass) &&
          out_.is_plain_lora(pass);
 }
 

@@ -64,6 +64,26 @@ void Linear::backward_weights(const Activations& gradient, const Tensor& input,
   }
 }
 
+void Linear::apply(const Tensor& input, const Tensor& output, const Pass& pass) const {
+  const Activations with_margin = new_input(pass);
+  with_margin.values().copy_(input);
+  forward(fetch(pass), with_margin, output, {}, pass);
+}
+
+Tensor Linear::apply_backward(const Tensor& input, const Tensor& gradient, const Pass& pass) const {
+  const Tensor low_rank = new_low_rank(pass);
+  if (low_rank.defined()) {
+    const Activations with_margin = new_input(pass);
+    with_margin.values().copy_(input);
+    lora_.project_down(with_margin, low_rank, pass);
+  }
+  const Activations with_margin = new_gradient(pass);
+  with_margin.values().copy_(gradient);
+  Tensor input_gradient = backward_input(fetch(pass), with_margin, low_rank, pass);
+  backward_weights(with_margin, input, pass);
+  return input_gradient;
+}
+
 bool Linear::is_plain_lora(const Pass& pass) const {
   return !storage_->takes_codes() && lora_.is_uniform(parts_.size(), pass) &&
          std::ranges::none_of(

@@ -53,16 +53,16 @@ class Linear {
   // `low_rank` may be undefined.
   void forward(const Tensor& matrix, const Activations& input, const Tensor& output,
                const Tensor& low_rank, const Pass& pass, const ops::Fp8& quantized = {}) const;
-  // Only what `forward` would keep.
-  void recompute(const Activations& input, const Tensor& low_rank, const Pass& pass) const {
-    lora_.project_down(input, low_rank, pass);
-  }
 
   // The first gives dx. The second needs x, which the op before this one can compute again in
   // between, as a by-product of its own backward pass.
   Tensor backward_input(const Tensor& matrix, const Activations& gradient, const Tensor& low_rank,
                         const Pass& pass) const;
   void backward_weights(const Activations& gradient, const Tensor& input, const Pass& pass) const;
+
+  // Each pass as a whole, on plain tensors and with nothing kept, at the price of copies.
+  void apply(const Tensor& input, const Tensor& output, const Pass& pass) const;
+  Tensor apply_backward(const Tensor& input, const Tensor& gradient, const Pass& pass) const;
 
  private:
   friend class FeedForward;  // It fuses some of the adapters' steps into its activation.

@@ -18,10 +18,15 @@ std::string gpt2(const Setting& config) {
                      config["add_prefix_space"].flag_or(false));
 }
 
-std::string qwen2(const Setting& config) {
-  constexpr std::string_view words =
-      R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}|)"
-      R"( ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+)";
+constexpr std::string_view kWords =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}|)"
+    R"( ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+)";
+// Combining marks count as letters.
+constexpr std::string_view kWordsWithMarks =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|)"
+    R"( ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+)";
+
+std::string qwen(const Setting& config, std::string_view words) {
   return fmt::format(R"({{
     "normalizer": {{"type": "NFC"}},
     "pre_tokenizer": {{"type": "Sequence", "pretokenizers": [
@@ -68,14 +73,16 @@ constexpr std::string_view gemma = R"({
 // The model's type can overrule the class that the files name, or stand in for it.
 std::string class_name(const Setting& config, const Setting& model_config) {
   const std::string type = model_config["model_type"].string_or("");
-  for (const char* as_it_is : {"granite", "ministral", "mistral", "mixtral", "phi3"}) {
+  for (const char* as_it_is : {"granite", "ministral", "mistral", "mixtral", "olmo3", "phi3"}) {
     if (type.starts_with(as_it_is)) return "";
   }
   if (type == "nemotron") return "";
   if (type == "qwen2") return "Qwen2Tokenizer";
+  if (type.starts_with("qwen3_5")) return "Qwen3_5Tokenizer";
 
   std::string_view usual;
-  if (type == "qwen2_moe" || type == "qwen3" || type == "qwen3_moe") usual = "Qwen2Tokenizer";
+  if (type == "qwen2_moe" || type == "qwen3" || type == "qwen3_moe" || type == "qwen3_vl")
+    usual = "Qwen2Tokenizer";
   if (type.starts_with("gemma")) usual = "GemmaTokenizer";
   return config["tokenizer_class"].string_or(model_config["tokenizer_class"].string_or(usual));
 }
@@ -86,7 +93,8 @@ Setting class_pipeline(const Setting& file, const Setting& config, const Setting
 
   if (name == "GPT2Tokenizer" || name == "CodeGenTokenizer")
     return Setting::parse(gpt2(config), name);
-  if (name == "Qwen2Tokenizer") return Setting::parse(qwen2(config), name);
+  if (name == "Qwen2Tokenizer") return Setting::parse(qwen(config, kWords), name);
+  if (name == "Qwen3_5Tokenizer") return Setting::parse(qwen(config, kWordsWithMarks), name);
   if (name == "GemmaTokenizer") return Setting::parse(gemma, name);
   // Some byte-level tokenizers claim this class, whose pipeline would lose all their spaces.
   // transformers spares those that it knows by name.

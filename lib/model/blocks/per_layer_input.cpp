@@ -1,0 +1,118 @@
+#include "model/blocks/per_layer_input.hpp"
+
+#include <cmath>
+#include <numbers>
+
+#include "ops/gate.hpp"
+#include "ops/rows.hpp"
+
+namespace ftune {
+namespace {
+
+constexpr double kHalfPower = 1 / std::numbers::sqrt2;
+
+enum Slot : std::uint8_t { kInput, kGateUp, kInLowRank, kOutLowRank };
+
+}  // namespace
+
+PerLayerEmbedding::PerLayerEmbedding(std::unique_ptr<const Block> inner,
+                                     const PerLayerEmbeddingDescription& description,
+                                     std::int64_t vocabulary, Builder& builder)
+    : Wrapper(std::move(inner)),
+      name_(description.table),
+      table_(builder.add_lookup_table(description.table,
+                                      {vocabulary, description.projection.parts.front().outputs})),
+      table_scale_(builder.rounded(std::sqrt(description.norm.width))),
+      projection_(description.projection, builder),
+      norm_(builder.add_norm(description.norm)) {}
+
+Sharing PerLayerEmbedding::sharing() const {
+  Sharing all = inner().sharing();
+  all.leaves.push_back(name_);
+  return all;
+}
+
+Tensor PerLayerEmbedding::by_layer(const Tensor& side_by_side) const {
+  return side_by_side.view({-1, norm_.weight.size(0)});
+}
+
+Saved PerLayerEmbedding::forward(Stream& stream, const Pass& whole) const {
+  if (whole.repeats) return inner().forward(stream, whole);
+  const Tensor inputs = ops::gather_rows(table_.value, whole.batch.ids, table_scale_);
+  for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
+    const Pass pass = whole.on(tile);
+    const Tensor projected = projection_.new_output(pass);
+    projection_.apply(tile.of(stream.residual), projected, pass);
+    const Tensor normed = scratch_like(projected);
+    ops::add_norm(by_layer(projected), {}, norm_, by_layer(normed));
+    tile.of(inputs).add_(normed).mul_(kHalfPower);
+  });
+  whole.show("per-layer embeddings", inputs);
+  (*whole.shared)[name_] = {inputs};
+  return inner().forward(stream, whole);
+}
+
+void PerLayerEmbedding::backward(Saved saved, const Gradients& gradients, const Pass& whole) const {
+  const Tensor embedded = ops::as_type(saved.front(), gradients.stream.scalar_type());
+  inner().backward(std::move(saved), gradients, whole);
+  const Tensor gradient = whole.shared->at(name_).gradient.mul_(kHalfPower);
+  if (table_.gradient.defined())
+    ops::add_rows(table_.gradient, whole.batch.ids, gradient, table_scale_);
+  for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
+    const Pass pass = whole.on(tile);
+    const Tensor projected = projection_.new_output(pass);
+    projection_.apply(tile.of(embedded), projected, pass);
+    const Tensor projected_gradient = scratch_like(projected).zero_();
+    ops::add_norm_backward(by_layer(projected), norm_, by_layer(tile.of(gradient)),
+                           by_layer(projected_gradient));
+    tile.of(gradients.stream)
+        .add_(projection_.apply_backward(tile.of(embedded), projected_gradient, pass));
+  });
+  whole.show("per-layer embeddings", gradients.stream);
+}
+
+PerLayerInput::PerLayerInput(const PerLayerInputDescription& description, Builder& builder)
+    : source_(description.source),
+      columns_{description.layer * description.out.inputs, description.out.inputs},
+      in_(description.in, builder),
+      out_(description.out, builder),
+      activation_(description.activation) {}
+
+Saved PerLayerInput::forward(Stream& stream, const Pass& pass) const {
+  const Tensor input = ops::add(stream.residual, stream.branch);
+  const Tensor own = columns_.columns_of(pass.shared->at(source_).value);
+  stream = {input, scratch_like(input)};
+  Saved saved{input, scratch({pass.tile.rows, 2 * columns_.rows}, own.options()),
+              in_.new_low_rank(pass), out_.new_low_rank(pass)};
+  const std::vector<Tensor> halves = saved[kGateUp].chunk(2, 1);
+  const Activations with_margin = in_.new_input(pass);
+  ops::copy_rows(with_margin.values(), ops::as_type(input, own.scalar_type()));
+  in_.forward(in_.fetch(pass), with_margin, halves[0], saved[kInLowRank], pass);
+  ops::copy_rows(halves[1], own);
+
+  const Activations gated = out_.new_input(pass);
+  ops::gate(activation_, saved[kGateUp], gated.values());
+  out_.forward(out_.fetch(pass), gated, stream.branch, saved[kOutLowRank], pass);
+  pass.show("per-layer input", stream.branch);
+  return saved;
+}
+
+void PerLayerInput::backward(Saved saved, const Gradients& gradients, const Pass& pass) const {
+  const Tensor gated =
+      out_.backward_input(out_.fetch(pass), gradients.branch, saved[kOutLowRank], pass);
+  const Tensor gate_up_gradient = scratch_like(saved[kGateUp]);
+  ops::gate_backward(activation_, saved[kGateUp], gated, gate_up_gradient, gated);
+  out_.backward_weights(gradients.branch, gated, pass);
+
+  const std::vector<Tensor> halves = gate_up_gradient.chunk(2, 1);
+  ops::copy_rows(columns_.columns_of(pass.shared->at(source_).gradient), halves[1]);
+  const Activations gate_gradient = in_.new_gradient(pass);
+  ops::copy_rows(gate_gradient.values(), halves[0]);
+  const Tensor input_gradient =
+      in_.backward_input(in_.fetch(pass), gate_gradient, saved[kInLowRank], pass);
+  in_.backward_weights(gate_gradient, ops::as_type(saved[kInput], gated.scalar_type()), pass);
+  ops::scaled_sum(gradients.stream, input_gradient, {}, gradients.stream);
+  pass.show("per-layer input", gradients.stream);
+}
+
+}  // namespace ftune

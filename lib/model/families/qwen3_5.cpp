@@ -1,0 +1,86 @@
+// Qwen3.5, 3.6 and 3.8, dense and MoE. Most layers have Gated DeltaNet in place of attention.
+#include <fmt/format.h>
+
+#include "model/families/decoder.hpp"
+#include "model/families/families.hpp"
+#include "model/families/moe.hpp"
+#include "model/families/wrapper.hpp"
+
+namespace ftune::families {
+namespace {
+
+constexpr std::string_view kDefaults = R"({
+  "intermediate_size": 12288, "head_dim": 256, "partial_rotary_factor": 0.25,
+  "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
+  "linear_num_key_heads": 16, "linear_key_head_dim": 128,
+  "linear_num_value_heads": 32, "linear_value_head_dim": 128,
+  "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+  "shared_expert_intermediate_size": 512})";
+
+DeltaNetDescription delta_net(const Config& config, const std::string& name,
+                              const NormDescription& norm) {
+  const ops::DeltaShape shape{.key_heads = config.size("linear_num_key_heads"),
+                              .key_size = config.size("linear_key_head_dim"),
+                              .value_heads = config.size("linear_num_value_heads"),
+                              .value_size = config.size("linear_value_head_dim"),
+                              .taps = config.size("linear_conv_kernel_dim"),
+                              .epsilon = norm.epsilon};
+  if (shape.value_heads % shape.key_heads != 0)
+    config.refuse("linear_num_key_heads", "expected a divisor of linear_num_value_heads");
+  return {{.module = name,
+           .norm = norm,
+           .in = {norm.width,
+                  {{name + ".in_proj_z", shape.outputs()},
+                   {name + ".in_proj_qkv", shape.channels()},
+                   {name + ".in_proj_b", shape.value_heads},
+                   {name + ".in_proj_a", shape.value_heads}}},
+           .out = {shape.outputs(), {{name + ".out_proj", norm.width}}}},
+          shape};
+}
+
+ExpertsDescription experts(const Config& config, const MlpDescription& mlp) {
+  ExpertsDescription block = experts_in_place_of(mlp, config);
+  block.routing.normalizes = true;
+  block.shared = gated_mlp(mlp.module + ".shared_expert", mlp.norm.width,
+                           config.size("shared_expert_intermediate_size"));
+  block.shared_gate = mlp.module + ".shared_expert_gate";
+  return block;
+}
+
+ModelDescription describe(const Config& whole, bool has_experts) {
+  const auto [given, root] = text_half(whole, {has_experts ? "qwen3_5_moe_text" : "qwen3_5_text"});
+  const Config config = given.with_defaults(kDefaults);
+  if (config.text("hidden_act", "silu") != "silu")
+    config.refuse("hidden_act", "ftune supports silu");
+  ModelDescription model = describe_decoder(config, {.root = root,
+                                                     .default_kv_heads = has_experts ? 2 : 4,
+                                                     .qkv_bias = config.flag("attention_bias"),
+                                                     .out_bias = config.flag("attention_bias"),
+                                                     .head_norms = true,
+                                                     .gate = OutputGate::after_each_query,
+                                                     .partial_rope = true,
+                                                     .norm_offset = 1});
+  const std::vector<bool> is_linear =
+      layers_of_type(config, "linear_attention", [&](std::int64_t layer) {
+        return (layer + 1) % config.size("full_attention_interval") != 0;
+      });
+  for (std::size_t layer = 0; layer < is_linear.size(); ++layer) {
+    BlockDescription& first = model.blocks[2 * layer];
+    BlockDescription& second = model.blocks[2 * layer + 1];
+    if (is_linear[layer]) {
+      first = delta_net(config, fmt::format("{}.layers.{}.linear_attn", root, layer),
+                        std::get<AttentionDescription>(first).norm);
+    }
+    if (has_experts) second = experts(config, std::get<MlpDescription>(second));
+  }
+  if (has_experts) model.balance_weight = balance_weight(config);
+  model.outgrows_fp16 = true;
+  return as_wrapped_by_qwen(std::move(model), whole);
+}
+
+}  // namespace
+
+ModelDescription qwen3_5(const Config& whole) { return describe(whole, /*has_experts=*/false); }
+ModelDescription qwen3_5_moe(const Config& whole) { return describe(whole, /*has_experts=*/true); }
+
+}  // namespace ftune::families
