@@ -25,7 +25,7 @@ struct ChunkGradients {
   using T = typename S::T;
   static constexpr int kThreads = kRoles * kWarpGroup;
   static constexpr int kBlocksTogether = 1;
-  static constexpr int kFetchers = 2 * kWarpGroup;
+  [[maybe_unused]] static constexpr int kFetchers = 2 * kWarpGroup;  // Not when built for Turing.
 
   // For half a value head.
   struct ByValue {
