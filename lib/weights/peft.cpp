@@ -18,7 +18,7 @@ namespace {
 constexpr std::string_view kPlainOnly = "ftune reads plain LoRA adapters only";
 
 bool is_from_a_later_peft(const Config& config) {
-  constexpr std::pair kKnown(0, 21);
+  constexpr std::pair kKnown(0, 22);
   std::pair version(0, 0);
   char dot = 0;
   std::istringstream text(config.text("peft_version", ""));
@@ -32,8 +32,9 @@ bool switches_variant(const Config& config, const std::string& key) {
       {"alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias",
        "monteclora_config", "trainable_token_indices"});
   constexpr auto kHarmless = std::to_array<std::string_view>(
-      {"corda_config", "eva_config", "loftq_config", "lora_ga_config", "megatron_config",
-       "runtime_config", "use_gradient_checkpointing", "use_rslora", "velora_config"});
+      {"astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config",
+       "megatron_config", "runtime_config", "use_gradient_checkpointing", "use_rslora",
+       "velora_config"});
   if (!config.is_set(key) || std::ranges::count(kHarmless, key) > 0) return false;
   return std::ranges::count(kVariants, key) > 0 || key.starts_with("use_") ||
          (key.ends_with("_config") && is_from_a_later_peft(config));
