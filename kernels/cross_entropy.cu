@@ -5,87 +5,48 @@
 //
 // A thread block takes a row. Forward, each thread keeps a running maximum and a sum relative to
 // it, so the row is read once; backward, it is read and overwritten. Memory bandwidth is the bound.
-#include <cfloat>
-
 #include "kernels/cross_entropy.hpp"
-#include "kernels/device.cuh"
+#include "kernels/logits.cuh"
 
 namespace ftune::kernels {
 namespace {
 
-constexpr int kThreads = 512;
-
-struct Logit {
-  float value;
-  float derivative;
-};
-
-template <bool kCapped>
-__device__ Logit logit(const CrossEntropy& job, float product) {
-  if constexpr (!kCapped) return {product * job.scale, job.scale};
-  const float bent = tanhf(product * job.scale / job.cap);
-  return {job.cap * bent, job.scale * (1 - bent * bent)};
-}
-
-// Calls `whole(column)` for this thread's packs, and `single(column)` for its share of the fewer
-// than kPack elements after the last pack.
-template <typename Whole, typename Single>
-__device__ void for_own_columns(int64_t columns, Whole whole, Single single) {
-  const int64_t packed = columns / kPack * kPack;
-#pragma unroll 2
-  for (int64_t column = int64_t{kPack} * threadIdx.x; column < packed;
-       column += int64_t{kPack} * kThreads) {
-    whole(column);
-  }
-  if (packed + threadIdx.x < columns) single(packed + threadIdx.x);
-}
-
 template <typename T, bool kCapped>
-__global__ void __launch_bounds__(kThreads) log_probabilities_kernel(const CrossEntropy job) {
+__global__ void __launch_bounds__(kRowThreads) log_probabilities_kernel(const CrossEntropy job) {
   const int64_t row = blockIdx.x;
+  const auto logit_of = [&](float product) {
+    return logit<kCapped>(product, job.scale, job.cap).value;
+  };
   const auto logit_at = [&](int64_t column) {
-    return logit<kCapped>(job, *element<T>(job.products, row, column)).value;
+    return logit_of(*element<T>(job.products, row, column));
   };
 
-  float peak = -FLT_MAX;
-  float sum = 0;
-  const auto raise_peak = [&](float to) {
-    sum *= __expf(peak - to);
-    peak = to;
-  };
+  SumOfExponentials all;
   for_own_columns(
       job.products.columns,
       [&](int64_t column) {
         const Pack x = load<T>(job.products, row, column);
-        const Pack z = make_pack([&](int i) { return logit<kCapped>(job, x[i]).value; });
-        float highest = peak;
-        for (const float z_i : z.values) highest = fmaxf(highest, z_i);
-        raise_peak(highest);
-        for (const float z_i : z.values) sum += __expf(z_i - peak);
+        all.add(make_pack([&](int i) { return logit_of(x[i]); }));
       },
-      [&](int64_t column) {
-        const float z = logit_at(column);
-        raise_peak(fmaxf(peak, z));
-        sum += __expf(z - peak);
-      });
+      [&](int64_t column) { all.add(logit_at(column)); });
+  all.join();
 
-  raise_peak(block_reduce(peak, -FLT_MAX, [](float a, float b) { return fmaxf(a, b); }));
-  const float log_sum = logf(block_sum(sum));
   if (threadIdx.x == 0) {
-    job.log_sum_exp[row] = peak + log_sum;
-    job.log_probabilities[row] = logit_at(job.targets[row]) - peak - log_sum;
+    const float log_sum = logf(all.sum);
+    job.log_sum_exp[row] = all.peak + log_sum;
+    job.log_probabilities[row] = logit_at(job.targets[row]) - all.peak - log_sum;
   }
 }
 
 template <typename T, bool kCapped>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kRowThreads)
     log_probabilities_backward_kernel(const CrossEntropy job, const float* token_gradients) {
   const int64_t row = blockIdx.x;
   const int64_t target = job.targets[row];
   const float log_normalizer = job.log_sum_exp[row];
   const float upstream = token_gradients[row];
   const auto gradient = [&](float product, int64_t column) {
-    const Logit z = logit<kCapped>(job, product);
+    const Logit z = logit<kCapped>(product, job.scale, job.cap);
     return upstream * z.derivative *
            ((column == target ? 1.0F : 0.0F) - __expf(z.value - log_normalizer));
   };
@@ -109,7 +70,7 @@ void log_probabilities(const CrossEntropy& job, Stream stream) {
   launch("log_probabilities", job.products.type, [&]<typename T> {
     const auto kernel =
         job.cap > 0 ? log_probabilities_kernel<T, true> : log_probabilities_kernel<T, false>;
-    kernel<<<job.products.rows, kThreads, 0, stream>>>(job);
+    kernel<<<job.products.rows, kRowThreads, 0, stream>>>(job);
   });
 }
 
@@ -118,7 +79,7 @@ void log_probabilities_backward(const CrossEntropy& job, const float* token_grad
   launch("log_probabilities_backward", job.products.type, [&]<typename T> {
     const auto kernel = job.cap > 0 ? log_probabilities_backward_kernel<T, true>
                                     : log_probabilities_backward_kernel<T, false>;
-    kernel<<<job.products.rows, kThreads, 0, stream>>>(job, token_gradients);
+    kernel<<<job.products.rows, kRowThreads, 0, stream>>>(job, token_gradients);
   });
 }
 

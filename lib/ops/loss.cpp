@@ -7,36 +7,8 @@
 namespace ftune::ops {
 namespace {
 
-Tensor to_logits(const Tensor& products, const OutputLayer& layer) {
-  const Tensor scaled = products.to(at::kFloat) * layer.scale;
-  return layer.cap > 0 ? (scaled / layer.cap).tanh() * layer.cap : scaled;
-}
-
 Tensor reference(const Tensor& products, const OutputLayer& layer, const Tensor& targets) {
   return to_logits(products, layer).log_softmax(1).gather(1, targets.unsqueeze(1)).squeeze(1);
-}
-
-// Rows are padded, because a vocabulary can have any size.
-Tensor new_products(const Tensor& hidden, const OutputLayer& layer) {
-  const std::int64_t vocabulary = layer.weight.size(0);
-  const std::int64_t stride = round_up(vocabulary, row_alignment(hidden.options()));
-  return scratch({hidden.size(0), stride}, hidden.options()).narrow(1, 0, vocabulary);
-}
-
-// Adds to the layer's gradients, and replaces `hidden` with its own.
-void products_backward(const Tensor& gradient, const Tensor& hidden, const Tensor& low_rank,
-                       const OutputLayer& layer) {
-  const auto accumulate = [](const Tensor& sum, const Tensor& by_output, const Tensor& by_input) {
-    if (sum.defined()) matmul(sum, by_output.t(), by_input, {.keep = 1});
-  };
-  accumulate(layer.weight_gradient, gradient, hidden);
-  if (const auto& adapter = layer.adapter) {
-    accumulate(adapter->b_gradient, gradient, low_rank);
-    matmul(low_rank, gradient, adapter->b, {.scale = adapter->scale});
-    accumulate(adapter->a_gradient, low_rank, hidden);
-  }
-  matmul(hidden, gradient, layer.weight);
-  if (layer.adapter) matmul(hidden, low_rank, layer.adapter->a, {.keep = 1});
 }
 
 // Writes `log_probabilities`. With `gradients`, then replaces `products` with their gradient.
@@ -68,6 +40,33 @@ void cross_entropy(const Tensor& products, const OutputLayer& layer, const Tenso
 }
 
 }  // namespace
+
+Tensor to_logits(const Tensor& products, const OutputLayer& layer) {
+  const Tensor scaled = products.to(at::kFloat) * layer.scale;
+  return layer.cap > 0 ? (scaled / layer.cap).tanh() * layer.cap : scaled;
+}
+
+// Rows are padded, because a vocabulary can have any size.
+Tensor new_products(const Tensor& hidden, const OutputLayer& layer) {
+  const std::int64_t vocabulary = layer.weight.size(0);
+  const std::int64_t stride = round_up(vocabulary, row_alignment(hidden.options()));
+  return scratch({hidden.size(0), stride}, hidden.options()).narrow(1, 0, vocabulary);
+}
+
+void products_backward(const Tensor& gradient, const Tensor& hidden, const Tensor& low_rank,
+                       const OutputLayer& layer) {
+  const auto accumulate = [](const Tensor& sum, const Tensor& by_output, const Tensor& by_input) {
+    if (sum.defined()) matmul(sum, by_output.t(), by_input, {.keep = 1});
+  };
+  accumulate(layer.weight_gradient, gradient, hidden);
+  if (const auto& adapter = layer.adapter) {
+    accumulate(adapter->b_gradient, gradient, low_rank);
+    matmul(low_rank, gradient, adapter->b, {.scale = adapter->scale});
+    accumulate(adapter->a_gradient, low_rank, hidden);
+  }
+  matmul(hidden, gradient, layer.weight);
+  if (layer.adapter) matmul(hidden, low_rank, layer.adapter->a, {.keep = 1});
+}
 
 Tensor output_products(const Tensor& products, const Tensor& hidden, const OutputLayer& layer) {
   matmul(products, hidden, layer.weight.t());

@@ -27,9 +27,19 @@ struct OutputLayer {
   std::optional<OutputAdapter> adapter;
 };
 
+// Scratch memory for the products of these rows.
+Tensor new_products(const Tensor& hidden, const OutputLayer& layer);
+
 // Writes hidden · weightᵀ to `products`, which is [rows, vocabulary]. Returns the adapter's
 // low-rank product, if there is one.
 Tensor output_products(const Tensor& products, const Tensor& hidden, const OutputLayer& layer);
+
+// From the products' `gradient`, adds to the layer's gradients and replaces `hidden` with its own.
+void products_backward(const Tensor& gradient, const Tensor& hidden, const Tensor& low_rank,
+                       const OutputLayer& layer);
+
+// In fp32, and in plain ATen.
+Tensor to_logits(const Tensor& products, const OutputLayer& layer);
 
 // An objective's part in the backward pass: from the log-probabilities of a chunk of targets, of
 // which `first` is the first, to the loss's gradient for each. Both are fp32 [chunk].
