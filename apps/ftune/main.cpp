@@ -130,6 +130,8 @@ class CommandLine {
     add_objective("sft", "Fine-tune a model on examples");
     add_objective("grpo", "Train a model on rewards for its own completions");
     add_objective("dpo", "Train a model to prefer chosen replies to rejected ones");
+    add_objective("kto", "Train a model on replies that are labelled good or bad");
+    add_objective("distill", "Train a model towards a teacher's distribution");
     CLI::App* command = add_on_checkpoint(
         "resume", "Go on from a checkpoint",
         [this](const Path& from, Overrides overrides) { ending_ = resume(from, overrides, run_); });

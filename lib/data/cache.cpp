@@ -50,7 +50,7 @@ std::string shaping_keys(const Recipe& recipe) {
   part.dataset.shuffle = true;
   if (recipe.validation_dataset && recipe.validation_dataset->fraction) part.seed = recipe.seed;
   const ObjectiveDeclaration objective = objective_of(recipe);
-  return fmt::format("{}{} {}", to_yaml(part), objective.name,
+  return fmt::format("{}{} {} {}", to_yaml(part), objective.name, fmt::underlying(objective.rows),
                      objective.rollouts.value_or(RolloutNeeds()).max_prompt_length);
 }
 

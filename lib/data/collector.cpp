@@ -32,14 +32,19 @@ void Collector::add(const std::string& source, EncodedRow row) {
   if (is_kept) note_kept(source, row);
 }
 
-void Collector::add_pair(const std::string& source, EncodedRow row) {
+void Collector::add_judged(const std::string& source, EncodedRow row) {
   if (row.examples.empty()) return without_target_.add(source);
+  const auto is_tie = [&] {
+    return row.examples.size() == 2 && row.examples.front().ids == row.examples.back().ids;
+  };
+  if (is_tie()) return tied_.add(source);
   for (Example& example : row.examples) {
     example.source = source;
     if (!fit(example)) return;
   }
-  if (row.examples.front().ids == row.examples.back().ids) return tied_.add(source);
-  for (const Example& example : row.examples) examples_.add(example);
+  if (is_tie()) return cut_to_a_tie_.add(source);
+  for (std::size_t i = 0; i < row.examples.size(); ++i)
+    examples_.add(row.examples[i], row.verdicts[i]);
   note_kept(source, row);
 }
 
@@ -116,10 +121,11 @@ Dataset Collector::finish(Notes& notes) && {
   note("dropped", without_target_,
        recipe_->response_marker ? "with no response_marker" : "with no target");
   note("dropped", tied_, "whose two replies are the same");
+  note("dropped", cut_to_a_tie_, "whose two replies are the same within " + limit);
   note("skipped", bad_, "as bad");
 
   if (dataset.size() == 0) {
-    const bool too_short = !too_long_.empty() || !cut_to_nothing_.empty();
+    const bool too_short = !too_long_.empty() || !cut_to_nothing_.empty() || !cut_to_a_tie_.empty();
     throw InputError("{}: no example is left: {}. {}", section_, fmt::join(losses, "; "),
                      too_short ? "Raise model.max_seq_length" : "Mend the rows");
   }

@@ -22,8 +22,8 @@ class Collector {
   Collector(const DatasetRecipe& recipe, std::string section, std::int64_t max_length);
 
   void add(const std::string& source, EncodedRow row);
-  // Its two examples are kept together, or not at all.
-  void add_pair(const std::string& source, EncodedRow row);
+  // One labelled reply, or a pair's two, which are kept together or not at all.
+  void add_judged(const std::string& source, EncodedRow row);
   void add_bad(std::string_view source, std::string_view problem);
 
   // The tokens that ended the replies, the most frequent first.
@@ -53,6 +53,7 @@ class Collector {
   Tally without_target_;
   Tally split_;
   Tally tied_;
+  Tally cut_to_a_tie_;
   RemarkTally remarks_;
   std::map<TokenId, std::int64_t> turn_ends_;
   std::optional<bool> thinks_;

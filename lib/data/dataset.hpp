@@ -26,8 +26,8 @@ class Dataset {
 
   std::int64_t size() const { return totals_.examples; }
   Example operator[](std::int64_t index) const;
-  // For a prompt, its row as a JSON object, whose "prompt" is text or a list of messages. Else
-  // empty.
+  // For a prompt, its row as a JSON object, whose "prompt" is text or a list of messages. For a
+  // reply that was judged, its verdict; see data/replies.hpp. Else empty.
   std::string_view row(std::int64_t index) const;
 
   std::int64_t longest() const { return totals_.longest; }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "data/remarks.hpp"
@@ -13,6 +14,7 @@ namespace ftune {
 
 struct EncodedRow {
   std::vector<Example> examples;
+  std::vector<std::string_view> verdicts;  // For each, if they are replies that were judged.
   Remarks remarks;
   Wording wording;
   std::vector<TokenId> turn_ends;  // The token that ends each reply that is a target.

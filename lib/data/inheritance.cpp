@@ -5,15 +5,15 @@
 
 #include <fmt/ranges.h>
 
+#include "data/bare_prompts.hpp"
 #include "data/dialect.hpp"
-#include "data/files/parquet.hpp"
 #include "data/files/row_file.hpp"
 #include "data/formats.hpp"
 #include "data/json_text.hpp"
 #include "data/layout.hpp"
 #include "data/pairs.hpp"
+#include "data/sources.hpp"
 #include "data/wording.hpp"
-#include "hub/datasets.hpp"
 #include "recipe/objectives/declaration.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
@@ -32,21 +32,10 @@ struct SampledRows {
   }
 };
 
-Path first_file(const DatasetRecipe& data) {
-  const Path& source = data.path.front();
-  const DataSelection wanted{.subset = data.subset, .split = data.split};
-  if (source.is_relative())
-    return fetch_data_files(source, data.revision, wanted, can_read_parquet()).front();
-  return is_directory(source) ? find_data_files(source, wanted).front() : source;
-}
-
 class RowSampler {
  public:
   RowSampler(const DatasetRecipe& data, const std::string& pattern, RowKind kind)
-      : plain_(data),
-        patterned_(data),
-        prompts_(kind == RowKind::prompts),
-        pairs_(kind == RowKind::pairs) {
+      : plain_(data), patterned_(data), prompts_(kind == RowKind::prompts), kind_(kind) {
     if (data.prompt_pattern == "") plain_.prompt_pattern.reset();
     patterned_.prompt_pattern.reset();
     if (!data.prompt_pattern && !pattern.empty()) patterned_.prompt_pattern = pattern;
@@ -56,14 +45,16 @@ class RowSampler {
     constexpr int kMostTries = 1000;
     const Path path = first_file(plain_);
     RowFile file(path, path.filename(), [&](const Json& row) {
-      return pairs_ ? is_pair(row, plain_) : kind_of(row).has_value();
+      return is_judged(kind_) ? has_verdict(row, plain_, kind_) : kind_of(row).has_value();
     });
     for (int tries = 0; tries < kMostTries; ++tries) {
       const std::optional<Row> row = file.next();
       if (!row) break;
       try {
         Json values = row->parse();
-        if (pairs_) values = split_pair(std::move(values), plain_, /*has_template=*/false).front();
+        if (is_judged(kind_))
+          values =
+              judged_replies(std::move(values), plain_, kind_, /*has_template=*/false).front().row;
         if (const auto kind = kind_of(std::move(values))) return *kind;
       } catch (const InputError&) {
         continue;  // Loading reports it, with the other bad rows.
@@ -110,7 +101,7 @@ class RowSampler {
   DatasetRecipe plain_;
   DatasetRecipe patterned_;
   bool prompts_;
-  bool pairs_;
+  RowKind kind_;
 };
 
 void inherit(DatasetRecipe& data, std::string_view section, const ResultSettings& settings,
@@ -150,6 +141,9 @@ std::string without_thinking_switch(const std::string& template_args) {
 }  // namespace
 
 Datasets load_inheriting(Recipe& recipe, const ModelText& model, const Inheritance& inheritance) {
+  if (const auto adapt = objective_of(recipe).on_bare_prompts;
+      adapt != nullptr && has_only_prompts(recipe.dataset))
+    adapt(recipe);
   ResultSettings settings = inheritance.settings.value_or(ResultSettings());
   const RowKind kind = objective_of(recipe).rows;
   // Rows that have replies show for themselves whether the model is to think.

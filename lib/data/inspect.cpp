@@ -44,6 +44,11 @@ std::vector<Run> split_into_runs(const Example& example,
   return runs;
 }
 
+// Empty unless it is a reply that was judged.
+std::string_view verdict_on(const Dataset& dataset, std::int64_t index) {
+  return dataset.target_count() > 0 ? dataset.row(index) : "";
+}
+
 }  // namespace
 
 void print_examples(std::ostream& out, const Dataset& dataset, const Path& model_folder,
@@ -58,9 +63,10 @@ void print_examples(std::ostream& out, const Dataset& dataset, const Path& model
   const std::int64_t count = std::min(options.count, dataset.size());
   for (std::int64_t i = 0; i < count; ++i) {
     const Example example = dataset[i];
-    out << fmt::format("--- {}: {}, {}\n", printable(example.source),
-                       count_of(std::ssize(example.ids), "token"),
-                       count_of(example.target_count(), "target"));
+    const std::string_view verdict = verdict_on(dataset, i);
+    out << fmt::format(
+        "--- {}{}{}: {}, {}\n", printable(example.source), verdict.empty() ? "" : ", ", verdict,
+        count_of(std::ssize(example.ids), "token"), count_of(example.target_count(), "target"));
     std::string text;
     for (const Run& run : split_into_runs(example, tokenizer)) {
       if (!tokenizer && !text.empty()) text += ' ';
@@ -80,7 +86,9 @@ void print_examples_as_json(std::ostream& out, const Dataset& dataset) {
     for (std::size_t position = 0; position < labels.size(); ++position) {
       if (example.is_target[position] == 0) labels[position] = no_label;
     }
-    const Json line{{"source", example.source}, {"input_ids", example.ids}, {"labels", labels}};
+    Json line{{"source", example.source}, {"input_ids", example.ids}, {"labels", labels}};
+    if (const std::string_view verdict = verdict_on(dataset, i); !verdict.empty())
+      line["reply"] = verdict;
     out << line.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
   }
 }

@@ -20,7 +20,7 @@ void print_examples(std::ostream& out, const Dataset& dataset, const Path& model
                     const InspectOptions& options = {});
 
 // Every example, one a line: `source`, `input_ids`, and `labels`, which are not shifted and hold
-// -100 where there is no target.
+// -100 where there is no target. A reply that was judged has its verdict as `reply`.
 void print_examples_as_json(std::ostream& out, const Dataset& dataset);
 
 }  // namespace ftune

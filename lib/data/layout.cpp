@@ -177,7 +177,8 @@ RowLayout detect_layout(Json row, const DatasetRecipe& recipe) {
   if (std::optional<RowLayout> layout = find_layout(row, recipe)) return *std::move(layout);
   if (const Format* stated = stated_format(recipe)) return layout_of(*stated, recipe);
   const std::string keys = Columns(row, recipe.columns).list_keys();
-  if (find_loosely(row, "chosen") != nullptr && find_loosely(row, "rejected") != nullptr) {
+  if ((find_loosely(row, "chosen") != nullptr && find_loosely(row, "rejected") != nullptr) ||
+      find_loosely(row, "non_preferred_output") != nullptr) {
     throw InputError("the row has {}, {}", keys, advice_on_preference(row));
   }
   if (recipe.prompt_pattern) {

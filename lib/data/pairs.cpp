@@ -1,10 +1,13 @@
 #include "data/pairs.hpp"
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <utility>
 
 #include "data/json_text.hpp"
+#include "data/messages.hpp"
+#include "data/replies.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -13,14 +16,67 @@ namespace {
 
 using Replies = std::array<Json, 2>;
 
-// A table's cell holds messages as JSON.
-Json take_reply(const Columns& row, const std::string& column) {
-  Json& reply = row[column];
-  if (!reply.is_string()) return std::move(reply);
-  const Json parsed = Json::parse(reply.get_ref<const std::string&>(), nullptr, false);
-  const bool holds_messages = parsed.is_array() && !parsed.empty() &&
-                              (parsed.front().contains("role") || parsed.front().contains("from"));
-  return std::move(holds_messages ? row.list(column) : reply);
+bool is_message(const Json& value) { return value.contains("role") || value.contains("from"); }
+
+// Text, or a list of messages, which a table's cell holds as JSON.
+Json take_turns(const Columns& row, const std::string& column) {
+  Json& value = row[column];
+  if (value.is_string()) {
+    const Json parsed = Json::parse(value.get_ref<const std::string&>(), nullptr, false);
+    if (is_message(parsed.is_array() && !parsed.empty() ? parsed.front() : parsed))
+      unquote(value, row.key(column));
+  }
+  Json turns = std::exchange(value, nullptr);
+  return is_message(turns) ? Json::array({std::move(turns)}) : turns;
+}
+
+// OpenAI's rows have `input: {messages, tools}`, `preferred_output` and `non_preferred_output`.
+void respell_openai(Json& row, const DatasetRecipe& recipe) {
+  const Columns columns(row, recipe.columns);
+  if (columns.has("chosen") || !columns.has("preferred_output") ||
+      !columns.has("non_preferred_output"))
+    return;
+  const auto move = [&](Json value, const std::string& to) {
+    row[columns.key(to)] = std::move(value);
+  };
+  move(std::exchange(columns["preferred_output"], nullptr), "chosen");
+  move(std::exchange(columns["non_preferred_output"], nullptr), "rejected");
+  if (!columns.has("input") || columns.has("prompt")) return;
+  unquote(columns["input"], "input");
+  Json input = std::exchange(columns["input"], nullptr);
+  move(field(input, "messages", "input"), "prompt");
+  if (input.contains("tools")) move(input["tools"], "tools");
+}
+
+bool is_pair(Json& row, const DatasetRecipe& recipe) {
+  const Columns columns(row, recipe.columns);
+  return (columns.has("chosen") && columns.has("rejected")) ||
+         (columns.has("preferred_output") && columns.has("non_preferred_output"));
+}
+
+// The first of these columns that the row has, or else an empty name.
+std::string first_of(const Columns& row, std::initializer_list<const char*> columns) {
+  for (const char* column : columns) {
+    if (row.has(column)) return column;
+  }
+  return "";
+}
+
+std::string label_column(const Columns& row) {
+  return row.is_renamed("label") ? first_of(row, {"label"}) : first_of(row, {"label", "kto_tag"});
+}
+
+// ShareGPT's rows keep their turns there. Empty if the row has none, or a prompt besides.
+Json take_conversation(const Columns& row, const DatasetRecipe& recipe) {
+  const std::string column = first_of(row, {"messages", "conversations"});
+  if (column.empty() || row.has("prompt") || recipe.prompt_pattern) return Json::array();
+  Json turns = read_messages(std::exchange(row.list(column), nullptr), row.key(column));
+  // Only the formats of whole conversations would do this themselves.
+  if (row.has("tools")) {
+    row["tools"] = read_tools(std::move(row["tools"]), row.key("tools"));
+    if (column == "conversations") wrap_functions(row["tools"]);
+  }
+  return turns;
 }
 
 // Each keeps at least its last message.
@@ -71,9 +127,15 @@ Json take_shared_prompt(Replies& replies, Json& row, const DatasetRecipe& recipe
     }
   }
   if (has_prompt || recipe.prompt_pattern) return {};
+  if (Json turns = take_conversation(columns, recipe); !turns.empty()) {
+    if (!is_reply(turns.back())) return turns;
+    throw InputError(
+        "the conversation ends with a reply, so it is no prompt for the chosen and the rejected "
+        "one. Remove its last turn");
+  }
+  if (columns.has("instruction")) return {};
 
-  for (const char* key :
-       {"question", "instruction", "input", "query", "conversations", "messages"}) {
+  for (const char* key : {"question", "input", "query"}) {
     if (find_loosely(row, key) == nullptr) continue;
     throw InputError(R"(the row has no "{0}". If "{1}" is that, set `columns: {{prompt: {1}}}`)",
                      columns.key("prompt"), key);
@@ -96,47 +158,121 @@ bool is_note_on_a_reply(const std::string& key, const Json& value) {
   });
 }
 
+RowLayout layout_for(Json& row, const DatasetRecipe& recipe) {
+  const Columns columns(row, recipe.columns);
+  const bool is_alpaca =
+      columns.has("instruction") && !columns.has("prompt") && !recipe.prompt_pattern;
+  return {is_alpaca ? DatasetFormat::alpaca : DatasetFormat::completion, recipe.columns,
+          recipe.prompt_pattern};
+}
+
+std::vector<JudgedReply> split_pair(Json row, const DatasetRecipe& recipe, bool has_template,
+                                    const std::array<std::string_view, 2>& verdicts) {
+  respell_openai(row, recipe);
+  const Columns columns(row, recipe.columns);
+  Replies replies{take_turns(columns, "chosen"), take_turns(columns, "rejected")};
+  if (columns.has("prompt")) {
+    Json own = take_turns(columns, "prompt");
+    columns["prompt"] = std::move(own);
+  }
+  if (Json prompt = take_shared_prompt(replies, row, recipe, has_template); !prompt.is_null())
+    (columns.has("prompt") ? columns["prompt"] : row[columns.key("prompt")]) = std::move(prompt);
+
+  Json common = Json::object();
+  for (const auto& item : row.items()) {
+    if (!is_note_on_a_reply(item.key(), item.value())) common[item.key()] = item.value();
+  }
+  const RowLayout layout = layout_for(common, recipe);
+  const std::string key =
+      columns.key(layout.format == DatasetFormat::alpaca ? "output" : "completion");
+  std::vector<JudgedReply> sides;
+  for (std::size_t i = 0; i < replies.size(); ++i) {
+    sides.push_back({common, layout, verdicts.at(i)});
+    sides.back().row[key] = std::move(replies.at(i));
+  }
+  return sides;
+}
+
+bool is_good(const Json& label, const std::string& place) {
+  if (const std::optional<bool> flag = as_flag(label)) return *flag;
+  const std::string word =
+      label.is_string() ? lower_case(trim(label.get_ref<const std::string&>())) : label.dump();
+  constexpr auto kWords =
+      std::to_array<std::pair<std::string_view, std::string_view>>({{"good", "bad"},
+                                                                    {"yes", "no"},
+                                                                    {"desirable", "undesirable"},
+                                                                    {"chosen", "rejected"},
+                                                                    {"+1", "-1"}});
+  for (const auto& [good, bad] : kWords) {
+    if (word == good || word == bad) return word == good;
+  }
+  refuse(place, label, "true for a good reply, or false for a bad one");
+}
+
+// Of a conversation, only the last reply is what the label judges.
+JudgedReply read_labelled(Json row, const DatasetRecipe& recipe) {
+  const Columns columns(row, recipe.columns);
+  const std::string label = label_column(columns);
+  const bool good = is_good(columns[label], columns.key(label));
+  auto entry = row.begin();
+  while (&*entry != &columns[label]) ++entry;
+  row.erase(entry);
+  if (Json turns = take_conversation(columns, recipe); !turns.empty()) {
+    if (!columns.has("completion")) {
+      if (turns.size() == 1 || !is_reply(turns.back()))
+        throw InputError("the conversation must end with the reply that its label judges");
+      row[columns.key("completion")] = Json::array({turns.back()});
+      turns.erase(turns.size() - 1);
+    }
+    row[columns.key("prompt")] = std::move(turns);
+  }
+  for (const char* column : {"prompt", "completion"}) {
+    if (!columns.has(column)) continue;
+    Json turns = take_turns(columns, column);
+    columns[column] = std::move(turns);
+  }
+  RowLayout layout = layout_for(row, recipe);
+  if (has_layout(row, recipe) && is_single_turn(detect_layout(row, recipe).format))
+    layout = detect_layout(row, recipe);
+  return {std::move(row), std::move(layout), good ? kDesirable : kUndesirable};
+}
+
 }  // namespace
 
-bool is_pair(Json row, const DatasetRecipe& recipe) {
-  const Columns columns(row, recipe.columns);
-  return columns.has("chosen") && columns.has("rejected");
+bool has_verdict(Json row, const DatasetRecipe& recipe, RowKind kind) {
+  return is_pair(row, recipe) ||
+         (kind == RowKind::labelled && !label_column(Columns(row, recipe.columns)).empty());
 }
 
-RowLayout side_layout(const DatasetRecipe& recipe) {
-  return {DatasetFormat::completion, recipe.columns, recipe.prompt_pattern};
-}
-
-DatasetRecipe without_pair_columns(DatasetRecipe recipe) {
-  recipe.columns.erase("chosen");
-  recipe.columns.erase("rejected");
+DatasetRecipe without_verdict_columns(DatasetRecipe recipe) {
+  for (const char* column :
+       {"chosen", "rejected", "label", "messages", "instruction", "input", "output"})
+    recipe.columns.erase(column);
   return recipe;
 }
 
-std::array<Json, 2> split_pair(Json row, const DatasetRecipe& recipe, bool has_template) {
+std::vector<JudgedReply> judged_replies(Json row, const DatasetRecipe& recipe, RowKind kind,
+                                        bool has_template) {
   const Columns columns(row, recipe.columns);
-  if (!is_pair(row, recipe)) {
+  const bool has_label = !label_column(columns).empty();
+  if (is_pair(row, recipe)) {
+    return split_pair(std::move(row), recipe, has_template,
+                      kind == RowKind::pairs ? std::array{kChosen, kRejected}
+                                             : std::array{kDesirable, kUndesirable});
+  }
+  if (kind == RowKind::pairs) {
     throw InputError(
-        "the row has {}; expected chosen and rejected. Say which is which, as in `columns: "
-        "{{chosen: better, rejected: worse}}`",
+        "the row has {}; expected chosen and rejected. {}", columns.list_keys(),
+        has_label ? "For single replies with a label, run `ftune kto`"
+                  : "Say which is which, as in `columns: {chosen: better, rejected: worse}`");
+  }
+  if (!has_label) {
+    throw InputError(
+        "the row has {}; expected a label that is true or false, or chosen and rejected. Say which "
+        "is the label, as in `columns: {{label: thumbs_up}}`",
         columns.list_keys());
   }
-  Replies replies{take_reply(columns, "chosen"), take_reply(columns, "rejected")};
-  columns["chosen"] = columns["rejected"] = nullptr;
-  const Json prompt = take_shared_prompt(replies, row, recipe, has_template);
-
-  std::array<Json, 2> sides;
-  for (std::size_t i = 0; i < sides.size(); ++i) {
-    Json& side = sides.at(i) = Json::object();
-    for (const auto& item : row.items()) {
-      const bool is_prompt = columns.has("prompt") && &item.value() == &columns["prompt"];
-      if (is_prompt ? prompt.is_null() : !is_note_on_a_reply(item.key(), item.value()))
-        side[item.key()] = item.value();
-    }
-    if (!prompt.is_null()) side[columns.key("prompt")] = prompt;
-    side[columns.key("completion")] = std::move(replies.at(i));
-  }
-  return sides;
+  return {read_labelled(std::move(row), recipe)};
 }
 
 }  // namespace ftune

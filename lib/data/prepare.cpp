@@ -78,16 +78,16 @@ struct RowEncoder {
   const DatasetRecipe* recipe;
   RowLayout layout;
   bool is_table;
-  bool reads_pairs;
+  RowKind kind;
   std::int64_t vocabulary;
   std::int64_t max_length;
   const Encoder* encoder;  // Null for `tokens` rows, which need none.
 
   bool has_template() const { return encoder != nullptr && encoder->writer() != nullptr; }
 
-  EncodedRow encode(Json row) const {
-    Content content = read_content(std::move(row), layout, has_template());
-    Wording wording = wording_of(content, layout, *recipe);
+  EncodedRow encode(Json row, const RowLayout& laid_out) const {
+    Content content = read_content(std::move(row), laid_out, has_template());
+    Wording wording = wording_of(content, laid_out, *recipe);
     EncodedRow encoded;
     if (auto* example = std::get_if<Example>(&content)) {
       encoded.examples.push_back(std::move(*example));
@@ -99,22 +99,28 @@ struct RowEncoder {
     return encoded;
   }
 
-  // It has no examples unless both replies have a target.
-  EncodedRow encode_pair(Json row) const {
-    std::array<Json, 2> sides = split_pair(std::move(row), *recipe, has_template());
-    check_unread(sides[0], layout, *recipe, is_table);
-    EncodedRow pair = encode(std::move(sides[0]));
-    EncodedRow rejected = encode(std::move(sides[1]));
-    if (pair.examples.size() > 1 || rejected.examples.size() > 1) {
-      throw InputError(
-          "a reply has several turns, which the chat template can't write in one sequence. Set "
-          "train_on to last_turn");
+  // It has no examples unless each reply has a target.
+  EncodedRow encode_judged(Json row) const {
+    EncodedRow all;
+    for (JudgedReply& reply : judged_replies(std::move(row), *recipe, kind, has_template())) {
+      check_unread(reply.row, reply.layout, *recipe, is_table);
+      EncodedRow one = encode(std::move(reply.row), reply.layout);
+      if (one.examples.size() > 1) {
+        throw InputError(
+            "a reply has several turns, which the chat template can't write in one sequence. Set "
+            "train_on to last_turn");
+      }
+      if (one.examples.empty()) return {};
+      if (all.examples.empty()) {
+        all = std::move(one);
+      } else {
+        all.examples.push_back(std::move(one.examples.front()));
+        all.remarks.merge(one.remarks);
+        if (one.thinks == true) all.thinks = true;
+      }
+      all.verdicts.push_back(reply.verdict);
     }
-    if (pair.examples.empty() || rejected.examples.empty()) return {};
-    pair.examples.push_back(std::move(rejected.examples.front()));
-    pair.remarks.merge(rejected.remarks);
-    if (rejected.thinks == true) pair.thinks = true;
-    return pair;
+    return all;
   }
 
   void check_ids(const Example& example) const {
@@ -130,7 +136,8 @@ struct RowEncoder {
     std::vector<Json> parts;
     try {
       Json values = row.parse();
-      if (reads_pairs) return {{.source = row.source, .encoded = encode_pair(std::move(values))}};
+      if (is_judged(kind))
+        return {{.source = row.source, .encoded = encode_judged(std::move(values))}};
       check_layout(values, layout, *recipe);
       check_unread(values, layout, *recipe, is_table);
       parts = unnest(std::move(values), layout);
@@ -142,7 +149,7 @@ struct RowEncoder {
     for (std::size_t i = 0; i < parts.size(); ++i) {
       if (parts.size() > 1) outcomes[i].source += fmt::format("#{}", i + 1);
       try {
-        outcomes[i].encoded = encode(std::move(parts[i]));
+        outcomes[i].encoded = encode(std::move(parts[i]), layout);
       } catch (const InputError& error) {
         outcomes[i].problem = error.what();
       }
@@ -171,7 +178,7 @@ const Tokenizer& Preparer::load_tokenizer() {
 
 PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& section,
                               const std::vector<Path>& files, RowKind kind) {
-  const bool pairs = kind == RowKind::pairs;
+  const bool judged = is_judged(kind);
   if (recipe.prompt_pattern) keys_in_pattern(*recipe.prompt_pattern);
   Collector collector(recipe, section, max_length_);
   PreparedSet set;
@@ -184,10 +191,12 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
   for (const Path& path : files) {
     if (room == 0) break;
     RowFile file(path, source_name(path, files), [&](const Json& row) {
-      return pairs ? is_pair(row, recipe) : has_layout(row, recipe);
+      return judged ? has_verdict(row, recipe, kind) : has_layout(row, recipe);
     });
-    const auto [layout, reading] = pairs ? std::pair(side_layout(recipe), std::string(file.kind()))
-                                         : choose_layout(file, path, recipe);
+    // A judged reply finds its own layout, which always has a single turn.
+    const auto [layout, reading] =
+        judged ? std::pair(RowLayout{DatasetFormat::completion}, std::string(file.kind()))
+               : choose_layout(file, path, recipe);
     if (readings.insert(reading).second) {
       notes_->info("{}: reading {} as {}", section, path.filename().string(), reading);
     }
@@ -196,7 +205,7 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
     RowEncoder rows{.recipe = &recipe,
                     .layout = layout,
                     .is_table = file.kind().starts_with("a table"),
-                    .reads_pairs = pairs,
+                    .kind = kind,
                     .vocabulary = model_->vocabulary,
                     .max_length = max_length_};
     if (format != DatasetFormat::tokens) {
@@ -211,10 +220,10 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
       rows.encoder = &encoders.at(format);
     }
     if (formats.insert(format).second) {
-      check_settings(pairs ? without_pair_columns(recipe) : recipe, section, format,
+      check_settings(judged ? without_verdict_columns(recipe) : recipe, section, format,
                      rows.has_template(), *notes_);
       set.origin += fmt::format("{}{} rows", set.origin.empty() ? "" : " and ",
-                                pairs ? "preference" : format_name(format));
+                                judged ? "preference" : format_name(format));
       if (is_single_turn(format)) {
         set.origin += rows.has_template() ? " in the chat template" : " as plain text";
       }
@@ -222,7 +231,7 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
     }
     map_rows(file, room, rows, [&](Outcome outcome) {
       if (!outcome.problem.empty()) return collector.add_bad(outcome.source, outcome.problem);
-      if (pairs) return collector.add_pair(outcome.source, std::move(outcome.encoded));
+      if (judged) return collector.add_judged(outcome.source, std::move(outcome.encoded));
       collector.add(outcome.source, std::move(outcome.encoded));
     });
   }

@@ -31,7 +31,7 @@ class Preparer {
   Preparer(const ModelText& model, std::int64_t max_length, Notes& notes)
       : model_(&model), max_length_(max_length), notes_(&notes) {}
 
-  // `section` is the recipe's key for the data set. `kind` is examples or pairs.
+  // `section` is the recipe's key for the data set. `kind` is any but prompts.
   PreparedSet prepare(const DatasetRecipe& recipe, const std::string& section,
                       const std::vector<Path>& files, RowKind kind);
 

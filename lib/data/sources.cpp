@@ -34,4 +34,12 @@ std::vector<Path> find_files(const DatasetRecipe& recipe, std::string_view secti
   return files;
 }
 
+Path first_file(const DatasetRecipe& data) {
+  const Path& source = data.path.front();
+  const DataSelection wanted{.subset = data.subset, .split = data.split};
+  if (source.is_relative())
+    return fetch_data_files(source, data.revision, wanted, can_read_parquet()).front();
+  return is_directory(source) ? find_data_files(source, wanted).front() : source;
+}
+
 }  // namespace ftune

@@ -13,4 +13,7 @@ namespace ftune {
 // which files a folder or a repository gave.
 std::vector<Path> find_files(const DatasetRecipe& recipe, std::string_view section = {});
 
+// The first of those, for a look at its rows.
+Path first_file(const DatasetRecipe& data);
+
 }  // namespace ftune

@@ -159,7 +159,8 @@ void check_unread(Json& row, const RowLayout& layout, const DatasetRecipe& recip
     if (!learns_label && is_bad_verdict(key, row[key])) {
       refuse_column(key,
                     "which may mark its reply as bad, and SFT would teach it. If it does, "
-                    "`bad_rows: skip` leaves such rows out");
+                    "`bad_rows: skip` leaves such rows out, and `ftune kto` learns from them "
+                    "(other commands take --kto)");
     }
     if (const std::string way = way_to_read(key, layout, is_stated || names_columns);
         !way.empty() && !is_part_of_another(row, key))

@@ -42,6 +42,11 @@ Batch largest_batch(const Chunking& chunking, at::Device device) {
   return batch;
 }
 
+Batch smallest_batch(at::Device device) {
+  const Example example{{0, 0}, {0, 1}};
+  return pack({&example, 1}, device);
+}
+
 Layout unshared_scoring(const Model& meta_model, Chunking chunking) {
   chunking.most_keys = 0;
   return lay_out(measure_scoring(meta_model, chunking).scratch);
@@ -60,35 +65,44 @@ MemoryUse demand_of(const std::function<void()>& pass) {
 
 }  // namespace
 
-MemoryUse measure_training(const Model& meta_model, const Plan& plan) {
+MemoryUse measure_training(const Model& meta_model, const Plan& plan,
+                           const std::optional<passes::Teacher>& meta_teacher) {
   constexpr std::int64_t kAnyAmount = std::int64_t{1} << 50;
   const Batch batch = largest_batch(plan.chunking, at::kMeta);
   const passes::Training training{plan, host_buffer(kAnyAmount, at::kMeta), no_gradients};
   std::int64_t offloaded = 0;
-  MemoryUse demand = demand_of(
-      [&] { offloaded = passes::accumulate(meta_model, batch, training).offloaded_bytes; });
+  MemoryUse demand = demand_of([&] {
+    offloaded = passes::accumulate(meta_model, batch, training, meta_teacher).offloaded_bytes;
+  });
   demand.host_bytes = offloaded;
   return demand;
 }
 
-MemoryUse measure_scoring(const Model& meta_model, const Chunking& chunking) {
+MemoryUse measure_scoring(const Model& meta_model, const Chunking& chunking,
+                          const std::optional<passes::Teacher>& meta_teacher) {
   const Batch batch = largest_batch(chunking, at::kMeta);
-  return demand_of([&] { passes::score(meta_model, batch, chunking); });
+  return demand_of([&] { passes::score(meta_model, batch, chunking, meta_teacher); });
 }
 
-Engine::Engine(const Model& model, const Model& meta_model, const Plan& plan)
+Engine::Engine(const Model& model, const Model& meta_model, const Plan& plan,
+               std::optional<passes::Teacher> teacher,
+               const std::optional<passes::Teacher>& meta_teacher)
     : Engine(model, meta_model.split_like(model.partitions()), plan,
              meta_model.tuning.training
-                 ? measure_training(meta_model.split_like(model.partitions()), plan)
-                 : MemoryUse()) {}
+                 ? measure_training(meta_model.split_like(model.partitions()), plan, meta_teacher)
+                 : MemoryUse(),
+             std::move(teacher), meta_teacher) {}
 
-Engine::Engine(const Model& model, const Model& meta_model, const Plan& plan, MemoryUse training)
+Engine::Engine(const Model& model, const Model& meta_model, const Plan& plan, MemoryUse training,
+               std::optional<passes::Teacher> teacher,
+               const std::optional<passes::Teacher>& meta_teacher)
     : model_(&model),
+      teacher_(std::move(teacher)),
       plan_(plan),
       training_(lay_out(std::move(training.scratch))),
-      scoring_(lay_out(measure_scoring(meta_model, plan.chunking).scratch)),
-      probing_(plan.chunking.most_keys > 0 ? unshared_scoring(meta_model, plan.chunking)
-                                           : scoring_),
+      scoring_(lay_out(measure_scoring(meta_model, plan.chunking, meta_teacher).scratch)),
+      probing_(plan.chunking.most_keys > 0 || teacher_ ? unshared_scoring(meta_model, plan.chunking)
+                                                       : scoring_),
       arena_(allocate()),
       host_(host_buffer(training.host_bytes, model.device())),
       replays_(model, plan) {}
@@ -114,7 +128,7 @@ std::vector<Tensor> Engine::memory() const {
 
 Tensor Engine::score(const Batch& batch) const {
   Tensor result;
-  arena_.run(scoring_, [&] { result = passes::score(*model_, batch, chunking()); });
+  arena_.run(scoring_, [&] { result = passes::score(*model_, batch, chunking(), teacher_); });
   return result;
 }
 
@@ -126,13 +140,23 @@ Tensor Engine::logits(const Batch& batch) const {
 
 Tensor Engine::accumulate(const Batch& batch, const ops::TokenGradients& gradients,
                           const Observer& observer, BalanceLoss* balance) const {
+  return train_on(batch, {plan_, host_, gradients, observer, balance});
+}
+
+Tensor Engine::accumulate_jointly(const Batch& batch,
+                                  const passes::JointGradients& gradients) const {
+  return train_on(batch, {.plan = plan_, .host = host_, .joint = gradients});
+}
+
+Tensor Engine::train_on(const Batch& batch, passes::Training training) const {
   Tensor result;
   const auto pass = [&](Replay* replay) {
-    const passes::Training training{plan_, host_, gradients, observer, balance, replay};
-    arena_.run(training_,
-               [&] { result = passes::accumulate(*model_, batch, training).log_probabilities; });
+    training.replay = replay;
+    arena_.run(training_, [&] {
+      result = passes::accumulate(*model_, batch, training, teacher_).log_probabilities;
+    });
   };
-  if (observer || balance != nullptr) {
+  if (training.observer || training.balance != nullptr) {
     pass(nullptr);
   } else {
     replays_.run(batch, pass);
@@ -144,13 +168,33 @@ void Engine::together(const std::function<void()>& passes) const {
   world().together(passes, [&] { model_->exchange->settle(); });
 }
 
+// A rank that has run out of work can serve the all-gathers of one sharded model, but not those of
+// two in turn. So with a sharded teacher it goes on with batches that count for nothing.
+std::int64_t Engine::passes_for(std::int64_t count) const {
+  return teacher_ && teacher_->model.parallelism.sharded ? world().largest(count) : count;
+}
+
+void Engine::score_step(std::int64_t count,
+                        const std::function<void(std::int64_t)>& score_one) const {
+  const std::int64_t all = passes_for(count);
+  together([&] {
+    for (std::int64_t i = 0; i < count; ++i) score_one(i);
+    for (std::int64_t i = count; i < all; ++i) score(smallest_batch(model_->device()));
+  });
+}
+
 void Engine::accumulate_step(std::int64_t count,
                              const std::function<void(std::int64_t)>& accumulate_one) const {
   Exchange& exchange = *model_->exchange;
+  const std::int64_t all = passes_for(count);
   const auto passes = [&] {
-    for (std::int64_t i = 0; i < count; ++i) {
-      if (i + 1 == count) exchange.expect_last();
-      accumulate_one(i);
+    for (std::int64_t i = 0; i < all; ++i) {
+      if (i + 1 == all) exchange.expect_last();
+      if (i < count) {
+        accumulate_one(i);
+      } else {
+        accumulate(smallest_batch(model_->device()), no_gradients);
+      }
     }
   };
   world().together(passes, [&] {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "engine/passes.hpp"
@@ -12,14 +13,19 @@
 namespace ftune {
 
 // What the largest micro-batch takes, from shapes alone: `meta_model` is on the meta device.
-MemoryUse measure_training(const Model& meta_model, const Plan& plan);
-MemoryUse measure_scoring(const Model& meta_model, const Chunking& chunking);
+MemoryUse measure_training(const Model& meta_model, const Plan& plan,
+                           const std::optional<passes::Teacher>& meta_teacher = {});
+MemoryUse measure_scoring(const Model& meta_model, const Chunking& chunking,
+                          const std::optional<passes::Teacher>& meta_teacher = {});
 
 // Runs the passes of engine/passes.hpp in memory that it takes once, at the start.
 class Engine {
  public:
-  // `meta_model` is `model` on the meta device.
-  Engine(const Model& model, const Model& meta_model, const Plan& plan);
+  // `meta_model` is `model` on the meta device. So is `meta_teacher` for any teacher, and it has
+  // that one's partitions. All passes but `logits` use the teacher.
+  Engine(const Model& model, const Model& meta_model, const Plan& plan,
+         std::optional<passes::Teacher> teacher = {},
+         const std::optional<passes::Teacher>& meta_teacher = {});
 
   const Model& model() const { return *model_; }
   const World& world() const { return model_->world(); }
@@ -34,11 +40,14 @@ class Engine {
   Tensor score(const Batch& batch) const;
   Tensor accumulate(const Batch& batch, const ops::TokenGradients& gradients,
                     const Observer& observer = {}, BalanceLoss* balance = nullptr) const;
+  Tensor accumulate_jointly(const Batch& batch, const passes::JointGradients& gradients) const;
 
-  // With several ranks, either all make the same passes, or each makes its own within one of these
-  // two. The first is `World::together`. The second calls `accumulate_one` for each of this rank's
-  // `count` micro-batches, which may be none, and leaves the gradients of the whole step.
+  // With several ranks, either all make the same passes, or each makes its own within one of these.
+  // The first is `World::together`, and is not for passes through a teacher. The others call their
+  // function for each of this rank's `count` micro-batches, which may be none, and the last leaves
+  // the gradients of the whole step.
   void together(const std::function<void()>& passes) const;
+  void score_step(std::int64_t count, const std::function<void(std::int64_t)>& score_one) const;
   void accumulate_step(std::int64_t count,
                        const std::function<void(std::int64_t)>& accumulate_one) const;
 
@@ -51,10 +60,15 @@ class Engine {
   std::int64_t replayed_shapes() const { return replays_.size(); }
 
  private:
-  Engine(const Model& model, const Model& meta_model, const Plan& plan, MemoryUse training);
+  Engine(const Model& model, const Model& meta_model, const Plan& plan, MemoryUse training,
+         std::optional<passes::Teacher> teacher,
+         const std::optional<passes::Teacher>& meta_teacher);
   std::vector<Tensor> allocate() const;
+  Tensor train_on(const Batch& batch, passes::Training training) const;
+  std::int64_t passes_for(std::int64_t count) const;
 
   const Model* model_;
+  std::optional<passes::Teacher> teacher_;
   Plan plan_;
   Layout training_;
   Layout scoring_;

@@ -2,7 +2,9 @@
 
 #include <utility>
 
+#include "ops/divergence.hpp"
 #include "ops/rows.hpp"
+#include "tensor/arena.hpp"
 
 namespace ftune::passes {
 namespace {
@@ -30,12 +32,51 @@ Finished infer_targets(const Model& model, const Batch& batch, const Chunking& c
 }
 
 // Dividing the cap too divides what comes out of it.
-ops::OutputLayer head_for(const Model& model, const Batch& batch) {
+ops::OutputLayer head_at(const Model& model, double temperature) {
   ops::OutputLayer head = model.head;
-  head.scale /= batch.temperature;
-  head.cap /= batch.temperature;
+  head.scale /= temperature;
+  head.cap /= temperature;
   return head;
 }
+
+// From the last norm's output to a score for each target. It runs any teacher when it is made, so
+// that the two models' activations never exist together.
+class Scorer {
+ public:
+  Scorer(const Model& model, const Batch& batch, const Chunking& chunking,
+         const std::optional<Teacher>& teacher)
+      : head_(head_at(model, teacher ? teacher->temperature : batch.temperature)),
+        target_ids_(batch.target_ids),
+        chunk_(chunking.loss_chunk) {
+    if (!teacher) return;
+    teaching_ = {infer_targets(teacher->model, batch, chunking).normed,
+                 head_at(teacher->model, teacher->temperature), teacher->beta};
+  }
+
+  void show(const LayerLoop& loop) const {
+    if (teaching_) loop.show({"the teacher", "last norm"}, teaching_->hidden);
+  }
+
+  Tensor score(const Tensor& hidden, const ops::TokenGradients& gradients = {}) const {
+    return teaching_ ? ops::score_against(hidden, head_, *teaching_, chunk_, gradients)
+                     : ops::score(hidden, head_, target_ids_, chunk_, gradients);
+  }
+
+  // Joint gradients take one more trip through the head alone, in the scratch memory of the next.
+  Tensor score_and_backward(const Tensor& hidden, const Training& training) const {
+    if (!training.joint) return score(hidden, training.gradients);
+    const std::int64_t drawn = scratch_count();
+    const Tensor scores = score(hidden);
+    skip_scratch_to(drawn);
+    return score(hidden, training.joint(scores));
+  }
+
+ private:
+  ops::OutputLayer head_;
+  Tensor target_ids_;
+  std::int64_t chunk_;
+  std::optional<ops::Teaching> teaching_;
+};
 
 struct HeadResult {
   Tensor log_probabilities;
@@ -44,12 +85,10 @@ struct HeadResult {
 
 // Forward through the head, and back.
 HeadResult backward_through_head(const Model& model, const Batch& batch, const LayerLoop& loop,
-                                 Finished targets, const Training& training) {
+                                 Finished targets, const Scorer& scorer, const Training& training) {
   const std::string& norm = model.description.final_norm.module;
   loop.show({norm, "norm"}, targets.normed);
-  const Tensor log_probabilities =
-      ops::score(targets.normed, head_for(model, batch), batch.target_ids,
-                 training.plan.chunking.loss_chunk, training.gradients);
+  const Tensor log_probabilities = scorer.score_and_backward(targets.normed, training);
   Tensor normed_gradient = std::move(targets.normed);
   loop.show({model.description.head, "loss"}, log_probabilities);
   loop.show({model.description.head, "loss", /*backward=*/true}, normed_gradient);
@@ -67,9 +106,11 @@ HeadResult backward_through_head(const Model& model, const Batch& batch, const L
 
 }  // namespace
 
-Tensor score(const Model& model, const Batch& batch, const Chunking& chunking) {
+Tensor score(const Model& model, const Batch& batch, const Chunking& chunking,
+             const std::optional<Teacher>& teacher) {
+  const Scorer scorer(model, batch, chunking, teacher);
   const Tensor hidden = infer_targets(model, batch, chunking).normed;
-  return ops::score(hidden, head_for(model, batch), batch.target_ids, chunking.loss_chunk);
+  return scorer.score(hidden);
 }
 
 Tensor logits(const Model& model, const Batch& batch, const Chunking& chunking) {
@@ -77,16 +118,20 @@ Tensor logits(const Model& model, const Batch& batch, const Chunking& chunking) 
   return ops::logits(hidden, model.head);
 }
 
-Trained accumulate(const Model& model, const Batch& batch, const Training& training) {
+Trained accumulate(const Model& model, const Batch& batch, const Training& training,
+                   const std::optional<Teacher>& teacher) {
+  const Scorer scorer(model, batch, training.plan.chunking, teacher);
   Replay* const replay = training.replay;
   LayerLoop loop(model, replay != nullptr ? replay->hold(batch) : batch,
                  training.plan.chunking.tile, training.observer);
+  scorer.show(loop);
   const auto forward = [&] {
     return loop.forward(training.plan.policy, training.host, training.balance);
   };
   Finished targets =
       finish_targets(model, replay != nullptr ? replay->forward(forward) : forward(), batch);
-  const HeadResult head = backward_through_head(model, batch, loop, std::move(targets), training);
+  const HeadResult head =
+      backward_through_head(model, batch, loop, std::move(targets), scorer, training);
   const auto backward = [&] { loop.backward(head.gradient); };
   replay != nullptr ? replay->backward(backward) : backward();
   return {head.log_probabilities, loop.offloaded_bytes()};

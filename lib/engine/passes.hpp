@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 
 #include "engine/layer_loop.hpp"
 #include "engine/replay.hpp"
@@ -11,12 +13,25 @@
 
 namespace ftune::passes {
 
+// With one, a pass first goes through it. The negated divergence from its distribution then takes
+// the place of each target's log-probability; see ops/divergence.hpp.
+struct Teacher {
+  Model model;
+  double beta = 0;
+  double temperature = 1;  // For both models.
+};
+
 // The log-probabilities of the batch's targets: fp32 [targets].
-Tensor score(const Model& model, const Batch& batch, const Chunking& chunking);
+Tensor score(const Model& model, const Batch& batch, const Chunking& chunking,
+             const std::optional<Teacher>& teacher = {});
 
 // The logits at the batch's targets, of which there are at most `chunking.loss_chunk`: fp32
 // [targets, vocabulary]. It takes the same scratch memory as `score`.
 Tensor logits(const Model& model, const Batch& batch, const Chunking& chunking);
+
+// For a loss in which a target's gradient depends on other targets: it is shown the
+// log-probabilities of all the batch's.
+using JointGradients = std::function<ops::TokenGradients(const Tensor& log_probabilities)>;
 
 struct Training {
   Plan plan;
@@ -25,6 +40,7 @@ struct Training {
   Observer observer;
   BalanceLoss* balance = nullptr;
   Replay* replay = nullptr;
+  JointGradients joint;  // In place of `gradients`.
 };
 struct Trained {
   Tensor log_probabilities;
@@ -32,7 +48,8 @@ struct Trained {
 };
 
 // As `score`, and then the backward pass, which adds to the parameters' gradients.
-Trained accumulate(const Model& model, const Batch& batch, const Training& training);
+Trained accumulate(const Model& model, const Batch& batch, const Training& training,
+                   const std::optional<Teacher>& teacher = {});
 
 // A decoding step. Writes the head's products, which its scale and cap would make logits, to
 // `products`: [rows, vocabulary].

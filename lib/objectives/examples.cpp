@@ -1,6 +1,8 @@
 #include "objectives/examples.hpp"
 
+#include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "plan/balance.hpp"
 
@@ -15,12 +17,21 @@ std::vector<Item> picked(const std::vector<Item>& items, const Examples::Numbers
   return some;
 }
 
+std::vector<Example> read(const Dataset& dataset, std::span<const std::int64_t> indices) {
+  std::vector<Example> examples;
+  examples.reserve(indices.size());
+  for (const std::int64_t index : indices) examples.push_back(dataset[index]);
+  return examples;
+}
+
 }  // namespace
 
 Examples::Examples(const Dataset& dataset, std::span<const std::int64_t> indices, RandomKey key)
-    : key_(key) {
-  for (const std::int64_t index : indices) {
-    const Example& example = examples_.emplace_back(dataset[index]);
+    : Examples(read(dataset, indices), key) {}
+
+Examples::Examples(std::vector<Example> examples, RandomKey key)
+    : key_(key), examples_(std::move(examples)) {
+  for (const Example& example : examples_) {
     lengths_.push_back(std::ssize(example.ids));
     targets_ += example.target_count();
   }
@@ -51,6 +62,23 @@ Batch Examples::training_batch(const Numbers& numbers, const Engine& engine) con
   if (model.device().is_cuda() && model.description.balance_weight == 0)
     fill_up(some, engine.chunking());
   return pack(some, model.device(), key_, numbers);
+}
+
+std::vector<std::string> sources_of(const Dataset& dataset, std::span<const std::int64_t> indices) {
+  std::vector<std::string> sources;
+  for (const std::int64_t index : indices) sources.push_back(dataset[index].source);
+  sources.erase(std::ranges::unique(sources).begin(), sources.end());
+  return sources;
+}
+
+std::vector<Examples::Numbers> runs_of(const Dataset& dataset) {
+  constexpr std::int64_t kHeldAtOnce = 1024;
+  std::vector<Examples::Numbers> runs;
+  for (std::int64_t first = 0; first < dataset.size(); first += kHeldAtOnce) {
+    Examples::Numbers& run = runs.emplace_back(std::min(kHeldAtOnce, dataset.size() - first));
+    std::iota(run.begin(), run.end(), first);
+  }
+  return runs;
 }
 
 }  // namespace ftune

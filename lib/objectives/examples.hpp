@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "data/dataset.hpp"
@@ -18,6 +19,7 @@ class Examples {
   // `key` decides their dropout.
   Examples(const Dataset& dataset, std::span<const std::int64_t> indices,
            RandomKey key = RandomKey());
+  explicit Examples(std::vector<Example> examples, RandomKey key = RandomKey());
 
   const std::vector<Example>& all() const { return examples_; }
   std::int64_t tokens() const;
@@ -36,5 +38,11 @@ class Examples {
   std::vector<std::int64_t> lengths_;
   std::int64_t targets_ = 0;
 };
+
+// The rows that these examples come from, as in "train.jsonl:12". Neighbours of one row count once.
+std::vector<std::string> sources_of(const Dataset& dataset, std::span<const std::int64_t> indices);
+
+// All of a data set's indices, in runs that are short enough to hold. No pair is parted.
+std::vector<Examples::Numbers> runs_of(const Dataset& dataset);
 
 }  // namespace ftune

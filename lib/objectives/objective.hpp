@@ -54,6 +54,8 @@ class Objective {
 
   // The score that it declares, on a validation set that exists. Only rank 0 need learn it.
   virtual double validate(const Engine& engine, const Step& step) = 0;
+  // What else the latest validation measured.
+  virtual std::vector<NamedValue> validation_metrics() const { return {}; }
 
   // What a checkpoint after `step` must hold for it.
   virtual OutputFolder state_files(std::int64_t /*step*/) const { return {}; }

@@ -14,8 +14,7 @@ struct Chunking {
   std::int64_t most_examples = 0;
   std::int64_t tile = 0;        // Tokens that go through an MLP at once.
   std::int64_t loss_chunk = 0;  // Targets whose logits exist at once.
-  // These two are 0 without rollouts. The first counts the keys of a micro-batch, in which a shared
-  // prompt's come again for each completion.
+  // In one micro-batch, where a shared prompt's come again for each reply. 0 if none is shared.
   std::int64_t most_keys = 0;
   std::int64_t rollout_bytes = 0;  // They decide which sequences are decoded together.
 

@@ -28,8 +28,8 @@ struct Workload {
   std::int64_t longest_example = 0;
   std::int64_t most_examples = 0;  // In one micro-batch.
   std::int64_t most_tokens = 0;    // That many examples never have more.
-  // With rollouts: how many of the longest example's tokens are a prompt, and how many examples
-  // share it.
+  // How many examples share a prompt; and with rollouts, which may part them between micro-batches,
+  // how many of the longest example's tokens that is.
   std::int64_t shared_tokens = 0;
   std::int64_t group = 1;
 };

@@ -54,16 +54,22 @@ std::vector<std::string> changes_that_fit(const Setup& setup, const Arrangement&
         fmt::format("{}: {}", length_key, static_cast<std::int64_t>(fitting) * kLengthStep));
 
   ModelSource changed = setup.source;
+  std::optional<ModelSource> teacher = setup.teacher;
   std::vector<std::string> words;
   const auto try_with = [&](const std::string& word) {
     words.push_back(word);
     const Model meta_model =
         make_meta_model(changed, setup.meta_model.embedding.value.scalar_type(), Purpose::training,
                         {.expert_ranks = expert_ranks(setup.recipe)});
-    if (!can_fit(Planner(setup, changed, meta_model, arrangement))) return false;
+    if (!can_fit(Planner(setup, changed, meta_model, teacher, arrangement))) return false;
     changes.push_back(fmt::format("{}", fmt::join(words, " and ")));
     return true;
   };
+  if (teacher && !teacher->four_bit() && !teacher->mxfp4) {
+    teacher->quantize = true;
+    teacher->fp8 = false;
+    if (try_with(fmt::format("{}.teacher_quantization: nf4", setup.objective.name))) return changes;
+  }
   if (!changed.lora) {
     changed.lora.emplace();
     if (try_with("a lora section")) return changes;
@@ -96,12 +102,14 @@ std::string holder(const Setup& setup, const Target& target, bool several) {
                         human_bytes(partition.runtime))
           : "Choose a smaller model";
   throw InputError(
-      "{} needs at least {}, of which {} for weights and {} for gradients and the optimizer, with "
+      "{} needs at least {}, of which {} for weights{} and {} for gradients and the optimizer, "
+      "with "
       "examples of up to {} tokens, but {} {}, which is {} too little. {}",
       leanest.is_split() ? fmt::format("split over {} devices, the part on {}",
                                        leanest.partitions.size(), partition.target.device.str())
                          : "this",
       human_bytes(partition.peak()), human_bytes(partition.weights),
+      setup.teacher ? fmt::format(", {} for the teacher", human_bytes(partition.teacher)) : "",
       human_bytes(partition.training_state), human_count(planner.longest()),
       setup.recipe.memory.budget == partition.budget
           ? "memory.budget is"
@@ -165,6 +173,13 @@ Parallelism MemoryPlan::parallelism(const World& world) const {
   Parallelism whole{.world = world, .sharded = sharded, .expert_ranks = expert_ranks};
   for (const PartitionPlan& partition : partitions)
     whole.partitions.push_back({partition.target.device, partition.layers});
+  return whole;
+}
+
+Parallelism MemoryPlan::teacher_parallelism(const World& world) const {
+  Parallelism whole{.world = world, .sharded = sharded};
+  for (const PartitionPlan& partition : partitions)
+    whole.partitions.push_back({partition.target.device, partition.teacher_layers});
   return whole;
 }
 

@@ -29,10 +29,12 @@ std::vector<Target> targets_of(const at::TensorOptions& opened, const Recipe& re
 struct PartitionPlan {
   Target target;
   std::int64_t layers = 0;
+  std::int64_t teacher_layers = 0;
   std::int64_t budget = 0;
 
   std::int64_t runtime = 0;  // The CUDA context, libraries, and small temporaries.
   std::int64_t weights = 0;
+  std::int64_t teacher = 0;
   std::int64_t training_state = 0;  // Masters, gradients, moments and any reference policy.
   std::int64_t exchange = 0;        // All-gather, gradient and dispatch buffers.
   std::int64_t staging = 0;         // While loading, before there is an arena.
@@ -42,7 +44,7 @@ struct PartitionPlan {
   std::int64_t while_validating = 0;  // while validating,
   std::int64_t rollouts = 0;          // and for rollouts.
 
-  std::int64_t resident() const { return runtime + weights + training_state + exchange; }
+  std::int64_t resident() const { return runtime + weights + teacher + training_state + exchange; }
   std::int64_t peak() const { return resident() + std::max(arena + references, staging); }
   std::int64_t spare() const { return budget - peak(); }
 };
@@ -62,6 +64,8 @@ struct MemoryPlan {
 
   bool is_split() const { return partitions.size() > 1; }
   Parallelism parallelism(const World& world) const;
+  // A teacher is sharded or split whenever the model is.
+  Parallelism teacher_parallelism(const World& world) const;
   const PartitionPlan& largest() const {
     return *std::ranges::max_element(partitions, {}, &PartitionPlan::peak);
   }

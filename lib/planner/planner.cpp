@@ -1,6 +1,7 @@
 #include "planner/planner.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "checkpoint/writer.hpp"
@@ -8,6 +9,7 @@
 #include "ops/trace.hpp"
 #include "optim/optimizer.hpp"
 #include "plan/balance.hpp"
+#include "planner/engine_for.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -64,9 +66,28 @@ std::int64_t bytes_between_partitions(const Model& meta_model, std::int64_t toke
   return (stops > 0 ? stops + 1 : 0) * tokens * (there + back);
 }
 
-MemoryUse measure(const Model& meta_model, const Plan& plan) {
-  return meta_model.tuning.training ? measure_training(meta_model, plan)
-                                    : measure_scoring(meta_model, plan.chunking);
+// A whole matrix exists only when it is drawn at random, but this is far below any arena.
+std::int64_t staging_bytes(const Model& meta_model, bool draws_shards) {
+  const Tensor& table = meta_model.embedding.value;
+  std::int64_t elements = draws_shards ? table.numel() : 0;
+  for (const PackedWeight& packed : meta_model.packed)
+    elements = std::max(elements, packed.weight.rows * packed.weight.columns);
+  return elements * table.element_size();
+}
+
+// Adds to each room the bytes of its `counts` neighbouring layers, `times` over.
+void add_layers(std::vector<std::int64_t>& rooms, std::span<const std::int64_t> bytes,
+                const std::vector<std::int64_t>& counts, std::int64_t times) {
+  for (std::size_t i = 0; i < rooms.size(); ++i) {
+    rooms[i] += times * std::reduce(bytes.begin(), bytes.begin() + counts[i]);
+    bytes = bytes.subspan(counts[i]);
+  }
+}
+
+MemoryUse measure(const Model& meta_model, const Plan& plan,
+                  const std::optional<passes::Teacher>& teacher) {
+  return meta_model.tuning.training ? measure_training(meta_model, plan, teacher)
+                                    : measure_scoring(meta_model, plan.chunking, teacher);
 }
 
 }  // namespace
@@ -91,10 +112,11 @@ RolloutShape rollout_shape(const Setup& setup) {
 }
 
 Planner::Planner(const Setup& setup, const ModelSource& source, const Model& meta_model,
-                 const Arrangement& arrangement)
+                 const std::optional<ModelSource>& teacher, const Arrangement& arrangement)
     : setup_(&setup),
       meta_model_(meta_model),
-      fixed_{.sharded = arrangement.sharded, .expert_ranks = meta_model.parallelism.expert_ranks} {
+      fixed_{.sharded = arrangement.sharded, .expert_ranks = meta_model.parallelism.expert_ranks},
+      longest_row_(setup.longest_row()) {
   for (const Target& target : arrangement.targets) {
     const std::int64_t wanted = setup.recipe.memory.budget.value_or(target.memory);
     fixed_.partitions.push_back({.target = target, .budget = std::min(wanted, target.memory)});
@@ -102,13 +124,14 @@ Planner::Planner(const Setup& setup, const ModelSource& source, const Model& met
   const std::int64_t ranks = setup.recipe.distributed.ranks;
   count_whole_model();
   if (ranks == 1) {
-    count_held(meta_model);
+    units_ = count_held(meta_model);
   } else {
-    count_held(
+    units_ = count_held(
         make_meta_model(source, meta_model.embedding.value.scalar_type(),
                         meta_model.tuning.training ? Purpose::training : Purpose::inference,
                         {World({.ranks = ranks}), arrangement.sharded, {}, fixed_.expert_ranks}));
   }
+  if (teacher) count_teacher(*teacher);
   const bool on_gpus = std::ranges::all_of(arrangement.targets, &Target::gpu);
   const std::int64_t host = arrangement.targets.front().host - kHostRuntime - fixed_.save_buffer;
   if (host_tables_ > std::max<std::int64_t>(host, 0)) {
@@ -123,6 +146,7 @@ Planner::Planner(const Setup& setup, const ModelSource& source, const Model& met
   workload_.layers = meta_model.layers();
   workload_.quantized = !meta_model.packed.empty();
   workload_.on_gpu = on_gpus;
+  workload_.group = setup.objective.examples_per_row;
   // A rank that is dealt short examples can have more than its even share.
   workload_.most_examples =
       setup.objective.examples_per_row *
@@ -139,15 +163,10 @@ void Planner::count_whole_model() {
       workload_.layer_weights += parameter.value.numel();
   }
   if (!meta_model_.description.tied) workload_.layer_weights -= table.numel();
-  // A whole matrix exists only when it is drawn at random, but this is far below any arena.
-  std::int64_t& staging = fixed_.partitions.front().staging;
-  if (fixed_.sharded && setup_->source.random_weights)
-    staging = table.numel() * table.element_size();
-  for (const PackedWeight& packed : meta_model_.packed) {
-    const std::int64_t elements = packed.weight.rows * packed.weight.columns;
-    workload_.layer_weights += elements;
-    staging = std::max(staging, elements * table.element_size());
-  }
+  for (const PackedWeight& packed : meta_model_.packed)
+    workload_.layer_weights += packed.weight.rows * packed.weight.columns;
+  fixed_.partitions.front().staging =
+      staging_bytes(meta_model_, fixed_.sharded && setup_->source.random_weights);
   if (!meta_model_.tuning.training) return;
 
   const Recipe& recipe = setup_->recipe;
@@ -166,12 +185,12 @@ void Planner::count_whole_model() {
 }
 
 // `held` is the model as rank 0 has it.
-void Planner::count_held(const Model& held) {
-  units_.resize(held.units().count());
+std::vector<Planner::Held> Planner::count_held(const Model& held) {
+  std::vector<Held> units(held.units().count());
   Storages storages;
   std::int64_t saved = 0;
   for (const Parameter& parameter : held.parameters) {
-    Held& unit = units_[parameter.unit];
+    Held& unit = units[parameter.unit];
     const bool off_device = parameter.on_host && fixed_.partitions.front().target.gpu();
     (off_device ? host_tables_ : unit.weights) += storages.add(parameter.value);
     unit.training_state += storages.add(parameter.master) + storages.add(parameter.gradient);
@@ -180,11 +199,27 @@ void Planner::count_held(const Model& held) {
     saved += masters + others;
   }
   for (const PackedWeight& packed : held.packed)
-    units_[packed.unit].weights += packed.weight.bytes();
-  exchange_references_ =
-      ops::most_reference_bytes([&] { fixed_.traffic = held.exchange->traffic(); });
-  fixed_.partitions.front().exchange = fixed_.traffic.buffers;
+    units[packed.unit].weights += packed.weight.bytes();
+  Traffic own;
+  exchange_references_ = std::max(
+      exchange_references_, ops::most_reference_bytes([&] { own = held.exchange->traffic(); }));
+  Traffic& all = fixed_.traffic;
+  all = {all.buffers + own.buffers, all.sent_each_step + own.sent_each_step,
+         all.sent_each_micro_batch + own.sent_each_micro_batch,
+         all.sent_each_token + own.sent_each_token};
+  fixed_.partitions.front().exchange = all.buffers;
   if (held.tuning.training) fixed_.save_buffer = CheckpointWriter::buffer_bytes(saved);
+  return units;
+}
+
+void Planner::count_teacher(const ModelSource& teacher) {
+  const Model& whole = meta_teacher_.emplace(make_meta_teacher(*setup_, teacher)).model;
+  const World world({.ranks = setup_->recipe.distributed.ranks});
+  teacher_units_ = count_held(
+      fixed_.sharded ? make_meta_teacher(*setup_, teacher, {world, /*sharded=*/true}).model
+                     : whole);
+  std::int64_t& staging = fixed_.partitions.front().staging;
+  staging = std::max(staging, staging_bytes(whole, fixed_.sharded && teacher.random_weights));
 }
 
 void Planner::count_runtime() {
@@ -207,25 +242,37 @@ void Planner::limit_length(std::int64_t tokens) {
     workload_.longest_example += shape.longest_prompt;
     workload_.most_tokens = longest() * workload_.most_examples;
   } else {
-    workload_.most_tokens = std::max(
-        tokens, std::min(tokens * workload_.most_examples, setup_->data.train.token_count()));
+    const std::int64_t each = setup_->objective.examples_per_row;
+    workload_.longest_example =
+        tokens < setup_->longest_example() ? std::min(longest_row_, each * tokens) : longest_row_;
+    workload_.most_tokens = std::max(longest(), std::min(longest() * workload_.most_examples / each,
+                                                         setup_->data.train.token_count()));
   }
   count_runtime();
   split_by_memory();
 }
 
 // Gives each partition this many layers.
-void Planner::split(const std::vector<std::int64_t>& layers) {
+void Planner::split(const std::vector<std::int64_t>& layers,
+                    const std::vector<std::int64_t>& teacher_layers) {
   for (std::size_t i = 0; i < layers.size(); ++i) {
     PartitionPlan& partition = fixed_.partitions[i];
     partition.layers = layers[i];
-    partition.weights = partition.training_state = 0;
+    partition.teacher_layers = teacher_layers[i];
+    partition.weights = partition.teacher = partition.training_state = 0;
   }
   meta_model_ = meta_model_.split_like(fixed_.parallelism(World()).partitions);
   for (std::int64_t unit = 0; unit < std::ssize(units_); ++unit) {
     PartitionPlan& partition = fixed_.partitions[meta_model_.parallelism.partition_of(unit)];
     partition.weights += units_[unit].weights;
     partition.training_state += units_[unit].training_state;
+  }
+  if (meta_teacher_) {
+    Model& teacher = meta_teacher_->model;
+    teacher = teacher.split_like(fixed_.teacher_parallelism(World()).partitions);
+    for (std::int64_t unit = 0; unit < std::ssize(teacher_units_); ++unit)
+      fixed_.partitions[teacher.parallelism.partition_of(unit)].teacher +=
+          teacher_units_[unit].bytes();
   }
   std::int64_t other_references = exchange_references_;
   if (setup_->objective.rollouts) {
@@ -236,33 +283,42 @@ void Planner::split(const std::vector<std::int64_t>& layers) {
         {other_references, rollouts_->prefill_reference_bytes, rollouts_->step_reference_bytes});
   }
   const bool has_gpu = std::ranges::any_of(fixed_.partitions, &Target::gpu, &PartitionPlan::target);
-  workload_.measure = [=, meta_model = meta_model_](const Plan& plan) {
-    MemoryUse demand = measure(meta_model, plan);
+  workload_.measure = [=, meta_model = meta_model_, teacher = meta_teacher_](const Plan& plan) {
+    MemoryUse demand = measure(meta_model, plan, teacher);
     demand.reference_bytes = has_gpu ? std::max(demand.reference_bytes, other_references) : 0;
     return demand;
   };
 }
 
 // An even split shows what each partition needs besides its layers, and they are dealt by what is
-// left.
+// left: first any teacher's, which are the larger.
 void Planner::split_by_memory() {
-  std::vector<std::int64_t> bytes(meta_model_.layers());
-  for (std::int64_t layer = 0; layer < meta_model_.layers(); ++layer) {
-    const Held& unit = units_[Units::of_layer(layer)];
-    bytes[layer] = unit.weights + unit.training_state;
-  }
+  const auto by_layer = [](const std::vector<Held>& units, std::int64_t layers) {
+    std::vector<std::int64_t> bytes(layers);
+    for (std::int64_t layer = 0; layer < layers; ++layer)
+      bytes[layer] = units[Units::of_layer(layer)].bytes();
+    return bytes;
+  };
+  const auto bytes = by_layer(units_, meta_model_.layers());
+  const auto teacher_bytes =
+      by_layer(teacher_units_, meta_teacher_ ? meta_teacher_->model.layers() : 0);
   std::vector<std::int64_t> rooms(fixed_.partitions.size(), 1);
-  split(partition_layers(bytes, rooms));
+  const std::vector<std::int64_t> layers = partition_layers(bytes, rooms);
+  std::vector<std::int64_t> teacher_layers = partition_layers(teacher_bytes, rooms);
+  split(layers, teacher_layers);
   if (!fixed_.is_split()) return;
 
   std::ranges::transform(leanest().partitions, rooms.begin(), &PartitionPlan::spare);
-  for (std::int64_t layer = 0; layer < meta_model_.layers(); ++layer)
-    rooms[meta_model_.parallelism.partition_of(Units::of_layer(layer))] += bytes[layer];
-  split(partition_layers(bytes, rooms));
+  add_layers(rooms, bytes, layers, 1);
+  add_layers(rooms, teacher_bytes, teacher_layers, 1);
+  teacher_layers = partition_layers(teacher_bytes, rooms);
+  add_layers(rooms, teacher_bytes, teacher_layers, -1);
+  split(partition_layers(bytes, rooms), teacher_layers);
 }
 
 bool Planner::allows(const Chunking& chunking) const {
   return chunking.most_tokens >= longest() && chunking.most_examples == workload_.most_examples &&
+         (workload_.group == 1 || chunking.most_keys > 0) &&
          (!rollouts_ || chunking.rollout_bytes >= rollouts_->bytes(rollouts_->least_pages));
 }
 
@@ -302,7 +358,8 @@ MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
     plan.chunking.rollout_bytes = rollouts_->bytes(pages);
   const MemoryUse demand = workload_.measure(plan);
   const Layout training = lay_out(demand.scratch);
-  const Layout validating = lay_out(measure_scoring(meta_model_, plan.chunking).scratch);
+  const Layout validating =
+      lay_out(measure_scoring(meta_model_, plan.chunking, meta_teacher_).scratch);
 
   MemoryPlan whole = fixed_;
   whole.plan = plan;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/passes.hpp"
 #include "plan/search.hpp"
 #include "planner/memory_plan.hpp"
 #include "rollout/footprint.hpp"
@@ -32,9 +33,9 @@ struct Arrangement {
 class Planner {
  public:
   Planner(const Setup& setup, const Arrangement& arrangement)
-      : Planner(setup, setup.source, setup.meta_model, arrangement) {}
+      : Planner(setup, setup.source, setup.meta_model, setup.teacher, arrangement) {}
   Planner(const Setup& setup, const ModelSource& source, const Model& meta_model,
-          const Arrangement& arrangement);
+          const std::optional<ModelSource>& teacher, const Arrangement& arrangement);
 
   std::int64_t longest() const { return workload_.longest_example; }
   // Of an example, or with rollouts of a completion.
@@ -53,23 +54,30 @@ class Planner {
   struct Held {
     std::int64_t weights = 0;
     std::int64_t training_state = 0;
+
+    std::int64_t bytes() const { return weights + training_state; }
   };
 
   void count_whole_model();
-  void count_held(const Model& held);
+  std::vector<Held> count_held(const Model& held);
+  void count_teacher(const ModelSource& teacher);
   void count_runtime();
-  void split(const std::vector<std::int64_t>& layers);
+  void split(const std::vector<std::int64_t>& layers,
+             const std::vector<std::int64_t>& teacher_layers);
   void split_by_memory();
   MemoryPlan completed(Plan plan, std::int64_t pages) const;
 
   const Setup* setup_;
-  Model meta_model_;  // Split as `fixed_` says.
+  Model meta_model_;                             // Split as `fixed_` says.
+  std::optional<passes::Teacher> meta_teacher_;  // Likewise.
   MemoryPlan fixed_;
   std::vector<Held> units_;
+  std::vector<Held> teacher_units_;
   Workload workload_;
   std::int64_t host_tables_ = 0;  // Weights that a GPU reads from its host.
   std::int64_t host_room_ = 0;
   std::int64_t exchange_references_ = 0;  // For experts that work for other ranks.
+  std::int64_t longest_row_;
   std::int64_t length_limit_ = 0;
   std::optional<Footprint> rollouts_;
 };

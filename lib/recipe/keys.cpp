@@ -93,11 +93,12 @@ std::vector<Key> dataset_keys(Pick data) {
       key("format", data, &DatasetRecipe::format,
           choice<DatasetFormat>({"auto", "text", "completion", "chat", "tokens", "sharegpt",
                                  "alpaca", "squad", "hellaswag", "prompt"}),
-          "What a row holds; auto tells from its columns. prompt is for GRPO."),
+          "What a row holds; auto tells from its columns. prompt is for GRPO and on-policy "
+          "distillation."),
       key("columns", data, &DatasetRecipe::columns,
           text_by_name({"text", "prompt", "completion", "messages", "tools", "system",
                         "instruction", "input", "output", "input_ids", "labels", "chosen",
-                        "rejected", "unused"}),
+                        "rejected", "label", "unused"}),
           "The rows' own names for columns, as in {prompt: question, completion: answer}. unused "
           "names those that have no bearing, with commas between."),
       key("system_prompt", data, &DatasetRecipe::system_prompt, wording(),
@@ -209,7 +210,7 @@ Section optimizer_section() {
                   "adamw_8bit keeps each moment in one byte, as bitsandbytes does."),
               key("lr", optimizer, &OptimizerRecipe::lr, real(positive),
                   "The peak learning rate; auto is 2e-4 for an adapter and 2e-5 for all weights, "
-                  "and in GRPO and DPO 5e-6 and 1e-6.")
+                  "and in GRPO, DPO and KTO 5e-6 and 1e-6.")
                   .automatic(usual_rate),
               key("betas", optimizer, &OptimizerRecipe::betas, two_reals(below_one),
                   "The decay rates of the two moments."),

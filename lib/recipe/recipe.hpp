@@ -253,13 +253,55 @@ struct GrpoRecipe {
   bool operator==(const GrpoRecipe&) const = default;
 };
 
-enum class DpoLoss { sigmoid };
+enum class DpoLoss {
+  sigmoid,
+  sigmoid_norm,
+  hinge,
+  ipo,
+  robust,
+  apo_zero,
+  apo_down,
+  orpo,
+  simpo,
+  sft
+};
 
 struct DpoRecipe {
-  DpoLoss loss_type = DpoLoss::sigmoid;
+  std::vector<DpoLoss> loss_type{DpoLoss::sigmoid};  // At least one, and none twice.
+  std::vector<double> loss_weights;                  // One for each; empty means that all are 1.
   double beta = 0.1;
+  double label_smoothing = 0;
+  double simpo_gamma = 0.5;
+  double cpo_alpha = 0;
 
   bool operator==(const DpoRecipe&) const = default;
+};
+
+enum class KtoLoss { kto, apo_zero_unpaired };
+
+struct KtoRecipe {
+  KtoLoss loss_type = KtoLoss::kto;
+  double beta = 0.1;
+  double desirable_weight = 1;
+  double undesirable_weight = 1;
+
+  bool operator==(const KtoRecipe&) const = default;
+};
+
+struct DistillRecipe {
+  std::string teacher;  // As ModelRecipe::name.
+  std::string teacher_revision = "main";
+  Quantization teacher_quantization = Quantization::automatic;
+  bool teacher_random_weights = false;
+  double beta = 0;
+  double temperature = 1;
+  std::optional<double> on_policy;  // Empty means 0, until the rows turn out to have no replies.
+  std::optional<std::int64_t> max_prompt_length;  // Empty means what model.max_seq_length leaves.
+  std::int64_t max_completion_length = 512;
+  double top_p = 1;
+  std::int64_t top_k = 0;
+
+  bool operator==(const DistillRecipe&) const = default;
 };
 
 struct Recipe {
@@ -283,6 +325,8 @@ struct Recipe {
   // The objective. With none of these, it is supervised fine-tuning.
   std::optional<GrpoRecipe> grpo;
   std::optional<DpoRecipe> dpo;
+  std::optional<KtoRecipe> kto;
+  std::optional<DistillRecipe> distill;
 
   bool operator==(const Recipe&) const = default;
 };

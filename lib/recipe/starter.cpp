@@ -61,24 +61,26 @@ void suit_length(Starter& starter, const std::vector<std::int64_t>& sorted, std:
                                          human_count(cut), human_count(std::ssize(sorted)))));
 }
 
-void suit_validation(Starter& starter, std::int64_t examples) {
+void suit_validation(Starter& starter, std::int64_t examples, std::string_view noun) {
   constexpr std::int64_t kFewest = 30;
   constexpr std::int64_t kMostHeldOut = 1000;
   if (examples < kFewest) return;
   const std::int64_t one_in =
       examples < 500 ? 10 : round_number(std::max<std::int64_t>(20, 2 * examples / kMostHeldOut));
   starter.choose("validation_dataset.fraction", fmt::format("{}", 1 / static_cast<double>(one_in)),
-                 fmt::format("About {} examples are held out, to show overfitting. For a file of "
+                 fmt::format("About {} {}s are held out, to show overfitting. For a file of "
                              "your own, give path instead.",
-                             human_count(divide_up(examples, one_in))));
+                             human_count(divide_up(examples, one_in)), noun));
 }
 
-void suit_schedule(Starter& starter, std::int64_t examples) {
+void suit_schedule(Starter& starter, std::int64_t examples, const ObjectiveDeclaration& objective) {
   constexpr std::int64_t kStepsInAnEpoch = 20;  // At least, if there are that many examples.
-  const std::uint64_t batch = std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(
-      examples / kStepsInAnEpoch, 1, StepSchedulerRecipe().global_batch_size));
+  const std::uint64_t batch = std::bit_floor<std::uint64_t>(
+      std::clamp<std::int64_t>(examples / kStepsInAnEpoch, objective.swaps_replies ? 4 : 1,
+                               StepSchedulerRecipe().global_batch_size));
   starter.choose("step_scheduler.global_batch_size", std::to_string(batch),
-                 "The examples in one update. They need not fit in memory at once.");
+                 fmt::format("The {}s in one update. They need not fit in memory at once.",
+                             objective.batch_noun));
   const bool few = examples < 5000;
   starter.choose("step_scheduler.num_epochs", few ? "3" : "1",
                  few ? "A small set takes several passes. Lower this if the validation loss rises."
@@ -86,8 +88,7 @@ void suit_schedule(Starter& starter, std::int64_t examples) {
 
   const Recipe recipe = starter.recipe();
   const StepSchedulerRecipe& steps = recipe.step_scheduler;
-  const std::int64_t completions =
-      objective_of(recipe).rollouts.value_or(RolloutNeeds()).group_size;
+  const std::int64_t completions = objective.rollouts.value_or(RolloutNeeds()).group_size;
   const std::int64_t total = steps.max_steps.value_or(
       steps.num_epochs * divide_up(examples * completions, steps.global_batch_size));
   const std::string every =
@@ -142,8 +143,10 @@ void Starter::choose_lora() {
 void Starter::suit(std::vector<std::int64_t> lengths, std::int64_t limit) {
   std::ranges::sort(lengths);
   suit_length(*this, lengths, limit);
-  suit_validation(*this, std::ssize(lengths));
-  suit_schedule(*this, std::ssize(lengths));
+  const ObjectiveDeclaration objective = objective_of(recipe());
+  const std::int64_t rows = std::ssize(lengths) / objective.examples_per_row;
+  suit_validation(*this, rows, objective.row_noun);
+  suit_schedule(*this, rows, objective);
 }
 
 Recipe Starter::recipe() const {

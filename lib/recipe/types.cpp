@@ -124,6 +124,18 @@ Type<std::int64_t> whole(std::int64_t least, std::int64_t most) {
           fmt::format(R"({{"type": "integer", "minimum": {}, "maximum": {}}})", least, most)};
 }
 
+// TRL switches top-k off with 0 or null, and vLLM with -1.
+Type<std::int64_t> count_or_off() {
+  Type<std::int64_t> type = whole(-1);
+  type.expected = "a whole number; 0, -1 and null mean off";
+  type.json_schema = or_word(type.json_schema, "null");
+  type.read = [read = type.read](const Value& value, const Context& context) {
+    const std::optional<std::int64_t> count = value.is_null() ? 0 : read(value, context);
+    return count == -1 ? 0 : count;
+  };
+  return type;
+}
+
 Type<double> real(Range range) {
   const auto read = [=](const Value& value, const Context&) {
     const auto number = parse_real(value.text);

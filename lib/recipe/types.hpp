@@ -61,6 +61,8 @@ inline constexpr Range below_one{"from 0 to below 1", [](double x) { return x >=
                                  R"("minimum": 0, "exclusiveMaximum": 1)"};
 inline constexpr Range up_to_one{"from 0 to 1", [](double x) { return x >= 0 && x <= 1; },
                                  R"("minimum": 0, "maximum": 1)"};
+inline constexpr Range some_or_all{"above 0 and up to 1", [](double x) { return x > 0 && x <= 1; },
+                                   R"("exclusiveMinimum": 0, "maximum": 1)"};
 inline constexpr Range proper{"above 0 and below 1", [](double x) { return x > 0 && x < 1; },
                               R"("exclusiveMinimum": 0, "exclusiveMaximum": 1)"};
 
@@ -68,6 +70,7 @@ Type<bool> boolean();
 // By default small enough that the product of two can't overflow.
 Type<std::int64_t> whole(std::int64_t least,
                          std::int64_t most = std::numeric_limits<std::int32_t>::max());
+Type<std::int64_t> count_or_off();  // Off is 0.
 Type<double> real(Range range);
 Type<std::array<double, 2>> two_reals(Range range);
 Type<std::optional<double>> bound();  // 0 and null both mean that there is none.

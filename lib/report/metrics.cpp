@@ -11,8 +11,11 @@ namespace ftune {
 
 double StepMetrics::value_of(std::string_view field) const {
   if (field == "loss") return loss;
-  const auto found = std::ranges::find(own, field, &NamedValue::field);
-  return found == own.end() ? NAN : found->value;
+  for (const std::vector<NamedValue>* values : {&own, &validation}) {
+    const auto found = std::ranges::find(*values, field, &NamedValue::field);
+    if (found != values->end()) return found->value;
+  }
+  return NAN;
 }
 
 std::string to_json_line(const StepMetrics& metrics) {
@@ -26,7 +29,7 @@ std::string to_json_line(const StepMetrics& metrics) {
             {"peak_memory_bytes", metrics.peak_memory_bytes},
             {"skipped", metrics.skipped}};
   for (const auto& [field, value] : metrics.own) line[field] = value;
-  if (metrics.validation) line[metrics.validation->field] = metrics.validation->value;
+  for (const auto& [field, value] : metrics.validation) line[field] = value;
   return line.dump() + '\n';
 }
 
@@ -65,12 +68,15 @@ void MetricsFile::add(const StepMetrics& metrics) {
   }
 }
 
-std::string MetricsFile::add_to_last(const NamedValue& validation) {
-  const auto& [field, value] = validation;
+std::string MetricsFile::add_to_last(const std::vector<NamedValue>& validation) {
   const Json last = Json::parse(text_.substr(text_.rfind('\n', text_.size() - 2) + 1));
-  text_.insert(text_.rfind('}'), fmt::format(R"(,"{}":{})", field, Json(value).dump()));
+  Json line{{"step", last.at("step")}};
+  for (const auto& [field, value] : validation) {
+    text_.insert(text_.rfind('}'), fmt::format(R"(,"{}":{})", field, Json(value).dump()));
+    line[field] = value;
+  }
   *this = MetricsFile(path_, text_);
-  return Json{{"step", last.at("step")}, {field, value}}.dump() + '\n';
+  return line.dump() + '\n';
 }
 
 }  // namespace ftune

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <fstream>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,10 +26,10 @@ struct StepMetrics {
   double tokens_per_s = 0;
   std::int64_t peak_memory_bytes = 0;
   bool skipped = false;
-  std::vector<NamedValue> own;  // The objective's.
-  std::optional<NamedValue> validation;
+  std::vector<NamedValue> own;         // The objective's.
+  std::vector<NamedValue> validation;  // The score comes first. Empty if none was due.
 
-  // Of the loss, or of one of the objective's own fields. NaN for any other.
+  // Of the loss, or of one of the objective's own or validation fields. NaN for any other.
   double value_of(std::string_view field) const;
 };
 
@@ -47,7 +46,7 @@ class MetricsFile {
 
   void add(const StepMetrics& metrics);
   // Gives the last line the validation that it went without, and returns a line with only that.
-  std::string add_to_last(const NamedValue& validation);
+  std::string add_to_last(const std::vector<NamedValue>& validation);
   const std::string& text() const { return text_; }
 
  private:

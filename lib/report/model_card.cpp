@@ -70,6 +70,8 @@ std::string training(const Recipe& recipe, const RunSummary& summary, const Hist
   const std::string noun = fmt::format("{}s", objective.row_noun);
   std::string list = fmt::format("- Base model: {}{}\n", code(shareable_name(summary.base_model)),
                                  recipe.model.random_weights ? ", but with random weights" : "");
+  if (objective.teacher)
+    list += fmt::format("- Teacher: {}\n", code(shareable_name(objective.teacher->model.name)));
   if (!summary.tuning.empty()) list += fmt::format("- Trained: {}\n", code(summary.tuning));
   const auto counted = [&](std::int64_t count) {
     return count > 0 ? fmt::format("{} {}", human_count(count), noun) : noun;
@@ -125,6 +127,7 @@ std::string results(const ObjectiveDeclaration& objective, const History& histor
   };
   add(objective.headline);
   add(objective.validation);
+  for (const Metric& metric : objective.validation_metrics) add(metric);
   for (const Metric& metric : objective.metrics) add(metric);
   return table;
 }

@@ -13,15 +13,20 @@ std::string shown(const Metric& metric, double value) {
   return fmt::format(fmt::runtime(metric.format), metric.format_scale * value);
 }
 
-std::string figures(const ObjectiveDeclaration& objective, const StepMetrics& metrics) {
-  std::string text = fmt::format(
-      "{}  grad norm {:.3g}", shown(objective.headline, metrics.value_of(objective.headline.field)),
-      metrics.grad_norm);
-  for (const Metric& metric : objective.metrics) {
+// Each after two blanks, if it was measured.
+std::string shown(const std::vector<Metric>& list, const StepMetrics& metrics) {
+  std::string text;
+  for (const Metric& metric : list) {
     const double value = metrics.value_of(metric.field);
     if (!metric.format.empty() && !std::isnan(value)) text += "  " + shown(metric, value);
   }
   return text;
+}
+
+std::string figures(const ObjectiveDeclaration& objective, const StepMetrics& metrics) {
+  return fmt::format("{}  grad norm {:.3g}{}",
+                     shown(objective.headline, metrics.value_of(objective.headline.field)),
+                     metrics.grad_norm, shown(objective.metrics, metrics));
 }
 
 }  // namespace
@@ -40,10 +45,14 @@ std::string Progress::show(const StepMetrics& metrics) {
                   figures(objective_, metrics), human_count(std::llround(metrics.tokens_per_s)),
                   human_bytes(metrics.peak_memory_bytes),
                   human_duration(seconds_each_ * static_cast<double>(total_steps_ - metrics.step)));
-  if (metrics.validation) line += "  " + shown(objective_.validation, metrics.validation->value);
+  const bool validated = !metrics.validation.empty();
+  if (validated) {
+    line += "  " + shown(objective_.validation, metrics.validation.front().value) +
+            shown(objective_.validation_metrics, metrics);
+  }
 
   const bool due = steps_seen_ == 1 || metrics.step % log_every_steps_ == 0;
-  if (metrics.validation || metrics.step == total_steps_ || (due && !log::on_terminal())) {
+  if (validated || metrics.step == total_steps_ || (due && !log::on_terminal())) {
     log::status("");
     log::info("{}", line);
   } else {

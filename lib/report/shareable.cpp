@@ -45,6 +45,7 @@ std::string shareable_yaml(Recipe recipe) {
   recipe.output_dir = RunFiles(recipe.output_dir).name();
   recipe.model.name = shareable_name(recipe.model.name);
   if (recipe.model.adapter) recipe.model.adapter = shareable_name(*recipe.model.adapter);
+  if (std::string* teacher = teacher_in(recipe)) *teacher = shareable_name(*teacher);
   shorten(recipe.dataset);
   if (recipe.validation_dataset) shorten(recipe.validation_dataset->dataset);
   for (RewardRecipe& reward : rewards_in(recipe)) shorten(reward);

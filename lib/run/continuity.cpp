@@ -43,6 +43,16 @@ std::vector<Path> weight_files(const ModelSource& source) {
   return {files.begin(), files.end()};
 }
 
+// All that its distribution depends on.
+std::vector<Path> teacher_files(const std::optional<ModelSource>& teacher) {
+  if (!teacher) return {};
+  std::vector<Path> files = weight_files(*teacher);
+  files.push_back(teacher->base_folder / "config.json");
+  if (const auto& adapter = teacher->adapter)
+    files.insert(files.end(), {*adapter / peft::kConfigFile, *adapter / peft::kWeightsFile});
+  return files;
+}
+
 std::string value_of(const Facts& facts, const std::string& name) {
   const auto found = std::ranges::find(facts, name, &Facts::value_type::first);
   return found == facts.end() ? "none" : found->second;
@@ -80,7 +90,8 @@ bool leaves_steps_alike(const std::string& key, const ObjectiveDeclaration& obje
                    "dataset.path", "model.name", "model.revision", "model.adapter", "distributed",
                    "dist_env", "logging", "step_scheduler.local_batch_size", "dataset.too_long"}) ||
          key.ends_with("_every_steps") || key.ends_with("max_minutes") ||
-         key == objective.limit.key;
+         key == objective.limit.key || key.ends_with(".teacher") ||
+         key.ends_with(".teacher_revision");
 }
 
 void require_same_objective(const Recipe& before, const Recipe& after) {
@@ -211,7 +222,10 @@ Setup set_up_training(const Recipe& recipe, at::ScalarType type, const World& wo
 std::vector<Path> input_paths(const Setup& setup) {
   const Recipe& recipe = setup.recipe;
   std::vector<Path> paths;
-  for (const Path& folder : {setup.source.base_folder, setup.source.adapter.value_or("")}) {
+  std::vector folders{setup.source.base_folder, setup.source.adapter.value_or("")};
+  if (const auto& teacher = setup.teacher)
+    folders.insert(folders.end(), {teacher->base_folder, teacher->adapter.value_or("")});
+  for (const Path& folder : folders) {
     if (!is_directory(folder)) continue;
     paths.push_back(folder);
     for (const Path& file : std::filesystem::directory_iterator(folder)) {
@@ -248,11 +262,12 @@ std::shared_future<Facts> hash_inputs(const Setup& setup) {
       facts.emplace_back(number == 1 ? name : fmt::format("{} (number {})", name, number), hash);
     }
   }
-  return std::async(std::launch::async,
-                    [facts = std::move(facts), files = weight_files(source)]() mutable {
-                      facts.emplace_back("base weights", hash_of(files));
-                      return facts;
-                    });
+  return std::async(std::launch::async, [facts = std::move(facts), files = weight_files(source),
+                                         teacher = teacher_files(setup.teacher)]() mutable {
+    facts.emplace_back("base weights", hash_of(files));
+    if (!teacher.empty()) facts.emplace_back("teacher", hash_of(teacher));
+    return facts;
+  });
 }
 
 Facts environment_facts(const at::TensorOptions& options) {

@@ -51,6 +51,7 @@ void mention_idle_gpus(const Recipe& recipe, const MemoryPlan& memory, const Wor
 
 void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOptions& options) {
   log::info("Training {}", describe_tuning(setup.meta_model));
+  if (setup.teacher) log::info("The teacher is {}", setup.objective.teacher.value().model.name);
   log::info("{} of {} on {}", count_of(setup.schedule.total_steps(), "step"),
             count_of(setup.recipe.step_scheduler.global_batch_size, setup.objective.batch_noun),
             describe(options));

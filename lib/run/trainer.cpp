@@ -6,6 +6,7 @@
 
 #include "checkpoint/store.hpp"
 #include "model/untrained.hpp"
+#include "planner/engine_for.hpp"
 #include "recipe/load.hpp"
 #include "recipe/schedule.hpp"
 #include "run/export_folder.hpp"
@@ -43,7 +44,7 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const World& wor
       model_(load_model(checkpoint ? setup.source.with_weights_of(*checkpoint) : setup.source,
                         options, Purpose::training, setup.recipe.seed, memory.parallelism(world))),
       optimizer_(model_.parameters, setup.recipe.optimizer, model_.parallelism),
-      engine_(model_, setup.meta_model, memory.plan),
+      engine_(engine_for(setup, model_, memory)),
       objective_(make_objective(setup, engine_, checkpoint)),
       probe_(std::async(std::launch::deferred, probe_example, std::cref(setup))),
       usage_(std::async(std::launch::deferred, usage_of, std::cref(setup))) {

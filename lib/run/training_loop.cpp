@@ -198,26 +198,29 @@ class Loop {
   }
 
   // Nothing without a validation set, or if it was cut short.
-  std::optional<NamedValue> validate() {
+  std::vector<NamedValue> validate() {
     NamedValue score{std::string(objective_.validation.field)};
     record_.owes_validation = validates_ && !survives([&] {
                                 score.value =
                                     trainer_.objective().validate(trainer_.engine(), latest_step());
                               });
-    if (!validates_ || record_.owes_validation) return std::nullopt;
+    if (!validates_ || record_.owes_validation) return {};
     const auto beats = [&](const BestStep& best) {
       return objective_.higher_is_better ? score.value > best.value : score.value < best.value;
     };
     is_new_best_ = world_.any(world_.leads() && std::isfinite(score.value) &&
                               (!record_.best || beats(*record_.best)));
     if (is_new_best_) record_.best = {record_.step, score.field, score.value};
-    return score;
+    std::vector<NamedValue> all = trainer_.objective().validation_metrics();
+    all.insert(all.begin(), score);
+    return all;
   }
 
   void make_up_validation() {
-    const std::optional<NamedValue> score = validate();
+    const std::vector<NamedValue> validation = validate();
     if (record_.owes_validation) return;
-    if (score && journal_) start_.reporter->add(journal_->metrics.add_to_last(*score));
+    if (!validation.empty() && journal_)
+      start_.reporter->add(journal_->metrics.add_to_last(validation));
     world_.on_leader([&] {
       const Path earlier = store_.path_of(record_.step);
       if (exists(earlier) && !is_as_written(earlier)) set_aside(earlier);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <ctime>
 #include <memory>
+#include <optional>
 
 #include "data/load.hpp"
 #include "data/step_schedule.hpp"
@@ -30,6 +31,10 @@ struct Setup {
 
   // In either data set. With rollouts, the longest prompt.
   std::int64_t longest_example() const;
+  // The most tokens that can't be parted between micro-batches, such as a pair's.
+  std::int64_t longest_row() const;
+  // The ids that both the model and any teacher have.
+  std::int64_t vocabulary() const;
   bool holds_reference() const;
 
   // With its precision resolved, what it inherits from a trained result filled in, and its batch no
@@ -37,6 +42,7 @@ struct Setup {
   Recipe recipe;
   ObjectiveDeclaration objective;
   ModelSource source;
+  std::optional<ModelSource> teacher;
   Model meta_model;
   std::time_t started;
   Datasets data;

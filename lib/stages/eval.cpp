@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "objectives/objective.hpp"
-#include "planner/memory_plan.hpp"
+#include "planner/engine_for.hpp"
 #include "run/ranks.hpp"
 #include "run/result.hpp"
 #include "run/trained.hpp"
@@ -54,10 +54,11 @@ void eval_on_rank(Job& job, const Recipe& recipe, const std::optional<Path>& fol
   const Model model = load_model(setup->source, options, Purpose::inference, recipe.seed,
                                  memory.parallelism(world));
 
-  const Engine engine(model, setup->meta_model, memory.plan);
+  const Engine engine = engine_for(*setup, model, memory);
   const auto saved =
       trained ? std::optional(trained->checkpoint.value_or(trained->model)) : std::nullopt;
-  const double value = make_objective(*setup, engine, saved)->validate(engine, {});
+  const auto objective = make_objective(*setup, engine, saved);
+  const double value = objective->validate(engine, {});
   if (!world.leads()) return;
   const std::string name(setup->objective.validation.field);
   if (!std::isfinite(value)) {
@@ -66,7 +67,13 @@ void eval_on_rank(Job& job, const Recipe& recipe, const std::optional<Path>& fol
                     ? "no reward gave a score to any completion"
                     : "the model's loss isn't finite. Check its weights, and model.precision");
   }
-  std::cout << (json ? Json{{name, value}}.dump() : fmt::format("{} {:.6f}", name, value)) << '\n';
+  Json all{{name, value}};
+  std::string lines = fmt::format("{} {:.6f}\n", name, value);
+  for (const auto& [field, figure] : objective->validation_metrics()) {
+    all[field] = figure;
+    lines += fmt::format("{} {:.6f}\n", field, figure);
+  }
+  std::cout << (json ? all.dump() + '\n' : lines);
 }
 
 }  // namespace

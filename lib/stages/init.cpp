@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "planner/destination.hpp"
+#include "recipe/load.hpp"
 #include "recipe/starter.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
@@ -25,8 +26,14 @@ void look_at_data(Starter& starter, const ModelSource& source) {
   Recipe recipe = starter.recipe();
   const Datasets data =
       load_inheriting(recipe, source.text(std::time(nullptr)), source.inheritance);
-  std::vector<std::int64_t> lengths(data.train.size());
-  for (std::int64_t i = 0; i < data.train.size(); ++i) lengths[i] = std::ssize(data.train[i].ids);
+  const ObjectiveDeclaration objective = objective_of(recipe);
+  for (const RecipeChange& change : differences(starter.recipe(), recipe)) {
+    if (change.key.starts_with(objective.name)) starter.choose(change.key, change.after);
+  }
+  const std::int64_t sampled =
+      objective.rows == RowKind::prompts ? objective.rollouts.value().max_completion_length : 0;
+  std::vector<std::int64_t> lengths(data.train.size(), sampled);
+  for (std::int64_t i = 0; i < data.train.size(); ++i) lengths[i] += std::ssize(data.train[i].ids);
   starter.suit(std::move(lengths), limit);
 }
 
@@ -42,25 +49,35 @@ Fit try_plan(const Recipe& recipe, const Destination& destination) {
     const MemoryPlan memory = plan_memory(setup, destination.targets);
     return {true, fmt::format("This is {} on {}. On {}, it is planned to take {} of {}.",
                               count_of(setup.schedule.total_steps(), "step"),
-                              count_of(setup.data.train.size(), "example"), destination.device,
-                              human_bytes(memory.peak()), human_bytes(memory.budget()))};
+                              count_of(setup.data.train.size() / setup.objective.examples_per_row,
+                                       setup.objective.row_noun),
+                              destination.device, human_bytes(memory.peak()),
+                              human_bytes(memory.budget()))};
   } catch (const InputError& error) {
     return {false, fmt::format("It doesn't fit on {}: {}.", destination.device, error.what())};
   }
 }
 
-// Turns to four bits only if it must, and if they help.
+// Turns to four bits only if it must, and if they help: for any teacher first, then for both.
 Fit make_fit(Starter& starter, const ModelSource& source, const Destination& destination) {
   Fit plain = try_plan(starter.recipe(), destination);
-  if (plain.fits || !source.lora || source.four_bit() || source.mxfp4) return plain;
+  if (plain.fits) return plain;
+  const ObjectiveDeclaration objective = objective_of(starter.recipe());
+  std::vector<std::string> keys;
+  if (objective.teacher) keys.push_back(fmt::format("{}.teacher_quantization", objective.name));
+  if (source.lora && !source.four_bit() && !source.mxfp4) keys.emplace_back("model.quantization");
   Starter packed = starter;
-  packed.choose("model.quantization", "nf4",
-                "Frozen weights are held in 4 bits, as they don't fit otherwise. Remove this on a "
-                "larger device.");
-  Fit smaller = try_plan(packed.recipe(), destination);
-  if (!smaller.fits) return plain;
-  starter = packed;
-  return smaller;
+  for (const std::string& key : keys) {
+    packed.choose(
+        key, "nf4",
+        "Frozen weights are held in 4 bits, as they don't fit otherwise. Remove this on a "
+        "larger device.");
+    Fit smaller = try_plan(packed.recipe(), destination);
+    if (!smaller.fits) continue;
+    starter = packed;
+    return smaller;
+  }
+  return plain;
 }
 
 }  // namespace

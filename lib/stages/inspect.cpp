@@ -6,6 +6,7 @@
 
 #include <unistd.h>
 
+#include "recipe/objectives/declaration.hpp"
 #include "setup/model_source.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
@@ -25,7 +26,8 @@ void inspect(const Recipe& recipe, const InspectRequest& request) {
     print_examples_as_json(std::cout, dataset);
   } else {
     const bool colour = isatty(STDOUT_FILENO) == 1 && std::getenv("NO_COLOR") == nullptr;
-    print_examples(std::cout, dataset, source.text_folder, {request.count, colour});
+    print_examples(std::cout, dataset, source.text_folder,
+                   {request.count * objective_of(recipe).examples_per_row, colour});
   }
 }
 

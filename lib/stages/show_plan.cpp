@@ -48,6 +48,8 @@ std::vector<Table> device_tables(const Setup& setup, const PartitionPlan& partit
   if (partition.rollouts > 0)
     phases.rows.insert(phases.rows.begin() + 1,
                        {"rollouts", "rollouts", running + partition.rollouts});
+  if (setup.teacher)
+    parts.rows.insert(parts.rows.begin() + 2, {"teacher", "teacher", partition.teacher});
   if (partition.references > 0)
     parts.rows.insert(parts.rows.end() - 2,
                       {"references", "ops without a kernel", partition.references});

@@ -61,6 +61,10 @@ Batch pack_shared(std::span<const Branch> branches, at::Device device) {
     ids.push_back(id);
     positions.push_back(position);
   };
+  const auto predict = [&](std::int32_t id) {
+    target_rows.push_back(std::ssize(ids) - 1);
+    target_ids.push_back(id);
+  };
   const auto end_segment = [&] {
     row_starts.push_back(static_cast<std::int32_t>(ids.size()));
     key_starts.push_back(static_cast<std::int32_t>(sources.size()));
@@ -68,18 +72,20 @@ Batch pack_shared(std::span<const Branch> branches, at::Device device) {
 
   const std::int32_t* shared_prompt = nullptr;
   std::int64_t parent = 0;  // Its first row.
-  for (const auto& [prompt, targets] : branches) {
+  for (const auto& [prompt, targets, is_target] : branches) {
     const std::int64_t shared = std::ssize(prompt) - 1;
     if (std::exchange(shared_prompt, prompt.data()) != prompt.data() && shared > 0) {
       parent = std::ssize(ids);
-      for (std::int64_t i = 0; i < shared; ++i) add_row(prompt[i], i);
+      for (std::int64_t i = 0; i < shared; ++i) {
+        add_row(prompt[i], i);
+        if (!is_target.empty() && is_target[i + 1] != 0) predict(prompt[i + 1]);
+      }
       end_segment();
     }
     for (std::int64_t i = 0; i < shared; ++i) sources.push_back(parent + i);
     for (std::int64_t i = 0; i < std::ssize(targets); ++i) {
-      target_rows.push_back(std::ssize(ids));
-      target_ids.push_back(targets[i]);
       add_row(i == 0 ? prompt.back() : targets[i - 1], shared + i);
+      if (is_target.empty() || is_target[shared + i + 1] != 0) predict(targets[i]);
     }
     end_segment();
   }

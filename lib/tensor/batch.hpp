@@ -47,6 +47,9 @@ Batch pack(std::span<const Example> examples, at::Device device, RandomKey key =
 struct Branch {
   std::span<const std::int32_t> prompt;
   std::span<const std::int32_t> targets;
+  // For both parts together, if other tokens than `targets` are to be predicted. The parent's rows
+  // follow the first of its branches.
+  std::span<const std::uint8_t> is_target;
 };
 
 // One segment for each branch, with a row for each target. Neighbours whose prompt is the same span

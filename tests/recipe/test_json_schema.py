@@ -56,6 +56,7 @@ def test_it_agrees_with_the_loader_on_every_key(validator, tmp_path):
     values = [None, -2, 0, 0.5, 1, 3, "auto", "word", ["word"], [0.5, 0.5], {"nonsense": {}}]
     # Sound by themselves, these fall foul of another key or of the files that there are.
     beyond_a_schema = "no such|which is a file|multiple of|at most optimizer|needs a number|make"
+    beyond_a_schema += "|each loss"
     wrong = []
     for section, described in validator.schema["properties"].items():
         for key, rule in described.get("properties", {}).items():
@@ -66,6 +67,8 @@ def test_it_agrees_with_the_loader_on_every_key(validator, tmp_path):
                 entries = recipe.get(section, {})
                 if section == "validation_dataset" and key != "fraction":
                     entries = LEAST["dataset"]
+                if section == "distill":
+                    entries = {"teacher": "owner/teacher"}
                 if (key, value) == ("fraction", None):
                     continue
                 recipe[section] = entries | {key: value}

@@ -1,19 +1,15 @@
 #pragma once
 
-#include "objectives/examples.hpp"
+#include <optional>
+
+#include "objectives/dpo/pairs.hpp"
 #include "objectives/objective.hpp"
-#include "objectives/reference_policy.hpp"
-#include "objectives/sft/sft.hpp"
+#include "objectives/reference_scores.hpp"
 
 namespace ftune {
 
-// Direct preference optimization. With c and r the summed log-probabilities of a pair's chosen and
-// rejected reply, each less the reference policy's, the loss is the mean over pairs of
-//
-//     −log σ(margin),   where margin = β·(c − r)
-//
-// Each token's gradient needs its pair's margin, so a step scores all its replies first, and the
-// two of a pair need not share a micro-batch or a rank.
+// Direct preference optimization and its kin: the mean, over a step's pairs, of a loss on the two
+// replies' log-probabilities. docs/dpo.md has the details.
 class Dpo final : public Objective {
  public:
   Dpo(const Setup& setup, const Engine& engine, const std::optional<Path>& saved);
@@ -21,20 +17,19 @@ class Dpo final : public Objective {
   StepLoss accumulate(const Engine& engine, const Step& step) override;
   std::vector<Fault> find_faults(const Engine& engine, const Step& step) override;
   std::vector<std::string> sources(std::int64_t step) const override;
-  bool holds_up(const Engine& engine, const Step& earlier) override {
-    return replies_.holds_up(engine, earlier);
-  }
+  bool holds_up(const Engine& engine, const Step& earlier) override;
   double validate(const Engine& engine, const Step& step) override;
-  OutputFolder state_files(std::int64_t /*step*/) const override { return {reference_.file()}; }
+  std::vector<NamedValue> validation_metrics() const override { return validated_.of_validation(); }
+  OutputFolder state_files(std::int64_t step) const override;
 
  private:
-  // fp64 [pairs], on the host of every rank.
-  Tensor margins(const Examples& pairs, const Engine& engine) const;
+  Pairs with_reference(const Dataset& dataset, std::span<const std::int64_t> indices,
+                       const Engine& engine);
 
   const Setup* setup_;
-  double beta_;
-  ReferencePolicy reference_;
-  Sft replies_;  // A reply that isn't finite here isn't so under cross-entropy either.
+  const DpoRecipe* recipe_;
+  std::optional<ReferenceScores> reference_;
+  RewardMetrics validated_;
 };
 
 }  // namespace ftune

@@ -2,13 +2,13 @@
 
 #include "data/load.hpp"
 #include "data/step_schedule.hpp"
+#include "objectives/examples.hpp"
 #include "objectives/objective.hpp"
 #include "support/random.hpp"
 
 namespace ftune {
 
-// Cross-entropy: the sum over all of a step's targets, divided once by their count, so that the
-// loss doesn't depend on how the step is cut.
+// The mean loss of the rows' own targets; see objectives/token_loss.hpp.
 class Sft final : public Objective {
  public:
   Sft(const Datasets& data, const StepSchedule& schedule, std::int64_t seed)
@@ -21,6 +21,8 @@ class Sft final : public Objective {
   double validate(const Engine& engine, const Step& step) override;
 
  private:
+  Examples examples_of(std::int64_t step) const;
+
   const Datasets* data_;
   const StepSchedule* schedule_;
   RandomKey dropout_key_;

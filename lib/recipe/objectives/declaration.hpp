@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -16,6 +17,7 @@ enum class RowKind : std::uint8_t {
   examples,  // With targets.
   prompts,   // With none, and with the row's columns for rewards to read.
   pairs,     // Two examples each: with the chosen reply, and with the rejected one.
+  labelled,  // An example whose one reply is desirable or undesirable; a pair gives one of each.
 };
 
 // When the reference policy, which is the model as the run began, must be at hand.
@@ -26,6 +28,14 @@ struct RolloutNeeds {
   std::int64_t group_size = 1;  // Completions of each prompt. global_batch_size counts them all.
   std::int64_t max_prompt_length = 0;
   std::int64_t max_completion_length = 0;
+};
+
+// A second model, whose distribution takes the place of each target. `teacher` and
+// `teacher_quantization` are keys of the objective's section.
+struct TeacherNeeds {
+  ModelRecipe model;
+  double beta = 0;  // Chooses the divergence; see ops/divergence.hpp.
+  double temperature = 1;
 };
 
 // A field of metrics.jsonl that is worth showing.
@@ -53,9 +63,13 @@ struct ObjectiveDeclaration {
   std::string_view batch_noun = "example";  // What global_batch_size counts.
   std::int64_t examples_per_row = 1;        // Neighbours in the data set, which a step takes whole.
   std::int64_t steps_per_batch = 1;
+  bool swaps_replies = false;  // Whether it also scores one row's reply after another's prompt.
+  // If it can do without replies: changes the recipe for rows that have none, or throws InputError.
+  void (*on_bare_prompts)(Recipe&) = nullptr;
 
   ReferenceUse reference = ReferenceUse::never;
   std::optional<RolloutNeeds> rollouts;
+  std::optional<TeacherNeeds> teacher;
   std::vector<RewardRecipe> rewards;
   // Completes "..., which"; empty if an adapter's dropout applies.
   std::string_view why_no_dropout;
@@ -69,6 +83,7 @@ struct ObjectiveDeclaration {
   // The field with the share of a step that had nothing to teach, if there can be any.
   std::string_view idle_share;
   Metric validation;
+  std::vector<Metric> validation_metrics;  // Measured along with that score.
   bool higher_is_better = false;
   MetricLimit limit;
 };
@@ -76,7 +91,8 @@ struct ObjectiveDeclaration {
 // The objective whose section the recipe has, or else SFT.
 ObjectiveDeclaration objective_of(const Recipe& recipe);
 
-// The recipe's own list, for editing.
+// The recipe's own, for editing. The second is null without a teacher.
 std::span<RewardRecipe> rewards_in(Recipe& recipe);
+std::string* teacher_in(Recipe& recipe);
 
 }  // namespace ftune

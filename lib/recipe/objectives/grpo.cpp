@@ -9,21 +9,6 @@
 namespace ftune::recipe {
 namespace {
 
-constexpr Range some_or_all{"above 0 and up to 1", [](double x) { return x > 0 && x <= 1; },
-                            R"("exclusiveMinimum": 0, "maximum": 1)"};
-
-// TRL switches top-k off with 0 or null, and vLLM with -1.
-Type<std::int64_t> count_or_off() {
-  Type<std::int64_t> type = whole(-1);
-  type.expected = "a whole number; 0, -1 and null mean off";
-  type.json_schema = or_word(type.json_schema, "null");
-  type.read = [read = type.read](const Value& value, const Context& context) {
-    const std::optional<std::int64_t> count = value.is_null() ? 0 : read(value, context);
-    return count == -1 ? 0 : count;
-  };
-  return type;
-}
-
 // TRL's scale_rewards used to be true or false, and still takes them.
 Type<ScaleRewards> scaling() {
   Type<ScaleRewards> type = choice<ScaleRewards>({"group", "batch", "none"});

@@ -22,10 +22,29 @@ void require_replies(const DatasetRecipe& data, std::string_view section, const 
       place(section, "format"), section);
 }
 
+void require_judged_replies(const DatasetRecipe& data, std::string_view section,
+                            std::string_view title, const PlaceOf& place) {
+  if (data.format != DatasetFormat::automatic) {
+    throw InputError("{}: {} tells a row's format from its columns, so {}.format must be auto",
+                     place(section, "format"), title, section);
+  }
+  if (data.train_on == TrainOn::all || data.train_on == TrainOn::each_turn) {
+    throw InputError("{}: {} judges whole replies, so {}.train_on must be assistant or last_turn",
+                     place(section, "train_on"), title, section);
+  }
+}
+
 }  // namespace
 
+void require_judged_replies(const Recipe& recipe, const PlaceOf& place) {
+  const std::string_view title = objective_of(recipe).title;
+  require_judged_replies(recipe.dataset, "dataset", title, place);
+  if (const auto& validation = recipe.validation_dataset)
+    require_judged_replies(validation->dataset, "validation_dataset", title, place);
+}
+
 const std::vector<ObjectiveKeys>& objectives() {
-  static const std::vector<ObjectiveKeys> all{grpo_keys(), dpo_keys()};
+  static const std::vector<ObjectiveKeys> all{grpo_keys(), dpo_keys(), kto_keys(), distill_keys()};
   return all;
 }
 
@@ -72,6 +91,10 @@ ObjectiveDeclaration objective_of(const Recipe& recipe) {
 
 std::span<RewardRecipe> rewards_in(Recipe& recipe) {
   return recipe.grpo ? std::span(recipe.grpo->rewards) : std::span<RewardRecipe>();
+}
+
+std::string* teacher_in(Recipe& recipe) {
+  return recipe.distill ? &recipe.distill->teacher : nullptr;
 }
 
 }  // namespace ftune

@@ -31,6 +31,11 @@ struct ObjectiveKeys {
 
 ObjectiveKeys grpo_keys();
 ObjectiveKeys dpo_keys();
+ObjectiveKeys kto_keys();
+ObjectiveKeys distill_keys();
+
+// For objectives that judge whole replies: refuses a format, and targets other than the reply's.
+void require_judged_replies(const Recipe& recipe, const PlaceOf& place);
 
 // All but SFT, which has no section.
 const std::vector<ObjectiveKeys>& objectives();

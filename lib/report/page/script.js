@@ -191,7 +191,7 @@ function chartKinds() {
     if (!several) return [{ title, main, fields: [training, validation] }];
     return [
       { title, main, fields: [training] },
-      { title: `Validation ${field}`, main, fields: [validation] },
+      { title: `Validation ${title.toLowerCase()}`, main, fields: [validation] },
     ];
   };
   const single = (title, field, options) => ({
@@ -208,6 +208,10 @@ function chartKinds() {
     ...(runs.every((run) => run.rewarded)
       ? [single("Policy loss", "loss", { noisy })]
       : paired("Loss", "loss")),
+    ...paired("Reward accuracy", "reward_accuracy"),
+    ...paired("Reward margin", "reward_margin"),
+    single("Reward of the better replies", "reward_chosen", { noisy }),
+    single("Reward of the worse replies", "reward_rejected", { noisy }),
     single("Learning rate", "lr", { fromZero }),
     single("Gradient norm, before clipping", "grad_norm", { fromZero }),
     single("Tokens a second", "tokens_per_s", { noisy, fromZero }),
