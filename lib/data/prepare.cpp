@@ -41,6 +41,10 @@ std::string describe_reading(const RowFile& file, Json row, const RowLayout& lay
   return text;
 }
 
+[[noreturn]] void refuse_empty(const Path& path) {
+  throw InputError("{}: the file has no rows. Add some, or leave it out", path.string());
+}
+
 // The layout of the first row that has one, and its description. Leaves the file at its start.
 std::pair<RowLayout, std::string> choose_layout(RowFile& file, const Path& path,
                                                 const DatasetRecipe& recipe) {
@@ -63,7 +67,14 @@ std::pair<RowLayout, std::string> choose_layout(RowFile& file, const Path& path,
     }
   }
   if (!first_problem.empty()) throw InputError("{}", first_problem);
-  throw InputError("{}: the file has no rows. Add some, or leave it out", path.string());
+  refuse_empty(path);
+}
+
+// The same for judged replies. Each finds its own layout, which always has a single turn.
+std::pair<RowLayout, std::string> judged_layout(RowFile& file, const Path& path) {
+  if (!file.next()) refuse_empty(path);
+  file.rewind();
+  return {{DatasetFormat::completion}, std::string(file.kind())};
 }
 
 // What became of one row, or of one that is nested in a row.
@@ -193,10 +204,8 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
     RowFile file(path, source_name(path, files), [&](const Json& row) {
       return judged ? has_verdict(row, recipe, kind) : has_layout(row, recipe);
     });
-    // A judged reply finds its own layout, which always has a single turn.
     const auto [layout, reading] =
-        judged ? std::pair(RowLayout{DatasetFormat::completion}, std::string(file.kind()))
-               : choose_layout(file, path, recipe);
+        judged ? judged_layout(file, path) : choose_layout(file, path, recipe);
     if (readings.insert(reading).second) {
       notes_->info("{}: reading {} as {}", section, path.filename().string(), reading);
     }

@@ -142,5 +142,12 @@ def test_what_is_no_kto_run_is_refused(
     assert problem in make_run("kto", tmp_path, model, [row]).train(*words, status=2).log
 
 
+def test_a_file_without_rows_is_named(model: Path, tmp_path: Path) -> None:
+    assert (
+        "train.jsonl: the file has no rows"
+        in make_run("kto", tmp_path, model, []).train(status=2).log
+    )
+
+
 def test_sft_names_the_command_for_labelled_rows(model: Path, tmp_path: Path) -> None:
     assert "`ftune kto`" in Run(tmp_path, model, labelled()).train(status=2).log

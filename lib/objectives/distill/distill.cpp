@@ -4,12 +4,17 @@
 #include <utility>
 
 #include "objectives/token_loss.hpp"
+#include "support/log.hpp"
 
 namespace ftune {
 
 Distill::Distill(const Setup& setup, const Engine& engine)
     : setup_(&setup), rows_(setup.data, setup.schedule, setup.recipe.seed) {
   if (setup.objective.rollouts) sampler_.emplace(setup, engine);
+  if (!setup.recipe.distill.value().on_policy && engine.model().tuning.training &&
+      engine.world().leads())
+    log::info(
+        "Training on the rows' own replies; distill.on_policy would add the student's samples");
 }
 
 // Evenly spread rather than drawn, so that a short run has the share that it asks for.

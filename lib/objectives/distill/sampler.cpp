@@ -1,6 +1,7 @@
 #include "objectives/distill/sampler.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include <fmt/ranges.h>
@@ -32,9 +33,9 @@ Sampling sampling_of(const Setup& setup, const std::optional<Tokenizer>& tokeniz
 
 // What comes before its last run of targets; or all of it, if it is a prompt already.
 Example prompt_of(Example row) {
-  const auto last_target = std::find(row.is_target.rbegin(), row.is_target.rend(), 1);
-  if (last_target != row.is_target.rend())
-    row.ids.resize(row.is_target.rend() - std::find(last_target, row.is_target.rend(), 0));
+  const auto backwards = std::views::reverse(row.is_target);
+  if (const auto last = std::ranges::find(backwards, 1); last != backwards.end())
+    row.ids.resize(backwards.end() - std::ranges::find(last, backwards.end(), 0));
   row.is_target.assign(row.ids.size(), 0);
   return row;
 }

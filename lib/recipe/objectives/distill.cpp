@@ -130,9 +130,11 @@ std::vector<IdleKey> idle_keys(const Recipe& recipe) {
         {"distill", "max_prompt_length", "model.max_seq_length limits rows with replies"});
   if (distill.on_policy == 1 && recipe.dataset.train_on != TrainOn::assistant)
     idle.push_back({"dataset", "train_on", "every step trains on samples"});
+  const Distill defaults;
+  if (distill.teacher_revision != defaults.teacher_revision && distill.teacher.starts_with('/'))
+    idle.push_back({"distill", "teacher_revision", "the teacher is a folder"});
   if (distill.on_policy != 0) return idle;
   constexpr std::string_view reason = "distill.on_policy is 0";
-  const Distill defaults;
   if (distill.max_completion_length != defaults.max_completion_length)
     idle.push_back({"distill", "max_completion_length", reason});
   if (distill.top_p != defaults.top_p) idle.push_back({"distill", "top_p", reason});
