@@ -40,6 +40,7 @@ struct DeltaWeights {
 struct DeltaNet : Recurrent {
   DeltaSizes sizes;
   float epsilon;
+  bool sigmoid_gate;
   DeltaWeights<const void> weights;  // Of the input's type.
 
   // All the rest is scratch. A decoding step needs only the first.

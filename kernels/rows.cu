@@ -43,13 +43,12 @@ __global__ void __launch_bounds__(kWarp) add_rows_kernel(const IndexedRows job) 
 }
 
 // A thread takes a pack.
-template <typename T>
+template <typename Wide, typename T>
 __global__ void __launch_bounds__(kThreads) copy_rows_kernel(const Copy job) {
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPack;
   const int64_t row = first / job.to.columns;
   const int64_t column = first % job.to.columns;
-  if (row < job.to.rows)
-    copy_pack<T>(element<T>(job.to, row, column), element<T>(job.from, row, column));
+  if (row < job.to.rows) store<T>(job.to, row, column, load<Wide>(job.from, row, column));
 }
 
 template <typename T>
@@ -82,8 +81,9 @@ void add_rows(const IndexedRows& job, Stream stream) {
 
 void copy_rows(const Copy& job, Stream stream) {
   const int64_t blocks = divide_up(job.to.rows * job.to.columns, int64_t{kPack} * kThreads);
-  launch("copy_rows", job.to.type,
-         [&]<typename T> { copy_rows_kernel<T><<<blocks, kThreads, 0, stream>>>(job); });
+  launch("copy_rows", job.from.type, job.to.type, [&]<typename Wide, typename T> {
+    copy_rows_kernel<Wide, T><<<blocks, kThreads, 0, stream>>>(job);
+  });
 }
 
 void scaled_sum(const ScaledSum& job, Stream stream) {

@@ -79,6 +79,16 @@ QWEN3_5_MOE = QWEN3_5 | {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 48,
 }
+QWEN4 = {
+    "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
+    "rope_parameters": QWEN3_5["rope_parameters"] | {"partial_rotary_factor": 0.25},
+    "hc_count": 3,
+    "hc_lowrank": 64,
+    "indexer_n_heads": 2,
+    "indexer_head_dim": 32,
+    "indexer_budget": 128,
+}
+QWEN4_MOE = QWEN3_5_MOE | QWEN4 | {"output_gate_type": "sigmoid", "norm_topk_prob": False}
 QWEN3_VL = {"head_dim": 16, "rope_parameters": QWEN3_5["rope_parameters"]}
 GRANITE = {
     "embedding_multiplier": 3.0,
@@ -184,6 +194,8 @@ FAMILIES = {
     },
     "qwen3_5_text": QWEN3_5 | {"tie_word_embeddings": True},
     "qwen3_5_moe": {"text_config": SIZES | QWEN3_5_MOE, "vision_config": QWEN_VISION},
+    "qwen4_text": QWEN3_5 | QWEN4,
+    "qwen4_moe": {"text_config": SIZES | QWEN4_MOE, "vision_config": QWEN_VISION},
     "gemma4_text": GEMMA4_SMALL,
     "gemma4": {"text_config": SIZES | GEMMA4_MOE | GEMMA4_PADDING, "vision_config": GEMMA4_VISION},
     "gemma4_unified_text": GEMMA4_LARGE,
@@ -252,7 +264,8 @@ def save_random_model(folder, family="llama", shard_size="1GB", **settings):
     model = loader_for(config).from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            adds_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn.norm" not in name
+            adds_one = family.startswith(("gemma3", "qwen3_5", "qwen4"))
+            adds_one &= "linear_attn.norm" not in name
             adds_one |= family == "muse_glimmer" and "layernorm" in name
             scales = ("norm" in name and not adds_one) or name.endswith("scale")
             weight.normal_(1.0 if scales else 0.0, 0.1)

@@ -1,5 +1,6 @@
-// Each head's RMSNorm, and then the output gate: y = n·w·SiLU(z), where n = x / rms(x). The scan
-// leaves the queries' factor of 1 / √128 to this stage, so that O stays well within fp16's range.
+// Each head's RMSNorm, and then the output gate: y = n·w·SiLU(z) or n·w·σ(z), where
+// n = x / rms(x). The scan leaves the queries' factor of 1 / √128 to this stage, so that O stays
+// well within fp16's range.
 //
 // Half a warp takes one head of one key, and then every n-th. Memory bandwidth is the bound.
 #include "kernels/delta_net/layout.cuh"
@@ -17,6 +18,15 @@ __device__ int64_t own_row(const Recurrent& job, int key) {
   const Chunk chunk = first_chunk(
       job, last_segment_with(job, [&](int segment) { return job.key_starts[segment] <= key; }));
   return key >= chunk.own ? key + chunk.to_row : -1;
+}
+
+__device__ float opening(const DeltaNet& job, float z) {
+  return sigmoid(z) * (job.sigmoid_gate ? 1 : z);
+}
+
+__device__ float opening_derivative(const DeltaNet& job, float z) {
+  const float s = sigmoid(z);
+  return s * (job.sigmoid_gate ? 1 - s : 1 + z * (1 - s));
 }
 
 // One pack of one head. Past the last key it has zeros, and takes part only in the sums.
@@ -38,7 +48,7 @@ struct Normed {
   __device__ void write_output(const DeltaNet& job, const Pack& weight) const {
     if (row < 0 || job.output.data == nullptr) return;
     store<T>(job.output, row, column,
-             make_pack([&](int i) { return values[i] * weight[i] * silu(gate[i]); }));
+             make_pack([&](int i) { return values[i] * weight[i] * opening(job, gate[i]); }));
   }
 
   int64_t key;
@@ -74,7 +84,7 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const DeltaNetBackwa
     const Pack& n = head.values;
     const Pack dy = head.row >= 0 ? load<T>(job.output_gradient, head.row, head.column) : Pack{};
     head.write_output(job, weight);
-    const Pack gated = make_pack([&](int i) { return dy[i] * silu(head.gate[i]); });
+    const Pack gated = make_pack([&](int i) { return dy[i] * opening(job, head.gate[i]); });
     of_weight = make_pack([&](int i) { return of_weight[i] + gated[i] * n[i]; });
     const Pack dn = make_pack([&](int i) { return gated[i] * weight[i]; });
     const float along = lane_sum(dot(dn, n), kLanesEach) / kHead;
@@ -84,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const DeltaNetBackwa
              }));
     if (head.row < 0) continue;
     store<T>(job.gate_gradient, head.row, head.column, make_pack([&](int i) {
-               return dy[i] * n[i] * weight[i] * silu_derivative(head.gate[i]);
+               return dy[i] * n[i] * weight[i] * opening_derivative(job, head.gate[i]);
              }));
   }
   if (job.partials.norm == nullptr) return;

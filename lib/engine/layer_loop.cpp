@@ -49,8 +49,8 @@ void LayerLoop::carry(Activations& gradient, std::int64_t partition, const Activ
   const Tensor whole = gradient.with_margin(margin);
   const at::Device device = go_to(partition);
   gradient = partition == 0 ? on_first
-                            : Activations(whole.size(0), model_->description.width, margin,
-                                          whole.options().device(device));
+                            : Activations(whole.size(0), model_->description.width_of_streams(),
+                                          margin, whole.options().device(device));
   gradient.with_margin(margin).copy_(whole);
 }
 
@@ -213,7 +213,8 @@ void LayerLoop::backward(const Activations& last) {
   }
   carry(gradient, 0, last);
   if (model_->embedding.gradient.defined()) {
-    ops::add_rows(model_->embedding.gradient, given_->ids, gradient.values(),
+    ops::add_rows(model_->embedding.gradient, given_->ids,
+                  gradient.values().narrow(1, 0, model_->description.width),
                   model_->description.embedding_scale);
   }
   model_->exchange->reduce(Units::kEmbedding);

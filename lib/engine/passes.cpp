@@ -98,9 +98,10 @@ HeadResult backward_through_head(const Model& model, const Batch& batch, const L
                          at_targets);
   loop.show({norm, "norm", /*backward=*/true}, at_targets);
 
-  Activations gradient(batch.tokens(), model.description.width, model.gradient_margin(),
-                       at_targets.options());
-  ops::add_rows(gradient.values().zero_(), batch.target_rows, at_targets);
+  Activations gradient(batch.tokens(), model.description.width_of_streams(),
+                       model.gradient_margin(), at_targets.options());
+  ops::add_rows(gradient.values().zero_().narrow(1, 0, model.description.width), batch.target_rows,
+                at_targets);
   return {log_probabilities, gradient};
 }
 

@@ -224,7 +224,7 @@ std::unique_ptr<Exchange> Builder::make_exchange() {
 }
 
 ops::Norm Builder::add_norm(const NormDescription& norm) {
-  if (norm.kind == NormDescription::Kind::none) return {};
+  if (norm.kind == NormDescription::Kind::none) return {.type = options_.dtype().toScalarType()};
   if (norm.kind == NormDescription::Kind::weightless)
     return {.weight = at::zeros({norm.width}, options_), .epsilon = norm.epsilon, .offset = 1};
   const Parameter weight = add({.name = norm.module + ".weight",

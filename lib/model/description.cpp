@@ -37,10 +37,10 @@ std::string_view module_of(const BlockDescription& block) {
 }
 
 void ModelDescription::check_length(std::int64_t tokens, std::string_view way_on) const {
-  if (!longest_sequence || tokens <= *longest_sequence) return;
+  if (!longest_sequence || tokens <= longest_sequence->tokens) return;
   throw InputError(
-      "a sequence can have {} tokens here, but ftune runs this model's LongRoPE only up to {}. {}",
-      tokens, *longest_sequence, way_on);
+      "a sequence can have {} tokens here, but ftune runs this model's {} only up to {}. {}",
+      tokens, longest_sequence->feature, longest_sequence->tokens, way_on);
 }
 
 bool ModelDescription::has_mamba() const {
@@ -77,6 +77,7 @@ Names projections(const ModelDescription& model) {
   Names modules;
   for (const BlockDescription& block : model.blocks)
     std::visit([&](const auto& kind) { list_projections(kind, modules); }, block);
+  for (const StreamMixerDescription& mixer : model.stream_mixers) list_projections(mixer, modules);
   if (const auto& per_layer = model.per_layer_embedding)
     modules.push_back(per_layer->projection.parts.front().module);
   return modules;

@@ -171,6 +171,14 @@ struct PerLayerInputDescription {
   NormDescription branch_norm;
 };
 
+// See model/blocks/hyper_connection.hpp.
+struct StreamMixerDescription {
+  NormDescription norm;  // As wide as all streams.
+  LinearDescription in;
+  LinearDescription out;
+  std::string injection;  // The module that weighs the branch for each stream.
+};
+
 using BlockDescription =
     std::variant<AttentionDescription, MlpDescription, ExpertsDescription, MambaDescription,
                  DeltaNetDescription, ShortConvolutionDescription, PerLayerInputDescription>;
@@ -196,6 +204,9 @@ struct ModelDescription {
   std::int64_t blocks_each_layer = 2;
   // None, or for each layer the name of a constant that multiplies the stream after it.
   std::vector<std::string> layer_scalars;
+  // With several residual streams, a mixer for each block, and then one for the head.
+  std::int64_t streams = 1;
+  std::vector<StreamMixerDescription> stream_mixers;
   NormDescription final_norm;
   std::string head;
   bool tied = false;  // Whether the head's weight is the embedding's.
@@ -203,8 +214,12 @@ struct ModelDescription {
   double logit_cap = 0;
   double balance_weight = 0;   // See model/blocks/balance_loss.hpp.
   bool outgrows_fp16 = false;  // Whether its residual stream does.
-  // Beyond this many tokens LongRoPE rotates a whole sequence otherwise, which ftune doesn't.
-  std::optional<std::int64_t> longest_sequence;
+  // Beyond this many tokens, the model works in a way that ftune doesn't.
+  struct LengthLimit {
+    std::int64_t tokens = 0;
+    std::string feature;
+  };
+  std::optional<LengthLimit> longest_sequence;
 
   std::vector<Renaming> renamed;
   // Beginnings of the names of tensors that take no part here, and are exported as they are.
@@ -212,6 +227,7 @@ struct ModelDescription {
 
   // Throws InputError if `tokens` are more than `longest_sequence`. `way_on` ends the message.
   void check_length(std::int64_t tokens, std::string_view way_on) const;
+  std::int64_t width_of_streams() const { return streams * width; }
   bool has_mamba() const;
   // Both of each MoE layer, each with the number of its experts.
   std::vector<std::pair<ExpertProjection, std::int64_t>> expert_projections() const;

@@ -6,6 +6,7 @@
 #include "model/blocks/attention.hpp"
 #include "model/blocks/delta_net.hpp"
 #include "model/blocks/experts.hpp"
+#include "model/blocks/hyper_connection.hpp"
 #include "model/blocks/mamba.hpp"
 #include "model/blocks/mlp.hpp"
 #include "model/blocks/per_layer_input.hpp"
@@ -62,10 +63,21 @@ BlockPointer make_block(const PerLayerInputDescription& block, Builder& builder)
   return with_norm(std::make_unique<PerLayerInput>(block, builder), block.branch_norm, builder);
 }
 
+BlockPointer among_streams(BlockPointer block, const ModelDescription& model, std::int64_t index,
+                           Builder& builder) {
+  block = std::make_unique<HyperConnection>(std::move(block), model.stream_mixers[index],
+                                            model.streams, builder);
+  if (index == 0) block = std::make_unique<SplitStream>(std::move(block), model.streams);
+  if (index + 1 < std::ssize(model.blocks)) return block;
+  return std::make_unique<MergedStreams>(std::move(block), model.stream_mixers.back(),
+                                         model.streams, builder);
+}
+
 // What happens to the embedding goes around the first block, and a layer's scalar around its last.
 BlockPointer make_block(const ModelDescription& model, std::int64_t index, Builder& builder) {
   BlockPointer block =
       std::visit([&](const auto& kind) { return make_block(kind, builder); }, model.blocks[index]);
+  if (model.streams > 1) block = among_streams(std::move(block), model, index, builder);
   if (index == 0 && model.per_layer_embedding) {
     block = std::make_unique<PerLayerEmbedding>(std::move(block), *model.per_layer_embedding,
                                                 model.vocabulary, builder);

@@ -153,7 +153,7 @@ LoraRecipe settings_for_peft(const Model& model) {
   }
   if (model.head.adapter) lora.targets.push_back(model.description.head);
 
-  // PEFT matches these by any tail, even inside a word, so "norm" would take in "input_layernorm".
+  // Before 0.22, PEFT matches these by any tail, so "norm" would take in "input_layernorm".
   // A tied weight is listed under both of its names.
   lora.also_train.clear();
   const ModelDescription& description = model.description;

@@ -94,7 +94,7 @@ Tensor advance(const DeltaShape& shape, const DeltaWeights& weights, const Tenso
 
   const Tensor scanned = at::cat(chunks, 2).transpose(1, 2);
   return rms_norm_reference(scanned, weights.norm, {.epsilon = shape.epsilon}).flatten(2) *
-         at::silu(parts[0]);
+         (shape.sigmoid_gate ? parts[0].sigmoid() : at::silu(parts[0]));
 }
 
 RecurrentReference reference(const DeltaNet& mixer) {
@@ -157,6 +157,7 @@ class Call {
         .sizes = {static_cast<int>(shape.key_heads), static_cast<int>(shape.value_heads),
                   static_cast<int>(shape.taps)},
         .epsilon = static_cast<float>(shape.epsilon),
+        .sigmoid_gate = shape.sigmoid_gate,
         .weights = pointers<const void>(listed(mixer_->weights)),
         .scanned = matrix(scanned_),
         .inverses = matrix(inverses_),

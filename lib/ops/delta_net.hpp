@@ -5,7 +5,8 @@
 //     α = exp(−e^a_log · softplus(a + dt_bias))          β = sigmoid(b)
 //     S ← α·S + β·k·(v − α·Sᵀ·k)ᵀ                        o = Sᵀ·q / √key_size
 //
-// The output is each head's RMSNorm of o, times SiLU(z). It repeats bit for bit, backward too.
+// The output is each head's RMSNorm of o, times SiLU(z) or σ(z). It repeats bit for bit, backward
+// too.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +22,7 @@ struct DeltaShape {
   std::int64_t value_size = 0;
   std::int64_t taps = 0;
   double epsilon = 0;
+  bool sigmoid_gate = false;
 
   std::int64_t outputs() const { return value_heads * value_size; }
   std::int64_t channels() const { return 2 * key_heads * key_size + outputs(); }

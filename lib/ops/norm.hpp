@@ -9,7 +9,8 @@ struct Norm {
   Tensor weight;  // [width]; if it is undefined, there is no norm, and the input is copied.
   Tensor weight_gradient;  // fp32 [width], added to; undefined for a frozen weight.
   double epsilon = 0;
-  double offset = 0;  // Added to the weight, in fp32.
+  double offset = 0;                   // Added to the weight, in fp32.
+  std::optional<at::ScalarType> type;  // Of the output, if there is no weight to say it.
 };
 
 // RMSNorm over the last dimension, in plain ATen and fp32.
@@ -20,7 +21,8 @@ Tensor add(const Tensor& residual, const Tensor& branch);
 
 // Room for the norm of `input`, or for a gradient of either: in the weight's type.
 inline Tensor scratch_for(const Norm& norm, const Tensor& input) {
-  return scratch(input.sizes(), (norm.weight.defined() ? norm.weight : input).options());
+  const at::ScalarType type = (norm.weight.defined() ? norm.weight : input).scalar_type();
+  return scratch(input.sizes(), input.options().dtype(norm.type.value_or(type)));
 }
 
 // Returns residual + branch, and writes its RMSNorm to `normed`. All are [tokens, width]; `branch`

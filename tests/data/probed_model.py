@@ -5,8 +5,10 @@ import json
 import re
 import subprocess
 from datetime import UTC, datetime
+from unittest import mock
 
 from transformers import AutoTokenizer
+from transformers.utils import chat_template_utils
 
 from harness import BUILD, probe
 
@@ -78,9 +80,8 @@ class Model:
         return result.stderr
 
     def chat_ids(self, messages, **options):
-        return self.peer.apply_chat_template(
-            messages, return_dict=False, strftime_now=NOW.strftime, **options
-        )
+        with mock.patch.object(chat_template_utils, "datetime", mock.Mock(now=lambda: NOW)):
+            return self.peer.apply_chat_template(messages, return_dict=False, **options)
 
     def text(self, example):
         """With its targets between brackets."""

@@ -58,6 +58,10 @@ constexpr const char* kDeltaNet = R"({
     "model_type": "qwen3_5_text", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
     "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 64, "full_attention_interval": 2,
     "linear_num_key_heads": 2, "linear_num_value_heads": 4})";
+constexpr const char* kStreams = R"({
+    "model_type": "qwen4_text", "vocab_size": 97, "hidden_size": 32, "intermediate_size": 48,
+    "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 64, "full_attention_interval": 2,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "hc_lowrank": 16})";
 constexpr const char* kConvolution = R"({
     "model_type": "lfm2", "vocab_size": 97, "hidden_size": 128, "intermediate_size": 48,
     "num_hidden_layers": 3, "num_attention_heads": 8, "full_attn_idxs": [1]})";
@@ -113,7 +117,7 @@ double accumulate_sum(const Model& model, const Batch& batch, const Chunking& ch
 TEMPLATE_TEST_CASE("packed examples don't see each other, and their positions restart", "", Cpu,
                    Gpu) {
   const char* family = GENERATE(kQwen3, kGemma3, kMamba, kExperts, kHybrid, kGemma4, kGemma4Experts,
-                                kGptOss, kDeltaNet, kConvolution);
+                                kGptOss, kDeltaNet, kStreams, kConvolution);
   const Quantization held = GENERATE(Quantization::none, Quantization::fp8);
   const auto lora = held == Quantization::fp8 ? std::optional(LoraRecipe()) : std::nullopt;
   const Model model = small_model(TestType::open(Precision::automatic), lora, held, family);
@@ -194,6 +198,7 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
            {std::nullopt, none, kGemma4Experts},
            {std::nullopt, none, kGptOss},
            {LoraRecipe(), none, kDeltaNet},
+           {LoraRecipe(), none, kStreams},
            {std::nullopt, none, kConvolution}}));
   const Model meta_model = small_model(options.device(at::kMeta), lora, held, family);
   const Chunking chunking{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};
@@ -230,7 +235,8 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
 }
 
 TEST_CASE("filler lengthens small batches to a few sizes, and changes only rounding") {
-  const char* family = GENERATE(kQwen3, kGemma3, kMamba, kExperts, kWideHybrid, kGemma4, kDeltaNet);
+  const char* family =
+      GENERATE(kQwen3, kGemma3, kMamba, kExperts, kWideHybrid, kGemma4, kDeltaNet, kStreams);
   const LoraRecipe adapters{.dropout = family == kQwen3 ? 0.1 : 0};
   const auto lora = GENERATE(false, true) ? std::optional(adapters) : std::nullopt;
   const Model plain = small_model(at::kFloat, lora, Quantization::none, family);
@@ -274,6 +280,7 @@ TEST_CASE("replaying a batch's graphs changes no bit") {
            {std::nullopt, none, kGptOss, {}, Precision::automatic},
            {LoraRecipe(), nf4, kGemma4, {3, 2, 0}, Precision::fp16},
            {LoraRecipe(), none, kDeltaNet, {}, Precision::automatic},
+           {LoraRecipe(), none, kStreams, {}, Precision::automatic},
            {LoraRecipe(), none, kConvolution, {}, Precision::automatic},
            {LoraRecipe(), none, kQwen3, {3, 0, 3}, Precision::automatic},
            {LoraRecipe(), none, kQwen3, {}, Precision::fp32}}));

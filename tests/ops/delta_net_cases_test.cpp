@@ -118,6 +118,7 @@ const Cases cases(
            {
                delta_net({kSmall, {31, 33, 257, 1, 64, 65, 128}}),
                delta_net({heads_of(4, 12, 3), {130, 2}}),
+               delta_net({{2, 128, 2, 128, 4, 1e-4, /*sigmoid_gate=*/true}, {70, 3}}),
                delta_net({.shape = heads_of(4, 4), .lengths = staircase(9), .trained = false}),
                delta_net({.shape = kSmall, .lengths = {150, 1, 70, 33}, .shared = true}),
                delta_net({.shape = kSmall, .lengths = {200}, .repeats = true}),

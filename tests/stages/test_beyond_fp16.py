@@ -22,6 +22,8 @@ PLANTED = {
     "gpt_oss": ("experts.down_proj",),
     "qwen3_5_text": ("down_proj.weight", "out_proj.weight"),
     "qwen3_5_moe": ("down_proj.weight",),
+    "qwen4_text": ("down_proj.weight", "out_proj.weight"),
+    "qwen4_moe": ("down_proj.weight",),
 }
 
 

@@ -359,6 +359,23 @@ def test_longrope_is_refused_beyond_the_original_context(tmp_path):
     run.train("--model.max_seq_length=128", "--dataset.too_long=truncate")
 
 
+def test_indexed_attention_is_dense_within_its_budget_and_refused_beyond(tmp_path):
+    model = peer.save_random_model(
+        tmp_path / "model", "qwen4_text", indexer_budget=len(IDS) // 4 * 4
+    )
+    ids = IDS[: len(IDS) // 4 * 4]
+    expected = peer.logits(peer.load(model), ids)
+    torch.testing.assert_close(logits(model, ids, tmp_path, "cpu"), expected, atol=1e-4, rtol=0)
+    run = Run(tmp_path, model, [{"input_ids": [*ids, 3]}])
+    assert f"indexed attention only up to {len(ids)}. Lower" in run.train(status=2).log
+
+
+def test_n_gram_tables_are_refused(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "qwen4_moe")
+    edit_config(model, lambda config: config["text_config"].update(ple_layer_ids=[1]))
+    assert "no n-gram embedding tables" in five_steps(tmp_path, model).train(status=2).log
+
+
 def test_yarn_scales_only_the_rotated_part_of_a_head(tmp_path):
     rope = peer.QWEN3_5["rope_parameters"] | YARN
     model = peer.save_random_model(tmp_path / "model", "qwen3_5_text", rope_parameters=rope)

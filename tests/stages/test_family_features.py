@@ -17,6 +17,8 @@ FAMILIES = [
     "mistral3",
     "qwen3_moe",
     "qwen3_5_moe",
+    "qwen4_text",
+    "qwen4_moe",
     "gemma4",
     "phi3",
     "olmo3",
@@ -58,7 +60,7 @@ def test_shards_and_single_examples_take_the_same_steps(family, sections, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "family", [*OWN_DECODING, "gemma3_text", "qwen3_moe", "gemma4_unified_text"]
+    "family", [*OWN_DECODING, "gemma3_text", "qwen3_moe", "gemma4_unified_text", "qwen4_text"]
 )
 def test_grpo_samples_the_policy_that_it_trains(family, tmp_path):
     """The sampler carries state token by token, and the trainer shares a prompt in one pass."""

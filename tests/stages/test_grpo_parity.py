@@ -210,7 +210,7 @@ def test_trl_retraces_a_run_from_its_completions(model, adapter, method, setting
         **settings,
     )
     drawn = (line["extras"]["ids"] for line in letters.completions(run))
-    trainer._generate_single_turn = lambda prompts, *_: ([next(drawn) for _ in prompts], None)
+    trainer._generate_single_turn = lambda prompts, *_: ([next(drawn) for _ in prompts], None, None)
     trainer.train()
     assert next(drawn, None) is None
 

@@ -20,6 +20,7 @@ IDS = ROWS[0]["input_ids"]
 TABLES = ["embed_tokens", "lm_head"]
 UNTIED = {"tie_word_embeddings": False}
 # The family and its settings, the adapter's config, and how many tokens it adds.
+NORMS = ["input_layernorm", "post_attention_layernorm"]
 ADAPTERS = {
     "patterns": (
         "llama",
@@ -39,7 +40,7 @@ ADAPTERS = {
     "resized-and-tied": ("llama", {}, {"target_modules": ["q_proj", "lm_head"]}, 5),
     "resized-and-trained": ("llama", {}, {"modules_to_save": TABLES}, 5),
     "resized-and-half-trained": ("llama", {}, {"modules_to_save": TABLES[:1]}, 5),
-    "tails-of-words": ("llama", {}, {"modules_to_save": ["layernorm"], "bias": "all"}, 0),
+    "norms": ("llama", {}, {"modules_to_save": NORMS, "bias": "all"}, 0),
     "vision": ("gemma3", {}, {"target_modules": ["q_proj", "fc1"], "rank_pattern": {"fc1": 2}}, 0),
     "projector": (
         "mistral3",
@@ -101,6 +102,13 @@ def test_an_adapter_loads_trains_and_merges_as_in_peft(name, tmp_path):
     for key, weight in expected.merge_and_unload().state_dict().items():
         if "vision_tower" in key or "projector" in key:
             torch.testing.assert_close(merged.state_dict()[key], weight)
+
+
+def test_peft_before_0_22_saved_modules_by_the_tail_of_a_word(tmp_path):
+    model = peer.save_random_model(tmp_path / "model")
+    expected = save_adapter(load_base(model), tmp_path / "adapter", modules_to_save=NORMS)
+    edit_json(tmp_path / "adapter/adapter_config.json", modules_to_save=["layernorm"])
+    assert_same_logits(tmp_path / "adapter", expected, tmp_path)
 
 
 def test_an_adapter_on_a_resized_head_verifies_shards_and_decodes(tmp_path):

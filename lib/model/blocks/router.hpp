@@ -1,25 +1,10 @@
 #pragma once
 
-#include "model/builder.hpp"
+#include "model/linear/scorer.hpp"
 #include "model/pass.hpp"
 #include "ops/route.hpp"
 
 namespace ftune {
-
-// A linear layer that is never quantized or adapted, and gives logits in fp32.
-class Scorer {
- public:
-  Scorer(const Projection& projection, std::int64_t inputs, double scale, Builder& builder);
-
-  Tensor logits(const Tensor& input) const;
-  // Adds to `input_gradient`.
-  void backward(const Tensor& input, const Tensor& by_logit, const Tensor& input_gradient) const;
-
- private:
-  Parameter weight_;
-  Parameter bias_;
-  double scale_;
-};
 
 // Chooses each token's experts, and their weights.
 class Router {

@@ -129,7 +129,8 @@ void fuse_parts(LinearDescription& linear, const std::string& module) {
 }
 
 std::vector<bool> layers_of_type(const Config& config, std::string_view type,
-                                 const std::function<bool(std::int64_t)>& otherwise) {
+                                 const std::function<bool(std::int64_t)>& otherwise,
+                                 std::string_view also_full) {
   const std::int64_t layers = config.size("num_hidden_layers");
   const std::vector<std::string> types = config.texts("layer_types");
   if (!types.empty() && std::ssize(types) != layers) {
@@ -137,7 +138,8 @@ std::vector<bool> layers_of_type(const Config& config, std::string_view type,
   }
   std::vector<bool> has_type;
   for (std::int64_t i = 0; i < layers; ++i) {
-    if (!types.empty() && types[i] != "full_attention" && types[i] != type) {
+    if (!types.empty() && types[i] != "full_attention" && types[i] != also_full &&
+        types[i] != type) {
       config.refuse("layer_types", fmt::format("this family has no {} layers", types[i]));
     }
     has_type.push_back(types.empty() ? otherwise(i) : types[i] == type);

@@ -63,7 +63,8 @@ void fuse_parts(LinearDescription& linear, const std::string& module);
 // For each layer, whether `layer_types` gives it `type` rather than full attention; or without that
 // key, `otherwise`.
 std::vector<bool> layers_of_type(const Config& config, std::string_view type,
-                                 const std::function<bool(std::int64_t)>& otherwise);
+                                 const std::function<bool(std::int64_t)>& otherwise,
+                                 std::string_view also_full = "full_attention");
 
 // `sliding_window`: 4,096 if absent, and none if null.
 std::optional<std::int64_t> sliding_window(const Config& config);

@@ -36,6 +36,10 @@ ModelDescription describe_model(const Config& config) {
       {"qwen3_5_text", families::qwen3_5},
       {"qwen3_moe", families::qwen3_moe},
       {"qwen3_vl", families::qwen3_vl},
+      {"qwen4", families::qwen4},
+      {"qwen4_moe", families::qwen4_moe},
+      {"qwen4_moe_text", families::qwen4_moe},
+      {"qwen4_text", families::qwen4},
       {"smollm3", families::smollm3},
   };
   const auto family = known.find(config.text("model_type"));

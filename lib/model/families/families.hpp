@@ -31,6 +31,8 @@ ModelDescription qwen3_5(const Config& whole);
 ModelDescription qwen3_5_moe(const Config& whole);
 ModelDescription qwen3_moe(const Config& config);
 ModelDescription qwen3_vl(const Config& whole);
+ModelDescription qwen4(const Config& whole);
+ModelDescription qwen4_moe(const Config& whole);
 ModelDescription smollm3(const Config& given);
 
 }  // namespace families

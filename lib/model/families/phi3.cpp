@@ -24,7 +24,8 @@ ModelDescription phi3(const Config& given) {
       describe_decoder(config, {.partial_rope = true,
                                 .windows = Windows(layers, sliding_window(config)),
                                 .ropes = std::vector(layers, rope)});
-  if (rope.is_long) model.longest_sequence = config.size("original_max_position_embeddings");
+  if (rope.is_long)
+    model.longest_sequence = {config.size("original_max_position_embeddings"), "LongRoPE"};
   for (std::int64_t layer = 0; layer < layers; ++layer) {
     auto& attention = std::get<AttentionDescription>(model.blocks[2 * layer]);
     auto& mlp = std::get<MlpDescription>(model.blocks[2 * layer + 1]);

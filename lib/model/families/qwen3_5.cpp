@@ -1,4 +1,6 @@
 // Qwen3.5, 3.6 and 3.8, dense and MoE. Most layers have Gated DeltaNet in place of attention.
+#include "model/families/qwen3_5.hpp"
+
 #include <fmt/format.h>
 
 #include "model/families/decoder.hpp"
@@ -48,8 +50,15 @@ ExpertsDescription experts(const Config& config, const MlpDescription& mlp) {
 }
 
 ModelDescription describe(const Config& whole, bool has_experts) {
-  const auto [given, root] = text_half(whole, {has_experts ? "qwen3_5_moe_text" : "qwen3_5_text"});
-  const Config config = given.with_defaults(kDefaults);
+  const auto [text, root] = text_half(whole, {has_experts ? "qwen3_5_moe_text" : "qwen3_5_text"});
+  return as_wrapped_by_qwen(describe_qwen_hybrid(text, {root, has_experts}), whole);
+}
+
+}  // namespace
+
+ModelDescription describe_qwen_hybrid(const Config& text, const QwenHybrid& hybrid) {
+  const auto& [root, has_experts, attention_type] = hybrid;
+  const Config config = text.with_defaults(kDefaults);
   if (config.text("hidden_act", "silu") != "silu")
     config.refuse("hidden_act", "ftune supports silu");
   ModelDescription model = describe_decoder(config, {.root = root,
@@ -60,10 +69,11 @@ ModelDescription describe(const Config& whole, bool has_experts) {
                                                      .gate = OutputGate::after_each_query,
                                                      .partial_rope = true,
                                                      .norm_offset = 1});
+  const auto by_interval = [&](std::int64_t layer) {
+    return (layer + 1) % config.size("full_attention_interval") != 0;
+  };
   const std::vector<bool> is_linear =
-      layers_of_type(config, "linear_attention", [&](std::int64_t layer) {
-        return (layer + 1) % config.size("full_attention_interval") != 0;
-      });
+      layers_of_type(config, "linear_attention", by_interval, attention_type);
   for (std::size_t layer = 0; layer < is_linear.size(); ++layer) {
     BlockDescription& first = model.blocks[2 * layer];
     BlockDescription& second = model.blocks[2 * layer + 1];
@@ -75,10 +85,8 @@ ModelDescription describe(const Config& whole, bool has_experts) {
   }
   if (has_experts) model.balance_weight = balance_weight(config);
   model.outgrows_fp16 = true;
-  return as_wrapped_by_qwen(std::move(model), whole);
+  return model;
 }
-
-}  // namespace
 
 ModelDescription qwen3_5(const Config& whole) { return describe(whole, /*has_experts=*/false); }
 ModelDescription qwen3_5_moe(const Config& whole) { return describe(whole, /*has_experts=*/true); }

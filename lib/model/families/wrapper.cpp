@@ -30,7 +30,7 @@ ModelDescription as_wrapped_by_qwen(ModelDescription model, const Config& whole)
   model.carried = {"model.visual.", "mtp."};
   const bool wrapped = whole.has("text_config");
   if (wrapped) model.tied = whole.flag("tie_word_embeddings");
-  for (const std::string part : {"embed_tokens.", "layers.", "norm."}) {
+  for (const std::string part : {"embed_tokens.", "layers.", "norm.", "hyper_connection_mixer."}) {
     const std::string alone = "model." + part;
     const std::string inside = "model.language_model." + part;
     model.renamed.push_back(

@@ -59,7 +59,7 @@ class AdapterReader {
     return std::ranges::count(adapter_.lora.also_train, module) > 0;
   }
 
-  // PEFT matches `modules_to_save` by any tail, even inside a word.
+  // Before 0.22, PEFT matched `modules_to_save` by any tail, even inside a word.
   void find_whole_modules() {
     Names& whole = adapter_.lora.also_train;
     for (const std::string& name : std::exchange(whole, {})) {

@@ -83,6 +83,7 @@ std::string class_name(const Setting& config, const Setting& model_config) {
   std::string_view usual;
   if (type == "qwen2_moe" || type == "qwen3" || type == "qwen3_moe" || type == "qwen3_vl")
     usual = "Qwen2Tokenizer";
+  if (type.starts_with("qwen4")) usual = "Qwen3_5Tokenizer";
   if (type.starts_with("gemma")) usual = "GemmaTokenizer";
   return config["tokenizer_class"].string_or(model_config["tokenizer_class"].string_or(usual));
 }
