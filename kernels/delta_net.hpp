@@ -49,7 +49,7 @@ struct DeltaNet : Recurrent {
   Matrix scores;           // P: likewise.
   float* gates = nullptr;  // [kDeltaGates, value_heads, keys]
 
-  // Only for the backward pass.
+  // Optional, and only for the backward pass.
   Matrix updates;  // U: [keys, outputs]
   Matrix states;   // Sᵀ: [(keys / kScanChunk + 1) · outputs, kDeltaHead]
 };
@@ -60,8 +60,10 @@ void delta_net(const DeltaNet& job, int capability, Stream stream);
 // Each row is the next token of the sequence in its slot.
 void delta_net_step(const DeltaNet& job, Stream stream);
 
-// It computes the forward pass again, and writes `output` unless that is left out.
+// It computes the forward pass again unless that has left all its scratch, and writes `output`
+// unless that is left out.
 struct DeltaNetBackward : DeltaNet {
+  bool has_forward = false;
   Matrix output_gradient;
   Matrix gate_gradient;    // [tokens, outputs]: of z.
   Matrix key_gradient;     // [keys, channels + 2 · value_heads]: of the rest of the input.

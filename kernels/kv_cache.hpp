@@ -14,6 +14,11 @@ struct PagedKv {
   std::int64_t table_stride;
   const std::int64_t* starts;
   const std::int64_t* positions;
+
+  constexpr std::int64_t slot_of(std::int64_t row) const {
+    const std::int64_t index = starts[row] + positions[row];
+    return table[row * table_stride + index / kPageTokens] * kPageTokens + index % kPageTokens;
+  }
 };
 
 struct StoreInKvCache {
@@ -25,11 +30,18 @@ void store_in_kv_cache(const StoreInKvCache& job, Stream stream);
 
 inline constexpr int kWidestPagedHead = 512;
 
-// A sequence's slots are cut into spans of this many, which are attended to at once (split-KV).
-inline constexpr int kSpanTokens = 256;
+// Some slots of some neighbouring rows, which have them in the same pages. All spans are attended
+// to at once (split-KV), and then each row's are merged.
+struct Span {
+  std::int64_t first_row;
+  std::int64_t rows;  // 0 for one that is left out.
+  std::int64_t first;
+  std::int64_t last;
+  std::int64_t number;  // Among each of its rows' spans.
+};
 
 // A span leaves a partial result for each head: its sums, and then this many numbers more.
-inline constexpr int kPartialExtras = 2;
+inline constexpr int kPartialExtras = 4;
 
 struct PagedAttention {
   PagedKv paged;
@@ -41,8 +53,11 @@ struct PagedAttention {
   int window;
   float scale;
   Matrix sinks;  // Optional: [1, heads].
-  int spans;
-  float* partials;  // [rows, heads, spans, head_size + kPartialExtras]
+  const Span* spans;
+  int span_count;
+  const std::int64_t* spans_of_row;  // [rows]: how many.
+  int most_spans_of_row;
+  float* partials;  // [rows, most_spans_of_row, heads, head_size + kPartialExtras]
 };
 void paged_attention(const PagedAttention& job, int capability, Stream stream);
 

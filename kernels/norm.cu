@@ -10,6 +10,7 @@
 
 #include "kernels/fp8/codes.cuh"
 #include "kernels/norm.hpp"
+#include "kernels/overlap.cuh"
 
 namespace ftune::kernels {
 namespace {
@@ -41,6 +42,11 @@ template <typename Wide, typename T, bool kQuantizes>
 __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm job) {
   const int64_t row = blockIdx.x;
   const int64_t width = job.residual.columns;
+  admit_next_kernel();
+  if (row == 0)
+    for_own_packs(
+        width, [&](int /*slot*/, int64_t column) { prefetch(element<T>(job.weight, 0, column)); });
+  await_earlier_kernels();
 
   Pack x[kPacksEach];
   float squares = 0;
@@ -123,7 +129,8 @@ void add_norm(const AddNorm& job, Stream stream) {
   launch("add_norm", job.residual.type, job.weight.type, [&]<typename Wide, typename T> {
     const auto kernel = job.quantized.codes != nullptr ? add_norm_kernel<Wide, T, true>
                                                        : add_norm_kernel<Wide, T, false>;
-    kernel<<<job.residual.rows, threads_for(job.residual.columns), 0, stream>>>(job);
+    start_overlapping(kernel, {dim3(job.residual.rows), dim3(threads_for(job.residual.columns))},
+                      stream, job);
   });
 }
 

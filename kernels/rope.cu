@@ -10,7 +10,7 @@
 // is the bound. With few tokens latency would be, so then several warps share a token's heads.
 #include <algorithm>
 
-#include "kernels/device.cuh"
+#include "kernels/overlap.cuh"
 #include "kernels/rope.hpp"
 
 namespace ftune::kernels {
@@ -71,6 +71,11 @@ struct Lane {
   // The mean of a·b over the head.
   __device__ float mean(const Halves& a, const Halves& b) const {
     return lane_sum(dot(a.low, b.low) + dot(a.high, b.high), group) / static_cast<float>(head_size);
+  }
+
+  // Whether its thread block has any.
+  __device__ bool has_heads(const Matrix& matrix) const {
+    return static_cast<int>(blockIdx.y) * (kWarp / group) * head_size < matrix.columns;
   }
 
   // Calls `visit(head)` equally often in every lane of the warp.
@@ -139,6 +144,27 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp) rope_kernel(const Rope job)
   });
 }
 
+template <typename T>
+__global__ void __launch_bounds__(kWarpsEach* kWarp)
+    rope_into_cache_kernel(const __grid_constant__ RopeIntoCache all) {
+  admit_next_kernel();
+  const Rope& job = all.parts[blockIdx.z];
+  const int64_t row = warp_index();
+  if (row >= job.input.rows || !Lane(job.rotation).has_heads(job.input)) return;
+  const int64_t output_row = blockIdx.z == 0 ? row : all.paged.slot_of(row);
+  const bool normed = job.rotation.norm_weight.data != nullptr;
+  const Lane lane(job.rotation);
+  const Rotator rotate(job.rotation, lane, row, 1);
+  const Halves w = normed ? read_weight<T>(job.rotation, lane) : Halves{};
+  await_earlier_kernels();
+
+  lane.for_heads(job.input, [&](int64_t head) {
+    Halves x = lane.read<T>(job.input, row, head);
+    if (normed) x = multiply(x, w, rsqrtf(lane.mean(x, x) + job.rotation.epsilon));
+    lane.write<T>(job.output, output_row, head, rotate(x));
+  });
+}
+
 // Warp n takes tokens n, n + warps, and so on.
 template <typename T, bool kNormed>
 __global__ void __launch_bounds__(kWarpsEach* kWarp)
@@ -190,6 +216,14 @@ void rope(const Rope& job, Stream stream) {
     const bool normed = job.rotation.norm_weight.data != nullptr;
     const auto kernel = normed ? rope_kernel<T, true> : rope_kernel<T, false>;
     kernel<<<blocks_for(job.input), kWarpsEach * kWarp, 0, stream>>>(job);
+  });
+}
+
+void rope_into_cache(const RopeIntoCache& job, Stream stream) {
+  dim3 blocks = blocks_for(job.parts[0].input);
+  blocks.z = std::size(job.parts);
+  launch("rope_into_cache", job.parts[0].input.type, [&]<typename T> {
+    start_overlapping(rope_into_cache_kernel<T>, {blocks, kWarpsEach * kWarp}, stream, job);
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/head_matrix.hpp"
+#include "kernels/kv_cache.hpp"
 
 namespace ftune::kernels {
 
@@ -25,6 +26,13 @@ struct Rope {
   HeadMatrix output;
 };
 void rope(const Rope& job, Stream stream);
+
+// Queries, keys and values. The outputs of the last two are the KV cache, with a row for each slot.
+struct RopeIntoCache {
+  Rope parts[3];
+  PagedKv paged;
+};
+void rope_into_cache(const RopeIntoCache& job, Stream stream);
 
 struct RopeBackward {
   Rotation rotation;

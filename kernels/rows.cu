@@ -51,6 +51,25 @@ __global__ void __launch_bounds__(kThreads) copy_rows_kernel(const Copy job) {
   if (row < job.to.rows) store<T>(job.to, row, column, load<Wide>(job.from, row, column));
 }
 
+// A thread takes a square, a pack a side. Neighbours write the same rows.
+__global__ void __launch_bounds__(kThreads) transpose_kernel(const Copy job) {
+  using Element = std::uint16_t;
+  const int64_t row = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kPack;
+  const int64_t column = (int64_t{blockIdx.y} * blockDim.y + threadIdx.y) * kPack;
+  if (row >= job.from.rows || column >= job.from.columns) return;
+  StoredPack<Element> square[kPack];
+#pragma unroll
+  for (int i = 0; i < kPack; ++i)
+    copy_pack<Element>(&square[i], element<Element>(job.from, row + i, column));
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) {
+    StoredPack<Element> across;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) across.values[i] = square[i].values[j];
+    copy_pack<Element>(element<Element>(job.to, column + j, row), &across);
+  }
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kThreads) scaled_sum_kernel(const ScaledSum job) {
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPack;
@@ -84,6 +103,14 @@ void copy_rows(const Copy& job, Stream stream) {
   launch("copy_rows", job.from.type, job.to.type, [&]<typename Wide, typename T> {
     copy_rows_kernel<Wide, T><<<blocks, kThreads, 0, stream>>>(job);
   });
+}
+
+void transpose(const Copy& job, Stream stream) {
+  const dim3 threads(8, kThreads / 8);
+  const dim3 blocks(divide_up(job.from.rows, kPack * threads.x),
+                    divide_up(job.from.columns, kPack * threads.y));
+  transpose_kernel<<<blocks, threads, 0, stream>>>(job);
+  check_launch("transpose");
 }
 
 void scaled_sum(const ScaledSum& job, Stream stream) {

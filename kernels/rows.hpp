@@ -25,6 +25,9 @@ struct Copy {
 };
 void copy_rows(const Copy& job, Stream stream);
 
+// to = fromᵀ, in 16 bits.
+void transpose(const Copy& job, Stream stream);
+
 // output = (first + second) · *factor. `second` and `factor` are optional.
 struct ScaledSum {
   Matrix first;

@@ -5,7 +5,7 @@
 // Every filter comes down to a least share, which bisection finds. The token is the first at which
 // the running sum of the shares that are left passes a uniform random number. Shares are summed as
 // integers, so no order of summing changes a result. A thread block takes a row and reads it from
-// the L2 cache three times, and about a dozen times more for each of top-k and top-p. Arithmetic is
+// the L2 cache twice, and about a dozen times more for each of top-k and top-p. Arithmetic is
 // the bound.
 #include "kernels/device.cuh"
 #include "kernels/random.hpp"
@@ -83,14 +83,15 @@ class Row {
   }
 
   // The first token at which the running sum of `mass(logit)` passes `fraction` / 2^64 of the
-  // whole. Each round cuts what is left into a part for each warp.
+  // `whole`, which it sets. Each round cuts what is left into a part for each warp.
   template <typename Weigh>
-  __device__ int find(Mass fraction, Weigh mass) const {
+  __device__ int find(Mass fraction, Weigh mass, Mass& whole) const {
     __shared__ Mass by_part[kWarp];
     const int warp = threadIdx.x / kWarp;
     const int lane = threadIdx.x % kWarp;
     int begin = 0;
     Mass target = 0;
+    whole = mass(highest_);
     for (int size = size_; size > 1;) {
       const int part = divide_up(size, kWarp);
       Mass sum = 0;
@@ -100,7 +101,7 @@ class Row {
       __syncthreads();
       if (lane == 0) by_part[warp] = sum;
       __syncthreads();
-      if (size == size_) target = __umul64hi(fraction, lane_sum(by_part[lane]));
+      if (size == size_) target = __umul64hi(fraction, whole = lane_sum(by_part[lane]));
       int chosen = 0;
       while (chosen < kWarp - 1 && target >= by_part[chosen]) target -= by_part[chosen++];
       begin += chosen * part;
@@ -146,7 +147,7 @@ class Row {
 };
 
 template <typename T>
-__device__ int sample_token(const Row<T>& row, const Filters& filters, Mass fraction) {
+__device__ int sample_token(const Row<T>& row, const Filters& filters, Mass fraction, Mass& kept) {
   float least = 0;
   const auto kept_mass = [&](float share) { return share >= least ? mass_of(share) : 0; };
   if (filters.top_k > 0) {
@@ -157,7 +158,7 @@ __device__ int sample_token(const Row<T>& row, const Filters& filters, Mass frac
     least = row.least_share(least, static_cast<Mass>(ceil(enough)), kept_mass);
   }
   least = fminf(fmaxf(least, filters.min_p), 1);
-  return row.find(fraction, [&](float logit) { return kept_mass(row.share_of(logit)); });
+  return row.find(fraction, [&](float logit) { return kept_mass(row.share_of(logit)); }, kept);
 }
 
 template <typename T>
@@ -166,11 +167,14 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample job) {
   int id = 0;
   float log_probability = NAN;
   if (row.finite()) {
-    id = job.filters.temperature > 0
-             ? sample_token(row, job.filters,
-                            random_bits(job.keys[blockIdx.x], job.counters[blockIdx.x]))
-             : row.find(0, [&](float logit) { return Mass{row.is_highest(logit)}; });
-    const Mass whole = row.total([](float share) { return mass_of(share); });
+    const Filters& filters = job.filters;
+    const Mass fraction = random_bits(job.keys[blockIdx.x], job.counters[blockIdx.x]);
+    Mass whole = 0;
+    id = filters.temperature > 0
+             ? sample_token(row, filters, fraction, whole)
+             : row.find(0, [&](float logit) { return Mass{row.is_highest(logit)}; }, whole);
+    if (filters.temperature == 0 || filters.top_k > 0 || filters.top_p < 1 || filters.min_p > 0)
+      whole = row.total([](float share) { return mass_of(share); });
     log_probability = row.log_share(id) - logf(static_cast<float>(whole) / kWholeMass);
   }
   if (threadIdx.x == 0) {

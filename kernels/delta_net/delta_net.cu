@@ -49,9 +49,11 @@ void delta_net_step(const DeltaNet& job, Stream stream) {
 
 void delta_net_backward(const DeltaNetBackward& job, int capability, Stream stream) {
   using namespace scan::delta;
-  convolve(job, stream);
-  prepare_chunks(job, capability, stream);
-  scan_forward(job, capability, stream);
+  if (!job.has_forward) {
+    convolve(job, stream);
+    prepare_chunks(job, capability, stream);
+    scan_forward(job, capability, stream);
+  }
   gated_norm_backward(job, stream);
   scan_backward(job, capability, stream);
   find_gradients(job, capability, stream);

@@ -2,6 +2,7 @@
 //
 // A thread block quantizes a row, and reads it twice; the second time it comes from the cache.
 #include "kernels/fp8/codes.cuh"
+#include "kernels/overlap.cuh"
 
 namespace ftune::kernels {
 namespace {
@@ -9,6 +10,8 @@ namespace {
 template <typename T>
 __global__ void __launch_bounds__(kMostRowThreads)
     quantize_rows_kernel(const Matrix source, const __grid_constant__ Fp8 into) {
+  admit_next_kernel();
+  await_earlier_kernels();
   RowQuantizer<T> quantizer(into, blockIdx.x);
   along_row(source.columns,
             [&](int column) { quantizer.see(load<T>(source, blockIdx.x, column)); });
@@ -81,7 +84,8 @@ __global__ void __launch_bounds__(kTransposeThreads)
 
 void quantize_rows(const Matrix& source, const Fp8& into, Stream stream) {
   launch("quantize_rows", source.type, [&]<typename T> {
-    quantize_rows_kernel<T><<<source.rows, row_threads(source.columns), 0, stream>>>(source, into);
+    start_overlapping(quantize_rows_kernel<T>,
+                      {dim3(source.rows), dim3(row_threads(source.columns))}, stream, source, into);
   });
 }
 

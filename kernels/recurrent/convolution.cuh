@@ -112,6 +112,16 @@ __device__ void for_own_runs(const Recurrent& job, Visit visit) {
   }
 }
 
+// Calls `visit<kUnit>()` with whether the channel's head is scaled to unit length. A branch for
+// each key would keep their sums from overlapping.
+template <typename Job, typename Visit>
+__device__ void by_kind_of_head(const Job& job, int channel, Visit visit) {
+  if constexpr (HasUnitHeads<Job>) {
+    if (channel < job.sizes.unit_channels()) return visit.template operator()<true>();
+  }
+  visit.template operator()<false>();
+}
+
 template <typename T, int kWidth, int kCount, typename Job>
 __device__ void load_inputs(Few<T, kWidth> (&inputs)[kCount], const Job& job, const Chunk& chunk,
                             int first, int channel) {
@@ -141,18 +151,25 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const Job job) {
   for_own_runs(job, [&](const Chunk& chunk, int first) {
     Few<T, kWidth> inputs[kReach + kRun];
     if (channel >= 0) load_inputs(inputs, job, chunk, first, channel);
+    by_kind_of_head(job, channel, [&]<bool kUnit> {
+      constexpr int kAtOnce = 4;
 #pragma unroll
-    for (int t = 0; t < kRun; ++t) {
-      if (first + t >= chunk.end) break;
-      float values[kWidth];
-      filter.activate(inputs + t, values);
-      float scale = 1;
-      if constexpr (HasUnitHeads<Job>) {
-        if (channel < job.sizes.unit_channels()) scale = inverse_length(head_dot(values, values));
+      for (int skipped = 0; skipped < kRun; skipped += kAtOnce) {
+        float values[kAtOnce][kWidth];
+        float scales[kAtOnce];
+#pragma unroll
+        for (int t = 0; t < kAtOnce; ++t) {
+          filter.activate(inputs + skipped + t, values[t]);
+          scales[t] = kUnit ? inverse_length(head_dot(values[t], values[t])) : 1;
+        }
+#pragma unroll
+        for (int t = 0; t < kAtOnce; ++t) {
+          if (first + skipped + t >= chunk.end) continue;
+          Few<T, kWidth>::store(job.convolved, first + skipped + t, column,
+                                [&](int i) { return values[t][i] * scales[t]; });
+        }
       }
-      Few<T, kWidth>::store(job.convolved, first + t, column,
-                            [&](int i) { return values[i] * scale; });
-    }
+    });
   });
 }
 
@@ -172,8 +189,8 @@ __global__ void __launch_bounds__(kThreads) store_state_kernel(const Job job) {
   }
 }
 
-template <typename T, int kWidth, typename Job>
-__global__ void __launch_bounds__(kThreads) backward_kernel(const Job job) {
+template <typename T, int kWidth, bool kTrained, typename Job>
+__global__ void __launch_bounds__(kThreads, kTrained ? 2 : 3) backward_kernel(const Job job) {
   const int column = kWidth * (blockIdx.x * kThreads + threadIdx.x);
   const int channel = column < job.sizes.padded_channels() ? job.sizes.channel_in(column) : -1;
   if (channel < 0) return;
@@ -192,31 +209,34 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const Job job) {
     }
 
     float g[kRun + kReach][kWidth];
+    by_kind_of_head(job, channel, [&]<bool kUnit> {
 #pragma unroll
-    for (int t = 0; t < kRun + kReach; ++t) {
+      for (int t = 0; t < kRun + kReach; ++t) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) g[t][i] = gradients[t][i];
-      if constexpr (HasUnitHeads<Job>) {
-        if (channel < job.sizes.unit_channels()) filter.through_length(inputs + t, g[t]);
+        for (int i = 0; i < kWidth; ++i) g[t][i] = gradients[t][i];
+        if constexpr (kUnit) filter.through_length(inputs + t, g[t]);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          g[t][i] *= silu_derivative(filter.apply(inputs + t, i));
+          if (!kTrained || t >= kRun) continue;
+          sums.bias[i] += g[t][i];
+#pragma unroll
+          for (int tap = 0; tap < kTaps; ++tap) sums.taps[tap][i] += g[t][i] * inputs[t + tap][i];
+        }
       }
+    });
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        g[t][i] *= silu_derivative(filter.apply(inputs + t, i));
-        if (t >= kRun) continue;
-        sums.bias[i] += g[t][i];
-#pragma unroll
-        for (int tap = 0; tap < kTaps; ++tap) sums.taps[tap][i] += g[t][i] * inputs[t + tap][i];
-      }
-      if (t < kReach || first + t - kReach >= chunk.end) continue;
-      Few<T, kWidth>::store(job.key_gradient, first + t - kReach, channel, [&](int i) {
+    for (int t = 0; t < kRun; ++t) {
+      if (first + t >= chunk.end) continue;
+      Few<T, kWidth>::store(job.key_gradient, first + t, channel, [&](int i) {
         float sum = 0;
 #pragma unroll
-        for (int tap = 0; tap < kTaps; ++tap) sum += filter.taps[tap][i] * g[t - tap][i];
+        for (int tap = 0; tap < kTaps; ++tap) sum += filter.taps[tap][i] * g[t + kReach - tap][i];
         return sum;
       });
     }
   });
-  sums.store_partials(job, blockIdx.y, channel);
+  if constexpr (kTrained) sums.store_partials(job, blockIdx.y, channel);
 }
 
 // One more token for each sequence. A thread takes one channel, and so a thread block one head.
@@ -262,8 +282,10 @@ void start(const Job& job, Stream stream) {
 
 template <typename T, int kWidth, typename Job>
 void start_backward(const Job& job, Stream stream) {
-  backward_kernel<T, kWidth>
-      <<<blocks_for(job, kWidth, job.partial_rows), kThreads, 0, stream>>>(job);
+  const bool trained = job.partials.filter != nullptr || job.partials.filter_bias != nullptr;
+  const auto kernel =
+      trained ? backward_kernel<T, kWidth, true, Job> : backward_kernel<T, kWidth, false, Job>;
+  kernel<<<blocks_for(job, kWidth, job.partial_rows), kThreads, 0, stream>>>(job);
 }
 
 template <typename T, typename Job>

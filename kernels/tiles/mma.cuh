@@ -30,7 +30,15 @@ struct Turing {
     *to = present ? __ldg(from) : Word{};
   }
 
+  // The same, for a pack that is read only once, and so shouldn't stay in the L2 cache.
+  __device__ static void stream(uint4* to, const void* from, bool present) {
+    copy(to, static_cast<const uint4*>(from), present);
+  }
+
   __device__ static void await_copies() {}
+  __device__ static void end_group() {}
+  template <int kPending>
+  __device__ static void await_groups() {}
 };
 
 // Ampere and all later cards. Each gives a thread block at least 99 KiB of shared memory.
@@ -67,7 +75,20 @@ struct Ampere {
     }
   }
 
+  __device__ static void stream(uint4* to, const void* from, bool present) {
+    std::uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(present ? 16 : 0), "l"(policy));
+  }
+
   __device__ static void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  __device__ static void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+  template <int kPending>
+  __device__ static void await_groups() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  }
 };
 
 // Four 8 × 8 matrices, a word of each for every lane. Each lane gives the address of one row.

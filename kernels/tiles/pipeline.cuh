@@ -16,7 +16,8 @@ inline constexpr int kPanelColumns = 64;
 // Describes up to four dimensions, the innermost first, to TMA.
 template <int kRank>
 CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (&sizes)[kRank],
-                       const cuuint64_t* strides, const cuuint32_t* box) {
+                       const cuuint64_t* strides, const cuuint32_t* box,
+                       CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -27,8 +28,7 @@ CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (
   CUtensorMap map;
   const CUresult status =
       encode(&map, type, kRank, start, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
   }

@@ -16,7 +16,7 @@ Cache moved(Cache cache, at::Device device) {
   Tensor& pages = cache.table.pages;
   const Tensor distinct = pages.stride(0) == 0 ? pages[0] : pages;
   pages = distinct.to(device).expand(pages.sizes());
-  move_to(device, {&cache.table.starts, &cache.slots});
+  move_to(device, {&cache.table.starts, &cache.table.spans, &cache.slots});
   return cache;
 }
 

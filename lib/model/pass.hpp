@@ -19,7 +19,7 @@ class BalanceLoss;
 struct Cache {
   std::span<const ops::KvCache> pages;  // For each block.
   ops::PageTable table;
-  // Whether each row is the next token of a sequence of its own. Otherwise the batch is a prompt.
+  // Whether each row is the next token of a sequence of its own. Otherwise the batch is prompts.
   bool decoding = false;
   std::span<const Tensor> states;  // For each block: see ops::RecurrentStates.
   Tensor slots;

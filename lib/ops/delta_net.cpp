@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include <ATen/ops/cat.h>
@@ -113,31 +115,51 @@ kernels::DeltaWeights<Number> pointers(const std::vector<Tensor>& list) {
   return {to(0), to(1), to(2), to(3)};
 }
 
-// A call of the kernels, and the scratch memory that all such calls need. Without a batch, it is a
-// decoding step.
+// A call of the kernels, and the scratch memory that they need, in one piece. Without a batch, it
+// is a decoding step.
 class Call {
  public:
-  Call(const Tensor& input, const DeltaNet& mixer, const Batch* batch, const Tensor& output)
+  enum class Serves : bool { forward, backward };
+
+  // `memory`, if defined, is that of an earlier call with the same shapes.
+  Call(const Tensor& input, const DeltaNet& mixer, const Batch* batch, const Tensor& output,
+       Serves serves = Serves::forward, Tensor memory = {})
       : input_(input),
         output_(output),
         mixer_(&mixer),
         batch_(batch),
         keys_(batch != nullptr ? batch->keys.starts.back() : input.size(0)),
-        convolved_(new_by_key(mixer.shape.channels())),
-        scanned_(new_by_key(mixer.shape.outputs())) {
+        memory_(std::move(memory)) {
+    const DeltaShape& shape = mixer.shape;
     const std::int64_t tokens = batch != nullptr ? batch->tokens() : keys_;
-    expect_shape(input, {tokens, mixer.shape.inputs()});
-    if (output.defined()) expect_shape(output, {tokens, mixer.shape.outputs()});
-    if (batch == nullptr) return;
-    inverses_ = new_by_key(mixer.shape.value_heads * kernels::kScanChunk);
-    scores_ = scratch_like(inverses_);
-    gates_ = scratch({kernels::kDeltaGates, mixer.shape.value_heads, keys_},
-                     input.options().dtype(at::kFloat));
+    expect_shape(input, {tokens, shape.inputs()});
+    if (output.defined()) expect_shape(output, {tokens, shape.outputs()});
+
+    std::vector<std::tuple<Tensor*, std::int64_t, std::int64_t>> parts{
+        {&convolved_, keys_, shape.channels()}, {&scanned_, keys_, shape.outputs()}};
+    if (batch != nullptr) {
+      const std::int64_t chunk_columns = shape.value_heads * kernels::kScanChunk;
+      parts.insert(parts.end(),
+                   {{&inverses_, keys_, chunk_columns},
+                    {&scores_, keys_, chunk_columns},
+                    {&gates_, kernels::kDeltaGates * shape.value_heads, 2 * keys_}});  // In fp32.
+    }
+    if (serves == Serves::backward) {
+      parts.insert(parts.end(), {{&updates_, keys_, shape.outputs()},
+                                 {&states_, (keys_ / kernels::kScanChunk + 1) * shape.outputs(),
+                                  shape.key_size}});
+    }
+    std::vector<std::int64_t> starts{0};
+    for (const auto& [part, rows, columns] : parts)
+      starts.push_back(round_up(starts.back() + rows * columns, 256));
+    if (!memory_.defined()) memory_ = scratch({starts.back()}, input.options());
+    for (auto start = starts.begin(); const auto& [part, rows, columns] : parts)
+      *part = memory_.narrow(0, *start++, rows * columns).view({rows, columns});
   }
 
+  const Tensor& memory() const { return memory_; }
+  const Tensor& states() const { return states_; }
   std::int64_t keys() const { return keys_; }
-  Tensor new_by_key(std::int64_t width) const { return scratch({keys_, width}, input_.options()); }
-
   // The reference has a few states for each of its chunks, and each sequence starts a chunk.
   Coverage coverage(std::initializer_list<Tensor> also_moved = {}) const {
     const DeltaShape& shape = mixer_->shape;
@@ -162,7 +184,9 @@ class Call {
         .scanned = matrix(scanned_),
         .inverses = matrix(inverses_),
         .scores = matrix(scores_),
-        .gates = gates_.defined() ? gates_.data_ptr<float>() : nullptr};
+        .gates = static_cast<float*>(matrix(gates_).data),
+        .updates = matrix(updates_),
+        .states = matrix(states_)};
     job.input = matrix(input_);
     job.convolved = matrix(convolved_);
     job.output = matrix(output_);
@@ -176,11 +200,14 @@ class Call {
   const DeltaNet* mixer_;
   const Batch* batch_;
   std::int64_t keys_;
+  Tensor memory_;
   Tensor convolved_;
   Tensor scanned_;
   Tensor inverses_;
   Tensor scores_;
   Tensor gates_;
+  Tensor updates_;
+  Tensor states_;
 };
 
 }  // namespace
@@ -191,27 +218,29 @@ bool has_kernels(const DeltaShape& shape, at::ScalarType type) {
          shape.inputs() % kernels::kPack == 0;
 }
 
-void delta_net(const Tensor& input, const DeltaNet& mixer, const Batch& batch, const Tensor& output,
-               const RecurrentStates& states) {
-  const Call call(input, mixer, &batch, output);
+Tensor delta_net(const Tensor& input, const DeltaNet& mixer, const Batch& batch,
+                 const Tensor& output, const RecurrentStates& states, bool keeps) {
+  keeps =
+      keeps && has_kernels(mixer.shape, input.scalar_type());  // The reference has no use for it.
+  const Call call(input, mixer, &batch, output,
+                  keeps ? Call::Serves::backward : Call::Serves::forward);
   dispatch(
       "delta_net", input, call.coverage(),
       [&] { output.copy_(reference(mixer).forward(input, batch, states)); },
       [&](kernels::Stream stream) {
         kernels::delta_net(call.job(states), compute_capability(input.device()), stream);
       });
+  return keeps && call.coverage().fits ? call.memory() : Tensor();
 }
 
 void delta_net_backward(const Tensor& input, const DeltaNet& mixer, const Batch& batch,
-                        const MixerGradients& gradients, const Tensor& output) {
+                        const MixerGradients& gradients, const Tensor& output, const Tensor& kept) {
   const DeltaShape& shape = mixer.shape;
   expect_shape(gradients.of_output, {batch.tokens(), shape.outputs()});
   expect_shape(gradients.of_input, input.sizes());
-  const Call call(input, mixer, &batch, output);
+  const Call call(input, mixer, &batch, output, Call::Serves::backward, kept);
   const std::int64_t keys = call.keys();
-  const Tensor updates = call.new_by_key(shape.outputs());
-  const Tensor states = scratch(
-      {2, (keys / kernels::kScanChunk + 1) * shape.outputs(), shape.key_size}, input.options());
+  const Tensor state_gradients = scratch_like(call.states());
   const KeyGradient key_gradient(gradients.of_input.slice(1, shape.outputs()), batch.keys.sources);
 
   const std::vector<Tensor> sums = listed(mixer.gradients);
@@ -227,9 +256,8 @@ void delta_net_backward(const Tensor& input, const DeltaNet& mixer, const Batch&
       [&] { reference(mixer).backward(input, batch, gradients, sums, output); },
       [&](kernels::Stream stream) {
         kernels::DeltaNetBackward job{call.job()};
-        job.updates = matrix(updates);
-        job.states = matrix(states[0]);
-        job.state_gradients = matrix(states[1]);
+        job.has_forward = kept.defined();
+        job.state_gradients = matrix(state_gradients);
         job.output_gradient = matrix(gradients.of_output);
         job.gate_gradient = matrix(gradients.of_input.narrow(1, 0, shape.outputs()));
         job.key_gradient = matrix(key_gradient.by_key());

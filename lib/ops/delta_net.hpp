@@ -47,13 +47,15 @@ struct DeltaNet {
 // Whether there are kernels for this shape in this type.
 bool has_kernels(const DeltaShape& shape, at::ScalarType type);
 
-// If `states` are defined, they are set to where each segment ends.
-void delta_net(const Tensor& input, const DeltaNet& mixer, const Batch& batch, const Tensor& output,
-               const RecurrentStates& states = {});
+// If `states` are defined, they are set to where each segment ends. With `keeps`, it returns what
+// saves the backward pass from computing it again, which changes no bit.
+Tensor delta_net(const Tensor& input, const DeltaNet& mixer, const Batch& batch,
+                 const Tensor& output, const RecurrentStates& states = {}, bool keeps = false);
 
-// It needs nothing from the forward pass, and writes `output` again if that is defined.
+// It overwrites `kept`, which may be undefined. It writes `output` again if that is defined.
 void delta_net_backward(const Tensor& input, const DeltaNet& mixer, const Batch& batch,
-                        const MixerGradients& gradients, const Tensor& output);
+                        const MixerGradients& gradients, const Tensor& output,
+                        const Tensor& kept = {});
 
 // Each row is the next token of a sequence of its own.
 void delta_net_step(const Tensor& input, const DeltaNet& mixer, const RecurrentStates& states,

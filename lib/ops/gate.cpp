@@ -18,7 +18,9 @@ bool can_write(Activation activation, const Fp8& quantized) {
   return activation == Activation::clamped_swiglu ? !quantized.defined() : packable(quantized);
 }
 
-Tensor reference(Activation activation, const Tensor& gate_up) {
+}  // namespace
+
+Tensor gate_reference(Activation activation, const Tensor& gate_up) {
   if (activation == Activation::clamped_swiglu)
     return clamped_swiglu(gate_up.to(at::kFloat).unflatten(1, {-1, 2}));
   if (!is_gated(activation)) return gate_up.to(at::kFloat).relu().square();
@@ -27,8 +29,6 @@ Tensor reference(Activation activation, const Tensor& gate_up) {
          halves[1];
 }
 
-}  // namespace
-
 void gate(Activation activation, const Tensor& gate_up, const Tensor& output,
           const Fp8& quantized) {
   expect_shape(gate_up, {output.size(0), inputs_for_each(activation) * output.size(1)});
@@ -36,7 +36,7 @@ void gate(Activation activation, const Tensor& gate_up, const Tensor& output,
   dispatch(
       "gate", gate_up,
       {packable({gate_up, output}) && can_write(activation, quantized), fp32_copies(5, gate_up)},
-      [&] { quantize_rows(output.copy_(reference(activation, gate_up)), quantized); },
+      [&] { quantize_rows(output.copy_(gate_reference(activation, gate_up)), quantized); },
       [&](kernels::Stream stream) {
         kernels::gate({activation, matrix(gate_up), matrix(output), matrix(quantized)}, stream);
       });
@@ -55,10 +55,10 @@ void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& o
            can_write(activation, quantized),
        fp32_copies(10, gate_up)},
       [&] {
-        const auto forward = [&](const auto& in) { return reference(activation, in[0]); };
+        const auto forward = [&](const auto& in) { return gate_reference(activation, in[0]); };
         gate_up_gradient.copy_(vjp(forward, {gate_up}, output_gradient)[0]);
         quantize_rows(gate_up_gradient, quantized);
-        output.copy_(reference(activation, gate_up));
+        output.copy_(gate_reference(activation, gate_up));
       },
       [&](kernels::Stream stream) {
         kernels::gate_backward({.forward = {activation, matrix(gate_up), matrix(output)},

@@ -10,6 +10,9 @@ using kernels::Activation;
 
 inline std::int64_t inputs_for_each(Activation activation) { return is_gated(activation) ? 2 : 1; }
 
+// `gate`, in plain ATen and fp32.
+Tensor gate_reference(Activation activation, const Tensor& gate_up);
+
 // output = activation(gate) · up. `gate_up` is [tokens, 2 · width], the gate first. Without a gate
 // it is [tokens, width], and output = activation(up). `quantized`, if defined, gets the output too.
 // For clamped SwiGLU, see kernels/gate.hpp.

@@ -19,7 +19,7 @@ Tensor injection_reference(const Tensor& branch, const Tensor& logits) {
 void mix_streams(const Tensor& normed, const Tensor& gates, const Tensor& mixed) {
   expect_shape(gates, normed.sizes());
   dispatch(
-      "mix_streams", normed, {packable({normed, gates, mixed}), fp32_copies(4, normed)},
+      "mix_streams", normed, {packable({normed, gates, mixed}), fp32_copies(5, normed)},
       [&] { mixed.copy_(mix_reference(normed, gates, mixed.size(1))); },
       [&](kernels::Stream stream) {
         kernels::mix_streams({matrix(normed), matrix(gates), matrix(mixed)}, stream);

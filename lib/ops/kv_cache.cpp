@@ -4,9 +4,9 @@
 
 #include <ATen/ops/arange.h>
 
-#include "kernels/kv_cache.hpp"
 #include "ops/attention.hpp"
 #include "ops/head_matrix.hpp"
+#include "ops/spans.hpp"
 
 namespace ftune::ops {
 namespace {
@@ -42,15 +42,6 @@ Tensor reference(const Tensor& queries, const PagedKv& paged, double scale, int6
   return attention_reference(grouped, (positions >= 0).view({-1, 1, 1, seen}), scale).flatten(1, 2);
 }
 
-kernels::PagedKv for_kernel(const PagedKv& paged) {
-  return {.keys = matrix(side_by_side(paged.pages.keys)),
-          .values = matrix(side_by_side(paged.pages.values)),
-          .table = paged.table.pages.const_data_ptr<int64_t>(),
-          .table_stride = paged.table.pages.stride(0),
-          .starts = paged.table.starts.const_data_ptr<int64_t>(),
-          .positions = paged.positions.const_data_ptr<int64_t>()};
-}
-
 void expect_rows(const PagedKv& paged, int64_t rows) {
   expect_shape(paged.pages.values, paged.pages.keys.sizes());
   expect_shape(paged.table.pages, {rows, paged.table.pages.size(1)});
@@ -59,6 +50,15 @@ void expect_rows(const PagedKv& paged, int64_t rows) {
 }
 
 }  // namespace
+
+kernels::PagedKv for_kernel(const PagedKv& paged) {
+  return {.keys = matrix(side_by_side(paged.pages.keys)),
+          .values = matrix(side_by_side(paged.pages.values)),
+          .table = paged.table.pages.const_data_ptr<int64_t>(),
+          .table_stride = paged.table.pages.stride(0),
+          .starts = paged.table.starts.const_data_ptr<int64_t>(),
+          .positions = paged.positions.const_data_ptr<int64_t>()};
+}
 
 void store_in_kv_cache(const Tensor& keys, const Tensor& values, const PagedKv& paged) {
   const KvCache& pages = paged.pages;
@@ -89,10 +89,12 @@ void paged_attention(const Tensor& queries, const PagedKv& paged, double scale,
   expect_shape(output, queries.sizes());
   const int64_t most = capacity(paged.table);
   const int64_t seen = std::min(window.value_or(most), most);
-  const int64_t spans = round_up(most, kernels::kSpanTokens) / kernels::kSpanTokens;
-  const Tensor partials = scratch({rows, heads, spans, head_size + kernels::kPartialExtras},
+  const SpanLimits limits(rows);
+  expect_shape(paged.table.spans, {limits.table_size});
+  const Tensor partials = scratch({limits.partials, heads, head_size + kernels::kPartialExtras},
                                   queries.options().dtype(at::kFloat));
-  const bool fits = queries.scalar_type() != at::kFloat && packable({side_by_side(queries)}) &&
+  const bool fits = queries.scalar_type() != at::kFloat &&
+                    packable({side_by_side(queries), side_by_side(output)}) &&
                     head_size % kernels::kPack == 0 && head_size <= kernels::kWidestPagedHead;
   // For each slot that a row sees: copies of its key and value, the scores, and indices.
   const int64_t floats =
@@ -101,6 +103,7 @@ void paged_attention(const Tensor& queries, const PagedKv& paged, double scale,
       "paged_attention", queries, {fits, floats * int64_t{sizeof(float)} + fp32_copies(4, queries)},
       [&] { output.copy_(reference(queries, paged, scale, seen, sinks)); },
       [&](kernels::Stream stream) {
+        const auto* const counts = paged.table.spans.const_data_ptr<int64_t>();
         kernels::paged_attention({.paged = for_kernel(paged),
                                   .queries = matrix(side_by_side(queries)),
                                   .output = matrix(side_by_side(output)),
@@ -110,7 +113,10 @@ void paged_attention(const Tensor& queries, const PagedKv& paged, double scale,
                                   .window = static_cast<int>(seen),
                                   .scale = static_cast<float>(scale),
                                   .sinks = matrix(sinks),
-                                  .spans = static_cast<int>(spans),
+                                  .spans = reinterpret_cast<const kernels::Span*>(counts + rows),
+                                  .span_count = static_cast<int>(limits.in_all),
+                                  .spans_of_row = counts,
+                                  .most_spans_of_row = static_cast<int>(limits.each_row),
                                   .partials = partials.data_ptr<float>()},
                                  compute_capability(queries.device()), stream);
       });

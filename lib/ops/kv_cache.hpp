@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "kernels/kv_cache.hpp"
 #include "tensor/tensor.hpp"
 
 namespace ftune::ops {
@@ -19,6 +20,7 @@ struct KvCache {
 struct PageTable {
   Tensor pages;   // int64 [rows, most pages]
   Tensor starts;  // int64 [rows]
+  Tensor spans;   // For `paged_attention`: see ops/spans.hpp.
 };
 
 struct PagedKv {
@@ -26,6 +28,8 @@ struct PagedKv {
   PageTable table;
   Tensor positions;  // int64 [rows]
 };
+
+kernels::PagedKv for_kernel(const PagedKv& paged);
 
 // Puts each row of `keys` and `values`, [rows, kv_heads, head_size], in its position's slot.
 void store_in_kv_cache(const Tensor& keys, const Tensor& values, const PagedKv& paged);

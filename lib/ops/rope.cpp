@@ -97,6 +97,35 @@ Tensor rope(const Tensor& heads, const Rotation& rotation) {
   return rotate(normed, without_norm(rotation));
 }
 
+Tensor rope_into_cache(const Unrotated& queries, const Unrotated& keys, const Unrotated& values,
+                       const PagedKv& paged) {
+  Tensor rotated = scratch_like(queries.heads);
+  const std::int64_t size = rotated.size(2);
+  const auto rotate = [](const Unrotated& part) {
+    return reference(part.heads, part.rotation.norm.weight, part.rotation).to(part.heads.dtype());
+  };
+  const auto job = [&](const Unrotated& part, const Tensor& output) {
+    return kernels::Rope{for_kernel(part.rotation, size), head_matrix(part.heads),
+                         head_matrix(output)};
+  };
+  dispatch(
+      "rope_into_cache", rotated,
+      {kernel_fits(queries.rotation, size) &&
+           heads_are_packable({queries.heads, keys.heads, values.heads}),
+       fp32_copies(9, rotated)},
+      [&] {
+        rotated.copy_(rotate(queries));
+        store_in_kv_cache(rotate(keys), rotate(values), paged);
+      },
+      [&](kernels::Stream stream) {
+        kernels::rope_into_cache(
+            {{job(queries, rotated), job(keys, paged.pages.keys), job(values, paged.pages.values)},
+             for_kernel(paged)},
+            stream);
+      });
+  return rotated;
+}
+
 void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& output_gradient,
                    const Tensor& input_gradient) {
   if (!norms_all_heads(rotation, heads)) {

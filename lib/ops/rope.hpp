@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/kv_cache.hpp"
 #include "ops/norm.hpp"
 #include "tensor/tensor.hpp"
 
@@ -19,6 +20,15 @@ Tensor rope(const Tensor& heads, const Rotation& rotation);
 // Writes `input_gradient`, which may be `output_gradient` itself. `heads` is what `rope` was given.
 void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& output_gradient,
                    const Tensor& input_gradient);
+
+// For a decoding step: `rope` of all three, with the keys and values stored in the KV cache.
+// Returns the queries. No norm may be wider than a head.
+struct Unrotated {
+  Tensor heads;
+  Rotation rotation;
+};
+Tensor rope_into_cache(const Unrotated& queries, const Unrotated& keys, const Unrotated& values,
+                       const PagedKv& paged);
 
 // Sharpens attention far into a sequence, by 1 + strength · ln(1 + ⌊position / span⌋).
 struct QueryScaling {

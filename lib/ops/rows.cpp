@@ -40,6 +40,16 @@ void copy_rows(const Tensor& to, const Tensor& from) {
       [&](kernels::Stream stream) { kernels::copy_rows({matrix(from), matrix(to)}, stream); });
 }
 
+void copy_transposed(const Tensor& to, const Tensor& from) {
+  expect_shape(from, {to.size(1), to.size(0)});
+  dispatch(
+      "copy_transposed", to, {to.element_size() == 2 && packable({to, from}), 0},
+      [&] { to.copy_(from.t()); },
+      [&](kernels::Stream stream) {
+        kernels::transpose(kernels::Copy{matrix(from), matrix(to)}, stream);
+      });
+}
+
 Tensor as_type(const Tensor& rows, at::ScalarType type) {
   return rows.scalar_type() == type ? rows
                                     : scratch(rows.sizes(), rows.options().dtype(type)).copy_(rows);

@@ -13,6 +13,9 @@ void add_rows(const Tensor& table, const Tensor& indices, const Tensor& rows, do
 // For the margins and borders of wide matrices, where ATen's copy goes an element at a time.
 void copy_rows(const Tensor& to, const Tensor& from);
 
+// to = fromᵀ, which ATen also copies an element at a time.
+void copy_transposed(const Tensor& to, const Tensor& from);
+
 // `rows` themselves if they have that type, and else a copy in scratch memory.
 Tensor as_type(const Tensor& rows, at::ScalarType type);
 

@@ -245,6 +245,7 @@ struct GrpoRecipe {
   std::int64_t num_iterations = 1;
   ScaleRewards scale_rewards = ScaleRewards::group;
   ImportanceLevel importance_sampling_level = ImportanceLevel::token;
+  std::optional<bool> importance_sampling_correction;  // Unless it is set, only in FP8.
   bool mask_truncated_completions = false;
   double beta = 0;
   std::optional<double> max_kl;

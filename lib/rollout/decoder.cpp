@@ -1,9 +1,14 @@
 #include "rollout/decoder.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
+#include <c10/util/ScopeExit.h>
+
 #include "engine/passes.hpp"
+#include "kernels/overlap.hpp"
+#include "ops/spans.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 #include "tensor/device.hpp"
@@ -17,7 +22,7 @@ constexpr std::int64_t kStepsOnGpu = 8;
 // A graph keeps its temporaries for good, so only small ones fit the plan's allowance for graphs.
 constexpr std::int64_t kMostBytesInAGraph = 32 << 20;
 
-// The state is these vectors, one after the other, and then the page table.
+// The state is these vectors, one after the other, and then the page table and its spans.
 enum Field : std::uint8_t { kIds, kPositions, kKeys, kStarts, kSlots, kFields };
 
 std::int64_t pages_that_fit(const Footprint& footprint, at::TensorList memory) {
@@ -32,10 +37,15 @@ std::int64_t pages_that_fit(const Footprint& footprint, at::TensorList memory) {
   return footprint.pages_within(rooms);
 }
 
-Batch batch_of(std::vector<std::int32_t> ids, at::Device device) {
+Example untargeted(std::vector<std::int32_t> ids) {
   const std::size_t count = ids.size();
-  const Example example{std::move(ids), std::vector<std::uint8_t>(count)};
-  return pack({&example, 1}, device);
+  return {std::move(ids), std::vector<std::uint8_t>(count)};
+}
+
+// On a GPU each count of rows takes a graph of its own, and a few spare rows cost next to nothing.
+std::int64_t bucket_of(std::size_t count) {
+  const auto rows = static_cast<std::int64_t>(std::bit_ceil(std::max<std::size_t>(count, 8)));
+  return std::min(rows, round_up(static_cast<std::int64_t>(count), ops::kFewRows));
 }
 
 }  // namespace
@@ -50,49 +60,69 @@ Decoder::Decoder(const Model& model, const Model& meta_model, const RolloutShape
                             model, shape.most_sequences)),
       states_(states_in(footprint_.for_states(memory), model, shape.most_sequences)),
       pages_(pages_in(footprint_.for_pages(memory), model, page_count_)),
-      state_(products_.new_empty({shape.most_sequences * (kFields + footprint_.table_width)},
-                                 at::kLong)) {
+      state_(products_.new_empty({state_size(shape.most_sequences)}, at::kLong)) {
   const std::int64_t steps = state_.is_cuda() ? kStepsOnGpu : 1;
   sampled_ = {state_.new_empty({steps, shape.most_sequences}, at::kLong),
               state_.new_empty({steps, shape.most_sequences}, at::kFloat)};
 }
 
-void Decoder::prefill(std::span<const std::int32_t> ids, const std::vector<std::int64_t>& pages,
-                      std::int64_t start) const {
+// All rows show one list, of all the sequences' pages.
+void Decoder::prefill(std::span<const Prefill> sequences) const {
+  std::vector<Example> examples;
+  std::vector<std::int64_t> pages;
+  std::vector<std::int64_t> starts;
+  std::vector<std::int64_t> slots;
+  for (const Prefill& sequence : sequences) {
+    examples.push_back(untargeted(sequence.ids));
+    starts.insert(starts.end(), sequence.ids.size(),
+                  std::ssize(pages) * kernels::kPageTokens + sequence.start);
+    pages.insert(pages.end(), sequence.pages.begin(), sequence.pages.end());
+    slots.push_back(sequence.slot);
+  }
   const at::Device device = model_->device();
-  const Batch batch = batch_of({ids.begin(), ids.end()}, device);
-  const Cache cache{.pages = pages_,
-                    .table = {upload(pages, device).expand({batch.tokens(), -1}),
-                              upload(std::vector(ids.size(), start), device)},
-                    .states = states_,
-                    .slots = upload(std::vector{kPromptSlot}, device)};
+  const Batch batch = pack(examples, device);
+  const Cache cache{
+      .pages = pages_,
+      .table = {upload(pages, device).expand({batch.tokens(), -1}), upload(starts, device)},
+      .states = states_,
+      .slots = upload(slots, device)};
   arena_.run(footprint_.prefill, [&] { LayerLoop(*model_, batch, kPrefillTile).infer(&cache); });
 }
 
-void Decoder::start_in(std::int64_t slot, bool from_prefill) const {
+void Decoder::set_states(std::int64_t slot, std::optional<std::int64_t> source) const {
   for (const Tensor& slots : states_) {
-    if (!slots.defined()) continue;
-    if (from_prefill) {
-      slots[slot].copy_(slots[kPromptSlot]);
-    } else {
-      slots[slot].zero_();
-    }
+    if (!slots.defined() || source == slot) continue;
+    source ? slots[slot].copy_(slots[*source]) : slots[slot].zero_();
   }
+}
+
+void Decoder::clear_states() const {
+  for (const Tensor& slots : states_) {
+    if (slots.defined()) slots.zero_();
+  }
+}
+
+std::int64_t Decoder::state_size(std::int64_t rows) const {
+  return rows * (kFields + footprint_.table_width) + ops::SpanLimits(rows).table_size;
 }
 
 Decoder::Rows Decoder::state_of(std::int64_t rows) const {
   const auto field = [&](Field which) { return state_.narrow(0, which * rows, rows); };
-  const Tensor pages = state_.narrow(0, kFields * rows, rows * footprint_.table_width);
+  const std::int64_t spans = rows * (kFields + footprint_.table_width);
   return {field(kIds),
           field(kPositions),
           field(kKeys),
-          {pages.view({rows, -1}), field(kStarts)},
+          {state_.slice(0, kFields * rows, spans).view({rows, -1}), field(kStarts),
+           state_.slice(0, spans, state_size(rows))},
           field(kSlots)};
 }
 
-// Rows beyond the cursors get zeros, which make a sequence that starts in the spare page.
-void Decoder::load(std::span<const Cursor> cursors, std::int64_t rows) const {
+// Rows beyond the cursors get zeros, which make a sequence that starts in the spare page. They are
+// routed too, and so decide how the experts' sums are cut: each has a free slot to itself, so that
+// they repeat to the bit. Without cursors, all have the spare slot.
+void Decoder::load(std::span<const Cursor> cursors, std::int64_t rows, std::int64_t steps) const {
   std::vector<std::int64_t> state(rows * (kFields + footprint_.table_width));
+  std::vector<ops::Extent> extents;
   for (std::int64_t row = 0; const Cursor& cursor : cursors) {
     state[kIds * rows + row] = cursor.id;
     state[kPositions * rows + row] = cursor.position;
@@ -100,41 +130,48 @@ void Decoder::load(std::span<const Cursor> cursors, std::int64_t rows) const {
     state[kStarts * rows + row] = cursor.start;
     state[kSlots * rows + row] = cursor.slot;
     std::ranges::copy(cursor.pages, state.begin() + kFields * rows + row * footprint_.table_width);
+    extents.push_back({cursor.start, cursor.start + cursor.position + steps,
+                       cursor.prompt_pages * kernels::kPageTokens, cursor.pages.front()});
     ++row;
   }
+  for (std::int64_t row = std::ssize(cursors), slot = kSpareSlots; row > 0 && row < rows; ++slot) {
+    if (std::ranges::count(cursors, slot, &Cursor::slot) == 0) state[kSlots * rows + row++] = slot;
+  }
+  const std::vector<std::int64_t> spans = ops::span_table(extents, rows);
+  state.insert(state.end(), spans.begin(), spans.end());
   state_.narrow(0, 0, std::ssize(state)).copy_(upload(state, state_.device()));
 }
 
 const std::function<void()>& Decoder::step_for(std::int64_t rows) {
   if (const auto found = steps_.find(rows); found != steps_.end()) return found->second;
   const Rows state = state_of(rows);
-  Batch batch = batch_of(std::vector<std::int32_t>(rows), model_->device());
+  Batch batch = pack(std::array{untargeted(std::vector<std::int32_t>(rows))}, model_->device());
   batch.ids = state.ids;
   batch.positions = state.positions;
   const auto step = [this, batch, state] {
     const Cache cache{pages_, state.table, /*decoding=*/true, states_, state.slots};
-    arena_.run(footprint_.step, [&] {
+    arena_.run(footprint_.step(batch.tokens()), [&] {
       passes::next_products(*model_, batch, cache, products_.narrow(0, 0, batch.tokens()));
     });
   };
   if (!state_.is_cuda() || !model_->can_be_captured() ||
       footprint_.step_reference_bytes > kMostBytesInAGraph)
     return steps_[rows] = step;
-  load({}, rows);  // So that the rehearsal takes no sequence's recurrent states further.
+  load({}, rows, 1);  // So that the rehearsal takes no sequence's recurrent states further.
   step();
+  kernels::launches_overlap = compute_capability(model_->device()) >= kernels::kOverlapCapability;
+  const auto apart_again = c10::make_scope_exit([] { kernels::launches_overlap = false; });
   const Graph graph(model_->device(), step);
   return steps_[rows] = [graph, its_tensors = batch] { graph.run(); };
 }
 
 ops::Sampled Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps,
                              const kernels::Filters& filters) {
-  // On a GPU each count of rows takes a graph of its own, and spare rows cost next to nothing.
   const std::int64_t count = std::ssize(cursors);
-  const auto bucket = static_cast<std::int64_t>(std::bit_ceil(cursors.size()));
   const std::int64_t rows =
-      state_.is_cuda() ? std::min(std::max<std::int64_t>(bucket, 8), products_.size(0)) : count;
+      state_.is_cuda() ? std::min(bucket_of(cursors.size()), most_rows()) : count;
   const std::function<void()>& step = step_for(rows);
-  load(cursors, rows);
+  load(cursors, rows, steps);
 
   const Rows state = state_of(rows);
   const Tile used{0, count};

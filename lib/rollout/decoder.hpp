@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -25,6 +26,16 @@ struct Cursor {
   std::int32_t id = 0;  // The token at `position`.
   RandomKey key;
   std::int64_t slot = 0;  // Of its recurrent states.
+  std::int64_t prompt_pages =
+      0;  // The first so many. Neighbours with the same first page share them.
+};
+
+// The beginning of a sequence, and where it is to be kept: as for a Cursor.
+struct Prefill {
+  std::vector<std::int32_t> ids;
+  std::vector<std::int64_t> pages;
+  std::int64_t start = 0;
+  std::int64_t slot = 0;
 };
 
 class Decoder {
@@ -35,17 +46,19 @@ class Decoder {
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
+  const Footprint& footprint() const { return footprint_; }
   std::int64_t pages() const { return page_count_; }
 
+  std::int64_t most_rows() const { return products_.size(0); }
   // How many steps are worth taking without a look at their tokens.
   std::int64_t most_steps() const { return sampled_.ids.size(0); }
 
-  // Computes the beginning of a sequence, and stores it in `pages` from slot `start` on.
-  void prefill(std::span<const std::int32_t> ids, const std::vector<std::int64_t>& pages,
-               std::int64_t start) const;
+  // In one pass, within the footprint's limits.
+  void prefill(std::span<const Prefill> sequences) const;
 
-  // Gives `slot` the recurrent states of the latest prefill; or with `from_prefill` off, none.
-  void start_in(std::int64_t slot, bool from_prefill) const;
+  // Gives `slot` the recurrent states of another, or else those of a sequence with no tokens.
+  void set_states(std::int64_t slot, std::optional<std::int64_t> source) const;
+  void clear_states() const;
 
   // Samples `steps` tokens for each sequence, waiting for the device only at the end. The results
   // are [steps, cursors], on the host.
@@ -63,7 +76,8 @@ class Decoder {
   };
 
   Rows state_of(std::int64_t rows) const;
-  void load(std::span<const Cursor> cursors, std::int64_t rows) const;
+  std::int64_t state_size(std::int64_t rows) const;
+  void load(std::span<const Cursor> cursors, std::int64_t rows, std::int64_t steps) const;
   const std::function<void()>& step_for(std::int64_t rows);
 
   const Model* model_;

@@ -6,6 +6,7 @@
 
 #include "engine/passes.hpp"
 #include "ops/matmul.hpp"
+#include "ops/spans.hpp"
 #include "ops/trace.hpp"
 #include "tensor/arena.hpp"
 
@@ -20,6 +21,22 @@ std::int64_t bytes_of_states(const CacheShape& shape, std::int64_t sequences) {
 // Rows are padded, because a vocabulary can have any size.
 std::int64_t product_stride(const Model& model) {
   return round_up(model.description.vocabulary, ops::row_alignment(model.head.weight.options()));
+}
+
+// Beside others, a sequence may be preempted, and is then prefilled with all that it had sampled.
+std::int64_t prefill_tokens_for(const RolloutShape& shape) {
+  if (shape.most_sequences == 1) return shape.longest_prompt;
+  return std::max(shape.longest_prompt + shape.longest_completion,
+                  std::min(kPrefillTile, shape.most_sequences * shape.longest_prompt));
+}
+
+Batch blank_batch(std::int64_t tokens, std::int64_t segments) {
+  std::vector<Example> examples;
+  for (std::int64_t i = 0; i < segments; ++i) {
+    const std::int64_t length = tokens * (i + 1) / segments - tokens * i / segments;
+    examples.push_back({std::vector<std::int32_t>(length), std::vector<std::uint8_t>(length)});
+  }
+  return pack(examples, at::kMeta);
 }
 
 // Cuts `bytes` off the front of `memory`.
@@ -71,6 +88,8 @@ Tensor products_in(const Tensor& memory, const Model& model, std::int64_t rows) 
 
 Footprint::Footprint(const Model& meta_model, const RolloutShape& shape)
     : partitions(meta_model.partitions().size()),
+      prefill_tokens(prefill_tokens_for(shape)),
+      prefill_segments(std::min({shape.most_sequences, prefill_tokens, std::int64_t{16}})),
       table_width(pages_for(shape.longest_prompt - 1) + pages_for(shape.longest_completion)),
       least_pages(kSparePages + table_width) {
   meta_model.description.check_length(shape.longest_prompt + shape.longest_completion,
@@ -94,26 +113,35 @@ Footprint::Footprint(const Model& meta_model, const RolloutShape& shape)
   const std::vector<Tensor> memory(partitions.size(), weight.new_empty({bytes(1)}, at::kByte));
   const std::vector<ops::KvCache> pages = pages_in(memory, meta_model, 1);
   const std::vector<Tensor> states = states_in(memory, meta_model, shape.most_sequences);
-  const auto record = [&](std::int64_t rows, bool decoding) {
-    const Example blank{std::vector<std::int32_t>(rows), std::vector<std::uint8_t>(rows)};
-    const Batch batch = pack({&blank, 1}, at::kMeta);
-    const Cache cache{
-        pages, {batch.ids.new_empty({rows, table_width}), batch.ids}, decoding, states, batch.ids};
+  const auto cache_for = [&](const Batch& batch, bool decoding) {
+    const std::int64_t rows = batch.tokens();
+    const ops::PageTable table{batch.ids.new_empty({rows, table_width}), batch.ids,
+                               batch.ids.new_empty({ops::SpanLimits(rows).table_size})};
+    return Cache{pages, table, decoding, states,
+                 batch.ids.narrow(0, 0, decoding ? rows : prefill_segments)};
+  };
+  const auto record_step = [&](std::int64_t rows) {
+    const Batch batch = blank_batch(rows, 1);
     return lay_out(record_scratch([&] {
-      if (decoding) {
-        passes::next_products(meta_model, batch, cache,
-                              products_in(memory.front(), meta_model, rows));
-      } else {
-        LayerLoop(meta_model, batch, kPrefillTile).infer(&cache);
-      }
+      passes::next_products(meta_model, batch, cache_for(batch, /*decoding=*/true),
+                            products_in(memory.front(), meta_model, rows));
     }));
   };
-  prefill_reference_bytes = ops::most_reference_bytes(
-      [&] { prefill = record(shape.longest_prompt, /*decoding=*/false); });
-  step_reference_bytes =
-      ops::most_reference_bytes([&] { step = record(shape.most_sequences, /*decoding=*/true); });
-  for (std::int64_t partition = 0; partition < std::ssize(partitions); ++partition)
-    partitions[partition].scratch_bytes = std::max(prefill.size(partition), step.size(partition));
+  prefill_reference_bytes = ops::most_reference_bytes([&] {
+    const Batch batch = blank_batch(prefill_tokens, prefill_segments);
+    const Cache cache = cache_for(batch, /*decoding=*/false);
+    prefill =
+        lay_out(record_scratch([&] { LayerLoop(meta_model, batch, kPrefillTile).infer(&cache); }));
+  });
+  step_reference_bytes = ops::most_reference_bytes([&] {
+    short_step = record_step(std::min(shape.most_sequences, ops::kFewRows));
+    long_step =
+        shape.most_sequences > ops::kFewRows ? record_step(shape.most_sequences) : short_step;
+  });
+  for (std::int64_t partition = 0; partition < std::ssize(partitions); ++partition) {
+    partitions[partition].scratch_bytes =
+        std::max({prefill.size(partition), short_step.size(partition), long_step.size(partition)});
+  }
 }
 
 std::vector<std::int64_t> Footprint::shares(std::int64_t pages) const {

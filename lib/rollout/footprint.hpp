@@ -6,6 +6,7 @@
 
 #include "kernels/kv_cache.hpp"
 #include "model/model.hpp"
+#include "ops/skinny.hpp"
 #include "plan/layout.hpp"
 
 namespace ftune {
@@ -50,16 +51,24 @@ struct Footprint {
   std::vector<Tensor> for_states(at::TensorList memory) const;
   std::vector<Tensor> for_pages(at::TensorList memory) const;
 
+  // A pass with few rows takes other paths than one with many.
+  const Layout& step(std::int64_t rows) const {
+    return rows <= ops::kFewRows ? short_step : long_step;
+  }
+
   Layout prefill;
-  Layout step;
+  Layout short_step;
+  Layout long_step;
   std::vector<Share> partitions;
   // Beside the memory, on a GPU, for ops that have no kernel.
   std::int64_t prefill_reference_bytes = 0;
   std::int64_t step_reference_bytes = 0;
 
-  std::int64_t table_width;  // The most pages that a sequence has.
-  std::int64_t least_pages;  // These run one sequence of the greatest length at a time,
-  std::int64_t ample_pages;  // and these `most_sequences` of them.
+  std::int64_t prefill_tokens;    // The most in one pass,
+  std::int64_t prefill_segments;  // and from how many sequences.
+  std::int64_t table_width;       // The most pages that a sequence has.
+  std::int64_t least_pages;       // These run one sequence of the greatest length at a time,
+  std::int64_t ample_pages;       // and these `most_sequences` of them.
 };
 
 // Page 0 belongs to no sequence: the rows that fill up a batch write there.
@@ -70,7 +79,7 @@ inline constexpr std::int64_t kSparePages = 1;
 inline constexpr std::int64_t kPromptSlot = 1;
 inline constexpr std::int64_t kSpareSlots = 2;
 
-// How many rows of a prompt go through an MLP at a time.
+// Prompts are prefilled together up to this many rows, and go through an MLP that many at a time.
 inline constexpr std::int64_t kPrefillTile = 2048;
 
 // A cache of `pages` pages for each block, as views of its partition's bytes in `memory`.

@@ -5,21 +5,14 @@
 #include <functional>
 #include <optional>
 #include <span>
-#include <string_view>
-#include <vector>
 
 #include "model/model.hpp"
 #include "rollout/decoder.hpp"
 #include "rollout/sampling.hpp"
+#include "rollout/schedule.hpp"
 #include "text/tokenizer.hpp"
 
 namespace ftune {
-
-// For each request, its members' completions.
-using Completions = std::vector<std::vector<Completion>>;
-
-// Is given each piece of a completion's text as soon as no stop string can take it back.
-using Listener = std::function<void(std::int64_t request, std::int64_t member, std::string_view)>;
 
 // Results repeat to the bit. They never depend on earlier calls or on what the memory held, and
 // are the same for every size of memory that holds `Footprint::ample_pages`. With less, fewer

@@ -29,11 +29,12 @@ std::string kind_of(std::string signature) {
       {"experts", {"expert", "grouped", "route"}},
       {"adapters, and gates with them", {"lowrank"}},
       {"recurrent layers", {"scan::", "mamba", "convolution"}},
+      {"matrix products", {"skinny"}},  // Ahead of attention, which has a hopper_kernel too.
       {"attention", {"attention", "hopper_kernel", "kvcache"}},
       {"matrix products",
        {"product", "nvjet", "gemm", "gemv", "cublas", "cutlass", "aten::mm", "addmm", "bmm"}},
       {"rotary positions", {"rope"}},
-      {"norms", {"addnorm"}},
+      {"norms", {"addnorm", "streams", "inject"}},
       {"activations", {"gate_", "silu", "gelu", "swiglu"}},
       {"loss", {"crossentropy", "log_softmax"}},
       {"optimizer", {"adamw", "guard"}},
@@ -82,6 +83,12 @@ Costs costs_on(c10::DeviceType device, const std::vector<kineto::KinetoEvent>& e
     ++spans.back().cost->calls;
   }
   std::ranges::sort(spans, {}, [](const Span& span) { return std::pair(span.start, -span.end); });
+
+  // A kernel that starts early and ends after the one ahead of it has only waited until then.
+  for (std::int64_t end = 0; Span& span : spans) {
+    if (span.end > end) span.start = std::max(span.start, std::exchange(end, span.end));
+  }
+  std::ranges::stable_sort(spans, {}, &Span::start);
 
   std::vector<Span> under_way;
   std::int64_t now = 0;

@@ -1,5 +1,7 @@
 #include <array>
+#include <cstdlib>
 #include <iostream>
+#include <regex>
 #include <set>
 
 #include <ATen/ops/empty.h>
@@ -28,11 +30,17 @@ std::vector<NamedTensor> run(const Case& one, at::TensorOptions options,
 
 using Paths = std::map<std::string_view, Expectation>;
 
+// FTUNE_CASES is a regular expression that picks some by their names.
+bool is_wanted(const Case& one) {
+  const char* const pattern = std::getenv("FTUNE_CASES");
+  return pattern == nullptr || std::regex_search(one.name, std::regex(pattern));
+}
+
 void for_each_case(const std::function<void(const Case&, const Paths&)>& check) {
   for (const auto& [paths, cases] : Cases::all().awkward) {
     for (const Case& one : cases) {
       INFO(one.name);
-      check(one, paths);
+      if (is_wanted(one)) check(one, paths);
     }
   }
 }
@@ -174,6 +182,7 @@ TEST_CASE("dropout drops the stated share and keeps the mean") {
 TEST_CASE("time each op, forward and backward", "[.speed]") {
   constexpr int kRepeats = 20;
   for (const Case& one : Cases::all().large) {
+    if (!is_wanted(one)) continue;
     Inputs inputs(Gpu::open(Precision::bf16));
     const Run once = one.prepare(inputs);
     const auto wait = [marker = inputs.vector(1)] { marker.cpu(); };

@@ -7,9 +7,10 @@
 #include <fmt/ranges.h>
 
 #include "kernels/kv_cache.hpp"
-#include "ops/four_bit_product.hpp"
 #include "ops/kv_cache.hpp"
+#include "ops/rope.hpp"
 #include "ops/sample.hpp"
+#include "ops/spans.hpp"
 #include "tests/devices.hpp"
 #include "tests/ops/cases.hpp"
 
@@ -26,42 +27,89 @@ struct HeadShape {
   bool sinks = false;
 };
 
-// The sequences' pages are interleaved, and the slots that none has are NaN.
-Case pages(HeadShape shape, const std::vector<int64_t>& lengths,
-           std::optional<int64_t> window = {}) {
+Tensor count_to(Inputs& in, int64_t end) { return at::arange(end, in.options().dtype(at::kLong)); }
+
+Tensor draw_heads(Inputs& in, int64_t rows, int64_t heads, int64_t size, double bound = 1) {
+  return in.matrix(rows, heads * size, bound).unflatten(1, {heads, size});
+}
+
+// The sequences' pages are interleaved, and the slots that none has are NaN. All rows but the last
+// share their first `shared` pages, which is less than any of them has.
+ops::PagedKv filled_cache(Inputs& in, HeadShape shape, const std::vector<int64_t>& lengths,
+                          int64_t shared = 0) {
+  const int64_t rows = std::ssize(lengths);
+  const int64_t width = std::ranges::max(lengths) / kPageTokens + 2;
+  const auto blank = [&] {
+    return in.output(rows * width * kPageTokens, shape.kv_heads * shape.size)
+        .unflatten(1, {-1, shape.size})
+        .contiguous();
+  };
+  const Tensor table = count_to(in, rows * width).view({width, rows}).t().contiguous();
+  table.slice(0, 1, -1).slice(1, 0, shared).copy_(table[0].slice(0, 0, shared).clone());
+  std::vector<int64_t> starts;
+  std::vector<ops::Extent> extents;
+  for (int64_t row = 0; row < rows; ++row) {
+    const bool shares = shared > 0 && row + 1 < rows;
+    starts.push_back(shares ? 3 : row * 7 % kPageTokens);
+    // As if for a few more steps.
+    extents.push_back({starts[row], starts[row] + lengths[row] + row % 2 * 200,
+                       shares ? shared * kPageTokens : 0});
+  }
+  const at::Device device = in.options().device();
+  ops::PagedKv paged{
+      {blank(), blank()},
+      {table, upload(starts, device), upload(ops::span_table(extents, rows), device)},
+      upload(lengths, device) - 1};
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t length = lengths[row];
+    const ops::PageTable own{table[row].expand({length, -1}),
+                             paged.table.starts[row].repeat({length})};
+    const Tensor keys = draw_heads(in, length, shape.kv_heads, shape.size);
+    ops::store_in_kv_cache(keys, draw_heads(in, length, shape.kv_heads, shape.size),
+                           {paged.pages, own, count_to(in, length)});
+  }
+  return paged;
+}
+
+Case pages(HeadShape shape, const std::vector<int64_t>& lengths, std::optional<int64_t> window = {},
+           int64_t shared = 0) {
+  const int64_t rows = std::ssize(lengths);
+  return {fmt::format("pages {}/{}x{} sinks={} window={} shared={} {} rows from {}", shape.heads,
+                      shape.kv_heads, shape.size, shape.sinks, window.value_or(0), shared, rows,
+                      lengths.front()),
+          [=](Inputs& in) -> Run {
+            return
+                [=, paged = filled_cache(in, shape, lengths, shared),
+                 queries = draw_heads(in, rows, shape.heads, shape.size, 4),
+                 output = in.output(rows, shape.heads * shape.size).unflatten(1, {-1, shape.size}),
+                 sinks = shape.sinks ? in.matrix(1, shape.heads, 9)[0] : Tensor()] {
+                  ops::paged_attention(queries, paged, 0.2, window, output, sinks);
+                  return Results{{"output", output}};
+                };
+          }};
+}
+
+// The first `normed` of the queries, keys and values have a norm.
+Case rope_into_cache(HeadShape shape, const std::vector<int64_t>& lengths, int64_t pairs,
+                     int normed) {
   return {
-      fmt::format("pages {}/{}x{} sinks={} window={} {} rows from {}", shape.heads, shape.kv_heads,
-                  shape.size, shape.sinks, window.value_or(0), lengths.size(), lengths.front()),
+      fmt::format("rope_into_cache {}/{}x{} pairs={} normed={}", shape.heads, shape.kv_heads,
+                  shape.size, pairs, normed),
       [=](Inputs& in) -> Run {
-        const int64_t rows = std::ssize(lengths);
-        const int64_t width = std::ranges::max(lengths) / kPageTokens + 2;
-        const auto count_to = [&](int64_t end) {
-          return at::arange(end, in.options().dtype(at::kLong));
-        };
-        const auto by_head = [&](const Tensor& flat) {
-          return flat.unflatten(1, {-1, shape.size});
-        };
-        const auto blank = [&] {
-          return by_head(in.output(rows * width * kPageTokens, shape.kv_heads * shape.size))
-              .contiguous();
-        };
-        const ops::PagedKv paged{{blank(), blank()},
-                                 {count_to(rows * width).view({width, rows}).t().contiguous(),
-                                  in.integers(rows, kPageTokens)},
-                                 upload(lengths, in.options().device()) - 1};
-        for (int64_t row = 0; row < rows; ++row) {
-          const int64_t length = lengths[row];
-          const ops::PageTable own{paged.table.pages[row].expand({length, -1}),
-                                   paged.table.starts[row].repeat({length})};
-          const auto draw = [&] { return by_head(in.matrix(length, shape.kv_heads * shape.size)); };
-          const Tensor keys = draw();
-          ops::store_in_kv_cache(keys, draw(), {paged.pages, own, count_to(length)});
+        const ops::PagedKv paged = filled_cache(in, shape, lengths);
+        const Tensor frequencies = in.vector(pairs).to(at::kFloat);
+        std::vector<ops::Unrotated> parts;
+        for (int i = 0; i < 3; ++i) {
+          const ops::Norm norm{.weight = i < normed ? in.vector(shape.size) : Tensor(),
+                               .epsilon = 1e-3};
+          parts.push_back({draw_heads(in, std::ssize(lengths),
+                                      i == 0 ? shape.heads : shape.kv_heads, shape.size),
+                           {paged.positions, frequencies.slice(0, 0, i < 2 ? pairs : 0), norm}});
         }
-        return [=, queries = by_head(in.matrix(rows, shape.heads * shape.size, 4)),
-                output = by_head(in.output(rows, shape.heads * shape.size)),
-                sinks = shape.sinks ? in.matrix(1, shape.heads, 9)[0] : Tensor()] {
-          ops::paged_attention(queries, paged, 0.2, window, output, sinks);
-          return Results{{"output", output}};
+        return [=] {
+          return Results{{"queries", ops::rope_into_cache(parts[0], parts[1], parts[2], paged)},
+                         {"keys", paged.pages.keys.nan_to_num()},
+                         {"values", paged.pages.values.nan_to_num()}};
         };
       }};
 }
@@ -85,34 +133,6 @@ Case sample(int64_t rows, int64_t vocabulary, kernels::Filters filters, double c
           }};
 }
 
-// Of random codes and tables.
-Case product(int64_t rows, int64_t inputs, const std::vector<int64_t>& outputs, int64_t border,
-             ops::Scales scales = ops::Scales::nested, int64_t block_size = 64) {
-  return {fmt::format("four_bit_product {}x{}+{}x{} block={}", rows, inputs, border, outputs,
-                      block_size),
-          [=](Inputs& in) -> Run {
-            std::vector<ops::FourBit> parts;
-            for (const int64_t count : outputs) {
-              const ops::FourBit& weight = parts.emplace_back(
-                  ops::empty_four_bit(count, inputs, block_size, scales, in.options().device()));
-              for (const Tensor& part : {weight.codes, weight.table, weight.scales,
-                                         weight.group_maxima, weight.scale_table, weight.offset}) {
-                if (!part.defined()) continue;
-                part.view(-1).copy_(part.is_floating_point() ? in.vector(part.numel())
-                                                             : in.integers(part.numel(), 256));
-              }
-            }
-            const int64_t width = std::reduce(outputs.begin(), outputs.end());
-            const bool keeps = border == 0;
-            return [=, input = in.matrix(rows, inputs + border),
-                    dense = border > 0 ? in.matrix(width, border) : Tensor(),
-                    output = keeps ? in.matrix(rows, width) : in.output(rows, width)] {
-              ops::four_bit_product(output, input, parts, dense, {0.5, keeps ? 2.0 : 0});
-              return Results{{"output", output}};
-            };
-          }};
-}
-
 const Cases cases(
     {.awkward =
          {
@@ -132,6 +152,22 @@ const Cases cases(
                   pages({8, 2, 512}, {33, 520}),
                   pages({2, 1, 328}, {1, 300}),
                   pages({16, 2, 64, /*sinks=*/true}, {1, 33, 520}, 128),
+                  pages({8, 2, 128}, {300, 200, 190, 191, 250, 192, 193, 400, 194, 195, 90}, {},
+                        11),
+                  pages({6, 2, 64}, {150, 170, 165, 200, 151, 152, 153, 5}, 30, 9),
+                  pages({22, 2, 80}, {70, 100, 65, 66, 290}, {}, 4),
+                  pages({1, 1, 16}, {40'000}),
+                  pages({4, 1, 16}, std::vector<int64_t>(40, 1700), {}, 100),
+              }},
+             {{{"store_in_kv_cache", takes::kernel}, {"rope_into_cache", takes::kernel}},
+              {
+                  rope_into_cache({9, 3, 64}, {1, 31, 33, 17, 60}, 32, 0),
+                  rope_into_cache({32, 8, 128}, {5, 16}, 64, 2),
+                  rope_into_cache({4, 1, 512}, {5, 16}, 16, 3),
+              }},
+             {{{"store_in_kv_cache", takes::kernel}, {"rope_into_cache", takes::reference}},
+              {
+                  rope_into_cache({4, 2, 12}, {5, 40}, 6, 2),
               }},
              {{{"sample", takes::kernel}},
               {
@@ -145,27 +181,40 @@ const Cases cases(
                   sample(5, 33, {.top_p = 0}),
                   sample(33, 1025, {2, 100, 0.9, 0.5}),
               }},
-             {{{"four_bit_product", takes::reference}},
-              {
-                  product(3, 40, {5, 7}, 16),
-              }},
-             {{{"four_bit_product", takes::kernel_in_16_bits}},
-              {
-                  product(1, 64, {1}, 0),
-                  product(31, 576, {64, 33, 31}, 64),
-                  product(33, 2176, {40, 40}, 384),
-                  product(8, 1088, {33}, 0, ops::Scales::plain, 256),
-              }},
          },
      .large = {
          pages({32, 8, 128}, std::vector<int64_t>(32, 768)),
          sample(32, 128'256, {}),
          sample(32, 128'256, {.top_k = 50, .top_p = 0.9}),
-         product(32, 4096, {14336, 14336}, 64),
-         product(32, 14336, {4096}, 64),
      }});
 
 }  // namespace
+
+TEST_CASE("spans cover each row's slots once, and a shared prompt once for eight rows") {
+  const int64_t rows = GENERATE(1, 9, 32, 250);
+  const int64_t length = GENERATE(1, 300, 30'000);
+  std::vector<ops::Extent> extents(rows);
+  for (int64_t row = 0; row < rows; ++row) extents[row] = {5, 512 + length + row, 512, row / 8};
+  const std::vector<int64_t> table = ops::span_table(extents, rows + 3);
+  const ops::SpanLimits limits(rows + 3);
+  REQUIRE(std::ssize(table) == limits.table_size);
+
+  std::vector<int64_t> next(rows);
+  std::vector<int64_t> counts(rows + 3);
+  int64_t read = 0;
+  for (const kernels::Span& span :
+       std::span(reinterpret_cast<const kernels::Span*>(&table[rows + 3]), limits.in_all)) {
+    if (span.rows > 0) read += span.last + 1 - span.first;
+    for (int64_t row = span.first_row; row < span.first_row + span.rows; ++row) {
+      REQUIRE(std::exchange(next[row], span.last + 1) == span.first);
+      REQUIRE(counts[row]++ == span.number);
+    }
+  }
+  CHECK(std::ranges::equal(next, extents, {}, {}, &ops::Extent::end));
+  CHECK(std::ranges::equal(counts, std::span(table).first(rows + 3)));
+  CHECK(std::ranges::max(counts) <= limits.each_row);
+  CHECK(read == std::reduce(next.begin(), next.end()) - 512 * (rows - (rows + 7) / 8));
+}
 
 TEMPLATE_TEST_CASE("tokens are drawn as often as the stated distribution says", "", Cpu, Gpu) {
   constexpr int64_t kDraws = 6000;

@@ -58,8 +58,9 @@ struct DeltaTrip {
   }
 
   Results operator()() const {
-    ops::delta_net(input, mixer, batch, output);
-    ops::delta_net_backward(input, mixer, batch, gradients, again);
+    const bool keeps = batch.tokens() % 2 == 0;
+    const Tensor kept = ops::delta_net(input, mixer, batch, output, {}, keeps);
+    ops::delta_net_backward(input, mixer, batch, gradients, again, kept);
     const ops::DeltaShape& shape = mixer.shape;
     const int64_t keys = shape.key_heads * shape.key_size;
     const auto parts = gradients.of_input.split_with_sizes(
@@ -118,7 +119,7 @@ const Cases cases(
            {
                delta_net({kSmall, {31, 33, 257, 1, 64, 65, 128}}),
                delta_net({heads_of(4, 12, 3), {130, 2}}),
-               delta_net({{2, 128, 2, 128, 4, 1e-4, /*sigmoid_gate=*/true}, {70, 3}}),
+               delta_net({{2, 128, 4, 128, 4, 1e-4, /*sigmoid_gate=*/true}, {70, 3}}),
                delta_net({.shape = heads_of(4, 4), .lengths = staircase(9), .trained = false}),
                delta_net({.shape = kSmall, .lengths = {150, 1, 70, 33}, .shared = true}),
                delta_net({.shape = kSmall, .lengths = {200}, .repeats = true}),

@@ -44,6 +44,7 @@ def test_the_defaults_are_trls(load):
          top_p: 1, top_k: 0, min_p: 0, stop: [], include_stop: false, loss_type: dapo,
          epsilon: 0.2, epsilon_high: 0.2, num_iterations: 1, scale_rewards: group,
          importance_sampling_level: token, mask_truncated_completions: false, beta: 0,
+         importance_sampling_correction: null,
          max_kl: null, rewards: [{type: json, name: json, weight: 1}]}""")
     assert load(GRPO)["optimizer"]["lr"] == 1e-6
     assert load(GRPO, "--lora")["optimizer"]["lr"] == 5e-6
@@ -56,6 +57,7 @@ def test_every_key_is_kept(load):
          top_p: 0.9, top_k: 20, min_p: 0.1, stop: ["</a>", "\n\n", "a, b", "null"],
          include_stop: true, loss_type: dr_grpo, epsilon: 0.1, epsilon_high: 0.3,
          num_iterations: 2, scale_rewards: none, importance_sampling_level: sequence,
+         importance_sampling_correction: true,
          mask_truncated_completions: true, beta: 0.04, max_kl: 2.5, rewards: [
            {type: exact_match, name: a, weight: 2, column: gold, ignore_case: true},
            {type: number_match, name: b, weight: 0, column: gold, tolerance: 0.5},

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <iostream>
+#include <numeric>
 
 #include <catch2/catch_template_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -12,7 +12,6 @@
 #include "model/families/families.hpp"
 #include "model/io/loading.hpp"
 #include "ops/noise.hpp"
-#include "support/stopwatch.hpp"
 #include "tests/devices.hpp"
 #include "tests/scratch.hpp"
 
@@ -32,6 +31,22 @@ constexpr std::string_view kRecurrent = R"({
   "model_type": "nemotron_h", "vocab_size": 97, "hidden_size": 64, "intermediate_size": 128,
   "hybrid_override_pattern": "M-M", "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2,
   "ssm_state_size": 16})";
+
+constexpr std::string_view kHybrid = R"({
+  "model_type": "lfm2", "vocab_size": 97, "hidden_size": 64, "intermediate_size": 128,
+  "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "full_attn_idxs": [1]})";
+
+constexpr std::string_view kExperts = R"({
+  "model_type": "qwen3_moe", "vocab_size": 97, "hidden_size": 64, "intermediate_size": 128,
+  "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
+  "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64})";
+
+constexpr std::string_view kRecurrentExperts = R"({
+  "model_type": "qwen3_5_moe_text", "vocab_size": 97, "hidden_size": 512, "num_hidden_layers": 2,
+  "layer_types": ["linear_attention", "full_attention"], "num_attention_heads": 4,
+  "num_key_value_heads": 2, "head_dim": 64, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+  "num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
+  "shared_expert_intermediate_size": 64})";
 
 constexpr RolloutShape kShape{.most_sequences = 5, .longest_prompt = 40, .longest_completion = 35};
 
@@ -186,8 +201,12 @@ TEMPLATE_TEST_CASE("in FP8 the sampler is nearer to its trainer than to the unro
 
 TEMPLATE_TEST_CASE("results don't depend on earlier calls, or on what the memory held", "", Cpu,
                    Gpu) {
-  const Policy policy(TestType::open(Precision::automatic),
-                      GENERATE(Quantization::none, Quantization::nf4, Quantization::fp8));
+  const auto [held, config] =
+      GENERATE(table<Quantization, std::string_view>({{Quantization::none, kSmall},
+                                                      {Quantization::nf4, kSmall},
+                                                      {Quantization::fp8, kSmall},
+                                                      {Quantization::none, kRecurrentExperts}}));
+  const Policy policy(TestType::open(Precision::automatic), held, config);
   const std::vector<Request> requests = mixed_requests();
   const Tensor memory = policy.ample();
   Rollout fresh = policy.rollout(memory);
@@ -216,6 +235,50 @@ TEMPLATE_TEST_CASE("in the least memory, sequences take turns and draw the same"
   CHECK_THROWS_WITH(policy.rollout(policy.memory(least - 1)), ContainsSubstring("rollouts need"));
 }
 
+// With 70 pages, all start at once and most are preempted; with fewer, prompts are given up too.
+TEMPLATE_TEST_CASE("preempted sequences go on where they were", "", Cpu, Gpu) {
+  const Policy policy(TestType::open(Precision::fp32), Quantization::none,
+                      GENERATE(kSmall, kHybrid));
+  constexpr RolloutShape kLong{
+      .most_sequences = 13, .longest_prompt = 40, .longest_completion = 150};
+  Sampling sampling{.max_new_tokens = 150};
+  if (GENERATE(false, true)) sampling.stop_ids = {3};
+  const std::vector<Request> requests = mixed_requests();
+  Rollout roomy = policy.rollout(policy.ample(kLong), kLong);
+  const auto expected = all_of(complete(roomy, requests, sampling), &Completion::ids);
+  for (const int64_t pages : {14, 21, 45, 70}) {
+    Rollout tight =
+        policy.rollout(policy.memory(Footprint(policy.meta_model, kLong).bytes(pages)), kLong);
+    const Completions drawn = complete(tight, requests, sampling);
+    CHECK(all_of(drawn, &Completion::ids) == expected);
+    CHECK(mean_gap(policy.model, requests, drawn, 1) < 1e-5);
+  }
+}
+
+TEST_CASE("a sequence holds only the pages that it is about to fill") {
+  const Policy policy(Cpu::open(Precision::fp32));
+  const RolloutShape shape{.most_sequences = 8, .longest_prompt = 17, .longest_completion = 512};
+  const Footprint footprint(policy.meta_model, shape);
+  Rollout rollout = policy.rollout(policy.memory(footprint.bytes(footprint.least_pages)), shape);
+  std::vector<std::int32_t> every_id(97);
+  std::iota(every_id.begin(), every_id.end(), 0);
+  int rounds = 0;
+  rollout.generate(std::vector{request(17, 8, 1)}, {.max_new_tokens = 512, .stop_ids = every_id},
+                   [&] { return ++rounds < 0; });
+  CHECK(rounds == 2);  // All eight ran together, in the room of one that is long.
+}
+
+TEMPLATE_TEST_CASE("many rows and experts in 16 bits are sampled as they are trained", "", Cpu,
+                   Gpu) {
+  const Policy policy(TestType::open(Precision::fp16),
+                      GENERATE(Quantization::none, Quantization::nf4), GENERATE(kSmall, kExperts));
+  constexpr RolloutShape kWide{
+      .most_sequences = 70, .longest_prompt = 40, .longest_completion = 35};
+  const std::vector requests{request(40, 30, 1), request(17, 41, 2), request(33, 9, 3)};
+  Rollout rollout = policy.rollout(policy.ample(kWide), kWide);
+  CHECK(mean_gap(policy.model, requests, complete(rollout, requests, until_a_stop()), 1) < 5e-4);
+}
+
 TEST_CASE("a group's prompt is stored once") {
   const Policy policy(Cpu::open(Precision::fp32));
   RolloutShape shape{.most_sequences = 8, .longest_prompt = 161, .longest_completion = 16};
@@ -224,7 +287,7 @@ TEST_CASE("a group's prompt is stored once") {
   int rounds = 0;
   rollout.generate(std::vector{request(161, 8, 1)}, {.max_new_tokens = 16},
                    [&] { return ++rounds < 0; });
-  CHECK(rounds == 8 + 16);  // Each start and each step: so all eight ran together.
+  CHECK(rounds == 1 + 16);  // One prefill, and each step: so all eight ran together.
 }
 
 TEMPLATE_TEST_CASE("a completion ends at whichever stop id comes first", "", Cpu, Gpu) {
@@ -262,28 +325,6 @@ TEMPLATE_TEST_CASE("a NaN in the model, or a request that can't be met, is an er
   CHECK_THROWS_WITH(run(request(4, 2, 1)), ContainsSubstring("aren't finite"));
   policy.model.head.weight[5][5].fill_(0);
   CHECK_NOTHROW(run(request(4, 2, 1)));
-}
-
-// A benchmark, which runs only when asked for: rollout_test [speed]
-TEST_CASE("time rollouts of Qwen3-4B's shape", "[.speed]") {
-  constexpr std::string_view kLarge = R"({
-    "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728,
-    "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
-    "tie_word_embeddings": true})";
-  constexpr RolloutShape kGroups{32, 512, 512, 8};
-  const auto [held, name] = GENERATE(table<Quantization, const char*>(
-      {{Quantization::fp8, "FP8"}, {Quantization::none, "bf16"}, {Quantization::nf4, "NF4"}}));
-  const Policy policy(Gpu::open(Precision::bf16), held, kLarge);
-  Rollout rollout = policy.rollout(policy.ample(kGroups), kGroups);
-  const std::vector requests{request(512, 8, 1), request(512, 8, 2), request(512, 8, 3),
-                             request(512, 8, 4)};
-  complete(rollout, requests, {.max_new_tokens = 1});
-  const Stopwatch stopwatch;
-  const Completions completions = complete(rollout, requests, {.max_new_tokens = 512});
-  const double rate = 32 * 512 / stopwatch.seconds();
-  std::cout << fmt::format("{}: {:.0f} tokens/s, prompts included; mean gap {:.4f}\n", name, rate,
-                           mean_gap(policy.model, std::span(requests).first(1), completions, 1))
-            << std::flush;
 }
 
 }  // namespace ftune

@@ -26,6 +26,7 @@ GrpoRecipe recipe_of(const Json& given) {
       .epsilon = given.at("epsilon"),
       .epsilon_high = given.at("epsilon_high"),
       .importance_sampling_level = by_sequence ? ImportanceLevel::sequence : ImportanceLevel::token,
+      .importance_sampling_correction = given.at("importance_sampling_correction"),
       .mask_truncated_completions = given.at("mask_truncated_completions"),
       .beta = given.at("beta")};
 }
@@ -36,8 +37,7 @@ Round round_of(const Json& groups) {
     Group& group = round.groups.emplace_back("", given.at("prompt"));
     for (const Json& sample : given.at("samples")) {
       group.samples.push_back({sample.at("ids"), sample.at("finished"), sample.at("advantage"),
-                               std::vector<float>(sample.at("ids").size()), sample.at("old"),
-                               sample.at("reference")});
+                               sample.at("sampled"), sample.at("old"), sample.at("reference")});
     }
   }
   return round;

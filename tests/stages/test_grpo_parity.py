@@ -87,6 +87,7 @@ def groups_of(inputs, lengths):
             "ids": numbers("completion_ids"),
             "finished": lengths[i] < LONGEST,
             "advantage": inputs["advantages"][i].item(),
+            "sampled": numbers("sampling_per_token_logps"),
             "old": numbers("old_per_token_logps"),
             "reference": numbers("ref_per_token_logps"),
         }
@@ -121,12 +122,15 @@ def test_every_loss_and_its_gradients(model, adapter, method, tmp_path):
     shifts = torch.tensor([0, 0, -0.4, -0.4, 0.4, 0.4, 0, 0, 0, 0, 0, 0])
     old = now + 0.2 * torch.randn_like(now) + shifts[:, None]
     reference = now + 0.5 * torch.randn_like(now)
+    fixed["sampling_per_token_logps"] = now + torch.randn_like(now)  # Some ratios are over 3.
 
     cases, expected = {}, {}
     choices = [LOSS_TYPES, [0, 0.3], [False, True], ["token", "sequence"], [False, True]]
     for loss_type, beta, reused, level, masks in itertools.product(*choices):
         own = {"loss_type": loss_type, "beta": beta, "importance_sampling_level": level}
-        vars(trainer).update(own)
+        corrects = loss_type in ("dapo", "grpo") and beta > 0
+        vars(trainer).update(own, use_vllm=corrects, vllm_importance_sampling_mode="token_truncate")
+        own["importance_sampling_correction"] = corrects
         inputs = fixed | ({"old_per_token_logps": old} if reused else {})
         inputs |= {"ref_per_token_logps": reference} if beta else {}
         if masks:

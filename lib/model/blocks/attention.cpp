@@ -28,6 +28,10 @@ ops::Norm add_if_any(const std::optional<NormDescription>& norm, Builder& builde
   return norm ? builder.add_norm(*norm) : ops::Norm();
 }
 
+ops::PagedKv paged_kv(const Pass& pass) {
+  return {pass.cache->pages[pass.block], pass.cache->table, pass.batch.positions};
+}
+
 }  // namespace
 
 Attention::Attention(const AttentionDescription& description, Builder& builder)
@@ -100,6 +104,11 @@ ops::AttentionMask Attention::masking(const Pass& pass) const {
   return {pass.batch.rows, pass.batch.keys, scale_, shape_.window};
 }
 
+bool Attention::rotates_into_cache(const Pass& pass) const {
+  const bool norms_each_head = !has_head_norms() || query_norm_.weight.size(0) == shape_.head_size;
+  return pass.decodes() && norms_each_head && !borrows_kv_ && !lends_kv_;
+}
+
 // Fills the input's slot and the spare ones.
 void Attention::project(Stream& stream, Saved& saved, const Pass& pass) const {
   saved.resize(kSlots);
@@ -119,7 +128,11 @@ void Attention::project(Stream& stream, Saved& saved, const Pass& pass) const {
 
 void Attention::rotate(Saved& saved, const Pass& pass) const {
   Parts parts = split(saved[kProjected]);
-  if (borrows_kv_) {
+  if (rotates_into_cache(pass)) {
+    parts.queries = ops::rope_into_cache({parts.queries, rotation(query_norm_, pass)},
+                                         {parts.keys, rotation(key_norm_, pass)},
+                                         {parts.values, value_norm_alone(pass)}, paged_kv(pass));
+  } else if (borrows_kv_) {
     parts.queries = ops::rope(parts.queries, rotation(query_norm_, pass));
     parts.keys = pass.shared->at(shared_keys_).value;
     saved[kValues] = pass.shared->at(shared_values_).value;
@@ -178,16 +191,14 @@ ops::Heads Attention::heads(const Saved& saved) const {
 
 void Attention::attend(const Saved& saved, const Pass& pass) const {
   const ops::Heads own = heads(saved);
-  if (pass.cache != nullptr) {
-    const ops::PagedKv paged{pass.cache->pages[pass.block], pass.cache->table,
-                             pass.batch.positions};
-    ops::store_in_kv_cache(own.keys, own.values, paged);
-    if (pass.decodes()) {
-      ops::paged_attention(own.queries, paged, scale_, shape_.window, saved[kAttended], own.sinks);
-      return;
-    }
+  if (pass.cache != nullptr && !rotates_into_cache(pass))
+    ops::store_in_kv_cache(own.keys, own.values, paged_kv(pass));
+  if (pass.decodes()) {
+    ops::paged_attention(own.queries, paged_kv(pass), scale_, shape_.window, saved[kAttended],
+                         own.sinks);
+  } else {
+    ops::attention(own, masking(pass), {saved[kAttended], saved[kLogSumExp]});
   }
-  ops::attention(own, masking(pass), {saved[kAttended], saved[kLogSumExp]});
 }
 
 Saved Attention::forward(Stream& stream, const Pass& pass) const {

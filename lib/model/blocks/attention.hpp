@@ -47,6 +47,7 @@ class Attention final : public Block {
   ops::Rotation rotation(const ops::Norm& head_norm, const Pass& pass) const;
   ops::Rotation value_norm_alone(const Pass& pass) const;
   bool is_gated() const { return shape_.gate != OutputGate::none; }
+  bool rotates_into_cache(const Pass& pass) const;
   ops::AttentionMask masking(const Pass& pass) const;
 
   AttentionShape shape_;

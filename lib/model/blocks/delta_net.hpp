@@ -17,14 +17,13 @@ class DeltaNet final : public Recurrent {
   }
 
  private:
-  Tensor mix(const Tensor& input, const Batch& batch, const Tensor& output,
+  Tensor mix(const Tensor& input, const Pass& pass, const Tensor& output,
              const ops::RecurrentStates& states) const override {
-    ops::delta_net(input, mixer_, batch, output, states);
-    return {};
+    return ops::delta_net(input, mixer_, pass.batch, output, states, pass.keeps_all);
   }
-  void mix_backward(const Tensor& input, const Batch& batch, const Tensor& /*kept*/,
+  void mix_backward(const Tensor& input, const Batch& batch, const Tensor& kept,
                     const ops::MixerGradients& gradients, const Tensor& output) const override {
-    ops::delta_net_backward(input, mixer_, batch, gradients, output);
+    ops::delta_net_backward(input, mixer_, batch, gradients, output, kept);
   }
   void step(const Tensor& input, const ops::RecurrentStates& states,
             const Tensor& output) const override {

@@ -48,6 +48,25 @@ void ExpertMlps::forward(const DispatchBuffer& dispatched, Kept kept) const {
   out_.forward(activated, dispatched.ends, kept.out_low_rank, dispatched.rows, 1 / headroom_);
 }
 
+void ExpertMlps::decode(const DispatchBuffer& dispatched) const {
+  const std::optional<ops::SkinnyLayer> in = in_.skinny();
+  const std::optional<ops::SkinnyLayer> out = out_.skinny(1 / headroom_);
+  if (!in || !out) {
+    forward(dispatched, {});
+    return;
+  }
+  const ops::SkinnyInput input{.values = dispatched.rows, .ends = dispatched.ends};
+  const Tensor activated = scratch({dispatched.rows.size(0), out_.inputs()}, options_);
+  if (ops::can_gate(*in, activation_)) {
+    ops::skinny_matmul(activated, input, *in, activation_);
+  } else {
+    const Tensor projected = scratch({dispatched.rows.size(0), in_.outputs()}, options_);
+    ops::skinny_matmul(projected, input, *in);
+    ops::gate(activation_, projected, activated);
+  }
+  ops::skinny_matmul(dispatched.rows, {.values = activated, .ends = dispatched.ends}, *out);
+}
+
 // The last product is linear, so but for its bias a row's gate gradient is the same before it as
 // after it. That saves keeping the widest of the activations.
 void ExpertMlps::backward(const DispatchBuffer& dispatched, Kept kept) const {

@@ -23,6 +23,9 @@ class ExpertMlps {
   void forward(const DispatchBuffer& dispatched, Kept kept) const;
   void backward(const DispatchBuffer& dispatched, Kept kept) const;
 
+  // The forward pass of a decoding step.
+  void decode(const DispatchBuffer& dispatched) const;
+
   std::int64_t width() const { return in_.inputs(); }
   // `forward` leaves its results divided by this. They take the place of its input, so in fp16 they
   // can't widen with the residual stream, and get that much more range instead.

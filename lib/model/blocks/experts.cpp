@@ -74,10 +74,15 @@ Experts::Routed Experts::route(const Router::Inputs& inputs, const Pass& pass) c
   return routed;
 }
 
-void Experts::run_experts(const Routed& routed, const Saved& own, const Tensor& sums) const {
+void Experts::run_experts(const Routed& routed, const Saved& own, const Tensor& sums,
+                          const Pass& pass) const {
   const DispatchBuffer dispatched{routed.choice.route.ends,
                                   ops::spread(routed.input, routed.choice.route, Weighted::no)};
-  send_ ? send_(dispatched) : mlps_->forward(dispatched, kept_in(own));
+  if (send_) {
+    send_(dispatched);
+  } else {
+    pass.decodes() ? mlps_->decode(dispatched) : mlps_->forward(dispatched, kept_in(own));
+  }
   ops::combine(dispatched.rows, routed.choice.route, Weighted::yes, sums, mlps_->headroom());
 }
 
@@ -113,7 +118,7 @@ Saved Experts::forward(Stream& stream, const Pass& whole) const {
     pass.show("router", routed.choice.logits);
     if (pass.balance != nullptr && !pass.repeats) pass.balance->count(routed.choice.route, tile);
 
-    run_experts(routed, own, latent_ ? own[kLatentSums] : output);
+    run_experts(routed, own, latent_ ? own[kLatentSums] : output, pass);
     if (latent_) latent_->out.apply(own[kLatentSums], output, pass);
     pass.show("experts", output);
     if (shared_) add_shared(normed, own, output, pass);
@@ -128,7 +133,7 @@ Tensor Experts::backward_routed(const Tensor& normed, const Saved& own, bool kep
   const Routed routed = route(inputs, pass);
   const ops::Route& taken = routed.choice.route;
   if (latent_) {
-    if (!kept_all) run_experts(routed, own, own[kLatentSums]);
+    if (!kept_all) run_experts(routed, own, own[kLatentSums], pass);
     gradient = latent_->out.apply_backward(own[kLatentSums], gradient, pass);
   }
   const DispatchBuffer dispatched{

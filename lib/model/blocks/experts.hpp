@@ -41,7 +41,8 @@ class Experts final : public Block {
   Saved rows_of(Saved saved, Tile tile) const;
 
   Routed route(const Router::Inputs& inputs, const Pass& pass) const;
-  void run_experts(const Routed& routed, const Saved& own, const Tensor& sums) const;
+  void run_experts(const Routed& routed, const Saved& own, const Tensor& sums,
+                   const Pass& pass) const;
   void add_shared(const Tensor& normed, const Saved& own, const Tensor& output,
                   const Pass& pass) const;
   // Each gives its part of the gradient of norm(x).

@@ -17,9 +17,9 @@ class Mamba final : public Recurrent {
   }
 
  private:
-  Tensor mix(const Tensor& input, const Batch& batch, const Tensor& output,
+  Tensor mix(const Tensor& input, const Pass& pass, const Tensor& output,
              const ops::RecurrentStates& states) const override {
-    return ops::mamba(input, mixer_, batch, output, states);
+    return ops::mamba(input, mixer_, pass.batch, output, states);
   }
   void mix_backward(const Tensor& input, const Batch& batch, const Tensor& kept,
                     const ops::MixerGradients& gradients, const Tensor& output) const override {

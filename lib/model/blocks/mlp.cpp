@@ -28,6 +28,10 @@ Saved Mlp::forward(Stream& stream, const Pass& whole) const {
     saved.insert(saved.end(), {all.gate_up, all.in_low_rank, all.out_low_rank});
   }
   const FeedForward::Matrices matrices = layers_.fetch(whole);
+  if (whole.decodes()) {
+    layers_.decode(matrices, normed, codes, stream.branch, whole);
+    return saved;
+  }
   for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
     const Pass pass = whole.on(tile);
     const auto kept =

@@ -45,7 +45,7 @@ Saved Recurrent::forward(Stream& stream, const Pass& pass) const {
   if (pass.decodes()) {
     step(saved[kProjected], states, mixed.values());
   } else {
-    saved[kFromMixer] = mix(saved[kProjected], pass.batch, mixed.values(), states);
+    saved[kFromMixer] = mix(saved[kProjected], pass, mixed.values(), states);
   }
   pass.show("scan", mixed.values());
   if (!pass.keeps_all) saved.resize(kFirstSpare);

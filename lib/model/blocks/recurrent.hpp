@@ -20,7 +20,7 @@ class Recurrent : public Block {
  private:
   // May return something that saves `mix_backward` work. That is given it, or else nothing, and
   // writes `output` again if that is defined.
-  virtual Tensor mix(const Tensor& input, const Batch& batch, const Tensor& output,
+  virtual Tensor mix(const Tensor& input, const Pass& pass, const Tensor& output,
                      const ops::RecurrentStates& states) const = 0;
   virtual void mix_backward(const Tensor& input, const Batch& batch, const Tensor& kept,
                             const ops::MixerGradients& gradients, const Tensor& output) const = 0;

@@ -23,9 +23,9 @@ class ShortConvolution final : public Recurrent {
   bool can_be_captured() const override { return mixer_.has_kernels(); }
 
  private:
-  Tensor mix(const Tensor& input, const Batch& batch, const Tensor& output,
+  Tensor mix(const Tensor& input, const Pass& pass, const Tensor& output,
              const ops::RecurrentStates& states) const override {
-    ops::short_convolution(input, mixer_, batch, output, states);
+    ops::short_convolution(input, mixer_, pass.batch, output, states);
     return {};
   }
   void mix_backward(const Tensor& input, const Batch& batch, const Tensor& /*kept*/,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "ops/rows.hpp"
 #include "support/error.hpp"
 
 namespace ftune {
@@ -35,17 +36,19 @@ void ExpertLinear::add_weights(const ExpertProjection& description, Builder& bui
   };
 
   std::int64_t rows = 0;
+  std::vector<ops::FourBit> all_packed;
   for_parts(
       own_.first, own_.first + own_.rows, [&](const std::string& module, std::int64_t outputs) {
         parts_.push_back({{{rows, outputs}, builder.add_packed(module, outputs, inputs_)}, module});
-        if (const auto& packed = parts_.back().packed) packed_.push_back(*packed);
+        if (const auto& packed = parts_.back().packed) all_packed.push_back(*packed);
         rows += outputs;
       });
-  if (packed_.empty()) {
+  if (all_packed.empty()) {
     matrices_ = builder.empty({own_.rows, outputs_, inputs_});
     if (tuned) gradients_ = builder.gradient(matrices_.sizes());
   }
-  if (packed_.size() < parts_.size()) packed_.clear();
+  if (all_packed.size() == parts_.size())
+    packed_ = std::make_shared<const ops::PackedParts>(ops::PackedParts{std::move(all_packed)});
 
   // All ranks list their parameters in one order.
   for_parts(0, own_.first, add_absent);
@@ -97,12 +100,21 @@ Tensor ExpertLinear::padded(const Tensor& factors, std::int64_t rank_dimension) 
   return copy;
 }
 
+Tensor ExpertLinear::fetch_b() const {
+  const Tensor b = each_b(b_.value);
+  if (b.size(2) < border_ || options_.dtype() == at::kFloat || own_.rows % kernels::kPack != 0)
+    return padded(b, 2);
+  Tensor copy = scratch_like(b);
+  ops::copy_transposed(copy.flatten(1), b.flatten(1).t());
+  return copy;
+}
+
 Tensor ExpertLinear::unpack(Tile experts) const {
   const Tensor rows = scratch({experts.rows * outputs_, inputs_}, options_);
   const std::int64_t each = std::ssize(parts_) / own_.rows;
   const Tile parts{experts.first * each, experts.rows * each};
-  if (!packed_.empty()) {
-    ops::dequantize(std::span(packed_).subspan(parts.first, parts.rows), rows);
+  if (packed_) {
+    ops::dequantize(std::span(packed_->list).subspan(parts.first, parts.rows), rows);
     return rows.view({-1, outputs_, inputs_});
   }
   for (const Part& part : std::span(parts_).subspan(parts.first, parts.rows)) {
@@ -139,6 +151,20 @@ void ExpertLinear::forward(const Tensor& input, const Tensor& ends, const Tensor
   project_down(input, ends, low_rank);
   multiply(output, ends, input, /*transposed=*/true,
            {low_rank, border_ > 0 ? fetch_b().mT() : Tensor()}, output_scale);
+}
+
+std::optional<ops::SkinnyLayer> ExpertLinear::skinny(double output_scale) const {
+  ops::SkinnyLayer layer{
+      .weights = {matrices_, {}, packed_}, .biases = own_.of(biases_.value), .scale = output_scale};
+  const Tile ranks{0, border_ > 0 ? a_.value.size(0) / experts_ : 0};
+  for (const Part& part : std::span(parts_).first(parts_.size() / own_.rows))
+    layer.parts.push_back({part.outputs.rows, ranks, lora_scale_});
+  if (!ops::has_skinny_kernel(layer, options_.dtype().toScalarType())) return std::nullopt;
+  if (border_ > 0) {
+    layer.a = each_a(a_.value);
+    layer.b = fetch_b();
+  }
+  return layer;
 }
 
 Tensor ExpertLinear::backward_input(const Tensor& gradient, const Tensor& ends,

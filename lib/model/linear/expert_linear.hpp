@@ -9,6 +9,7 @@
 #include "model/description.hpp"
 #include "model/linear/weight_rows.hpp"
 #include "ops/grouped.hpp"
+#include "ops/skinny.hpp"
 
 namespace ftune {
 
@@ -33,6 +34,9 @@ class ExpertLinear {
   void project_down(const Tensor& input, const Tensor& ends, const Tensor& low_rank) const;
   void forward(const Tensor& input, const Tensor& ends, const Tensor& low_rank,
                const Tensor& output, double output_scale = 1) const;
+
+  // For a decoding step, which reads only the experts that have rows. Nothing without a kernel.
+  std::optional<ops::SkinnyLayer> skinny(double output_scale = 1) const;
 
   // The first returns the gradient of the low-rank product, for the second.
   Tensor backward_input(const Tensor& gradient, const Tensor& ends,
@@ -67,7 +71,7 @@ class ExpertLinear {
   }
   // The same weights in contiguous memory, with the rank filled up to the border.
   Tensor fetch_a() const { return padded(each_a(a_.value), 1); }
-  Tensor fetch_b() const { return padded(each_b(b_.value), 2); }
+  Tensor fetch_b() const;
   Tensor padded(const Tensor& factors, std::int64_t rank_dimension) const;
 
   at::TensorOptions options_;
@@ -76,10 +80,10 @@ class ExpertLinear {
   std::int64_t inputs_;
   std::int64_t outputs_ = 0;
   std::vector<Part> parts_;
-  std::vector<ops::FourBit> packed_;  // If all parts are in four bits.
-  Tensor matrices_;                   // [own experts, outputs, inputs], if none is.
-  Tensor gradients_;                  // If they are trained.
-  Parameter biases_;                  // [experts, outputs], of all ranks. Optional.
+  std::shared_ptr<const ops::PackedParts> packed_;  // If all parts are in four bits.
+  Tensor matrices_;                                 // [own experts, outputs, inputs], if none is.
+  Tensor gradients_;                                // If they are trained.
+  Parameter biases_;                                // [experts, outputs], of all ranks. Optional.
   Parameter a_;
   Parameter b_;
   std::int64_t border_ = 0;

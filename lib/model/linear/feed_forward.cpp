@@ -10,11 +10,9 @@ FeedForward::FeedForward(const MlpDescription& description, Builder& builder)
       out_(description.out, builder),
       activation_(description.activation) {}
 
-// The kernels take one adapter for the gate and one for up. A decoding step has too few rows to
-// gain.
+// The kernels take one adapter for the gate and one for up.
 bool FeedForward::fuses(const Pass& pass) const {
-  return in_.parts_.size() == 2 && !pass.decodes() && in_.is_plain_lora(pass) &&
-         out_.is_plain_lora(pass);
+  return in_.parts_.size() == 2 && in_.is_plain_lora(pass) && out_.is_plain_lora(pass);
 }
 
 // Returns the last projection's input, with its low-rank product, which `kept` gets too.
@@ -28,6 +26,21 @@ Activations FeedForward::activate(const Kept& kept, const Pass& pass, const ops:
     out_.lora_.project_down(gated, kept.out_low_rank, pass);
   }
   return gated;
+}
+
+void FeedForward::decode(const Matrices& matrices, const Activations& input, const ops::Fp8& codes,
+                         const Tensor& output, const Pass& pass) const {
+  const Activations gated = out_.new_input(pass);
+  ops::Fp8 gated_codes;
+  if (in_.is_skinny(pass) && ops::can_gate(in_.skinny_, activation_)) {
+    in_.multiply_skinny(input, codes, gated.values(), activation_);
+  } else {
+    const Tensor gate_up = in_.new_output(pass);
+    in_.forward(matrices.in, input, gate_up, {}, pass, codes);
+    gated_codes = out_.new_quantized_input(pass);
+    ops::gate(activation_, gate_up, gated.values(), gated_codes);
+  }
+  out_.forward(matrices.out, gated, output, {}, pass, gated_codes);
 }
 
 void FeedForward::forward(const Matrices& matrices, const Activations& input, const ops::Fp8& codes,

@@ -37,6 +37,10 @@ class FeedForward {
   void recompute(const Matrices& matrices, const Activations& input, const ops::Fp8& codes,
                  const Kept& kept, const Pass& pass) const;
 
+  // The same for a decoding step, which keeps nothing.
+  void decode(const Matrices& matrices, const Activations& input, const ops::Fp8& codes,
+              const Tensor& output, const Pass& pass) const;
+
   // All of the backward pass but `in().backward_weights`, which takes the first of these.
   struct InGradients {
     Activations gate_up;

@@ -30,12 +30,35 @@ Linear::Linear(const LinearDescription& description, Builder& builder)
     }
     lora_.add(projection, part.outputs, builder);
   }
+
+  skinny_ = {.weights = storage_->weights(), .scale = scale_};
+  for (const Part& part : parts_) skinny_.parts.push_back({part.outputs.rows});
+  if (biases_.defined()) skinny_.biases = biases_.unsqueeze(0);
+  lora_.add_to(skinny_);
+}
+
+bool Linear::is_skinny(const Pass& pass) const {
+  return pass.decodes() && (pass.tile.rows <= ops::kFewRows || skinny_.weights.packed) &&
+         ops::has_skinny_kernel(skinny_, options_.dtype().toScalarType());
+}
+
+void Linear::multiply_skinny(const Activations& input, ops::Fp8 quantized, const Tensor& output,
+                             std::optional<ops::Activation> gate) const {
+  if (!quantized.defined()) {
+    quantized = storage_->new_codes(output.size(0), inputs_);
+    ops::quantize_rows(input.values(), quantized);
+  }
+  ops::skinny_matmul(output, {input.values(), quantized}, skinny_, gate);
 }
 
 void Linear::forward(const Tensor& matrix, const Activations& input, const Tensor& output,
                      const Tensor& low_rank, const Pass& pass, const ops::Fp8& quantized) const {
-  lora_.project_down(input, low_rank, pass);
-  storage_->multiply(matrix, input, quantized, biases_, output);
+  if (is_skinny(pass)) {
+    multiply_skinny(input, quantized, output);
+  } else {
+    lora_.project_down(input, low_rank, pass);
+    storage_->multiply(matrix, input, quantized, biases_, output);
+  }
 }
 
 void Linear::multiply_back(const Tensor& matrix, const Activations& gradient, const Tensor& dx,

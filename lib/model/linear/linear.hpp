@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "model/linear/lora.hpp"
@@ -48,7 +49,7 @@ class Linear {
 
   // The matrix above, for `forward` and `backward_input`. It may be scratch memory, so it is held
   // no longer than it is needed.
-  Tensor fetch(const Pass& pass) const { return storage_->fetch(pass); }
+  Tensor fetch(const Pass& pass) const { return is_skinny(pass) ? Tensor() : storage_->fetch(); }
 
   // `low_rank` may be undefined.
   void forward(const Tensor& matrix, const Activations& input, const Tensor& output,
@@ -76,6 +77,10 @@ class Linear {
   Tensor new_input_gradient(const Pass& pass) const {
     return scratch({pass.tile.rows, inputs_}, options_);
   }
+  // Whether the pass is a decoding step that needs no matrix, and goes through the next.
+  bool is_skinny(const Pass& pass) const;
+  void multiply_skinny(const Activations& input, ops::Fp8 quantized, const Tensor& output,
+                       std::optional<ops::Activation> gate = {}) const;
   // dx, from a gradient that has its du.
   void multiply_back(const Tensor& matrix, const Activations& gradient, const Tensor& dx,
                      const Pass& pass, const ops::Fp8& quantized = {}) const;
@@ -91,6 +96,7 @@ class Linear {
   Lora lora_;
   Tensor biases_;  // [outputs], if any part has one.
   std::vector<Part> parts_;
+  ops::SkinnyLayer skinny_;  // The same tensors.
 };
 
 }  // namespace ftune

@@ -1,5 +1,6 @@
 #include "model/linear/lora.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "ops/matmul.hpp"
@@ -55,6 +56,18 @@ void Lora::add(const Projection& part, Tile outputs, Builder& builder) {
   adapters_.push_back({outputs, ranks, size.scale(), RandomKey().with(part.module), a, b});
 }
 
+void Lora::add_to(ops::SkinnyLayer& layer) const {
+  if (ranks_ == 0) return;
+  layer.a = border_.a.narrow(0, 0, ranks_).unsqueeze(0);
+  layer.b = border_.b.unsqueeze(0);
+  for (std::int64_t first = 0; ops::SkinnyPart& part : layer.parts) {
+    const auto own =
+        std::ranges::find(adapters_, first, [](const Adapter& one) { return one.outputs.first; });
+    if (own != adapters_.end()) part = {part.outputs, own->ranks, own->scale};
+    first += part.outputs;
+  }
+}
+
 Tensor Lora::new_low_rank(const Pass& pass) const {
   if (margin() == 0) return {};
   return scratch({pass.tile.rows, round_up(ranks_, kernels::kPack)}, border_.a.options());
@@ -64,10 +77,17 @@ Tensor Lora::drop(const Adapter& adapter, const Tensor& input, const Pass& pass)
   return ops::dropout(input, pass.tile.of(pass.batch.row_keys), adapter.dropout_key, dropout_);
 }
 
+ops::SkinnyLayer Lora::only_a() const {
+  return {
+      .parts = {{margin()}}, .weights = {border_.a.unsqueeze(0)}, .scale = common_scale_.value()};
+}
+
 void Lora::project_down(const Activations& input, const Tensor& low_rank, const Pass& pass) const {
   if (margin() == 0) return;
   const Tensor u = input.margin(margin());
-  if (!drops(pass) && common_scale_) {
+  if (pass.decodes() && common_scale_ && ops::has_skinny_kernel(only_a(), u.scalar_type())) {
+    ops::skinny_matmul(u, {input.values()}, only_a());
+  } else if (!drops(pass) && common_scale_) {
     ops::matmul(u, input.values(), border_.a.t(), {.scale = *common_scale_});
   } else {
     // Each adapter has its own scale, or drops other elements, so they can't share a product.

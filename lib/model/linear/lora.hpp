@@ -21,6 +21,9 @@ class Lora {
   // Gives the next part its adapter, if it is to have one.
   void add(const Projection& part, Tile outputs, Builder& builder);
 
+  // Gives `layer`, which has its parts, their adapters.
+  void add_to(ops::SkinnyLayer& layer) const;
+
   std::int64_t margin() const { return border_.width; }
   // Scratch memory to keep u in. Undefined with no adapter.
   Tensor new_low_rank(const Pass& pass) const;
@@ -57,6 +60,7 @@ class Lora {
     Parameter b;
   };
 
+  ops::SkinnyLayer only_a() const;
   Tensor drop(const Adapter& adapter, const Tensor& input, const Pass& pass) const;
 
   Border border_;

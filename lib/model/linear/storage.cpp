@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "model/linear/weight_rows.hpp"
-#include "ops/four_bit_product.hpp"
 #include "ops/matmul.hpp"
 #include "ops/rows.hpp"
 
@@ -70,7 +69,8 @@ class DenseStorage final : public Storage {
                         layer_.parts[part].outputs.of(layer_.weights_in(matrix_))});
   }
 
-  Tensor fetch(const Pass& /*pass*/) const override { return matrix_; }
+  ops::SkinnyWeights weights() const override { return {layer_.weights_in(matrix_).unsqueeze(0)}; }
+  Tensor fetch() const override { return matrix_; }
 
   void multiply(const Tensor& matrix, const Activations& input, const ops::Fp8& /*codes*/,
                 const Tensor& biases, const Tensor& output) const override {
@@ -88,16 +88,11 @@ class DenseStorage final : public Storage {
   Border border_;
 };
 
-// Some parts, or all, are in four bits, and are dequantized into a matrix for each use. A decoding
-// step has too few rows to pay for that, and multiplies by the packed weights.
+// Some parts, or all, are in four bits, and are dequantized into a matrix for each use.
 class FourBitStorage final : public Storage {
  public:
   FourBitStorage(Geometry layer, Builder& builder)
-      : layer_(std::move(layer)), border_(layer_.new_border(builder)) {
-    for (const WeightRows& part : layer_.parts) {
-      if (part.packed) packed_.push_back(*part.packed);
-    }
-  }
+      : layer_(std::move(layer)), border_(layer_.new_border(builder)) {}
 
   const Border& border() const override { return border_; }
 
@@ -109,10 +104,16 @@ class FourBitStorage final : public Storage {
         {module + ".weight", Role::matrix, builder.tuning().tunes(module), rows.dense});
   }
 
-  Tensor fetch(const Pass& pass) const override {
-    const bool decodes_packed =
-        layer_.options.dtype() != at::kFloat && packed_.size() == layer_.parts.size();
-    if (pass.decodes() && decodes_packed) return {};
+  ops::SkinnyWeights weights() const override {
+    auto packed = std::make_shared<ops::PackedParts>();
+    for (const WeightRows& part : layer_.parts) {
+      if (!part.packed) return {};
+      packed->list.push_back(*part.packed);
+    }
+    return {.packed = packed};
+  }
+
+  Tensor fetch() const override {
     Tensor matrix = scratch(layer_.bordered(), layer_.options);
     for (const WeightRows& part : layer_.parts)
       part.unpack_into(part.outputs.of(layer_.weights_in(matrix)));
@@ -125,12 +126,7 @@ class FourBitStorage final : public Storage {
 
   void multiply(const Tensor& matrix, const Activations& input, const ops::Fp8& /*codes*/,
                 const Tensor& biases, const Tensor& output) const override {
-    if (matrix.defined()) {
-      layer_.multiply(matrix, input, biases, output);
-    } else {
-      ops::four_bit_product(output, input.with_margin(border_.width), packed_, border_.b,
-                            layer_.start_from(biases, output));
-    }
+    layer_.multiply(matrix, input, biases, output);
   }
 
   void multiply_back(const Tensor& matrix, const Activations& gradient, const ops::Fp8& /*codes*/,
@@ -141,7 +137,6 @@ class FourBitStorage final : public Storage {
  private:
   Geometry layer_;
   Border border_;
-  std::vector<ops::FourBit> packed_;
 };
 
 // There is no matrix: W, x and dy are codes, and ops::fp8_product takes the border as a second
@@ -160,7 +155,10 @@ class Fp8Storage final : public Storage {
                         layer_.parts[part].outputs.of(weights_.codes)});
   }
 
-  Tensor fetch(const Pass& /*pass*/) const override { return {}; }
+  ops::SkinnyWeights weights() const override {
+    return {weights_.codes.unsqueeze(0), weights_.scales};
+  }
+  Tensor fetch() const override { return {}; }
 
   bool takes_codes() const override { return true; }
 

@@ -7,6 +7,7 @@
 #include "model/builder.hpp"
 #include "model/description.hpp"
 #include "model/pass.hpp"
+#include "ops/skinny.hpp"
 
 namespace ftune {
 
@@ -26,8 +27,10 @@ class Storage {
   // Lists the weight of the description's part number `part`. It has a gradient if it is trained.
   virtual Parameter add_weight(std::size_t part, const std::string& module, Builder& builder) = 0;
 
-  // The bordered matrix, if the two products below need one in this pass. It may be scratch memory.
-  virtual Tensor fetch(const Pass& pass) const = 0;
+  // As they are stored. Empty if the parts aren't all stored alike.
+  virtual ops::SkinnyWeights weights() const = 0;
+  // The bordered matrix, if the two products below need one. It may be scratch memory.
+  virtual Tensor fetch() const = 0;
   // Whether the products quantize x and dy, and scratch memory for those codes if they do.
   virtual bool takes_codes() const { return false; }
   virtual ops::Fp8 new_codes(std::int64_t /*rows*/, std::int64_t /*width*/) const { return {}; }

@@ -24,6 +24,20 @@ double mean(const std::vector<float>& values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
+bool corrects_for_sampler(const GrpoRecipe& recipe, const Engine& engine) {
+  return recipe.importance_sampling_correction.value_or(engine.model().tuning.fp8);
+}
+
+// A NaN from the sampler is reported as that, and not as a fault of this pass.
+Tensor corrections(const Tensor& old, const Tensor& sampled) {
+  constexpr double kMost = 3;  // As in TRL.
+  return (old - sampled.nan_to_num()).exp().clamp_max(kMost);
+}
+
+float mean_correction(const std::vector<float>& old, const std::vector<float>& sampled) {
+  return corrections(upload(old, at::kCPU), upload(sampled, at::kCPU)).mean().item<float>();
+}
+
 bool broke_off(const Sample& sample) { return std::isnan(sample.sampled.back()); }
 
 }  // namespace
@@ -39,17 +53,27 @@ struct PolicyLoss::Terms {
 // What the formula needs of each token, besides its log-probability.
 class PolicyLoss::Targets {
  public:
-  Targets(const GrpoRecipe& recipe, Members members, at::Device device) : recipe_(&recipe) {
+  Targets(const PolicyLoss& loss, Members members, at::Device device) : recipe_(loss.recipe_) {
+    const GrpoRecipe& recipe = *recipe_;
+    const bool corrects = corrects_for_sampler(recipe, *loss.engine_);
     const bool by_sequence = recipe.importance_sampling_level == ImportanceLevel::sequence;
     std::vector<float> advantages;
     std::vector<float> weights;
+    std::vector<float> sampled;
     std::vector<float> old;
     std::vector<float> sequence_ratios;
+    std::vector<float> sequence_corrections;
     std::vector<float> reference;
     for (const auto& [group, sample, weight, latest] : members) {
       const std::size_t end = weights.size() + sample->ids.size();
       advantages.resize(end, static_cast<float>(sample->advantage));
       weights.resize(end, static_cast<float>(weight));
+      if (corrects && by_sequence) {
+        sequence_corrections.resize(
+            end, mean_correction(sample->old.empty() ? latest : sample->old, sample->sampled));
+      } else if (corrects) {
+        append(sampled, sample->sampled);
+      }
       append(old, sample->old);
       append(reference, sample->reference);
       if (by_sequence && !sample->old.empty())
@@ -60,13 +84,15 @@ class PolicyLoss::Targets {
     };
     advantages_ = upload(advantages, device);
     weights_ = upload(weights, device);
+    sampled_ = if_known(sampled);
     old_ = if_known(old);
     sequence_ratios_ = if_known(sequence_ratios);
+    sequence_corrections_ = if_known(sequence_corrections);
     reference_ = if_known(reference);
   }
 
   // A sequence's ratio moves with each of its n tokens by 1/n, and enters n terms of one weight. So
-  // its gradients have the form of a token's.
+  // its gradients have the form of a token's, but with the mean of its tokens' corrections.
   Terms terms(const Tensor& log_probabilities, std::int64_t first) const {
     const Tile tile{first, log_probabilities.size(0)};
     const Tensor old = old_.defined() ? tile.of(old_) : log_probabilities;
@@ -78,6 +104,12 @@ class PolicyLoss::Targets {
 
     Terms terms{.losses = -free.minimum(held), .clipped = held < free};
     terms.gradients = -free.masked_fill(terms.clipped, 0);
+    if (sampled_.defined() || sequence_corrections_.defined()) {
+      const Tensor factors =
+          sampled_.defined() ? corrections(old, tile.of(sampled_)) : tile.of(sequence_corrections_);
+      terms.losses.mul_(factors);
+      terms.gradients.mul_(factors);
+    }
     if (reference_.defined()) {
       const Tensor difference = tile.of(reference_) - log_probabilities;
       terms.divergences = difference.expm1() - difference;
@@ -95,8 +127,10 @@ class PolicyLoss::Targets {
   const GrpoRecipe* recipe_;
   Tensor advantages_;
   Tensor weights_;
-  Tensor old_;  // Undefined before the round's first update, when every ratio is 1.
+  Tensor sampled_;  // Undefined unless each token has its own correction.
+  Tensor old_;      // Undefined before the round's first update, when every ratio is 1.
   Tensor sequence_ratios_;
+  Tensor sequence_corrections_;
   Tensor reference_;
 };
 
@@ -136,8 +170,8 @@ Batch PolicyLoss::batch_of(Members members) const {
 }
 
 ops::TokenGradients PolicyLoss::gradients_of(Members members, const Tensor& loss_scale) const {
-  return [targets = Targets(*recipe_, members, loss_scale.device()), loss_scale](
-             const Tensor& chunk, std::int64_t first) {
+  return [targets = Targets(*this, members, loss_scale.device()), loss_scale](const Tensor& chunk,
+                                                                              std::int64_t first) {
     return targets.terms(chunk, first).gradients * loss_scale;
   };
 }
@@ -212,7 +246,7 @@ void PolicyLoss::consult(const ReferencePolicy& reference) {
 void PolicyLoss::score_for_sequence_ratios() {
   const auto has_old = [](const Member& member) { return !member.sample->old.empty(); };
   if (recipe_->importance_sampling_level == ImportanceLevel::sequence &&
-      std::ranges::any_of(trained(), has_old))
+      (std::ranges::any_of(trained(), has_old) || corrects_for_sampler(*recipe_, *engine_)))
     score(trained());
 }
 
@@ -237,7 +271,7 @@ void PolicyLoss::measure(StepLoss& result) {
     append(sampled, member.sample->sampled);
   }
   const Tensor log_probabilities = upload(latest, at::kCPU).to(at::kDouble);
-  const Terms terms = Targets(*recipe_, members_, at::kCPU).terms(log_probabilities, 0);
+  const Terms terms = Targets(*this, members_, at::kCPU).terms(log_probabilities, 0);
   result.loss.fill_(terms.losses.sum().item<double>());
   if (std::ranges::any_of(sampled, [](float number) { return std::isnan(number); }))
     result.loss.fill_(NAN);  // So that the guard skips the step.

@@ -1,7 +1,10 @@
 // GRPO's loss on completions that are already sampled and rewarded. For each token, with A its
 // completion's advantage, ρ = p / p_old and d = log p_reference − log p:
 //
-//     ℓ = −min(ρ·A, clamp(ρ, 1 − ε, 1 + ε_high)·A) + β·(eᵈ − d − 1)
+//     ℓ = −c·min(ρ·A, clamp(ρ, 1 − ε, 1 + ε_high)·A) + β·(eᵈ − d − 1)
+//
+// c is 1, or with the correction for the sampler (truncated importance sampling) min(p_old /
+// p_sampled, 3).
 //
 // The loss is Σ w·ℓ. The weight w is what sets the loss types apart, and follows from the whole
 // step's lengths, so no loss depends on how a step is cut.

@@ -123,6 +123,10 @@ Section section() {
               key("importance_sampling_level", grpo, &Grpo::importance_sampling_level,
                   choice<ImportanceLevel>({"token", "sequence"}),
                   "A probability ratio for each token, or one for each completion, as in GSPO."),
+              key("importance_sampling_correction", grpo, &Grpo::importance_sampling_correction,
+                  nullable(boolean()),
+                  "Weigh each token by the trainer's probability over the sampler's, at most 3; "
+                  "null means only in FP8."),
               key("mask_truncated_completions", grpo, &Grpo::mask_truncated_completions, boolean(),
                   "Leave completions that were cut off out of the loss; their rewards still "
                   "count."),
