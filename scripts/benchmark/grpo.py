@@ -51,7 +51,9 @@ class Bench:
     def device(self) -> str:
         return "cuda" if self.card else "cpu"
 
-    def prepare(self, shape: Shape, prompt_length: int) -> list[str]:
+    def prepare(
+        self, shape: Shape, prompt_length: int, prompts: int = 16, reward: str = REWARD
+    ) -> list[str]:
         """Writes a model with a token for each letter, prompts and a reward. Returns their keys."""
         folder = self.folder
         (folder / "config.json").write_text(json.dumps(shape.config()))
@@ -65,10 +67,10 @@ class Bench:
         (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": None}))
         draw = random.Random(0)
         with (folder / "train.jsonl").open("w") as rows:
-            for _ in range(16):
+            for _ in range(prompts):
                 text = "".join(draw.choices(string.ascii_letters, k=prompt_length))
                 print(json.dumps({"question": text}), file=rows)
-        (folder / "rewards.py").write_text(REWARD)
+        (folder / "rewards.py").write_text(reward)
         rewards = [{"type": "python", "file": str(folder / "rewards.py"), "function": "noise"}]
         return [
             f"--output_dir={folder / 'run'}",

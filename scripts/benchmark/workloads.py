@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 RATE = 1e-4
+# What Unsloth adapts unless it is told otherwise.
+USUAL_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,7 @@ WORKLOADS = {
     "gemma3-1b-lora": Workload(GEMMA3_1B),
     "ministral3-3b-lora": Workload(MINISTRAL3_3B),
     "qwen3.5-4b-lora": Workload(QWEN3_5_4B),
+    "qwen3.5-4b-lora-usual": Workload(QWEN3_5_4B, targets=USUAL_TARGETS),
     "gemma4-e4b-lora": Workload(GEMMA4_E4B),
     # These four are cut short, as the peer can't hold them whole.
     "gpt-oss-cut-lora": Workload(gpt_oss_20b(layers=12)),
