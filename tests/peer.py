@@ -90,6 +90,8 @@ QWEN4 = {
 }
 QWEN4_MOE = QWEN3_5_MOE | QWEN4 | {"output_gate_type": "sigmoid", "norm_topk_prob": False}
 QWEN3_VL = {"head_dim": 16, "rope_parameters": QWEN3_5["rope_parameters"]}
+# Its gate_up_proj is square, and its down_proj is not.
+QWEN3_VL_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GRANITE = {
     "embedding_multiplier": 3.0,
     "residual_multiplier": 0.4,
@@ -181,12 +183,13 @@ FAMILIES = {
         "norm_topk_prob": True,
     },
     "qwen3_vl": {"text_config": SIZES | QWEN3_VL, "vision_config": QWEN_VISION},
+    "qwen3_vl_moe": {"text_config": SIZES | QWEN3_VL | QWEN3_VL_MOE, "vision_config": QWEN_VISION},
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 7},
     "phi3": PHI3,
     "granitemoehybrid": GRANITE
     | {
         "layer_types": ["mamba", "attention"],
-        "num_local_experts": 0,
+        "num_local_experts": 6,
         "shared_intermediate_size": 80,
         "mamba_n_heads": 8,
         "mamba_d_state": 8,

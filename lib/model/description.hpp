@@ -88,8 +88,9 @@ struct ExpertProjection {
   std::string module;      // Of all experts as one, as in "mlp.experts.gate_up_proj".
   LinearDescription each;  // Its parts have only their last names, as in "gate_proj".
   // How transformers wants them in a file: one by one, or as [experts, outputs, inputs], or as
-  // [experts, inputs, outputs].
-  enum class Stored : std::uint8_t { apart, stacked, transposed } stored = Stored::apart;
+  // [experts, inputs, outputs], or as the last unless the shape says that it is the second.
+  enum class Stored : std::uint8_t { apart, stacked, transposed, told_by_shape };
+  Stored stored = Stored::apart;
   bool bias = false;  // Of all experts as one, under `module` and "_bias".
 
   // As in "mlp.experts.7.gate_proj".

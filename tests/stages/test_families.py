@@ -259,6 +259,20 @@ def test_stacked_experts_are_read_and_what_is_not_trained_is_kept(tmp_path):
     assert f"{name} has the shape [6, 32, 64]" in log
 
 
+def test_qwen3_vls_experts_are_read_and_written_transposed_as_released(tmp_path):
+    text = peer.FAMILIES["qwen3_vl_moe"]["text_config"] | {"moe_intermediate_size": 48}
+    model = peer.save_random_model(tmp_path / "model", "qwen3_vl_moe", text_config=text)
+    expected = peer.load(model)
+    stored = {
+        name: (weight.mT if ".experts." in name else weight).contiguous()
+        for name, weight in expected.state_dict().items()
+    }
+    save_file(stored, model / "model.safetensors", {"format": "pt"})
+    assert_same_logits(model, expected, tmp_path)
+    exported = five_steps(tmp_path, model).train().weights()
+    assert all(exported[name].shape == weight.shape for name, weight in stored.items())
+
+
 def test_an_adapter_of_the_text_half_alone(tmp_path):
     """As TRL trains one, through AutoModelForCausalLM."""
     model = peer.save_random_model(tmp_path / "model", "qwen3_5_moe")
@@ -275,6 +289,7 @@ def test_an_adapter_of_the_text_half_alone(tmp_path):
     [
         ("mistral3", {"text_config": peer.SIZES | {"model_type": "mistral", "sliding_window": 7}}),
         ("granitemoehybrid", {"position_embedding_type": "rope", "rope_parameters": YARN}),
+        ("granitemoehybrid", {"num_local_experts": 0}),
         ("smollm3", {"rope_parameters": YARN}),
     ],
 )

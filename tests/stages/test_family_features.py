@@ -23,6 +23,8 @@ FAMILIES = [
     "phi3",
     "olmo3",
     "muse_glimmer",
+    "granitemoehybrid",
+    "qwen3_vl_moe",
 ]
 ROWS = token_rows(12, peer.VOCABULARY, longest=70)
 QLORA = {

@@ -36,6 +36,7 @@ ModelDescription describe_model(const Config& config) {
       {"qwen3_5_text", families::qwen3_5},
       {"qwen3_moe", families::qwen3_moe},
       {"qwen3_vl", families::qwen3_vl},
+      {"qwen3_vl_moe", families::qwen3_vl_moe},
       {"qwen4", families::qwen4},
       {"qwen4_moe", families::qwen4_moe},
       {"qwen4_moe_text", families::qwen4_moe},

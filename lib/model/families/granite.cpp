@@ -3,6 +3,7 @@
 #include "model/families/decoder.hpp"
 #include "model/families/families.hpp"
 #include "model/families/mamba.hpp"
+#include "model/families/moe.hpp"
 
 namespace ftune::families {
 namespace {
@@ -38,15 +39,43 @@ MambaDescription mamba(const Config& config, const std::string& name,
   return block;
 }
 
+// `mlp` becomes their shared expert.
+ExpertsDescription experts(const Config& config, const std::string& module,
+                           const MlpDescription& mlp) {
+  ExpertsDescription block =
+      gated_experts(module + ".experts", mlp.norm, config.size("intermediate_size"));
+  block.module = module;
+  block.router = {module + ".router"};
+  block.routing = top_k_routing(config, "num_local_experts", "num_experts_per_tok");
+  block.routing.scale = mlp.out.scale;
+  block.in.stored = block.out.stored = ExpertProjection::Stored::stacked;
+  block.activation = mlp.activation;
+  block.shared = {mlp.in, mlp.out};
+  return block;
+}
+
+void add_experts(ModelDescription& model, const Config& config) {
+  for (std::size_t layer = 0; 2 * layer < model.blocks.size(); ++layer) {
+    const std::string module = fmt::format("model.layers.{}.block_sparse_moe", layer);
+    BlockDescription& second = model.blocks[2 * layer + 1];
+    second = experts(config, module, std::get<MlpDescription>(second));
+    model.renamed.insert(model.renamed.end(),
+                         {{module + ".input_linear.weight", module + ".experts.gate_up_proj"},
+                          {module + ".output_linear.weight", module + ".experts.down_proj"},
+                          {module + ".router.layer.", module + ".router."}});
+  }
+  model.balance_weight = balance_weight(config);
+}
+
 }  // namespace
 
 ModelDescription granite(const Config& config) {
   return with_multipliers(config, {.mlp_bias = config.flag("mlp_bias")});
 }
 
-ModelDescription granite4(const Config& config) {
-  if (config.number("num_local_experts", 8) != 0)
-    config.refuse("num_local_experts", "ftune supports Granite 4 without experts");
+ModelDescription granite4(const Config& given) {
+  const Config config =
+      given.with_defaults(R"({"num_local_experts": 8, "num_experts_per_tok": 2})");
   ModelDescription model = with_multipliers(config, {.mlp = ".shared_mlp",
                                                      .mlp_size_key = "shared_intermediate_size",
                                                      .has_layers_without_rope = true});
@@ -67,6 +96,7 @@ ModelDescription granite4(const Config& config) {
       config.refuse("layer_types", fmt::format("this family has no {} layers", type));
     }
   }
+  if (config.number("num_local_experts", 0) != 0) add_experts(model, config);
   return model;
 }
 

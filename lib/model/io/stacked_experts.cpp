@@ -18,11 +18,15 @@ struct Stack {
   std::vector<TensorFiles::Matrix> matrices;
 };
 
-Stack stack_of(const ExpertProjection& projection, std::int64_t experts) {
+// `found` is its shape in a file, if it is being read.
+Stack stack_of(const ExpertProjection& projection, std::int64_t experts,
+               const std::vector<std::int64_t>& found = {}) {
   const std::int64_t inputs = projection.each.inputs;
-  const bool transposed = projection.stored == Stored::transposed;
   Stack stack{.shape = {experts, 0, inputs}};
   for (const Projection& part : projection.each.parts) stack.shape[1] += part.outputs;
+  const bool looks_plain = found == stack.shape || stack.shape[1] == inputs;
+  const bool transposed = projection.stored == Stored::transposed ||
+                          (projection.stored == Stored::told_by_shape && !looks_plain);
   for (std::int64_t expert = 0; expert < experts; ++expert) {
     for (const Projection& part : projection.each.parts)
       stack.matrices.push_back(
@@ -37,7 +41,9 @@ Stack stack_of(const ExpertProjection& projection, std::int64_t experts) {
 void unstack_experts(TensorFiles& files, const ModelDescription& model) {
   for (const auto& [projection, experts] : model.expert_projections()) {
     const std::string& name = projection.module;
-    const Stack stack = stack_of(projection, experts);
+    std::vector<std::int64_t> found;
+    if (files.contains(name)) found = files.meta_tensor(name).sizes().vec();
+    const Stack stack = stack_of(projection, experts, found);
     if (const std::string first = name + "s.0.weight"; files.contains(first)) {
       throw InputError(
           "{}: it has experts in Unsloth's own layout, such as {}. Use the original model, whose "
@@ -46,11 +52,11 @@ void unstack_experts(TensorFiles& files, const ModelDescription& model) {
     }
     split_mxfp4(files, name, stack.matrices);
     if (!files.contains(name)) continue;
-    if (const Tensor stored = files.meta_tensor(name); !stored.sizes().equals(stack.shape)) {
+    if (found != stack.shape) {
       throw InputError(
           "{}: {} has the shape {}, but the config calls for {}. Check that the weights and the "
           "config belong together",
-          files.file_of(name).string(), name, stored.sizes().vec(), stack.shape);
+          files.file_of(name).string(), name, found, stack.shape);
     }
     files.split(name, stack.matrices);
   }
@@ -64,7 +70,7 @@ void stack_experts(std::vector<OutputTensor>& tensors, const ModelDescription& m
     const Stack stack = stack_of(projection, experts);
     if (projection.stored == Stored::apart || !left.contains(stack.matrices.front().name)) continue;
     OutputTensor whole{.name = projection.module,
-                       .transposes_pieces = projection.stored == Stored::transposed};
+                       .transposes_pieces = stack.matrices.front().transposed};
     for (const TensorFiles::Matrix& matrix : stack.matrices) {
       whole.pieces.push_back(tensors[left.at(matrix.name)]);
       left.erase(matrix.name);
