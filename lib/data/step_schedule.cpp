@@ -39,6 +39,8 @@ StepSchedule::StepSchedule(const Recipe& recipe, const ObjectiveDeclaration& obj
           origin_.step + steps_for(row_count_ - origin_.seen) +
           (recipe.step_scheduler.num_epochs - origin_.epoch - 1) * steps_per_epoch())) {}
 
+std::int64_t StepSchedule::steps_per_epoch() const { return steps_for(row_count_); }
+
 std::int64_t StepSchedule::steps_for(std::int64_t examples) const {
   return (examples + batch_size_ - 1) / batch_size_ * iterations_;
 }

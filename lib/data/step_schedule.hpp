@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "data/position.hpp"
@@ -9,6 +10,9 @@
 
 namespace ftune {
 
+class Dataset;
+class TokenSteps;
+
 // Which examples each step trains on. It holds no state: a step's examples follow from the seed,
 // the step's number and the position that the run went on from. Steps count from 1. It counts
 // in the objective's rows, and the steps of a round, of which most objectives have one, share them.
@@ -16,10 +20,14 @@ class StepSchedule {
  public:
   // The steps after `from` begin at the first example not yet seen, whatever the batch size was.
   StepSchedule(const Recipe& recipe, std::int64_t example_count, const DataPosition& from = {});
+  // Only this one can count a batch in tokens.
+  StepSchedule(const Recipe& recipe, const Dataset& examples, const DataPosition& from = {});
 
   std::int64_t total_steps() const { return total_steps_; }
   // An epoch holds every example once, so its last step may be short.
-  std::int64_t steps_per_epoch() const { return steps_for(row_count_); }
+  std::int64_t steps_per_epoch() const;
+  // The most examples that a step has, with each completion of a prompt counted as one.
+  std::int64_t largest_batch() const;
 
   // Indices into the data set.
   std::vector<std::int64_t> examples_of(std::int64_t step) const;
@@ -50,6 +58,8 @@ class StepSchedule {
   std::int64_t iterations_;
   DataPosition origin_;  // Between two rounds, and before the end of its epoch.
   std::int64_t total_steps_;
+  std::int64_t largest_batch_ = 0;
+  std::shared_ptr<const TokenSteps> token_steps_;  // If a batch is counted in tokens.
 };
 
 }  // namespace ftune

@@ -25,6 +25,7 @@ struct Tuning {
   bool fp8 = false;  // Whether the blocks' frozen projections are held, and multiplied, in FP8.
   // Of each target of an adapter that was loaded. Only such a one can have the head among them.
   peft::LoraSizes sizes;
+  peft::TrainableTokens tokens;  // Only of tables that aren't tuned whole.
 
   // Whether the module's own weights are tuned.
   bool tunes(std::string_view module) const;

@@ -54,6 +54,7 @@ struct Model {
   // What a pass computes with. When sharded, a unit's tensors are good only after its fetch.
   std::shared_ptr<Exchange> exchange;
   Parameter embedding;
+  std::optional<ops::TokenRows> embedding_rows;
   std::vector<std::shared_ptr<const Block>> blocks;
   ops::Norm final_norm;
   ops::OutputLayer head;

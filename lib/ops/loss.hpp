@@ -18,6 +18,13 @@ struct OutputAdapter {
   double scale = 1;
 };
 
+// Some tokens' rows of a frozen table, which are trained apart from it and take their place in it.
+struct TokenRows {
+  Tensor ids;       // int64 [rows], all different.
+  Tensor value;     // [rows, width]
+  Tensor gradient;  // fp32, added to; undefined unless they are being trained.
+};
+
 // logits = cap · tanh(scale · hidden · weightᵀ / cap), or without the tanh if `cap` is 0.
 struct OutputLayer {
   Tensor weight;           // [vocabulary, width]
@@ -25,6 +32,7 @@ struct OutputLayer {
   double scale = 1;
   double cap = 0;
   std::optional<OutputAdapter> adapter;
+  std::optional<TokenRows> rows;  // `weight` holds their values already.
 };
 
 // Scratch memory for the products of these rows.

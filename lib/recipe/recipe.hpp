@@ -24,6 +24,7 @@ struct ModelRecipe {
   Quantization quantization = Quantization::automatic;
   std::int64_t max_seq_length = 4096;
   bool random_weights = false;
+  std::vector<std::string> add_tokens;  // None is empty, and none is listed twice.
 
   bool operator==(const ModelRecipe&) const = default;
 };
@@ -35,6 +36,7 @@ struct LoraRecipe {
   std::vector<std::string> targets;  // Empty means all.
   bool rslora = false;
   std::vector<std::string> also_train;
+  std::vector<std::string> exclude;  // Modules that get no adapter, although `targets` has them.
 
   bool operator==(const LoraRecipe&) const = default;
 };
@@ -58,10 +60,14 @@ enum class BadRows { error, skip };
 
 struct DatasetRecipe {
   std::vector<Path> path;  // Each is the absolute path of a file or a folder, or else a Hub id.
+  // In place of `path`. Each is whole: what it doesn't state has been filled in from this one.
+  std::vector<DatasetRecipe> sources;
+  double weight = 1;  // Of a source: the times that its rows are seen in an epoch.
   std::string revision = "main";
   std::optional<std::string> subset;
   std::string split = "train";
   DatasetFormat format = DatasetFormat::automatic;
+  std::vector<std::string> column_names;       // For a table that has no header.
   std::map<std::string, std::string> columns;  // What ftune calls a column -> what the rows do.
   // Both are empty for none, and unset for those of the result that the run begins from.
   std::optional<std::string> system_prompt;
@@ -103,7 +109,8 @@ struct Interval {
 
 struct StepSchedulerRecipe {
   std::int64_t global_batch_size = 16;
-  std::optional<std::int64_t> local_batch_size;  // Empty means as many as fit.
+  std::optional<std::int64_t> global_batch_tokens;  // With it, global_batch_size is unused.
+  std::optional<std::int64_t> local_batch_size;     // Empty means as many as fit.
   // Already part of the global size, as the ranks then are.
   std::optional<std::int64_t> gradient_accumulation_steps;
   std::int64_t num_epochs = 1;
@@ -205,8 +212,21 @@ enum class RewardType {
   math_match
 };
 
+// Code that runs in child processes: something in a Python file, or else any command.
+struct ProgramRecipe {
+  Path file;                          // Absolute.
+  std::string function;               // Of an environment, its `factory`.
+  std::optional<std::string> python;  // Empty means FTUNE_PYTHON, or else python3.
+  std::vector<std::string> run;       // Files among the words are absolute.
+  double timeout_s = 300;
+  std::int64_t workers = 1;
+  std::optional<std::int64_t> concurrency;  // Requests that a worker has at once. Empty means auto.
+
+  bool operator==(const ProgramRecipe&) const = default;
+};
+
 // Each type takes only some of the keys; docs/rewards.md says which.
-struct RewardRecipe {
+struct RewardRecipe : ProgramRecipe {
   RewardType type = RewardType::exact_match;
   std::string name;  // Unique in the recipe, and never that of another metric.
   double weight = 1;
@@ -215,19 +235,34 @@ struct RewardRecipe {
   double tolerance = 0;
   std::string pattern;
   std::int64_t target = 0;  // In tokens.
-  Path file;                // Absolute.
-  std::string function;
-  std::optional<std::string> python;  // Empty means FTUNE_PYTHON, or else python3.
-  std::vector<std::string> run;       // Files among the words are absolute.
-  double timeout_s = 300;
-  std::int64_t workers = 1;
+  std::int64_t retries = 0;
 
   bool operator==(const RewardRecipe&) const = default;
 };
 
-enum class LossType { dapo, grpo, dr_grpo, bnpo };
+struct EvaluationRecipe {
+  std::vector<RewardRecipe> metrics;           // Each is reported as val_NAME.
+  std::optional<std::int64_t> max_new_tokens;  // Empty means that it follows from the rows.
+  std::optional<std::int64_t> limit;           // The most rows to reply to.
+  std::string best_by = "auto";                // A field of metrics.jsonl, or the objective's own.
+  std::optional<std::int64_t> patience;
+  bool on_start = true;
+
+  bool operator==(const EvaluationRecipe&) const = default;
+};
+
+enum class LossType { dapo, grpo, dr_grpo, bnpo, cispo, sapo };
 enum class ScaleRewards { group, batch, none };
 enum class ImportanceLevel { token, sequence };
+
+// A column whose value is what `pattern` finds in another.
+struct DerivedColumn {
+  std::string name;
+  std::string from;
+  std::string pattern;
+
+  bool operator==(const DerivedColumn&) const = default;
+};
 
 struct GrpoRecipe {
   std::int64_t num_generations = 8;  // Divides step_scheduler.global_batch_size.
@@ -242,6 +277,8 @@ struct GrpoRecipe {
   LossType loss_type = LossType::dapo;
   double epsilon = 0.2;
   double epsilon_high = 0.2;
+  double sapo_temperature_pos = 1;
+  double sapo_temperature_neg = 1.05;
   std::int64_t num_iterations = 1;
   ScaleRewards scale_rewards = ScaleRewards::group;
   ImportanceLevel importance_sampling_level = ImportanceLevel::token;
@@ -249,7 +286,15 @@ struct GrpoRecipe {
   bool mask_truncated_completions = false;
   double beta = 0;
   std::optional<double> max_kl;
-  std::vector<RewardRecipe> rewards;  // At least one.
+  std::vector<RewardRecipe> rewards;  // At least one, unless the environment has its own.
+  std::vector<DerivedColumn> derived_columns;
+  std::vector<ProgramRecipe> tools;
+  std::optional<ProgramRecipe> environment;
+  std::int64_t max_turns = 8;
+  std::int64_t max_result_length = 1024;
+  std::int64_t overlap_tokens = 32;
+
+  bool has_episodes() const { return !tools.empty() || environment; }
 
   bool operator==(const GrpoRecipe&) const = default;
 };
@@ -313,6 +358,7 @@ struct Recipe {
   std::optional<LoraRecipe> lora;
   DatasetRecipe dataset;
   std::optional<ValidationRecipe> validation_dataset;
+  EvaluationRecipe evaluation;
   StepSchedulerRecipe step_scheduler;
   OptimizerRecipe optimizer;
   LrSchedulerRecipe lr_scheduler;

@@ -29,8 +29,8 @@ struct Field {
 
 enum class Need { optional, required };
 
-template <typename T>
-Field field(const char* name, T RewardRecipe::* member, const Type<T>& type,
+template <typename T, typename Owner>
+Field field(const char* name, T Owner::* member, const Type<T>& type,
             Need need = Need::optional) {
   const auto read = [=](RewardRecipe& reward, const Value& value, const Context& context) {
     std::optional<T> item = type.read(value, context);

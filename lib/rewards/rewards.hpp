@@ -21,6 +21,10 @@ struct Attempt {
   std::string_view row;  // As Dataset::row gives it.
   std::string text;      // Decoded without special tokens. Need not be valid UTF-8.
   std::vector<std::int32_t> ids;
+  // Of an episode with tools, as JSON: its messages after the prompt, and what its environment
+  // said at the end.
+  std::string messages;
+  std::string environment;
 };
 
 // A reward raised, exited, hung or gave something other than a score for each attempt.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <ctime>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "data/load.hpp"
 #include "model/io/stored_adapter.hpp"
 #include "model/model.hpp"
+#include "model/new_token.hpp"
 #include "recipe/recipe.hpp"
 #include "weights/peft.hpp"
 #include "weights/safetensors.hpp"
@@ -24,6 +26,9 @@ struct ModelSource {
   std::optional<StoredAdapter> first_adapter;  // As it was found, before any checkpoint.
   Path text_folder;                            // Holds the tokenizer: an adapter may bring its own.
   Inheritance inheritance;
+  std::vector<NewToken> new_tokens;
+  // Keeps `text_folder`, if that is a temporary copy with the new tokens.
+  std::shared_ptr<const AtomicFolder> extended_text;
 
   bool random_weights = false;
   bool stored_in_four_bits = false;
@@ -32,7 +37,7 @@ struct ModelSource {
   bool mxfp4 =
       false;  // Whether the experts are stored so, and stay packed unless they are trained.
 
-  ModelDescription description;  // With the adapter's vocabulary.
+  ModelDescription description;  // With the adapter's vocabulary, and room for the new tokens.
   bool resized = false;          // Whether that differs from the base's.
   bool stored_tied = false;      // Whether the base's config ties the head to the embedding.
   bool tie_is_settled = false;

@@ -16,6 +16,8 @@
 
 namespace ftune {
 
+class Agent;
+
 // How many ranks share out each layer's experts: ep_size, or all if there are fewer.
 inline std::int64_t expert_ranks(const Recipe& recipe) {
   return std::min(recipe.distributed.ep_size, recipe.distributed.ranks);
@@ -48,6 +50,7 @@ struct Setup {
   Datasets data;
   StepSchedule schedule;
   std::unique_ptr<Rewards> rewards;  // On rank 0, if the objective has any.
+  std::shared_ptr<Agent> agent;      // If it has tools or an environment.
 
  private:
   Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date,

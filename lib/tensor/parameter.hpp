@@ -9,7 +9,7 @@ namespace ftune {
 
 // A named weight. Copies of it share its tensors.
 struct Parameter {
-  enum class Role { matrix, embedding, bias, norm, scale, constant, lora_a, lora_b };
+  enum class Role { matrix, embedding, bias, norm, scale, constant, lora_a, lora_b, token_rows };
 
   std::string name;  // As transformers has it: model.layers.0.mlp.up_proj.weight
   Role role = Role::matrix;
@@ -32,6 +32,8 @@ struct Parameter {
   std::vector<std::int64_t> shape() const { return whole_shape(value, shard); }
   Tile own_rows() const { return {shard ? shard->first : 0, value.size(0)}; }
   bool is_lora() const { return role == Role::lora_a || role == Role::lora_b; }
+  // Whether only an adapter has it, and no base model.
+  bool is_of_adapter() const { return is_lora() || role == Role::token_rows; }
 
   // Sets some of its own rows, from as many of any type on any device.
   void assign(const Tensor& source, Tile rows) const {

@@ -145,7 +145,8 @@ LoraSize AdapterConfig::size(const std::string& module) const {
   return size_of(own);
 }
 
-std::string config_text(const Base& base, const LoraRecipe& lora, const LoraSizes& sizes) {
+std::string config_text(const Base& base, const LoraRecipe& lora, const LoraSizes& sizes,
+                        const TrainableTokens& tokens) {
   std::vector<std::string> modules;
   std::vector<std::string> parameters;
   for (const std::string& target : lora.targets)
@@ -162,6 +163,7 @@ std::string config_text(const Base& base, const LoraRecipe& lora, const LoraSize
                  {"target_modules", modules},
                  {"modules_to_save", lora.also_train.empty() ? Json() : Json(lora.also_train)}});
   if (!parameters.empty()) config["target_parameters"] = parameters;
+  if (!tokens.empty()) config["trainable_token_indices"] = tokens;
   // A name is a pattern that matches itself.
   for (const auto& [module, size] : sizes) {
     if (size.rank != usual.rank) config["rank_pattern"][module] = size.rank;

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "recipe/recipe.hpp"
 #include "support/files.hpp"
@@ -49,6 +50,13 @@ struct LoraSize {
 };
 using LoraSizes = std::map<std::string, LoraSize, std::less<>>;  // By a module's whole name.
 
+// By a table's module: the tokens whose rows an adapter holds, in the order of those rows. A tied
+// table is listed once, as the embedding.
+using TrainableTokens = std::map<std::string, std::vector<std::int32_t>, std::less<>>;
+
+// What those rows are called, after the table's module.
+inline constexpr std::string_view kTokenRows = ".token_adapter.trainable_tokens_delta";
+
 // For rsLoRA, the alpha is the one that gives plain LoRA the same scale.
 LoraSize size_of(const LoraRecipe& lora);
 
@@ -72,7 +80,8 @@ class AdapterConfig {
 
 // The text of the config file, always for plain LoRA, since some loaders know no other scale.
 // `lora.targets` is not empty. Those of `sizes` that differ from its size become patterns.
-std::string config_text(const Base& base, const LoraRecipe& lora, const LoraSizes& sizes);
+std::string config_text(const Base& base, const LoraRecipe& lora, const LoraSizes& sizes,
+                        const TrainableTokens& tokens = {});
 
 // The text of the config file in `folder`, on another name for its base, and as plain LoRA.
 std::string restated_config(const Path& folder, const Base& base);

@@ -106,7 +106,7 @@ lr_scheduler: {type: cosine, warmup_steps: 3, start_lr: 0.125, min_lr: 0.25}
                                         .shuffle = false,
                                         .limit = 9});
   CHECK(recipe.step_scheduler ==
-        StepSchedulerRecipe{6, 2, 3, 2, 11, {}, {.steps = 100}, {.each_epoch = true}, 5});
+        StepSchedulerRecipe{6, {}, 2, 3, 2, 11, {}, {.steps = 100}, {.each_epoch = true}, 5});
   CHECK(recipe.optimizer == OptimizerRecipe{OptimizerName::adamw, 0.5, {0.1, 0.2}, 0.3, 0.4, 2});
   CHECK(recipe.lr_scheduler == LrSchedulerRecipe{LrCurve::cosine, 3, {}, 0.125, 0.25});
 }

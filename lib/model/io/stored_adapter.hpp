@@ -17,6 +17,7 @@ struct StoredAdapter {
   Path folder;
   LoraRecipe lora;        // With whole names, of the modules that ftune runs.
   peft::LoraSizes sizes;  // Of each of those targets, and of `carried_targets`.
+  peft::TrainableTokens tokens;
 
   std::int64_t vocabulary = 0;
   bool tied = false;

@@ -28,6 +28,8 @@ struct RolloutNeeds {
   std::int64_t group_size = 1;  // Completions of each prompt. global_batch_size counts them all.
   std::int64_t max_prompt_length = 0;
   std::int64_t max_completion_length = 0;
+  std::int64_t max_turns = 0;  // Of an episode with tools; 0 without them.
+  std::int64_t max_result_length = 0;
 };
 
 // A second model, whose distribution takes the place of each target. `teacher` and
@@ -71,6 +73,9 @@ struct ObjectiveDeclaration {
   std::optional<RolloutNeeds> rollouts;
   std::optional<TeacherNeeds> teacher;
   std::vector<RewardRecipe> rewards;
+  std::vector<DerivedColumn> derived_columns;  // For the rewards and the environment to read.
+  std::vector<ProgramRecipe> tools;
+  std::optional<ProgramRecipe> environment;
   // Completes "..., which"; empty if an adapter's dropout applies.
   std::string_view why_no_dropout;
 
@@ -94,5 +99,7 @@ ObjectiveDeclaration objective_of(const Recipe& recipe);
 // The recipe's own, for editing. The second is null without a teacher.
 std::span<RewardRecipe> rewards_in(Recipe& recipe);
 std::string* teacher_in(Recipe& recipe);
+// Its tools and its environment, likewise.
+std::vector<ProgramRecipe*> tools_in(Recipe& recipe);
 
 }  // namespace ftune
