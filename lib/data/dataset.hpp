@@ -4,6 +4,8 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "support/example.hpp"
 #include "support/files.hpp"
@@ -39,6 +41,12 @@ class Dataset {
 
   std::string_view bytes() const { return bytes_; }
 
+  // How many examples each of its sources gave, in order. That is no part of its bytes.
+  std::vector<std::int64_t> source_sizes() const {
+    return source_sizes_.empty() ? std::vector{size()} : source_sizes_;
+  }
+  void set_source_sizes(std::vector<std::int64_t> sizes) { source_sizes_ = std::move(sizes); }
+
  private:
   struct Stored;
   Stored stored(std::int64_t index) const;
@@ -49,6 +57,7 @@ class Dataset {
   std::string_view offsets_;
   std::string_view fingerprint_;
   Totals totals_;
+  std::vector<std::int64_t> source_sizes_;
 };
 
 // Makes a data set in a temporary file, so that memory doesn't grow with it.

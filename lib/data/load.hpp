@@ -33,6 +33,9 @@ struct Datasets {
   std::string system_prompt;               // That all training rows had, if any.
   std::string prompt_pattern;              // Their format's own, if it has one.
   std::vector<std::int32_t> turn_end_ids;  // That end the trained replies, the most frequent first.
+  // With task metrics, the validation rows as prompts to reply to; see data/questions.hpp.
+  std::optional<Dataset> questions;
+  std::int64_t longest_reply = 0;  // Of the validation rows' own, in tokens.
 };
 
 // Neither set is empty, and every example has a target and fits in model.max_seq_length. Logs each

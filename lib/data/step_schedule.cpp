@@ -2,35 +2,22 @@
 
 #include <algorithm>
 
+#include "data/dataset.hpp"
+
 namespace ftune {
-namespace {
-
-// Where a random permutation of [0, count) takes `index`. This is the swap-or-not shuffle (Hoang,
-// Morris and Rogaway, 2012), which needs no table: each round pairs the indices up and swaps each
-// pair on the toss of a coin.
-std::int64_t shuffled(RandomKey key, std::int64_t index, std::int64_t count) {
-  constexpr int rounds = 96;
-  for (int round = 0; round < rounds; ++round) {
-    const RandomKey coins = key.with(round);
-    const auto pivot = static_cast<std::int64_t>(coins.value() % count);
-    const std::int64_t partner = (pivot + count - index) % count;
-    if (coins.bits(std::max(index, partner)) % 2 == 1) index = partner;
-  }
-  return index;
-}
-
-}  // namespace
 
 StepSchedule::StepSchedule(const Recipe& recipe, std::int64_t example_count,
                            const DataPosition& from)
-    : StepSchedule(recipe, objective_of(recipe), example_count, from) {}
+    : StepSchedule(recipe, objective_of(recipe), Mixture(recipe, {&example_count, 1}), from) {}
+
+StepSchedule::StepSchedule(const Recipe& recipe, const Dataset& examples, const DataPosition& from)
+    : StepSchedule(recipe, objective_of(recipe), Mixture(recipe, examples.source_sizes()), from) {}
 
 StepSchedule::StepSchedule(const Recipe& recipe, const ObjectiveDeclaration& objective,
-                           std::int64_t example_count, const DataPosition& from)
-    : key_(RandomKey(recipe.seed).with("shuffle")),
-      shuffle_(recipe.dataset.shuffle),
+                           const Mixture& rows, const DataPosition& from)
+    : rows_(rows),
       examples_per_row_(objective.examples_per_row),
-      row_count_(example_count / examples_per_row_),
+      row_count_(rows.size()),
       batch_size_(recipe.step_scheduler.global_batch_size /
                   objective.rollouts.value_or(RolloutNeeds()).group_size),
       iterations_(objective.steps_per_batch),
@@ -78,11 +65,10 @@ DataPosition StepSchedule::position_after(std::int64_t step) const {
 
 std::vector<std::int64_t> StepSchedule::examples_of(std::int64_t step) const {
   const DataPosition after = locate(step);
-  const RandomKey key = key_.with(after.epoch);
   std::vector<std::int64_t> examples;
   examples.reserve(after.round_size * examples_per_row_);
   for (std::int64_t place = after.seen - after.round_size; place < after.seen; ++place) {
-    const std::int64_t row = shuffle_ ? shuffled(key, place, row_count_) : place;
+    const std::int64_t row = rows_.row_at(after.epoch, place);
     for (std::int64_t i = 0; i < examples_per_row_; ++i)
       examples.push_back(row * examples_per_row_ + i);
   }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "data/mixture.hpp"
 #include "data/position.hpp"
 #include "recipe/objectives/declaration.hpp"
 #include "support/random.hpp"
@@ -43,15 +44,14 @@ class StepSchedule {
   bool is_due(Interval interval, std::int64_t step) const;
 
  private:
-  StepSchedule(const Recipe& recipe, const ObjectiveDeclaration& objective,
-               std::int64_t example_count, const DataPosition& from);
+  StepSchedule(const Recipe& recipe, const ObjectiveDeclaration& objective, const Mixture& rows,
+               const DataPosition& from);
 
   std::int64_t steps_for(std::int64_t examples) const;
   DataPosition locate(std::int64_t step) const;
   DataPosition origin_for(const DataPosition& from) const;
 
-  RandomKey key_;
-  bool shuffle_;
+  Mixture rows_;
   std::int64_t examples_per_row_;
   std::int64_t row_count_;
   std::int64_t batch_size_;

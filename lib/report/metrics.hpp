@@ -15,6 +15,9 @@ struct NamedValue {
   double value = 0;  // NaN if it wasn't measured.
 };
 
+// What step 1's line puts before the fields of the validation that came before it.
+inline constexpr std::string_view kInitial = "initial_";
+
 // One line of metrics.jsonl. docs/runs.md describes the fields.
 struct StepMetrics {
   std::int64_t step = 0;
@@ -28,6 +31,7 @@ struct StepMetrics {
   bool skipped = false;
   std::vector<NamedValue> own;         // The objective's.
   std::vector<NamedValue> validation;  // The score comes first. Empty if none was due.
+  std::vector<NamedValue> initial;     // In step 1, the same from before it.
 
   // Of the loss, or of one of the objective's own or validation fields. NaN for any other.
   double value_of(std::string_view field) const;

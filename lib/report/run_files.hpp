@@ -15,6 +15,7 @@ class RunFiles {
   Path recipe() const { return path_ / "recipe.yaml"; }
   Path metrics() const { return path_ / "metrics.jsonl"; }
   Path completions() const { return path_ / "completions.jsonl"; }
+  Path replies() const { return path_ / "val_replies.jsonl"; }
   Path summary() const { return path_ / "summary.json"; }
   Path report() const { return path_ / "report.html"; }
   Path tensorboard() const { return path_ / "tensorboard"; }

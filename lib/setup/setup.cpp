@@ -54,7 +54,7 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
       started(date),
       data(load_inheriting(recipe, {source.text_folder, vocabulary(), source.stop_ids, started},
                            source.inheritance)),
-      schedule(recipe, data.train.size(), from) {
+      schedule(recipe, data.train, from) {
   objective = objective_of(recipe);  // The rows may have settled a key.
   for (const Precision precision : {Precision::bf16, Precision::fp16, Precision::fp32}) {
     if (scalar_type(precision) == type) recipe.model.precision = precision;

@@ -5,6 +5,7 @@
 #include <ctime>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "data/load.hpp"
 #include "data/step_schedule.hpp"
@@ -38,6 +39,10 @@ struct Setup {
   // The ids that both the model and any teacher have.
   std::int64_t vocabulary() const;
   bool holds_reference() const;
+  // Whether the objective or the task metrics need rollouts.
+  bool generates() const { return objective.rollouts || data.questions; }
+  // In a reply that the task metrics score.
+  std::int64_t max_new_tokens() const;
 
   // With its precision resolved, what it inherits from a trained result filled in, and its batch no
   // longer tied to the ranks.
@@ -48,6 +53,7 @@ struct Setup {
   Model meta_model;
   std::time_t started;
   Datasets data;
+  std::vector<std::unique_ptr<Rewards>> metrics;  // On rank 0, one for each task metric.
   StepSchedule schedule;
   std::unique_ptr<Rewards> rewards;  // On rank 0, if the objective has any.
   std::shared_ptr<Agent> agent;      // If it has tools or an environment.
