@@ -39,6 +39,7 @@ class Bench:
     workload: Workload
     folder: Path
     rows: list[Row]
+    model: Path | None = None  # With weights of the workload's shape, in place of random ones.
 
     def measure(self, command: Sequence[str | Path], metrics: Path) -> Result:
         """Runs a trainer that logs "step 1/" and leaves `metrics`, or prints them."""
@@ -58,7 +59,10 @@ class Bench:
             sys.exit(log[-2000:])
         lines = metrics.read_text().splitlines()
         steps = [json.loads(line) for line in lines if '"tokens_per_s"' in line]
-        speed = statistics.median(step["tokens_per_s"] for step in steps[self.workload.warm_up :])
+        timed = steps[self.workload.warm_up :]
+        if any(step.get("skipped") for step in timed):
+            sys.exit(f"error: a timed step was skipped:\n{log[-2000:]}")
+        speed = statistics.median(step["tokens_per_s"] for step in timed)
         return Result(speed, steps[-1]["peak_memory_bytes"], usage.peak_bytes, first_step_s, log)
 
     def write_recipe(self) -> Path:
@@ -71,8 +75,8 @@ class Bench:
             "output_dir": str(folder / "run"),
             "device": workload.device,
             "model": {
-                "name": str(folder),
-                "random_weights": True,
+                "name": str(self.model or folder),
+                "random_weights": self.model is None,
                 "max_seq_length": workload.length,
                 "precision": workload.precision,
                 "quantization": workload.quantization,
@@ -134,6 +138,7 @@ def main() -> None:
     parser.add_argument("--unsloth", type=Path, help="a Python that has Unsloth, to time that too")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl, for its workload")
     parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json for those rows")
+    parser.add_argument("--models", type=Path, help="a folder that planted.py wrote models to")
     parser.add_argument("--steps", type=int, default=30, help="the most steps to time")
     parser.add_argument("--verbose", action="store_true", help="show ftune's log")
     parser.add_argument("--profile", action="store_true", help="show where a step's time goes")
@@ -159,8 +164,9 @@ def main() -> None:
         else:
             print(f"{name:22}skipped: it needs --gsm8k and --tokenizer")
             continue
+        model = options.models / name if options.models else None
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, Bench(card, workload, Path(folder), rows), options)
+            compare(name, Bench(card, workload, Path(folder), rows, model), options)
 
 
 if __name__ == "__main__":

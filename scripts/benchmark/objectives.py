@@ -2,7 +2,8 @@
 
 dpo is LoRA on Qwen3-4B's shape, with 8 pairs of 1,024 + 256 + 256 tokens in a step, none seen
 before. distill trains all weights of Qwen3-0.6B's shape towards Qwen3-4B's, on 4 x 2,048 tokens.
-TRL goes first, as it is and then with Liger's kernels. ftune gets no more memory than the faster.
+TRL goes first: as it is, with Liger's kernels, and on Unsloth. ftune gets no more memory than the
+fastest of those.
 """
 
 import argparse
@@ -97,12 +98,17 @@ def run(command: list[str | Path]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=False)
 
 
-def time_trl(file: Path, ways: list[str]) -> list[Result]:
+def time_trl(file: Path, ways: list[str], unsloth: Path | None) -> list[Result]:
     """Those of the ways to run it that came to their end."""
-    for way in ways:
-        done = run([sys.executable, Path(__file__).with_name("objectives_peer.py"), file, way])
-        if done.returncode != 0:
-            print(f"warning: the peer {way} ended with status {done.returncode}")
+    here = Path(__file__).parent
+    commands: dict[str, list[str | Path]] = {
+        way: [sys.executable, here / "objectives_peer.py", file, way] for way in ways
+    }
+    if unsloth:
+        commands["unsloth"] = [unsloth, here / "objectives_unsloth.py", file]
+    for way, command in commands.items():
+        if status := run(command).returncode:
+            print(f"warning: the peer {way} ended with status {status}")
     output = file.with_name("peer.jsonl")
     lines = map(json.loads, output.read_text().splitlines() if output.exists() else [])
     return [
@@ -128,20 +134,20 @@ def compare(objective: str, folder: Path, options: argparse.Namespace) -> None:
     file = folder / "recipe.yaml"
     file.write_text(json.dumps(recipe))
 
-    peers = time_trl(file, options.peers)
-    faster = min(peers, key=lambda peer: peer.seconds, default=None)
+    peers = time_trl(file, options.peers, options.unsloth)
+    fastest = min(peers, key=lambda peer: peer.seconds, default=None)
     command = [options.ftune, objective, file]
-    if faster and not options.tiny:
-        command.append(f"--memory.budget={(faster.tensor_bytes + CONTEXT_BYTES) // 2**20}MiB")
+    if fastest and not options.tiny:
+        command.append(f"--memory.budget={(fastest.tensor_bytes + CONTEXT_BYTES) // 2**20}MiB")
     ours = time_ftune(command, folder / "run")
 
     rows = recipe["step_scheduler"]["global_batch_size"]
     for result in [*peers, ours]:
         speed = f"{rows / result.seconds:9.2f}{result.tensor_bytes / GIB:9.2f}"
         print(f"{objective:9}{result.name:12}{result.seconds:9.3f}{speed}")
-    if faster:
+    if fastest:
         print(
-            f"{objective:9}ftune is {faster.seconds / ours.seconds:.2f}x as fast as {faster.name}"
+            f"{objective:9}ftune is {fastest.seconds / ours.seconds:.2f}x as fast as {fastest.name}"
         )
 
 
@@ -149,6 +155,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("objectives", nargs="+", choices=["dpo", "distill"])
     parser.add_argument("--peers", nargs="*", choices=["trl", "liger"], default=["trl", "liger"])
+    parser.add_argument("--unsloth", type=Path, help="a Python that has Unsloth, to time that too")
     parser.add_argument("--steps", type=int, default=6, help="the first only warms up")
     parser.add_argument("--tiny", action="store_true", help="try a tiny shape on the CPU")
     parser.add_argument("--ftune", type=Path, required=True, help="the program to time")

@@ -7,16 +7,20 @@ line to peer.jsonl beside the recipe.
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer, DPOConfig, DPOTrainer
 
 PAIRS_AT_ONCE = 2  # 5,120 tokens, which fill the GPU and need no recomputation.
+
+Recipe = dict[str, Any]
+Loader = Callable[[str, Recipe], Any]  # Of the model in a folder.
 
 
 class Meter(TrainerCallback):  # type: ignore[misc]
@@ -45,17 +49,17 @@ class OnRows(DistillationTrainer):  # type: ignore[misc]
         }
 
 
-def build(folder: str, device: str) -> Any:
-    with torch.device(device):
+def build(folder: str, recipe: Recipe) -> Any:
+    with torch.device(recipe["device"]):
         config = AutoConfig.from_pretrained(folder)
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def make_trainer(recipe: dict[str, Any]) -> Any:
+def make_trainer(recipe: Recipe, load: Loader) -> Any:
     device, batch = recipe["device"], recipe["step_scheduler"]["global_batch_size"]
     rows = [json.loads(line) for line in Path(recipe["dataset"]["path"]).read_text().splitlines()]
     tokenizer = AutoTokenizer.from_pretrained(recipe["model"]["name"], pad_token="</s>")
-    model = build(recipe["model"]["name"], device)
+    model = load(recipe["model"]["name"], recipe)
     settings = {
         "output_dir": recipe["output_dir"] + "-peer",
         "use_cpu": device == "cpu",
@@ -70,14 +74,19 @@ def make_trainer(recipe: dict[str, Any]) -> Any:
     if "distill" in recipe:
         return OnRows(
             model,
-            build(recipe["distill"]["teacher"], device),
+            load(recipe["distill"]["teacher"], recipe),
             DistillationConfig(
                 per_device_train_batch_size=batch, beta=0.0, remove_unused_columns=False, **settings
             ),
             train_dataset=Dataset.from_list([{"prompt": "", "ids": r["input_ids"]} for r in rows]),
             processing_class=tokenizer,
         )
-    lora = recipe["lora"]
+    lora = LoraConfig(
+        r=recipe["lora"]["rank"],
+        lora_alpha=recipe["lora"]["alpha"],
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
+    )
     return DPOTrainer(
         model,
         args=DPOConfig(
@@ -88,18 +97,15 @@ def make_trainer(recipe: dict[str, Any]) -> Any:
         ),
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
-        peft_config=LoraConfig(
-            r=lora["rank"],
-            lora_alpha=lora["alpha"],
-            target_modules="all-linear",
-            task_type="CAUSAL_LM",
-        ),
+        peft_config=None if isinstance(model, PeftModel) else lora,
     )
 
 
-def train(name: str, file: Path) -> None:
-    trainer, meter = make_trainer(json.loads(file.read_text())), Meter()
+def train(name: str, file: Path, load: Loader = build) -> None:
+    trainer, meter = make_trainer(json.loads(file.read_text()), load), Meter()
     trainer.add_callback(meter)
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
     trainer.train()
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
     with file.with_name("peer.jsonl").open("a") as output:

@@ -49,7 +49,7 @@ WORKLOADS = {
     "4x8-fp8": Rollouts(quantization="fp8"),
     "32x8-nf4": Rollouts(prompts=32, quantization="nf4"),
     "4x8-rank-128": Rollouts(rank=128),
-    "varied-22gib": Rollouts(prompts=32, length=2048, mean_length=600, budget_gib=22),
+    "varied-22gib": Rollouts(prompts=16, length=2048, mean_length=600, budget_gib=22),
     "qwen3-30b-nf4": Rollouts(qwen3_30b(), quantization="nf4"),
     "qwen3.5-4b": Rollouts(QWEN3_5_4B, targets=USUAL_TARGETS, has_peer=True),
 }

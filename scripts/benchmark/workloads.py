@@ -54,7 +54,7 @@ class Workload:
     @property
     def has_peer(self) -> bool:
         """The peer is always in 16 bits, also beside FP8."""
-        return self.quantization != "nf4" and self.budget_gib is None and not self.gsm8k
+        return not (self.quantization == "nf4" or self.budget_gib or self.gsm8k or self.targets)
 
     @property
     def suits_unsloth(self) -> bool:
@@ -124,8 +124,9 @@ IN_22_GIB = Workload(
     warm_up=1,
     timed=2,
 )
+# The warm-up leaves time for the loss scale to fall as far as planted.py's models need.
 ON_A_T4 = Workload(
-    GEMMA4_E4B, rows=1, quantization="nf4", precision="fp16", budget_gib=14, warm_up=1, timed=4
+    GEMMA4_E4B, rows=1, quantization="nf4", precision="fp16", budget_gib=14, warm_up=24, timed=4
 )
 ONE_LONG_STEP = Workload(LLAMA_8B, rank=32, rows=1, quantization="nf4", warm_up=0, timed=1)
 
@@ -162,7 +163,7 @@ WORKLOADS = {
     "gemma4-e4b-lora": Workload(GEMMA4_E4B),
     # These four are cut short, as the peer can't hold them whole.
     "gpt-oss-cut-lora": Workload(gpt_oss_20b(layers=12)),
-    "qwen3.5-35b-cut-lora": Workload(qwen3_5_35b(layers=8)),
+    "qwen3.5-35b-cut-lora": Workload(qwen3_5_35b(layers=8), targets=USUAL_TARGETS),
     "qwen3-30b-cut-lora": Workload(qwen3_30b(layers=12)),
     "nemotron3-cut-lora": Workload(nemotron3_nano(layers=13)),
     "qwen3-30b-qlora": IN_22_GIB,
