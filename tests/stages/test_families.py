@@ -358,7 +358,7 @@ def test_an_export_names_no_code_that_it_lacks(tmp_path):
     assert "auto_map" not in (five_steps(tmp_path, model).train().final / "config.json").read_text()
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "qwen3_5_moe"])
 def test_experts_on_two_ranks_are_exported_stacked(family, tmp_path):
     model = peer.save_random_model(tmp_path / "model", family)
     run = five_steps(tmp_path, model, verify={}, distributed={"ranks": 2, "ep_size": 2})

@@ -23,6 +23,10 @@ SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 LLAMA3 = rf"{CONTRACTIONS}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{SYMBOLS}[\r\n]*|{SPACES}"
 QWEN = rf"{CONTRACTIONS}|{LEAD}\p{{L}}+|\p{{N}}|{SYMBOLS}[\r\n]*|{SPACES}"
 TEKKEN = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}|{SYMBOLS}[\r\n/]*|{SPACES}"
+O200K = (
+    rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTIONS}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTIONS}?"
+    rf"|\p{{N}}{{1,3}}|{SYMBOLS}[\r\n/]*|{SPACES}"
+)
 
 WORDS = [
     *("the", "The", "THE", "there", "token", "tokenizer", "camelCase", "HTTPServer", "a", "I"),
@@ -271,6 +275,15 @@ def test_smollm_on_the_sample_data(smollm, sample_texts):
     check_against_transformers(smollm, sample_texts)
 
 
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"])
+def test_published_tokenizers(name, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    for file in ("config", "special_tokens_map", "tokenizer", "tokenizer_config"):
+        shutil.copy(hf_hub_download(name, f"{file}.json"), tmp_path)
+    check_against_transformers(tmp_path)
+
+
 @pytest.mark.parametrize("name", ["granite", "phi-2", "phi-3"])
 def test_sample_tokenizers(samples, sample_texts, name):
     check_against_transformers(samples / "tokenizers" / name, sample_texts, count=1000)
@@ -327,6 +340,24 @@ def test_like_olmo3(tmp_path):
     check_against_transformers(tmp_path, count=2000)
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "pattern", "strips"),
+    [
+        ("gpt_oss", "PreTrainedTokenizerFast", O200K, {}),
+        ("phi3", "GPT2Tokenizer", O200K, {"rstrip": True}),
+        ("phi3", "GPT2Tokenizer", LLAMA3, {"lstrip": True, "rstrip": True}),
+    ],
+    ids=["gpt-oss", "Phi-4-mini", "Phi-4"],
+)
+def test_like_tiktoken(tmp_path, family, name, pattern, strips):
+    """With the classes and options of their published tokenizer_config.json files."""
+    tokenizer = byte_level(isolate(pattern), ignore_merges=True)
+    tokenizer.add_special_tokens(["<|endoftext|>", AddedToken("<|end|>", special=True, **strips)])
+    config = {"tokenizer_class": name, "eos_token": "<|endoftext|>"}
+    save(tmp_path, tokenizer, tokenizer_config=config, config={"model_type": family})
+    check_against_transformers(tmp_path)
+
+
 def test_like_tekken(tmp_path):
     tokenizer = byte_level(isolate(TEKKEN), ignore_merges=True)
     tokenizer.add_special_tokens(["<s>", "</s>", "[INST]", "[/INST]"])
@@ -346,6 +377,14 @@ def test_like_gemma(tmp_path, name):
     config = {"tokenizer_class": name, "extra_special_tokens": {"image_token": "<image>"}}
     save(tmp_path, tokenizer, tokenizer_config=config)
     check_against_transformers(tmp_path, count=1000)
+
+
+def test_like_gemma4(tmp_path):
+    tokenizer = sentencepiece(["<unk>", "<bos>", "<eos>", "<pad>", "<turn|>", '<|"|>', "<|video|>"])
+    config = {"tokenizer_class": "GemmaTokenizer", "extra_special_tokens": ["<|video|>"]}
+    config |= {"eot_token": "<turn|>", "escape_token": '<|"|>'}
+    save(tmp_path, tokenizer, tokenizer_config=config, config={"model_type": "gemma4"})
+    check_against_transformers(tmp_path)
 
 
 @pytest.mark.parametrize(

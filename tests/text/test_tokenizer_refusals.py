@@ -23,6 +23,7 @@ SMALL = r"""{
 # The first of a text in that file, what it becomes, and the message.
 CHANGES = [
     ('"NFC"}', '"NFC"', "not valid JSON"),
+    ("{", '{"version": "2.0",', 'version is "2.0"'),
     ('"NFC"', '"Precompiled"', 'normalizer.type is "Precompiled", which is not'),
     ('"NFC"', "3", "normalizer.type is 3; expected a string"),
     ('"Split"', '"Whitespace"', 'pretokenizers[0].type is "Whitespace"'),

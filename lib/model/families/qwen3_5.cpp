@@ -43,6 +43,7 @@ DeltaNetDescription delta_net(const Config& config, const std::string& name,
 ExpertsDescription experts(const Config& config, const MlpDescription& mlp) {
   ExpertsDescription block = experts_in_place_of(mlp, config);
   block.routing.normalizes = true;
+  block.in.stored = block.out.stored = ExpertProjection::Stored::stacked;
   block.shared = gated_mlp(mlp.module + ".shared_expert", mlp.norm.width,
                            config.size("shared_expert_intermediate_size"));
   block.shared_gate = mlp.module + ".shared_expert_gate";

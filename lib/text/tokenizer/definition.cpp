@@ -89,6 +89,9 @@ Definition read_definition(const Path& folder) {
   Definition definition;
   const Path path = folder / "tokenizer.json";
   definition.file = Setting::parse(MappedFile(path).bytes(), path, &definition.tables);
+  // The keys of another version may mean something else.
+  if (const Setting version = definition.file["version"]; version.string_or("1.0") != "1.0")
+    version.unsupported("1.0");
 
   const Setting config = Setting::read_optional(folder / "tokenizer_config.json");
   if (config["split_special_tokens"].flag_or(false)) {
