@@ -105,10 +105,11 @@ RolloutShape rollout_shape(const Setup& setup) {
   const RolloutNeeds& needs = setup.objective.rollouts.value();
   const std::int64_t ranks = setup.recipe.distributed.ranks;
   const std::int64_t own = round_up(setup.recipe.step_scheduler.global_batch_size, ranks) / ranks;
-  return {.most_sequences = std::min(own, kMostSequences),
+  // An episode may be prefilled again, and its environment may give it a prompt of its own.
+  return {.most_sequences = std::clamp<std::int64_t>(own, setup.agent ? 2 : 1, kMostSequences),
           .longest_prompt = setup.longest_example(),
           .longest_completion = needs.max_completion_length,
-          .group = needs.group_size};
+          .group = setup.objective.environment ? 1 : needs.group_size};
 }
 
 Planner::Planner(const Setup& setup, const ModelSource& source, const Model& meta_model,
@@ -238,7 +239,7 @@ void Planner::limit_length(std::int64_t tokens) {
   if (setup_->objective.rollouts) {
     const RolloutShape shape = rollout_shape(*setup_);
     workload_.shared_tokens = shape.longest_prompt;
-    workload_.group = shape.group;
+    workload_.group = setup_->objective.rollouts->group_size;
     workload_.longest_example += shape.longest_prompt;
     workload_.most_tokens = longest() * workload_.most_examples;
   } else {

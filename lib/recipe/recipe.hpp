@@ -292,7 +292,7 @@ struct GrpoRecipe {
   std::optional<ProgramRecipe> environment;
   std::int64_t max_turns = 8;
   std::int64_t max_result_length = 1024;
-  std::int64_t overlap_tokens = 32;
+  std::int64_t overlap_tokens = 128;
 
   bool has_episodes() const { return !tools.empty() || environment; }
 

@@ -59,6 +59,28 @@ std::string prompt_text(const Json& prompt) {
   return text;
 }
 
+// Each message of an episode, with a reply's reasoning and calls as messages of their own.
+Json turns_of(const Json& messages) {
+  Json turns = Json::array();
+  const auto add = [&](const std::string& label, const Json& text) {
+    if (!text.is_null() && text != Json(""))
+      turns.push_back({{"label", printable(label)}, {"text", shortened(text_of(text))}});
+  };
+  for (const Json& message : messages) {
+    if (!message.is_object()) continue;
+    add("reasoning", message.value("reasoning_content", message.value("thinking", Json())));
+    add(message.contains("name") ? "result of " + text_of(message["name"]) : "reply",
+        message.value("content", Json()));
+    for (const Json& call : message.value("tool_calls", Json::array())) {
+      if (!call.contains("function") || !call["function"].is_object()) continue;
+      const Json& function = call["function"];
+      add("call of " + text_of(function.value("name", Json())),
+          function.value("arguments", Json()));
+    }
+  }
+  return turns;
+}
+
 // Whole lines, found by any offset in them.
 struct Lines {
   std::string_view text;
@@ -94,6 +116,7 @@ Json group_at(const Lines& lines, std::size_t offset, const Json& member) {
                            {"reward", line["reward"]},
                            {"rewards", line["rewards"]},
                            {"finished", line["finished"]}});
+    if (line["messages"].is_array()) completions.back()["turns"] = turns_of(line["messages"]);
   }
   return {{"step", member["step"]},
           {"source", printable(text_of(member["source"]))},

@@ -13,12 +13,12 @@ void shorten(DatasetRecipe& data) {
     data.chat_template = shareable_name(data.chat_template);
 }
 
-void shorten(RewardRecipe& reward) {
-  reward.file = shareable_name(reward.file);
-  if (reward.python) reward.python = shareable_name(*reward.python);
-  if (reward.run.empty()) return;
-  reward.run.front() = shareable_name(reward.run.front());
-  if (reward.run.size() > 1) reward.run = {reward.run.front(), "..."};
+void shorten(ProgramRecipe& program) {
+  program.file = shareable_name(program.file);
+  if (program.python) program.python = shareable_name(*program.python);
+  if (program.run.empty()) return;
+  program.run.front() = shareable_name(program.run.front());
+  if (program.run.size() > 1) program.run = {program.run.front(), "..."};
 }
 
 }  // namespace
@@ -49,6 +49,7 @@ std::string shareable_yaml(Recipe recipe) {
   shorten(recipe.dataset);
   if (recipe.validation_dataset) shorten(recipe.validation_dataset->dataset);
   for (RewardRecipe& reward : rewards_in(recipe)) shorten(reward);
+  for (ProgramRecipe* tool : tools_in(recipe)) shorten(*tool);
   recipe.logging = {};
   return to_yaml(recipe);
 }

@@ -1,6 +1,7 @@
 #include "rewards/command.hpp"
 
 #include <cstdlib>
+#include <ranges>
 
 #include <fmt/format.h>
 
@@ -11,6 +12,7 @@
 namespace ftune {
 
 extern const char* const kRewardWorker;  // scripts/bridges/reward_worker.py
+extern const char* const kUserCode;      // scripts/bridges/ftune_user_code.py
 extern const char* const kMathMatch;     // scripts/bridges/math_match.py
 
 namespace rewards {
@@ -23,18 +25,40 @@ bool is_file(const Path& path) {
   return is_regular_file(path, ignored);
 }
 
+Bridge bridge_for(const RewardRecipe& reward) {
+  if (reward.type == RewardType::python)
+    return {kRewardWorker,
+            {reward.file, reward.function, std::to_string(reward.concurrency.value_or(1))},
+            {{"ftune_user_code", kUserCode}}};
+  return reward.type == RewardType::math_match ? Bridge{kMathMatch, {reward.column}} : Bridge();
+}
+
+// No file is written, so each module's source is an argument, which is run before the script.
+std::vector<std::string> words_for(const std::string& python, const Bridge& bridge) {
+  constexpr std::string_view starter = R"(
+for _ in range(int(sys.argv.pop())):
+    module = sys.modules[sys.argv[-1]] = type(sys)(sys.argv[-1])
+    exec(compile(sys.argv[-2], "<ftune>", "exec"), vars(module))
+    del sys.argv[-2:]
+exec(compile(sys.argv.pop(), "<ftune>", "exec")))";
+  std::vector<std::string> arguments = bridge.arguments;
+  arguments.emplace_back(bridge.source);
+  for (const auto& [name, source] : bridge.modules | std::views::reverse)
+    arguments.insert(arguments.end(), {std::string(source), name});
+  arguments.push_back(std::to_string(bridge.modules.size()));
+  return python_command(python, starter, arguments);
+}
+
 }  // namespace
 
-Command::Command(const RewardRecipe& reward) {
-  const std::string python = reward.python.value_or(python_program());
-  if (reward.type == RewardType::python) {
-    words_ = python_command(python, kRewardWorker, {reward.file, reward.function});
-    files_[reward.file] = reward.file;
-  } else if (reward.type == RewardType::math_match) {
-    words_ = python_command(python, kMathMatch, {reward.column});
-  }
-  for (const std::string& word : reward.run) add_word(word, "reward " + reward.name);
+Command::Command(const ProgramRecipe& program, const std::string& place, const Bridge& bridge) {
+  if (!bridge.source.empty()) words_ = words_for(program.python.value_or(python_program()), bridge);
+  if (!program.file.empty()) files_[program.file] = program.file;
+  for (const std::string& word : program.run) add_word(word, place);
 }
+
+Command::Command(const RewardRecipe& reward)
+    : Command(reward, "reward " + reward.name, bridge_for(reward)) {}
 
 void Command::add_word(const std::string& written, const std::string& place) {
   std::string word = recipe::expand_variables(written, place);

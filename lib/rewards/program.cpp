@@ -1,158 +1,183 @@
 // Rewards that run in child processes.
+#include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <deque>
 #include <future>
+#include <mutex>
+#include <thread>
 
-#include <fmt/ranges.h>
-
-#include "rewards/command.hpp"
+#include "rewards/process.hpp"
 #include "rewards/protocol.hpp"
 #include "rewards/scorer.hpp"
 #include "rewards/trust.hpp"
-#include "support/child.hpp"
 #include "support/log.hpp"
 #include "support/stopwatch.hpp"
-#include "text/utf8.hpp"
 
 namespace ftune::rewards {
 namespace {
 
 constexpr std::chrono::duration<double> glance(0.05);  // How soon work is abandoned.
 
-// One process of a reward's program.
-class Worker {
+// One try at the groups that have no verdict yet, which the workers share out.
+class Shift {
  public:
-  Worker(const RewardRecipe& reward, const Command& command)
-      : command_(&command),
-        name_(reward.name),
-        timeout_(reward.timeout_s),
-        process_(command.words(), [this](std::string_view line) { note_printed(line); }) {}
+  Shift(std::span<const Group> all, std::span<std::optional<Verdict>> found, bool is_last)
+      : groups(all), verdicts(found), is_last_(is_last) {}
 
-  // Nothing if `stop` is set first. Unless it gives a verdict, the worker is of no further use.
-  std::optional<Verdict> judge(const Group& group, Moment moment, const std::atomic<bool>& stop) {
-    last_lines_.clear();
-    lines_printed_ = 0;
-    // It would be taken for the reply, and every score after it would go to the wrong prompt.
-    if (const auto line = has_replied_ ? process_.receive(0) : std::nullopt) {
-      throw Error("it wrote a second line for one request: {}", excerpt(command_->conceal(*line)));
-    }
-    process_.send(write_request(group, moment));
-    for (const Stopwatch waited; !stop;) {
-      if (const std::optional<std::string> line = process_.receive(glance.count())) {
-        has_replied_ = true;
-        return read_reply(*line, group.texts.size(), *command_);
-      }
-      if (process_.ending()) throw Error("it {}{}", *process_.ending(), last_words());
-      if (waited.seconds() < timeout_) continue;
-      process_.terminate();  // Which makes Python print where it was.
-      throw Error("it gave no reply within its timeout_s of {} s{}", timeout_, last_words());
+  std::optional<std::size_t> take() {
+    for (std::size_t index = next_++; index < groups.size() && !stop; index = next_++) {
+      if (!verdicts[index]) return index;
     }
     return std::nullopt;
   }
 
-  void terminate() {
-    lines_printed_ = most_logged + 1;  // Where it was is of no interest.
-    process_.terminate();
+  void fail(const Error& error) {
+    const std::scoped_lock lock(mutex_);
+    if (!failure) failure = error.what();
+    if (is_last_) stop = true;
   }
+
+  std::span<const Group> groups;
+  std::span<std::optional<Verdict>> verdicts;
+  std::atomic<bool> stop = false;
+  std::optional<std::string> failure;  // The first.
 
  private:
-  static constexpr std::int64_t most_logged = 200;  // For one request.
-  static constexpr std::size_t most_kept = 40;
+  bool is_last_;
+  std::atomic<std::size_t> next_ = 0;
+  std::mutex mutex_;
+};
 
-  void note_printed(std::string_view bytes) {
-    std::string line = utf8::repair(command_->conceal(bytes));
-    if (lines_printed_ < most_logged) log::info("{}: {}", name_, line);
-    if (lines_printed_ == most_logged) log::info("{}: (further lines are left out)", name_);
-    ++lines_printed_;
-    if (last_lines_.size() == most_kept) last_lines_.pop_front();
-    last_lines_.push_back(std::move(line));
+// One process, which may have several requests at once, and replies to them in order.
+class Worker {
+ public:
+  Worker(const RewardRecipe& reward, const Command& command)
+      : reward_(&reward), command_(&command), process_(reward.name, reward, command) {}
+
+  // Returns whether it is of further use.
+  bool work(Shift& shift, Moment moment) {
+    try {
+      serve(shift, moment);
+      return !shift.stop;
+    } catch (const Error& error) {
+      shift.fail(error);
+      return false;
+    }
   }
 
-  std::string last_words() const {
-    if (last_lines_.empty()) return "";
-    return fmt::format(". It last printed:\n{}", fmt::join(last_lines_, "\n"));
+  void dismiss() { process_.dismiss(); }
+
+ private:
+  void serve(Shift& shift, Moment moment) {
+    std::deque<std::size_t> asked;
+    while (!shift.stop) {
+      while (std::ssize(asked) < reward_->concurrency.value_or(offered_)) {
+        const std::optional<std::size_t> index = shift.take();
+        if (!index) break;
+        if (asked.empty() && has_replied_) refuse_a_second_line();
+        process_.send(write_request(shift.groups[*index], moment));
+        asked.push_back(*index);
+      }
+      const std::optional<std::string> line = asked.empty() ? std::nullopt : await(shift.stop);
+      if (!line) return;
+      const std::size_t index = asked.front();
+      asked.pop_front();
+      Reply reply = read_reply(*line, shift.groups[index].texts.size(), *command_);
+      offered_ = reply.concurrency.value_or(offered_);
+      if (reply.error)
+        shift.fail(Error("{}", *reply.error));
+      else
+        shift.verdicts[index] = std::move(reply.verdict);
+      has_replied_ = true;
+    }
   }
 
+  // It would be taken for the next reply, and every score after it would go to the wrong prompt.
+  void refuse_a_second_line() {
+    if (const std::optional<std::string> line = process_.receive(0))
+      throw Error("it wrote a second line for one request: {}", excerpt(command_->conceal(*line)));
+  }
+
+  std::optional<std::string> await(const std::atomic<bool>& stop) {
+    for (const Stopwatch waited; !stop;) {
+      if (std::optional<std::string> line = process_.receive(glance.count())) return line;
+      if (waited.seconds() >= reward_->timeout_s) process_.time_out(reward_->timeout_s);
+    }
+    return std::nullopt;
+  }
+
+  const RewardRecipe* reward_;
   const Command* command_;
-  std::string name_;
-  double timeout_;
+  std::int64_t offered_ = 1;  // How many requests it says that it can have at once.
   bool has_replied_ = false;
-  std::int64_t lines_printed_ = 0;
-  std::deque<std::string> last_lines_;
-  ChildProcess process_;  // Last, since it still prints while it ends.
+  Process process_;
 };
 
 class Program : public Scorer {
  public:
-  explicit Program(RewardRecipe reward) : reward_(std::move(reward)), command_(reward_) {}
+  explicit Program(RewardRecipe reward)
+      : reward_(std::move(reward)), command_(reward_), workers_(reward_.workers) {}
 
   std::optional<std::vector<Verdict>> score(std::span<const Group> groups, Moment moment,
                                             const std::function<bool()>& abandon) override {
-    try {
-      if (workers_.empty()) start();
-      if (auto verdicts = share_out(groups, moment, abandon)) return verdicts;
-    } catch (const Error&) {
-      dismiss();
+    std::vector<std::optional<Verdict>> found(groups.size());
+    for (std::int64_t retry = 0;; ++retry) {
+      Shift shift(groups, found, /*is_last=*/retry == reward_.retries);
+      start_workers();
+      share_out(shift, moment, abandon);
+      if (!shift.failure && !shift.stop) break;
       // A scheduler's signal reaches every process of a job, and so may be what ended the program.
-      if (!abandon()) throw;
+      if (abandon() || !shift.failure) return std::nullopt;
+      if (retry == reward_.retries) throw Error("{}", *shift.failure);
+      back_off(retry, *shift.failure, abandon);
     }
-    dismiss();
-    return std::nullopt;
+    std::vector<Verdict> verdicts;
+    verdicts.reserve(found.size());
+    for (std::optional<Verdict>& verdict : found) verdicts.push_back(std::move(verdict).value());
+    return verdicts;
   }
 
  private:
   // All at once, so that they read the same version of the reward's files.
-  void start() {
-    record_as_trusted(reward_);
-    try {
-      while (std::ssize(workers_) < reward_.workers) workers_.emplace_back(reward_, command_);
-    } catch (const Error& error) {
-      if (reward_.type == RewardType::command) throw Error("{}", command_.conceal(error.what()));
-      throw Error("{}. Name a Python with its `python` key, or FTUNE_PYTHON", error.what());
+  void start_workers() {
+    if (!workers_.front()) record_as_trusted(reward_);
+    for (std::unique_ptr<Worker>& worker : workers_) {
+      if (!worker) worker = std::make_unique<Worker>(reward_, command_);
     }
   }
 
-  // Some may be in the middle of a request, so the next call starts afresh.
-  void dismiss() {
-    for (Worker& worker : workers_) worker.terminate();
-    workers_.clear();
-  }
-
-  std::optional<std::vector<Verdict>> share_out(std::span<const Group> groups, Moment moment,
-                                                const std::function<bool()>& abandon) {
-    std::vector<Verdict> verdicts(groups.size());
-    std::atomic<std::size_t> next = 0;
-    std::atomic<bool> stop = false;
-    const auto work = [&](Worker& worker) {
-      try {
-        for (std::size_t i = next++; i < groups.size() && !stop; i = next++) {
-          if (auto verdict = worker.judge(groups[i], moment, stop))
-            verdicts[i] = *std::move(verdict);
-        }
-      } catch (const Error&) {
-        stop = true;
-        throw;
-      }
-    };
-    std::vector<std::future<void>> shifts;
-    shifts.reserve(workers_.size());
-    for (Worker& worker : workers_) {
-      shifts.push_back(std::async(std::launch::async, work, std::ref(worker)));
+  // A worker that broke, or may be in the middle of a request, is dismissed.
+  void share_out(Shift& shift, Moment moment, const std::function<bool()>& abandon) {
+    std::vector<std::future<bool>> are_of_use;
+    are_of_use.reserve(workers_.size());
+    for (const std::unique_ptr<Worker>& worker : workers_) {
+      are_of_use.push_back(
+          std::async(std::launch::async, &Worker::work, worker.get(), std::ref(shift), moment));
     }
-    for (std::future<void>& shift : shifts) {
+    for (const std::future<bool>& done : are_of_use) {
       do {
-        if (abandon()) stop = true;
-      } while (shift.wait_for(glance) == std::future_status::timeout);
-      shift.get();
+        if (abandon()) shift.stop = true;
+      } while (done.wait_for(glance) == std::future_status::timeout);
     }
-    if (stop) return std::nullopt;
-    return verdicts;
+    for (std::size_t i = 0; i < workers_.size(); ++i) {
+      if (!are_of_use[i].get() || shift.stop) std::exchange(workers_[i], nullptr)->dismiss();
+    }
+  }
+
+  void back_off(std::int64_t retry, std::string_view failure,
+                const std::function<bool()>& abandon) const {
+    const double seconds = std::min(std::exp2(retry), 60.0);
+    log::warn("reward {} failed; retry {} of {} comes in {} s: {}", reward_.name, retry + 1,
+              reward_.retries, seconds, failure);
+    for (const Stopwatch waited; waited.seconds() < seconds && !abandon();)
+      std::this_thread::sleep_for(glance);
   }
 
   RewardRecipe reward_;
   Command command_;
-  std::deque<Worker> workers_;  // They can't be moved.
+  std::vector<std::unique_ptr<Worker>> workers_;  // Null until they are needed.
 };
 
 }  // namespace

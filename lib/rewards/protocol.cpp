@@ -18,23 +18,8 @@ std::string with_null_for_nan(std::string_view line) {
   return json.append(line);
 }
 
-// Throws Error for a line that is no JSON object, or so deep that writing it would overflow.
 Json parse_reply(std::string_view line, const Command& command) {
-  static constexpr int deepest = 100;
-  const auto check = [&](int depth, Json::parse_event_t event, Json& value) {
-    if (depth > deepest) throw Error("its reply is nested over {} levels deep", deepest);
-    if (event == Json::parse_event_t::value && value.is_string()) {
-      value = command.conceal(value.get_ref<const std::string&>());
-    }
-    if (event == Json::parse_event_t::object_end && depth > 0) {
-      Json concealed = Json::object();
-      for (auto& [key, entry] : value.get_ref<Json::object_t&>())
-        concealed[command.conceal(key)] = std::move(entry);
-      value = std::move(concealed);
-    }
-    return true;
-  };
-  Json reply = Json::parse(with_null_for_nan(line), check, /*allow_exceptions=*/false);
+  Json reply = parse_line(line, command);
   if (reply.is_object() && (reply.contains("rewards") || reply.contains("error"))) return reply;
   throw Error(
       "it replied `{}`; expected one line of JSON such as {{\"rewards\": [1, 0.5, null]}}, with no "
@@ -65,21 +50,52 @@ double number(const Json& value, std::string_view what) {
 
 }  // namespace
 
+Json parse_line(std::string_view line, const Command& command) {
+  static constexpr int deepest = 100;
+  const auto check = [&](int depth, Json::parse_event_t event, Json& value) {
+    if (depth > deepest) throw Error("its reply is nested over {} levels deep", deepest);
+    if (event == Json::parse_event_t::value && value.is_string()) {
+      value = command.conceal(value.get_ref<const std::string&>());
+    }
+    if (event == Json::parse_event_t::object_end && depth > 0) {
+      Json concealed = Json::object();
+      for (auto& [key, entry] : value.get_ref<Json::object_t&>())
+        concealed[command.conceal(key)] = std::move(entry);
+      value = std::move(concealed);
+    }
+    return true;
+  };
+  return Json::parse(with_null_for_nan(line), check, /*allow_exceptions=*/false);
+}
+
+std::optional<std::int64_t> concurrency_in(const Json& reply) {
+  const Json offer = reply.value("concurrency", Json());
+  if (offer.is_null()) return std::nullopt;
+  if (offer.is_number_integer() && offer > 0) return offer.get<std::int64_t>();
+  throw Error("it gave {} as its concurrency; expected a whole number from 1 up",
+              excerpt(offer.dump()));
+}
+
 std::string write_request(const Group& group, Moment moment) {
   Json ids = Json::array();
   for (const Attempt& attempt : group.attempts) ids.push_back(attempt.ids);
-  return Json{{"step", moment.step},
-              {"max_steps", moment.max_steps},
-              {"row", group.row},
-              {"completions", group.texts},
-              {"completion_ids", std::move(ids)}}
-      .dump(-1, ' ', /*ensure_ascii=*/true);
+  Json request{{"step", moment.step},
+               {"max_steps", moment.max_steps},
+               {"row", group.row},
+               {"completions", group.texts},
+               {"completion_ids", std::move(ids)}};
+  for (const Attempt& attempt : group.attempts) {
+    if (!attempt.messages.empty()) request["messages"].push_back(Json::parse(attempt.messages));
+    if (!attempt.environment.empty())
+      request["environments"].push_back(Json::parse(attempt.environment));
+  }
+  return request.dump(-1, ' ', /*ensure_ascii=*/true);
 }
 
-Verdict read_reply(std::string_view line, std::size_t count, const Command& command) {
+Reply read_reply(std::string_view line, std::size_t count, const Command& command) {
   Json reply = parse_reply(line, command);
   if (const Json& error = reply["error"]; !error.is_null()) {
-    throw Error("{}", error.is_string() ? error.get<std::string>() : error.dump());
+    return {.error = error.is_string() ? error.get<std::string>() : error.dump()};
   }
   Verdict verdict;
   check_one_each(reply["rewards"], "scores", count);
@@ -97,7 +113,7 @@ Verdict read_reply(std::string_view line, std::size_t count, const Command& comm
       verdict.extras[column.key()].push_back(value.dump());
     }
   }
-  return verdict;
+  return {.verdict = std::move(verdict), .concurrency = concurrency_in(reply)};
 }
 
 std::string excerpt(std::string_view text) {

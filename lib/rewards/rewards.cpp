@@ -1,11 +1,14 @@
 #include "rewards/rewards.hpp"
 
 #include <algorithm>
+#include <atomic>
+#include <future>
 #include <numeric>
 #include <utility>
 
 #include "rewards/answers.hpp"
 #include "rewards/command.hpp"
+#include "rewards/derived_columns.hpp"
 #include "rewards/scorer.hpp"
 #include "support/hash.hpp"
 #include "text/utf8.hpp"
@@ -19,12 +22,13 @@ using rewards::Verdict;
 
 bool never() { return false; }
 
-std::vector<Group> group_by_row(std::span<const Attempt> attempts) {
+std::vector<Group> group_by_row(std::span<const Attempt> attempts,
+                                const rewards::DerivedColumns& derived) {
   std::vector<Group> groups;
   while (!attempts.empty()) {
     const std::string_view row = attempts.front().row;
     const auto end = std::ranges::find_if(attempts, [&](const Attempt& a) { return a.row != row; });
-    Group group{.row = Json::parse(row), .attempts = {attempts.begin(), end}};
+    Group group{.row = derived.added_to(Json::parse(row)), .attempts = {attempts.begin(), end}};
     for (const Attempt& attempt : group.attempts) group.texts.push_back(utf8::repair(attempt.text));
     groups.push_back(std::move(group));
     attempts = {end, attempts.end()};
@@ -32,8 +36,11 @@ std::vector<Group> group_by_row(std::span<const Attempt> attempts) {
   return groups;
 }
 
-Attempt made_up_attempt(std::string_view row) {
-  return {.row = row, .text = "This is a trial reply: 1", .ids = {0, 1, 2, 3}};
+Attempt made_up_attempt(std::string_view row, bool is_episode) {
+  Attempt attempt{.row = row, .text = "This is a trial reply: 1", .ids = {0, 1, 2, 3}};
+  if (is_episode)
+    attempt.messages = Json::array({{{"role", "assistant"}, {"content", attempt.text}}}).dump();
+  return attempt;
 }
 
 }  // namespace
@@ -41,6 +48,7 @@ Attempt made_up_attempt(std::string_view row) {
 struct Rewards::State {
   ObjectiveDeclaration objective;
   std::int64_t max_steps;
+  rewards::DerivedColumns derived{objective.derived_columns};
   std::vector<std::unique_ptr<Scorer>> scorers;
   std::map<std::string, std::string> file_hashes;
   std::map<std::string, double> metrics;
@@ -105,18 +113,29 @@ std::vector<double> Rewards::weights() const {
 
 void Rewards::try_on(const Rows& rows) {
   if (rows.count == 0) return;
-  const std::vector attempts(state_->objective.rollouts.value().group_size,
-                             made_up_attempt(rows.at(0)));
+  const ObjectiveDeclaration& objective = state_->objective;
+  state_->derived.check(rows);
+  std::string latest;
+  Rows whole = rows;
+  if (!objective.derived_columns.empty()) {
+    whole.at = [&](std::int64_t index) -> std::string_view {
+      return latest = state_->derived.added_to(Json::parse(rows.at(index))).dump();
+    };
+  }
+  const std::vector attempts(objective.rollouts.value().group_size,
+                             made_up_attempt(rows.at(0), !objective.tools.empty()));
   for (std::size_t i = 0; i < state_->scorers.size(); ++i) {
-    const RewardRecipe& reward = state_->objective.rewards[i];
+    const RewardRecipe& reward = objective.rewards[i];
     try {
-      rewards::check_answers(reward, rows);
+      rewards::check_answers(reward, whole);
     } catch (const Error& error) {
       throw InputError("reward {}: {}", reward.name, error.what());
     }
+    // A made-up attempt has no environment to read, so that is tried in episodes.
+    if (objective.environment) continue;
     try {
-      state_->scorers[i]->score(group_by_row(attempts), {.step = 0, .max_steps = state_->max_steps},
-                                never);
+      state_->scorers[i]->score(group_by_row(attempts, state_->derived),
+                                {.step = 0, .max_steps = state_->max_steps}, never);
     } catch (const Error& error) {
       throw InputError("reward {} failed on a trial reply: {}", reward.name, error.what());
     }
@@ -131,18 +150,29 @@ std::optional<Rewards::Scores> Rewards::score(std::span<const Attempt> attempts,
                                               const std::function<bool()>& abandon) {
   state_->metrics.clear();
   state_->extras.clear();
-  const std::vector<Group> groups = group_by_row(attempts);
-  Scores scores;
-  for (std::size_t i = 0; i < state_->scorers.size(); ++i) {
-    const std::string& name = state_->objective.rewards[i].name;
+  const std::vector<Group> groups = group_by_row(attempts, state_->derived);
+  std::atomic<bool> has_failed = false;
+  const std::function<bool()> gives_up = [&] { return has_failed || abandon(); };
+  const auto score_with = [&](std::size_t i) {
     try {
-      const auto verdicts = state_->scorers[i]->score(
-          groups, {.step = step, .max_steps = state_->max_steps}, abandon);
-      if (!verdicts) return std::nullopt;
-      scores.push_back(state_->gather(name, *verdicts, attempts.size()));
+      return state_->scorers[i]->score(groups, {step, state_->max_steps}, gives_up);
     } catch (const Error& error) {
-      throw RewardError("reward {} failed: {}", name, error.what());
+      has_failed = true;
+      throw RewardError("reward {} failed: {}", state_->objective.rewards[i].name, error.what());
     }
+  };
+  using Verdicts = std::optional<std::vector<Verdict>>;
+  std::vector<std::future<Verdicts>> running(state_->scorers.size());
+  for (std::size_t i = 0; i < running.size(); ++i)
+    running[i] = std::async(std::launch::async, score_with, i);
+  std::vector<Verdicts> all(running.size());
+  std::ranges::transform(running, all.begin(), [](auto& verdicts) { return verdicts.get(); });
+
+  Scores scores;
+  for (const Verdicts& verdicts : all) {
+    if (!verdicts) return std::nullopt;
+    const std::string& name = state_->objective.rewards[scores.size()].name;
+    scores.push_back(state_->gather(name, *verdicts, attempts.size()));
   }
   return scores;
 }

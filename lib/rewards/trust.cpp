@@ -18,27 +18,28 @@ namespace ftune {
 namespace {
 
 // All that the recipe says about what runs. Empty if that is ftune's own code alone.
-std::string describe_program(const RewardRecipe& reward) {
+std::string describe_program(const ProgramRecipe& program) {
   std::vector<std::string> parts;
-  parts.reserve(reward.run.size());
-  for (const std::string& word : reward.run) parts.push_back(recipe::quote(word));
-  if (reward.type == RewardType::python) {
-    parts.push_back(fmt::format("the function {} of {}", recipe::quote(reward.function),
-                                recipe::quote(reward.file.string())));
+  parts.reserve(program.run.size());
+  for (const std::string& word : program.run) parts.push_back(recipe::quote(word));
+  if (!program.file.empty()) {
+    parts.push_back(fmt::format("the function {} of {}", recipe::quote(program.function),
+                                recipe::quote(program.file.string())));
   }
-  if (reward.python) parts.push_back("in the Python " + recipe::quote(*reward.python));
+  if (program.python) parts.push_back("in the Python " + recipe::quote(*program.python));
   return fmt::to_string(fmt::join(parts, " "));
 }
 
 // Holds an empty file for each version of the program's files that has run. Accounts may share a
 // cache, so each has its own.
-Path folder_of(const std::string& program) {
-  return cache_folder() / "trusted" / fmt::format("{}-{}", geteuid(), Hash().add(program).hex());
+Path folder_of(const std::string& description) {
+  return cache_folder() / "trusted" /
+         fmt::format("{}-{}", geteuid(), Hash().add(description).hex());
 }
 
-std::string version_of(const RewardRecipe& reward) {
+std::string version_of(const ProgramRecipe& program) {
   Hash version;
-  for (const Path& file : program_files(reward)) version.add(hash_file(file));
+  for (const Path& file : program_files(program)) version.add(hash_file(file));
   return version.hex();
 }
 
@@ -48,22 +49,24 @@ bool is_ours(const Path& path) {
 }
 
 // Why the program is not trusted; empty if it is. A stranger's variables are never read.
-std::string_view doubt_about(const RewardRecipe& reward, const std::string& program) {
-  const Path folder = folder_of(program);
+std::string_view doubt_about(const ProgramRecipe& program, const std::string& description) {
+  const Path folder = folder_of(description);
   if (!is_ours(folder)) return "this account has never run it";
-  if (!is_ours(folder / version_of(reward))) return "its files differ from those that ran here";
+  if (!is_ours(folder / version_of(program))) return "its files differ from those that ran here";
   return {};
 }
 
 }  // namespace
 
-void require_trusted(std::span<const RewardRecipe> listed) {
+void require_trusted(std::span<const RewardRecipe> listed, std::span<const ProgramRecipe> tools) {
   std::string doubts;
-  for (const RewardRecipe& reward : listed) {
-    const std::string program = describe_program(reward);
-    const std::string_view doubt = program.empty() ? "" : doubt_about(reward, program);
-    if (!doubt.empty()) doubts += fmt::format("  reward {}: {}: {}\n", reward.name, program, doubt);
-  }
+  const auto examine = [&](const ProgramRecipe& program, const std::string& label) {
+    const std::string description = describe_program(program);
+    const std::string_view doubt = description.empty() ? "" : doubt_about(program, description);
+    if (!doubt.empty()) doubts += fmt::format("  {}: {}: {}\n", label, description, doubt);
+  };
+  for (const RewardRecipe& each : listed) examine(each, "reward " + each.name);
+  for (const ProgramRecipe& tool : tools) examine(tool, "tool");
   if (doubts.empty()) return;
   throw InputError(
       "the checkpoint's recipe names code, which would run with all of your rights:\n{}If you "
@@ -71,27 +74,28 @@ void require_trusted(std::span<const RewardRecipe> listed) {
       doubts);
 }
 
-void record_as_trusted(const RewardRecipe& reward) {
-  const std::string program = describe_program(reward);
-  if (program.empty()) return;
+void record_as_trusted(const ProgramRecipe& program) {
+  const std::string description = describe_program(program);
+  if (description.empty()) return;
   try {
-    const Path folder = folder_of(program);
+    const Path folder = folder_of(description);
     create_directories(folder);
-    if (!std::ofstream(folder / version_of(reward))) {
+    if (!std::ofstream(folder / version_of(program))) {
       throw Error("{}: {}", folder.string(), last_system_error());
     }
   } catch (const std::runtime_error& error) {
     log::warn(
-        "reward {}: can't note that its program ran, so resume and verify will need --trust_code; "
+        "can't note that {} ran, so resume and verify will need --trust_code; "
         "FTUNE_CACHE moves the record: {}",
-        reward.name, error.what());
+        description, error.what());
   }
 }
 
-std::vector<Path> program_files(const RewardRecipe& reward) {
+std::vector<Path> program_files(const ProgramRecipe& program) {
   std::vector<Path> files;
-  if (reward.python && Path(*reward.python).has_parent_path()) files.emplace_back(*reward.python);
-  const rewards::Command command(reward);
+  if (program.python && Path(*program.python).has_parent_path())
+    files.emplace_back(*program.python);
+  const rewards::Command command(program, "run");
   for (const auto& [word, file] : command.files()) files.push_back(absolute(file));
   return files;
 }

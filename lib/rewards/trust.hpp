@@ -1,5 +1,5 @@
-// The record of the reward programs that this account has run, in FTUNE_CACHE. A checkpoint may be
-// anyone's, so its recipe may start only those.
+// The record of the rewards and tools that this account has run, in FTUNE_CACHE. A checkpoint may
+// be anyone's, so its recipe may start only those.
 //
 // A program is known by its interpreter, its function, its words before their variables are read,
 // and the contents of the files that they name.
@@ -13,14 +13,15 @@
 namespace ftune {
 
 // Throws InputError, which names each program and --trust_code, unless this account has run all
-// that the rewards name. Starts nothing.
-void require_trusted(std::span<const RewardRecipe> listed);
+// that are listed. Starts nothing.
+void require_trusted(std::span<const RewardRecipe> listed,
+                     std::span<const ProgramRecipe> tools = {});
 
-// Notes that this account runs the reward's program, if it names one. Only warns if it can't.
-void record_as_trusted(const RewardRecipe& reward);
+// Notes that this account runs the program, if there is one. Only warns if it can't.
+void record_as_trusted(const ProgramRecipe& program);
 
-// The files that the reward's program names, its interpreter included, as absolute paths. Throws
+// The files that the program names, its interpreter included, as absolute paths. Throws
 // InputError for a variable that is not set.
-std::vector<Path> program_files(const RewardRecipe& reward);
+std::vector<Path> program_files(const ProgramRecipe& program);
 
 }  // namespace ftune

@@ -48,6 +48,30 @@ std::int64_t bucket_of(std::size_t count) {
   return std::min(rows, round_up(static_cast<std::int64_t>(count), ops::kFewRows));
 }
 
+// The rows of a decoding step in which a sequence has one for each of several tokens.
+struct ExtensionRows {
+  // Its neighbours share the pages that were full before the sequence's first row.
+  void add(const Extension& sequence, std::int64_t index, std::int64_t table_width) {
+    const std::int64_t position = sequence.position + index;
+    if (index == 0 || ids.empty()) full_pages = (sequence.start + position) / kernels::kPageTokens;
+    ids.push_back(sequence.ids[index]);
+    positions.push_back(position);
+    starts.push_back(sequence.start);
+    pages.insert(pages.end(), sequence.pages.begin(), sequence.pages.end());
+    pages.resize(ids.size() * table_width);
+    extents.push_back({sequence.start, sequence.start + position + 1,
+                       full_pages * kernels::kPageTokens,
+                       full_pages > 0 ? sequence.pages[full_pages - 1] : 0});
+  }
+
+  std::vector<std::int32_t> ids;
+  std::vector<std::int64_t> positions;
+  std::vector<std::int64_t> starts;
+  std::vector<std::int64_t> pages;
+  std::vector<ops::Extent> extents;
+  std::int64_t full_pages = 0;
+};
+
 }  // namespace
 
 Decoder::Decoder(const Model& model, const Model& meta_model, const RolloutShape& shape,
@@ -87,6 +111,30 @@ void Decoder::prefill(std::span<const Prefill> sequences) const {
       .states = states_,
       .slots = upload(slots, device)};
   arena_.run(footprint_.prefill, [&] { LayerLoop(*model_, batch, kPrefillTile).infer(&cache); });
+}
+
+// Each layer stores all the rows' keys and values before any row attends. That doesn't hold in a
+// step's graph, whose overlapping launches read all but a row's last pages early.
+void Decoder::extend(std::span<const Extension> sequences) const {
+  std::vector<ExtensionRows> all;
+  for (const Extension& sequence : sequences) {
+    for (std::int64_t index = 0; index < std::ssize(sequence.ids); ++index) {
+      if (all.empty() || std::ssize(all.back().ids) == footprint_.extension_tokens)
+        all.emplace_back();
+      all.back().add(sequence, index, footprint_.table_width);
+    }
+  }
+  const at::Device device = model_->device();
+  for (const ExtensionRows& pass : all) {
+    const std::int64_t rows = std::ssize(pass.ids);
+    Batch batch = pack(std::array{untargeted(pass.ids)}, device);
+    batch.positions = upload(pass.positions, device);
+    const ops::PageTable table{upload(pass.pages, device).view({rows, -1}),
+                               upload(pass.starts, device),
+                               upload(ops::span_table(pass.extents, rows), device)};
+    const Cache cache{pages_, table, /*decoding=*/true, states_};
+    arena_.run(footprint_.extension(rows), [&] { LayerLoop(*model_, batch, rows).infer(&cache); });
+  }
 }
 
 void Decoder::set_states(std::int64_t slot, std::optional<std::int64_t> source) const {

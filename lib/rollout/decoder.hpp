@@ -38,6 +38,14 @@ struct Prefill {
   std::int64_t slot = 0;
 };
 
+// Tokens that go into a sequence's pages from `position` on.
+struct Extension {
+  std::vector<std::int32_t> ids;
+  std::vector<std::int64_t> pages;
+  std::int64_t start = 0;
+  std::int64_t position = 0;
+};
+
 class Decoder {
  public:
   Decoder(const Model& model, const Model& meta_model, const RolloutShape& shape,
@@ -55,6 +63,8 @@ class Decoder {
 
   // In one pass, within the footprint's limits.
   void prefill(std::span<const Prefill> sequences) const;
+  // In as many passes as it takes. The footprint must have `extension_tokens`.
+  void extend(std::span<const Extension> sequences) const;
 
   // Gives `slot` the recurrent states of another, or else those of a sequence with no tokens.
   void set_states(std::int64_t slot, std::optional<std::int64_t> source) const;

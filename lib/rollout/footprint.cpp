@@ -25,9 +25,14 @@ std::int64_t product_stride(const Model& model) {
 
 // Beside others, a sequence may be preempted, and is then prefilled with all that it had sampled.
 std::int64_t prefill_tokens_for(const RolloutShape& shape) {
-  if (shape.most_sequences == 1) return shape.longest_prompt;
+  if (shape.most_sequences == 1 && !shape.has_partner) return shape.longest_prompt;
   return std::max(shape.longest_prompt + shape.longest_completion,
                   std::min(kPrefillTile, shape.most_sequences * shape.longest_prompt));
+}
+
+// In fp32 attention has no kernel, and copies a sequence's keys and values for each row.
+std::int64_t extension_tokens_for(const RolloutShape& shape, at::ScalarType type) {
+  return type == at::kFloat ? std::max<std::int64_t>(shape.most_sequences, 16) : 256;
 }
 
 Batch blank_batch(std::int64_t tokens, std::int64_t segments) {
@@ -110,6 +115,10 @@ Footprint::Footprint(const Model& meta_model, const RolloutShape& shape)
     partition.state_bytes += bytes_of_states(cache, shape.most_sequences);
   }
 
+  const auto is_recurrent = [](const Share& partition) { return partition.state_bytes > 0; };
+  if (shape.has_partner && std::ranges::none_of(partitions, is_recurrent))
+    extension_tokens = std::min(extension_tokens_for(shape, weight.scalar_type()), prefill_tokens);
+
   const std::vector<Tensor> memory(partitions.size(), weight.new_empty({bytes(1)}, at::kByte));
   const std::vector<ops::KvCache> pages = pages_in(memory, meta_model, 1);
   const std::vector<Tensor> states = states_in(memory, meta_model, shape.most_sequences);
@@ -127,11 +136,19 @@ Footprint::Footprint(const Model& meta_model, const RolloutShape& shape)
                             products_in(memory.front(), meta_model, rows));
     }));
   };
+  const auto record_extension = [&](std::int64_t rows) {
+    const Batch batch = blank_batch(rows, 1);
+    const Cache cache = cache_for(batch, /*decoding=*/true);
+    return lay_out(record_scratch([&] { LayerLoop(meta_model, batch, rows).infer(&cache); }));
+  };
   prefill_reference_bytes = ops::most_reference_bytes([&] {
     const Batch batch = blank_batch(prefill_tokens, prefill_segments);
     const Cache cache = cache_for(batch, /*decoding=*/false);
     prefill =
         lay_out(record_scratch([&] { LayerLoop(meta_model, batch, kPrefillTile).infer(&cache); }));
+    if (extension_tokens == 0) return;
+    short_extension = record_extension(std::min(extension_tokens, ops::kFewRows));
+    long_extension = record_extension(extension_tokens);
   });
   step_reference_bytes = ops::most_reference_bytes([&] {
     short_step = record_step(std::min(shape.most_sequences, ops::kFewRows));
@@ -140,7 +157,8 @@ Footprint::Footprint(const Model& meta_model, const RolloutShape& shape)
   });
   for (std::int64_t partition = 0; partition < std::ssize(partitions); ++partition) {
     partitions[partition].scratch_bytes =
-        std::max({prefill.size(partition), short_step.size(partition), long_step.size(partition)});
+        std::max({prefill.size(partition), short_step.size(partition), long_step.size(partition),
+                  short_extension.size(partition), long_extension.size(partition)});
   }
 }
 

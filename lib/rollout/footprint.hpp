@@ -15,7 +15,8 @@ struct RolloutShape {
   std::int64_t most_sequences = 1;  // That are decoded together.
   std::int64_t longest_prompt = 1;
   std::int64_t longest_completion = 1;
-  std::int64_t group = 1;  // How many sequences usually share a prompt. It sizes ample memory.
+  std::int64_t group = 1;    // How many sequences usually share a prompt. It sizes ample memory.
+  bool has_partner = false;  // Whether sequences may be answered, and go on.
 };
 
 constexpr std::int64_t pages_for(std::int64_t tokens) {
@@ -55,10 +56,15 @@ struct Footprint {
   const Layout& step(std::int64_t rows) const {
     return rows <= ops::kFewRows ? short_step : long_step;
   }
+  const Layout& extension(std::int64_t rows) const {
+    return rows <= ops::kFewRows ? short_extension : long_extension;
+  }
 
   Layout prefill;
   Layout short_step;
   Layout long_step;
+  Layout short_extension;
+  Layout long_extension;
   std::vector<Share> partitions;
   // Beside the memory, on a GPU, for ops that have no kernel.
   std::int64_t prefill_reference_bytes = 0;
@@ -66,9 +72,12 @@ struct Footprint {
 
   std::int64_t prefill_tokens;    // The most in one pass,
   std::int64_t prefill_segments;  // and from how many sequences.
-  std::int64_t table_width;       // The most pages that a sequence has.
-  std::int64_t least_pages;       // These run one sequence of the greatest length at a time,
-  std::int64_t ample_pages;       // and these `most_sequences` of them.
+  // The most that one pass appends to cached sequences. It is 0 without a partner, and for a
+  // recurrent model, whose states have by then run on past the end of a turn.
+  std::int64_t extension_tokens = 0;
+  std::int64_t table_width;  // The most pages that a sequence has.
+  std::int64_t least_pages;  // These run one sequence of the greatest length at a time,
+  std::int64_t ample_pages;  // and these `most_sequences` of them.
 };
 
 // Page 0 belongs to no sequence: the rows that fill up a batch write there.

@@ -46,12 +46,13 @@ void Rollout::check(std::span<const Request> requests, const Sampling& sampling)
 std::optional<Completions> Rollout::generate(std::span<const Request> requests,
                                              const Sampling& sampling,
                                              const std::function<bool()>& abandon,
-                                             const Listener& listener) {
+                                             const Listener& listener, const Partner& partner) {
   check(requests, sampling);
-  Schedule schedule(decoder_, requests, sampling, tokenizer_);
+  if (partner.hear && !shape_.has_partner) throw Error("rollout: no room for answers");
+  Schedule schedule(decoder_, requests, sampling, tokenizer_, partner);
   while (!schedule.done()) {
     if (abandon && abandon()) return std::nullopt;
-    if (!schedule.admit()) schedule.advance(listener);
+    if (!schedule.admit() && !schedule.resume()) schedule.advance(listener);
   }
   return schedule.take_completions();
 }

@@ -26,10 +26,11 @@ class Rollout {
           at::TensorList memory, const Tokenizer* tokenizer);
 
   // Gives nothing if `abandon`, which is asked every few tokens, says so. Throws Error if the
-  // model's logits aren't finite, unless the sampling survives that.
+  // model's logits aren't finite, unless the sampling survives that. A partner needs a shape for
+  // one.
   std::optional<Completions> generate(std::span<const Request> requests, const Sampling& sampling,
                                       const std::function<bool()>& abandon = {},
-                                      const Listener& listener = {});
+                                      const Listener& listener = {}, const Partner& partner = {});
 
  private:
   void check(std::span<const Request> requests, const Sampling& sampling) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "support/error.hpp"
@@ -22,10 +23,11 @@ kernels::Filters filters_of(const Sampling& sampling) {
 }  // namespace
 
 Schedule::Schedule(Decoder& decoder, std::span<const Request> requests, const Sampling& sampling,
-                   const Tokenizer* tokenizer)
+                   const Tokenizer* tokenizer, const Partner& partner)
     : decoder_(&decoder),
       requests_(requests),
       sampling_(&sampling),
+      partner_(&partner),
       free_(decoder.pages() - kSparePages),
       groups_(requests.size()) {
   decoder.clear_states();
@@ -45,14 +47,17 @@ std::int64_t Schedule::pages_after(const Sequence& sequence, std::int64_t more) 
 std::int64_t Schedule::shortfall(std::int64_t more) const {
   std::int64_t pages = 0;
   for (std::size_t row = 0; row < running_.size(); ++row)
-    pages += pages_after(running_[row], more) - std::ssize(cursors_[row].pages);
+    pages += std::max<std::int64_t>(
+        pages_after(running_[row], more) - std::ssize(cursors_[row].pages), 0);
   return pages;
 }
 
 bool Schedule::has_room_for(const Sequence& sequence) const {
   const std::int64_t own =
       pages_after(sequence, kHeadroom) - std::ssize(groups_[sequence.request].pages);
-  return std::ssize(running_) < decoder_->most_rows() &&
+  const std::int64_t kept_rows =
+      std::ranges::count_if(paused_, [](const Paused& each) { return each.cursor.has_value(); });
+  return std::ssize(running_) + kept_rows < decoder_->most_rows() &&
          own + shortfall(kHeadroom) <= std::ssize(free_);
 }
 
@@ -74,7 +79,7 @@ std::optional<Prefill> Schedule::start_next() {
   Group& group = groups_[sequence.request];
   const std::int64_t cached_pages = std::ssize(group.pages);
   take_pages(pages_for(shared), group.pages);
-  ++group.running;
+  ++group.readers;
 
   std::vector<std::int32_t> ids = request.prompt;
   ids.insert(ids.end(), sampled(sequence).begin(), sampled(sequence).end());
@@ -128,25 +133,93 @@ bool Schedule::admit() {
 
 void Schedule::release_prompt(std::int64_t request) {
   Group& group = groups_[request];
-  if (group.running > 0) return;
+  if (group.readers > 0) return;
   free_.insert(free_.end(), group.pages.begin(), group.pages.end());
   group.pages.clear();
 }
 
 // The prompt stays for a member that is next in the queue.
-void Schedule::stop(std::int64_t row) {
-  const std::int64_t request = running_[row].request;
-  const Cursor& cursor = cursors_[row];
+void Schedule::release(std::int64_t request, const Cursor& cursor) {
   free_.insert(free_.end(), cursor.pages.begin() + cursor.prompt_pages, cursor.pages.end());
-  --groups_[request].running;
+  --groups_[request].readers;
   if (waiting_.empty() || waiting_.front().request != request) release_prompt(request);
+}
+
+void Schedule::evict(Paused& paused) {
+  if (const auto cursor = std::exchange(paused.cursor, std::nullopt))
+    release(paused.sequence.request, *cursor);
+}
+
+// Only the head of the queue may have a prompt kept for it.
+void Schedule::requeue(Sequence sequence) {
+  if (!waiting_.empty()) release_prompt(waiting_.front().request);
+  waiting_.push_front(std::move(sequence));
+}
+
+void Schedule::stop(std::int64_t row) {
+  release(running_[row].request, cursors_[row]);
   running_.erase(running_.begin() + row);
   cursors_.erase(cursors_.begin() + row);
+}
+
+void Schedule::end_turn(std::int64_t row) {
+  Sequence& sequence = running_[row];
+  const Completion& completion = completions_[sequence.request][sequence.member];
+  const bool is_answered = partner_->hear && !std::isnan(completion.log_probabilities.back()) &&
+                           std::ranges::count(sampling_->stop_ids, completion.ids.back()) > 0 &&
+                           partner_->hear(sequence.request, sequence.member, completion);
+  if (!is_answered) return stop(row);
+  paused_.push_back({std::move(sequence), std::move(cursors_[row]), steps_ + partner_->overlap});
+  running_.erase(running_.begin() + row);
+  cursors_.erase(cursors_.begin() + row);
+  if (decoder_->footprint().extension_tokens == 0) evict(paused_.back());
+}
+
+// It takes its place among its group again, so that their prompt is read once.
+std::optional<Extension> Schedule::go_on(Paused paused) {
+  Sequence& sequence = paused.sequence;
+  const std::vector<std::int32_t> answer = partner_->answer(sequence.request, sequence.member);
+  if (!answer.empty()) sequence.transcript.take_answer(answer);
+  const std::int64_t room = sequence.transcript.room();
+  if (room < 0) throw Error("rollout: an answer is longer than its room");
+  const std::int64_t pages = pages_after(sequence, 0);
+  if (room == 0 || !paused.cursor || pages - std::ssize(paused.cursor->pages) > std::ssize(free_)) {
+    evict(paused);
+    if (room > 0) requeue(std::move(sequence));
+    return std::nullopt;
+  }
+
+  Cursor& cursor = *paused.cursor;
+  take_pages(pages, cursor.pages);
+  Extension extension{{cursor.id}, cursor.pages, cursor.start, cursor.position};
+  extension.ids.insert(extension.ids.end(), answer.begin(), answer.end() - 1);
+  cursor.id = answer.back();
+  cursor.position += std::ssize(answer);
+  const auto is_later = [&](const Sequence& other) { return other.request > sequence.request; };
+  const std::int64_t row = std::ranges::find_if(running_, is_later) - running_.begin();
+  running_.insert(running_.begin() + row, std::move(sequence));
+  cursors_.insert(cursors_.begin() + row, std::move(cursor));
+  return extension;
+}
+
+bool Schedule::resume() {
+  const std::size_t before = paused_.size();
+  const bool is_idle = running_.empty();
+  std::vector<Extension> extensions;
+  for (; !paused_.empty() && (is_idle || paused_.front().due <= steps_); paused_.pop_front()) {
+    if (std::optional<Extension> extension = go_on(std::move(paused_.front())))
+      extensions.push_back(*std::move(extension));
+  }
+  decoder_->extend(extensions);
+  return paused_.size() < before;
 }
 
 // One sequence alone always has room.
 void Schedule::grow(std::int64_t steps) {
   const auto lacks_pages = [&] { return shortfall(steps) > std::ssize(free_); };
+  for (Paused& paused : paused_ | std::views::reverse) {
+    if (lacks_pages()) evict(paused);
+  }
   while (lacks_pages()) {
     if (!waiting_.empty()) release_prompt(waiting_.front().request);
     if (!lacks_pages()) break;
@@ -180,10 +253,11 @@ void Schedule::advance(const Listener& listener) {
   std::int64_t steps = decoder_->most_steps();
   for (const Sequence& sequence : running_) steps = std::min(steps, sequence.transcript.room());
   grow(steps);
+  steps_ += steps;
   const ops::Sampled sampled = decoder_->decode(cursors_, steps, filters_of(*sampling_));
   for (std::int64_t row = 0; row < std::ssize(running_); ++row) record(row, sampled, listener);
   for (std::int64_t row = std::ssize(running_) - 1; row >= 0; --row) {
-    if (running_[row].transcript.room() == 0) stop(row);
+    if (running_[row].transcript.room() == 0) end_turn(row);
   }
 }
 

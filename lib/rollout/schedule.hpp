@@ -26,17 +26,23 @@ using Listener = std::function<void(std::int64_t request, std::int64_t member, s
 //
 // A group shares all of its prompt but the last token, which is each member's first step. The
 // shared part is placed so that it ends with a page, and so no page has to be copied.
+//
+// A sequence whose turn the partner will answer is paused. It keeps its pages and its row, unless
+// pages run out, and the answer's tokens are appended to them. A recurrent model is prefilled
+// again.
 class Schedule {
  public:
-  // All four must outlive it.
+  // All five must outlive it.
   Schedule(Decoder& decoder, std::span<const Request> requests, const Sampling& sampling,
-           const Tokenizer* tokenizer);
+           const Tokenizer* tokenizer, const Partner& partner);
 
-  bool done() const { return running_.empty() && waiting_.empty(); }
+  bool done() const { return running_.empty() && waiting_.empty() && paused_.empty(); }
   Completions take_completions() { return std::move(completions_); }
 
   // Starts as many as one prefill, the rows and the pages allow. Returns whether that is any.
   bool admit();
+  // Waits for the answers that are due, and lets their sequences go on. Returns whether any were.
+  bool resume();
   // Takes the running sequences a few tokens further. What one samples after its end is dropped.
   void advance(const Listener& listener);
 
@@ -45,12 +51,17 @@ class Schedule {
 
   struct Group {
     Pages pages;  // The prompt's, if it is in the cache.
-    std::int64_t running = 0;
+    std::int64_t readers = 0;
   };
   struct Sequence {
     std::int64_t request;
     std::int64_t member;
     Transcript transcript;
+  };
+  struct Paused {
+    Sequence sequence;
+    std::optional<Cursor> cursor;  // Nothing if it has given its pages back.
+    std::int64_t due;              // The count of steps at which it goes on.
   };
 
   const std::vector<std::int32_t>& sampled(const Sequence& sequence) const {
@@ -70,12 +81,18 @@ class Schedule {
   void grow(std::int64_t steps);
   void take_pages(std::int64_t total, Pages& into);
   void release_prompt(std::int64_t request);
+  void release(std::int64_t request, const Cursor& cursor);
+  void evict(Paused& paused);
+  void requeue(Sequence sequence);
   void stop(std::int64_t row);
+  void end_turn(std::int64_t row);
+  std::optional<Extension> go_on(Paused paused);
   void record(std::int64_t row, const ops::Sampled& sampled, const Listener& listener);
 
   Decoder* decoder_;
   std::span<const Request> requests_;
   const Sampling* sampling_;
+  const Partner* partner_;
 
   Completions completions_;
   Pages free_;
@@ -83,6 +100,8 @@ class Schedule {
   std::deque<Sequence> waiting_;
   std::vector<Sequence> running_;  // All are ahead of those that wait.
   std::vector<Cursor> cursors_;    // One for each that is running.
+  std::deque<Paused> paused_;      // The soonest due is first.
+  std::int64_t steps_ = 0;
 };
 
 }  // namespace ftune

@@ -18,6 +18,7 @@ std::int64_t Transcript::room() const {
 std::string_view Transcript::add(std::int32_t id, float log_probability) {
   completion_->ids.push_back(id);
   completion_->log_probabilities.push_back(log_probability);
+  if (!completion_->is_sampled.empty()) completion_->is_sampled.push_back(1);
   const bool stops = std::isnan(log_probability) || std::ranges::count(sampling_->stop_ids, id) > 0;
   if (decoder_) {
     std::string text = stops ? "" : decoder_->push(id);
@@ -29,6 +30,16 @@ std::string_view Transcript::add(std::int32_t id, float log_probability) {
   const std::size_t end = completion_->text.size() - (room() > 0 ? unsettled_bytes() : 0);
   const std::size_t start = std::exchange(settled_, end);
   return std::string_view(completion_->text).substr(start, end - start);
+}
+
+void Transcript::take_answer(std::span<const std::int32_t> ids) {
+  Completion& completion = *completion_;
+  completion.is_sampled.resize(completion.ids.size(), 1);
+  completion.ids.insert(completion.ids.end(), ids.begin(), ids.end());
+  completion.is_sampled.resize(completion.ids.size(), 0);
+  completion.finished = false;
+  completion.text.clear();
+  settled_ = 0;
 }
 
 // Of several stop strings, the one that ends first counts, and of those the longest.

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -19,6 +20,9 @@ class Transcript {
 
   // Returns the text that this token settles, which lasts until the next call.
   std::string_view add(std::int32_t id, float log_probability);
+
+  // Appends an answer to a turn that a stop id ended, and starts the next turn.
+  void take_answer(std::span<const std::int32_t> ids);
 
   // How many more tokens it can take: none once it has ended.
   std::int64_t room() const;

@@ -18,6 +18,7 @@
 #include "support/log.hpp"
 #include "support/strings.hpp"
 #include "tensor/device.hpp"
+#include "tools/agent.hpp"
 
 namespace ftune {
 namespace {
@@ -26,6 +27,7 @@ constexpr const char* kTemplateFact = "chat template";
 constexpr const char* kTrainingFact = "training examples";
 constexpr const char* kAdapterFact = "adapter that the run began with";
 constexpr std::string_view kRewardFile = "reward file ";
+constexpr std::string_view kToolFile = "tool file ";
 
 // Of their contents alone, so that the files may move.
 std::string hash_of(std::vector<Path> files) {
@@ -64,7 +66,7 @@ bool is_under(const std::string& key, std::initializer_list<std::string_view> pr
 }
 
 bool bears_on_scores(const std::string& fact) {
-  return fact == kValidationFact || fact.starts_with(kRewardFile);
+  return fact == kValidationFact || fact.starts_with(kRewardFile) || fact.starts_with(kToolFile);
 }
 
 // The run that saved a checkpoint.
@@ -240,6 +242,10 @@ std::vector<Path> input_paths(const Setup& setup) {
   }
   for (const RewardRecipe& reward : setup.objective.rewards)
     std::ranges::copy(program_files(reward), std::back_inserter(paths));
+  for (const ProgramRecipe& tool : setup.objective.tools)
+    std::ranges::copy(program_files(tool), std::back_inserter(paths));
+  if (const auto& environment = setup.objective.environment)
+    std::ranges::copy(program_files(*environment), std::back_inserter(paths));
   return paths;
 }
 
@@ -254,14 +260,17 @@ std::shared_future<Facts> hash_inputs(const Setup& setup) {
               {kTemplateFact, data.chat_template ? Hash().add(*data.chat_template).hex() : "none"},
               {kTrainingFact, data.train.fingerprint()},
               {kValidationFact, data.validation ? data.validation->fingerprint() : "none"}};
-  if (setup.rewards) {
+  const auto add_files = [&](std::string_view kind,
+                             const std::map<std::string, std::string>& hashes) {
     std::map<std::string, std::int64_t> namesakes;  // By their last names, so that they may move.
-    for (const auto& [file, hash] : setup.rewards->file_hashes()) {
-      const std::string name = std::string(kRewardFile) + Path(file).filename().string();
+    for (const auto& [file, hash] : hashes) {
+      const std::string name = std::string(kind) + Path(file).filename().string();
       const std::int64_t number = ++namesakes[name];
       facts.emplace_back(number == 1 ? name : fmt::format("{} (number {})", name, number), hash);
     }
-  }
+  };
+  if (setup.rewards) add_files(kRewardFile, setup.rewards->file_hashes());
+  if (setup.agent) add_files(kToolFile, setup.agent->toolbox().file_hashes());
   return std::async(std::launch::async, [facts = std::move(facts), files = weight_files(source),
                                          teacher = teacher_files(setup.teacher)]() mutable {
     facts.emplace_back("base weights", hash_of(files));

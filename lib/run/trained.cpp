@@ -83,11 +83,16 @@ Trained find_trained(const Path& folder, const World& world) {
 
 void require_trusted_programs(const Recipe& recipe, Overrides overrides) {
   const ObjectiveDeclaration objective = objective_of(recipe);
-  const std::string flag = fmt::format("--{}.rewards", objective.name);
-  const bool typed = std::ranges::any_of(overrides, [&](const std::string& word) {
-    return word == flag || word.starts_with(flag + "=");
-  });
-  if (!typed) require_trusted(objective.rewards);
+  const auto is_typed = [&](std::string_view key) {
+    const std::string flag = fmt::format("--{}.{}", objective.name, key);
+    return std::ranges::any_of(overrides, [&](const std::string& word) {
+      return word == flag || word.starts_with(flag + "=");
+    });
+  };
+  std::vector<ProgramRecipe> tools =
+      is_typed("tools") ? std::vector<ProgramRecipe>() : objective.tools;
+  if (objective.environment && !is_typed("environment")) tools.push_back(*objective.environment);
+  require_trusted(is_typed("rewards") ? std::vector<RewardRecipe>() : objective.rewards, tools);
 }
 
 std::optional<Path> path_from_leader(const World& world,

@@ -8,6 +8,7 @@
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "tensor/device.hpp"
+#include "tools/episodes.hpp"
 
 namespace ftune {
 namespace {
@@ -30,6 +31,35 @@ std::unique_ptr<Rewards> try_rewards(const Setup& setup, Purpose purpose) {
   if (purpose == Purpose::training) try_on(setup.data.train);
   if (setup.data.validation) try_on(*setup.data.validation);
   return rewards;
+}
+
+std::shared_ptr<Agent> start_agent(const Setup& setup, Purpose purpose) {
+  const Recipe& recipe = setup.recipe;
+  auto agent = std::make_shared<Agent>(
+      recipe, ModelText{.folder = setup.source.text_folder, .now = setup.started});
+  agent->measure(setup.data.train, /*for_validation=*/false);
+  if (setup.data.validation) agent->measure(*setup.data.validation, /*for_validation=*/true);
+  const std::int64_t longest = agent->longest_prompt() + agent->recipe().max_completion_length;
+  if (longest > recipe.model.max_seq_length) {
+    throw InputError(
+        "model.max_seq_length is {}, but a prompt of up to {} tokens, with its tools' schemas, and "
+        "grpo.max_completion_length make {}; raise it, or lower them",
+        recipe.model.max_seq_length, agent->longest_prompt(), longest);
+  }
+  const std::vector<std::string>& own = agent->toolbox().rewards();
+  if (own.empty() && setup.objective.rewards.empty())
+    throw InputError(
+        "nothing gives a reward. Add grpo.rewards, or give the environment a get_reward");
+  for (const RewardRecipe& reward : setup.objective.rewards) {
+    if (std::ranges::count(own, reward.name) > 0)
+      throw InputError("the environment's own reward is named {}; give the other another `name`",
+                       reward.name);
+  }
+  const bool trains = purpose == Purpose::training || !setup.data.validation;
+  if (agent->toolbox().has_environment())
+    try_environment(*agent, setup.rewards.get(),
+                    (trains ? setup.data.train : *setup.data.validation).row(0));
+  return agent;
 }
 
 }  // namespace
@@ -78,7 +108,9 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
   if (source.inheritance.settings && recipe.model.quantization == Quantization::automatic &&
       !source.stored_in_four_bits)
     recipe.model.quantization = source.inheritance.settings->quantization;
-  if (!objective.rewards.empty() && world.leads()) rewards = try_rewards(*this, purpose);
+  if ((!objective.rewards.empty() || objective.environment) && world.leads())
+    rewards = try_rewards(*this, purpose);
+  if (!objective.tools.empty() || objective.environment) agent = start_agent(*this, purpose);
 
   // Last, as it may take a download. The plan must have room for a head of its own.
   if (teacher) teacher->settle_tie(fetches);
@@ -107,6 +139,7 @@ std::int64_t Setup::longest_row() const {
 }
 
 std::int64_t Setup::longest_example() const {
+  if (agent) return agent->longest_prompt();
   return std::max(data.train.longest(), data.validation ? data.validation->longest() : 0);
 }
 

@@ -115,6 +115,12 @@ Json to_json(const Setup& setup, const MemoryPlan& memory) {
               {"trimmed", policy.selective},
               {"rerun", policy.recomputed},
               {"offloaded", policy.offloaded}}}};
+  if (const auto& needs = setup.objective.rollouts; needs && needs->max_turns > 0) {
+    json["episodes"] = {{"max_turns", needs->max_turns},
+                        {"max_completion_length", needs->max_completion_length},
+                        {"max_result_length", needs->max_result_length},
+                        {"longest_prompt", setup.longest_example()}};
+  }
   add_tables(json, device_tables(setup, memory.largest()));
   add_tables(json, other_tables(setup, memory));
   if (!memory.is_split()) return json;
@@ -136,6 +142,13 @@ std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::str
                                  describe(memory.plan, setup.meta_model.layers()));
   if (setup.recipe.distributed.ranks > 1 || memory.is_split())
     text += fmt::format("Strategy: {}\n", describe_strategy(setup, memory));
+  if (const auto& needs = setup.objective.rollouts; needs && needs->max_turns > 0) {
+    text += fmt::format(
+        "Episodes: a prompt of up to {} tokens with its tools, then up to {} in {}; a result has "
+        "up to {}\n",
+        human_count(setup.longest_example()), human_count(needs->max_completion_length),
+        count_of(needs->max_turns, "turn"), human_count(needs->max_result_length));
+  }
   std::string peaks;
   for (const PartitionPlan& partition : memory.partitions) {
     const std::string name = partition.target.device.str();

@@ -1,61 +1,71 @@
 """Serves one reward function, written for TRL, over the JSON lines of docs/rewards.md.
 
-The arguments are the function's file and its name. The build puts this file's text into the
-program. It runs in the user's own Python, so it needs only the standard library of 3.8.
+The arguments are the function's file, its name, and how many threads may call it.
 """
 
 from __future__ import annotations
 
 import asyncio
-import difflib
-import faulthandler
+import functools
 import inspect
 import json
 import math
-import os
+import pickle
+import queue
 import reprlib
-import signal
 import sys
-import traceback
+import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.connection import Client
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from typing import Any, BinaryIO
+from types import SimpleNamespace
+from typing import Any
+
+from ftune_user_code import Channel, MisuseError, explain, find, is_async, load
 
 # One for all calls, since a function may keep a client that is bound to it.
 LOOP = asyncio.new_event_loop()
+ASYNC_CONCURRENCY = 64
 
 
-class MisuseError(Exception):
-    """A mistake that a traceback would not explain."""
+class Remote:
+    """An environment, or a part of one that can't be copied, in the process that holds it."""
+
+    def __init__(self, link: dict[str, Any], handle: int = 0) -> None:
+        self._ftune = (link, handle)
+
+    def _ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
+        link, handle = self._ftune
+        with Client("\0" + link["address"], authkey=link["key"].encode()) as connection:
+            connection.send((link["episode"], handle, operation, arguments, keywords))
+            kind, content, was_awaited = connection.recv()
+        if kind == "error":
+            raise pickle.loads(content)
+        value = Remote(link, content) if kind == "handle" else pickle.loads(content)
+        return asyncio.sleep(0, value) if was_awaited else value
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_ftune":  # A copy is being made.
+            raise AttributeError(name)
+        return self._ask("getattr", name)
 
 
-def take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
-    """Keeps them for the protocol. Other code reads nothing, and prints to ftune's log."""
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    with Path(os.devnull).open("rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
-    os.dup2(2, 1)
-    # In an ASCII locale, printing a completion would raise.
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    return requests, replies
+for operation in ["call", "len", "iter", "next", "getitem", "contains", "bool", "str"]:
+    setattr(Remote, f"__{operation}__", functools.partialmethod(Remote._ask, operation))
 
 
-def load(file: Path, name: str) -> Callable[..., Any]:
-    """Imports the file from its source: cached bytecode can miss an edit."""
-    sys.argv = [str(file)]
-    sys.path.insert(0, str(file.parent))
-    module = ModuleType(f"{file.stem}_reward" if file.stem in sys.modules else file.stem)
-    module.__file__ = str(file)
-    sys.modules[module.__name__] = module
-    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
-    function: object = getattr(module, name, None)
-    if callable(function):
-        return function
-    known = [key for key, value in vars(module).items() if callable(value)]
-    hints = [f' Did you mean "{near}"?' for near in difflib.get_close_matches(name, known, n=1)]
-    raise MisuseError(f'{file} has no function "{name}".{"".join(hints)}')
+def environment_of(given: dict[str, Any]) -> Any:
+    link = given.get("link")
+    if link:
+        if link["folder"] not in sys.path:
+            sys.path.append(link["folder"])  # For the classes of what is copied.
+        try:
+            Remote(link)._ask("str")
+            return Remote(link)
+        except ConnectionRefusedError:  # It is on another machine.
+            pass
+    return SimpleNamespace(**given.get("state", {}))
 
 
 def trl_arguments(request: dict[str, Any]) -> dict[str, Any]:
@@ -64,11 +74,18 @@ def trl_arguments(request: dict[str, Any]) -> dict[str, Any]:
     rows = json.loads(json.dumps([request["row"]] * len(texts)))
     columns = {column: [row[column] for row in rows] for column in request["row"]}
     prompts = columns.pop("prompt")
-    is_chat = isinstance(prompts[0], list)
+    completions = texts
+    if "messages" in request:
+        completions = request["messages"]
+    elif isinstance(prompts[0], list):
+        completions = [[{"role": "assistant", "content": text}] for text in texts]
+    if "environments" in request:
+        prompts = [each["prompt"] for each in request["environments"]]
+        columns["environments"] = list(map(environment_of, request["environments"]))
     return {
         **columns,
         "prompts": prompts,
-        "completions": [[{"role": "assistant", "content": t}] for t in texts] if is_chat else texts,
+        "completions": completions,
         "completion_ids": request["completion_ids"],
         "trainer_state": SimpleNamespace(
             global_step=request["step"], max_steps=request["max_steps"]
@@ -86,10 +103,7 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         signature.bind(**taken)
     except TypeError as error:
         raise MisuseError(f"{error}; it can have {', '.join(arguments)}") from None
-    result = function(**taken)
-    if inspect.isawaitable(result):
-        return LOOP.run_until_complete(result)
-    return result
+    return function(**taken)
 
 
 def to_scores(result: Any) -> list[float | None]:
@@ -113,7 +127,8 @@ def to_plain(value: Any) -> Any:
     return json.loads(text, parse_constant=lambda _: None)
 
 
-def answer(function: Callable[..., Any], request: dict[str, Any]) -> dict[str, Any]:
+async def answer(function: Callable[..., Any], line: bytes) -> dict[str, Any]:
+    """It suspends only if the function is async."""
     metrics: dict[str, list[float]] = {}
     extra: dict[str, list[Any]] = {}
 
@@ -124,39 +139,64 @@ def answer(function: Callable[..., Any], request: dict[str, Any]) -> dict[str, A
     def log_extra(column: str, values: list[Any]) -> None:
         extra.setdefault(column, []).extend(map(to_plain, values))
 
-    arguments = {**trl_arguments(request), "log_metric": log_metric, "log_extra": log_extra}
-    scores = to_scores(call(function, arguments))
+    try:
+        loggers = {"log_metric": log_metric, "log_extra": log_extra}
+        result = call(function, {**trl_arguments(json.loads(line)), **loggers})
+        if inspect.isawaitable(result):
+            result = await result if is_async(function) else LOOP.run_until_complete(result)
+        scores = to_scores(result)
+    except BaseException as error:  # A call of sys.exit too.
+        return {"error": explain(error)}
     means = {name: sum(values) / len(values) for name, values in metrics.items()}
-    return {"rewards": scores, "metrics": means, "extra": extra}
+    offer = {"concurrency": ASYNC_CONCURRENCY} if is_async(function) else {}
+    return {"rewards": scores, "metrics": means, "extra": extra, **offer}
 
 
-def explain(error: BaseException) -> str:
-    if isinstance(error, MisuseError):
-        return str(error)
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_globals is globals():
-        frames = frames.tb_next
-    lines = traceback.format_exception(type(error), error, frames)
-    return f"it raised {type(error).__name__}\n{''.join(lines).rstrip()}"
+def answer_now(function: Callable[..., Any], line: bytes) -> dict[str, Any]:
+    """With no event loop running, so that the function may start its own."""
+    try:
+        answer(function, line).send(None)
+    except StopIteration as done:
+        return dict(done.value)
+    raise AssertionError
 
 
-def main(file: str, name: str) -> None:
-    requests, replies = take_standard_streams()
+def serve_together(channel: Channel, start: Callable[[bytes], Future[dict[str, Any]]]) -> None:
+    """Starts each request as it comes, and replies in their order. The main thread runs LOOP."""
+    started: queue.SimpleQueue[Future[dict[str, Any]]] = queue.SimpleQueue()
 
-    def reply(message: dict[str, Any]) -> None:
-        replies.write(json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n")
-        replies.flush()
+    def read() -> None:
+        for line in channel.requests:
+            started.put(start(line))
+        LOOP.call_soon_threadsafe(LOOP.stop)
 
-    # After a crash, or the SIGTERM that ends a call which hangs, the log shows where it was.
-    faulthandler.enable()
-    faulthandler.register(signal.SIGTERM, chain=True)
+    def write() -> None:
+        while True:
+            channel.reply(started.get().result())
+
+    for work in (read, write):
+        threading.Thread(target=work, daemon=True).start()
+    LOOP.run_forever()
+
+
+def main(file: str, name: str, threads: str) -> None:
+    channel = Channel()
     asyncio.set_event_loop(LOOP)
     try:
-        function = load(Path(file), name)
-        for line in requests:
-            reply(answer(function, json.loads(line)))
-    except BaseException as error:  # A call of sys.exit too.
-        reply({"error": explain(error)})
+        function = find(load(Path(file)), name)
+    except BaseException as error:
+        channel.reply({"error": explain(error)})
+        return
+    if is_async(function):
+        serve_together(
+            channel, lambda line: asyncio.run_coroutine_threadsafe(answer(function, line), LOOP)
+        )
+    elif int(threads) > 1:
+        pool = ThreadPoolExecutor(int(threads))
+        serve_together(channel, lambda line: pool.submit(answer_now, function, line))
+    else:
+        for line in channel.requests:
+            channel.reply(answer_now(function, line))
 
 
 if __name__ == "__main__":

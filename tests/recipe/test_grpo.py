@@ -45,6 +45,8 @@ def test_the_defaults_are_trls(load):
          epsilon: 0.2, epsilon_high: 0.2, num_iterations: 1, scale_rewards: group,
          importance_sampling_level: token, mask_truncated_completions: false, beta: 0,
          importance_sampling_correction: null,
+         sapo_temperature_pos: 1, sapo_temperature_neg: 1.05, derived_columns: [], tools: [],
+         environment: null, max_turns: 8, max_result_length: 1024, overlap_tokens: 128,
          max_kl: null, rewards: [{type: json, name: json, weight: 1}]}""")
     assert load(GRPO)["optimizer"]["lr"] == 1e-6
     assert load(GRPO, "--lora")["optimizer"]["lr"] == 5e-6
@@ -58,12 +60,16 @@ def test_every_key_is_kept(load):
          include_stop: true, loss_type: dr_grpo, epsilon: 0.1, epsilon_high: 0.3,
          num_iterations: 2, scale_rewards: none, importance_sampling_level: sequence,
          importance_sampling_correction: true,
-         mask_truncated_completions: true, beta: 0.04, max_kl: 2.5, rewards: [
+         mask_truncated_completions: true, beta: 0.04, max_kl: 2.5, sapo_temperature_pos: 2,
+         sapo_temperature_neg: 3, derived_columns: [{name: n, from: gold, pattern: '#(.+)'}],
+         tools: [{run: [finder, -v], timeout_s: 2, workers: 3, concurrency: auto}],
+         environment: {run: [game], timeout_s: 4, workers: 1, concurrency: 5},
+         max_turns: 2, max_result_length: 9, overlap_tokens: 0, rewards: [
            {type: exact_match, name: a, weight: 2, column: gold, ignore_case: true},
            {type: number_match, name: b, weight: 0, column: gold, tolerance: 0.5},
            {type: regex, name: "c: d", weight: -1, pattern: '^\s*[{"#],$'},
            {type: math_match, name: m, weight: 1, column: gold, python: python3, timeout_s: 9,
-            workers: 2},
+            workers: 2, concurrency: 3, retries: 4},
            {type: length, name: e, weight: 1, target: 7}]}""")
     assert load(f"{LEAST}grpo: {json.dumps(section)}")["grpo"] == section
 
@@ -106,6 +112,10 @@ def test_rewards_find_their_files_and_get_names_of_their_own(load, tmp_path):
         ("--grpo.top_k=-2", "mean off"),
         ("--dataset.format=tokens", "rows that have no prompt"),
         ("--grpo.rewards=[]", "expected a list of rewards"),
+        ("--grpo.tools=[search]", 'grpo.tools[0] is "search"; expected a map such as {file:'),
+        ("--grpo.tools=[{file: rewards.py}]", "grpo.tools[0].function is missing"),
+        ("--grpo.tools=[{run: [a], function: f}]", "a command takes run, timeout_s"),
+        ("--grpo.environment={file: rewards.py, function: f}", "takes file, factory"),
         ("--grpo.rewards=[json]", 'grpo.rewards[0] is "json"; expected a map'),
         ("--grpo.rewards=[{weight: 1}]", "grpo.rewards[0].type is missing"),
         ("--grpo.rewards=[{type: json}, {type: regex}]", "grpo.rewards[1].pattern is missing"),
@@ -132,6 +142,8 @@ def test_a_mistake_is_refused(run, override, expected):
         "dataset.response_marker=A",
         "dataset.too_long=truncate",
         "grpo.include_stop=true",
+        "grpo.max_turns=2",
+        "grpo.sapo_temperature_pos=2",
         "grpo.epsilon=0.1",
         "grpo.epsilon_high=0.28",
     ],

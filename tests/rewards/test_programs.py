@@ -141,6 +141,73 @@ def test_workers_share_the_groups_and_change_no_score(python):
     assert len({pid for reply in three for pid in reply["extras"]["process"]}) == 3
 
 
+@pytest.mark.parametrize(
+    ("kind", "pause", "keys"),
+    [("async def", "await asyncio.sleep", {}), ("def", "time.sleep", {"concurrency": 8})],
+)
+def test_a_function_is_called_for_many_prompts_at_once(python, kind, pause, keys):
+    """None returns until all eight have begun, and then the last is the first."""
+    source = f"""
+        import asyncio, time
+        begun = []
+        {kind} score(completions, id=None, **_):
+            begun.append(id)
+            while id and len(begun) < 9:
+                {pause}(0.01)
+            {pause}((8 - id[0]) / 100 if id else 0)
+            return id or [0, 0]
+    """
+    rewards = python(source, timeout_s=10, **keys)
+    rewards.try_on(ROW)
+    reply = rewards.ask([({**ROW, "id": i}, "a") for i in range(8)])
+    assert reply["scores"] == [list(range(8))]
+
+
+def test_separate_rewards_run_at_the_same_time(start, tmp_path):
+    source = """
+        import os, pathlib, time
+        def score(**_):
+            folder = pathlib.Path(__file__).parent
+            (folder / f"{os.getpid()}.here").touch()
+            while len(list(folder.glob("*.here"))) < 2:
+                time.sleep(0.01)
+            return [1]
+    """
+    reward = python_reward(tmp_path, source, timeout_s=10)
+    assert start(reward, reward).ask([(ROW, "a")])["scores"] == [[1], [1]]
+
+
+@pytest.mark.parametrize("failure", ["raise OSError('429')", "os._exit(1)"])
+def test_a_retry_repeats_only_what_failed(python, tmp_path, failure):
+    source = f"""
+        import os, pathlib
+        def score(id, **_):
+            calls = pathlib.Path(__file__).with_name("calls")
+            with calls.open("a") as file:
+                file.write(str(id[0]))
+            if id[0] == 9 or calls.read_text() == "01":
+                {failure}
+            return id
+    """
+    rewards = python(source, retries=1)
+    assert rewards.ask([({**ROW, "id": i}, "a") for i in range(3)])["scores"] == [[0, 1, 2]]
+    assert sorted((tmp_path / "calls").read_text()) == list("0112")
+    assert "retry 1 of 1 comes in 1 s" in rewards.log
+    assert "reward score failed" in rewards.ask([({**ROW, "id": 9}, "a")])["reward_error"]
+
+
+def test_a_derived_column_reaches_every_reward(tmp_path):
+    source = "def score(answer, **_): return [float(each or -1) for each in answer]"
+    rows = [{"prompt": "a", "answer": "6 * 7 = 42\n#### 42"}, {"prompt": "b", "answer": "None."}]
+    run = short_run(tmp_path, python_reward(tmp_path, source), {"type": "number_match"}, rows=rows)
+    derive = "--grpo.derived_columns=[{{name: answer, from: {}, pattern: '{}'}}]".format
+    assert "matches no row" in run.train(derive("answer", "@"), status=2).log
+    assert 'no column "gold"' in run.train(derive("gold", "4"), status=2).log
+    run.train(derive("answer", "#### (.+)"), "--step_scheduler.global_batch_size=4")
+    assert "it is null in 1 of 2 rows" in run.log
+    assert {line["rewards"]["score"] for line in letters.completions(run)} == {42, -1}
+
+
 def test_what_a_function_prints_reaches_the_log_and_breaks_nothing(python):
     rewards = python(r"""
         import os, sys

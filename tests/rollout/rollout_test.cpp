@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include <catch2/catch_template_test_macros.hpp>
@@ -127,6 +128,28 @@ std::vector<Field> all_of(const Completions& completions, Field Completion::* fi
   return found;
 }
 
+constexpr RolloutShape kAnswered{
+    .most_sequences = 9, .longest_prompt = 40, .longest_completion = 150, .has_partner = true};
+
+// Of `mixed_requests`. Answers are short, or long, or fill the room, or are withheld after all.
+Completions converse(const Policy& policy, const Tensor& memory, int64_t overlap) {
+  Sampling sampling{.max_new_tokens = 150, .stop_ids = std::vector<std::int32_t>(10)};
+  std::iota(sampling.stop_ids.begin(), sampling.stop_ids.end(), 0);
+  std::map<std::pair<int64_t, int64_t>, int64_t> lengths;
+  const auto hear = [&](int64_t index, int64_t member, const Completion& so_far) {
+    lengths[{index, member}] = std::ssize(so_far.ids);
+    return so_far.ids.back() != 0;
+  };
+  const auto answer = [&](int64_t index, int64_t member) {
+    const int64_t length = lengths.at({index, member});
+    const int64_t wanted = length % 3 == 0 ? 70 : length % 19;
+    return request(std::min(wanted, 150 - length), 1, length).prompt;
+  };
+  return policy.rollout(memory, kAnswered)
+      .generate(mixed_requests(), sampling, {}, {}, {hear, answer, overlap})
+      .value_or(Completions());
+}
+
 // Between the sampler's log-probabilities, and those of a whole pass over the same ids.
 double mean_gap(const Model& model, std::span<const Request> requests,
                 const Completions& completions, double temperature) {
@@ -136,6 +159,8 @@ double mean_gap(const Model& model, std::span<const Request> requests,
     for (const Completion& completion : completions.at(i)) {
       Example whole{requests[i].prompt, std::vector<std::uint8_t>(requests[i].prompt.size())};
       whole.ids.insert(whole.ids.end(), completion.ids.begin(), completion.ids.end());
+      whole.is_target.insert(whole.is_target.end(), completion.is_sampled.begin(),
+                             completion.is_sampled.end());
       whole.is_target.resize(whole.ids.size(), 1);
       const Batch batch = pack({&whole, 1}, model.device());
       const Chunking chunking{.tile = 1024, .loss_chunk = 1024};
@@ -147,7 +172,7 @@ double mean_gap(const Model& model, std::span<const Request> requests,
                                         .squeeze(1);
       const Tensor sampled = upload(completion.log_probabilities, model.device());
       sum += (sampled - expected).abs().sum().item<double>();
-      count += static_cast<double>(completion.ids.size());
+      count += static_cast<double>(completion.log_probabilities.size());
     }
   }
   return sum / count;
@@ -253,6 +278,59 @@ TEMPLATE_TEST_CASE("preempted sequences go on where they were", "", Cpu, Gpu) {
     CHECK(all_of(drawn, &Completion::ids) == expected);
     CHECK(mean_gap(policy.model, requests, drawn, 1) < 1e-5);
   }
+}
+
+TEMPLATE_TEST_CASE("answered sequences go on from their answers, however they are scheduled", "",
+                   Cpu, Gpu) {
+  const Policy policy(TestType::open(Precision::fp32), Quantization::none,
+                      GENERATE(kSmall, kHybrid));
+  const Completions expected = converse(policy, policy.ample(kAnswered), 1000);
+  CHECK(std::ranges::count(all_of(expected, &Completion::is_sampled), std::vector<std::uint8_t>()) <
+        5);
+  CHECK(mean_gap(policy.model, mixed_requests(), expected, 1) < 1e-5);
+  for (const auto& [pages, overlap] : {std::pair(14, 0), {21, 1000}, {45, 5}, {200, 0}}) {
+    const Completions drawn = converse(
+        policy, policy.memory(Footprint(policy.meta_model, kAnswered).bytes(pages)), overlap);
+    CHECK(all_of(drawn, &Completion::ids) == all_of(expected, &Completion::ids));
+    CHECK(mean_gap(policy.model, mixed_requests(), drawn, 1) < 1e-5);
+  }
+}
+
+// Only in 16 bits does attention have a kernel.
+TEMPLATE_TEST_CASE("after answers, log-probabilities are the trainer's, and repeat to the bit", "",
+                   Cpu, Gpu) {
+  const auto [precision, held, config, tolerance] =
+      GENERATE(table<Precision, Quantization, std::string_view, double>(
+          {{Precision::bf16, Quantization::none, kSmall, 4e-3},
+           {Precision::fp16, Quantization::nf4, kSmall, 5e-4},
+           {Precision::fp16, Quantization::none, kExperts, 1e-3}}));
+  const Policy policy(TestType::open(precision), held, config);
+  const int64_t overlap = GENERATE(0, 1000);
+  const Completions first = converse(policy, policy.ample(kAnswered), overlap);
+  CHECK(mean_gap(policy.model, mixed_requests(), first, 1) < tolerance);
+  CHECK(all_of(converse(policy, policy.ample(kAnswered).zero_(), overlap),
+               &Completion::log_probabilities) == all_of(first, &Completion::log_probabilities));
+}
+
+TEST_CASE("others go on while a sequence waits for its answer, and it keeps its pages") {
+  const Policy policy(Cpu::open(Precision::fp32));
+  Rollout rollout = policy.rollout(policy.ample(kAnswered), kAnswered);
+  const std::vector requests{request(17, 1, 1), request(9, 1, 2)};
+  const Completions plain = complete(rollout, requests, {.max_new_tokens = 20});
+  const std::int32_t stop = plain[0][0].ids[0];
+  REQUIRE(std::ranges::count(plain[1][0].ids, stop) == 0);
+  int rounds = 0;
+  int asked_in = 0;
+  const auto hear = [&](int64_t, int64_t, const Completion&) { return asked_in == 0; };
+  const auto answer = [&](int64_t, int64_t) {
+    asked_in = rounds;
+    return std::vector<std::int32_t>(18);
+  };
+  const auto count_round = [&] { return ++rounds < 0; };
+  rollout.generate(requests, {.max_new_tokens = 20, .stop_ids = {stop}}, count_round, {},
+                   {hear, answer, /*overlap=*/6});
+  CHECK(asked_in == 1 + 1 + 6 + 1);  // After the prefill, its own step, and six of the other's.
+  CHECK(rounds == 1 + 20 + 1);       // With no second prefill.
 }
 
 TEST_CASE("a sequence holds only the pages that it is about to fill") {

@@ -14,10 +14,9 @@ namespace ftune {
 namespace {
 
 GrpoRecipe recipe_of(const Json& given) {
-  const std::map<std::string, LossType> types{{"dapo", LossType::dapo},
-                                              {"grpo", LossType::grpo},
-                                              {"dr_grpo", LossType::dr_grpo},
-                                              {"bnpo", LossType::bnpo}};
+  const std::map<std::string, LossType> types{
+      {"dapo", LossType::dapo}, {"grpo", LossType::grpo},   {"dr_grpo", LossType::dr_grpo},
+      {"bnpo", LossType::bnpo}, {"cispo", LossType::cispo}, {"sapo", LossType::sapo}};
   const bool by_sequence = given.at("importance_sampling_level") == "sequence";
   return {
       .max_completion_length = given.at("max_completion_length"),
@@ -37,7 +36,8 @@ Round round_of(const Json& groups) {
     Group& group = round.groups.emplace_back("", given.at("prompt"));
     for (const Json& sample : given.at("samples")) {
       group.samples.push_back({sample.at("ids"), sample.at("finished"), sample.at("advantage"),
-                               sample.at("sampled"), sample.at("old"), sample.at("reference")});
+                               sample.at("sampled"), sample.at("old"), sample.at("reference"),
+                               sample.at("is_target")});
     }
   }
   return round;

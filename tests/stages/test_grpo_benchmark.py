@@ -26,3 +26,12 @@ def test_the_rollouts_benchmark_times_completions_of_varied_lengths():
     name, _, gap = done.stdout.splitlines()[-1].split()
     assert name == "tiny"
     assert float(gap) < 0.01
+
+
+def test_the_episodes_benchmark_plays_whole_episodes():
+    script = ROOT / "scripts/benchmark/episodes.py"
+    names = ["single-turn", "delays-varied"]
+    command = [sys.executable, script, *names, "--tiny", "--ftune", BUILD / "ftune"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr  # It checks the turns and their lengths itself.
+    assert [line.split()[0] for line in done.stdout.splitlines()[1:]] == names

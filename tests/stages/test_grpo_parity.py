@@ -18,7 +18,8 @@ import letters
 import peer
 from harness import probe
 
-LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "bnpo"]
+LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"]
+MASKS = [None, "truncated", "results"]
 LONGEST = 12
 
 
@@ -80,11 +81,15 @@ def fixed_inputs():
 
 def groups_of(inputs, lengths):
     def sample(i):
-        def numbers(key):
+        def of_all(key):
             return inputs[key][i, : lengths[i]].tolist() if key in inputs else []
 
+        def numbers(key):
+            return list(itertools.compress(of_all(key), of_all("tool_mask") or itertools.repeat(1)))
+
         return {
-            "ids": numbers("completion_ids"),
+            "ids": of_all("completion_ids"),
+            "is_target": of_all("tool_mask"),
             "finished": lengths[i] < LONGEST,
             "advantage": inputs["advantages"][i].item(),
             "sampled": numbers("sampling_per_token_logps"),
@@ -123,24 +128,31 @@ def test_every_loss_and_its_gradients(model, adapter, method, tmp_path):
     old = now + 0.2 * torch.randn_like(now) + shifts[:, None]
     reference = now + 0.5 * torch.randn_like(now)
     fixed["sampling_per_token_logps"] = now + torch.randn_like(now)  # Some ratios are over 3.
+    tool_mask = torch.ones_like(fixed["completion_mask"])
+    tool_mask[1::2, 2:4] = tool_mask[:, 7:10] = 0  # Some episodes end with a result.
 
     cases, expected = {}, {}
-    choices = [LOSS_TYPES, [0, 0.3], [False, True], ["token", "sequence"], [False, True]]
+    choices = [LOSS_TYPES, [0, 0.3], [False, True], ["token", "sequence"], MASKS]
     for loss_type, beta, reused, level, masks in itertools.product(*choices):
         own = {"loss_type": loss_type, "beta": beta, "importance_sampling_level": level}
-        corrects = loss_type in ("dapo", "grpo") and beta > 0
+        own["epsilon_high"] = 1.15 if loss_type == "cispo" else common["epsilon_high"]
+        corrects = loss_type in ("dapo", "grpo", "cispo", "sapo") and beta > 0
         vars(trainer).update(own, use_vllm=corrects, vllm_importance_sampling_mode="token_truncate")
         own["importance_sampling_correction"] = corrects
         inputs = fixed | ({"old_per_token_logps": old} if reused else {})
         inputs |= {"ref_per_token_logps": reference} if beta else {}
-        if masks:
+        inputs |= {"tool_mask": tool_mask} if masks == "results" else {}
+        if masks == "truncated":
             finished = torch.tensor(lengths)[:, None] < LONGEST
             inputs["completion_mask"] = fixed["completion_mask"] * finished
-        inputs["num_items_in_batch"] = inputs["completion_mask"].sum()
+        inputs["num_items_in_batch"] = (
+            inputs["completion_mask"] * inputs.get("tool_mask", 1)
+        ).sum()
         policy.zero_grad()
         loss = trainer._compute_loss(policy, inputs)
         loss.backward()
-        assert (trainer._metrics["train"]["clip_ratio/region_mean"][-1] > 0) == reused
+        if loss_type not in ("cispo", "sapo"):
+            assert (trainer._metrics["train"]["clip_ratio/region_mean"][-1] > 0) == reused
         gradients = {
             name.removeprefix("base_model.model.").replace(".default", ""): weight.grad
             for name, weight in policy.named_parameters()
@@ -151,7 +163,7 @@ def test_every_loss_and_its_gradients(model, adapter, method, tmp_path):
             name = f"{loss_type} {beta=} {reused=} {level} {masks=} {tokens} {examples}"
             expected[name] = (loss.item(), gradients)
             cases[name] = {
-                "settings": common | own | {"mask_truncated_completions": masks},
+                "settings": common | own | {"mask_truncated_completions": masks == "truncated"},
                 "groups": groups_of(inputs, lengths),
                 "most_tokens": tokens,
                 "most_examples": examples,

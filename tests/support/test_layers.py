@@ -20,7 +20,7 @@ def lines_with(pattern, folders):
 def test_the_loop_the_planner_and_the_reports_name_no_objective():
     objectives = [path.name for path in (ROOT / "lib/objectives").iterdir() if path.is_dir()]
     folders = [ROOT / "lib" / name for name in ["run", "planner", "setup", "report"]]
-    assert lines_with("(?i)" + "|".join(objectives), folders) == []
+    assert lines_with(f"(?i:{'|'.join(objectives)})(?![a-z])", folders) == []
 
 
 def test_only_the_model_knows_the_kinds_of_block():

@@ -60,7 +60,9 @@ std::vector<Fault> Grpo::find_faults(const Engine& engine, const Step& step) {
 std::vector<std::string> Grpo::sources(std::int64_t /*step*/) const {
   std::vector<std::string> sources;
   sources.reserve(round_.groups.size());
-  for (const Group& group : round_.groups) sources.push_back(group.source);
+  for (const Group& group : round_.groups) {
+    if (sources.empty() || sources.back() != group.source) sources.push_back(group.source);
+  }
   return sources;
 }
 

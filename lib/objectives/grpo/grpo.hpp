@@ -20,6 +20,9 @@ class Grpo final : public Objective {
   std::vector<std::string> sources(std::int64_t step) const override;
   bool holds_up(const Engine& engine, const Step& earlier) override;
   double validate(const Engine& engine, const Step& step) override;
+  std::vector<NamedValue> validation_metrics() const override {
+    return collector_.validation_metrics();
+  }
   OutputFolder state_files(std::int64_t step) const override;
 
  private:

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/full_like.h>
 
 #include "engine/faults.hpp"
 #include "plan/balance.hpp"
@@ -65,10 +66,10 @@ class PolicyLoss::Targets {
     std::vector<float> sequence_corrections;
     std::vector<float> reference;
     for (const auto& [group, sample, weight, latest] : members) {
-      const std::size_t end = weights.size() + sample->ids.size();
+      const std::size_t end = weights.size() + sample->targets();
       advantages.resize(end, static_cast<float>(sample->advantage));
       weights.resize(end, static_cast<float>(weight));
-      if (corrects && by_sequence) {
+      if (corrects && by_sequence && recipe.loss_type != LossType::cispo) {
         sequence_corrections.resize(
             end, mean_correction(sample->old.empty() ? latest : sample->old, sample->sampled));
       } else if (corrects) {
@@ -98,12 +99,7 @@ class PolicyLoss::Targets {
     const Tensor old = old_.defined() ? tile.of(old_) : log_probabilities;
     const Tensor ratios =
         sequence_ratios_.defined() ? tile.of(sequence_ratios_) : (log_probabilities - old).exp();
-    const Tensor free = ratios * tile.of(advantages_);
-    const Tensor held =
-        ratios.clamp(1 - recipe_->epsilon, 1 + recipe_->epsilon_high) * tile.of(advantages_);
-
-    Terms terms{.losses = -free.minimum(held), .clipped = held < free};
-    terms.gradients = -free.masked_fill(terms.clipped, 0);
+    Terms terms = surrogate(ratios, tile.of(advantages_), log_probabilities);
     if (sampled_.defined() || sequence_corrections_.defined()) {
       const Tensor factors =
           sampled_.defined() ? corrections(old, tile.of(sampled_)) : tile.of(sequence_corrections_);
@@ -124,6 +120,29 @@ class PolicyLoss::Targets {
   }
 
  private:
+  Terms surrogate(const Tensor& ratios, const Tensor& advantages,
+                  const Tensor& log_probabilities) const {
+    const GrpoRecipe& recipe = *recipe_;
+    if (recipe.loss_type == LossType::cispo) {
+      const Tensor factors = -ratios.clamp_max(recipe.epsilon_high) * advantages;
+      return {.losses = factors * log_probabilities,
+              .gradients = factors,
+              .clipped = (ratios > recipe.epsilon_high).logical_and(advantages > 0)};
+    }
+    if (recipe.loss_type == LossType::sapo) {
+      const Tensor temperatures = at::full_like(ratios, recipe.sapo_temperature_neg)
+                                      .masked_fill(advantages > 0, recipe.sapo_temperature_pos);
+      const Tensor gates = (temperatures * (ratios - 1)).sigmoid();
+      return {.losses = -4 * gates / temperatures * advantages,
+              .gradients = -4 * gates * (1 - gates) * ratios * advantages,
+              .clipped = ratios.new_zeros(ratios.sizes(), at::kBool)};
+    }
+    const Tensor free = ratios * advantages;
+    const Tensor held = ratios.clamp(1 - recipe.epsilon, 1 + recipe.epsilon_high) * advantages;
+    const Tensor clipped = held < free;
+    return {-free.minimum(held), -free.masked_fill(clipped, 0), clipped};
+  }
+
   const GrpoRecipe* recipe_;
   Tensor advantages_;
   Tensor weights_;
@@ -143,13 +162,14 @@ PolicyLoss::PolicyLoss(const GrpoRecipe& recipe, const Engine& engine, Round& ro
       ++completions;
       tokens_ += std::ssize(sample.ids);
       if (recipe.mask_truncated_completions && !sample.finished) continue;
-      unmasked_tokens_ += std::ssize(sample.ids);
+      unmasked_tokens_ += sample.targets();
       members_.push_back({&group, &sample});
     }
   }
   for (Member& member : members_) {
     std::int64_t divisor = unmasked_tokens_;
-    if (recipe.loss_type == LossType::grpo) divisor = completions * std::ssize(member.sample->ids);
+    if (recipe.loss_type == LossType::grpo || recipe.loss_type == LossType::sapo)
+      divisor = completions * member.sample->targets();
     if (recipe.loss_type == LossType::dr_grpo) divisor = completions * recipe.max_completion_length;
     member.weight = 1 / static_cast<double>(divisor);
   }
@@ -162,8 +182,14 @@ PolicyLoss::PolicyLoss(const GrpoRecipe& recipe, const Engine& engine, Round& ro
 
 Batch PolicyLoss::batch_of(Members members) const {
   std::vector<Branch> branches;
-  for (const Member& member : members)
-    branches.push_back({member.group->prompt, member.sample->ids});
+  std::vector<std::vector<std::uint8_t>> masks;
+  masks.reserve(members.size());
+  for (const Member& member : members) {
+    const Sample& sample = *member.sample;
+    auto& mask = masks.emplace_back(sample.is_target.empty() ? 0 : member.group->prompt.size());
+    append(mask, sample.is_target);
+    branches.push_back({member.group->prompt, sample.ids, mask});
+  }
   Batch batch = pack_shared(branches, engine_->model().device());
   batch.temperature = recipe_->temperature;
   return batch;
@@ -205,7 +231,7 @@ void PolicyLoss::pool(Members members, const std::vector<Tensor>& own) const {
   for (const std::string& bytes : engine_->world().all_gather(own_bytes)) all += bytes;
   const char* next = all.data();
   for (Member& member : members) {
-    member.latest.resize(member.sample->ids.size());
+    member.latest.resize(member.sample->targets());
     const std::span<std::byte> into = std::as_writable_bytes(std::span(member.latest));
     std::memcpy(into.data(), std::exchange(next, next + into.size()), into.size());
   }

@@ -4,7 +4,8 @@
 //     ℓ = −c·min(ρ·A, clamp(ρ, 1 − ε, 1 + ε_high)·A) + β·(eᵈ − d − 1)
 //
 // c is 1, or with the correction for the sampler (truncated importance sampling) min(p_old /
-// p_sampled, 3).
+// p_sampled, 3). In place of the minimum, CISPO has min(ρ, ε_high)·A·log p, whose first factor is a
+// constant, and SAPO has 4/τ·σ(τ·(ρ − 1))·A. The tokens of tools' results have no ℓ.
 //
 // The loss is Σ w·ℓ. The weight w is what sets the loss types apart, and follows from the whole
 // step's lengths, so no loss depends on how a step is cut.

@@ -1,18 +1,23 @@
 #include "objectives/grpo/rollout_collector.hpp"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <ranges>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "objectives/grpo/advantages.hpp"
+#include "objectives/grpo/play.hpp"
 #include "planner/planner.hpp"
 #include "rewards/rewards.hpp"
 #include "support/json.hpp"
+#include "support/log.hpp"
+#include "support/stopwatch.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
-
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Completion, ids, log_probabilities, finished, text)
 
 namespace {
 
@@ -48,27 +53,78 @@ Totals weighted(const Rewards::Scores& scores, const std::vector<double>& weight
 Json or_null(const std::optional<double>& number) { return number ? Json(*number) : Json(); }
 
 // All that follows from lengths and advantages.
-PolicyMetrics describe(const std::vector<Group>& groups) {
+PolicyMetrics describe(const std::vector<Group>& groups, std::span<const double> gains,
+                       std::int64_t group_size) {
   PolicyMetrics metrics;
-  double samples = 0;
   for (const Group& group : groups) {
-    const auto flat = [](const Sample& sample) { return sample.advantage == 0; };
-    if (std::ranges::all_of(group.samples, flat)) ++metrics.flat_group_share;
     for (const Sample& sample : group.samples) {
-      ++samples;
-      metrics.completion_length += static_cast<double>(sample.ids.size());
+      metrics.completion_length += static_cast<double>(sample.targets());
       if (!sample.finished) ++metrics.truncated_share;
     }
   }
+  const auto is_zero = [](double gain) { return gain == 0; };
+  for (std::size_t first = 0; first < gains.size(); first += group_size) {
+    if (std::ranges::all_of(gains.subspan(first, group_size), is_zero)) ++metrics.flat_group_share;
+  }
+  const auto samples = static_cast<double>(gains.size());
   metrics.completion_length /= samples;
   metrics.truncated_share /= samples;
-  metrics.flat_group_share /= static_cast<double>(groups.size());
+  metrics.flat_group_share /= samples / static_cast<double>(group_size);
   return metrics;
 }
 
+struct EpisodeTally {
+  void add(const Episode& episode) {
+    ++episodes;
+    turns += static_cast<double>(episode.turns);
+    calls += static_cast<double>(episode.calls);
+    errors += static_cast<double>(episode.errors);
+  }
+
+  std::map<std::string, double> metrics() const {
+    if (episodes == 0) return {};
+    return {{"turns", turns / episodes},
+            {"tool_calls", calls / episodes},
+            {"tool_error_share", errors / std::max(calls, 1.0)}};
+  }
+
+  double episodes = 0;
+  double turns = 0;
+  double calls = 0;
+  double errors = 0;
+};
+
 }  // namespace
 
+// Ranks exchange them as CBOR, in which messages keep the order of their keys.
+struct RolloutCollector::Played {
+  Completion completion;
+  std::optional<Episode> episode;
+
+  Json packed() const {
+    const auto& [ids, log_probabilities, finished, text, is_sampled] = completion;
+    Json all = Json::array({std::tie(ids, log_probabilities, finished, text, is_sampled)});
+    if (!episode) return all;
+    const auto& [prompt_ids, prompt, messages, ending, turns, calls, errors, rewards, environment] =
+        *episode;
+    all.push_back(Json::array(
+        {prompt_ids, prompt, messages, ending, turns, calls, errors, rewards, environment}));
+    return all;
+  }
+
+  static Played unpacked(const Json& all) {
+    const Json& own = all[0];
+    Played played{{own[0], own[1], own[2], own[3], own[4]}};
+    if (all.size() == 1) return played;
+    const Json& more = all[1];
+    played.episode =
+        Episode{more[0], more[1], more[2], more[3], more[4], more[5], more[6], more[7], more[8]};
+    return played;
+  }
+};
+
 struct RolloutCollector::Rewarded {
+  std::vector<std::string> names;
   Rewards::Scores scores;
   Totals totals;
 };
@@ -81,46 +137,104 @@ RolloutCollector::RolloutCollector(const Setup& setup, const Engine& engine)
       rollout_(engine.model(), setup.meta_model, rollout_shape(setup), engine.memory(),
                &tokenizer_) {}
 
-std::vector<Completion> RolloutCollector::sample(const Order& order, const Step& step) {
+auto RolloutCollector::sample(const Order& order, const Step& step) -> std::vector<Played> {
   const World& world = engine_->world();
   const std::int64_t total = std::ssize(order.indices) * order.count;
   const std::int64_t end = total * (world.rank() + 1) / world.size();
   std::vector<Request> requests;
+  std::vector<std::int64_t> indices;
   for (std::int64_t next = total * world.rank() / world.size(); next < end;
        next += requests.back().count) {
     const std::int64_t index = order.indices[next / order.count];
     const std::int64_t member = next % order.count;
     requests.push_back({order.prompts[index].ids, std::min(order.count - member, end - next),
                         order.key.with(index), member});
+    indices.insert(indices.end(), requests.back().count, index);
   }
-  std::string own;
+  Json own = Json::array();
   engine_->together([&] {
-    const auto completions = rollout_.generate(requests, sampling_, step.abandon);
-    if (!completions) throw Abandoned();
-    nlohmann::json::to_cbor(*completions, own);
+    if (setup_->agent) {
+      for (const Played& played : play_episodes(order, requests, indices, step))
+        own.push_back(played.packed());
+      return;
+    }
+    const auto groups = rollout_.generate(requests, sampling_, step.abandon);
+    if (!groups) throw Abandoned();
+    for (const Completion& completion : std::views::join(*groups))
+      own.push_back(Played{completion}.packed());
   });
 
-  std::vector<Completion> all;
-  for (const std::string& bytes : world.all_gather(own)) {
-    for (const auto& group : nlohmann::json::from_cbor(bytes))
-      all.insert(all.end(), group.begin(), group.end());
+  std::string own_bytes;
+  Json::to_cbor(own, own_bytes);
+  std::vector<Played> all;
+  for (const std::string& bytes : world.all_gather(own_bytes))
+    std::ranges::transform(Json::from_cbor(bytes), std::back_inserter(all), Played::unpacked);
+  return all;
+}
+
+auto RolloutCollector::play_episodes(const Order& order, std::span<const Request> groups,
+                                     std::span<const std::int64_t> indices, const Step& step)
+    -> std::vector<Played> {
+  const Stopwatch whole;
+  const Agent& agent = *setup_->agent;
+  const bool validates = &order.prompts != &setup_->data.train;
+  std::vector<Json> rows;
+  for (const std::int64_t index : indices) rows.push_back(Json::parse(order.prompts.row(index)));
+  Episodes episodes(agent, rows, {validates, sampling_.max_new_tokens, [&] {
+                                    if (step.abandon()) throw Abandoned();
+                                  }});
+  for (std::int64_t i = 0; i < std::ssize(indices); ++i) {
+    if (const std::int64_t length = std::ssize(episodes[i].prompt_ids);
+        length > agent.longest_prompt()) {
+      throw Error(
+          "{}: with its tools and the environment's text, the prompt has {} tokens, but the plan "
+          "has room for {}. Raise grpo.max_prompt_length",
+          order.prompts[indices[i]].source, length, agent.longest_prompt());
+    }
+  }
+  auto completions =
+      play(rollout_, episodes, requests_for(episodes, groups), sampling_, step.abandon);
+  if (!completions) throw Abandoned();
+  std::vector<Played> all;
+  for (Episode& episode : episodes.finish())
+    all.push_back({std::move((*completions)[all.size()]), std::move(episode)});
+
+  const bool is_logged =
+      step.number == 1 || step.number % setup_->recipe.step_scheduler.log_every_steps == 0;
+  if (const double waited = episodes.seconds_waited(); !validates && is_logged && waited > 0.1) {
+    log::info("step {}: the rollout took {}, and waited for tools {:.0f}% of that", step.number,
+              human_duration(whole.seconds()), 100 * waited / whole.seconds());
   }
   return all;
 }
 
 RolloutCollector::Rewarded RolloutCollector::reward(const Order& order,
-                                                    std::span<const Completion> sampled,
+                                                    std::span<const Played> sampled,
                                                     const Step& step) const {
   std::vector<Attempt> attempts;
-  for (const Completion& completion : sampled) {
-    const std::int64_t index = order.indices[attempts.size() / order.count];
-    attempts.push_back({order.prompts.row(index), completion.text, completion.ids});
+  for (const auto& [completion, episode] : sampled) {
+    const std::string_view row = order.prompts.row(order.indices[attempts.size() / order.count]);
+    attempts.push_back(episode ? episode->attempt(row, completion.ids)
+                               : Attempt{row, completion.text, completion.ids});
   }
-  std::optional<Rewards::Scores> scores =
-      setup_->rewards->score(attempts, order.updates, step.abandon);
+  Rewards& rewards = *setup_->rewards;
+  std::optional<Rewards::Scores> scores = rewards.score(attempts, order.updates, step.abandon);
   if (!scores) throw Abandoned();
-  Totals totals = weighted(*scores, setup_->rewards->weights());
-  return {std::move(*scores), std::move(totals)};
+  Rewarded rewarded{rewards.names(), *std::move(scores)};
+  std::vector<double> weights = rewards.weights();
+
+  for (const std::string& name :
+       setup_->agent ? setup_->agent->toolbox().rewards() : std::vector<std::string>()) {
+    rewarded.names.push_back(name);
+    weights.push_back(1);
+    Totals& own = rewarded.scores.emplace_back();
+    for (const Played& played : sampled) {
+      const std::map<std::string, double>& given = played.episode.value().rewards;
+      own.push_back(given.contains(name) ? std::optional(given.at(name)) : std::nullopt);
+    }
+  }
+  rewarded.totals = weighted(rewarded.scores, weights);
+  return rewarded;
 }
 
 RolloutCollector::Found RolloutCollector::collect(const Step& step) {
@@ -130,7 +244,7 @@ RolloutCollector::Found RolloutCollector::collect(const Step& step) {
                     .count = setup_->recipe.grpo.value().num_generations,
                     .key = RandomKey(setup_->recipe.seed).with("rollouts").with(step.number),
                     .updates = step.number - 1};
-  std::vector<Completion> sampled = sample(order, step);
+  std::vector<Played> sampled = sample(order, step);
   Found found;
   const std::string round = engine_->world().from_leader([&] {
     found = judge(order, std::move(sampled), step);
@@ -140,26 +254,26 @@ RolloutCollector::Found RolloutCollector::collect(const Step& step) {
   return found;
 }
 
-RolloutCollector::Found RolloutCollector::judge(const Order& order, std::vector<Completion> sampled,
+RolloutCollector::Found RolloutCollector::judge(const Order& order, std::vector<Played> sampled,
                                                 const Step& step) const {
   const GrpoRecipe& recipe = setup_->recipe.grpo.value();
-  const auto [scores, totals] = reward(order, sampled, step);
+  const auto [names, scores, totals] = reward(order, sampled, step);
   const std::vector<double> gains =
       advantages(totals, recipe.num_generations, recipe.scale_rewards);
   const Rewards& rewards = *setup_->rewards;
-  const std::vector<std::string> names = rewards.names();
 
   Found found;
+  std::vector<Group>& groups = found.round.groups;
+  EpisodeTally tally;
   std::size_t number = 0;
   for (const std::int64_t index : order.indices) {
     const Example example = order.prompts[index];
-    Group& group = found.round.groups.emplace_back(example.source, example.ids);
     const Json prompt = Json::parse(order.prompts.row(index)).at("prompt");
-    for (Completion& completion : std::span(sampled).subspan(number, order.count)) {
+    for (auto& [completion, episode] : std::span(sampled).subspan(number, order.count)) {
       Json line{{"step", step.number},
-                {"source", group.source},
-                {"prompt", prompt},
-                {"completion", completion.text},
+                {"source", example.source},
+                {"prompt", episode ? episode->prompt : prompt},
+                {"completion", episode ? episode->last_content() : completion.text},
                 {"tokens", completion.ids.size()},
                 {"finished", completion.finished},
                 {"reward", or_null(totals[number])},
@@ -168,15 +282,27 @@ RolloutCollector::Found RolloutCollector::judge(const Order& order, std::vector<
         line["rewards"][names[reward]] = or_null(scores[reward][number]);
       for (const auto& [column, values] : rewards.extras())
         line["extras"][column] = Json::parse(values.at(number));
+      if (episode) {
+        line.update(episode->summary());
+        tally.add(*episode);
+      }
       found.lines += line.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
-      group.samples.push_back({std::move(completion.ids), completion.finished, gains[number++],
-                               std::move(completion.log_probabilities)});
+
+      const std::vector<TokenId>& ids = episode ? episode->prompt_ids : example.ids;
+      if (number % order.count == 0 || ids != groups.back().prompt)
+        groups.push_back({example.source, ids});
+      groups.back().samples.push_back({.ids = std::move(completion.ids),
+                                       .finished = completion.finished,
+                                       .advantage = gains[number++],
+                                       .sampled = std::move(completion.log_probabilities),
+                                       .is_target = std::move(completion.is_sampled)});
     }
   }
 
-  PolicyMetrics& metrics = found.round.metrics = describe(found.round.groups);
+  PolicyMetrics& metrics = found.round.metrics = describe(groups, gains, order.count);
   metrics.reward = mean_of(totals);
   metrics.by_name = rewards.metrics();
+  metrics.by_name.merge(tally.metrics());
   for (std::size_t reward = 0; reward < names.size(); ++reward)
     metrics.by_name[names[reward]] = mean_of(scores[reward]);
   return found;
@@ -187,16 +313,23 @@ double RolloutCollector::validate(const Step& step) {
   const Dataset& prompts = setup_->data.validation.value();
   const RandomKey key = RandomKey(setup_->recipe.seed).with("validation");
   Totals all;
+  EpisodeTally tally;
   for (std::int64_t first = 0; first < prompts.size(); first += kHeldAtOnce) {
     std::vector<std::int64_t> indices(std::min(kHeldAtOnce, prompts.size() - first));
     std::iota(indices.begin(), indices.end(), first);
     const Order order{prompts, indices, 1, key, step.number};
-    const std::vector<Completion> sampled = sample(order, step);
+    const std::vector<Played> sampled = sample(order, step);
+    for (const auto& [completion, episode] : sampled) {
+      if (episode) tally.add(*episode);
+    }
     engine_->world().on_leader([&] {
       const Totals totals = reward(order, sampled, step).totals;
       all.insert(all.end(), totals.begin(), totals.end());
     });
   }
+  validation_metrics_.clear();
+  for (const auto& [name, value] : tally.metrics())
+    validation_metrics_.push_back({"val_" + name, value});
   return mean_of(all);
 }
 

@@ -7,7 +7,8 @@ namespace ftune {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PolicyMetrics, reward, by_name, completion_length,
                                    truncated_share, flat_group_share, logprob_gap)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sample, ids, finished, advantage, sampled, old, reference)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Sample, ids, finished, advantage, sampled, old,
+                                                reference, is_target)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, source, prompt, samples)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Round, groups, metrics)
 

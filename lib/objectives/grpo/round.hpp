@@ -1,6 +1,7 @@
 // One batch of rollouts, which grpo.num_iterations steps in a row train on.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <map>
@@ -18,12 +19,21 @@ struct Sample {
   bool finished = false;
   double advantage = 0;
 
-  // The log-probability of each id. The last two are empty until they are first needed.
+  // The log-probability of each target. The last two are empty until they are first needed.
   std::vector<float> sampled;    // As the sampler saw it.
   std::vector<float> old;        // As the trainer saw it, before the round's first update.
   std::vector<float> reference;  // Under the model that the run began with.
+
+  // For each id, 0 if it is of a tool's result. Empty if all are targets.
+  std::vector<std::uint8_t> is_target;
+
+  std::int64_t targets() const {
+    return is_target.empty() ? std::ssize(ids) : std::ranges::count(is_target, 1);
+  }
 };
 
+// An environment can give a prompt's episodes different beginnings, which are then several of
+// these.
 struct Group {
   std::string source;  // "train.jsonl:12"
   std::vector<std::int32_t> prompt;
@@ -33,7 +43,8 @@ struct Group {
 // What a step adds to its line of metrics. Whatever wasn't measured is NaN.
 struct PolicyMetrics {
   double reward = 0;
-  std::map<std::string, double> by_name;  // Each reward, unweighted, and what it measured besides.
+  std::map<std::string, double>
+      by_name;  // Each reward, unweighted, and whatever else was measured.
   double kl = NAN;
   double completion_length = 0;
   double truncated_share = 0;

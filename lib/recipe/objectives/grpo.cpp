@@ -1,13 +1,21 @@
 // The grpo section, and what it means for the rest of a recipe.
 
 #include <algorithm>
+#include <array>
 
 #include "recipe/objectives/objectives.hpp"
 #include "recipe/reward_list.hpp"
+#include "recipe/tool_list.hpp"
 #include "support/error.hpp"
 
 namespace ftune::recipe {
 namespace {
+
+constexpr auto kEpisodeMetrics = std::to_array<Metric>({
+    {"turns", "Replies in an episode", "turns {:.1f}"},
+    {"tool_calls", "Tool calls in an episode"},
+    {"tool_error_share", "", "errors {:.0f}%", 100},
+});
 
 // TRL's scale_rewards used to be true or false, and still takes them.
 Type<ScaleRewards> scaling() {
@@ -65,14 +73,23 @@ void check_sizes(const Recipe& recipe, const GrpoRecipe& grpo, const PlaceOf& pl
 }
 
 void check_rewards(const GrpoRecipe& grpo, const std::string& place) {
+  if (grpo.rewards.empty() && !grpo.environment) {
+    throw InputError("{}: grpo.rewards is missing; expected {}", place, reward_list().expected);
+  }
   for (const RewardRecipe& reward : grpo.rewards) {
+    if (grpo.has_episodes() &&
+        std::ranges::count(kEpisodeMetrics, reward.name, &Metric::field) > 0) {
+      throw InputError("{}: {} is the name of a metric; give the reward another `name`", place,
+                       reward.name);
+    }
     if (reward.target <= grpo.max_completion_length) continue;
     throw InputError(
         "{}: the reward {} has a target of {} tokens; expected at most "
         "grpo.max_completion_length, which is {}",
         place, reward.name, reward.target, grpo.max_completion_length);
   }
-  if (std::ranges::count(grpo.rewards, 0.0, &RewardRecipe::weight) == std::ssize(grpo.rewards)) {
+  if (!grpo.environment &&
+      std::ranges::count(grpo.rewards, 0.0, &RewardRecipe::weight) == std::ssize(grpo.rewards)) {
     throw InputError("{}: every reward has a weight of 0, so nothing would be learnt; raise one",
                      place);
   }
@@ -95,7 +112,7 @@ Section section() {
               key("max_prompt_length", grpo, &Grpo::max_prompt_length, whole(1),
                   "The most tokens in a prompt, with its template; longer ones are dropped."),
               key("max_completion_length", grpo, &Grpo::max_completion_length, whole(1),
-                  "The most tokens in a completion."),
+                  "The most tokens in a completion, with all its turns and tools' results."),
               key("temperature", grpo, &Grpo::temperature, real(positive),
                   "Divides the logits, in sampling and in the loss."),
               key("top_p", grpo, &Grpo::top_p, real(some_or_all),
@@ -109,13 +126,18 @@ Section section() {
               key("include_stop", grpo, &Grpo::include_stop, boolean(),
                   "Keep that text in what the rewards see."),
               key("loss_type", grpo, &Grpo::loss_type,
-                  choice<LossType>({"dapo", "grpo", "dr_grpo", "bnpo"}),
-                  "How the tokens' losses are averaged."),
+                  choice<LossType>({"dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"}),
+                  "Each token's loss, and how those are averaged."),
               key("epsilon", grpo, &Grpo::epsilon, real(non_negative),
                   "Probability ratios are clipped below at 1 - epsilon."),
               key("epsilon_high", grpo, &Grpo::epsilon_high, real(non_negative),
-                  "They are clipped above at 1 + epsilon_high; auto is epsilon.")
+                  "They are clipped above at 1 + epsilon_high, or in cispo at epsilon_high; auto "
+                  "is epsilon.")
                   .automatic(same_as_epsilon),
+              key("sapo_temperature_pos", grpo, &Grpo::sapo_temperature_pos, real(positive),
+                  "How sharp sapo's gate is for completions with an advantage above 0."),
+              key("sapo_temperature_neg", grpo, &Grpo::sapo_temperature_neg, real(positive),
+                  "The same for the others."),
               key("num_iterations", grpo, &Grpo::num_iterations, whole(1),
                   "The updates made from each batch of completions."),
               key("scale_rewards", grpo, &Grpo::scale_rewards, scaling(),
@@ -135,8 +157,21 @@ Section section() {
               key("max_kl", grpo, &Grpo::max_kl, nullable(real(positive)),
                   "Save and stop when the KL from the reference passes this."),
               key("rewards", grpo, &Grpo::rewards, reward_list(),
-                  "What scores a completion; docs/rewards.md has the types and their keys.")
-                  .required(),
+                  "What scores a completion; docs/rewards.md has the types and their keys. "
+                  "Required, unless the environment has a reward of its own."),
+              key("derived_columns", grpo, &Grpo::derived_columns, derived_column_list(),
+                  "Columns for the rewards and the environment, each found in another by a "
+                  "pattern."),
+              key("tools", grpo, &Grpo::tools, tool_list(),
+                  "What the model may call; docs/tools.md has their keys."),
+              key("environment", grpo, &Grpo::environment, nullable(environment_program()),
+                  "What makes an object for each episode, whose methods are tools too."),
+              key("max_turns", grpo, &Grpo::max_turns, whole(1),
+                  "The most replies in an episode. The calls of the last are not run."),
+              key("max_result_length", grpo, &Grpo::max_result_length, whole(1),
+                  "The most tokens of a tool's result; the rest is cut off."),
+              key("overlap_tokens", grpo, &Grpo::overlap_tokens, whole(0),
+                  "How many tokens other episodes sample while one waits for its tools."),
           },
       .switch_on = [](Recipe& recipe) { recipe.grpo.emplace(); },
       .is_on = [](const Recipe& recipe) { return recipe.grpo.has_value(); },
@@ -146,7 +181,7 @@ Section section() {
 ObjectiveDeclaration declare(const Recipe& recipe) {
   const GrpoRecipe& grpo = recipe.grpo.value();
   const Metric kl{"kl", "KL from the reference", "KL {:.2g}"};
-  return {
+  ObjectiveDeclaration declared{
       .name = "grpo",
       .title = "GRPO",
       .learns_from = "rewards",
@@ -156,8 +191,12 @@ ObjectiveDeclaration declare(const Recipe& recipe) {
       .steps_per_batch = grpo.num_iterations,
       .reference = grpo.beta > 0 || grpo.max_kl ? ReferenceUse::in_training : ReferenceUse::never,
       .rollouts =
-          RolloutNeeds{grpo.num_generations, grpo.max_prompt_length, grpo.max_completion_length},
+          RolloutNeeds{grpo.num_generations, grpo.max_prompt_length, grpo.max_completion_length,
+                       grpo.has_episodes() ? grpo.max_turns : 0, grpo.max_result_length},
       .rewards = grpo.rewards,
+      .derived_columns = grpo.derived_columns,
+      .tools = grpo.tools,
+      .environment = grpo.environment,
       .why_no_dropout = "trains the very policy that it samples",
       .adapter_lr = 5e-6,
       .all_weights_lr = 1e-6,
@@ -170,6 +209,8 @@ ObjectiveDeclaration declare(const Recipe& recipe) {
       .validation = {"val_reward", "Validation reward", "val reward {:.3f}"},
       .higher_is_better = true,
       .limit = {kl, "grpo.max_kl", grpo.max_kl}};
+  if (grpo.has_episodes()) std::ranges::copy(kEpisodeMetrics, std::back_inserter(declared.metrics));
+  return declared;
 }
 
 void settle(Recipe& recipe, const PlaceOf& place) {
@@ -199,9 +240,25 @@ std::vector<IdleKey> idle_keys(const Recipe& recipe) {
   if (grpo.include_stop && grpo.stop.empty()) {
     idle.push_back({"grpo", "include_stop", "grpo.stop is empty"});
   }
-  if (grpo.num_iterations == 1) {
-    constexpr std::string_view reason = "with one iteration no ratio is clipped";
-    if (grpo.epsilon != GrpoRecipe().epsilon) idle.push_back({"grpo", "epsilon", reason});
+  const GrpoRecipe usual;
+  if (!grpo.has_episodes()) {
+    constexpr std::string_view reason = "there are no tools";
+    if (grpo.max_turns != usual.max_turns) idle.push_back({"grpo", "max_turns", reason});
+    if (grpo.max_result_length != usual.max_result_length)
+      idle.push_back({"grpo", "max_result_length", reason});
+  }
+  const bool is_sapo = grpo.loss_type == LossType::sapo;
+  if (!is_sapo) {
+    constexpr std::string_view reason = "grpo.loss_type is not sapo";
+    if (grpo.sapo_temperature_pos != usual.sapo_temperature_pos)
+      idle.push_back({"grpo", "sapo_temperature_pos", reason});
+    if (grpo.sapo_temperature_neg != usual.sapo_temperature_neg)
+      idle.push_back({"grpo", "sapo_temperature_neg", reason});
+  }
+  if (is_sapo || (grpo.num_iterations == 1 && grpo.loss_type != LossType::cispo)) {
+    const std::string_view reason =
+        is_sapo ? "sapo clips no ratio" : "with one iteration no ratio is clipped";
+    if (grpo.epsilon != usual.epsilon) idle.push_back({"grpo", "epsilon", reason});
     if (grpo.epsilon_high != grpo.epsilon) idle.push_back({"grpo", "epsilon_high", reason});
   }
   return idle;

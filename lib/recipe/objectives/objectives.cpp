@@ -89,6 +89,14 @@ ObjectiveDeclaration objective_of(const Recipe& recipe) {
           .validation = {"val_loss", "Validation loss", "val loss {:.4f}"}};
 }
 
+std::vector<ProgramRecipe*> tools_in(Recipe& recipe) {
+  std::vector<ProgramRecipe*> programs;
+  if (!recipe.grpo) return programs;
+  for (ProgramRecipe& tool : recipe.grpo->tools) programs.push_back(&tool);
+  if (recipe.grpo->environment) programs.push_back(&*recipe.grpo->environment);
+  return programs;
+}
+
 std::span<RewardRecipe> rewards_in(Recipe& recipe) {
   return recipe.grpo ? std::span(recipe.grpo->rewards) : std::span<RewardRecipe>();
 }

@@ -226,6 +226,9 @@ function chartKinds() {
     single("KL from the reference", "kl", { noisy, fromZero }),
     single("Tokens in a completion", "completion_length", { noisy, fromZero }),
     single("Completions cut off", "truncated_share", { noisy, fromZero, format: percent }),
+    single("Replies in an episode", "turns", { noisy, fromZero }),
+    single("Tool calls in an episode", "tool_calls", { noisy, fromZero }),
+    single("Tool calls that failed", "tool_error_share", { noisy, fromZero, format: percent }),
     single("Groups with equal rewards", "flat_group_share", { noisy, fromZero, format: percent }),
     single("Tokens clipped", "clipped_share", { noisy, fromZero, format: percent }),
     single("Log-probability gap to the rollout", "logprob_gap", { noisy, fromZero }),
@@ -407,7 +410,7 @@ function severalRuns() {
 // Completions, checks and recipes
 
 function showGroup(group) {
-  const sample = ({ text, reward, rewards, finished }) => {
+  const sample = ({ text, turns, reward, rewards, finished }) => {
     const parts = Object.entries(rewards ?? {}).map(([name, value]) =>
       html("p", "soft", `${name}: ${figure(value)}`),
     );
@@ -418,7 +421,11 @@ function showGroup(group) {
       parts,
       finished === false && html("p", "stopped", "cut off"),
     );
-    return html("div", "sample", score, html("pre", "", text));
+    const episode = turns?.flatMap((turn) => [
+      html("p", "soft", turn.label),
+      html("pre", "", turn.text),
+    ]);
+    return html("div", "sample", score, turns ? html("div", "", episode) : html("pre", "", text));
   };
   return [
     html("p", "soft", `Prompt, from ${group.source}`),
