@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,6 +61,15 @@ def test_it_trains_as_the_built_program_does(prefix, tmp_path):
 def test_it_looks_for_no_library_where_it_was_built(prefix):
     headers = subprocess.check_output(["readelf", "-d", prefix / "libexec/ftune/ftune"], text=True)
     assert "runpath: [$ORIGIN]" in headers
+
+
+def test_it_brings_the_libraries_that_neither_the_system_nor_pytorch_has(prefix):
+    own = prefix / "libexec/ftune"
+    variables = {"LD_LIBRARY_PATH": str(Path(torch.__file__).parent / "lib")}
+    found = subprocess.check_output(["ldd", own / "ftune"], env=os.environ | variables, text=True)
+    for library in ("libggml-base", "libutf8proc"):
+        assert f"=> {own / library}.so" in found
+    assert "not found" not in found
 
 
 def test_the_version_names_what_it_was_built_against(prefix):

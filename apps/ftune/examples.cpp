@@ -60,6 +60,7 @@ constexpr auto kExamples = std::to_array<Example>({
     {"export", "The adapter alone, for PEFT", "export --ckpt runs/recipe --to adapter"},
     {"export", "One model, with the adapter added in",
      "export --ckpt runs/recipe --to merged --merge"},
+    {"export", "For llama.cpp and Ollama", "export --ckpt runs/recipe --to model.gguf --gguf q8_0"},
     {"generate", "Chat with what was trained", "generate --ckpt runs/recipe"},
     {"generate", "Ask the untrained model",
      "generate --model Qwen/Qwen3-4B --prompt 'Why is the sea salty?'"},

@@ -177,12 +177,20 @@ class CommandLine {
     command->add_flag("--json", json_, "As JSON");
     add_trust_code(command);
 
-    command = add_on_checkpoint("export", "Write a PEFT adapter or a Hugging Face model",
-                                [this](const Path& from, Overrides overrides) {
-                                  export_model(from, overrides, to_, merge_);
-                                });
-    command->add_option("--to", to_, "A new folder")->required();
-    command->add_flag("--merge", merge_, "Add the adapter into the base weights");
+    command = add_on_checkpoint(
+        "export", "Write a PEFT adapter, a Hugging Face model or a GGUF file",
+        [this](const Path& from, Overrides overrides) { export_model(from, overrides, export_); });
+    command->add_option("--to", export_.to, "A new folder, or a new file named *.gguf")->required();
+    command->add_flag("--merge", export_.merge, "Add the adapter into the base weights");
+    const auto& types = gguf::kFileTypeNames;
+    const auto set_type = [&, this](const std::string& name) {
+      export_.gguf_type = gguf::FileType(std::ranges::find(types, name) - types.begin());
+    };
+    command
+        ->add_option_function<std::string>("--gguf", set_type,
+                                           "The GGUF file's type; by default the run's precision")
+        ->transform(
+            CLI::IsMember(std::vector<std::string>(types.begin(), types.end()), CLI::ignore_case));
   }
 
   void add_generate() {
@@ -261,13 +269,12 @@ class CommandLine {
   CLI::App app_{"Fine-tunes language models from a YAML recipe.", "ftune"};
   Path recipe_;
   std::optional<Path> checkpoint_;
-  Path to_;
+  ExportRequest export_;
   std::optional<std::string> model_;
   std::optional<std::string> data_;
   std::vector<Path> runs_;
   std::optional<Path> report_;
   RunOptions run_;
-  bool merge_ = false;
   bool json_ = false;
   InspectRequest inspect_;
   GenerateRequest generate_;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "gguf/file_type.hpp"
 #include "parallel/failure.hpp"
 #include "recipe/recipe.hpp"
 #include "run/options.hpp"
@@ -22,7 +23,12 @@ Ending resume(const Path& from, Overrides overrides, const RunOptions& how);
 
 Ending verify(const Path& folder, Overrides overrides, bool trust_code, bool json);
 
-void export_model(const Path& folder, Overrides overrides, const Path& to, bool merge);
+struct ExportRequest {
+  Path to;  // A folder, unless its name ends in .gguf.
+  bool merge = false;
+  std::optional<gguf::FileType> gguf_type;  // By default, the type that a merge is in.
+};
+void export_model(const Path& folder, Overrides overrides, const ExportRequest& request);
 
 // Prints a recipe that suits both, and this machine. Without either, it looks at nothing.
 void init(const std::optional<std::string>& model, const std::optional<std::string>& data,

@@ -1,5 +1,6 @@
 // `ftune export`
 #include <iostream>
+#include <map>
 #include <numeric>
 #include <optional>
 
@@ -8,6 +9,7 @@
 #include "report/model_card.hpp"
 #include "report/run_files.hpp"
 #include "run/export_folder.hpp"
+#include "run/gguf_export.hpp"
 #include "run/probe.hpp"
 #include "run/result.hpp"
 #include "run/trained.hpp"
@@ -49,20 +51,41 @@ Example example_for(const Trained& trained, std::int64_t vocabulary) {
   return example;
 }
 
+at::ScalarType merged_type(const ModelSource& source, const at::TensorOptions& options) {
+  const bool widened = source.four_bit() && options.dtype() == at::kFloat;
+  return widened ? at::kBFloat16 : source.type_for_others(options.dtype().toScalarType());
+}
+
+Model load_trained(const ModelSource& source, const Recipe& recipe,
+                   const at::TensorOptions& options) {
+  return load_model(source, options, Purpose::inference, recipe.seed,
+                    {.partitions = partitions_for_inference(source, recipe, options)});
+}
+
+void write_gguf(const Trained& trained, const Recipe& recipe, const Usage& usage,
+                const ExportRequest& request) {
+  ModelSource source = find_result(trained, recipe.model);
+  GgufExport file(source, usage, recipe.model.max_seq_length, request.to);
+  source.settle_tie(/*fetch=*/true);
+  const at::TensorOptions options = open_devices(recipe);
+  const std::map<at::ScalarType, gguf::FileType> unrounded{{at::kFloat, gguf::FileType::f32},
+                                                           {at::kHalf, gguf::FileType::f16},
+                                                           {at::kBFloat16, gguf::FileType::bf16}};
+  file.write([&] { return load_trained(source, recipe, options); },
+             request.gguf_type.value_or(unrounded.at(merged_type(source, options))),
+             example_for(trained, source.description.vocabulary));
+}
+
 Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& usage,
                     const Path& to) {
   const at::TensorOptions options = open_devices(recipe);
   ModelSource source = find_result(trained, recipe.model);
   source.settle_tie(/*fetch=*/true);
-  const bool widened = source.four_bit() && options.dtype() == at::kFloat;
-  const at::ScalarType type =
-      widened ? at::kBFloat16 : source.type_for_others(options.dtype().toScalarType());
+  const at::ScalarType type = merged_type(source, options);
   const Example example = example_for(trained, source.description.vocabulary);
   Tensor unmerged;
   {
-    const Model model =
-        load_model(source, options, Purpose::inference, recipe.seed,
-                   {.partitions = partitions_for_inference(source, recipe, options)});
+    const Model model = load_trained(source, recipe, options);
     unmerged = probe_logits(model, example);
     write_into(to, merged_files(model, source, usage, type));
   }
@@ -135,9 +158,37 @@ Usage usage_for(const Trained& trained, const Recipe& told) {
   return usage;
 }
 
+void write_folder(const Trained& trained, const Recipe& recipe, const Usage& usage, bool merge,
+                  bool overridden, const Path& target) {
+  AtomicFolder output(target);
+  const Path& draft = output.draft();
+  std::optional<Merge> merged;
+  if (merge && peft::is_adapter(trained.model)) {
+    merged = merge_adapter(trained, recipe, usage, draft);
+  } else {
+    if (merge) log::info("This run trained all weights, so there is nothing to merge");
+    write_into(draft, result_files(trained.model, recipe.model.precision, usage));
+  }
+  // As at the end of a run, a card that fails leaves the model as good as it is.
+  try {
+    write_file(draft / kModelCardFile, card_for(trained, merged, !merged && !overridden, draft));
+  } catch (const std::exception& failure) {
+    log::warn("the model card failed, which doesn't affect the model: {}", failure.what());
+  }
+  output.commit();
+}
+
 }  // namespace
 
-void export_model(const Path& folder, Overrides overrides, const Path& to, bool merge) {
+void export_model(const Path& folder, Overrides overrides, const ExportRequest& request) {
+  const Path& to = request.to;
+  const bool as_gguf = lower_case(to.extension().string()) == ".gguf";
+  if (request.gguf_type && !as_gguf) {
+    throw InputError("--gguf is for a GGUF file, but --to is {}. Give a name that ends in .gguf",
+                     to.string());
+  }
+  if (as_gguf && exists(symlink_status(to)))
+    throw InputError("--to: {} exists. Choose another name", to.string());
   const Path target =
       std::filesystem::weakly_canonical(std::filesystem::absolute(to) / "").parent_path();
   if (exists(target) && !(is_directory(target) && is_empty(target))) {
@@ -146,8 +197,7 @@ void export_model(const Path& folder, Overrides overrides, const Path& to, bool 
   Trained trained = find_trained(folder);
   if (trained.checkpoint_is_older) trained.checkpoint.reset();
   if (trained.checkpoint) trained.model = *trained.checkpoint;
-  const bool adapter = peft::is_adapter(trained.model);
-  if (!adapter && !exists(trained.model / "config.json")) {
+  if (!peft::is_adapter(trained.model) && !exists(trained.model / "config.json")) {
     throw InputError("--ckpt: {} is neither a run, a checkpoint, an adapter nor a model",
                      folder.string());
   }
@@ -156,23 +206,11 @@ void export_model(const Path& folder, Overrides overrides, const Path& to, bool 
   if (recipe.model.precision == Precision::automatic)
     recipe.model.precision = usage.settings.precision;
 
-  AtomicFolder output(target);
-  const Path& draft = output.draft();
-  std::optional<Merge> merged;
-  if (merge && adapter) {
-    merged = merge_adapter(trained, recipe, usage, draft);
+  if (as_gguf) {
+    write_gguf(trained, recipe, usage, request);
   } else {
-    if (merge) log::info("This run trained all weights, so there is nothing to merge");
-    write_into(draft, result_files(trained.model, recipe.model.precision, usage));
+    write_folder(trained, recipe, usage, request.merge, !overrides.empty(), target);
   }
-  // As at the end of a run, a card that fails leaves the model as good as it is.
-  try {
-    write_file(draft / kModelCardFile,
-               card_for(trained, merged, !merged && overrides.empty(), draft));
-  } catch (const std::exception& failure) {
-    log::warn("the model card failed, which doesn't affect the model: {}", failure.what());
-  }
-  output.commit();
   std::cout << printable(to.string()) << '\n';
 }
 

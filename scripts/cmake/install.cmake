@@ -1,7 +1,7 @@
 # One layout for `cmake --install` and for wheels. It has no absolute path, so it can be moved.
 #
 #   bin/ftune              the launcher, which finds PyTorch
-#   libexec/ftune/         the programs, and the one library that has no static build
+#   libexec/ftune/         the programs, and the two libraries that have no static build
 #   share/ftune/recipes/
 set(scripts bin)
 set(prefix "")
@@ -18,10 +18,12 @@ if(TARGET ftune-parquet)
   install(TARGETS ftune-parquet DESTINATION ${programs})
 endif()
 
-file(REAL_PATH ${utf8proc_LIBRARY} utf8proc)
-if(utf8proc MATCHES "(libutf8proc\\.so\\.[0-9]+)")
-  install(FILES ${utf8proc} DESTINATION ${programs} RENAME ${CMAKE_MATCH_1})
-endif()
+foreach(link ${utf8proc_LIBRARY} ${ggml_LIBRARY})
+  file(REAL_PATH ${link} library)
+  if(library MATCHES "/(lib[^/]+\\.so\\.[0-9]+)[^/]*$")
+    install(FILES ${library} DESTINATION ${programs} RENAME ${CMAKE_MATCH_1})
+  endif()
+endforeach()
 
 file(CONFIGURE OUTPUT built_for.json
      CONTENT "{\"torch\": \"${FTUNE_TORCH_VERSION}\", \"cuda\": \"${CMAKE_CUDA_COMPILER_VERSION}\"}\n")

@@ -8,17 +8,19 @@ namespace ftune {
 
 bool stays_tied(const Model& model) { return model.description.tied && !model.head.adapter; }
 
-std::vector<OutputTensor> merged_weights(const Model& model, at::ScalarType type) {
+std::vector<OutputTensor> merged_weights(const Model& model, std::optional<at::ScalarType> type) {
   std::vector<OutputTensor> weights;
   const auto add = [&](const std::string& name, at::IntArrayRef shape,
                        std::function<Tensor()> base) {
     const Update update = model.updates.contains(name) ? model.updates.at(name) : Update();
     const auto compute = [=, base = std::move(base)] {
       const auto& [a, b, scale] = update;
-      if (!a.defined()) return base().to(type);
-      return base().to(at::kFloat).addmm(b.to(at::kFloat), a.to(at::kFloat), 1, scale).to(type);
+      Tensor sum = base();
+      if (a.defined()) sum = sum.to(at::kFloat).addmm(b.to(at::kFloat), a.to(at::kFloat), 1, scale);
+      return type ? sum.to(*type) : sum;
     };
-    weights.push_back({name, at::empty(shape, at::dtype(type).device(at::kMeta)), compute});
+    const auto described = at::dtype(type.value_or(at::kFloat)).device(at::kMeta);
+    weights.push_back({name, at::empty(shape, described), compute});
   };
   for (const Parameter& parameter : model.parameters) {
     if (parameter.role == Parameter::Role::constant) {

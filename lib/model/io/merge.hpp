@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "model/model.hpp"
@@ -11,7 +12,8 @@ namespace ftune {
 bool stays_tied(const Model& model);
 
 // The weights of a model with no adapters that computes what `model` does, in `type`. Each is
-// summed in fp32 and rounded once, when it is asked for.
-std::vector<OutputTensor> merged_weights(const Model& model, at::ScalarType type);
+// summed in fp32 and rounded once, when it is asked for. Without a type, none is rounded at all.
+std::vector<OutputTensor> merged_weights(const Model& model,
+                                         std::optional<at::ScalarType> type = {});
 
 }  // namespace ftune

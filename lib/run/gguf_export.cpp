@@ -1,0 +1,111 @@
+#include "run/gguf_export.hpp"
+
+#include <utility>
+
+#include "gguf/file.hpp"
+#include "gguf/modelfile.hpp"
+#include "gguf/vocabulary.hpp"
+#include "model/io/merge.hpp"
+#include "run/probe.hpp"
+#include "run/result.hpp"
+#include "support/error.hpp"
+#include "support/log.hpp"
+#include "support/shell.hpp"
+#include "support/strings.hpp"
+
+namespace ftune {
+namespace {
+
+constexpr std::int64_t kLeastContextOfOllama = 4096;
+
+// Another export's Modelfile, or the user's own, stays as it is.
+Path place_for_modelfile(const Path& gguf, const std::string& text) {
+  const Path own = Path(gguf).replace_extension(".Modelfile");
+  for (const Path& path : {gguf.parent_path() / "Modelfile", own}) {
+    if (!exists(symlink_status(path)) || (is_regular_file(path) && read_file(path) == text))
+      return path;
+  }
+  throw InputError("--to: both Modelfile and {} exist. Remove one, or choose another name",
+                   own.string());
+}
+
+Tokenizer tokenizer_of(const ModelSource& source) {
+  if (!exists(source.text_folder / "tokenizer.json")) {
+    throw InputError("--to: a GGUF file needs a tokenizer, and {} has no tokenizer.json",
+                     source.text_folder.string());
+  }
+  return Tokenizer::load(source.text_folder);
+}
+
+}  // namespace
+
+GgufExport::GgufExport(const ModelSource& source, const Usage& usage, std::int64_t longest,
+                       const Path& to)
+    : path_(to) {
+  ModelDescription merged = source.description;
+  if (source.first_adapter && source.first_adapter->sizes.contains(merged.head))
+    merged.tied = false;
+  layout_ = gguf::layout_of(Config(source.base_folder / "config.json"), std::move(merged));
+  gguf::Metadata& keys = layout_.keys;
+  const std::string architecture = std::get<std::string>(keys.at("general.architecture"));
+
+  ResultSettings settings = usage.settings;
+  describe_source(settings, source);
+  const Tokenizer tokenizer = tokenizer_of(source);
+  const gguf::Prompting prompting(
+      source.text_folder, tokenizer,
+      usage.chat_template ? usage.chat_template : source.inheritance.chat_template, settings);
+  keys.merge(gguf::tokenizer_keys({.folder = source.text_folder,
+                                   .tokenizer = &tokenizer,
+                                   .size = source.description.vocabulary,
+                                   .stop_ids = settings.stop_ids,
+                                   .is_gemma4 = architecture == "gemma4"},
+                                  prompting));
+  keys["general.sampling.temp"] = 0.0;  // As in `ftune generate`.
+
+  gguf::Modelfile modelfile{.gguf_name = to.filename(), .system_prompt = settings.system_prompt};
+  if (std::get<bool>(keys.at("tokenizer.ggml.add_bos_token")))
+    modelfile.added_start = tokenizer.piece(tokenizer.bos().value());
+  for (const TokenId id : settings.stop_ids) {
+    if (tokenizer.is_added(id)) modelfile.stops.push_back(tokenizer.piece(id));
+  }
+  if (longest > kLeastContextOfOllama) modelfile.context_length = longest;
+  modelfile_ = modelfile.text(prompting);
+  modelfile_path_ = place_for_modelfile(to, modelfile_);
+}
+
+void GgufExport::write(const std::function<Model()>& load, gguf::FileType type,
+                       const Example& example) const {
+  // Nothing appears until the file has been read back and run.
+  const AtomicFolder drafts(std::filesystem::absolute(path_));
+  const Path draft = drafts.draft() / path_.filename();
+  Tensor trained;
+  at::TensorOptions options;
+  gguf::ExactWeights exact;
+  {
+    const Model model = load();
+    options = model.embedding.value.options();
+    trained = probe_logits(model, example);
+    exact = gguf::write_model(draft, layout_, type, merged_weights(model));
+  }
+  const auto logits_on = [&](at::Device device) {
+    return probe_logits(gguf::read_model(draft, layout_, exact, options.device(device)), example);
+  };
+  Tensor exported;
+  try {
+    exported = logits_on(options.device());
+  } catch (const c10::OutOfMemoryError&) {
+    exported = logits_on(at::kCPU);  // It may not fit the GPU that its 4-bit base did.
+  }
+
+  write_file(modelfile_path_, modelfile_);
+  std::filesystem::rename(draft, path_);
+  log::info("Wrote {} in {}: {}", path_.string(), gguf::name_of(type),
+            human_bytes(static_cast<std::int64_t>(file_size(path_))));
+  log::info("The largest KL between the trained model and the file's weights is {:.3g}",
+            largest_kl(trained, exported));
+  log::info("Serve it with `llama-server -m {}`, or `ollama create NAME -f {}`",
+            shell_word(path_.string()), shell_word(modelfile_path_.string()));
+}
+
+}  // namespace ftune
