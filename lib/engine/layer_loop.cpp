@@ -4,6 +4,7 @@
 
 #include "model/blocks/balance_loss.hpp"
 #include "ops/rows.hpp"
+#include "ops/token_rows.hpp"
 #include "tensor/arena.hpp"
 #include "tensor/device.hpp"
 
@@ -82,6 +83,7 @@ void LayerLoop::start_return(std::int64_t layer) {
 Stream LayerLoop::embed() const {
   const ModelDescription& description = model_->description;
   model_->exchange->fetch(Units::kEmbedding);
+  ops::place_rows(model_->embedding.value, model_->embedding_rows);
   const Tensor embedded =
       ops::gather_rows(model_->embedding.value, given_->ids, description.embedding_scale);
   Stream stream{ops::as_type(embedded, model_->stream_type)};
@@ -212,11 +214,11 @@ void LayerLoop::backward(const Activations& last) {
     model_->exchange->reduce(Units::of_layer(layer));
   }
   carry(gradient, 0, last);
-  if (model_->embedding.gradient.defined()) {
-    ops::add_rows(model_->embedding.gradient, given_->ids,
-                  gradient.values().narrow(1, 0, model_->description.width),
-                  model_->description.embedding_scale);
-  }
+  const Tensor embedded = gradient.values().narrow(1, 0, model_->description.width);
+  const double scale = model_->description.embedding_scale;
+  if (model_->embedding.gradient.defined())
+    ops::add_rows(model_->embedding.gradient, given_->ids, embedded, scale);
+  ops::add_embedding_gradient(model_->embedding_rows, given_->ids, embedded, scale);
   model_->exchange->reduce(Units::kEmbedding);
 }
 

@@ -4,6 +4,7 @@
 
 #include "ops/divergence.hpp"
 #include "ops/rows.hpp"
+#include "ops/token_rows.hpp"
 #include "tensor/arena.hpp"
 
 namespace ftune::passes {
@@ -16,6 +17,7 @@ struct Finished {
 
 Finished finish(const Model& model, const Stream& stream) {
   model.exchange->fetch(model.units().head());
+  ops::place_rows(model.head.weight, model.head.rows);
   const Tensor normed = ops::scratch_for(model.final_norm, stream.residual);
   return {ops::add_norm(stream.residual, stream.branch, model.final_norm, normed), normed};
 }

@@ -95,7 +95,7 @@ Parameter Builder::add(Parameter parameter) {
       held.gradient = buffers_->gradients.split(unit_, held.gradient).zero_();
   }
   // An adapter is exported from its masters, so it has them even when it isn't being trained.
-  if (held.gradient.defined() || held.is_lora()) {
+  if (held.gradient.defined() || held.is_of_adapter()) {
     const bool will_do = held.value.scalar_type() == at::kFloat && held.value.is_contiguous();
     held.master = will_do ? held.value : held.value.new_empty(held.value.sizes(), at::kFloat);
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <ATen/ops/tensor.h>
+
 #include "model/blocks/attention.hpp"
 #include "model/blocks/delta_net.hpp"
 #include "model/blocks/experts.hpp"
@@ -103,6 +105,21 @@ ops::OutputAdapter add_head_adapter(const ModelDescription& model, Builder& buil
   return {a.value, b.value, a.gradient, b.gradient, size.scale()};
 }
 
+// Only a table that is neither trained whole nor tied to the embedding has rows of its own.
+std::optional<ops::TokenRows> add_token_rows(const std::string& module, const Parameter& table,
+                                             peft::TrainableTokens& tokens, Builder& builder) {
+  if (table.tuned || table.name != module + ".weight") tokens.erase(module);
+  if (!tokens.contains(module)) return std::nullopt;
+  const std::vector<std::int32_t>& ids = tokens.at(module);
+  const Parameter rows =
+      builder.add({.name = module + std::string(peft::kTokenRows),
+                   .role = Parameter::Role::token_rows,
+                   .tuned = true,
+                   .value = builder.empty({std::ssize(ids), table.value.size(1)}),
+                   .stands_alone = false});
+  return ops::TokenRows{at::tensor(at::ArrayRef(ids)).to(at::kLong), rows.value, rows.gradient};
+}
+
 }  // namespace
 
 Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
@@ -138,6 +155,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
 
   embedding = add_table(description.embedding, Parameter::Role::embedding,
                         tuning.tunes(description.embedding) || (description.tied && tunes_head));
+  embedding_rows = add_token_rows(description.embedding, embedding, tuning.tokens, builder);
   for (std::int64_t index = 0; index < std::ssize(description.blocks); ++index) {
     enter(Units::of_layer(index / description.blocks_each_layer));
     blocks.push_back(make_block(description, index, builder));
@@ -148,6 +166,8 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
                                ? embedding
                                : add_table(description.head, Parameter::Role::matrix, tunes_head);
   head = {output.value, output.gradient, description.logit_scale, description.logit_cap};
+  head.rows = add_token_rows(description.head, output, tuning.tokens, builder);
+  if (description.tied) head.rows = embedding_rows;
   if (tuning.sizes.contains(description.head))
     head.adapter = add_head_adapter(description, builder);
 

@@ -133,6 +133,10 @@ std::string describe_tuning(const Model& model) {
   for (const std::string& name : settings_for_peft(model).also_train) {
     coverage.push_back("all of " + name);
   }
+  for (const auto& [table, ids] : model.tuning.tokens) {
+    coverage.push_back(fmt::format("{} of {}", count_of(std::ssize(ids), "row"),
+                                   table.substr(table.rfind('.') + 1)));
+  }
   return fmt::format(
       "LoRA of rank {} on {}: {} of {} weights ({:.2f}%){}{}{}", model.tuning.lora->rank,
       fmt::join(coverage, ", "), human_count(tuned), human_count(all),

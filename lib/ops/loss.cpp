@@ -3,6 +3,7 @@
 #include "kernels/cross_entropy.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/matmul.hpp"
+#include "ops/token_rows.hpp"
 
 namespace ftune::ops {
 namespace {
@@ -59,6 +60,7 @@ void products_backward(const Tensor& gradient, const Tensor& hidden, const Tenso
     if (sum.defined()) matmul(sum, by_output.t(), by_input, {.keep = 1});
   };
   accumulate(layer.weight_gradient, gradient, hidden);
+  add_head_gradient(layer.rows, gradient, hidden);
   if (const auto& adapter = layer.adapter) {
     accumulate(adapter->b_gradient, gradient, low_rank);
     matmul(low_rank, gradient, adapter->b, {.scale = adapter->scale});

@@ -23,7 +23,8 @@ std::vector<optim::TrainedTensor> trained(std::span<const Parameter> parameters,
                        .decays = parameter.role != Parameter::Role::bias &&
                                  parameter.role != Parameter::Role::norm,
                        .eight_bit = recipe.name == OptimizerName::adamw_8bit &&
-                                    parameter.role != Parameter::Role::embedding,
+                                    parameter.role != Parameter::Role::embedding &&
+                                    parameter.role != Parameter::Role::token_rows,
                        .shard = parameter.shard,
                        .partition = parallelism.partition_of(parameter.unit)});
   }

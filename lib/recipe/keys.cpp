@@ -46,6 +46,9 @@ Section model_section() {
                   "The most tokens in one example; in GRPO, a prompt and its completion."),
               key("random_weights", model, &ModelRecipe::random_weights, boolean(),
                   "Start from random weights, which needs only config.json: for benchmarks."),
+              key("add_tokens", model, &ModelRecipe::add_tokens, distinct_texts(),
+                  "Texts that each become one token, as in [\"<|escalate|>\"]. With LoRA, their "
+                  "rows of the embedding and the head are trained, and no others."),
           }};
 }
 

@@ -263,6 +263,21 @@ Type<Names> names() {
           or_word(one_or_list(text().json_schema), "null")};
 }
 
+Type<Names> distinct_texts() {
+  const auto read = [](const Value& value, const Context& context) -> std::optional<Names> {
+    Names found;
+    if (value.is_null()) return found;
+    for (const Value& item : value.is_list() ? value.children : std::vector{value}) {
+      const std::optional<std::string> text = read_text(item, context);
+      if (!text || text->empty() || std::ranges::count(found, *text) > 0) return std::nullopt;
+      found.push_back(*text);
+    }
+    return found;
+  };
+  return {"a list of texts, none empty and none twice", read, write_list, Shape::list,
+          or_word(one_or_list(text().json_schema), "null")};
+}
+
 Type<Names> names_or_all() {
   const auto read = [](const Value& value, const Context& context) -> std::optional<Names> {
     auto found = read_names(value, context);

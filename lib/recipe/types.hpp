@@ -83,7 +83,8 @@ Type<std::optional<std::string>> wording();
 Type<std::string> device_name();
 Type<std::vector<std::string>> device_list();  // `auto` is the empty list.
 Type<std::vector<std::string>> names();
-Type<std::vector<std::string>> names_or_all();  // `all` is the empty list.
+Type<std::vector<std::string>> distinct_texts();  // Which may have commas and spaces in them.
+Type<std::vector<std::string>> names_or_all();    // `all` is the empty list.
 Type<std::map<std::string, std::string>> text_by_name(std::vector<std::string> known);
 Type<std::string> json_object();
 

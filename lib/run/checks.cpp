@@ -92,7 +92,12 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
   // What had to be split would not fit one GPU there either.
   const at::Device device =
       partitions_for(untrained, subject).empty() ? subject.options.device() : at::Device(at::kCPU);
+  Json new_tokens = Json::array();
+  for (const NewToken& token : untrained.new_tokens)
+    new_tokens.push_back({{"id", token.id}, {"pieces", token.pieces}});
   const Json request{
+      {"vocabulary", untrained.description.vocabulary},
+      {"new_tokens", new_tokens},
       {"base", untrained.base_weights().folder()},
       {"trained", trained},
       {"probe", subject.checkpoint / kProbeFile},

@@ -124,8 +124,9 @@ void check_overrides(const Recipe& before, const Recipe& after, bool no_step_lef
                                                                        key, old_value, new_value);
     const bool shapes_state =
         key == "lora" ||
-        is_under(key, {"lora.rank", "lora.targets", "lora.also_train", "optimizer.name",
-                       "model.precision", "model.random_weights"}) ||
+        is_under(key, {"lora.rank", "lora.targets", "lora.exclude", "lora.also_train",
+                       "model.add_tokens", "optimizer.name", "model.precision",
+                       "model.random_weights"}) ||
         (key == "seed" && after.model.random_weights);
     if (shapes_state) {
       throw InputError(

@@ -22,7 +22,7 @@ namespace {
 void append(auto& list, auto more) { std::ranges::move(more, std::back_inserter(list)); }
 
 OutputTensor output_of(const Parameter& parameter, std::string name, Copy copy) {
-  const bool master = parameter.is_lora() || (copy == Copy::masters && parameter.tuned);
+  const bool master = parameter.is_of_adapter() || (copy == Copy::masters && parameter.tuned);
   return {.name = std::move(name),
           .tensor = master ? parameter.master : parameter.value,
           .shard = parameter.shard};
@@ -54,7 +54,7 @@ OutputFolder adapter_files(const Model& model, const ModelSource& source, Copy c
     append(lora.also_train, first->carried_modules);
   }
   return {{std::string(peft::kConfigFile),
-           peft::config_text(source.public_base(), lora, model.tuning.sizes)},
+           peft::config_text(source.public_base(), lora, model.tuning.sizes, model.tuning.tokens)},
           {std::string(peft::kWeightsFile), "", std::move(tensors)}};
 }
 

@@ -5,30 +5,16 @@
 #include <ATen/ops/stack.h>
 
 #include "checkpoint/store.hpp"
-#include "model/untrained.hpp"
 #include "planner/engine_for.hpp"
 #include "recipe/load.hpp"
 #include "recipe/schedule.hpp"
 #include "run/export_folder.hpp"
 #include "run/probe.hpp"
 #include "run/result.hpp"
-#include "support/error.hpp"
-#include "text/tokenizer.hpp"
+#include "setup/token_checks.hpp"
 
 namespace ftune {
 namespace {
-
-void refuse_untrained_tokens(const std::vector<std::int32_t>& ids, const Setup& setup) {
-  if (ids.empty()) return;
-  const Tokenizer tokenizer = Tokenizer::load(setup.source.text_folder);
-  std::string pieces;
-  for (const std::int32_t id : ids) pieces.append(tokenizer.piece(id)).append(" ");
-  throw InputError(
-      "the chat template uses {}which {} was never trained on, and an adapter can't teach those. "
-      "Add lora.also_train: [{}, {}], or start from the instruction-tuned model",
-      pieces, setup.source.base.name, setup.source.description.embedding,
-      setup.source.description.head);
-}
 
 Usage usage_of(const Setup& setup) {
   const Datasets& data = setup.data;
@@ -50,9 +36,8 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const World& wor
       usage_(std::async(std::launch::deferred, usage_of, std::cref(setup))) {
   if (checkpoint) {
     restore_state(*checkpoint / kOptimizerFile, optimizer_.state());
-  } else if (setup.data.chat_template) {
-    const std::vector<std::int32_t> ids = untrained_tokens(model_, setup.data.special_ids);
-    world.on_leader([&] { refuse_untrained_tokens(ids, setup); });
+  } else {
+    check_tokens(setup, model_);
   }
 }
 

@@ -7,7 +7,9 @@
 #include "hub/names.hpp"
 #include "model/families/families.hpp"
 #include "model/io/loading.hpp"
+#include "model/io/new_tokens.hpp"
 #include "report/shareable.hpp"
+#include "setup/added_tokens.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "tensor/device.hpp"
@@ -133,8 +135,17 @@ Tuning tuning_of(const ModelSource& source, Purpose purpose) {
         "unquantized model and model.quantization: none",
         source.quantized_as());
   }
-  return {source.lora, purpose == Purpose::training, source.fp8,
-          source.lora && source.first_adapter ? source.first_adapter->sizes : peft::LoraSizes()};
+  Tuning tuning{source.lora, purpose == Purpose::training, source.fp8};
+  if (!source.lora) return tuning;
+  if (source.first_adapter) {
+    tuning.sizes = source.first_adapter->sizes;
+    tuning.tokens = source.first_adapter->tokens;
+  }
+  for (const NewToken& token : source.new_tokens) {
+    for (const std::string& table : {source.description.embedding, source.description.head})
+      tuning.tokens[table].push_back(token.id);
+  }
+  return tuning;
 }
 
 }  // namespace
@@ -150,7 +161,8 @@ peft::Base ModelSource::public_base() const {
 }
 
 void ModelSource::settle_tie(bool fetch) {
-  if (tie_is_settled || !description.tied || random_weights || resized) return;
+  const bool has_other_tables = resized && first_adapter && !first_adapter->tables.empty();
+  if (tie_is_settled || !description.tied || random_weights || has_other_tables) return;
   try {
     description.tied =
         keeps_tie(description, fetch ? base_weights() : open_weights(base_folder, description));
@@ -170,6 +182,7 @@ ModelSource ModelSource::with_weights_of(const Path& checkpoint) const {
     source.adapter = checkpoint;
   } else {
     source.base.name = checkpoint;
+    source.new_tokens.clear();
     source.random_weights = source.mxfp4 = false;
     source.stored_tied = Config(checkpoint / "config.json").flag("tie_word_embeddings");
     source.description.tied = source.stored_tied;
@@ -216,6 +229,7 @@ ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe
   if (source.adapter) apply_adapter(source);
   find_text(source);
   source.stop_ids = stop_ids(source);
+  add_tokens(source, recipe.add_tokens);
 
   const bool packed = stored_in_four_bits(config, recipe);
   Quantization quantization = recipe.quantization;
@@ -236,6 +250,7 @@ ModelSource find_trained_model(const Path& folder, const ModelRecipe& run) {
     return find_model(whole);
   }
   ModelRecipe trained = run;
+  trained.add_tokens.clear();
   // The branch may have moved on since.
   if (const peft::Base own = peft::read_base(folder);
       own.name == run.name && run.revision == "main")
@@ -290,7 +305,8 @@ Model load_model(const ModelSource& source, at::TensorOptions options, Purpose p
   Model model(std::move(settled.description), tuning_of(source, purpose), options, quantizer,
               parallelism);
   if (base) {
-    load_base(model, *base, source.stored_tied, source.first_adapter);
+    load_base(model, *base, source.stored_tied, source.first_adapter, source.resized);
+    start_new_tokens(model, *base, source.new_tokens);
   } else {
     randomize_base(model, key);
   }

@@ -18,6 +18,8 @@
 
 namespace ftune {
 
+class TemporaryFolder;
+
 // Where a model's parts are, and what it is made of.
 struct ModelSource {
   peft::Base base;
@@ -28,7 +30,7 @@ struct ModelSource {
   Inheritance inheritance;
   std::vector<NewToken> new_tokens;
   // Keeps `text_folder`, if that is a temporary copy with the new tokens.
-  std::shared_ptr<const AtomicFolder> extended_text;
+  std::shared_ptr<const TemporaryFolder> extended_text;
 
   bool random_weights = false;
   bool stored_in_four_bits = false;

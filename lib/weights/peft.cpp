@@ -28,9 +28,9 @@ bool is_from_a_later_peft(const Config& config) {
 // PEFT passes over keys that it doesn't know, such as other tools add. But it keeps gaining
 // variants, each with a key that is named as these are.
 bool switches_variant(const Config& config, const std::string& key) {
-  constexpr auto kVariants = std::to_array<std::string_view>(
-      {"alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias",
-       "monteclora_config", "trainable_token_indices"});
+  constexpr auto kVariants =
+      std::to_array<std::string_view>({"alora_invocation_tokens", "arrow_config", "kasa_config",
+                                       "layer_replication", "lora_bias", "monteclora_config"});
   constexpr auto kHarmless = std::to_array<std::string_view>(
       {"astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config",
        "megatron_config", "runtime_config", "use_gradient_checkpointing", "use_rslora",

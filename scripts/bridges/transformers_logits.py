@@ -71,11 +71,23 @@ def take_resized_tables(model: Any, adapter: Path) -> None:
             model.get_submodule(module).weight.data.copy_(table)
 
 
+def add_tokens(model: Any, request: dict[str, Any]) -> None:
+    """As ftune does before step 1: new rows are the means of their pieces' rows, or else zero."""
+    known = model.get_input_embeddings().num_embeddings
+    if known < request["vocabulary"]:
+        model.resize_token_embeddings(request["vocabulary"], mean_resizing=False)
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        table.weight.data[known:] = 0
+        for token in request["new_tokens"]:
+            table.weight.data[token["id"]] = table.weight.data[token["pieces"]].float().mean(0)
+
+
 def main(request: dict[str, Any]) -> None:
     model = load(request["base"], request)
     adapter = Path(request["trained"]) / "adapter_model.safetensors"
-    if adapter.exists():
+    if adapter.exists() and not request["new_tokens"]:
         take_resized_tables(model, adapter)
+    add_tokens(model, request)
     untrained = logits(model, request)
     if adapter.exists():
         from peft import PeftModel

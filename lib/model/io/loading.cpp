@@ -29,6 +29,13 @@ struct Reading {
   std::string stored_name;
   const Parameter* parameter;
   Tensor fp8_scale;
+  std::int64_t added_rows = 0;  // How many of its last rows the files lack.
+
+  std::vector<std::int64_t> stored_shape() const {
+    std::vector<std::int64_t> shape = parameter->shape();
+    shape.front() -= added_rows;
+    return shape;
+  }
 };
 
 std::string head_weight(const ModelDescription& model) { return model.head + ".weight"; }
@@ -68,7 +75,7 @@ void check_tensor(const TensorFiles& files, const std::string& name, at::IntArra
 void check(const TensorFiles& files, const std::vector<Reading>& readings,
            std::set<std::string> expected) {
   for (const Reading& reading : readings) {
-    check_tensor(files, reading.stored_name, reading.parameter->shape());
+    check_tensor(files, reading.stored_name, reading.stored_shape());
     expected.insert(reading.stored_name);
   }
   for (const std::string& name : files.names()) {
@@ -100,8 +107,13 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
     const Reading& reading = readings[i];
     log::status(fmt::format("Loading weights: {} of {} tensors", i + 1, readings.size()));
     const Parameter& parameter = *reading.parameter;
-    for_each_slice(parameter.value, [&](Tile own) {
-      const Tile stored{parameter.own_rows().first + own.first, own.rows};
+    const Tile all = parameter.own_rows();
+    const Tile read{0,
+                    std::clamp<std::int64_t>(reading.stored_shape()[0] - all.first, 0, all.rows)};
+    if (const Tile added{read.rows, all.rows - read.rows}; added.rows > 0)
+      parameter.assign(added.of(parameter.value).zero_(), added);
+    for_each_slice(read.of(parameter.value), [&](Tile own) {
+      const Tile stored{all.first + own.first, own.rows};
       const Tensor rows = read_widened(files, reading.stored_name, stored);
       const Tensor& scale = reading.fp8_scale;
       parameter.assign(scale.defined() ? rows.to(scale.device()) / scale : rows, own);
@@ -138,13 +150,13 @@ TensorFiles open_weights(const Path& folder, const ModelDescription& model) {
 }
 
 void load_base(const Model& model, const TensorFiles& files, bool stored_tied,
-               const std::optional<StoredAdapter>& adapter) {
+               const std::optional<StoredAdapter>& adapter, bool resized) {
   const std::string head = head_weight(model.description);
   const std::string embedding = embedding_weight(model.description);
   std::vector<Reading> readings;
   std::vector<Reading> replaced;
   for (const Parameter& parameter : model.parameters) {
-    if (parameter.is_lora()) continue;
+    if (parameter.is_of_adapter()) continue;
     if (const auto own =
             adapter ? replacement(model.description, parameter, *adapter) : std::nullopt) {
       replaced.push_back({*own, &parameter});
@@ -154,7 +166,11 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied,
     if (stored_tied && !files.contains(name) && (name == head || name == embedding)) {
       name = files.contains(head) ? head : embedding;
     }
-    readings.push_back({name, &parameter, model.fp8_scale(parameter)});
+    Reading& reading = readings.emplace_back(Reading{name, &parameter, model.fp8_scale(parameter)});
+    if (resized && (name == head || name == embedding)) {
+      const std::int64_t lacking = model.description.vocabulary - files.meta_tensor(name).size(0);
+      reading.added_rows = std::max<std::int64_t>(lacking, 0);
+    }
   }
   std::set<std::string> also_expected{head, embedding};
   const auto expect = [&](const std::string& weight) {
@@ -258,9 +274,12 @@ void load_adapter(const Model& model, const TensorFiles& files, std::set<std::st
   const ModelDescription& description = model.description;
   if (description.tied && model.embedding.tuned)
     frozen.insert(peft::tensor_name(head_weight(description)));
+  if (description.tied && model.embedding_rows)
+    frozen.insert(peft::tensor_name(description.head + std::string(peft::kTokenRows)));
   // Of a trained table that was resized, PEFT also stores what it was before, and a second copy.
   for (const std::string& table : {description.embedding, description.head}) {
-    for (const char* copy : {".original_module.weight", ".modules_to_save.weight"})
+    for (const char* copy :
+         {".original_module.weight", ".modules_to_save.weight", ".token_adapter.base_layer.weight"})
       frozen.insert(peft::tensor_name(table + copy));
   }
   check(files, readings, std::move(frozen));

@@ -16,9 +16,10 @@ namespace ftune {
 TensorFiles open_weights(const Path& folder, const ModelDescription& model);
 
 // Every parameter but the adapters. `stored_tied` says that the files may lack the head, which is
-// then the embedding. The tables that `adapter` brings take the place of the base's.
+// then the embedding. The tables that `adapter` brings take the place of the base's. With
+// `resized`, the base's may have too few rows, and the rest are zero.
 void load_base(const Model& model, const TensorFiles& files, bool stored_tied,
-               const std::optional<StoredAdapter>& adapter = {});
+               const std::optional<StoredAdapter>& adapter = {}, bool resized = false);
 
 // Four-bit weights for a model on `device`: those that `files` hold so, and with `quantize` all
 // others too, in NF4.

@@ -4,11 +4,15 @@
 
 #include <ATen/ops/empty.h>
 
+#include "ops/token_rows.hpp"
+
 namespace ftune {
 
 bool stays_tied(const Model& model) { return model.description.tied && !model.head.adapter; }
 
 std::vector<OutputTensor> merged_weights(const Model& model, std::optional<at::ScalarType> type) {
+  ops::place_rows(model.embedding.value, model.embedding_rows);
+  ops::place_rows(model.head.weight, model.head.rows);
   std::vector<OutputTensor> weights;
   const auto add = [&](const std::string& name, at::IntArrayRef shape,
                        std::function<Tensor()> base) {
@@ -25,7 +29,7 @@ std::vector<OutputTensor> merged_weights(const Model& model, std::optional<at::S
   for (const Parameter& parameter : model.parameters) {
     if (parameter.role == Parameter::Role::constant) {
       weights.push_back({parameter.name, parameter.value});
-    } else if (!parameter.is_lora()) {
+    } else if (!parameter.is_of_adapter()) {
       add(parameter.name, parameter.value.sizes(), [=, fp8_scale = model.fp8_scale(parameter)] {
         return fp8_scale.defined() ? parameter.value.to(at::kFloat) * fp8_scale : parameter.value;
       });

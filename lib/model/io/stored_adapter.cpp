@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "support/error.hpp"
+#include "support/json.hpp"
 
 namespace ftune {
 namespace {
@@ -38,7 +39,9 @@ class AdapterReader {
     refuse_other_tensors();
     find_targets();
     find_carried();
+    find_tokens();
     find_tables();
+    check_tokens();
     return std::move(adapter_);
   }
 
@@ -118,9 +121,51 @@ class AdapterReader {
     }
   }
 
+  // The config has one list for the embedding, or a list for each table by the end of its name.
+  std::vector<std::int32_t> listed_tokens(const std::string& table) const {
+    const std::string key = "trainable_token_indices";
+    const Config& keys = config_.keys();
+    if (!keys.is_set(key)) return {};
+    if (!keys.json().at(key).is_object())
+      return table == base_->embedding ? keys.ids(key) : std::vector<std::int32_t>();
+    for (const std::string& name : keys.section(key).keys()) {
+      if (peft::names_module(name, table)) return keys.section(key).ids(name);
+    }
+    return {};
+  }
+
+  void find_tokens() {
+    for (const std::string& table : {base_->embedding, base_->head}) {
+      const std::vector<std::int32_t> ids = listed_tokens(table);
+      if (ids.empty()) continue;
+      if (std::set(ids.begin(), ids.end()).size() < ids.size() || std::ranges::min(ids) < 0)
+        config_.keys().refuse("trainable_token_indices", "expected ids of tokens, each once");
+      adapter_.tokens[table] = ids;
+    }
+    // Its rows alone can make a table longer, if they leave no gap.
+    if (const auto first = adapter_.tokens.begin(); first != adapter_.tokens.end()) {
+      while (std::ranges::count(first->second, adapter_.vocabulary) > 0) ++adapter_.vocabulary;
+    }
+  }
+
+  void check_tokens() const {
+    for (const auto& [table, ids] : adapter_.tokens) {
+      if (std::ranges::max(ids) < adapter_.vocabulary) continue;
+      config_.keys().refuse("trainable_token_indices",
+                            fmt::format("{} has only {} rows", table, adapter_.vocabulary));
+    }
+    const auto rows_of = [&](const std::string& table) {
+      return adapter_.tokens.contains(table) ? adapter_.tokens.at(table)
+                                             : std::vector<std::int32_t>();
+    };
+    const std::vector<std::int32_t> of_head = rows_of(base_->head);
+    if (adapter_.tied && !of_head.empty() && of_head != rows_of(base_->embedding))
+      config_.keys().refuse("trainable_token_indices", "expected the same for tied tables");
+  }
+
   // PEFT stores a table that wasn't trained too, if it was resized or has an adapter.
   std::optional<std::string> frozen_table(const std::string& module) const {
-    for (const char* place : {".base_layer", ".original_module", ""}) {
+    for (const char* place : {".base_layer", ".token_adapter.base_layer", ".original_module", ""}) {
       const std::string name = module + place + ".weight";
       if (has(name) && !(tunes(module) && name == module + ".weight"))
         return peft::tensor_name(name);
@@ -151,7 +196,7 @@ class AdapterReader {
     if (tunes(module) && !resized) return;
     std::optional<std::string> name = table_in_use(module);
     if (!name && resized && base_->tied) name = frozen_table(other);
-    if (!name && resized && !adapter_.tied) {
+    if (!name && resized && !adapter_.tied && !adapter_.tokens.contains(module)) {
       throw InputError(
           "{}: its {} is resized from {} to {} tokens, but it has no {} of that size. Save it "
           "again with both in modules_to_save",
