@@ -23,8 +23,9 @@ constexpr auto kExamples = std::to_array<Example>({
      "init --model Qwen/Qwen3-4B --data train.jsonl > recipe.yaml"},
     {"init", "Say which columns are which",
      "init --data faq.csv --dataset.columns '{prompt: q, completion: a}'"},
-    {"init", "For preferences; --kto and --distill.teacher NAME work alike",
-     "init --data pairs.jsonl --dpo"},
+    {"init", "A table of labelled texts gives a classifier, and preferences give DPO",
+     "init --data messages.tsv"},
+    {"init", "Choose the objective", "init --data train.jsonl --distill.teacher Qwen/Qwen3-8B"},
     {"init", "Plan for a GPU that this machine lacks",
      "init --model Qwen/Qwen3-4B --data train.jsonl --memory.budget 15GiB"},
     {"sft", "Train", "sft recipe.yaml"},
@@ -56,6 +57,9 @@ constexpr auto kExamples = std::to_array<Example>({
     {"keys", "Give an editor the JSON Schema", "keys --json > recipe.schema.json"},
     {"eval", "Before training", "eval recipe.yaml"},
     {"eval", "And after", "eval recipe.yaml --ckpt runs/recipe"},
+    {"eval", "Score its replies, and keep them",
+     "eval recipe.yaml --ckpt runs/recipe/best --to replies.jsonl \\\n    --evaluation.metrics "
+     "'[{type: exact_match}]'"},
     {"verify", "Check a run", "verify --ckpt runs/recipe"},
     {"export", "The adapter alone, for PEFT", "export --ckpt runs/recipe --to adapter"},
     {"export", "One model, with the adapter added in",
@@ -68,6 +72,7 @@ constexpr auto kExamples = std::to_array<Example>({
      "generate --ckpt runs/recipe --input questions.jsonl > answers.jsonl"},
     {"report", "Write runs/recipe/report.html anew", "report runs/recipe"},
     {"report", "Overlay two runs", "report runs/recipe runs/slower --to rates.html"},
+    {"report", "Print their scores", "report runs/recipe runs/slower --json"},
 });
 
 }  // namespace

@@ -161,13 +161,15 @@ class CommandLine {
   }
 
   void add_results() {
-    CLI::App* command = add_on_recipe(
-        "eval", "Print the validation loss, or for GRPO the reward", [this](const Recipe& recipe) {
-          eval(recipe, checkpoint_, json_, app_.get_subcommand("eval")->remaining());
-        });
-    command->add_option("--ckpt", checkpoint_,
+    CLI::App* command =
+        add_on_recipe("eval", "Print the validation loss or reward, and task metrics",
+                      [this](const Recipe& recipe) {
+                        eval(recipe, eval_, app_.get_subcommand("eval")->remaining());
+                      });
+    command->add_option("--ckpt", eval_.trained,
                         "What a run trained, in place of the recipe's model");
-    command->add_flag("--json", json_, "As JSON");
+    command->add_option("--to", eval_.to, "Write each row's reply and scores to this JSONL file");
+    command->add_flag("--json", eval_.json, "As JSON");
 
     command =
         add_on_checkpoint("verify", "Check that a reload, an export and a resume equal the run",
@@ -203,8 +205,15 @@ class CommandLine {
     model->add_option("--model", generate_.model, "A Hub id, a model folder or a PEFT folder");
 
     auto* prompt = command->add_option("--prompt", generate_.prompt, "Stream the reply to this");
-    command->add_option("--input", generate_.input, "Answer each row of this file")
-        ->excludes(prompt);
+    auto* input = command->add_option("--input", generate_.input, "Answer each row of this file")
+                      ->excludes(prompt);
+    command
+        ->add_option("--column_names", generate_.column_names,
+                     "For a table with no header, as in label,text")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->default_str("")
+        ->needs(input);
     // CLI11 would take an empty text for no text at all.
     const auto add_wording = [&](const char* name, std::optional<std::string>& text) {
       command->add_option_function<std::string>(
@@ -255,8 +264,11 @@ class CommandLine {
         app_.add_subcommand("report", "Write the HTML report of a run, or of several overlaid");
     command->add_option("runs", runs_, "Run folders")->required();
     command->add_option("--to", report_, "By default the run's report.html, or comparison.html");
-    command->callback(
-        [this] { std::cout << printable(write_report(runs_, report_).string()) << '\n'; });
+    command->add_flag("--json", json_, "Print each run's scores, and write a page only with --to");
+    command->callback([this] {
+      const Path page = json_ && !report_ ? Path() : write_report(runs_, report_);
+      std::cout << (json_ ? json_report(runs_) : printable(page.string()) + '\n');
+    });
   }
 
   void add_examples() {
@@ -277,6 +289,7 @@ class CommandLine {
   RunOptions run_;
   bool json_ = false;
   InspectRequest inspect_;
+  EvalRequest eval_;
   GenerateRequest generate_;
   Ending ending_;
 };

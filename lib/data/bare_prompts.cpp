@@ -9,6 +9,7 @@
 #include "data/messages.hpp"
 #include "data/settings.hpp"
 #include "data/sources.hpp"
+#include "recipe/sources.hpp"
 #include "support/error.hpp"
 
 namespace ftune {
@@ -22,13 +23,10 @@ bool has_reply(const Json& row, const DatasetRecipe& data) {
   return std::ranges::any_of(std::get<Chat>(chat).conversation.messages, is_reply);
 }
 
-}  // namespace
-
-bool has_only_prompts(const DatasetRecipe& given) {
+bool is_bare(const DatasetRecipe& given) {
   constexpr int kMostRows = 1000;
   const DatasetRecipe data = without_empty_wording(given);
-  const Path path = first_file(data);
-  RowFile file(path, path.filename(), [&](const Json& row) {
+  RowFile file = open_rows(first_file(data), data, [&](const Json& row) {
     return has_layout(row, data) || has_prompt_layout(row, data);
   });
   bool has_prompt = false;
@@ -44,6 +42,12 @@ bool has_only_prompts(const DatasetRecipe& given) {
     }
   }
   return has_prompt;
+}
+
+}  // namespace
+
+bool has_only_prompts(const DatasetRecipe& given) {
+  return std::ranges::any_of(sources_in(given), is_bare);
 }
 
 }  // namespace ftune

@@ -11,6 +11,7 @@
 #include "data/encoder.hpp"
 #include "recipe/load.hpp"
 #include "recipe/objectives/declaration.hpp"
+#include "recipe/sources.hpp"
 #include "support/cache_folder.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
@@ -32,7 +33,10 @@ Path entry_path(const std::string& key) {
 bool is_worth_keeping(const Recipe& recipe, const std::vector<Path>& files) {
   constexpr std::uintmax_t least_bytes = 8 << 20;
   constexpr std::int64_t least_rows = 10'000;
-  if (recipe.dataset.limit.value_or(least_rows) < least_rows) return false;
+  const auto is_short = [&](const DatasetRecipe& source) {
+    return source.limit.value_or(least_rows) < least_rows;
+  };
+  if (std::ranges::all_of(sources_in(recipe.dataset), is_short)) return false;
   std::uintmax_t bytes = 0;
   for (const Path& file : files) {
     std::error_code error;
@@ -61,9 +65,7 @@ std::vector<std::string> wording(const Recipe& recipe, const Path& model_folder)
                            "special_tokens_map.json", "chat_template.jinja"}) {
     files.push_back(model_folder / name);
   }
-  files.emplace_back(recipe.dataset.chat_template);
-  if (recipe.validation_dataset)
-    files.emplace_back(recipe.validation_dataset->dataset.chat_template);
+  for (const DatasetRecipe& source : all_sources(recipe)) files.emplace_back(source.chat_template);
   std::vector<std::string> texts{shaping_keys(recipe)};
   for (const Path& file : files) {
     std::error_code ignored;
@@ -99,6 +101,8 @@ void write_entry(const Path& path, const Datasets& sets, const Notes& notes) {
   const std::string_view validation = sets.validation ? sets.validation->bytes() : "";
   const Json head{{"train_bytes", sets.train.bytes().size()},
                   {"validation_bytes", validation.size()},
+                  {"train_sources", sets.train.source_sizes()},
+                  {"validation_sources", sets.validation.value_or(Dataset()).source_sizes()},
                   {"chat_template", sets.chat_template ? Json(*sets.chat_template) : Json()},
                   {"special_ids", sets.special_ids},
                   {"template_args", sets.template_args},
@@ -134,7 +138,11 @@ Datasets read_entry(const Path& path) {
   head.at("system_prompt").get_to(sets.system_prompt);
   head.at("prompt_pattern").get_to(sets.prompt_pattern);
   head.at("turn_end_ids").get_to(sets.turn_end_ids);
-  if (bytes.size() > train_bytes) sets.validation.emplace(file, bytes.substr(train_bytes));
+  sets.train.set_source_sizes(head.at("train_sources"));
+  if (bytes.size() > train_bytes) {
+    sets.validation.emplace(file, bytes.substr(train_bytes))
+        .set_source_sizes(head.at("validation_sources"));
+  }
   if (!head.at("chat_template").is_null()) {
     sets.chat_template = head["chat_template"].get<std::string>();
   }

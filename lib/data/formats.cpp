@@ -160,6 +160,20 @@ Content read_single_turn(const Columns& row, const RowLayout& layout, bool has_t
   return content;
 }
 
+Content read_generated(Json row, const RowLayout& layout, bool has_template) {
+  const std::string reply = Columns(row, layout.columns).take_text(layout.generated->reply);
+  Content content = read_prompt(std::move(row), layout, has_template);
+  if (auto* plain = std::get_if<PlainText>(&content)) {
+    plain->prompt_size = plain->text.size();
+    plain->text += reply;
+    return content;
+  }
+  Chat& chat = std::get<Chat>(content);
+  chat.prompt_size = append_completion(chat.conversation.messages,
+                                       Json::array({make_message("assistant", reply)}));
+  return content;
+}
+
 }  // namespace
 
 std::string_view own_pattern(DatasetFormat format, bool is_plain) {
@@ -175,14 +189,15 @@ std::vector<Json> unnest(Json row, const RowLayout& layout) {
   if (layout.format == DatasetFormat::tokens) return unpack_tokens(std::move(row), layout.columns);
   std::vector<Json> rows;
   const Columns columns(row, layout.columns);
-  if (layout.format == DatasetFormat::squad && columns.has("paragraphs")) {
+  if (layout.format == DatasetFormat::squad && columns.has("paragraphs") && !layout.generated) {
     for (Json& paragraph : items_of(row, "paragraphs")) {
       for (Json& question : items_of(paragraph, "qas")) {
         question["context"] = Columns(paragraph, layout.columns)["context"];
         rows.push_back(std::move(question));
       }
     }
-  } else if (layout.format == DatasetFormat::alpaca && columns.has("instances")) {
+  } else if (layout.format == DatasetFormat::alpaca && columns.has("instances") &&
+             !layout.generated) {
     for (Json& instance : items_of(row, "instances")) {
       instance[columns.key("instruction")] = columns["instruction"];
       rows.push_back(std::move(instance));
@@ -194,6 +209,7 @@ std::vector<Json> unnest(Json row, const RowLayout& layout) {
 }
 
 Content read_content(Json row, const RowLayout& layout, bool has_template) {
+  if (layout.generated) return read_generated(std::move(row), layout, has_template);
   const Columns columns(row, layout.columns);
   if (layout.format == DatasetFormat::tokens) return read_tokens(columns);
   if (layout.format == DatasetFormat::text) return PlainText{.text = columns.take_text("text")};

@@ -15,6 +15,7 @@
 #include "data/sources.hpp"
 #include "data/wording.hpp"
 #include "recipe/objectives/declaration.hpp"
+#include "recipe/sources.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 
@@ -43,8 +44,7 @@ class RowSampler {
 
   SampledRows sample() const {
     constexpr int kMostTries = 1000;
-    const Path path = first_file(plain_);
-    RowFile file(path, path.filename(), [&](const Json& row) {
+    RowFile file = open_rows(first_file(plain_), plain_, [&](const Json& row) {
       return is_judged(kind_) ? has_verdict(row, plain_, kind_) : kind_of(row).has_value();
     });
     for (int tries = 0; tries < kMostTries; ++tries) {
@@ -155,11 +155,16 @@ Datasets load_inheriting(Recipe& recipe, const ModelText& model, const Inheritan
 
   // `recipe` goes on saying auto, so that it holds wherever the model's folder moves.
   const auto settle = [&](DatasetRecipe& data, std::string_view section) {
-    const SampledRows rows = RowSampler(data, settings.prompt_pattern, kind).sample();
-    if (rows.has_turns()) inherit(data, section, settings, rows);
     DatasetRecipe spelled_out = data;
-    if (rows.has_turns() && data.chat_template == "auto")
-      spelled_out.chat_template = inheritance.chat_template.value_or("auto");
+    for (std::size_t i = 0; DatasetRecipe& source : sources_in(data)) {
+      const SampledRows rows = RowSampler(source, settings.prompt_pattern, kind).sample();
+      if (rows.has_turns()) inherit(source, source_key(data, section, i), settings, rows);
+      DatasetRecipe& own = sources_in(spelled_out)[i++] = source;
+      if (rows.has_turns() && own.chat_template == "auto")
+        own.chat_template = inheritance.chat_template.value_or("auto");
+    }
+    take_shared_wording(data);
+    take_shared_wording(spelled_out);
     return spelled_out;
   };
   Recipe spelled_out = recipe;

@@ -71,6 +71,7 @@ bool has_prompt(Json& row, const RowLayout& layout) {
 }
 
 bool is_whole(Json& row, const RowLayout& layout) {
+  if (layout.generated) return has_prompt(row, layout) && row.contains(layout.generated->reply);
   const Format& format = find_format(layout.format);
   if (!format.nest.empty() && has_all(row, layout, {format.nest})) return true;
   return has_prompt(row, layout) && has_all(row, layout, format.reply);
@@ -108,21 +109,11 @@ std::optional<RowLayout> guess_pair(Json& row, const DatasetRecipe& recipe) {
     RowLayout layout = layout_of(find_format(DatasetFormat::completion), recipe);
     layout.columns.try_emplace("prompt", prompt);
     layout.columns.try_emplace("completion", completion);
-    if (has_prompt(row, layout) && unread_keys(row, layout).empty()) return layout;
+    const auto is_added = [&](const std::string& key) { return is_reply_column(key, row); };
+    if (has_prompt(row, layout) && std::ranges::all_of(unread_keys(row, layout), is_added))
+      return layout;
   }
   return std::nullopt;
-}
-
-std::optional<RowLayout> find_layout(Json& row, const DatasetRecipe& recipe) {
-  const Format* stated = stated_format(recipe);
-  for (const Format& format : formats()) {
-    if (stated != nullptr && stated != &format) continue;
-    if (stated == nullptr && recipe.prompt_pattern && !is_single_turn(format.id)) continue;
-    if (RowLayout layout = layout_of(format, recipe); is_whole(row, layout)) return layout;
-  }
-  if (stated != nullptr && stated->id != DatasetFormat::completion) return std::nullopt;
-  std::optional<RowLayout> guessed = guess_pair(row, recipe);
-  return guessed && is_whole(row, *guessed) ? guessed : std::nullopt;
 }
 
 std::optional<RowLayout> find_prompt_layout(Json& row, const DatasetRecipe& recipe) {
@@ -135,6 +126,46 @@ std::optional<RowLayout> find_prompt_layout(Json& row, const DatasetRecipe& reci
     if (!find_format(layout.format).prompt.empty() && has_prompt(row, layout)) return layout;
   }
   return guess_pair(row, recipe);
+}
+
+Names unused_keys(const ColumnNames& columns) {
+  Names keys;
+  if (const auto unused = columns.find("unused"); unused != columns.end()) {
+    for (const auto name : std::views::split(unused->second, ','))
+      keys.emplace_back(trim({name.begin(), name.end()}));
+  }
+  return keys;
+}
+
+// What `generate` added is the row's reply, unless the recipe says that something else is.
+std::optional<RowLayout> find_generated_layout(Json& row, const DatasetRecipe& recipe) {
+  const std::optional<ReplyColumns> generated = find_reply_columns(row);
+  if (!generated) return std::nullopt;
+  const Format* stated = stated_format(recipe);
+  const Columns columns(row, recipe.columns);
+  const auto is_named = [&](const char* column) {
+    return columns.is_renamed(column) && columns.has(column) &&
+           columns.key(column) != generated->reply;
+  };
+  if ((stated != nullptr && stated->prompt.empty()) || is_named("completion") ||
+      is_named("output") || std::ranges::count(unused_keys(recipe.columns), generated->reply) > 0)
+    return std::nullopt;
+  std::optional<RowLayout> layout = find_prompt_layout(row, recipe);
+  if (layout) layout->generated = generated;
+  return layout;
+}
+
+std::optional<RowLayout> find_layout(Json& row, const DatasetRecipe& recipe) {
+  if (auto layout = find_generated_layout(row, recipe)) return layout;
+  const Format* stated = stated_format(recipe);
+  for (const Format& format : formats()) {
+    if (stated != nullptr && stated != &format) continue;
+    if (stated == nullptr && recipe.prompt_pattern && !is_single_turn(format.id)) continue;
+    if (RowLayout layout = layout_of(format, recipe); is_whole(row, layout)) return layout;
+  }
+  if (stated != nullptr && stated->id != DatasetFormat::completion) return std::nullopt;
+  std::optional<RowLayout> guessed = guess_pair(row, recipe);
+  return guessed && is_whole(row, *guessed) ? guessed : std::nullopt;
 }
 
 }  // namespace
@@ -197,7 +228,13 @@ RowLayout detect_layout(Json row, const DatasetRecipe& recipe) {
 void check_layout(Json& row, const RowLayout& layout, const DatasetRecipe& recipe) {
   if (!is_whole(row, layout)) return;  // Reading it will say what it lacks.
   const std::optional<RowLayout> own = find_layout(row, recipe);
-  if (own && own->format == layout.format && own->columns == layout.columns) return;
+  if (own && own->format == layout.format && own->columns == layout.columns &&
+      own->generated == layout.generated)
+    return;
+  if (const auto& generated = layout.generated; generated && !find_reply_columns(row)) {
+    refuse(generated->finish_reason, row.value(generated->finish_reason, Json()),
+           "stop or length, as `ftune generate` writes it");
+  }
   throw InputError(
       "the row also has {}, which the {} format of the file's first row would pass over. Mend that "
       "row, or set `format` or `columns`",
@@ -225,13 +262,12 @@ std::vector<std::string> unread_keys(Json& row, const RowLayout& layout) {
     std::ranges::copy(keys_in_pattern(*layout.prompt_pattern), std::back_inserter(keys));
   }
   if (!format.prompt.empty()) keys.emplace_back("chat_template_kwargs");
-  if (const auto unused = layout.columns.find("unused"); unused != layout.columns.end()) {
-    for (const auto name : std::views::split(unused->second, ',')) {
-      keys.emplace_back(trim({name.begin(), name.end()}));
-    }
-  }
+  std::ranges::copy(unused_keys(layout.columns), std::back_inserter(keys));
+  if (const auto& generated = layout.generated)
+    keys.insert(keys.end(), {generated->reply, generated->finish_reason});
   const Columns columns(row, layout.columns);
   for (const Names* names : {&format.prompt, &format.reply, &format.optional}) {
+    if (names == &format.reply && layout.generated) continue;
     for (const std::string& column : *names) keys.push_back(columns.key(column));
   }
   std::set<const Json*> read;

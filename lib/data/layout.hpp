@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "data/columns.hpp"
+#include "data/generated.hpp"
 #include "recipe/recipe.hpp"
 #include "support/json.hpp"
 
@@ -17,6 +18,7 @@ struct RowLayout {
   DatasetFormat format;
   ColumnNames columns;
   std::optional<std::string> prompt_pattern;  // Takes the place of the format's own prompt.
+  std::optional<ReplyColumns> generated;      // Take the place of its own reply.
 };
 
 std::string_view format_name(DatasetFormat format);

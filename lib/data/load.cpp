@@ -4,9 +4,11 @@
 #include <utility>
 
 #include "data/cache.hpp"
+#include "data/joining.hpp"
 #include "data/prepare.hpp"
 #include "data/prompt_set.hpp"
-#include "data/settings.hpp"
+#include "data/questions.hpp"
+#include "data/reward_rows.hpp"
 #include "data/sources.hpp"
 #include "data/split.hpp"
 #include "data/summary.hpp"
@@ -15,6 +17,8 @@
 
 namespace ftune {
 namespace {
+
+using Sources = std::vector<DataSource>;
 
 std::vector<std::int32_t> find_special_ids(const Dataset& dataset, const Tokenizer& tokenizer) {
   std::vector<bool> is_used(tokenizer.size());
@@ -39,23 +43,27 @@ std::string with_defaults(const std::string& arguments, const Json& more) {
   return all.dump();
 }
 
-Datasets make_datasets(const Recipe& recipe, const ModelText& model,
-                       const std::vector<Path>& train_files,
-                       const std::vector<Path>& validation_files, Notes& notes) {
+Datasets make_datasets(const Recipe& recipe, const ModelText& model, const Sources& train_sources,
+                       Sources validation_sources, Notes& notes) {
   Preparer preparer(model, recipe.model.max_seq_length, notes);
   const ObjectiveDeclaration objective = objective_of(recipe);
-  const auto prepare = [&](const DatasetRecipe& given, const std::string& section,
-                           const std::vector<Path>& files) {
-    const DatasetRecipe data = without_empty_wording(given);
-    if (objective.rows != RowKind::prompts)
-      return preparer.prepare(data, section, files, objective.rows);
-    return prepare_prompts(data, section, files, model, preparer.load_tokenizer(), objective,
-                           notes);
+  const bool reads_prompts = objective.rows == RowKind::prompts;
+  const auto prepare = [&](const Sources& sources, std::string_view section) {
+    std::vector<PreparedSet> sets;
+    for (const DataSource& source : sources) {
+      sets.push_back(reads_prompts ? prepare_prompts(source, model, preparer.load_tokenizer(),
+                                                     objective, notes)
+                                   : preparer.prepare(source, objective.rows));
+    }
+    PreparedSet all = join_sources(sets, section);
+    if (reads_prompts && sets.size() > 1) all.dataset = with_all_columns(all.dataset);
+    return all;
   };
-  const PreparedSet train = prepare(recipe.dataset, "dataset", train_files);
+  const PreparedSet train = prepare(train_sources, "dataset");
+  const Json decided = decide_thinking(train, "dataset", notes);
   Datasets sets{.train = train.dataset, .chat_template = train.chat_template};
   const Wording& shared = train.shared_wording;
-  sets.template_args = with_defaults(recipe.dataset.template_args, train.decided_arguments);
+  sets.template_args = with_defaults(recipe.dataset.template_args, decided);
   if (!shared.arguments.empty())
     sets.template_args = merge_template_args(sets.template_args, shared.arguments.dump());
   sets.system_prompt = shared.system_prompt;
@@ -67,15 +75,16 @@ Datasets make_datasets(const Recipe& recipe, const ModelText& model,
     sets.train = std::move(split.kept);
     sets.validation = std::move(split.held_out);
   } else if (validation) {
-    DatasetRecipe data = validation->dataset;
-    data.template_args = with_defaults(data.template_args, train.decided_arguments);
-    PreparedSet own = prepare(data, "validation_dataset", validation_files);
+    for (DataSource& source : validation_sources)
+      source.recipe.template_args = with_defaults(source.recipe.template_args, decided);
+    PreparedSet own = prepare(validation_sources, "validation_dataset");
     check_overlap(sets.train, own.dataset, notes);
     sets.validation = std::move(own.dataset);
     validation_origin = own.origin;
   }
 
   summarize("dataset", sets.train, train.origin, notes);
+  summarize_mixture(recipe, sets.train, notes);
   if (sets.validation) summarize("validation_dataset", *sets.validation, validation_origin, notes);
   if (const auto& tokenizer = preparer.tokenizer()) {
     sets.special_ids = find_special_ids(sets.train, *tokenizer);
@@ -83,25 +92,34 @@ Datasets make_datasets(const Recipe& recipe, const ModelText& model,
   return sets;
 }
 
-}  // namespace
-
-Datasets load_datasets(const Recipe& recipe, const ModelText& model) {
-  const std::vector<Path> train_files = find_files(recipe.dataset, "dataset");
-  std::vector<Path> validation_files;
-  if (recipe.validation_dataset && !recipe.validation_dataset->fraction) {
-    validation_files = find_files(recipe.validation_dataset->dataset, "validation_dataset");
+Datasets find_or_make(const Recipe& recipe, const ModelText& model, const Sources& train,
+                      const Sources& validation) {
+  std::vector<Path> files;
+  for (const Sources* sources : {&train, &validation}) {
+    for (const DataSource& source : *sources)
+      std::ranges::transform(source.files, std::back_inserter(files), &DataFile::path);
   }
-  std::vector<Path> files = train_files;
-  files.insert(files.end(), validation_files.begin(), validation_files.end());
-
   const std::optional<std::string> key = cache_key(recipe, model, files);
   if (key) {
     if (std::optional<Datasets> cached = load_cached(*key)) return *std::move(cached);
   }
   Notes notes;
-  Datasets sets = make_datasets(recipe, model, train_files, validation_files, notes);
+  Datasets sets = make_datasets(recipe, model, train, validation, notes);
   // A file that changed meanwhile would leave examples under the key of other rows.
   if (key && key == cache_key(recipe, model, files)) store_in_cache(*key, sets, notes);
+  return sets;
+}
+
+}  // namespace
+
+Datasets load_datasets(const Recipe& recipe, const ModelText& model) {
+  const Sources train = find_sources(recipe.dataset, "dataset");
+  Sources validation;
+  if (recipe.validation_dataset && !recipe.validation_dataset->fraction)
+    validation = find_sources(recipe.validation_dataset->dataset, "validation_dataset");
+  Datasets sets = find_or_make(recipe, model, train, validation);
+  if (!recipe.evaluation.metrics.empty())
+    add_questions(sets, validation.empty() ? train : validation, recipe, model);
   return sets;
 }
 

@@ -218,7 +218,9 @@ JudgedReply read_labelled(Json row, const DatasetRecipe& recipe) {
   while (&*entry != &columns[label]) ++entry;
   row.erase(entry);
   if (Json turns = take_conversation(columns, recipe); !turns.empty()) {
-    if (!columns.has("completion")) {
+    if (find_reply_columns(row)) {
+      if (turns.size() > 1 && is_reply(turns.back())) turns.erase(turns.size() - 1);
+    } else if (!columns.has("completion")) {
       if (turns.size() == 1 || !is_reply(turns.back()))
         throw InputError("the conversation must end with the reply that its label judges");
       row[columns.key("completion")] = Json::array({turns.back()});

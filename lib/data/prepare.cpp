@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 #include <variant>
@@ -22,19 +23,15 @@
 namespace ftune {
 namespace {
 
-// The file's name, unless another of the data set's files has it too.
-std::string source_name(const Path& path, const std::vector<Path>& files) {
-  return std::ranges::count(files, path.filename(), &Path::filename) == 1 ? path.filename() : path;
-}
-
 // What a user would want to check: how the file was read, and which columns are used.
 std::string describe_reading(const RowFile& file, Json row, const RowLayout& layout,
                              const DatasetRecipe& recipe) {
   std::string text = file.kind();
-  for (const auto& [column, key] : layout.columns) {
-    if (layout.format == DatasetFormat::completion && !recipe.columns.contains(column)) {
-      text += fmt::format(", with \"{}\" as the {}", key, column);
-    }
+  ColumnNames guessed = layout.format == DatasetFormat::completion ? layout.columns : ColumnNames();
+  std::erase_if(guessed, [&](const auto& column) { return recipe.columns.contains(column.first); });
+  if (layout.generated) guessed["completion"] = layout.generated->reply;
+  for (const auto& [column, key] : guessed) {
+    text += fmt::format(", with \"{}\" as the {}", key, column);
   }
   const std::vector<std::string> unread = unread_keys(row, layout);
   if (!unread.empty()) text += fmt::format("; columns not used: {}", fmt::join(unread, ", "));
@@ -63,6 +60,8 @@ std::pair<RowLayout, std::string> choose_layout(RowFile& file, const Path& path,
       first_problem = fmt::format("{}: {}", row->source, error.what());
       if (file.kind() == "JSONL" && !row->text.starts_with('{')) {
         first_problem += ". Expected JSONL: one JSON object a line";
+      } else if (file.is_table() && recipe.column_names.empty()) {
+        first_problem += ". If the table has no header, name its columns in `column_names`";
       }
     }
   }
@@ -75,6 +74,17 @@ std::pair<RowLayout, std::string> judged_layout(RowFile& file, const Path& path)
   if (!file.next()) refuse_empty(path);
   file.rewind();
   return {{DatasetFormat::completion}, std::string(file.kind())};
+}
+
+// A reply that was cut off must not teach the model to stop there.
+void remove_stop_token(EncodedRow& row) {
+  if (row.examples.empty() || row.turn_ends.empty()) return;
+  Example& example = row.examples.back();
+  const auto backwards = std::views::reverse(example.ids);
+  const auto stop = std::ranges::find(backwards, row.turn_ends.front());
+  if (stop == backwards.end()) return;
+  example.ids.resize(backwards.end() - stop - 1);
+  example.is_target.resize(example.ids.size());
 }
 
 // What became of one row, or of one that is nested in a row.
@@ -97,6 +107,7 @@ struct RowEncoder {
   bool has_template() const { return encoder != nullptr && encoder->writer() != nullptr; }
 
   EncodedRow encode(Json row, const RowLayout& laid_out) const {
+    const bool is_cut_off = laid_out.generated && laid_out.generated->was_cut_off(row);
     Content content = read_content(std::move(row), laid_out, has_template());
     Wording wording = wording_of(content, laid_out, *recipe);
     EncodedRow encoded;
@@ -105,6 +116,7 @@ struct RowEncoder {
     } else {
       encoded = encoder->encode(std::move(content), max_length);
     }
+    if (is_cut_off) remove_stop_token(encoded);
     for (const Example& example : encoded.examples) check_ids(example);
     encoded.wording = std::move(wording);
     return encoded;
@@ -169,26 +181,20 @@ struct RowEncoder {
   }
 };
 
-// Generation must think if the replies did, and must not if none did.
-Json decide_thinking(const ChatWriter& writer, bool thinks, std::string_view section,
-                     Notes& notes) {
-  const std::optional<ThinkingSwitch>& thinking = writer.thinking_switch();
-  if (!thinking || thinking->is_on == thinks) return Json::object();
-  notes.info("{}: {} reasoning, so thinking is turned {}, as with `template_args: {{{}: {}}}`",
-             section, thinks ? "replies have" : "no reply has", thinks ? "on" : "off",
-             thinking->name, thinks);
-  return {{thinking->name, thinks}};
-}
-
 }  // namespace
+
+bool names_columns(const Json& row, const DatasetRecipe& recipe, RowKind kind) {
+  return is_judged(kind) ? has_verdict(row, recipe, kind) : has_layout(row, recipe);
+}
 
 const Tokenizer& Preparer::load_tokenizer() {
   if (!tokenizer_) tokenizer_ = Tokenizer::load(model_->folder);
   return *tokenizer_;
 }
 
-PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& section,
-                              const std::vector<Path>& files, RowKind kind) {
+PreparedSet Preparer::prepare(const DataSource& source, RowKind kind) {
+  const DatasetRecipe& recipe = source.recipe;
+  const std::string& section = source.key;
   const bool judged = is_judged(kind);
   if (recipe.prompt_pattern) keys_in_pattern(*recipe.prompt_pattern);
   Collector collector(recipe, section, max_length_);
@@ -199,11 +205,11 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
   std::set<std::string> readings{"JSONL"};  // Those that need no mention, or have had one.
   std::int64_t room = recipe.limit.value_or(std::numeric_limits<std::int64_t>::max());
 
-  for (const Path& path : files) {
+  for (const DataFile& data : source.files) {
     if (room == 0) break;
-    RowFile file(path, source_name(path, files), [&](const Json& row) {
-      return judged ? has_verdict(row, recipe, kind) : has_layout(row, recipe);
-    });
+    const Path& path = data.path;
+    RowFile file =
+        open_rows(data, recipe, [&](const Json& row) { return names_columns(row, recipe, kind); });
     const auto [layout, reading] =
         judged ? judged_layout(file, path) : choose_layout(file, path, recipe);
     if (readings.insert(reading).second) {
@@ -213,7 +219,7 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
     const DatasetFormat format = layout.format;
     RowEncoder rows{.recipe = &recipe,
                     .layout = layout,
-                    .is_table = file.kind().starts_with("a table"),
+                    .is_table = file.is_table(),
                     .kind = kind,
                     .vocabulary = model_->vocabulary,
                     .max_length = max_length_};
@@ -250,7 +256,8 @@ PreparedSet Preparer::prepare(const DatasetRecipe& recipe, const std::string& se
   set.dataset = std::move(collector).finish(*notes_);
   if (writer != nullptr) set.chat_template = writer->chat_template().source();
   if (writer != nullptr && thinks) {
-    set.decided_arguments = decide_thinking(*writer, *thinks, section, *notes_);
+    set.thinking_switch = writer->thinking_switch();
+    set.thinks = *thinks;
   }
   return set;
 }

@@ -1,4 +1,4 @@
-// From one data set's files to its examples.
+// From one source's files to its examples.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "data/dataset.hpp"
+#include "data/dialect.hpp"
 #include "data/load.hpp"
 #include "data/notes.hpp"
+#include "data/sources.hpp"
 #include "data/wording.hpp"
 #include "recipe/objectives/declaration.hpp"
 #include "support/json.hpp"
@@ -21,9 +23,14 @@ struct PreparedSet {
   std::string origin;  // "chat rows"
   std::optional<std::string> chat_template;
   Wording shared_wording;
-  Json decided_arguments = Json::object();  // For the template, where the recipe left them open.
   std::vector<TokenId> turn_end_ids;
+  // The template's, if the recipe left it open, and whether any reply has reasoning.
+  std::optional<ThinkingSwitch> thinking_switch;
+  bool thinks = false;
 };
+
+// Whether `row` could be the header of a table of this kind of rows, which is any but prompts.
+bool names_columns(const Json& row, const DatasetRecipe& recipe, RowKind kind);
 
 // Reads and tokenizes rows on every core. The model and the notes must outlive it.
 class Preparer {
@@ -31,9 +38,8 @@ class Preparer {
   Preparer(const ModelText& model, std::int64_t max_length, Notes& notes)
       : model_(&model), max_length_(max_length), notes_(&notes) {}
 
-  // `section` is the recipe's key for the data set. `kind` is any but prompts.
-  PreparedSet prepare(const DatasetRecipe& recipe, const std::string& section,
-                      const std::vector<Path>& files, RowKind kind);
+  // `kind` is any but prompts.
+  PreparedSet prepare(const DataSource& source, RowKind kind);
 
   // Empty until a row has needed it.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }

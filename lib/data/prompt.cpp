@@ -1,16 +1,18 @@
 #include "data/prompt.hpp"
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
 #include <fmt/ranges.h>
 
 #include "data/encoder.hpp"
-#include "data/files/row_file.hpp"
 #include "data/formats.hpp"
 #include "data/json_text.hpp"
 #include "data/messages.hpp"
+#include "data/reward_rows.hpp"
 #include "data/settings.hpp"
+#include "data/sources.hpp"
 #include "data/tally.hpp"
 #include "data/unread.hpp"
 #include "support/error.hpp"
@@ -50,7 +52,9 @@ struct Prompter::Parts {
     return detect_prompt_layout(row, recipe);
   }
 
-  EncodedPrompt encode_row(Json row) const {
+  // If only the recipe tells what the prompt of `given` is, it gets that as a column.
+  EncodedPrompt encode_row(Json& given) const {
+    Json row = given;
     const RowLayout layout = layout_of(row);
     check_unread_in_prompt(row, layout);
     const Columns columns(row, layout.columns);
@@ -58,7 +62,10 @@ struct Prompter::Parts {
         layout.format == DatasetFormat::completion && !columns["prompt"].is_array()) {
       columns["prompt"] = worded(columns.take_text("prompt"));
     }
-    return encoder.encode_prompt(read_prompt(std::move(row), layout, encoder.writer() != nullptr));
+    Content prompt = read_prompt(row, layout, encoder.writer() != nullptr);
+    if (find_loosely(given, "prompt") == nullptr && !has_prompt_layout(given, {}))
+      given["prompt"] = as_trl_passes_it(prompt, row, layout, {});
+    return encoder.encode_prompt(std::move(prompt));
   }
 
   DatasetRecipe recipe;
@@ -100,17 +107,18 @@ std::vector<std::int32_t> Prompter::encode(std::span<const Turn> turns) const {
 
 std::vector<PromptRow> Prompter::read(const Path& file) const {
   const DatasetRecipe& recipe = parts_->recipe;
-  RowFile rows(file, file.filename(),
-               [&](const Json& row) { return has_prompt_layout(row, recipe); });
+  RowFile rows = open_rows({file, file.filename()}, recipe,
+                           [&](const Json& row) { return has_prompt_layout(row, recipe); });
   std::vector<PromptRow> prompts;
   Tally bad;
   RemarkTally remarks;
   while (const std::optional<Row> row = rows.next()) {
     try {
-      const Json values = row->parse();
-      const bool is_json_line =
-          row->value.is_null() && row->text.find_first_of("\r\n") == std::string_view::npos;
+      Json values = row->parse();
+      const std::size_t columns = values.size();
       EncodedPrompt prompt = parts_->encode_row(values);
+      const bool is_json_line = row->value.is_null() && values.size() == columns &&
+                                row->text.find_first_of("\r\n") == std::string_view::npos;
       remarks.add(row->source, prompt.remarks);
       prompts.push_back({.source = row->source,
                          .json = is_json_line ? std::string(row->text) : to_spaced_text(values),
@@ -126,6 +134,22 @@ std::vector<PromptRow> Prompter::read(const Path& file) const {
   Notes notes;
   remarks.report(file.filename().string(), notes);
   return prompts;
+}
+
+DatasetRecipe source_for(const Path& file, const DatasetRecipe& data) {
+  const auto fits = [&](const DatasetRecipe& given) {
+    const DatasetRecipe source = without_empty_wording(given);
+    try {
+      const auto is_whole = [&](const Json& row) { return has_prompt_layout(row, source); };
+      RowFile rows = open_rows({file, file.filename()}, source, is_whole);
+      const std::optional<Row> first = rows.next();
+      return first && is_whole(first->parse());
+    } catch (const InputError&) {
+      return false;
+    }
+  };
+  const auto found = std::ranges::find_if(data.sources, fits);
+  return found == data.sources.end() ? data : *found;
 }
 
 }  // namespace ftune

@@ -22,7 +22,9 @@ struct Turn {
 
 struct PromptRow {
   std::string source;  // "questions.jsonl:12"
-  std::string json;    // The row as one line of JSON; as written, if it was that.
+  // The row as one line of JSON; as written, if it was that. It has gained a "prompt" if it had no
+  // other column that training would take for one.
+  std::string json;
   std::vector<std::int32_t> ids;
 };
 
@@ -52,5 +54,8 @@ class Prompter {
   struct Parts;
   std::unique_ptr<const Parts> parts_;
 };
+
+// The first of the sources that `data` lists whose settings find prompts in `file`, or else `data`.
+DatasetRecipe source_for(const Path& file, const DatasetRecipe& data);
 
 }  // namespace ftune

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <map>
 #include <set>
 #include <string>
 #include <utility>
@@ -11,7 +10,7 @@
 #include "data/encoder.hpp"
 #include "data/files/row_batches.hpp"
 #include "data/formats.hpp"
-#include "data/messages.hpp"
+#include "data/reward_rows.hpp"
 #include "data/settings.hpp"
 #include "data/tally.hpp"
 #include "data/unread.hpp"
@@ -30,10 +29,6 @@ struct Outcome {
   Wording wording;
   std::string problem;
 };
-
-std::string to_text(const Json& row) {
-  return row.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
 
 DatasetRecipe for_prompts(DatasetRecipe recipe) {
   recipe.train_on = TrainOn::assistant;
@@ -65,20 +60,6 @@ RowLayout layout_of(Json& row, DatasetRecipe recipe) {
   return detect_prompt_layout(row, recipe);
 }
 
-Json as_trl_passes_it(const Content& prompt, Json& row, const RowLayout& layout,
-                      const DatasetRecipe& recipe) {
-  if (const auto* plain = std::get_if<PlainText>(&prompt)) return plain->text;
-  Json messages = std::get<Chat>(prompt).conversation.messages;
-  if (recipe.system_prompt && messages.front()["role"] != "system") {
-    messages.insert(messages.begin(), make_message("system", *recipe.system_prompt));
-  }
-  const Columns columns(row, layout.columns);
-  const bool was_list =
-      !is_single_turn(layout.format) ||
-      (!layout.prompt_pattern && columns.has("prompt") && columns["prompt"].is_array());
-  return was_list || messages.size() > 1 ? messages : messages.front()["content"];
-}
-
 // Takes one data set's rows in file order, and accounts for those that give no prompt.
 class PromptReader {
  public:
@@ -97,14 +78,13 @@ class PromptReader {
 
   bool has_template() const { return encoder_.writer() != nullptr; }
 
-  PreparedSet read(const std::vector<Path>& files, Notes& notes) {
-    for (const Path& path : files) {
+  PreparedSet read(const std::vector<DataFile>& files, Notes& notes) {
+    for (const DataFile& data : files) {
       if (room_ == 0) break;
-      const bool is_unique = std::ranges::count(files, path.filename(), &Path::filename) == 1;
-      RowFile file(path, is_unique ? path.filename() : path,
-                   [&](const Json& row) { return has_prompt_layout(row, recipe_); });
+      RowFile file = open_rows(data, recipe_,
+                               [&](const Json& row) { return has_prompt_layout(row, recipe_); });
       if (!file.next())
-        throw InputError("{}: the file has no rows. Add some, or leave it out", path.string());
+        throw InputError("{}: the file has no rows. Add some, or leave it out", data.path.string());
       file.rewind();
       map_rows(
           file, room_, [this](const Row& row) { return outcomes_of(row); },
@@ -170,9 +150,8 @@ class PromptReader {
     }
     remarks_.add(prompt.source, remarks);
     keep_shared(wording_, wording);
-    prompts_.add(prompt, to_text(row));
+    prompts_.add(prompt, row_text(row));
     ++kept_;
-    for (const auto& item : row.items()) ++rows_by_column_[item.key()];
   }
 
   void account_for_losses(Notes& notes) const {
@@ -193,19 +172,6 @@ class PromptReader {
 
   std::int64_t rows_seen() const { return kept_ + bad_.count() + too_long_.count(); }
 
-  // A reward function takes columns as arguments, so every row needs the same ones.
-  Dataset with_all_columns(Dataset prompts) {
-    std::erase_if(rows_by_column_, [&](const auto& column) { return column.second == kept_; });
-    if (rows_by_column_.empty()) return prompts;
-    DatasetWriter filled;
-    for (std::int64_t i = 0; i < prompts.size(); ++i) {
-      Json row = Json::parse(prompts.row(i));
-      for (const auto& [column, count] : rows_by_column_) row.emplace(column, nullptr);
-      filled.add(prompts[i], to_text(row));
-    }
-    return std::move(filled).finish();
-  }
-
   DatasetRecipe recipe_;
   std::string section_;
   Encoder encoder_;
@@ -215,7 +181,6 @@ class PromptReader {
   std::int64_t room_;
   DatasetWriter prompts_;
   std::int64_t kept_ = 0;
-  std::map<std::string, std::int64_t> rows_by_column_;
   std::set<DatasetFormat> formats_;
   Tally bad_;
   Tally too_long_;
@@ -225,11 +190,11 @@ class PromptReader {
 
 }  // namespace
 
-PreparedSet prepare_prompts(const DatasetRecipe& recipe, const std::string& section,
-                            const std::vector<Path>& files, const ModelText& model,
+PreparedSet prepare_prompts(const DataSource& source, const ModelText& model,
                             const Tokenizer& tokenizer, const ObjectiveDeclaration& objective,
                             Notes& notes) {
-  return PromptReader(recipe, section, model, tokenizer, objective).read(files, notes);
+  return PromptReader(source.recipe, source.key, model, tokenizer, objective)
+      .read(source.files, notes);
 }
 
 }  // namespace ftune

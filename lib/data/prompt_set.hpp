@@ -1,10 +1,6 @@
 // From a data set's files to its prompts, and the rows that rewards see.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <vector>
-
 #include "data/prepare.hpp"
 #include "recipe/objectives/declaration.hpp"
 
@@ -13,8 +9,7 @@ namespace ftune {
 // What `Preparer::prepare` is for RowKind::prompts. A row keeps all of its columns, and
 // gets null for those that only other rows of its set have. Its "prompt" is what TRL would pass:
 // text if that was all, and a list of messages if it was a conversation or has a system prompt.
-PreparedSet prepare_prompts(const DatasetRecipe& recipe, const std::string& section,
-                            const std::vector<Path>& files, const ModelText& model,
+PreparedSet prepare_prompts(const DataSource& source, const ModelText& model,
                             const Tokenizer& tokenizer, const ObjectiveDeclaration& objective,
                             Notes& notes);
 

@@ -1,11 +1,18 @@
 #include "data/sources.hpp"
 
+#include <map>
+#include <set>
+#include <utility>
+
 #include "data/files/parquet.hpp"
+#include "data/settings.hpp"
 #include "hub/datasets.hpp"
+#include "recipe/sources.hpp"
 #include "support/log.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {
+namespace {
 
 std::vector<Path> find_files(const DatasetRecipe& recipe, std::string_view section) {
   const DataSelection wanted{.subset = recipe.subset, .split = recipe.split};
@@ -34,12 +41,43 @@ std::vector<Path> find_files(const DatasetRecipe& recipe, std::string_view secti
   return files;
 }
 
-Path first_file(const DatasetRecipe& data) {
+Path first_path(const DatasetRecipe& data) {
   const Path& source = data.path.front();
   const DataSelection wanted{.subset = data.subset, .split = data.split};
   if (source.is_relative())
     return fetch_data_files(source, data.revision, wanted, can_read_parquet()).front();
   return is_directory(source) ? find_data_files(source, wanted).front() : source;
+}
+
+}  // namespace
+
+std::vector<DataSource> find_sources(const DatasetRecipe& data, std::string_view section) {
+  std::vector<DataSource> sources;
+  std::map<Path, std::set<Path>> namesakes;
+  for (const DatasetRecipe& recipe : sources_in(data)) {
+    DataSource source{without_empty_wording(recipe), source_key(data, section, sources.size())};
+    for (const Path& path : find_files(recipe, section.empty() ? "" : source.key)) {
+      source.files.push_back({path});
+      namesakes[path.filename()].insert(path);
+    }
+    sources.push_back(std::move(source));
+  }
+  for (DataSource& source : sources) {
+    for (auto& [path, name] : source.files)
+      name = namesakes[path.filename()].size() == 1 ? path.filename() : path;
+  }
+  return sources;
+}
+
+DataFile first_file(const DatasetRecipe& source) {
+  const Path path = first_path(source);
+  return {path, path.filename()};
+}
+
+RowFile open_rows(const DataFile& file, const DatasetRecipe& source, HeaderTest is_header) {
+  return {file.path,
+          file.name,
+          {std::move(is_header), source.column_names, source.format == DatasetFormat::text}};
 }
 
 }  // namespace ftune

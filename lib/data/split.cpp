@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -16,20 +17,28 @@ namespace {
 using Lot = std::uint64_t;
 
 // Each example's lot is its row's. The examples of a row follow each other, and share its source.
+// A row that several of the data set's sources read, each in its own way, keeps its first lot.
 std::vector<Lot> draw_lots(const Dataset& dataset, RandomKey start) {
+  const bool is_mixed = dataset.source_sizes().size() > 1;
+  std::unordered_map<std::uint64_t, Lot> drawn;
   std::vector<Lot> lots;
   RandomKey key = start;
   std::string source;
+  const auto end_row = [&](std::int64_t end) {
+    lots.resize(end, is_mixed
+                         ? drawn.try_emplace(start.with(source).value(), key.value()).first->second
+                         : key.value());
+  };
   for (std::int64_t i = 0; i < dataset.size(); ++i) {
     const Example example = dataset[i];
     if (example.source != source) {
-      lots.resize(i, key.value());
+      end_row(i);
       key = start;
       source = example.source;
     }
     for (const std::int32_t id : example.ids) key = key.with(id);
   }
-  lots.resize(dataset.size(), key.value());
+  end_row(dataset.size());
   return lots;
 }
 
@@ -64,12 +73,26 @@ Split hold_out(const Dataset& dataset, double fraction, std::int64_t seed) {
 
   const std::int64_t wanted = std::llround(fraction * static_cast<double>(dataset.size()));
   const std::vector<Lot> chosen = choose(lots, std::min(wanted, dataset.size() - 1));
-  DatasetWriter kept;
-  DatasetWriter held_out;
-  for (std::int64_t i = 0; i < dataset.size(); ++i) {
-    (std::ranges::binary_search(chosen, lots[i]) ? held_out : kept).add(dataset[i], dataset.row(i));
+  const auto is_chosen = [&](std::int64_t i) {
+    return std::ranges::binary_search(chosen, lots[i]);
+  };
+  return {.kept = select_examples(dataset, std::not_fn(is_chosen)),
+          .held_out = select_examples(dataset, is_chosen)};
+}
+
+Dataset select_examples(const Dataset& dataset, const std::function<bool(std::int64_t)>& wanted) {
+  DatasetWriter writer;
+  std::vector<std::int64_t> sizes = dataset.source_sizes();
+  for (std::int64_t i = 0; std::int64_t& size : sizes) {
+    for (const std::int64_t end = i + std::exchange(size, 0); i < end; ++i) {
+      if (!wanted(i)) continue;
+      writer.add(dataset[i], dataset.row(i));
+      ++size;
+    }
   }
-  return {.kept = std::move(kept).finish(), .held_out = std::move(held_out).finish()};
+  Dataset selected = std::move(writer).finish();
+  selected.set_source_sizes(std::move(sizes));
+  return selected;
 }
 
 }  // namespace ftune

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "data/dataset.hpp"
 
@@ -15,5 +16,8 @@ struct Split {
 // as do equal rows, and both sides stay in file order. Throws InputError unless each gets an
 // example.
 Split hold_out(const Dataset& dataset, double fraction, std::int64_t seed);
+
+// Those whose index is `wanted`, in order.
+Dataset select_examples(const Dataset& dataset, const std::function<bool(std::int64_t)>& wanted);
 
 }  // namespace ftune

@@ -55,15 +55,7 @@ bool is_bad_verdict(std::string_view key, const Json& value) {
 // A table has few columns by accident, so there any that isn't known as a note counts.
 bool is_label(std::string_view key, bool is_table) {
   if (has_word(key, {"label", "labels"})) return true;
-  if (has_word(key, {"id",       "idx",    "index",    "unnamed", "url",       "source",
-                     "title",    "author", "date",     "time",    "timestamp", "lang",
-                     "language", "meta",   "metadata", "note",    "notes",     "comment",
-                     "file",     "path",   "license",  "length",  "count"})) {
-    return false;
-  }
-  return is_table || has_word(key, {"target", "class", "category", "sentiment", "intent", "emotion",
-                                    "spam", "toxic", "rating", "stars", "answer", "response",
-                                    "reply", "completion", "output", "summary", "translation"});
+  return !names_metadata(key) && (is_table || names_label(key));
 }
 
 // As a `context` is, in the `prompt` that was made from it.
@@ -122,6 +114,19 @@ bool names_media(std::string_view name) {
                                   "photos", "pixel", "video", "videos", "audio", "audios"});
 }
 
+bool names_metadata(std::string_view key) {
+  return has_word(
+      key, {"id",    "idx",     "index",     "unnamed", "url",      "source", "title",    "author",
+            "date",  "time",    "timestamp", "lang",    "language", "meta",   "metadata", "note",
+            "notes", "comment", "file",      "path",    "license",  "length", "count"});
+}
+
+bool names_label(std::string_view key) {
+  return has_word(key, {"target", "class", "category", "sentiment", "intent", "emotion", "spam",
+                        "toxic", "rating", "stars", "answer", "response", "reply", "completion",
+                        "output", "summary", "translation"});
+}
+
 void check_unread_in_prompt(Json& row, const RowLayout& layout) {
   for (const std::string& key : filled_unread_keys(row, layout)) refuse_media(key);
 }
@@ -141,6 +146,8 @@ void check_unread(Json& row, const RowLayout& layout, const DatasetRecipe& recip
                                         !Columns(row, layout.columns).has("labels"));
   for (const std::string& key : filled_unread_keys(row, layout)) {
     refuse_media(key);
+    // The model wrote its reply without that column, which so says nothing of it.
+    if (layout.generated && layout.generated->come_after(key, row)) continue;
     if (looks_like_mask(key, row[key])) {
       refuse_column(key,
                     "which looks like a mask that ftune can't apply. Give replies `weight: 0`, or "

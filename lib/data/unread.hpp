@@ -13,6 +13,11 @@ namespace ftune {
 // Whether a key or a part's type stands for a picture, a sound or a film, as "image_url" does.
 bool names_media(std::string_view name);
 
+// Whether a key stands for a note on the row, as "id" does; or for what is to be learnt of a text,
+// as "sentiment" does.
+bool names_metadata(std::string_view key);
+bool names_label(std::string_view key);
+
 // For a prompt: pictures and the like.
 void check_unread_in_prompt(Json& row, const RowLayout& layout);
 

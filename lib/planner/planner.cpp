@@ -90,6 +90,16 @@ MemoryUse measure(const Model& meta_model, const Plan& plan,
                                     : measure_scoring(meta_model, plan.chunking, teacher);
 }
 
+// For task metrics, which take a small part of a run's time, and so get a small part of its memory.
+RolloutShape shape_of_replies(const Setup& setup) {
+  constexpr std::int64_t kMostSequences = 64;
+  const Dataset& questions = setup.data.questions.value();
+  const std::int64_t ranks = setup.recipe.distributed.ranks;
+  return {.most_sequences = std::min(round_up(questions.size(), ranks) / ranks, kMostSequences),
+          .longest_prompt = questions.longest(),
+          .longest_completion = setup.max_new_tokens()};
+}
+
 }  // namespace
 
 std::int64_t nccl_bytes(const Recipe& recipe) {
@@ -100,6 +110,7 @@ std::int64_t nccl_bytes(const Recipe& recipe) {
 }
 
 RolloutShape rollout_shape(const Setup& setup) {
+  if (!setup.objective.rollouts) return shape_of_replies(setup);
   // More at once are no faster.
   constexpr std::int64_t kMostSequences = 256;
   const RolloutNeeds& needs = setup.objective.rollouts.value();
@@ -231,6 +242,7 @@ void Planner::count_runtime() {
     }
     partition.runtime = kContext + kLooseTensors + nccl_bytes(setup_->recipe);
     if (setup_->objective.rollouts) partition.runtime += kRollouts;
+    if (setup_->data.questions) partition.runtime += kRollouts;
   }
 }
 
@@ -276,9 +288,13 @@ void Planner::split(const std::vector<std::int64_t>& layers,
           teacher_units_[unit].bytes();
   }
   std::int64_t other_references = exchange_references_;
-  if (setup_->objective.rollouts) {
+  if (setup_->generates()) {
     RolloutShape shape = rollout_shape(*setup_);
-    shape.longest_completion = length_limit_;
+    if (setup_->objective.rollouts) {
+      shape.longest_completion = length_limit_;
+    } else {
+      shape.longest_prompt = std::min(shape.longest_prompt, length_limit_);
+    }
     rollouts_.emplace(meta_model_, shape);
     other_references = std::max(
         {other_references, rollouts_->prefill_reference_bytes, rollouts_->step_reference_bytes});

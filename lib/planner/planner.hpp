@@ -19,7 +19,7 @@ inline constexpr std::int64_t kContext = 792 * kMebibyte;
 // For all of a run's channels between GPUs. It is an allowance, not a measurement.
 std::int64_t nccl_bytes(const Recipe& recipe);
 
-// For an objective that has rollouts.
+// For a run that generates. Task metrics make do with the shape of any objective's rollouts.
 RolloutShape rollout_shape(const Setup& setup);
 
 // With several targets, the layers are split over them.

@@ -1,6 +1,7 @@
 // The functions of load.hpp that turn the schema into text.
 #include "recipe/describe.hpp"
 
+#include <algorithm>
 #include <sstream>
 
 #include <fmt/format.h>
@@ -47,8 +48,10 @@ std::string to_yaml(const Recipe& recipe) {
     if (section.is_on != nullptr && !section.is_on(recipe)) continue;
     if (!section.name.empty()) yaml += section.name + ":\n";
     for (const Key& key : section.keys) {
-      const Key* rival = section.find(key.rival);
-      if (rival != nullptr && rival->write(recipe) != "null") continue;
+      const auto is_set = [&](const std::string& rival) {
+        return section.find(rival)->write(recipe) != "null";
+      };
+      if (std::ranges::any_of(key.rivals, is_set)) continue;
       yaml +=
           fmt::format("{}{}: {}\n", section.name.empty() ? "" : "  ", key.name, key.write(recipe));
     }
@@ -90,6 +93,11 @@ std::string recipe_help() {
 }
 
 std::string recipe_reference() {
+  const auto in_cell = [](std::string_view text) {
+    std::string cell;
+    for (const char letter : text) cell += letter == '|' ? "\\|" : std::string(1, letter);
+    return cell;
+  };
   std::string page;
   for (const Section& section : schema()) {
     if (!section.name.empty())
@@ -99,7 +107,7 @@ std::string recipe_reference() {
       if (key.help.empty()) continue;
       page +=
           fmt::format("| `{0}` | {1}{2}{1} | {3} | {4} |\n", key.name, key.is_required ? "" : "`",
-                      default_of(section, key), key.expected, key.help);
+                      default_of(section, key), key.expected, in_cell(key.help));
     }
   }
   return page;

@@ -31,15 +31,26 @@ Json describe_key(const Key& key) {
   return {{"description", fmt::format("{} Takes {}.", help, key.expected)}, {"anyOf", choices}};
 }
 
+bool is_required(const Section& section) {
+  return section.switch_on == nullptr && std::ranges::any_of(section.keys, &Key::is_required);
+}
+
 Json describe_section(const Section& section) {
   Json json{{"description", section.help}, {"type", Json::array({"object"})}};
   for (const Key& key : section.keys) {
     json["properties"][key.name] = describe_key(key);
-    if (key.is_required && key.rival.empty()) json["required"].push_back(key.name);
+    if (!key.is_required) continue;
+    if (key.rivals.empty()) {
+      json["required"].push_back(key.name);
+    } else if (section.switch_on == nullptr) {
+      json["anyOf"].push_back({{"required", Json::array({key.name})}});
+      for (const std::string& rival : key.rivals)
+        json["anyOf"].push_back({{"required", Json::array({rival})}});
+    }
   }
   json["additionalProperties"] = false;
   if (section.switch_on != nullptr) json["type"].push_back("boolean");
-  if (section.switch_on != nullptr || !json.contains("required")) json["type"].push_back("null");
+  if (!is_required(section)) json["type"].push_back("null");
   return json;
 }
 
@@ -54,8 +65,7 @@ std::string recipe_json_schema() {
       continue;
     }
     json["properties"][section.name] = described;
-    if (section.switch_on == nullptr && described.contains("required"))
-      json["required"].push_back(section.name);
+    if (is_required(section)) json["required"].push_back(section.name);
   }
   json["description"] = "A recipe for ftune.";
   json["type"] = "object";

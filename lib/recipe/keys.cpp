@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "recipe/dataset_keys.hpp"
+#include "recipe/evaluation_keys.hpp"
 #include "recipe/objectives/objectives.hpp"
 #include "recipe/schema.hpp"
 #include "support/launcher.hpp"
@@ -80,93 +82,6 @@ Section lora_section() {
           .switch_on = [](Recipe& recipe) { recipe.lora.emplace(); },
           .is_on = [](const Recipe& recipe) { return recipe.lora.has_value(); },
           .blank_means_on = true};
-}
-
-template <typename Pick>
-std::vector<Key> dataset_keys(Pick data) {
-  return {
-      key("path", data, &DatasetRecipe::path, data_sources(),
-          "Where the rows are; a list is read in order.")
-          .required(),
-      key("revision", data, &DatasetRecipe::revision, text(),
-          "The branch, tag or commit of a data set on the Hub."),
-      key("subset", data, &DatasetRecipe::subset, nullable(text()),
-          "The subset of a folder or a Hub data set that has several."),
-      key("split", data, &DatasetRecipe::split, text(), "The split of a folder or a Hub data set."),
-      key("format", data, &DatasetRecipe::format,
-          choice<DatasetFormat>({"auto", "text", "completion", "chat", "tokens", "sharegpt",
-                                 "alpaca", "squad", "hellaswag", "prompt"}),
-          "What a row holds; auto tells from its columns. prompt is for GRPO and on-policy "
-          "distillation."),
-      key("columns", data, &DatasetRecipe::columns,
-          text_by_name({"text", "prompt", "completion", "messages", "tools", "system",
-                        "instruction", "input", "output", "input_ids", "labels", "chosen",
-                        "rejected", "label", "unused"}),
-          "The rows' own names for columns, as in {prompt: question, completion: answer}. unused "
-          "names those that have no bearing, with commas between."),
-      key("system_prompt", data, &DatasetRecipe::system_prompt, wording(),
-          "A system message for conversations that have none."),
-      key("prompt_pattern", data, &DatasetRecipe::prompt_pattern, wording(),
-          "Makes the prompt from columns, as in \"Spam or not? {text}\"."),
-      key("chat_template", data, &DatasetRecipe::chat_template, template_source(),
-          "How turns become text; auto is the model's own template."),
-      key("template_args", data, &DatasetRecipe::template_args, json_object(),
-          "Variables for the template, as in {enable_thinking: false}."),
-      key("response_marker", data, &DatasetRecipe::response_marker, nullable(text()),
-          "For text that is already rendered: the targets follow this."),
-      key("train_on", data, &DatasetRecipe::train_on,
-          choice<TrainOn>({"assistant", "last_turn", "all", "each_turn"}),
-          "Which tokens are targets; each_turn makes an example of each reply."),
-      key("too_long", data, &DatasetRecipe::too_long,
-          choice<TooLong>({"auto", "truncate", "drop", "error"}),
-          "What to do with an example longer than model.max_seq_length; auto splits plain text and "
-          "truncates other rows. GRPO never truncates: it "
-          "drops a prompt longer than grpo.max_prompt_length."),
-      key("unwritten_text", data, &DatasetRecipe::unwritten_text,
-          choice<UnwrittenText>({"error", "drop"}),
-          "What to do with text of a row that the chat template can't write."),
-      key("bad_rows", data, &DatasetRecipe::bad_rows, choice<BadRows>({"error", "skip"}),
-          "What to do with a row that can't be read."),
-      key("shuffle", data, &DatasetRecipe::shuffle, boolean(),
-          "Take the examples in a new order each epoch."),
-      key("limit", data, &DatasetRecipe::limit, nullable(whole(1)), "Use only this many rows."),
-  };
-}
-
-Section dataset_section() {
-  return {.name = "dataset",
-          .help = "The examples to train on.",
-          .keys = dataset_keys([](auto& recipe) -> auto& { return recipe.dataset; })};
-}
-
-Section validation_section() {
-  constexpr auto validation = [](auto& recipe) -> auto& {
-    return recipe.validation_dataset.value();
-  };
-  constexpr auto read_like_training_set = [](Recipe& recipe) {
-    DatasetRecipe& data = recipe.validation_dataset.emplace().dataset;
-    data = recipe.dataset;
-    data.path.clear();
-    data.split = "validation";
-    data.limit.reset();
-    data.shuffle = false;
-  };
-  std::vector keys{key("fraction", validation, &ValidationRecipe::fraction, nullable(real(proper)),
-                       "The share of the training set to hold out.")};
-  for (Key& shared :
-       dataset_keys([=](auto& recipe) -> auto& { return validation(recipe).dataset; })) {
-    shared.help.clear();
-    keys.push_back(std::move(shared).unless("fraction"));
-  }
-  return {.name = "validation_dataset",
-          .help =
-              "The examples to measure the loss on; none unless the section is given. It takes "
-              "either fraction or the keys of dataset. Those default to the training set's "
-              "values, but for path, limit and split, which is validation; the order is never "
-              "shuffled.",
-          .keys = std::move(keys),
-          .switch_on = read_like_training_set,
-          .is_on = [](const Recipe& recipe) { return recipe.validation_dataset.has_value(); }};
 }
 
 Section step_scheduler_section() {
@@ -253,7 +168,7 @@ Section checkpoint_section() {
       .name = "checkpoint",
       .help = "Which checkpoints stay.",
       .keys = {key("keep_last", checkpoint, &CheckpointRecipe::keep_last, nullable(whole(1), "all"),
-                   "How many of the newest; the best by validation loss stays too.")}};
+                   "How many of the newest; the best by evaluation.best_by stays too.")}};
 }
 
 Section verify_section() {
@@ -378,9 +293,9 @@ const std::vector<Section>& schema() {
                     validation_section()};
     for (const ObjectiveKeys& objective : objectives()) all.push_back(objective.section);
     all.insert(all.end(),
-               {step_scheduler_section(), optimizer_section(), lr_scheduler_section(),
-                checkpoint_section(), verify_section(), guard_section(), memory_section(),
-                distributed_section(), dist_env_section(), logging_section()});
+               {evaluation_section(), step_scheduler_section(), optimizer_section(),
+                lr_scheduler_section(), checkpoint_section(), verify_section(), guard_section(),
+                memory_section(), distributed_section(), dist_env_section(), logging_section()});
     return all;
   }();
   return sections;

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "recipe/automodel/import.hpp"
+#include "recipe/dataset_keys.hpp"
+#include "recipe/evaluation_keys.hpp"
 #include "recipe/objectives/objectives.hpp"
 #include "recipe/overrides.hpp"
 #include "recipe/scalars.hpp"
@@ -84,7 +86,10 @@ class Loader {
     check_strategy();
     resolve_batch_size();
     check_rates();
-    settle_objective(recipe_, [this](auto section, auto key) { return place(section, key); });
+    const PlaceOf place_of = [this](auto section, auto key) { return place(section, key); };
+    settle_objective(recipe_, place_of);
+    settle_sources(recipe_, place_of);
+    check_evaluation(recipe_, place_of);
     if (to_run_) mention_idle_keys();
     return std::move(recipe_);
   }
@@ -134,15 +139,18 @@ class Loader {
       section.switch_on(recipe_);
     }
     for (const Key& key : section.keys) {
-      const Value* rival = find(section.name, key.rival);
-      const bool replaced = rival != nullptr && !rival->is_null();
+      const auto rival = std::ranges::find_if(key.rivals, [&](const std::string& name) {
+        const Value* value = find(section.name, name);
+        return value != nullptr && !value->is_null();
+      });
+      const bool replaced = rival != key.rivals.end();
       if (replaced && find(section.name, key.name) == nullptr) continue;
       const std::string unset = key.write(recipe_);
       read_key(section, key);
       if (replaced && key.write(recipe_) != unset) {
         throw InputError("{}: {} can't be used with {}; keep one of them",
                          place(section.name, key.name), section.dotted(key.name),
-                         section.dotted(key.rival));
+                         section.dotted(*rival));
       }
     }
   }
@@ -160,7 +168,7 @@ class Loader {
     } else if (value == nullptr && key.is_required) {
       throw InputError("{}: {} is missing; give {}{}", place(section.name), context.key,
                        key.expected,
-                       key.rival.empty() ? "" : ", or set " + section.dotted(key.rival));
+                       key.rivals.empty() ? "" : ", or set " + section.dotted(key.rivals.front()));
     }
   }
 
@@ -277,6 +285,7 @@ class Loader {
       idle("logging", "wandb", "logging.report_to doesn't list wandb");
     }
     for (const IdleKey& key : idle_in_objective(recipe_)) idle(key.section, key.name, key.reason);
+    for (const IdleKey& key : idle_in_evaluation(recipe_)) idle(key.section, key.name, key.reason);
     const Value* too_long = find("dataset", "too_long");
     if (objective_of(recipe_).rows == RowKind::prompts && too_long != nullptr &&
         lower_case(too_long->text) == "truncate") {

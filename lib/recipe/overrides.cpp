@@ -59,8 +59,9 @@ Value read_value(const Target& target, const std::optional<std::string>& text) {
 void drop_rivals(Value& entries, const Section& section, const Key& key) {
   std::erase_if(entries.children, [&](const Value& entry) {
     const Key* other = section.find(entry.key);
-    return other != nullptr && (other->rival == key.name || other->name == key.rival) &&
-           !entry.place.starts_with(command_line);
+    return other != nullptr && !entry.place.starts_with(command_line) &&
+           (std::ranges::count(other->rivals, key.name) > 0 ||
+            std::ranges::count(key.rivals, other->name) > 0);
   });
 }
 

@@ -9,6 +9,7 @@
 
 #include "recipe/map_fields.hpp"
 #include "recipe/scalars.hpp"
+#include "recipe/scores.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -153,6 +154,20 @@ std::string json_schema_of_rewards() {
 Type<std::vector<RewardRecipe>> reward_list() {
   return {"a list of rewards, such as [{type: number_match, column: answer}]", read_rewards,
           write_rewards, Shape::list, json_schema_of_rewards()};
+}
+
+Type<std::vector<RewardRecipe>> metric_list() {
+  using Metrics = std::vector<RewardRecipe>;
+  const auto read = [](const Value& list, const Context& context) -> std::optional<Metrics> {
+    if (list.is_null() || (list.is_list() && list.children.empty())) return Metrics();
+    std::optional<Metrics> metrics = read_rewards(list, context);
+    for (std::size_t i = 0; metrics && i < metrics->size(); ++i) {
+      if (list.children[i].find("column") == nullptr) (*metrics)[i].column = kOwnReplyColumn;
+    }
+    return metrics;
+  };
+  return {"a list of rewards, such as [{type: exact_match}]", read, write_rewards, Shape::list,
+          fmt::format(R"({{"anyOf": [{}, {{"enum": [[], null]}}]}})", json_schema_of_rewards())};
 }
 
 }  // namespace ftune::recipe

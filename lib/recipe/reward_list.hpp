@@ -10,4 +10,8 @@ namespace ftune::recipe {
 // leaves with a name of its own.
 Type<std::vector<RewardRecipe>> reward_list();
 
+// The value of evaluation.metrics: the same, but it may be empty, and a `column` is by default the
+// row's own reply.
+Type<std::vector<RewardRecipe>> metric_list();
+
 }  // namespace ftune::recipe

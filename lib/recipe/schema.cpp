@@ -17,6 +17,7 @@ constexpr auto foreign_names = std::to_array<std::pair<std::string_view, std::st
     {"batch_size", "step_scheduler.global_batch_size"},
     {"dim", "lora.rank"},
     {"dtype", "model.precision"},
+    {"early_stopping_patience", "evaluation.patience"},
     {"environment_factory", "grpo.environment"},
     {"epochs", "step_scheduler.num_epochs"},
     {"learning_rate", "optimizer.lr"},
@@ -24,6 +25,7 @@ constexpr auto foreign_names = std::to_array<std::pair<std::string_view, std::st
     {"lora_dropout", "lora.dropout"},
     {"max_length", "model.max_seq_length"},
     {"max_tool_calling_iterations", "grpo.max_turns"},
+    {"metric_for_best_model", "evaluation.best_by"},
     {"modules_to_save", "lora.also_train"},
     {"num_train_epochs", "step_scheduler.num_epochs"},
     {"peft", "lora"},
@@ -94,7 +96,7 @@ Key Key::on_request(void (*from_earlier_keys)(Recipe&)) && {
 }
 
 Key Key::unless(std::string other) && {
-  rival = std::move(other);
+  rivals.insert(rivals.begin(), std::move(other));
   return std::move(*this);
 }
 

@@ -28,7 +28,7 @@ struct Key {
   bool is_required = false;
   void (*derive)(Recipe&) = nullptr;  // Sets it from earlier keys; `auto` asks for the same.
   bool derives_unasked = false;
-  std::string rival;  // A key of the section that, when set, takes its place.
+  std::vector<std::string> rivals;  // Keys of the section that, when set, take its place.
 
   Key required() &&;
   Key automatic(void (*from_earlier_keys)(Recipe&)) &&;

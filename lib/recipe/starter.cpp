@@ -24,6 +24,7 @@ using recipe::Section;
 // An override that starts with the first leaves no room for a choice that starts with the second.
 constexpr auto kSettledBy = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"model.adapter", "lora"},
+    {"dataset.sources", "dataset.path"},
     {"validation_dataset", "validation_dataset"},
     {"step_scheduler.max_steps", "step_scheduler.num_epochs"},
     {"step_scheduler.gradient_accumulation_steps", "step_scheduler.global_batch_size"},

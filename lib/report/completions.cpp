@@ -7,17 +7,16 @@
 #include "support/error.hpp"
 
 namespace ftune {
-namespace {
 
-bool is_through(std::string_view line, std::int64_t last) {
+std::optional<std::int64_t> step_of_line(std::string_view line) {
   constexpr std::string_view kStart = R"({"step":)";
-  std::int64_t step = last + 1;
-  if (line.starts_with(kStart))
-    std::from_chars(line.data() + kStart.size(), line.data() + line.size(), step);
-  return step <= last;
+  std::int64_t step = 0;
+  if (!line.starts_with(kStart) ||
+      std::from_chars(line.data() + kStart.size(), line.data() + line.size(), step).ec !=
+          std::errc())
+    return std::nullopt;
+  return step;
 }
-
-}  // namespace
 
 CompletionsFile::CompletionsFile(Path path, const Path& earlier, std::int64_t step)
     : path_(std::move(path)) {
@@ -28,7 +27,8 @@ CompletionsFile::CompletionsFile(Path path, const Path& earlier, std::int64_t st
   }
   AtomicFile kept(path_);
   // A line that a kill cut short has no newline.
-  for (std::string line; std::getline(lines, line).good() && is_through(line, step);)
+  for (std::string line;
+       std::getline(lines, line).good() && step_of_line(line).value_or(step + 1) <= step;)
     kept.write(line + '\n');
   kept.commit();
 }

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <utility>
 
+#include "report/excerpts.hpp"
+#include "report/metrics.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -14,49 +16,23 @@ namespace {
 
 constexpr std::size_t kGroupsShown = 8;
 constexpr std::size_t kShownOfAGroup = 8;
-constexpr std::size_t kLongestText = 3000;  // In bytes.
 
 void add_line(History& history, const Json& line) {
   history.last_step = line.at("step").get<std::int64_t>();
   for (const auto& [name, value] : line.items()) {
-    if (value.is_number() && name != "step")
+    if (!value.is_number() || name == "step") continue;
+    if (const std::string field = initial_field(name); !field.empty()) {
+      std::vector<Point>& points = history.series[field];
+      points.insert(points.begin(), {0, value.get<double>()});
+    } else {
       history.series[name].push_back({history.last_step, value.get<double>()});
+    }
   }
   if (line.value("skipped", false)) history.skipped.push_back(history.last_step);
   const auto tokens = line.value<std::int64_t>("tokens", 0);
   history.tokens += tokens;
   if (const Json speed = line.value("tokens_per_s", Json()); speed.is_number() && speed > 0)
     history.seconds += static_cast<double>(tokens) / speed.get<double>();
-}
-
-// Keeps both ends, since an answer comes last.
-std::string shortened(std::string text) {
-  if (text.size() > kLongestText) {
-    const auto character_at = [&](std::size_t offset) {
-      while ((static_cast<unsigned char>(text[offset]) & 0xc0U) == 0x80) --offset;
-      return offset;
-    };
-    const std::size_t from = character_at(kLongestText / 2);
-    const std::size_t size = character_at(text.size() - kLongestText / 2) - from;
-    text.replace(from, size, fmt::format("\n[{} bytes left out]\n", human_count(size)));
-  }
-  return printable(text);
-}
-
-std::string text_of(const Json& value) {
-  return value.is_string() ? value.get<std::string>() : value.dump();
-}
-
-std::string prompt_text(const Json& prompt) {
-  if (!prompt.is_array()) return text_of(prompt);
-  std::string text;
-  for (const Json& message : prompt) {
-    if (!text.empty()) text += "\n\n";
-    text += message.contains("role") && message.contains("content")
-                ? text_of(message["role"]) + ": " + text_of(message["content"])
-                : message.dump();
-  }
-  return text;
 }
 
 // Each message of an episode, with a reply's reasoning and calls as messages of their own.
@@ -125,6 +101,12 @@ Json group_at(const Lines& lines, std::size_t offset, const Json& member) {
 }
 
 }  // namespace
+
+std::string initial_field(std::string_view field) {
+  if (!field.starts_with(kInitial)) return {};
+  field.remove_prefix(kInitial.size());
+  return field.starts_with("val_") ? std::string(field) : "";
+}
 
 History read_history(const Path& metrics) {
   std::ifstream file(metrics);

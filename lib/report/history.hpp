@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "support/files.hpp"
@@ -16,9 +17,12 @@ struct Point {
   double value = 0;
 };
 
+// "val_loss" for "initial_val_loss", and empty for a field that isn't from before step 1.
+std::string initial_field(std::string_view field);
+
 struct History {
   std::int64_t last_step = 0;
-  std::map<std::string, std::vector<Point>> series;  // By field; only the finite numbers.
+  std::map<std::string, std::vector<Point>> series;  // By field: the finite numbers, from step 0.
   std::vector<std::int64_t> skipped;
   std::int64_t tokens = 0;
   double seconds = 0;  // In steps, without validating and saving.

@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 
 #include "report/history.hpp"
+#include "report/replies.hpp"
+#include "report/results.hpp"
 #include "support/error.hpp"
 #include "support/litter.hpp"
 #include "support/strings.hpp"
@@ -80,21 +82,27 @@ Json describe_run(const RunFiles& run) {
   for (const auto& [name, points] : history.series) series[name] = describe_series(points);
   const std::size_t skips = history.skipped.size();
   history.skipped.resize(std::min(skips, kMostPoints));
+  const Json summary = object_in(run.summary());
+  const Json results = results_of(history, summary);
+  const Json& best = results["best_step"];
   struct stat status{};
   stat(run.metrics().c_str(), &status);
-  return {{"name", printable(run.name())},
-          {"path", printable(run.path().string())},
-          {"updated", status.st_mtime},
-          {"summary", object_in(run.summary())},
-          {"step", history.last_step},
-          {"tokens", history.tokens},
-          {"seconds", history.seconds},
-          {"skips", skips},
-          {"skipped", history.skipped},
-          {"series", series},
-          {"samples", sample_completions(run.completions())},
-          {"checks", object_in(run.checks())},
-          {"recipe", exists(run.recipe()) ? printable(read_file(run.recipe())) : ""}};
+  return {
+      {"name", printable(run.name())},
+      {"path", printable(run.path().string())},
+      {"updated", status.st_mtime},
+      {"summary", summary},
+      {"results", results},
+      {"replies", describe_replies(run.replies(), best.is_number() ? best.get<std::int64_t>() : 0)},
+      {"step", history.last_step},
+      {"tokens", history.tokens},
+      {"seconds", history.seconds},
+      {"skips", skips},
+      {"skipped", history.skipped},
+      {"series", series},
+      {"samples", sample_completions(run.completions())},
+      {"checks", object_in(run.checks())},
+      {"recipe", exists(run.recipe()) ? printable(read_file(run.recipe())) : ""}};
 }
 
 // Only `<` can end a script element, or change how it is read, and JSON has it only in strings.
@@ -110,6 +118,18 @@ std::string inert(const Json& json) {
   return text;
 }
 
+std::vector<RunFiles> runs_in(std::span<const Path> folders) {
+  std::vector<RunFiles> runs(folders.begin(), folders.end());
+  for (const RunFiles& run : runs) {
+    // A checkpoint has metrics too, but nothing may be added to it.
+    if (!exists(run.metrics()) || exists(run.path() / "manifest.json")) {
+      throw InputError("{} is not a run's folder. Name the output_dir of a run that has started",
+                       run.path().string());
+    }
+  }
+  return runs;
+}
+
 }  // namespace
 
 std::string html_report(std::span<const RunFiles> runs, bool live) {
@@ -119,14 +139,7 @@ std::string html_report(std::span<const RunFiles> runs, bool live) {
 }
 
 Path write_report(std::span<const Path> folders, const std::optional<Path>& to) {
-  const std::vector<RunFiles> runs(folders.begin(), folders.end());
-  for (const RunFiles& run : runs) {
-    // A checkpoint has metrics too, but nothing may be added to it.
-    if (!exists(run.metrics()) || exists(run.path() / "manifest.json")) {
-      throw InputError("{} is not a run's folder. Name the output_dir of a run that has started",
-                       run.path().string());
-    }
-  }
+  const std::vector<RunFiles> runs = runs_in(folders);
   Path file = to.value_or(runs.size() == 1 ? runs.front().report() : "comparison.html");
   if (is_directory(file) || !file.has_filename() || !is_directory(absolute(file).parent_path()))
     throw InputError("--to: {} is not a file in a folder that exists", file.string());
@@ -138,6 +151,24 @@ Path write_report(std::span<const Path> folders, const std::optional<Path>& to) 
   remove_drafts(behind_links);
   write_file(behind_links, html_report(runs, /*live=*/false));
   return file;
+}
+
+std::string json_report(std::span<const Path> folders) {
+  Json all = Json::array();
+  for (const RunFiles& run : runs_in(folders)) {
+    const History history = read_history(run.metrics());
+    const Json summary = object_in(run.summary());
+    Json one{{"name", run.name()},
+             {"path", run.path().string()},
+             {"state", summary.value("state", Json())},
+             {"step", history.last_step},
+             {"total_steps", summary.value("total_steps", Json())},
+             {"tokens", history.tokens},
+             {"seconds", history.seconds}};
+    one.update(results_of(history, summary));
+    all.push_back(std::move(one));
+  }
+  return all.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + '\n';
 }
 
 }  // namespace ftune

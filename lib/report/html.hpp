@@ -16,4 +16,7 @@ std::string html_report(std::span<const RunFiles> runs, bool live);
 // comparison.html. Returns the file.
 Path write_report(std::span<const Path> folders, const std::optional<Path>& to);
 
+// `ftune report --json`: a list with each run's state and scores.
+std::string json_report(std::span<const Path> folders);
+
 }  // namespace ftune

@@ -30,6 +30,7 @@ std::string to_json_line(const StepMetrics& metrics) {
             {"skipped", metrics.skipped}};
   for (const auto& [field, value] : metrics.own) line[field] = value;
   for (const auto& [field, value] : metrics.validation) line[field] = value;
+  for (const auto& [field, value] : metrics.initial) line[std::string(kInitial) + field] = value;
   return line.dump() + '\n';
 }
 
@@ -72,7 +73,7 @@ std::string MetricsFile::add_to_last(const std::vector<NamedValue>& validation) 
   const Json last = Json::parse(text_.substr(text_.rfind('\n', text_.size() - 2) + 1));
   Json line{{"step", last.at("step")}};
   for (const auto& [field, value] : validation) {
-    text_.insert(text_.rfind('}'), fmt::format(R"(,"{}":{})", field, Json(value).dump()));
+    text_.insert(text_.rfind('}'), fmt::format(",{}:{}", Json(field).dump(), Json(value).dump()));
     line[field] = value;
   }
   *this = MetricsFile(path_, text_);

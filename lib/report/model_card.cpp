@@ -7,6 +7,8 @@
 
 #include "recipe/objectives/declaration.hpp"
 #include "recipe/scalars.hpp"
+#include "recipe/scores.hpp"
+#include "recipe/sources.hpp"
 #include "report/run_files.hpp"
 #include "report/shareable.hpp"
 #include "report/usage_code.hpp"
@@ -48,7 +50,7 @@ std::string front_matter(const Recipe* recipe, const RunSummary& summary, bool a
     yaml += fmt::format("base_model: {}\n", recipe::quote(id));
   if (recipe == nullptr) return yaml + "---\n";
   std::vector<std::string> datasets;
-  for (const Path& path : recipe->dataset.path) {
+  for (const Path& path : paths_in(recipe->dataset)) {
     if (path.is_relative()) datasets.push_back(recipe::quote(path.string()));
   }
   if (!datasets.empty()) yaml += fmt::format("datasets: [{}]\n", fmt::join(datasets, ", "));
@@ -57,11 +59,11 @@ std::string front_matter(const Recipe* recipe, const RunSummary& summary, bool a
 
 std::string sources(const DatasetRecipe& data) {
   constexpr std::size_t kMost = 5;
+  const std::vector<Path> paths = paths_in(data);
   std::vector<std::string> names;
-  for (const Path& path : std::span(data.path).first(std::min(kMost, data.path.size())))
+  for (const Path& path : std::span(paths).first(std::min(kMost, paths.size())))
     names.push_back(code(shareable_name(path)));
-  if (data.path.size() > kMost)
-    names.push_back(fmt::format("and {} more", data.path.size() - kMost));
+  if (paths.size() > kMost) names.push_back(fmt::format("and {} more", paths.size() - kMost));
   return fmt::format("{}", fmt::join(names, ", "));
 }
 
@@ -114,7 +116,8 @@ std::string merging(const Merge& merge) {
       merge.kl);
 }
 
-std::string results(const ObjectiveDeclaration& objective, const History& history) {
+std::string results(const Recipe& recipe, const History& history) {
+  const ObjectiveDeclaration objective = objective_of(recipe);
   std::string table = "| | first | last |\n|---|--:|--:|\n";
   const auto add = [&](const Metric& metric) {
     const auto found = history.series.find(std::string(metric.field));
@@ -128,6 +131,11 @@ std::string results(const ObjectiveDeclaration& objective, const History& histor
   add(objective.headline);
   add(objective.validation);
   for (const Metric& metric : objective.validation_metrics) add(metric);
+  for (const RewardRecipe& metric : recipe.evaluation.metrics) {
+    std::string label = "Validation " + code(metric.name);
+    std::ranges::replace(label, '|', '/');
+    add({score_of(metric).field, label});
+  }
   for (const Metric& metric : objective.metrics) add(metric);
   return table;
 }
@@ -184,7 +192,7 @@ std::string model_card(const Path& result, const Recipe& recipe, const RunSummar
       printable(front_matter(&recipe, summary, adapter)), code(RunFiles(recipe.output_dir).name()),
       adapter ? "A LoRA adapter for" : "A fine-tuned", code(shareable_name(summary.base_model)),
       objective.learns_from, objective.title, training(recipe, summary, history),
-      results(objective, history), verdicts(Json::parse(checks)), merge ? merging(*merge) : "",
+      results(recipe, history), verdicts(Json::parse(checks)), merge ? merging(*merge) : "",
       usage(result, settings, adapter), block("yaml", shareable_yaml(recipe))));
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "support/log.hpp"
 #include "support/strings.hpp"
@@ -31,6 +32,17 @@ std::string figures(const ObjectiveDeclaration& objective, const StepMetrics& me
 
 }  // namespace
 
+std::string describe_validation(const ObjectiveDeclaration& objective,
+                                const std::vector<NamedValue>& values) {
+  std::string text = "  " + shown(objective.validation, values.front().value) +
+                     shown(objective.validation_metrics, {.validation = values});
+  for (const auto& [field, value] : std::span(values).subspan(1)) {
+    if (std::ranges::count(objective.validation_metrics, field, &Metric::field) == 0)
+      text += fmt::format("  val {} {:.4f}", field.substr(field.find('_') + 1), value);
+  }
+  return text;
+}
+
 Progress::~Progress() { log::status(""); }
 
 std::string Progress::show(const StepMetrics& metrics) {
@@ -46,10 +58,7 @@ std::string Progress::show(const StepMetrics& metrics) {
                   human_bytes(metrics.peak_memory_bytes),
                   human_duration(seconds_each_ * static_cast<double>(total_steps_ - metrics.step)));
   const bool validated = !metrics.validation.empty();
-  if (validated) {
-    line += "  " + shown(objective_.validation, metrics.validation.front().value) +
-            shown(objective_.validation_metrics, metrics);
-  }
+  if (validated) line += describe_validation(objective_, metrics.validation);
 
   const bool due = steps_seen_ == 1 || metrics.step % log_every_steps_ == 0;
   if (validated || metrics.step == total_steps_ || (due && !log::on_terminal())) {

@@ -3,11 +3,16 @@
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "recipe/objectives/declaration.hpp"
 #include "report/metrics.hpp"
 
 namespace ftune {
+
+// Each figure after two blanks: "  val loss 0.1234  val exact_match 0.9800".
+std::string describe_validation(const ObjectiveDeclaration& objective,
+                                const std::vector<NamedValue>& values);
 
 // A line that is redrawn on a terminal; without one, a plain line every few steps.
 class Progress {

@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "recipe/objectives/declaration.hpp"
 #include "report/model_card.hpp"
+#include "report/results.hpp"
 #include "report/sinks.hpp"
 #include "support/log.hpp"
 
@@ -50,8 +50,23 @@ Reporter::Reporter(RunFiles run, Recipe recipe, RunSummary summary, const Past& 
 
 void Reporter::add(std::string_view line) {
   std::erase_if(sinks_, [&](const NamedSink& named) {
-    return !attempt(named.name, [&] { named.sink->add(Scalars(line)); });
+    return !attempt(named.name, [&] {
+      for (const Scalars& scalars : scalars_in(line)) named.sink->add(scalars);
+    });
   });
+}
+
+void Reporter::set_best(std::int64_t step) {
+  summary_.best_step = step;
+  record(RunState::training);
+}
+
+std::string Reporter::results() const {
+  std::string table;
+  attempt("the results", [&] {
+    table = results_table(results_of(read_history(run_.metrics()), read_json(run_.summary())));
+  });
+  return table;
 }
 
 std::optional<std::string> Reporter::card(const Path& result, const Path& metrics,
@@ -70,8 +85,7 @@ void Reporter::end(RunState state) {
 }
 
 void Reporter::record(RunState state) const {
-  attempt("the summary",
-          [&] { write_summary(run_.summary(), summary_, state, objective_of(recipe_).name); });
+  attempt("the summary", [&] { write_summary(run_.summary(), summary_, state, recipe_); });
 }
 
 }  // namespace ftune

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,6 +26,9 @@ class Reporter {
 
   // A line of metrics, once it is in the run's file.
   void add(std::string_view line);
+  void set_best(std::int64_t step);
+  // A table of the validation scores before training, at the best step and at the last, if any.
+  std::string results() const;
   // The model card of `result`, which `metrics` led up to. `checks` is the text of verify.json.
   std::optional<std::string> card(const Path& result, const Path& metrics,
                                   std::string_view checks = "{}") const;

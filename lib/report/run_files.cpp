@@ -22,7 +22,8 @@ bool opens_otherwise(const Path& file, std::string_view start, std::string_view 
 bool RunFiles::is_foreign(const Path& file) const {
   if (is_symlink(file)) return true;
   if (file == metrics()) return opens_otherwise(file, R"({"step":)", R"("peak_memory_bytes":)");
-  if (file == completions()) return opens_otherwise(file, R"({"step":)", R"(,"source":)");
+  if (file == completions() || file == replies())
+    return opens_otherwise(file, R"({"step":)", R"(,"source":)");
   if (file == summary()) return opens_otherwise(file, "{\n  \"state\":", R"("base_model":)");
   if (file == checks()) return opens_otherwise(file, R"({"reload":)", R"("result":)");
   if (file == wandb_id()) return exists(file) && !exists(metrics());

@@ -9,6 +9,7 @@ namespace {
 
 void shorten(DatasetRecipe& data) {
   for (Path& path : data.path) path = shareable_name(path);
+  for (DatasetRecipe& source : data.sources) shorten(source);
   if (!is_template_text(data.chat_template))
     data.chat_template = shareable_name(data.chat_template);
 }
@@ -50,6 +51,7 @@ std::string shareable_yaml(Recipe recipe) {
   if (recipe.validation_dataset) shorten(recipe.validation_dataset->dataset);
   for (RewardRecipe& reward : rewards_in(recipe)) shorten(reward);
   for (ProgramRecipe* tool : tools_in(recipe)) shorten(*tool);
+  for (RewardRecipe& metric : recipe.evaluation.metrics) shorten(metric);
   recipe.logging = {};
   return to_yaml(recipe);
 }

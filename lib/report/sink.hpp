@@ -12,11 +12,12 @@ namespace ftune {
 
 // A line of metrics under the names that dashboards group by: train/loss, val/loss.
 struct Scalars {
-  explicit Scalars(std::string_view line);
-
   std::int64_t step = 0;
   std::vector<std::pair<std::string, double>> values;  // Only those that are finite.
 };
+
+// Step 1's line also gives those of step 0, if the run validated then.
+std::vector<Scalars> scalars_in(std::string_view line);
 
 // Where a run is when this process takes it up.
 struct Past {

@@ -2,15 +2,19 @@
 
 #include <array>
 
+#include "recipe/objectives/declaration.hpp"
+#include "recipe/scores.hpp"
 #include "support/json.hpp"
 
 namespace ftune {
 
 void write_summary(const Path& file, const RunSummary& summary, RunState state,
-                   std::string_view method) {
+                   const Recipe& recipe) {
   constexpr std::array kStates{"training", "stopped", "failed", "finished"};
+  Json directions = Json::object();
+  for (const Score& score : scores_of(recipe)) directions[score.field] = score.higher_is_better;
   write_json(file, {{"state", kStates.at(static_cast<std::size_t>(state))},
-                    {"method", method},
+                    {"method", objective_of(recipe).name},
                     {"base_model", summary.base_model},
                     {"tuning", summary.tuning},
                     {"device", summary.device},
@@ -19,7 +23,10 @@ void write_summary(const Path& file, const RunSummary& summary, RunState state,
                     {"tokens", summary.tokens},
                     {"validation_examples", summary.validation_examples},
                     {"planned_bytes", summary.planned_bytes},
-                    {"budget_bytes", summary.budget_bytes}});
+                    {"budget_bytes", summary.budget_bytes},
+                    {"higher_is_better", directions},
+                    {"best_by", deciding_score(recipe).field},
+                    {"best_step", summary.best_step > 0 ? Json(summary.best_step) : Json()}});
 }
 
 bool is_still_training(const Path& file) {

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 
+#include "recipe/recipe.hpp"
 #include "support/files.hpp"
 
 namespace ftune {
@@ -20,14 +20,14 @@ struct RunSummary {
   std::int64_t validation_examples = 0;
   std::int64_t planned_bytes = 0;
   std::int64_t budget_bytes = 0;
+  std::int64_t best_step = 0;  // Once there is one.
 };
 
 enum class RunState : std::uint8_t { training, stopped, failed, finished };
 
-// summary.json. `method` is the objective's name. `adapter` is not kept: a model's own files tell
-// that.
+// summary.json. `adapter` is not kept: a model's own files tell that.
 void write_summary(const Path& file, const RunSummary& summary, RunState state,
-                   std::string_view method);
+                   const Recipe& recipe);
 RunSummary read_summary(const Path& file);
 // Whether `file` says that its run has yet to end.
 bool is_still_training(const Path& file);

@@ -12,7 +12,11 @@
 
 #include "checkpoint/manifest.hpp"
 #include "recipe/load.hpp"
+#include "recipe/reward_list.hpp"
+#include "recipe/scores.hpp"
+#include "recipe/sources.hpp"
 #include "rewards/trust.hpp"
+#include "run/patience.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
 #include "support/log.hpp"
@@ -26,6 +30,7 @@ namespace {
 constexpr const char* kTemplateFact = "chat template";
 constexpr const char* kTrainingFact = "training examples";
 constexpr const char* kAdapterFact = "adapter that the run began with";
+constexpr const char* kMetricFact = "task metric that chooses the best step";
 constexpr std::string_view kRewardFile = "reward file ";
 constexpr std::string_view kToolFile = "tool file ";
 
@@ -55,6 +60,38 @@ std::vector<Path> teacher_files(const std::optional<ModelSource>& teacher) {
   return files;
 }
 
+// Weights decide which examples an epoch has.
+std::string training_fingerprint(const Setup& setup) {
+  const Dataset& train = setup.data.train;
+  const std::vector<std::int64_t> sizes = train.source_sizes();
+  std::string weights;
+  for (std::size_t i = 0; const DatasetRecipe& source : setup.recipe.dataset.sources) {
+    if (source.weight != 1) weights += fmt::format(" {}:{}*{}", i, sizes[i], source.weight);
+    ++i;
+  }
+  return weights.empty() ? train.fingerprint() : Hash().add(train.fingerprint() + weights).hex();
+}
+
+// All that the deciding score depends on, if that is a task metric.
+std::optional<std::string> metric_fingerprint(const Setup& setup) {
+  const std::string deciding = deciding_score(setup.recipe).field;
+  for (std::size_t i = 0; i < setup.metrics.size(); ++i) {
+    RewardRecipe metric = setup.recipe.evaluation.metrics[i];
+    if (score_of(metric).field != deciding) continue;
+    // Files may move, and their hashes stand for them.
+    metric.file = metric.file.filename();
+    for (std::string& word : metric.run) {
+      if (word.starts_with('/')) word = Path(word).filename();
+    }
+    Hash hash;
+    hash.add(fmt::format("{} {} {}", recipe::metric_list().write({metric}), setup.max_new_tokens(),
+                         setup.data.questions.value().fingerprint()));
+    for (const auto& [file, contents] : setup.metrics[i]->file_hashes()) hash.add(contents);
+    return hash.hex();
+  }
+  return std::nullopt;
+}
+
 std::string value_of(const Facts& facts, const std::string& name) {
   const auto found = std::ranges::find(facts, name, &Facts::value_type::first);
   return found == facts.end() ? "none" : found->second;
@@ -66,7 +103,8 @@ bool is_under(const std::string& key, std::initializer_list<std::string_view> pr
 }
 
 bool bears_on_scores(const std::string& fact) {
-  return fact == kValidationFact || fact.starts_with(kRewardFile) || fact.starts_with(kToolFile);
+  return fact == kValidationFact || fact == kMetricFact || fact.starts_with(kRewardFile) ||
+         fact.starts_with(kToolFile);
 }
 
 // The run that saved a checkpoint.
@@ -79,18 +117,18 @@ struct Earlier {
 [[noreturn]] void refuse_finished(std::string_view change) {
   throw InputError(
       "{}, but the run has no step left, so its result is not that of this recipe. Train on with a "
-      "higher step_scheduler.max_steps or num_epochs; or start from the recipe again, without "
-      "resuming, "
-      "in another output_dir or with --overwrite",
+      "higher step_scheduler.max_steps or num_epochs, or after an early stop evaluation.patience; "
+      "or start from the recipe again, without resuming, in another output_dir or with "
+      "--overwrite",
       change);
 }
 
 // Where an input lies doesn't count, since its hash does.
 bool leaves_steps_alike(const std::string& key, const ObjectiveDeclaration& objective) {
-  return is_under(key,
-                  {"checkpoint", "guard", "memory", "verify", "validation_dataset", "device",
-                   "dataset.path", "model.name", "model.revision", "model.adapter", "distributed",
-                   "dist_env", "logging", "step_scheduler.local_batch_size", "dataset.too_long"}) ||
+  return is_under(key, {"checkpoint", "guard", "memory", "verify", "validation_dataset", "device",
+                        "dataset.path", "dataset.sources", "evaluation.patience", "model.name",
+                        "model.revision", "model.adapter", "distributed", "dist_env", "logging",
+                        "step_scheduler.local_batch_size", "dataset.too_long"}) ||
          key.ends_with("_every_steps") || key.ends_with("max_minutes") ||
          key == objective.limit.key || key.ends_with(".teacher") ||
          key.ends_with(".teacher_revision");
@@ -134,9 +172,10 @@ void check_overrides(const Recipe& before, const Recipe& after, bool no_step_lef
     }
     if (key == "output_dir") continue;
     // With no step left, the length is the same however it is stated.
-    const bool alike =
-        leaves_steps_alike(key, objective_of(after)) ||
-        (no_step_left && is_under(key, {"step_scheduler.max_steps", "step_scheduler.num_epochs"}));
+    const bool alike = leaves_steps_alike(key, objective_of(after)) ||
+                       (no_step_left &&
+                        is_under(key, {"step_scheduler.max_steps", "step_scheduler.num_epochs"})) ||
+                       (!no_step_left && is_under(key, {"evaluation"}));
     if (!alike && no_step_left) refuse_finished(change);
     log::info("{}{}", change, alike ? "" : ", so the run goes another way from here");
   }
@@ -155,9 +194,9 @@ std::string why_examples_changed(const Earlier& earlier, const Setup& setup) {
         change.key.ends_with(".max_prompt_length"))
       keys.push_back(change.key);
   }
-  const bool same_files = std::ranges::all_of(setup.recipe.dataset.path, [&](const Path& file) {
-    return is_unchanged_since(file, earlier.record.started);
-  });
+  const bool same_files = std::ranges::all_of(
+      paths_in(setup.recipe.dataset),
+      [&](const Path& file) { return is_unchanged_since(file, earlier.record.started); });
   std::vector<std::string> causes;
   if (!keys.empty())
     causes.push_back(fmt::format("the recipe has another {}", fmt::join(keys, ", ")));
@@ -171,7 +210,9 @@ void check_changed_input(const std::string& name, const Earlier& earlier, const 
                          bool allow_changed_data) {
   if (bears_on_scores(name)) {
     log::warn("the {} changed, so {} from here on can't be compared with earlier ones", name,
-              name == kValidationFact ? "scores on them" : "rewards");
+              name == kValidationFact ? "scores on them"
+              : name == kMetricFact   ? "scores"
+                                      : "rewards");
     return;
   }
   if (name != kTrainingFact && name != kTemplateFact) {
@@ -235,8 +276,7 @@ std::vector<Path> input_paths(const Setup& setup) {
       if (is_symlink(file)) paths.push_back(file);
     }
   }
-  for (const DatasetRecipe& data :
-       {recipe.dataset, recipe.validation_dataset.value_or(ValidationRecipe()).dataset}) {
+  for (const DatasetRecipe& data : all_sources(recipe)) {
     std::ranges::copy_if(data.path, std::back_inserter(paths), &Path::is_absolute);
     if (data.chat_template.starts_with('/') && !is_template_text(data.chat_template))
       paths.emplace_back(data.chat_template);
@@ -247,6 +287,8 @@ std::vector<Path> input_paths(const Setup& setup) {
     std::ranges::copy(program_files(tool), std::back_inserter(paths));
   if (const auto& environment = setup.objective.environment)
     std::ranges::copy(program_files(*environment), std::back_inserter(paths));
+  for (const RewardRecipe& metric : recipe.evaluation.metrics)
+    std::ranges::copy(program_files(metric), std::back_inserter(paths));
   return paths;
 }
 
@@ -259,8 +301,9 @@ std::shared_future<Facts> hash_inputs(const Setup& setup) {
                                             : "none"},
               {"tokenizer", hash_of({source.text_folder / "tokenizer.json"})},
               {kTemplateFact, data.chat_template ? Hash().add(*data.chat_template).hex() : "none"},
-              {kTrainingFact, data.train.fingerprint()},
+              {kTrainingFact, training_fingerprint(setup)},
               {kValidationFact, data.validation ? data.validation->fingerprint() : "none"}};
+  if (const auto hash = metric_fingerprint(setup)) facts.emplace_back(kMetricFact, *hash);
   const auto add_files = [&](std::string_view kind,
                              const std::map<std::string, std::string>& hashes) {
     std::map<std::string, std::int64_t> namesakes;  // By their last names, so that they may move.
@@ -289,12 +332,18 @@ Facts environment_facts(const at::TensorOptions& options) {
                                             : at::get_cpu_capability()}};
 }
 
+bool has_no_step_left(const Setup& setup, const Path& checkpoint) {
+  const RunRecord record = read_record(checkpoint);
+  return record.step == setup.schedule.total_steps() ||
+         is_out_of_patience(setup.recipe, record, read_file(checkpoint / kMetricsFile));
+}
+
 void check_continuity(const Setup& setup, const Facts& inputs, const Path& checkpoint,
                       bool allow_changed_data) {
   const Earlier earlier{checkpoint, read_recorded_recipe(checkpoint / kRecipeFile),
                         read_record(checkpoint)};
   const std::int64_t total = setup.schedule.total_steps();
-  const bool no_step_left = earlier.record.step == total;
+  const bool no_step_left = has_no_step_left(setup, checkpoint);
   check_overrides(earlier.recipe, setup.recipe, no_step_left);
   for (const auto& [name, hash] : inputs) {
     const bool is_unknown =

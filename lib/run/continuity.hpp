@@ -22,6 +22,9 @@ std::shared_future<Facts> hash_inputs(const Setup& setup);
 // All else that decides the bytes of a step.
 Facts environment_facts(const at::TensorOptions& options);
 
+// Whether the run ends with `checkpoint`: at its last step, or by stopping early.
+bool has_no_step_left(const Setup& setup, const Path& checkpoint);
+
 // Logs how the run differs from the one that saved `checkpoint`. Throws InputError, naming it, for
 // what would not be the same run, and if no step is left, for all that could have changed a step.
 void check_continuity(const Setup& setup, const Facts& inputs, const Path& checkpoint,

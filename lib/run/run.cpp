@@ -7,6 +7,7 @@
 
 #include "model/targets.hpp"
 #include "recipe/load.hpp"
+#include "recipe/scores.hpp"
 #include "report/model_card.hpp"
 #include "run/advice.hpp"
 #include "run/checks.hpp"
@@ -98,7 +99,9 @@ void take_over(Start& start, const Setup& setup, const MemoryPlan& memory,
   Facts environment = environment_facts(options);
   environment.emplace_back("the strategy", describe_strategy(setup, memory));
   if (record.step > 0) {
-    if (!validates_alike(record.inputs, start.inputs.get())) record.best.reset();
+    if (!validates_alike(record.inputs, start.inputs.get()) ||
+        (record.best && record.best->metric != deciding_score(setup.recipe).field))
+      record.best.reset();
     std::vector<std::string> changes = changed_facts(record.environment, environment);
     if (chunking != record.chunking) changes.emplace_back("work is cut into other pieces");
     for (const std::string& change : changes)
@@ -130,8 +133,8 @@ void name_results(const RunFolder& folder, const std::optional<BestStep>& best) 
 // A run is finished when its checks and its end have been recorded, which comes last. If a check
 // was missed, or the result is no longer whole, the run's end is gone through again.
 bool is_finished(const Setup& setup, const RunFolder& folder, const Path& checkpoint) {
-  const std::int64_t last = setup.schedule.total_steps();
-  if (read_record(checkpoint).step != last || !folder.holds_checkpoint(checkpoint) ||
+  const std::int64_t last = read_record(checkpoint).step;
+  if (!has_no_step_left(setup, checkpoint) || !folder.holds_checkpoint(checkpoint) ||
       folder.inventory().step_of(folder.final()) != last ||
       !folder.inventory().is_whole(folder.final()) || any_missed(folder.checks()) ||
       is_still_training(folder.summary()))
@@ -156,7 +159,8 @@ Ending finish(const Subject& subject, RunFolder& folder, const Stop& stop, const
   }
   write_file(folder.checks(), to_json(checks));
   reporter->end(RunState::finished);
-  log::info("{}Done in {}", to_table(checks), human_duration(watch.seconds()));
+  log::info("{}{}Done in {}", to_table(checks), reporter->results(),
+            human_duration(watch.seconds()));
   name_results(folder, stop.best);
   return {.check_missed = any_missed(checks)};
 }
@@ -186,9 +190,10 @@ Ending run(Job& job, const Recipe& recipe, RunFolder& folder, const std::optiona
       check_continuity(*setup, start.inputs.get(), *checkpoint, how.allow_changed_data);
   });
   if (checkpoint && world.any(world.leads() && is_finished(*setup, folder, *checkpoint))) {
-    log::info(
-        "This run finished at step {}. To train on, raise step_scheduler.max_steps or num_epochs",
-        start.record.step);
+    log::info("This run finished at step {}. To train on, raise {}", start.record.step,
+              start.record.step < setup->schedule.total_steps()
+                  ? "evaluation.patience"
+                  : "step_scheduler.max_steps or num_epochs");
     if (world.leads()) name_results(folder, start.record.best);
     return {};
   }
@@ -202,7 +207,6 @@ Ending run(Job& job, const Recipe& recipe, RunFolder& folder, const std::optiona
     announce(*setup, memory, options);
   });
 
-  const std::int64_t last = setup->schedule.total_steps();
   std::optional<Reporter> reporter;  // On rank 0.
   Stop stop;
   {
@@ -220,6 +224,7 @@ Ending run(Job& job, const Recipe& recipe, RunFolder& folder, const std::optiona
       log::info("Follow it in {}", folder.report().string());
       std::optional<BestStep>& best = start.record.best;
       if (best && !restore_best(*best, *checkpoint, folder, *reporter)) best.reset();
+      if (best) reporter->set_best(best->step);
     });
     stop = run_steps(trainer, *setup, memory, folder, std::move(start));
     if (stop.cause != Stop::Cause::finished) {
@@ -228,9 +233,9 @@ Ending run(Job& job, const Recipe& recipe, RunFolder& folder, const std::optiona
       if (world.leads() && stop.best) name_best(*stop.best, folder);
       return {.signal = stop.signal};
     }
-    publish(trainer, last, folder.final(), folder, reporter ? &*reporter : nullptr);
+    publish(trainer, stop.step, folder.final(), folder, reporter ? &*reporter : nullptr);
   }
-  return finish({folder.final(), folder.store().path_of(last), setup->recipe, options, world},
+  return finish({folder.final(), folder.store().path_of(stop.step), setup->recipe, options, world},
                 folder, stop, since_launch, reporter);
 }
 

@@ -82,6 +82,7 @@ void RunFolder::refuse_users_files(const Recipe& run) {
     if (is_foreign(file)) refuse_in_the_way(file);
   }
   if (objective_of(run).rollouts && is_foreign(completions())) refuse_in_the_way(completions());
+  if (!run.evaluation.metrics.empty() && is_foreign(replies())) refuse_in_the_way(replies());
   if (exists(checkpoints()) && !is_directory(checkpoints())) refuse_in_the_way(checkpoints());
   if (has_anything(final()) && !inventory().lists(final())) refuse_in_the_way(final());
   if (run.validation_dataset && has_anything(best()) && !inventory().lists(best()))
@@ -96,7 +97,9 @@ void RunFolder::refuse_users_files(const Recipe& run) {
 void RunFolder::spare(std::span<const Path> inputs) const {
   std::vector<Path> replaced{final(), checkpoints(), metrics(), summary(), report(), checks()};
   if (inventory().lists(best())) replaced.push_back(best());
-  if (!is_foreign(completions())) replaced.push_back(completions());
+  for (const Path& file : {completions(), replies()}) {
+    if (!is_foreign(file)) replaced.push_back(file);
+  }
   for (const Path& input : inputs) {
     if (std::ranges::none_of(replaced,
                              [&](const Path& place) { return lies_within(input, place); }))
@@ -110,7 +113,7 @@ void RunFolder::start(const Recipe& run, std::int64_t step) {
   fs::create_directories(path());
   lock();
   for (const Path& file :
-       {recipe(), metrics(), completions(), summary(), report(), checks(), wandb_id()})
+       {recipe(), metrics(), completions(), replies(), summary(), report(), checks(), wandb_id()})
     remove_drafts(file);
   std::error_code no_folder;
   for (const Path& parent : {fs::temp_directory_path(no_folder), checkpoints()})

@@ -83,8 +83,9 @@ Trained find_trained(const Path& folder, const World& world) {
 
 void require_trusted_programs(const Recipe& recipe, Overrides overrides) {
   const ObjectiveDeclaration objective = objective_of(recipe);
-  const auto is_typed = [&](std::string_view key) {
-    const std::string flag = fmt::format("--{}.{}", objective.name, key);
+  const auto is_typed = [&](std::string_view key, std::string_view section = {}) {
+    const std::string flag =
+        fmt::format("--{}.{}", section.empty() ? objective.name : section, key);
     return std::ranges::any_of(overrides, [&](const std::string& word) {
       return word == flag || word.starts_with(flag + "=");
     });
@@ -93,6 +94,7 @@ void require_trusted_programs(const Recipe& recipe, Overrides overrides) {
       is_typed("tools") ? std::vector<ProgramRecipe>() : objective.tools;
   if (objective.environment && !is_typed("environment")) tools.push_back(*objective.environment);
   require_trusted(is_typed("rewards") ? std::vector<RewardRecipe>() : objective.rewards, tools);
+  if (!is_typed("metrics", "evaluation")) require_trusted(recipe.evaluation.metrics);
 }
 
 std::optional<Path> path_from_leader(const World& world,

@@ -10,18 +10,22 @@
 #include <fmt/ranges.h>
 
 #include "checkpoint/manifest.hpp"
+#include "recipe/scores.hpp"
 #include "report/completions.hpp"
 #include "report/progress.hpp"
 #include "run/advice.hpp"
 #include "run/health.hpp"
+#include "run/patience.hpp"
 #include "run/probe.hpp"
 #include "run/profile.hpp"
 #include "run/publish.hpp"
 #include "run/saver.hpp"
+#include "run/validator.hpp"
 #include "support/error.hpp"
 #include "support/litter.hpp"
 #include "support/log.hpp"
 #include "support/process.hpp"
+#include "support/strings.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -47,13 +51,16 @@ struct Journal {
       : metrics(folder.metrics(), start.metrics),
         progress(setup.objective, setup.schedule.total_steps(),
                  setup.recipe.step_scheduler.log_every_steps) {
-    if (!setup.objective.rollouts) return;
     const RunFiles earlier(start.checkpoint.value_or("").parent_path().parent_path());
-    completions.emplace(folder.completions(), earlier.completions(), start.record.step);
+    if (setup.objective.rollouts)
+      completions.emplace(folder.completions(), earlier.completions(), start.record.step);
+    if (!folder.is_foreign(folder.replies()))
+      replies.emplace(folder.replies(), earlier.replies(), start.record.step);
   }
 
   MetricsFile metrics;
   std::optional<CompletionsFile> completions;
+  std::optional<CompletionsFile> replies;
   Progress progress;
 };
 
@@ -67,7 +74,7 @@ class Loop {
         recipe_(setup.recipe),
         objective_(setup.objective),
         schedule_(setup.schedule),
-        validates_(setup.data.validation.has_value()),
+        deciding_(deciding_score(setup.recipe)),
         folder_(folder),
         store_(folder.store()),
         start_(std::move(start)),
@@ -77,10 +84,13 @@ class Loop {
         health_(setup.objective, start_.metrics),
         seconds_to_save_(static_cast<double>(memory.checkpoint) / kSlowDiskBytesPerSecond) {
     world_.on_leader([&] { journal_.emplace(setup, folder, start_); });
+    if (setup.data.validation) validator_.emplace(setup, trainer.engine(), trainer.objective());
   }
 
   Stop run() {
+    if (record_.step == 0 && recipe_.evaluation.on_start) validate_untrained();
     if (record_.owes_validation) make_up_validation();
+    check_patience();
     std::optional<Stop> stop;
     while (!failure_ && !(stop = agreed_stop())) {
       take_step();
@@ -93,7 +103,7 @@ class Loop {
     save_and_wait();
     if (failure_) std::rethrow_exception(failure_);
     if (stop.value().cause == Stop::Cause::finished) require_result();
-    return {stop->cause, stop->signal, record_.best};
+    return {stop->cause, stop->signal, record_.best, record_.step};
   }
 
  private:
@@ -103,6 +113,7 @@ class Loop {
   std::optional<Stop> agreed_stop() const {
     using enum Stop::Cause;
     if (record_.step >= schedule_.total_steps() && !record_.owes_validation) return Stop{finished};
+    if (is_out_of_patience_) return Stop{finished};
     if (const std::int64_t number = world_.largest(stop_.signal().value_or(0)); number > 0)
       return Stop{signal, static_cast<int>(number)};
     if (health_.is_past_limit()) return Stop{metric_limit};
@@ -186,6 +197,7 @@ class Loop {
 
     if (schedule_.is_due(recipe_.step_scheduler.val_every_steps, metrics.step))
       metrics.validation = validate();
+    metrics.initial = std::exchange(initial_, {});
     since_update_ = {};
     metrics.peak_memory_bytes = world_.largest(largest_peak(trainer_.engine().model()));
     if (journal_) {
@@ -194,26 +206,45 @@ class Loop {
       journal_->progress.show(metrics);
       start_.reporter->add(to_json_line(metrics));
     }
+    if (!metrics.validation.empty()) check_patience();
     slowest_step_ = std::max(slowest_step_, whole.seconds());
   }
 
   // Nothing without a validation set, or if it was cut short.
+  std::vector<NamedValue> measure() {
+    Validation validation;
+    if (validator_)
+      survives([&] { validation = validator_->run(latest_step(), /*names_step=*/true); });
+    if (journal_ && journal_->replies) journal_->replies->add(validation.replies);
+    return validation.values;
+  }
+
+  // The untrained model has no checkpoint, so it can't be the best.
+  void validate_untrained() {
+    initial_ = measure();
+    if (!initial_.empty()) log::info("Before step 1:{}", describe_validation(objective_, initial_));
+    since_update_ = {};
+  }
+
   std::vector<NamedValue> validate() {
-    NamedValue score{std::string(objective_.validation.field)};
-    record_.owes_validation = validates_ && !survives([&] {
-                                score.value =
-                                    trainer_.objective().validate(trainer_.engine(), latest_step());
-                              });
-    if (!validates_ || record_.owes_validation) return {};
-    const auto beats = [&](const BestStep& best) {
-      return objective_.higher_is_better ? score.value > best.value : score.value < best.value;
-    };
-    is_new_best_ = world_.any(world_.leads() && std::isfinite(score.value) &&
-                              (!record_.best || beats(*record_.best)));
-    if (is_new_best_) record_.best = {record_.step, score.field, score.value};
-    std::vector<NamedValue> all = trainer_.objective().validation_metrics();
-    all.insert(all.begin(), score);
-    return all;
+    std::vector<NamedValue> values = measure();
+    record_.owes_validation = validator_ && values.empty();
+    if (values.empty()) return {};
+    const double score = StepMetrics{.validation = values}.value_of(deciding_.field);
+    is_new_best_ = world_.any(world_.leads() && std::isfinite(score) &&
+                              (!record_.best || deciding_.prefers(score, record_.best->value)));
+    if (is_new_best_) record_.best = {record_.step, deciding_.field, score};
+    if (is_new_best_ && world_.leads()) start_.reporter->set_best(record_.step);
+    return values;
+  }
+
+  void check_patience() {
+    if (!recipe_.evaluation.patience || record_.step >= schedule_.total_steps()) return;
+    is_out_of_patience_ =
+        world_.any(journal_ && is_out_of_patience(recipe_, record_, journal_->metrics.text()));
+    if (!is_out_of_patience_) return;
+    log::info("Stopping early, after step {}: {} brought no better {}", record_.step,
+              count_of(*recipe_.evaluation.patience, "validation"), deciding_.field);
   }
 
   void make_up_validation() {
@@ -347,7 +378,7 @@ class Loop {
   const Recipe& recipe_;
   const ObjectiveDeclaration& objective_;
   const StepSchedule& schedule_;
-  bool validates_;
+  Score deciding_;
   RunFolder& folder_;
   CheckpointStore store_;
   Start start_;
@@ -355,9 +386,12 @@ class Loop {
   std::int64_t saved_step_;
 
   std::optional<Journal> journal_;
+  std::optional<Validator> validator_;
+  std::vector<NamedValue> initial_;  // Until step 1's line has it.
   Saver saver_;
   Health health_;
   bool is_new_best_ = false;
+  bool is_out_of_patience_ = false;
   bool owes_pruning_ = false;
 
   StopRequests stop_;

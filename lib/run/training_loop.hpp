@@ -33,6 +33,7 @@ struct Stop {
   Cause cause = Cause::finished;
   std::optional<int> signal;
   std::optional<BestStep> best;  // On rank 0.
+  std::int64_t step = 0;         // A run that is out of patience finishes before its last.
 };
 
 // Runs the remaining steps, with their metrics, validation, checkpoints and best/. However it ends,

@@ -21,15 +21,16 @@ ModelSource with_dropout_for(const ObjectiveDeclaration& objective, ModelSource 
   return source;
 }
 
+Rewards::Rows rows_of(const Dataset& prompts) {
+  return {.count = prompts.size(),
+          .at = [&](std::int64_t index) { return prompts.row(index); },
+          .source = [&](std::int64_t index) { return prompts[index].source; }};
+}
+
 std::unique_ptr<Rewards> try_rewards(const Setup& setup, Purpose purpose) {
   auto rewards = std::make_unique<Rewards>(setup.objective, setup.schedule.total_steps());
-  const auto try_on = [&](const Dataset& prompts) {
-    rewards->try_on({.count = prompts.size(),
-                     .at = [&](std::int64_t index) { return prompts.row(index); },
-                     .source = [&](std::int64_t index) { return prompts[index].source; }});
-  };
-  if (purpose == Purpose::training) try_on(setup.data.train);
-  if (setup.data.validation) try_on(*setup.data.validation);
+  if (purpose == Purpose::training) rewards->try_on(rows_of(setup.data.train));
+  if (setup.data.validation) rewards->try_on(rows_of(*setup.data.validation));
   return rewards;
 }
 
@@ -60,6 +61,35 @@ std::shared_ptr<Agent> start_agent(const Setup& setup, Purpose purpose) {
     try_environment(*agent, setup.rewards.get(),
                     (trains ? setup.data.train : *setup.data.validation).row(0));
   return agent;
+}
+
+void check_reply_length(const Setup& setup) {
+  const std::int64_t tokens = setup.max_new_tokens();
+  setup.source.description.check_length(setup.data.questions.value().longest() + tokens,
+                                        "Lower evaluation.max_new_tokens");
+  const std::optional<RolloutNeeds>& rollouts = setup.objective.rollouts;
+  if (!rollouts || tokens <= rollouts->max_completion_length) return;
+  throw InputError("evaluation.max_new_tokens is {}; expected at most {}.max_completion_length, {}",
+                   tokens, setup.objective.name, rollouts->max_completion_length);
+}
+
+// Each on its own, since they don't all see the same part of a reply.
+std::vector<std::unique_ptr<Rewards>> try_metrics(const Setup& setup) {
+  const Dataset& questions = setup.data.questions.value();
+  std::vector<std::unique_ptr<Rewards>> metrics;
+  for (const RewardRecipe& metric : setup.recipe.evaluation.metrics) {
+    const ObjectiveDeclaration alone{
+        .rollouts = RolloutNeeds{.max_completion_length = setup.max_new_tokens()},
+        .rewards = {metric},
+        .derived_columns = setup.objective.derived_columns};
+    try {
+      metrics.push_back(std::make_unique<Rewards>(alone, setup.schedule.total_steps()));
+      metrics.back()->try_on(rows_of(questions));
+    } catch (const InputError& error) {
+      throw InputError("evaluation.metrics: {}", error.what());
+    }
+  }
+  return metrics;
 }
 
 }  // namespace
@@ -111,6 +141,8 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
   if ((!objective.rewards.empty() || objective.environment) && world.leads())
     rewards = try_rewards(*this, purpose);
   if (!objective.tools.empty() || objective.environment) agent = start_agent(*this, purpose);
+  if (data.questions) check_reply_length(*this);
+  if (data.questions && world.leads()) metrics = try_metrics(*this);
 
   // Last, as it may take a download. The plan must have room for a head of its own.
   if (teacher) teacher->settle_tie(fetches);
@@ -122,6 +154,15 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
 bool Setup::holds_reference() const {
   return objective.reference == ReferenceUse::always ||
          (objective.reference == ReferenceUse::in_training && meta_model.tuning.training);
+}
+
+std::int64_t Setup::max_new_tokens() const {
+  constexpr std::int64_t kFewest = 16;
+  if (recipe.evaluation.max_new_tokens) return *recipe.evaluation.max_new_tokens;
+  const std::int64_t most =
+      objective.rollouts ? objective.rollouts->max_completion_length : recipe.model.max_seq_length;
+  if (objective.rows == RowKind::prompts) return most;
+  return std::min(most, std::max(kFewest, 2 * data.longest_reply));
 }
 
 std::int64_t Setup::vocabulary() const {

@@ -43,20 +43,28 @@ struct InspectRequest {
 };
 void inspect(const Recipe& recipe, const InspectRequest& request);
 
-// Validation loss or reward of the recipe's model, or of what was trained in `trained`. The
-// `overrides` are already part of the recipe.
-void eval(const Recipe& recipe, const std::optional<Path>& trained, bool json, Overrides overrides);
+struct EvalRequest {
+  std::optional<Path> trained;  // In place of the recipe's model.
+  std::optional<Path> to;       // For each row's reply and scores.
+  bool json = false;
+};
+// Prints what a run's validation measures. The `overrides` are already part of the recipe.
+void eval(const Recipe& recipe, const EvalRequest& request, Overrides overrides);
 
 struct GenerateRequest {
   std::optional<Path> trained;
   std::string model;  // Used without `trained`.
   std::optional<std::string> prompt;
-  std::optional<Path> input;  // With neither this nor a prompt, it is a chat.
+  std::optional<Path> input;              // With neither this nor a prompt, it is a chat.
+  std::vector<std::string> column_names;  // Of `input`, in place of the run's.
   std::optional<std::string> system_prompt;
   std::optional<std::string> prompt_pattern;
   std::vector<std::string> devices{"auto"};  // The layers are split over several.
   Precision precision = Precision::automatic;
-  std::int64_t max_new_tokens = 256;
+  std::optional<std::int64_t>
+      max_new_tokens;  // By default 256, or the limit of the run's episodes.
+  bool tools = true;   // Whether to run those that `trained` had.
+  bool trust_code = false;
   double temperature = 0;
   std::int64_t top_k = 0;
   double top_p = 1;

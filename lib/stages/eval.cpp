@@ -1,17 +1,23 @@
 #include <algorithm>
 #include <cmath>
 #include <ctime>
+#include <fstream>
 #include <iostream>
+
+#include <unistd.h>
 
 #include "objectives/objective.hpp"
 #include "planner/engine_for.hpp"
+#include "recipe/sources.hpp"
 #include "run/ranks.hpp"
 #include "run/result.hpp"
 #include "run/trained.hpp"
+#include "run/validator.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
 #include "support/log.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {
@@ -38,8 +44,62 @@ ModelRecipe model_under(const Path& result, ModelRecipe model, Overrides overrid
   return model;
 }
 
-void eval_on_rank(Job& job, const Recipe& recipe, const std::optional<Path>& folder, bool json,
-                  Overrides overrides) {
+bool holds_replies(const Path& file) {
+  if (!is_regular_file(file)) return false;
+  std::string line;
+  std::getline(std::ifstream(file), line);
+  const Json first = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+  return is_empty(file) || (first.contains("expected") && first.contains("finish_reason") &&
+                            first.contains("scores") && !first.contains("step"));
+}
+
+void check_destination(const Path& file, const Recipe& recipe) {
+  if (recipe.evaluation.metrics.empty()) {
+    throw InputError(
+        "--to: the recipe has no evaluation.metrics, so there are no replies. Pass "
+        "--evaluation.metrics '[{{type: exact_match}}]', or another reward");
+  }
+  const Path folder = absolute(file).parent_path();
+  if (!file.has_filename() || !is_directory(folder) || access(folder.c_str(), W_OK) != 0)
+    throw InputError("--to: {} is not a file in a folder that can be written to", file.string());
+  if (!exists(file) && !is_symlink(file)) return;
+  const auto is_read = [&](const DatasetRecipe& source) {
+    return std::ranges::any_of(source.path, [&](const Path& data) {
+      return data.is_absolute() && equivalent(data, file);
+    });
+  };
+  if (!holds_replies(file) || std::ranges::any_of(all_sources(recipe), is_read)) {
+    throw InputError(
+        "--to: {} exists, and is not just the replies of an earlier eval. Choose another name",
+        file.string());
+  }
+}
+
+void require_scores(const std::vector<NamedValue>& values, const Setup& setup) {
+  if (!std::isfinite(values.front().value)) {
+    throw Error("there is no {}: {}", values.front().field,
+                setup.rewards
+                    ? "no reward gave a score to any completion"
+                    : "the model's loss isn't finite. Check its weights, and model.precision");
+  }
+  for (const auto& [field, value] : std::span(values).last(setup.metrics.size())) {
+    if (std::isnan(value)) throw Error("there is no {}: it gave a score to no reply", field);
+  }
+}
+
+void print(const std::vector<NamedValue>& values, bool json) {
+  Json all = Json::object();
+  std::string lines;
+  for (const auto& [field, value] : values) {
+    all[field] = value;
+    lines += fmt::format("{} {:.6f}\n", field, value);
+  }
+  std::cout << (json ? all.dump() + '\n' : printable(lines));
+}
+
+void eval_on_rank(Job& job, const Recipe& recipe, const EvalRequest& request, Overrides overrides) {
+  const std::optional<Path>& folder = request.trained;
+  if (request.to) job.world().on_leader([&] { check_destination(*request.to, recipe); });
   const auto trained = folder ? std::optional(find_trained(*folder, job.world())) : std::nullopt;
   const at::TensorOptions options = start_ranks(job, recipe);
   const World& world = job.world();
@@ -58,34 +118,23 @@ void eval_on_rank(Job& job, const Recipe& recipe, const std::optional<Path>& fol
   const auto saved =
       trained ? std::optional(trained->checkpoint.value_or(trained->model)) : std::nullopt;
   const auto objective = make_objective(*setup, engine, saved);
-  const double value = objective->validate(engine, {});
+  const auto [values, replies] =
+      Validator(*setup, engine, *objective).run({}, /*names_step=*/false);
   if (!world.leads()) return;
-  const std::string name(setup->objective.validation.field);
-  if (!std::isfinite(value)) {
-    throw Error("there is no {}: {}", name,
-                setup->rewards
-                    ? "no reward gave a score to any completion"
-                    : "the model's loss isn't finite. Check its weights, and model.precision");
-  }
-  Json all{{name, value}};
-  std::string lines = fmt::format("{} {:.6f}\n", name, value);
-  for (const auto& [field, figure] : objective->validation_metrics()) {
-    all[field] = figure;
-    lines += fmt::format("{} {:.6f}\n", field, figure);
-  }
-  std::cout << (json ? all.dump() + '\n' : lines);
+  if (request.to) write_file(weakly_canonical(absolute(*request.to)), replies);
+  require_scores(values, *setup);
+  print(values, request.json);
 }
 
 }  // namespace
 
-void eval(const Recipe& recipe, const std::optional<Path>& trained, bool json,
-          Overrides overrides) {
+void eval(const Recipe& recipe, const EvalRequest& request, Overrides overrides) {
   if (!recipe.validation_dataset) {
     throw InputError(
         "the recipe has no validation_dataset. Add one, or pass "
         "--validation_dataset.path FILE");
   }
-  Job::run([&](Job& job) { eval_on_rank(job, recipe, trained, json, overrides); });
+  Job::run([&](Job& job) { eval_on_rank(job, recipe, request, overrides); });
 }
 
 }  // namespace ftune

@@ -7,6 +7,7 @@
 #include <ATen/ops/empty.h>
 #include <unistd.h>
 
+#include "data/generated.hpp"
 #include "data/prompt.hpp"
 #include "rollout/rollout.hpp"
 #include "run/result.hpp"
@@ -34,7 +35,7 @@ class Generator {
         meta_model_(make_meta_model(source, model_.head.weight.scalar_type(), Purpose::inference)
                         .split_like(model_.partitions())),
         tokenizer_(&tokenizer),
-        sampling_{.max_new_tokens = request.max_new_tokens,
+        sampling_{.max_new_tokens = request.max_new_tokens.value_or(256),
                   .temperature = request.temperature,
                   .top_k = request.top_k,
                   .top_p = request.top_p,
@@ -143,7 +144,30 @@ DatasetRecipe wording_for(const GenerateRequest& request, const ModelSource& sou
   return rows;
 }
 
+// How the run read the columns of rows like those of `--input`.
+DatasetRecipe reading_for(const GenerateRequest& request, const DatasetRecipe& trained_on) {
+  DatasetRecipe rows = request.input ? source_for(*request.input, trained_on) : trained_on;
+  if (!request.column_names.empty()) rows.column_names = request.column_names;
+  return rows;
+}
+
+// The first names that no row has.
+ReplyColumns reply_columns_for(std::span<const PromptRow> rows) {
+  for (int number = 1;; ++number) {
+    ReplyColumns columns(number);
+    const bool is_free = std::ranges::all_of(rows, [&](const PromptRow& row) {
+      Json values = Json::parse(row.json);
+      return columns.is_free_in(values);
+    });
+    if (!is_free) continue;
+    if (number > 1)
+      log::info("The rows keep their own columns, so replies are in {}", columns.reply);
+    return columns;
+  }
+}
+
 void answer_rows(Generator& generator, std::span<const PromptRow> rows) {
+  const ReplyColumns columns = reply_columns_for(rows);
   while (!rows.empty()) {
     std::vector<Request> requests;
     for (const PromptRow& row : rows.first(std::min(rows.size(), kRowsAtOnce))) {
@@ -151,8 +175,7 @@ void answer_rows(Generator& generator, std::span<const PromptRow> rows) {
     }
     for (const std::vector<Completion>& replies : generator.answer(requests)) {
       Json line = Json::parse(rows.front().json);
-      line["reply"] = replies.front().text;
-      line["finish_reason"] = replies.front().finished ? "stop" : "length";
+      columns.write(line, replies.front().text, replies.front().finished);
       std::cout << line.dump(-1, ' ', /*ensure_ascii=*/isatty(STDOUT_FILENO) == 1) << '\n'
                 << std::flush;
       rows = rows.subspan(1);
@@ -180,7 +203,8 @@ void generate(const GenerateRequest& request) {
   const Recipe run = trained ? trained->recipe() : Recipe();
   ModelSource source =
       trained ? find_result(*trained, run.model) : find_model({.name = request.model});
-  const Prompter prompter(source.text_folder, wording_for(request, source, run.dataset),
+  const Prompter prompter(source.text_folder,
+                          wording_for(request, source, reading_for(request, run.dataset)),
                           std::time(nullptr));
   const auto rows = request.input ? prompter.read(*request.input) : std::vector<PromptRow>();
 

@@ -7,6 +7,7 @@
 #include "recipe/load.hpp"
 #include "recipe/starter.hpp"
 #include "stages/commands.hpp"
+#include "stages/init_rows.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/strings.hpp"
@@ -23,6 +24,7 @@ void look_at_data(Starter& starter, const ModelSource& source) {
       kLongest,
       Config(source.base_folder / "config.json").size("max_position_embeddings", kLongest));
   starter.choose("model.max_seq_length", std::to_string(limit));
+  suit_rows(starter, source);
   Recipe recipe = starter.recipe();
   const Datasets data =
       load_inheriting(recipe, source.text(std::time(nullptr)), source.inheritance);
@@ -35,6 +37,7 @@ void look_at_data(Starter& starter, const ModelSource& source) {
   std::vector<std::int64_t> lengths(data.train.size(), sampled);
   for (std::int64_t i = 0; i < data.train.size(); ++i) lengths[i] += std::ssize(data.train[i].ids);
   starter.suit(std::move(lengths), limit);
+  suit_evaluation(starter, data);
 }
 
 struct Fit {

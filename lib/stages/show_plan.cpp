@@ -36,15 +36,16 @@ std::vector<Table> device_tables(const Setup& setup, const PartitionPlan& partit
                {"training_state", "gradients and optimizer", partition.training_state},
                {"arena", "arena for activations", partition.arena},
                {"arena_alive", "  alive in it at most", partition.peak_live_bytes}}};
-  Table phases{
-      "phases",
-      "In use, by phase",
-      {{"loading", "loading", loading},
-       {"training", "training", running + partition.arena},
-       {"validation", "validation",
-        running + (partition.rollouts > 0 ? partition.rollouts : partition.while_validating)},
-       {"saving", "saving", running + partition.while_validating},
-       {"resuming", "resuming", loading}}};
+  Table phases{"phases",
+               "In use, by phase",
+               {{"loading", "loading", loading},
+                {"training", "training", running + partition.arena},
+                {"validation", "validation",
+                 running + (setup.objective.rollouts
+                                ? partition.rollouts
+                                : std::max(partition.rollouts, partition.while_validating))},
+                {"saving", "saving", running + partition.while_validating},
+                {"resuming", "resuming", loading}}};
   if (partition.rollouts > 0)
     phases.rows.insert(phases.rows.begin() + 1,
                        {"rollouts", "rollouts", running + partition.rollouts});

@@ -113,6 +113,20 @@ TEST_CASE("max_steps decides the length, and every interval ends with it") {
   CHECK(due_steps({.each_epoch = true}) == Indices{3, 6, 9, 10});
 }
 
+TEST_CASE("a weight is how often a source's rows are seen, and epochs take turns with them") {
+  Recipe recipe;
+  recipe.dataset.shuffle = GENERATE(true, false);
+  recipe.dataset.sources = {{.weight = 2}, {.weight = 0.25}, {.weight = 1.5}};
+  const Mixture mixture(recipe, Indices{3, 8, 4});
+  REQUIRE(mixture.size() == 6 + 2 + 6);
+  Indices seen(15);
+  for (int epoch = 0; epoch < 4; ++epoch) {
+    for (int place = 0; place < mixture.size(); ++place) ++seen.at(mixture.row_at(epoch, place));
+    CHECK(seen.front() == 2 * (epoch + 1));
+  }
+  CHECK(seen == Indices{8, 8, 8, 1, 1, 1, 1, 1, 1, 1, 1, 6, 6, 6, 6});
+}
+
 TEST_CASE("the fingerprint sees ids, targets and where examples end") {
   const std::string fingerprint = dataset_of({{1, 2}, {3}}).fingerprint();
   CHECK(fingerprint == dataset_of({{1, 2}, {3}}).fingerprint());

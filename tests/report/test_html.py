@@ -76,6 +76,9 @@ def test_hostile_text_stays_text(browser, stand_in, steps):
     chat = [{"role": "user", "content": HOSTILE}]
     sample = completion(3, HOSTILE + "\x1b[2J\0", chat, HOSTILE, rewards={HOSTILE: 1})
     write_lines(run.path / "completions.jsonl", [sample])
+    reply = {"step": 0, "source": HOSTILE, "prompt": chat, "scores": {HOSTILE: 1}}
+    reply |= dict.fromkeys(["expected", "reply", "predicted"], HOSTILE)
+    (run.path / "val_replies.jsonl").write_text(json.dumps(reply, separators=(",", ":")) + "\n")
     write_lines(run.path / "verify.json", [{HOSTILE: {"result": HOSTILE, "note": HOSTILE}}])
     write_lines(run.path / "summary.json", [dict.fromkeys(["state", "base_model"], HOSTILE)])
     other = stand_in().follow(steps(1, 3))
@@ -86,6 +89,7 @@ def test_hostile_text_stays_text(browser, stand_in, steps):
         assert page.texts("img, a, main script, main style") == []
         assert page.evaluate("document.title").startswith(name)
         assert page.texts(".sample pre") == [HOSTILE + r"\x1b[2J\x00"]
+        assert page.texts(".replies pre") == ["user: " + HOSTILE, HOSTILE, HOSTILE]
         assert page.texts(".prompt") == ["user: " + HOSTILE]
         assert {HOSTILE, "__proto__"} < set(page.texts("h3"))
         assert page.texts("td").count(HOSTILE) >= 3
@@ -124,6 +128,32 @@ def test_runs_are_overlaid_with_their_differences(browser, stand_in, steps):
     assert page.texts("section td") == ["optimizer.lr", "2.0e-05", "0.5"]
 
 
+def test_a_comparison_has_best_values_and_logarithmic_axes(browser, stand_in, steps):
+    runs = []
+    for name, losses in [("first", [4, 1, 2]), ("second", [4, 3, 0.5])]:
+        lines = steps(1, 100)
+        for line, field, loss in zip([0, 9, 99], ["initial_", "", ""], losses, strict=True):
+            lines[line][field + "val_loss"] = loss
+        runs.append(stand_in(name).follow(lines, "--validation_dataset.fraction=0.1").path)
+    told = json.loads(ftune("report", *runs, "--json").stdout)
+    assert [
+        [run["scores"]["val_loss"][key] for key in ["initial", "best", "last"]] for run in told
+    ] == [
+        [4, 1, 2],
+        [4, 0.5, 0.5],
+    ]
+    page = browser.open(report(*runs))
+    assert {"1 (step 10)", "0.5 (step 100)"} < set(page.texts("td"))
+
+    page.each(".axes input", "it.click()")
+    curve = page.each(".wide .curve.raw", "[...it.points].map(p => [p.x, p.y])")[0]
+    # The loss is 8 / step, and the steps' axis is that of log(1 + step).
+    for axis, steps_apart in [(1, [1, 10, 100]), (0, [1, 7, 31])]:
+        a, b, c = (curve[step - 1][axis] for step in steps_apart)
+        assert b - a == pytest.approx(c - b, abs=0.3)
+    assert page.evaluate("location.hash") == "#log-values,log-steps"
+
+
 def test_a_long_run_makes_a_small_page_that_keeps_a_spike(browser, tmp_path, steps):
     lines = steps(1, 30_000, loss=1.0)
     lines[12_344]["loss"] = 97.0
@@ -141,6 +171,8 @@ def test_odd_runs_are_drawn_within_the_window(browser, tmp_path, steps, losses, 
     page = browser.open(report(tmp_path / "run"), width)
     assert not any(word in page.each("main", "it.innerHTML")[0] for word in ["NaN", "undefined"])
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.each(".axes input", "it.click()")
+    assert "NaN" not in page.each("main", "it.innerHTML")[0]
 
 
 def test_the_page_follows_a_run_and_reloads_itself(browser, stand_in, steps):

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import letters
+from data.small_model import TEMPLATE, make_model
 from runs import ftune, token_rows, write_rows
 
 
@@ -69,6 +70,70 @@ def test_overrides_win_and_are_written_down(tmp_path):
     assert (recipe["seed"], recipe["verify"], recipe["optimizer"]["lr"]) == (1, {}, 2e-5)
     assert list(recipe["validation_dataset"]) == ["path"] and "lora" not in recipe
     assert "no effect" not in ftune("plan", "recipe.yaml", cwd=tmp_path).stderr
+
+
+MESSAGES = [(["ham", "ham", "spam"][n % 3], f"This is message number {n}.") for n in range(40)]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, None], ids=["chat", "plain"])
+def test_a_table_of_labels_without_a_header_gives_a_classifier(tmp_path, template):
+    make_model(tmp_path / "model", template=template)
+    (tmp_path / "Messages").write_text("".join(f"{a}\t{b}\n" for a, b in MESSAGES))
+    words = ["--model=model", "--data=Messages", "--model.random_weights"]
+    recipe, _ = init(tmp_path, *words, "--step_scheduler.max_steps=2")
+    assert recipe["evaluation"]["metrics"] == [{"type": "exact_match"}]
+    data = recipe["dataset"]
+    assert data["column_names"] == ["label", "text"] and data["columns"]["completion"] == "label"
+    assert "ham or spam" in data["system_prompt" if template else "prompt_pattern"]
+    log = ftune("sft", "recipe.yaml", cwd=tmp_path).stderr
+    assert "36 examples" in log and "with a val_exact_match" in log and "warning" not in log
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "pattern"),
+    [
+        (lambda a, b, n: {"v1": a, "v2": b}, {"prompt": "v2", "completion": "v1"}, None),
+        (
+            lambda a, b, n: {"id": n, "text": b, "label": int(a == "ham"), "label_text": a},
+            {"prompt": "text", "completion": "label_text", "unused": "label"},
+            None,
+        ),
+        (
+            lambda a, b, n: {"claim": b, "source": "web", "proof": b + b, "verdict": "${" + a},
+            {"completion": "verdict"},
+            "claim: {claim}\nproof: {proof}",
+        ),
+        (lambda a, b, n: {"text": b, "source": a}, None, None),
+    ],
+    ids=["any names", "names and numbers", "two texts", "no label"],
+)
+def test_a_label_column_is_recognised(tmp_path, row, columns, pattern):
+    make_model(tmp_path / "model")
+    write_rows(tmp_path / "rows.jsonl", [row(a, b, n) for n, (a, b) in enumerate(MESSAGES)])
+    recipe, _ = init(tmp_path, "--model=model", "--data=rows.jsonl", "--model.random_weights")
+    data = recipe["dataset"]
+    assert (data.get("columns"), data.get("prompt_pattern")) == (columns, pattern)
+    assert ("evaluation" in recipe) == (columns is not None)
+    ftune("plan", "recipe.yaml", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("objective", "rows"),
+    [
+        ("dpo", [{"prompt": "a", "chosen": "b", "rejected": "c"}] * 4),
+        ("kto", [{"prompt": "a", "completion": "b", "label": n < 3} for n in range(4)]),
+    ],
+)
+def test_rows_that_judge_their_replies_choose_the_objective(tmp_path, objective, rows):
+    letters.save_model(tmp_path / "model")
+    write_rows(tmp_path / "train.jsonl", rows)
+    words = ["--model=model", "--data=train.jsonl", "--model.random_weights"]
+    assert (
+        f"ftune {objective}" in init(tmp_path, *words, f"--{objective}=false", status=2)[1].stderr
+    )
+    recipe, done = init(tmp_path, *words)
+    assert objective in recipe and f"ftune {objective} recipe.yaml" in done.stdout
+    ftune(objective, "recipe.yaml", "--step_scheduler.max_steps=1", cwd=tmp_path)
 
 
 def test_rewards_make_it_a_grpo_recipe(tmp_path):

@@ -40,8 +40,12 @@ def test_a_resume_goes_on_in_both_loggers_and_a_branch_starts_anew(model, tmp_pa
     for folder in [run.path, branch]:
         assert tensorboard_scalars(folder)["train/loss"] == list(enumerate(np.float32(losses), 1))
     sessions = wandb_sessions(run.path) + wandb_sessions(branch)
-    logged = [[row["train/loss"] for row in wandb_history(session)] for session in sessions]
-    assert logged == [losses, losses[4:], losses]
+    logged = [
+        [row.get("train/loss") or row["val/loss"] for row in wandb_history(session)]
+        for session in sessions
+    ]
+    whole = run.metrics("initial_val_loss") + losses
+    assert logged == [whole, losses[4:], whole]
     first, resumed, branched = (session["run"][0].run_id for session in sessions)
     assert first == resumed != branched
 
@@ -138,5 +142,5 @@ def test_only_the_first_rank_reports(model, tmp_path):
     run = sft(tmp_path, model, logging={"report_to": "tensorboard"}, distributed={"ranks": 2})
     run.train()
     assert len(list(run.path.glob("tensorboard/*"))) == 1
-    assert [step for step, _ in tensorboard_scalars(run.path)["val/loss"]] == [3, 6]
+    assert [step for step, _ in tensorboard_scalars(run.path)["val/loss"]] == [0, 3, 6]
     assert "replicate over 2 ranks" in (run.final / "README.md").read_text()

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -70,5 +71,11 @@ using HeaderTest = std::function<bool(const Json& row)>;
 // are strings, or null if empty. If no header passes the test, it gives nothing unless `is_table`.
 std::unique_ptr<RowReader> read_table(std::string_view text, std::string name, char usual,
                                       const HeaderTest& is_header, bool is_table);
+
+// The same for a table that has no header, unless one passes the test or has all these names. It
+// gives nothing if the rows don't have a cell for each name.
+std::unique_ptr<RowReader> read_named_table(std::string_view text, std::string name, char usual,
+                                            const HeaderTest& is_header,
+                                            std::span<const std::string> column_names);
 
 }  // namespace ftune

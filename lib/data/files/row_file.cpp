@@ -1,10 +1,13 @@
 #include "data/files/row_file.hpp"
 
+#include <algorithm>
 #include <utility>
 
+#include "data/files/headerless.hpp"
 #include "data/files/text_file.hpp"
 #include "hub/splits.hpp"
 #include "support/error.hpp"
+#include "support/strings.hpp"
 
 namespace ftune {
 namespace {
@@ -24,20 +27,39 @@ bool starts_like_json(std::string_view text) {
   return cursor.rest.starts_with('"');
 }
 
+// Spreadsheets save tables as .txt too, but there only tabs and labels tell them from plain text.
+void require_header(std::string_view text, const std::string& name, FileKind kind, char usual) {
+  const TableStyle style = find_style(text, usual);
+  std::vector<std::string> names = name_columns(text, style);
+  const bool is_table = kind == FileKind::text
+                            ? style.separator == '\t' && std::ranges::count(names, "label") > 0
+                            : kind == FileKind::csv || kind == FileKind::tsv || style.columns > 1;
+  if (is_table && !names.empty()) throw MissingHeader(name, std::move(names));
+}
+
 std::unique_ptr<RowReader> choose_reader(std::string_view text, const Path& path,
-                                         const std::string& name, const HeaderTest& is_header) {
+                                         const std::string& name, const TableHints& hints) {
   const FileKind kind = kind_by_name(path.string());
   if (kind == FileKind::json || kind == FileKind::parquet || starts_like_json(text))
     return read_json_rows(text, name);
-  if (kind == FileKind::csv || kind == FileKind::tsv) {
-    return read_table(text, name, kind == FileKind::csv ? ',' : '\t', is_header, true);
+  const char usual = kind == FileKind::csv ? ',' : '\t';
+  const bool is_table = kind == FileKind::csv || kind == FileKind::tsv;
+  const HeaderTest is_header = [&](const Json& row) {
+    return (is_table || row.size() > 1) && hints.is_header(row);
+  };
+  const bool is_prose =
+      kind == FileKind::text && TextCursor{text}.take_line().find('\t') == std::string_view::npos;
+  if (const auto& names = hints.column_names; !names.empty() && !trim(text).empty()) {
+    if (auto table = read_named_table(text, name, usual, is_header, names)) return table;
+    if (is_prose) return read_lines(text, name);
+    throw InputError("{}: column_names has {}, but most rows have {}. Give each column one name",
+                     name, count_of(std::ssize(names), "name"),
+                     count_of(static_cast<std::int64_t>(find_style(text, usual).columns), "cell"));
   }
-  // Spreadsheets save tables as .txt too.
-  const auto is_wide_header = [&](const Json& row) { return row.size() > 1 && is_header(row); };
-  const std::string_view first_line = TextCursor{text}.take_line();
-  if (kind != FileKind::text || first_line.find('\t') != std::string_view::npos) {
-    if (auto table = read_table(text, name, '\t', is_wide_header, false)) return table;
-  }
+  if (is_prose) return read_lines(text, name);
+  if (auto table = read_table(text, name, usual, is_header, false)) return table;
+  if (kind != FileKind::text || !hints.wants_lines) require_header(text, name, kind, usual);
+  if (is_table) return read_table(text, name, usual, is_header, true);
   if (kind == FileKind::text) return read_lines(text, name);
   throw InputError(
       "{}: this is neither JSON nor a table with known columns. End its name in .csv if it is a "
@@ -47,16 +69,16 @@ std::unique_ptr<RowReader> choose_reader(std::string_view text, const Path& path
 
 }  // namespace
 
-RowFile::RowFile(Path path, std::string name, HeaderTest is_header)
+RowFile::RowFile(Path path, std::string name, TableHints hints)
     : path_(std::move(path)),
       name_(std::move(name)),
-      is_header_(std::move(is_header)),
+      hints_(std::move(hints)),
       file_(open_text(path_)) {
   rewind();
 }
 
 void RowFile::rewind() {
-  reader_ = choose_reader(file_.bytes(), path_, name_, is_header_);
+  reader_ = choose_reader(file_.bytes(), path_, name_, hints_);
   released_ = 0;
 }
 

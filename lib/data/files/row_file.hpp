@@ -4,22 +4,32 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "data/files/reader.hpp"
 #include "support/files.hpp"
 
 namespace ftune {
 
+// What a file's text can't tell by itself.
+struct TableHints {
+  HeaderTest is_header;
+  std::vector<std::string> column_names;  // For a table that has no header.
+  bool wants_lines = false;  // A .txt is plain text, even if it looks like such a table.
+};
+
 // The rows of a file of any kind that ftune reads. Its name and its start tell the kind.
 class RowFile {
  public:
-  // `name` is what sources call the file. Throws InputError for a file of another kind.
-  RowFile(Path path, std::string name, HeaderTest is_header);
+  // `name` is what sources call the file. Throws InputError for a file of another kind, and
+  // MissingHeader for a table that has neither a header nor names.
+  RowFile(Path path, std::string name, TableHints hints);
 
   std::optional<Row> next() { return reader_->next(); }
   void rewind();
 
   std::string kind() const { return reader_->kind(); }
+  bool is_table() const { return kind().starts_with("a table"); }
   double share_read() const;
   // Lets go of the memory under the rows that were read. They stay valid.
   void release();
@@ -29,7 +39,7 @@ class RowFile {
 
   Path path_;
   std::string name_;
-  HeaderTest is_header_;
+  TableHints hints_;
   MappedFile file_;
   std::unique_ptr<RowReader> reader_;
   std::size_t released_ = 0;

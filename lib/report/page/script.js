@@ -8,6 +8,7 @@ const colour = (index) => `--colour: var(--c${index % 8})`;
 
 for (const run of runs) {
   run.series = new Map(Object.entries(run.series));
+  run.scores = new Map(Object.entries(run.results.scores));
   run.rewarded = run.series.has("reward");
   run.label = runs.some((other) => other !== run && other.name === run.name) ? run.path : run.name;
 }
@@ -79,7 +80,65 @@ function ticks(low, high, wanted, leastGap = 0) {
   return Array.from({ length }, (_, i) => (first + i) * gap);
 }
 
+// Powers of ten that reach from `low` to `high`, with 2 and 5 between them if they are few.
+function logTicks(low, high, wanted) {
+  const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
+  const powers = ticks(first, Math.max(last, first + 1), wanted, 1).map((power) => 10 ** power);
+  if (last - first > 2) return powers;
+  const all = powers.flatMap((power) => [power, 2 * power, 5 * power]);
+  const from = Math.max(0, all.findLastIndex((level) => level <= low));
+  return all.slice(from, 1 + all.findIndex((level, i) => i > from && level >= high));
+}
+
 // Charts
+
+// The address keeps them, so that they outlast a reload.
+const logAxes = new Set(location.hash.slice(1).split(",").filter(Boolean));
+
+function axisSwitches() {
+  const switchFor = (name, words) => {
+    const box = fill(html("input"), { type: "checkbox" }, []);
+    box.checked = logAxes.has(name);
+    box.onchange = () => {
+      logAxes[box.checked ? "add" : "delete"](name);
+      location.replace(`#${[...logAxes].join(",") || "linear"}`);
+      redraw();
+    };
+    return html("label", "", box, words);
+  };
+  return html(
+    "div",
+    "row soft axes",
+    switchFor("log-values", "logarithmic values"),
+    switchFor("log-steps", "logarithmic steps"),
+  );
+}
+
+// Each gives its ticks, and where a number lies between its two ends, from 0 to 1.
+function valueAxis(chart) {
+  const values = chart.curves.flatMap((curve) => curve.points.flatMap((point) => point.slice(1)));
+  values.push(...chart.marks.map((mark) => mark.value));
+  const [unit, wanted] = [chart.unit ?? 1, chart.main ? 6 : 4];
+  const positive = values.filter((value) => value > 0);
+  const log = logAxes.has("log-values") && positive.length > 0 && Math.min(...values) >= 0;
+  const shown = log ? positive : [...values, ...(chart.fromZero ? [0] : [])];
+  const levels = (log ? logTicks : ticks)(
+    Math.min(...shown) / unit,
+    Math.max(...shown) / unit,
+    wanted,
+  ).map((level) => level * unit);
+  const warp = log ? (value) => Math.log(Math.max(value, levels[0])) : (value) => value;
+  const [low, high] = [warp(levels[0]), warp(levels.at(-1))];
+  return { levels, share: (value) => (warp(value) - low) / (high - low) };
+}
+
+function stepAxis(wanted) {
+  const last = Math.max(1, ...runs.map((run) => run.step));
+  const log = logAxes.has("log-steps");
+  const warp = log ? Math.log1p : (step) => step;
+  const levels = log ? [0, ...logTicks(1, last, wanted)] : ticks(0, last, wanted, 1);
+  return { levels: levels.filter((step) => step <= last), share: (step) => warp(step) / warp(last) };
+}
 
 function smoothed(points) {
   const reach = Math.ceil(points.length / 60);
@@ -107,14 +166,14 @@ function drawCurve({ points, index, noisy }, x, y) {
   );
 }
 
-function followPointer(plot, picture, chart, x, stepAt) {
+function followPointer(plot, picture, chart, x) {
   const rule = svg("line", { class: "mark", y1: 0, y2: "90%", visibility: "hidden" });
   const tip = fill(html("div", "tip"), { hidden: "" }, []);
   picture.append(rule);
   plot.append(tip);
   plot.onpointermove = (event) => {
     const left = event.clientX - plot.getBoundingClientRect().left;
-    const away = (point) => Math.abs(point[0] - stepAt(left));
+    const away = (point) => Math.abs(x(point[0]) - left);
     const nearest = (points) => points.reduce((a, b) => (away(b) < away(a) ? b : a));
     const found = chart.curves.map((curve) => nearest(curve.points));
     const at = x(nearest(found)[0]);
@@ -137,19 +196,10 @@ function followPointer(plot, picture, chart, x, stepAt) {
 
 function drawChart(plot, chart) {
   const [width, height] = [plot.clientWidth, chart.main ? 280 : 180];
-  const values = chart.curves.flatMap((curve) => curve.points.flatMap((point) => point.slice(1)));
-  values.push(...chart.marks.map((mark) => mark.value), ...(chart.fromZero ? [0] : []));
-  const unit = chart.unit ?? 1;
-  const levels = ticks(
-    Math.min(...values) / unit,
-    Math.max(...values) / unit,
-    chart.main ? 6 : 4,
-  ).map((level) => level * unit);
   const [left, right, top, bottom] = [56, width - 14, 16, height - 22];
-  const last = Math.max(1, ...runs.map((run) => run.step));
-  const x = (step) => left + ((right - left) * step) / last;
-  const y = (value) =>
-    bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
+  const [steps, values] = [stepAxis((right - left) / 70), valueAxis(chart)];
+  const x = (step) => left + (right - left) * steps.share(step);
+  const y = (value) => bottom - (bottom - top) * values.share(value);
   const across = (value, classes) =>
     svg("line", { class: classes, x1: left, x2: right, y1: y(value), y2: y(value) });
   const text = (words, atX, atY, anchor) =>
@@ -158,13 +208,15 @@ function drawChart(plot, chart) {
   const picture = svg(
     "svg",
     { height, role: "img", "aria-label": `${chart.title}, by step` },
-    levels.map((level) => [
+    values.levels.map((level) => [
       across(level, "grid"),
       text(chart.format(level), left - 7, y(level) + 4, "end"),
     ]),
-    ticks(0, last, (right - left) / 70, 1)
-      .filter((step) => step <= last)
-      .map((step) => text(count(step), x(step), height - 5, "middle")),
+    steps.levels.map((step) => text(count(step), x(step), height - 5, "middle")),
+    chart.best && [
+      svg("line", { class: "mark best", x1: x(chart.best), x2: x(chart.best), y1: top, y2: bottom }),
+      text("best", x(chart.best), top - 4, "middle"),
+    ],
     chart.marks.map(({ value, label }) => [
       across(value, "mark"),
       text(label, right, y(value) - 4, "end"),
@@ -175,8 +227,10 @@ function drawChart(plot, chart) {
     ),
   );
   plot.replaceChildren(picture);
-  followPointer(plot, picture, chart, x, (at) => ((at - left) * last) / (right - left));
+  followPointer(plot, picture, chart, x);
 }
+
+const scoreTitle = (field) => field.replace(/^val_/, "Validation ");
 
 const noisy = true;
 const fromZero = true;
@@ -237,7 +291,11 @@ function chartKinds() {
   const rewards = new Set(
     runs.flatMap((run) => [...run.series.keys()].filter((name) => !known.has(name))),
   );
-  return [...[...rewards].map((name) => single(name, name, { noisy })), ...kinds];
+  const kindOf = (name) =>
+    runs.some((run) => run.scores.has(name))
+      ? single(scoreTitle(name), name, { main })
+      : single(name, name, { noisy });
+  return [...[...rewards].map(kindOf), ...kinds];
 }
 
 function chartOf(kind) {
@@ -257,10 +315,12 @@ function chartOf(kind) {
     label: plans.size > 1 ? "" : `planned: ${bytes(value)}`,
   }));
   const skipped = kind.main ? runs.flatMap((run) => run.skipped) : [];
-  return { format: figure, ...kind, curves, marks, skipped };
+  const best = kind.main && !several && runs[0].results.best_step;
+  return { format: figure, ...kind, curves, marks, skipped, best };
 }
 
 const redraws = [];
+const redraw = () => redraws.forEach((draw) => draw());
 
 function chartGrid(charts, classes) {
   const figures = charts.map((chart, i) => {
@@ -291,6 +351,7 @@ function charts() {
   const large = all.filter((chart) => chart.main);
   const alone = (i) => i === large.length - 1 && i % 2 === 0;
   return [
+    axisSwitches(),
     chartGrid(large, (i) => (alone(i) ? "whole" : "wide")),
     chartGrid(
       all.filter((chart) => !chart.main),
@@ -304,10 +365,21 @@ function charts() {
 function headlines(run) {
   const { summary, series } = run;
   const field = run.rewarded ? "reward" : "loss";
-  const [own, validation, memory] = [field, `val_${field}`, "peak_memory_bytes"].map((name) =>
-    series.get(name),
-  );
-  const best = validation?.[run.rewarded ? "most" : "least"];
+  const [own, memory] = [field, "peak_memory_bytes"].map((name) => series.get(name));
+  const { best_by: deciding, best_step: bestStep } = run.results;
+  const validation = ([name, score]) =>
+    several
+      ? [`Best ${name}`, score.best === null ? "–" : `${figure(score.best)} (step ${count(score.best_step)})`]
+      : [
+          scoreTitle(name),
+          figure(score.last ?? score.initial),
+          [
+            score.initial !== null && `before: ${figure(score.initial)}`,
+            score.best !== null && `best: ${figure(score.best)} at step ${count(score.best_step)}`,
+          ]
+            .filter(Boolean)
+            .join("; "),
+        ];
   return [
     [
       "Step",
@@ -319,11 +391,8 @@ function headlines(run) {
       figure(own.last[1]),
       `from ${figure(own.first[1])} at first`,
     ],
-    validation && [
-      `Validation ${field}`,
-      figure(validation.last[1]),
-      `best: ${figure(best[1])} at step ${count(best[0])}`,
-    ],
+    ...[...run.scores].map(validation),
+    bestStep && ["Best step", count(bestStep), `by ${deciding}`],
     run.seconds > 0 && [
       "Tokens a second",
       count(run.tokens / run.seconds),
@@ -384,7 +453,10 @@ function oneRun(run) {
           .join(" · "),
       ),
       html("p", "soft", summary.tuning && `Trains ${summary.tuning}`),
-      run.step < summary.total_steps && html("div", "bar", done),
+      run.step < summary.total_steps &&
+        (summary.state === "finished"
+          ? html("p", "soft", "It stopped early, as validations brought no new best.")
+          : html("div", "bar", done)),
     ),
     html("div", "tiles", headlines(run).map(tile)),
   ];
@@ -455,6 +527,59 @@ function completions() {
     );
   });
   return cards.some(Boolean) && section("Sample completions", cards);
+}
+
+// "before training", "step 40 (best)"
+function momentOf(run, step) {
+  if (step === 0) return "before training";
+  return `step ${count(step)}${step === run.results.best_step ? " (best)" : ""}`;
+}
+
+function showReply(reply) {
+  if (!reply) return "–";
+  return [
+    html("pre", "", reply.text),
+    Object.entries(reply.scores).map(([name, value]) =>
+      html("p", "soft", `${name}: ${figure(value)}`),
+    ),
+    !reply.finished && html("p", "stopped", "cut off"),
+  ];
+}
+
+function replies() {
+  const cards = runs.flatMap((run, index) => {
+    if (!run.replies) return [];
+    const heads = ["Prompt", "Expected", ...run.replies.steps.map((step) => momentOf(run, step))];
+    const rows = run.replies.rows.map((row) => [
+      [html("p", "soft", row.source), html("pre", "", row.prompt)],
+      html("pre", "", row.expected),
+      ...row.replies.map(showReply),
+    ]);
+    return html("div", "replies", several && key(index, run.label), table(heads, rows));
+  });
+  return cards.length > 0 && section("Sample replies", cards);
+}
+
+function showConfusion({ labels, counts }) {
+  const rows = counts.map((row, i) => {
+    const all = row.reduce((a, b) => a + b);
+    const cell = (number, j) =>
+      html("span", number === 0 ? "soft" : i === j ? "right" : "wrong", count(number));
+    return [labels[i], ...row.map(cell), percent(row[i] / all)];
+  });
+  return table(["expected \\ replied", ...labels, html("i", "", "no label"), "recall"], rows);
+}
+
+function confusion() {
+  const cards = runs.flatMap((run, index) =>
+    (run.replies?.confusion ?? []).flatMap((counts, i) => {
+      if (!counts) return [];
+      const moment = momentOf(run, run.replies.steps[i]);
+      const title = several ? key(index, `${run.label}, ${moment}`) : moment;
+      return html("div", "", html("h3", "", title), showConfusion(counts));
+    }),
+  );
+  return cards.length > 0 && section("Confusion", html("div", "confusion", cards));
 }
 
 function checks() {
@@ -541,11 +666,12 @@ fill(document.querySelector("main"), {}, [
   several ? severalRuns() : oneRun(runs[0]),
   charts(),
   several && differences(),
+  confusion(),
+  replies(),
   completions(),
   checks(),
   recipes(),
 ]);
-const redraw = () => redraws.forEach((draw) => draw());
 redraw();
 addEventListener("resize", redraw);
 if (live && Date.now() / 1000 - runs[0].updated < 3600) keepReloading();

@@ -1,0 +1,15 @@
+// The sections dataset and validation_dataset.
+#pragma once
+
+#include "recipe/objectives/objectives.hpp"
+#include "recipe/schema.hpp"
+
+namespace ftune::recipe {
+
+Section dataset_section();
+Section validation_section();
+
+// Has the objective check and settle each source, as it has the section that lists them.
+void settle_sources(Recipe& recipe, const PlaceOf& place);
+
+}  // namespace ftune::recipe

@@ -1,0 +1,40 @@
+#include "report/excerpts.hpp"
+
+#include <fmt/format.h>
+
+#include "support/strings.hpp"
+
+namespace ftune {
+
+// Keeps both ends, since an answer comes last.
+std::string shortened(std::string text) {
+  constexpr std::size_t kLongestText = 3000;  // In bytes.
+  if (text.size() > kLongestText) {
+    const auto character_at = [&](std::size_t offset) {
+      while ((static_cast<unsigned char>(text[offset]) & 0xc0U) == 0x80) --offset;
+      return offset;
+    };
+    const std::size_t from = character_at(kLongestText / 2);
+    const std::size_t size = character_at(text.size() - kLongestText / 2) - from;
+    text.replace(from, size, fmt::format("\n[{} bytes left out]\n", human_count(size)));
+  }
+  return printable(text);
+}
+
+std::string text_of(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+std::string prompt_text(const Json& prompt) {
+  if (!prompt.is_array()) return text_of(prompt);
+  std::string text;
+  for (const Json& message : prompt) {
+    if (!text.empty()) text += "\n\n";
+    text += message.contains("role") && message.contains("content")
+                ? text_of(message["role"]) + ": " + text_of(message["content"])
+                : message.dump();
+  }
+  return text;
+}
+
+}  // namespace ftune
