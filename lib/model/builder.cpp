@@ -7,27 +7,27 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
+#include "model/module_names.hpp"
 #include "parallel/data_parallel.hpp"
 #include "support/error.hpp"
 #include "tensor/device.hpp"
 #include "tensor/transfer.hpp"
 
 namespace ftune {
-namespace {
-
-bool listed(const std::vector<std::string>& names, std::string_view module) {
-  return std::ranges::any_of(
-      names, [&](const std::string& name) { return peft::names_module(name, module); });
-}
-
-}  // namespace
 
 bool Tuning::tunes(std::string_view module) const {
-  return !lora || listed(lora->also_train, module);
+  return !lora || any_picks(lora->also_train, module);
 }
 
 bool Tuning::adapts(std::string_view module) const {
-  return lora && !tunes(module) && (lora->targets.empty() || listed(lora->targets, module));
+  return lora && !tunes(module) && !any_picks(lora->exclude, module) &&
+         (lora->targets.empty() || any_picks(lora->targets, module));
+}
+
+bool Tuning::adapts_head(const ModelDescription& model) const {
+  if (sizes.contains(model.head)) return true;
+  return lora && !lora->targets.empty() && adapts(model.head) &&
+         !(model.tied && tunes(model.embedding));
 }
 
 peft::LoraSize Tuning::size(std::string_view module) const {

@@ -23,14 +23,16 @@ struct Tuning {
   std::optional<LoraRecipe> lora;  // Without it, all of them.
   bool training = false;
   bool fp8 = false;  // Whether the blocks' frozen projections are held, and multiplied, in FP8.
-  // Of each target of an adapter that was loaded. Only such a one can have the head among them.
+  // Of each target of an adapter that was loaded.
   peft::LoraSizes sizes;
   peft::TrainableTokens tokens;  // Only of tables that aren't tuned whole.
 
   // Whether the module's own weights are tuned.
   bool tunes(std::string_view module) const;
-  // Whether it gets an adapter.
+  // Whether a projection gets an adapter.
   bool adapts(std::string_view module) const;
+  // The head gets one only if a target names it.
+  bool adapts_head(const ModelDescription& model) const;
   // That adapter's rank and scale.
   peft::LoraSize size(std::string_view module) const;
 };

@@ -136,7 +136,10 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
         "this model's activations outgrow fp16, which is all that FP8 products give here. Set "
         "model.quantization to nf4 or none, or model.precision to bf16");
   }
-  if (tuning.lora) join_expert_targets(description, tuning.lora->targets);
+  if (tuning.lora) {
+    join_expert_targets(description, tuning.lora->targets);
+    join_expert_targets(description, tuning.lora->exclude);
+  }
   if (parallelism.partitions.empty()) parallelism.partitions = {{options.device(), layers()}};
   Builder builder(tuning, options, quantizer, parallelism, units());
   if (widens_stream) builder.widen_stream();
@@ -168,7 +171,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   head = {output.value, output.gradient, description.logit_scale, description.logit_cap};
   head.rows = add_token_rows(description.head, output, tuning.tokens, builder);
   if (description.tied) head.rows = embedding_rows;
-  if (tuning.sizes.contains(description.head))
+  if (tuning.adapts_head(description))
     head.adapter = add_head_adapter(description, builder);
 
   parameters = builder.parameters();

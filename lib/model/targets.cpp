@@ -6,6 +6,7 @@
 
 #include <fmt/ranges.h>
 
+#include "model/module_names.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 #include "weights/peft.hpp"
@@ -53,7 +54,7 @@ Names adapted(const Model& model, Names modules) {
 
 bool reaches(const std::string& name, const Names& modules) {
   return std::ranges::any_of(
-      modules, [&](const std::string& module) { return peft::names_module(name, module); });
+      modules, [&](const std::string& module) { return picks(name, module); });
 }
 
 [[noreturn]] void refuse(std::string_view key, const std::string& name, const Names& modules) {
@@ -89,9 +90,12 @@ void join_expert_targets(const ModelDescription& model, Names& targets) {
 
 void check_targets(const Model& model) {
   if (!model.tuning.lora) return;
-  const Names adaptable = projections(model.description);
+  const LoraRecipe& lora = model.tuning.lora.value();
+  const Names in_blocks = projections(model.description);
+  Names adaptable = in_blocks;
+  adaptable.push_back(model.description.head);
   const Names trainable = modules_with_weights(model);
-  for (const std::string& name : model.tuning.lora->targets) {
+  for (const std::string& name : lora.targets) {
     if (reaches(name, adaptable) || model.tuning.sizes.contains(name)) continue;
     if (!reaches(name, trainable)) refuse("lora.targets", name, adaptable);
     throw InputError(
@@ -99,13 +103,18 @@ void check_targets(const Model& model) {
         "to train it whole",
         name);
   }
-  for (const std::string& name : model.tuning.lora->also_train) {
+  // A pattern may be for what only some models have, such as experts.
+  for (const std::string& name : lora.exclude) {
+    if (!has_wildcards(name) && !reaches(name, adaptable)) refuse("lora.exclude", name, adaptable);
+  }
+  for (const std::string& name : lora.also_train) {
     if (!reaches(name, trainable)) refuse("lora.also_train", name, trainable);
   }
-  if (adapted(model, adaptable).empty() && !model.head.adapter) {
+  if (adapted(model, in_blocks).empty() && !model.head.adapter) {
     throw InputError(
-        "lora.also_train takes every module in lora.targets, so none gets an adapter. "
-        "List each in one of them only");
+        "{} takes every module in lora.targets, so none gets an adapter. List each in one of them "
+        "only",
+        lora.exclude.empty() ? "lora.also_train" : "lora.exclude");
   }
 }
 
@@ -147,6 +156,7 @@ std::string describe_tuning(const Model& model) {
 LoraRecipe settings_for_peft(const Model& model) {
   LoraRecipe lora = model.tuning.lora.value_or(LoraRecipe());
   lora.targets.clear();
+  lora.exclude.clear();
   for (const Kind& kind : by_kind(projections(model.description))) {
     const Names reached = adapted(model, kind.modules);
     // A last name alone could also reach into experts, or into what is only carried along.

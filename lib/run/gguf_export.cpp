@@ -29,6 +29,14 @@ Path place_for_modelfile(const Path& gguf, const std::string& text) {
                    own.string());
 }
 
+void mention_ollamas_own_template(const std::string& architecture) {
+  if (architecture != "gemma4" && !architecture.starts_with("nemotron_h")) return;
+  log::warn(
+      "Ollama words the prompts of {} models itself, and takes only the system prompt from a "
+      "Modelfile. For the run's template, thinking switch and prompt pattern, use llama-server",
+      architecture);
+}
+
 Tokenizer tokenizer_of(const ModelSource& source) {
   if (!exists(source.text_folder / "tokenizer.json")) {
     throw InputError("--to: a GGUF file needs a tokenizer, and {} has no tokenizer.json",
@@ -41,11 +49,8 @@ Tokenizer tokenizer_of(const ModelSource& source) {
 
 GgufExport::GgufExport(const ModelSource& source, const Usage& usage, std::int64_t longest,
                        const Path& to)
-    : path_(to) {
-  ModelDescription merged = source.description;
-  if (source.first_adapter && source.first_adapter->sizes.contains(merged.head))
-    merged.tied = false;
-  layout_ = gguf::layout_of(Config(source.base_folder / "config.json"), std::move(merged));
+    : path_(to),
+      layout_(gguf::layout_of(Config(source.base_folder / "config.json"), source.description)) {
   gguf::Metadata& keys = layout_.keys;
   const std::string architecture = std::get<std::string>(keys.at("general.architecture"));
 
@@ -72,10 +77,11 @@ GgufExport::GgufExport(const ModelSource& source, const Usage& usage, std::int64
   if (longest > kLeastContextOfOllama) modelfile.context_length = longest;
   modelfile_ = modelfile.text(prompting);
   modelfile_path_ = place_for_modelfile(to, modelfile_);
+  mention_ollamas_own_template(architecture);
 }
 
 void GgufExport::write(const std::function<Model()>& load, gguf::FileType type,
-                       const Example& example) const {
+                       const Example& example) {
   // Nothing appears until the file has been read back and run.
   const AtomicFolder drafts(std::filesystem::absolute(path_));
   const Path draft = drafts.draft() / path_.filename();
@@ -86,6 +92,7 @@ void GgufExport::write(const std::function<Model()>& load, gguf::FileType type,
     const Model model = load();
     options = model.embedding.value.options();
     trained = probe_logits(model, example);
+    if (!stays_tied(model)) layout_.untie();
     exact = gguf::write_model(draft, layout_, type, merged_weights(model));
   }
   const auto logits_on = [&](at::Device device) {

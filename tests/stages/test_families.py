@@ -92,6 +92,22 @@ def test_lora_settings(lora, tmp_path):
     assert_same_logits(run.final, peer.load(model, run.final), tmp_path)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_wildcards_reach_the_head_and_exclusions_are_left_out(tied, tmp_path):
+    model = peer.save_random_model(tmp_path / "model", tie_word_embeddings=tied)
+    lora = {"targets": ["*"], "exclude": ["o_proj", "layers.[1-9].mlp.*", "*vision*"]}
+    run = five_steps(tmp_path, model, lora=lora)
+    assert_trains_like_peer(run, model)
+    theirs = LoraConfig(
+        target_modules=r".*(_proj|lm_head)", exclude_modules=r".*(o_proj|[1-9]\.mlp\..*)"
+    )
+    expected = get_peft_model(peer.load(model), theirs).state_dict()
+    assert run.weights().keys() == {k.replace(".default", "") for k in expected if "lora_" in k}
+    assert_same_logits(run.final, peer.load(model, run.final), tmp_path)
+    ftune("export", "--ckpt", run.path, "--merge", "--to", tmp_path / "merged")
+    assert_same_logits(run.final, peer.load(tmp_path / "merged"), tmp_path)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -184,6 +200,12 @@ def test_some_targets_among_experts(family, targets, coverage, tmp_path):
 def test_what_a_family_cannot_do_is_refused(family, words, message, tmp_path):
     run = five_steps(tmp_path, peer.save_random_model(tmp_path / "model", family))
     assert message in run.train(*words, status=2).log
+
+
+def test_what_takes_no_adapter_may_be_excluded(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "nemotron_h")
+    run = five_steps(tmp_path, model, lora={"exclude": ["out_proj", "in_proj"]})
+    assert "no adapter on in_proj" in run.train("--step_scheduler.max_steps=1").log
 
 
 def test_small_time_steps_follow_the_config_and_verify_compares_like_with_like(tmp_path):
