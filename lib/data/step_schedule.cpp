@@ -3,15 +3,44 @@
 #include <algorithm>
 
 #include "data/dataset.hpp"
+#include "data/token_steps.hpp"
+#include "support/error.hpp"
 
 namespace ftune {
+namespace {
+
+std::vector<std::int64_t> row_lengths(const Dataset& examples, std::int64_t examples_per_row) {
+  std::vector<std::int64_t> lengths(examples.size() / examples_per_row);
+  for (std::int64_t index = 0; index < examples.size(); ++index)
+    lengths[index / examples_per_row] += std::ssize(examples[index].ids);
+  return lengths;
+}
+
+void require_known_lengths(const ObjectiveDeclaration& objective) {
+  if (!objective.rollouts && !objective.swaps_replies) return;
+  throw InputError(
+      "step_scheduler.global_batch_tokens can't size a step of {}, which {}. Set "
+      "step_scheduler.global_batch_size instead",
+      objective.title,
+      objective.rollouts ? "has yet to sample its completions" : "needs several rows in each");
+}
+
+}  // namespace
 
 StepSchedule::StepSchedule(const Recipe& recipe, std::int64_t example_count,
                            const DataPosition& from)
     : StepSchedule(recipe, objective_of(recipe), Mixture(recipe, {&example_count, 1}), from) {}
 
 StepSchedule::StepSchedule(const Recipe& recipe, const Dataset& examples, const DataPosition& from)
-    : StepSchedule(recipe, objective_of(recipe), Mixture(recipe, examples.source_sizes()), from) {}
+    : StepSchedule(recipe, objective_of(recipe), Mixture(recipe, examples.source_sizes()), from) {
+  const StepSchedulerRecipe& steps = recipe.step_scheduler;
+  if (!steps.global_batch_tokens) return;
+  require_known_lengths(objective_of(recipe));
+  token_steps_ = std::make_shared<const TokenSteps>(rows_, row_lengths(examples, examples_per_row_),
+                                                    *steps.global_batch_tokens, origin_);
+  largest_batch_ = token_steps_->most_rows_in(0);
+  if (!steps.max_steps) total_steps_ = token_steps_->last_step_of(steps.num_epochs - 1);
+}
 
 StepSchedule::StepSchedule(const Recipe& recipe, const ObjectiveDeclaration& objective,
                            const Mixture& rows, const DataPosition& from)
@@ -24,9 +53,12 @@ StepSchedule::StepSchedule(const Recipe& recipe, const ObjectiveDeclaration& obj
       origin_(origin_for(from)),
       total_steps_(recipe.step_scheduler.max_steps.value_or(
           origin_.step + steps_for(row_count_ - origin_.seen) +
-          (recipe.step_scheduler.num_epochs - origin_.epoch - 1) * steps_per_epoch())) {}
+          (recipe.step_scheduler.num_epochs - origin_.epoch - 1) * steps_for(row_count_))),
+      largest_batch_(recipe.step_scheduler.global_batch_size) {}
 
-std::int64_t StepSchedule::steps_per_epoch() const { return steps_for(row_count_); }
+std::int64_t StepSchedule::steps_per_epoch() const {
+  return token_steps_ ? token_steps_->steps_in(0) : steps_for(row_count_);
+}
 
 std::int64_t StepSchedule::steps_for(std::int64_t examples) const {
   return (examples + batch_size_ - 1) / batch_size_ * iterations_;
@@ -42,6 +74,7 @@ DataPosition StepSchedule::origin_for(const DataPosition& from) const {
 }
 
 DataPosition StepSchedule::locate(std::int64_t step) const {
+  if (token_steps_) return token_steps_->locate(step);
   std::int64_t epoch = origin_.epoch;
   std::int64_t first = origin_.seen;
   std::int64_t earlier = step - 1 - origin_.step;  // Steps of this epoch, from `first` on.

@@ -25,10 +25,10 @@ class StepSchedule {
   StepSchedule(const Recipe& recipe, const Dataset& examples, const DataPosition& from = {});
 
   std::int64_t total_steps() const { return total_steps_; }
-  // An epoch holds every example once, so its last step may be short.
+  // Of the first epoch, which holds every example once, so that its last step may be short.
   std::int64_t steps_per_epoch() const;
-  // The most examples that a step has, with each completion of a prompt counted as one.
-  std::int64_t largest_batch() const;
+  // What global_batch_size counts, in the largest step of the first epoch.
+  std::int64_t largest_batch() const { return largest_batch_; }
 
   // Indices into the data set.
   std::vector<std::int64_t> examples_of(std::int64_t step) const;
@@ -58,7 +58,7 @@ class StepSchedule {
   std::int64_t iterations_;
   DataPosition origin_;  // Between two rounds, and before the end of its epoch.
   std::int64_t total_steps_;
-  std::int64_t largest_batch_ = 0;
+  std::int64_t largest_batch_;
   std::shared_ptr<const TokenSteps> token_steps_;  // If a batch is counted in tokens.
 };
 

@@ -171,8 +171,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   head = {output.value, output.gradient, description.logit_scale, description.logit_cap};
   head.rows = add_token_rows(description.head, output, tuning.tokens, builder);
   if (description.tied) head.rows = embedding_rows;
-  if (tuning.adapts_head(description))
-    head.adapter = add_head_adapter(description, builder);
+  if (tuning.adapts_head(description)) head.adapter = add_head_adapter(description, builder);
 
   parameters = builder.parameters();
   packed = builder.packed();

@@ -53,8 +53,8 @@ Names adapted(const Model& model, Names modules) {
 }
 
 bool reaches(const std::string& name, const Names& modules) {
-  return std::ranges::any_of(
-      modules, [&](const std::string& module) { return picks(name, module); });
+  return std::ranges::any_of(modules,
+                             [&](const std::string& module) { return picks(name, module); });
 }
 
 [[noreturn]] void refuse(std::string_view key, const std::string& name, const Names& modules) {
@@ -105,7 +105,8 @@ void check_targets(const Model& model) {
   }
   // A pattern may be for what only some models have, such as experts.
   for (const std::string& name : lora.exclude) {
-    if (!has_wildcards(name) && !reaches(name, adaptable)) refuse("lora.exclude", name, adaptable);
+    if (!has_wildcards(name) && !reaches(name, adaptable) && !reaches(name, trainable))
+      refuse("lora.exclude", name, adaptable);
   }
   for (const std::string& name : lora.also_train) {
     if (!reaches(name, trainable)) refuse("lora.also_train", name, trainable);

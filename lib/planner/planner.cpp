@@ -116,11 +116,12 @@ RolloutShape rollout_shape(const Setup& setup) {
   const RolloutNeeds& needs = setup.objective.rollouts.value();
   const std::int64_t ranks = setup.recipe.distributed.ranks;
   const std::int64_t own = round_up(setup.recipe.step_scheduler.global_batch_size, ranks) / ranks;
-  // An episode may be prefilled again, and its environment may give it a prompt of its own.
-  return {.most_sequences = std::clamp<std::int64_t>(own, setup.agent ? 2 : 1, kMostSequences),
+  // An environment may give each episode a prompt of its own.
+  return {.most_sequences = std::min(own, kMostSequences),
           .longest_prompt = setup.longest_example(),
           .longest_completion = needs.max_completion_length,
-          .group = setup.objective.environment ? 1 : needs.group_size};
+          .group = setup.objective.environment ? 1 : needs.group_size,
+          .has_partner = setup.agent != nullptr};
 }
 
 Planner::Planner(const Setup& setup, const ModelSource& source, const Model& meta_model,
@@ -160,10 +161,10 @@ Planner::Planner(const Setup& setup, const ModelSource& source, const Model& met
   workload_.on_gpu = on_gpus;
   workload_.group = setup.objective.examples_per_row;
   // A rank that is dealt short examples can have more than its even share.
+  const std::int64_t batch = setup.schedule.largest_batch();
   workload_.most_examples =
       setup.objective.examples_per_row *
-      steps.local_batch_size.value_or(
-          std::min(steps.global_batch_size, 2 * round_up(steps.global_batch_size, ranks) / ranks));
+      steps.local_batch_size.value_or(std::min(batch, 2 * round_up(batch, ranks) / ranks));
   const auto& rollouts = setup.objective.rollouts;
   limit_length(rollouts ? rollouts->max_completion_length : setup.longest_example());
 }
@@ -258,8 +259,10 @@ void Planner::limit_length(std::int64_t tokens) {
     const std::int64_t each = setup_->objective.examples_per_row;
     workload_.longest_example =
         tokens < setup_->longest_example() ? std::min(longest_row_, each * tokens) : longest_row_;
-    workload_.most_tokens = std::max(longest(), std::min(longest() * workload_.most_examples / each,
-                                                         setup_->data.train.token_count()));
+    const std::int64_t all = setup_->data.train.token_count();
+    const std::int64_t in_step = setup_->recipe.step_scheduler.global_batch_tokens.value_or(all);
+    workload_.most_tokens =
+        std::max(longest(), std::min({longest() * workload_.most_examples / each, all, in_step}));
   }
   count_runtime();
   split_by_memory();

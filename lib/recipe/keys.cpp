@@ -73,7 +73,10 @@ Section lora_section() {
                   key("dropout", lora, &LoraRecipe::dropout, real(below_one),
                       "The share of an adapter's inputs that is dropped in training."),
                   key("targets", lora, &LoraRecipe::targets, names_or_all(),
-                      "The linear layers to adapt, as in [q_proj, v_proj]."),
+                      "The linear layers to adapt, as in [q_proj, \"*.mlp.*\"]; all leaves out "
+                      "the LM head."),
+                  key("exclude", lora, &LoraRecipe::exclude, names(),
+                      "Those of the targets that get no adapter, named in the same way."),
                   key("rslora", lora, &LoraRecipe::rslora, boolean(),
                       "Scale by alpha / sqrt(rank) instead."),
                   key("also_train", lora, &LoraRecipe::also_train, names(),
@@ -92,12 +95,17 @@ Section step_scheduler_section() {
       .help = "The size of an update, and the length of the run.",
       .keys = {
           key("global_batch_size", steps, &Steps::global_batch_size, whole(1),
-              "The examples in one update; in GRPO, the completions; in DPO, the pairs."),
+              "The examples in one update; in GRPO, the completions; in DPO, the pairs.")
+              .unless("global_batch_tokens"),
+          key("global_batch_tokens", steps, &Steps::global_batch_tokens, nullable(whole(1)),
+              "In place of global_batch_size: an update takes as many whole examples as fit in "
+              "this many tokens, and at least one."),
           key("local_batch_size", steps, &Steps::local_batch_size, nullable(whole(1), "auto"),
               "The most examples in one micro-batch; auto is as many as fit."),
           key("gradient_accumulation_steps", steps, &Steps::gradient_accumulation_steps,
               nullable(whole(1)),
-              "Sets global_batch_size, for good, to this times local_batch_size times the ranks."),
+              "Sets global_batch_size, for good, to this times local_batch_size times the ranks.")
+              .unless("global_batch_tokens"),
           key("num_epochs", steps, &Steps::num_epochs, whole(1), "Passes over the examples."),
           key("max_steps", steps, &Steps::max_steps, nullable(whole(1)),
               "When set, the run's length in updates, over as many epochs as that takes."),

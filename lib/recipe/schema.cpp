@@ -20,6 +20,7 @@ constexpr auto foreign_names = std::to_array<std::pair<std::string_view, std::st
     {"early_stopping_patience", "evaluation.patience"},
     {"environment_factory", "grpo.environment"},
     {"epochs", "step_scheduler.num_epochs"},
+    {"exclude_modules", "lora.exclude"},
     {"learning_rate", "optimizer.lr"},
     {"lora_alpha", "lora.alpha"},
     {"lora_dropout", "lora.dropout"},

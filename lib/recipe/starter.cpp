@@ -28,6 +28,7 @@ constexpr auto kSettledBy = std::to_array<std::pair<std::string_view, std::strin
     {"validation_dataset", "validation_dataset"},
     {"step_scheduler.max_steps", "step_scheduler.num_epochs"},
     {"step_scheduler.gradient_accumulation_steps", "step_scheduler.global_batch_size"},
+    {"step_scheduler.global_batch_tokens", "step_scheduler.global_batch_size"},
     {"lr_scheduler.warmup", "lr_scheduler.warmup"},
     {"grpo", "step_scheduler.global_batch_size"},
     {"grpo", "model.max_seq_length"},
@@ -179,7 +180,9 @@ std::string Starter::text(std::string_view remark) const {
     std::string lines;
     for (const Key& key : section.keys) {
       const Choice* choice = find(section.dotted(key.name));
-      const std::string value = key.write(shown);
+      // Written anew, each map of a list would spell out its defaults.
+      const bool lists_maps = choice != nullptr && choice->value.starts_with("[{");
+      const std::string value = lists_maps ? choice->value : key.write(shown);
       if (choice == nullptr && !key.derives_unasked && value == key.write(usual)) continue;
       const std::string& comment =
           choice != nullptr && !choice->reason.empty() ? choice->reason : key.help;

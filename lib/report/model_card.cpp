@@ -94,11 +94,16 @@ std::string training(const Recipe& recipe, const RunSummary& summary, const Hist
       names.push_back(fmt::format("{} (weight {})", code(reward.name), reward.weight));
     list += fmt::format("- Rewards: {}\n", fmt::join(names, ", "));
   }
-  list += fmt::format("- Steps: {}{}, of {} {}s each{}\n", human_count(history.last_step),
+  const StepSchedulerRecipe& steps = recipe.step_scheduler;
+  const std::string batch =
+      steps.global_batch_tokens
+          ? fmt::format("up to {} tokens", human_count(*steps.global_batch_tokens))
+          : fmt::format("{} {}s", steps.global_batch_size, objective.batch_noun);
+  list += fmt::format("- Steps: {}{}, of {} each{}\n", human_count(history.last_step),
                       history.last_step < summary.total_steps
                           ? fmt::format(" of the run's {}", human_count(summary.total_steps))
                           : "",
-                      recipe.step_scheduler.global_batch_size, objective.batch_noun,
+                      batch,
                       history.skipped.empty()
                           ? ""
                           : fmt::format("; {} skipped as not finite", history.skipped.size()));

@@ -53,8 +53,11 @@ void mention_idle_gpus(const Recipe& recipe, const MemoryPlan& memory, const Wor
 void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOptions& options) {
   log::info("Training {}", describe_tuning(setup.meta_model));
   if (setup.teacher) log::info("The teacher is {}", setup.objective.teacher.value().model.name);
+  const StepSchedulerRecipe& steps = setup.recipe.step_scheduler;
   log::info("{} of {} on {}", count_of(setup.schedule.total_steps(), "step"),
-            count_of(setup.recipe.step_scheduler.global_batch_size, setup.objective.batch_noun),
+            steps.global_batch_tokens
+                ? "up to " + count_of(*steps.global_batch_tokens, "token")
+                : count_of(steps.global_batch_size, setup.objective.batch_noun),
             describe(options));
   if (setup.recipe.distributed.ranks > 1 || memory.is_split())
     log::info("Strategy: {}", describe_strategy(setup, memory));
