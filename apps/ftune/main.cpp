@@ -222,7 +222,10 @@ class CommandLine {
     };
     add_wording("--system_prompt", generate_.system_prompt);
     add_wording("--prompt_pattern", generate_.prompt_pattern);
-    command->add_option("--max_new_tokens", generate_.max_new_tokens, "The longest reply")
+    command
+        ->add_option("--max_new_tokens", generate_.max_new_tokens,
+                     "The longest reply; with tools, by default the run's longest episode")
+        ->default_str("256")
         ->check(CLI::Range(1, 1 << 24));
     command->add_option("--temperature", generate_.temperature, "0 takes the likeliest token")
         ->check(CLI::NonNegativeNumber);
@@ -236,6 +239,10 @@ class CommandLine {
         ->check([](const std::string& text) { return text.empty() ? "it is empty" : ""; })
         ->default_str("");
     command->add_option("--seed", generate_.seed, "For sampling");
+    command->add_flag("--tools", generate_.tools,
+                      "Run the run's tools, unless it is --tools=false");
+    command->add_flag("--trust_code", generate_.trust_code,
+                      "Even those that never ran on this account");
     command
         ->add_option("--device", generate_.devices,
                      "auto, cpu, cuda or cuda:N; cuda:0,cuda:1 splits the layers")

@@ -35,10 +35,13 @@ std::vector<int> numbers_in(const Json& row) {
 }  // namespace
 
 ReplyColumns::ReplyColumns(int number)
-    : reply(numbered("reply", number)), finish_reason(numbered(finish_key, number)) {}
+    : reply(numbered("reply", number)),
+      finish_reason(numbered(finish_key, number)),
+      episode(reply + "_episode") {}
 
 bool ReplyColumns::is_free_in(Json& row) const {
-  return find_loosely(row, reply) == nullptr && find_loosely(row, finish_reason) == nullptr;
+  return find_loosely(row, reply) == nullptr && find_loosely(row, finish_reason) == nullptr &&
+         !row.contains(episode);
 }
 
 void ReplyColumns::write(Json& row, std::string_view text, bool finished) const {
@@ -67,7 +70,7 @@ std::optional<ReplyColumns> find_reply_columns(const Json& row) {
 bool is_reply_column(const std::string& key, const Json& row) {
   return std::ranges::any_of(numbers_in(row), [&](int number) {
     const ReplyColumns columns(number);
-    return key == columns.reply || key == columns.finish_reason;
+    return key == columns.reply || key == columns.finish_reason || key == columns.episode;
   });
 }
 

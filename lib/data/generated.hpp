@@ -1,4 +1,4 @@
-// The two columns that `ftune generate --input` adds to a row, and by which training knows the row.
+// The columns that `ftune generate --input` adds to a row, and by which training knows the row.
 #pragma once
 
 #include <optional>
@@ -15,6 +15,7 @@ struct ReplyColumns {
 
   std::string reply;
   std::string finish_reason;
+  std::string episode;  // Only for a reply with tools.
 
   bool is_free_in(Json& row) const;
   void write(Json& row, std::string_view text, bool finished) const;

@@ -53,7 +53,7 @@ struct Prompter::Parts {
   }
 
   // If only the recipe tells what the prompt of `given` is, it gets that as a column.
-  EncodedPrompt encode_row(Json& given) const {
+  EncodedPrompt encode_row(Json& given, Json& passed) const {
     Json row = given;
     const RowLayout layout = layout_of(row);
     check_unread_in_prompt(row, layout);
@@ -65,6 +65,7 @@ struct Prompter::Parts {
     Content prompt = read_prompt(row, layout, encoder.writer() != nullptr);
     if (find_loosely(given, "prompt") == nullptr && !has_prompt_layout(given, {}))
       given["prompt"] = as_trl_passes_it(prompt, row, layout, {});
+    passed = as_trl_passes_it(prompt, row, layout, recipe);
     return encoder.encode_prompt(std::move(prompt));
   }
 
@@ -105,6 +106,14 @@ std::vector<std::int32_t> Prompter::encode(std::span<const Turn> turns) const {
   return parts_->encoder.encode_prompt(std::move(chat)).ids;
 }
 
+Json Prompter::messages_for(std::string_view prompt) const {
+  Json messages = Json::array();
+  if (const auto& system = parts_->recipe.system_prompt)
+    messages.push_back(make_message("system", *system));
+  messages.push_back(make_message("user", parts_->worded(prompt)));
+  return read_messages(std::move(messages), "messages");
+}
+
 std::vector<PromptRow> Prompter::read(const Path& file) const {
   const DatasetRecipe& recipe = parts_->recipe;
   RowFile rows = open_rows({file, file.filename()}, recipe,
@@ -116,13 +125,15 @@ std::vector<PromptRow> Prompter::read(const Path& file) const {
     try {
       Json values = row->parse();
       const std::size_t columns = values.size();
-      EncodedPrompt prompt = parts_->encode_row(values);
+      Json passed;
+      EncodedPrompt prompt = parts_->encode_row(values, passed);
       const bool is_json_line = row->value.is_null() && values.size() == columns &&
                                 row->text.find_first_of("\r\n") == std::string_view::npos;
       remarks.add(row->source, prompt.remarks);
       prompts.push_back({.source = row->source,
                          .json = is_json_line ? std::string(row->text) : to_spaced_text(values),
-                         .ids = std::move(prompt.ids)});
+                         .ids = std::move(prompt.ids),
+                         .prompt = row_text(passed)});
     } catch (const InputError& error) {
       bad.add(row->source, error.what());
     }

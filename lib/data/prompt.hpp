@@ -11,6 +11,7 @@
 
 #include "recipe/recipe.hpp"
 #include "support/files.hpp"
+#include "support/json.hpp"
 #include "text/tokenizer.hpp"
 
 namespace ftune {
@@ -26,6 +27,7 @@ struct PromptRow {
   // other column that training would take for one.
   std::string json;
   std::vector<std::int32_t> ids;
+  std::string prompt;  // As JSON, and as rewards and environments get it.
 };
 
 // Every method throws InputError for a prompt that it can't encode, and none gives empty ids.
@@ -45,6 +47,8 @@ class Prompter {
   std::vector<std::int32_t> encode(std::string_view prompt) const;
   // A conversation and the generation prompt. Needs a template.
   std::vector<std::int32_t> encode(std::span<const Turn> turns) const;
+  // The messages that the first of those two encodes, with any system prompt.
+  Json messages_for(std::string_view prompt) const;
 
   // The prompt of each row of a file, in any format that has one, less a conversation's last
   // reply. A row that lacks the pattern's field may give it as its `prompt`.

@@ -48,13 +48,6 @@ void check_evaluation(const Recipe& recipe, const PlaceOf& place) {
   require_rows(evaluation.patience.has_value(), "patience");
 
   const ObjectiveDeclaration objective = objective_of(recipe);
-  if (!evaluation.metrics.empty() && (!objective.tools.empty() || objective.environment)) {
-    throw InputError(
-        "{}: evaluation.metrics scores single replies, and would give the model no tools. Remove "
-        "it: {} scores whole episodes",
-        place("evaluation", "metrics"), objective.validation.field);
-  }
-
   std::vector<std::string> fields;
   const std::vector<RewardRecipe>& rewards = objective.rewards;
   for (const RewardRecipe& reward : rewards) {

@@ -77,28 +77,6 @@ RewardRecipe read_reward(const Value& entries, const Context& context) {
   return reward;
 }
 
-// A reward's mean is written under its name, on a line that has these too.
-std::set<std::string> names_of_metrics() {
-  return {"step",
-          "loss",
-          "grad_norm",
-          "lr",
-          "tokens",
-          "target_tokens",
-          "tokens_per_s",
-          "peak_memory_bytes",
-          "skipped",
-          "val_loss",
-          "val_reward",
-          "reward",
-          "clipped_share",
-          "kl",
-          "completion_length",
-          "truncated_share",
-          "flat_group_share",
-          "logprob_gap"};
-}
-
 void give_names(std::vector<RewardRecipe>& rewards, const Value& list) {
   std::set<std::string> taken = names_of_metrics();
   for (std::size_t i = 0; i < rewards.size(); ++i) {
@@ -151,6 +129,27 @@ std::string json_schema_of_rewards() {
 
 }  // namespace
 
+std::set<std::string> names_of_metrics() {
+  return {"step",
+          "loss",
+          "grad_norm",
+          "lr",
+          "tokens",
+          "target_tokens",
+          "tokens_per_s",
+          "peak_memory_bytes",
+          "skipped",
+          "val_loss",
+          "val_reward",
+          "reward",
+          "clipped_share",
+          "kl",
+          "completion_length",
+          "truncated_share",
+          "flat_group_share",
+          "logprob_gap"};
+}
+
 Type<std::vector<RewardRecipe>> reward_list() {
   return {"a list of rewards, such as [{type: number_match, column: answer}]", read_rewards,
           write_rewards, Shape::list, json_schema_of_rewards()};
@@ -159,7 +158,7 @@ Type<std::vector<RewardRecipe>> reward_list() {
 Type<std::vector<RewardRecipe>> metric_list() {
   using Metrics = std::vector<RewardRecipe>;
   const auto read = [](const Value& list, const Context& context) -> std::optional<Metrics> {
-    if (list.is_null() || (list.is_list() && list.children.empty())) return Metrics();
+    if (list.is_null()) return Metrics();
     std::optional<Metrics> metrics = read_rewards(list, context);
     for (std::size_t i = 0; metrics && i < metrics->size(); ++i) {
       if (list.children[i].find("column") == nullptr) (*metrics)[i].column = kOwnReplyColumn;
@@ -167,7 +166,7 @@ Type<std::vector<RewardRecipe>> metric_list() {
     return metrics;
   };
   return {"a list of rewards, such as [{type: exact_match}]", read, write_rewards, Shape::list,
-          fmt::format(R"({{"anyOf": [{}, {{"enum": [[], null]}}]}})", json_schema_of_rewards())};
+          or_word(json_schema_of_rewards(), "null")};
 }
 
 }  // namespace ftune::recipe

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+#include <string>
 #include <vector>
 
 #include "recipe/types.hpp"
@@ -13,5 +15,8 @@ Type<std::vector<RewardRecipe>> reward_list();
 // The value of evaluation.metrics: the same, but it may be empty, and a `column` is by default the
 // row's own reply.
 Type<std::vector<RewardRecipe>> metric_list();
+
+// A reward's mean is written under its name, on a line that has these too.
+std::set<std::string> names_of_metrics();
 
 }  // namespace ftune::recipe

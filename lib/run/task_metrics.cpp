@@ -92,50 +92,55 @@ Json TaskMetrics::predicted_label(const Json& reply) const {
   return found == labels_.end() ? Json() : Json(*found);
 }
 
-std::vector<Completion> TaskMetrics::reply(std::int64_t first, std::int64_t end, const Step& step) {
+std::vector<Played> TaskMetrics::reply(std::int64_t first, std::int64_t end, const Step& step) {
   const World& world = engine_->world();
   const auto start_of = [&](std::int64_t rank) {
     return first + (end - first) * rank / world.size();
   };
+  std::vector<std::int64_t> indices;
   std::vector<Request> requests;
-  for (std::int64_t i = start_of(world.rank()); i < start_of(world.rank() + 1); ++i)
+  for (std::int64_t i = start_of(world.rank()); i < start_of(world.rank() + 1); ++i) {
+    indices.push_back(i);
     requests.push_back({.prompt = (*questions_)[i].ids});
-  Json own = Json::array();
-  engine_->together([&] {
-    const auto groups = rollout_.generate(requests, sampling_, step.abandon);
-    if (!groups) throw Abandoned();
-    for (const auto& group : *groups)
-      own.push_back({group.front().ids, group.front().finished, group.front().text});
-  });
-  std::vector<Completion> all;
-  for (const std::string& text : world.all_gather(own.dump())) {
-    for (const Json& one : Json::parse(text)) {
-      all.push_back({.ids = one[0].get<std::vector<TokenId>>(),
-                     .finished = one[1].get<bool>(),
-                     .text = one[2].get<std::string>()});
-    }
   }
-  return all;
+  std::vector<Played> own;
+  engine_->together([&] {
+    if (!setup_->agent) {
+      own = play(rollout_, requests, sampling_, step.abandon);
+      return;
+    }
+    Episodes episodes = begin_episodes(
+        *setup_->agent, *questions_, indices,
+        {.for_validation = true, .max_tokens = sampling_.max_new_tokens}, step.abandon);
+    own = play(rollout_, episodes, requests, sampling_, step.abandon);
+  });
+  return all_gather(world, own);
 }
 
 // The completions are for the questions that `replies` doesn't have yet.
-void TaskMetrics::score(std::span<const Completion> completions, const Step& step,
+void TaskMetrics::score(std::span<const Played> completions, const Step& step,
                         std::vector<Json>& replies) const {
   const std::size_t first = replies.size();
   std::vector<Attempt> whole;    // As an objective's rewards see them.
   std::vector<Attempt> answers;  // As a row's own reply is written.
-  for (const Completion& completion : completions) {
-    const std::vector<TokenId>& ids = completion.ids;
+  for (const auto& [completion, episode] : completions) {
     const std::int64_t index = std::ssize(replies);
     const std::string_view row = questions_->row(index);
+    const Json columns = Json::parse(row);
+    replies.push_back({{"source", (*questions_)[index].source},
+                       {"prompt", episode ? episode->prompt : columns["prompt"]},
+                       {"expected", expected(columns)}});
+    const std::vector<TokenId>& ids = completion.ids;
+    if (episode) {
+      answers.push_back(whole.emplace_back(episode->attempt(row, ids)));
+      ReplyColumns(1).write(replies.back(), episode->last_content(), episode->ending == "reply");
+      replies.back().update(episode->summary());
+      continue;
+    }
     const auto said = std::span(ids).first(ids.size() - (completion.finished ? 1 : 0));
     whole.push_back(
         {.row = row, .text = tokenizer_.decode(said, /*skip_special=*/true), .ids = ids});
     answers.push_back({.row = row, .text = answer_of(completion.text), .ids = ids});
-    const Json columns = Json::parse(row);
-    replies.push_back({{"source", (*questions_)[index].source},
-                       {"prompt", columns["prompt"]},
-                       {"expected", expected(columns)}});
     ReplyColumns(1).write(replies.back(), completion.text, completion.finished);
   }
   for (std::size_t number = 0; const RewardRecipe& metric : setup_->recipe.evaluation.metrics) {
@@ -160,9 +165,9 @@ TaskMetrics::Result TaskMetrics::measure(const Step& step) {
   std::int64_t cut_off = 0;
   for (std::int64_t first = 0; first < count; first += kAtOnce) {
     log::status(fmt::format("Replying to validation rows: {} of {} done", first, count));
-    const std::vector<Completion> completions =
-        reply(first, std::min(first + kAtOnce, count), step);
-    cut_off += std::ranges::count(completions, false, &Completion::finished);
+    const std::vector<Played> completions = reply(first, std::min(first + kAtOnce, count), step);
+    cut_off += std::ranges::count_if(completions,
+                                     [](const Played& each) { return !each.completion.finished; });
     world.on_leader([&] { score(completions, step, result.replies); });
   }
   log::status("");

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "objectives/objective.hpp"
+#include "objectives/play.hpp"
 #include "report/metrics.hpp"
 #include "rollout/rollout.hpp"
 #include "setup/setup.hpp"
@@ -13,8 +14,8 @@
 
 namespace ftune {
 
-// Has the live model reply greedily to the setup's questions, and scores the replies. All ranks
-// reply to some, and rank 0 scores them all.
+// Has the live model reply greedily to the setup's questions, with any tools, and scores the
+// replies. All ranks reply to some, and rank 0 scores them all.
 class TaskMetrics {
  public:
   // Both must outlive it.
@@ -29,8 +30,8 @@ class TaskMetrics {
   Result measure(const Step& step);
 
  private:
-  std::vector<Completion> reply(std::int64_t first, std::int64_t end, const Step& step);
-  void score(std::span<const Completion> completions, const Step& step,
+  std::vector<Played> reply(std::int64_t first, std::int64_t end, const Step& step);
+  void score(std::span<const Played> completions, const Step& step,
              std::vector<Json>& replies) const;
   Json expected(const Json& row) const;
   void find_labels();

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "data/replies.hpp"
+#include "recipe/reward_list.hpp"
 #include "setup/teacher.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
@@ -34,6 +35,21 @@ std::unique_ptr<Rewards> try_rewards(const Setup& setup, Purpose purpose) {
   return rewards;
 }
 
+void check_own_rewards(const std::vector<std::string>& own, const ObjectiveDeclaration& objective) {
+  if (own.empty() && objective.rewards.empty())
+    throw InputError(
+        "nothing gives a reward. Add grpo.rewards, or give the environment a get_reward");
+  for (const std::string& name : own) {
+    if (recipe::names_of_metrics().contains(name) ||
+        std::ranges::count(objective.metrics, name, &Metric::field) > 0 ||
+        std::ranges::count(objective.rewards, name, &RewardRecipe::name) > 0) {
+      throw InputError(
+          "the environment's own reward is named {}, as a metric or another reward is; rename one",
+          name);
+    }
+  }
+}
+
 std::shared_ptr<Agent> start_agent(const Setup& setup, Purpose purpose) {
   const Recipe& recipe = setup.recipe;
   auto agent = std::make_shared<Agent>(
@@ -47,15 +63,7 @@ std::shared_ptr<Agent> start_agent(const Setup& setup, Purpose purpose) {
         "grpo.max_completion_length make {}; raise it, or lower them",
         recipe.model.max_seq_length, agent->longest_prompt(), longest);
   }
-  const std::vector<std::string>& own = agent->toolbox().rewards();
-  if (own.empty() && setup.objective.rewards.empty())
-    throw InputError(
-        "nothing gives a reward. Add grpo.rewards, or give the environment a get_reward");
-  for (const RewardRecipe& reward : setup.objective.rewards) {
-    if (std::ranges::count(own, reward.name) > 0)
-      throw InputError("the environment's own reward is named {}; give the other another `name`",
-                       reward.name);
-  }
+  check_own_rewards(agent->toolbox().rewards(), setup.objective);
   const bool trains = purpose == Purpose::training || !setup.data.validation;
   if (agent->toolbox().has_environment())
     try_environment(*agent, setup.rewards.get(),
@@ -81,7 +89,9 @@ std::vector<std::unique_ptr<Rewards>> try_metrics(const Setup& setup) {
     const ObjectiveDeclaration alone{
         .rollouts = RolloutNeeds{.max_completion_length = setup.max_new_tokens()},
         .rewards = {metric},
-        .derived_columns = setup.objective.derived_columns};
+        .derived_columns = setup.objective.derived_columns,
+        .tools = setup.objective.tools,
+        .environment = setup.objective.environment};
     try {
       metrics.push_back(std::make_unique<Rewards>(alone, setup.schedule.total_steps()));
       metrics.back()->try_on(rows_of(questions));

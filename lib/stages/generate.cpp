@@ -1,20 +1,24 @@
 #include <algorithm>
-#include <array>
 #include <ctime>
 #include <iostream>
+#include <memory>
 #include <vector>
 
-#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
+#include "data/files/headerless.hpp"
 #include "data/generated.hpp"
+#include "data/json_text.hpp"
+#include "data/messages.hpp"
 #include "data/prompt.hpp"
-#include "rollout/rollout.hpp"
+#include "rewards/trust.hpp"
 #include "run/result.hpp"
 #include "run/trained.hpp"
 #include "setup/devices.hpp"
 #include "setup/model_source.hpp"
 #include "stages/commands.hpp"
+#include "stages/generator.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
 #include "support/log.hpp"
@@ -27,91 +31,16 @@ namespace {
 // A file's answers are printed after each batch of this many.
 constexpr std::size_t kRowsAtOnce = 256;
 
-class Generator {
- public:
-  Generator(Model model, const ModelSource& source, const Tokenizer& tokenizer,
-            const GenerateRequest& request)
-      : model_(std::move(model)),
-        meta_model_(make_meta_model(source, model_.head.weight.scalar_type(), Purpose::inference)
-                        .split_like(model_.partitions())),
-        tokenizer_(&tokenizer),
-        sampling_{.max_new_tokens = request.max_new_tokens.value_or(256),
-                  .temperature = request.temperature,
-                  .top_k = request.top_k,
-                  .top_p = request.top_p,
-                  .min_p = request.min_p,
-                  .stop_ids = source.stop_ids,
-                  .stop_strings = request.stop,
-                  .shows_special = true},
-        key_(RandomKey(request.seed).with("sampling")) {
-    if (const auto eos = tokenizer.eos()) sampling_.stop_ids.push_back(*eos);
-  }
-
-  Request ask(std::vector<std::int32_t> prompt) {
-    if (const std::int32_t id = std::ranges::max(prompt); id >= model_.description.vocabulary) {
-      throw InputError(
-          "the prompt has the token {}, which the model's vocabulary of {} lacks. Check "
-          "that the tokenizer is this model's",
-          tokenizer_->piece(id), model_.description.vocabulary);
-    }
-    return {.prompt = std::move(prompt), .key = key_.with(asked_++)};
-  }
-
-  Completions answer(std::span<const Request> requests, const Listener& listener = {}) const {
-    const std::int64_t most_together = model_.device().is_cuda() ? 64 : 16;
-    RolloutShape shape{.most_sequences = std::min(std::ssize(requests), most_together),
-                       .longest_completion = sampling_.max_new_tokens};
-    for (const Request& request : requests) {
-      shape.longest_prompt = std::max(shape.longest_prompt, std::ssize(request.prompt));
-    }
-    Rollout rollout(model_, meta_model_, shape, memory_for(shape), tokenizer_);
-    return rollout.generate(requests, sampling_, {}, listener).value_or(Completions());
-  }
-
-  // The reply goes to standard output as it is made.
-  std::string say(std::vector<std::int32_t> prompt) {
-    const auto print = [](std::int64_t /*request*/, std::int64_t /*member*/,
-                          std::string_view text) { std::cout << printable(text) << std::flush; };
-    const Completion reply = answer(std::array{ask(std::move(prompt))}, print).front().front();
-    std::cout << '\n' << std::flush;
-    if (!reply.finished) log::info("(cut off at --max_new_tokens {})", sampling_.max_new_tokens);
-    return reply.text;
-  }
-
- private:
-  // Half of what there is leaves room for the libraries, and on the host for the weights.
-  std::vector<Tensor> memory_for(const RolloutShape& shape) const {
-    const std::vector<Partition>& partitions = model_.partitions();
-    const Footprint footprint(meta_model_, shape);
-    std::vector<std::int64_t> rooms;
-    for (const std::int64_t least : footprint.shares(footprint.least_pages)) {
-      const at::Device device = partitions[rooms.size()].device;
-      const std::int64_t available =
-          (device.is_cuda() ? free_memory(device) : total_memory(device)) /
-          std::ranges::count(partitions, device, &Partition::device);
-      if (least > available) {
-        throw InputError(
-            "a prompt of {} tokens and a reply of {} need {} of memory, but there is {}. Lower "
-            "--max_new_tokens, or shorten the prompt",
-            human_count(shape.longest_prompt), human_count(shape.longest_completion),
-            human_bytes(least), human_bytes(available));
-      }
-      rooms.push_back(available / 2);
-    }
-    std::vector<Tensor> memory;
-    for (const std::int64_t bytes : footprint.shares(footprint.pages_within(rooms)))
-      memory.push_back(
-          at::empty({bytes}, at::dtype(at::kByte).device(partitions[memory.size()].device)));
-    return memory;
-  }
-
-  Model model_;
-  Model meta_model_;
-  const Tokenizer* tokenizer_;
-  Sampling sampling_;
-  RandomKey key_;
-  std::int64_t asked_ = 0;
-};
+Sampling sampling_for(const GenerateRequest& request, const Agent* agent) {
+  const std::int64_t usual = agent != nullptr ? agent->recipe().max_completion_length : 256;
+  return {.max_new_tokens = request.max_new_tokens.value_or(usual),
+          .temperature = request.temperature,
+          .top_k = request.top_k,
+          .top_p = request.top_p,
+          .min_p = request.min_p,
+          .stop_strings = request.stop,
+          .shows_special = true};
+}
 
 // One that says no more than where to run.
 Recipe recipe_for(const GenerateRequest& request) {
@@ -151,6 +80,37 @@ DatasetRecipe reading_for(const GenerateRequest& request, const DatasetRecipe& t
   return rows;
 }
 
+// The usual advice is about a recipe, and this command has none.
+std::vector<PromptRow> read_prompts(const Prompter& prompter, const Path& file) {
+  try {
+    return prompter.read(file);
+  } catch (const MissingHeader& missing) {
+    std::vector<std::string> names = missing.column_names();
+    std::ranges::replace(names, std::string("text"), std::string("prompt"));
+    throw InputError(
+        "{}: the table has no header, as its first line is a row like the others. Name its "
+        "columns, as in `--column_names {}`",
+        file.filename().string(), fmt::join(names, ","));
+  }
+}
+
+// Null unless the run had tools. They get prompts that are put as `wording` says.
+std::unique_ptr<Agent> agent_for(const GenerateRequest& request, Recipe run,
+                                 const DatasetRecipe& wording, const ModelText& model) {
+  if (!request.tools || tools_in(run).empty()) return nullptr;
+  try {
+    std::vector<ProgramRecipe> programs;
+    for (const ProgramRecipe* program : tools_in(run)) programs.push_back(*program);
+    if (!request.trust_code) require_trusted({}, programs);
+    run.dataset = wording;
+    run.dataset.sources.clear();
+    run.validation_dataset.reset();
+    return std::make_unique<Agent>(run, model);
+  } catch (const InputError& error) {
+    throw InputError("{}\nTo reply without the run's tools, pass --tools=false", error.what());
+  }
+}
+
 // The first names that no row has.
 ReplyColumns reply_columns_for(std::span<const PromptRow> rows) {
   for (int number = 1;; ++number) {
@@ -166,16 +126,31 @@ ReplyColumns reply_columns_for(std::span<const PromptRow> rows) {
   }
 }
 
-void answer_rows(Generator& generator, std::span<const PromptRow> rows) {
+std::vector<Played> reply_to(Generator& generator, const Agent* agent,
+                             std::span<const PromptRow> rows) {
+  if (agent == nullptr) {
+    std::vector<std::vector<TokenId>> prompts(rows.size());
+    std::ranges::transform(rows, prompts.begin(), &PromptRow::ids);
+    return generator.reply(std::move(prompts));
+  }
+  std::vector<Json> asked;
+  for (const PromptRow& row : rows)
+    asked.emplace_back(Json::parse(row.json))["prompt"] = Json::parse(row.prompt);
+  return generator.reply(*agent, asked);
+}
+
+void answer_rows(Generator& generator, const Agent* agent, std::span<const PromptRow> rows) {
   const ReplyColumns columns = reply_columns_for(rows);
   while (!rows.empty()) {
-    std::vector<Request> requests;
-    for (const PromptRow& row : rows.first(std::min(rows.size(), kRowsAtOnce))) {
-      requests.push_back(generator.ask(row.ids));
-    }
-    for (const std::vector<Completion>& replies : generator.answer(requests)) {
+    for (const auto& [completion, episode] :
+         reply_to(generator, agent, rows.first(std::min(rows.size(), kRowsAtOnce)))) {
       Json line = Json::parse(rows.front().json);
-      columns.write(line, replies.front().text, replies.front().finished);
+      if (episode) {
+        columns.write(line, episode->last_content(), episode->ending == "reply");
+        line[columns.episode] = episode->summary();
+      } else {
+        columns.write(line, completion.text, completion.finished);
+      }
       std::cout << line.dump(-1, ' ', /*ensure_ascii=*/isatty(STDOUT_FILENO) == 1) << '\n'
                 << std::flush;
       rows = rows.subspan(1);
@@ -183,15 +158,80 @@ void answer_rows(Generator& generator, std::span<const PromptRow> rows) {
   }
 }
 
-void chat(Generator& generator, const Prompter& prompter) {
+// All but the answer, which is for standard output.
+void log_message(const Json& message) {
+  if (!is_reply(message))
+    return log::info("{} gave: {}", message.value("name", ""), content_of(message));
+  for (const char* key : {"reasoning_content", "thinking"}) {
+    if (message.contains(key)) log::info("Reasoning: {}", message.value(key, ""));
+  }
+  if (!message.contains("tool_calls")) return;
+  if (!content_of(message).empty()) log::info("{}", content_of(message));
+  for (const Json& call : message["tool_calls"]) {
+    const Json& function = call["function"];
+    log::info("Calling {} with {}", function.value("name", ""),
+              to_spaced_text(function["arguments"]));
+  }
+}
+
+// What was said so far, and the model's side of what comes next.
+class Dialogue {
+ public:
+  Dialogue(Generator& generator, const Prompter& prompter, const Agent* agent)
+      : generator_(&generator), prompter_(&prompter), agent_(agent) {}
+
+  // The reply goes to standard output; without tools, as it is made.
+  void say(const std::string& text) { agent_ != nullptr ? play_episode(text) : stream_reply(text); }
+
+ private:
+  void stream_reply(const std::string& text) {
+    turns_.push_back({"user", text});
+    const auto print = [](std::int64_t /*request*/, std::int64_t /*member*/,
+                          std::string_view part) { std::cout << printable(part) << std::flush; };
+    std::vector<std::vector<TokenId>> prompts{prompter_->has_template() ? prompter_->encode(turns_)
+                                                                        : prompter_->encode(text)};
+    const Completion reply = generator_->reply(std::move(prompts), print).front().completion;
+    std::cout << '\n' << std::flush;
+    if (!reply.finished) note_cut_off();
+    turns_.push_back({"assistant", reply.text});
+  }
+
+  void play_episode(const std::string& text) {
+    const Json asked = prompter_->messages_for(text);
+    messages_.insert(messages_.end(), asked.end() - (messages_.empty() ? std::ssize(asked) : 1),
+                     asked.end());
+    const Json row{{"prompt", messages_}};
+    const Episode episode =
+        generator_->reply(*agent_, {&row, 1}, log_message).front().episode.value();
+    std::cout << printable(episode.last_content()) << '\n' << std::flush;
+    if (episode.ending == "max_completion_length") note_cut_off();
+    if (episode.ending == "max_turns")
+      log::info("(cut off at the run's grpo.max_turns, {})", episode.turns);
+
+    // Templates may refuse a result without its call, or a call without its result.
+    messages_ = episode.prompt;
+    if (episode.ending != "reply" || episode.errors > 0)
+      return messages_.push_back(make_message("assistant", episode.last_content()));
+    messages_.insert(messages_.end(), episode.messages.begin(), episode.messages.end());
+    messages_ = read_messages(std::move(messages_), "messages");
+  }
+
+  void note_cut_off() const {
+    log::info("(cut off at --max_new_tokens {})", generator_->max_new_tokens());
+  }
+
+  Generator* generator_;
+  const Prompter* prompter_;
+  const Agent* agent_;
+  std::vector<Turn> turns_;        // Without tools,
+  Json messages_ = Json::array();  // and with them.
+};
+
+void chat(Dialogue& dialogue) {
   const bool typed = isatty(STDIN_FILENO) == 1;
   if (typed) log::info("Type a message; Ctrl-D ends the chat");
-  std::vector<Turn> turns;
   for (std::string line; std::cerr << (typed ? "> " : ""), std::getline(std::cin, line);) {
-    if (line.empty()) continue;
-    turns.push_back({"user", line});
-    const auto prompt = prompter.has_template() ? prompter.encode(turns) : prompter.encode(line);
-    turns.push_back({"assistant", generator.say(prompt)});
+    if (!line.empty()) dialogue.say(line);
   }
 }
 
@@ -203,24 +243,23 @@ void generate(const GenerateRequest& request) {
   const Recipe run = trained ? trained->recipe() : Recipe();
   ModelSource source =
       trained ? find_result(*trained, run.model) : find_model({.name = request.model});
-  const Prompter prompter(source.text_folder,
-                          wording_for(request, source, reading_for(request, run.dataset)),
-                          std::time(nullptr));
-  const auto rows = request.input ? prompter.read(*request.input) : std::vector<PromptRow>();
+  const DatasetRecipe wording = wording_for(request, source, reading_for(request, run.dataset));
+  const ModelText text{.folder = source.text_folder, .now = std::time(nullptr)};
+  const Prompter prompter(text.folder, wording, text.now);
+  const auto rows =
+      request.input ? read_prompts(prompter, *request.input) : std::vector<PromptRow>();
+  const std::unique_ptr<Agent> agent = agent_for(request, run, wording, text);
 
   const Recipe where = recipe_for(request);
   const at::TensorOptions options = open_devices(where);
   source.settle_tie(/*fetch=*/true);
   const Parallelism parallelism{.partitions = partitions_for_inference(source, where, options)};
   Generator generator(load_model(source, options, Purpose::inference, run.seed, parallelism),
-                      source, prompter.tokenizer(), request);
-  if (request.input) {
-    answer_rows(generator, rows);
-  } else if (request.prompt) {
-    generator.say(prompter.encode(*request.prompt));
-  } else {
-    chat(generator, prompter);
-  }
+                      source, prompter.tokenizer(), sampling_for(request, agent.get()),
+                      request.seed);
+  if (request.input) return answer_rows(generator, agent.get(), rows);
+  Dialogue dialogue(generator, prompter, agent.get());
+  request.prompt ? dialogue.say(*request.prompt) : chat(dialogue);
 }
 
 }  // namespace ftune

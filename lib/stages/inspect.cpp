@@ -10,18 +10,42 @@
 #include "setup/model_source.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
+#include "tools/agent.hpp"
 
 namespace ftune {
+namespace {
+
+// What an environment adds is known only in an episode.
+Dataset with_schemas(const Dataset& prompts, const Agent& agent, bool for_validation,
+                     std::int64_t shown) {
+  DatasetWriter writer;
+  for (std::int64_t index = 0; index < prompts.size(); ++index) {
+    Example prompt = prompts[index];
+    if (index < shown) {
+      const Json row = agent.with_derived_columns(Json::parse(prompts.row(index)));
+      prompt.ids = agent.chat(for_validation).prompt(agent.conversation_of(row)).ids;
+      prompt.is_target.resize(prompt.ids.size());
+    }
+    writer.add(prompt, prompts.row(index));
+  }
+  return std::move(writer).finish();
+}
+
+}  // namespace
 
 void inspect(const Recipe& recipe, const InspectRequest& request) {
   const ModelSource source = find_model(recipe.model, recipe.lora);
   Recipe filled = recipe;
-  const Datasets data =
-      load_inheriting(filled, source.text(std::time(nullptr)), source.inheritance);
+  const ModelText text = source.text(std::time(nullptr));
+  const Datasets data = load_inheriting(filled, text, source.inheritance);
   if (request.validation && !data.validation) {
     throw InputError("--validation: the recipe has no validation_dataset");
   }
-  const Dataset& dataset = request.validation ? *data.validation : data.train;
+  Dataset dataset = request.validation ? *data.validation : data.train;
+  if (!tools_in(filled).empty()) {
+    dataset = with_schemas(dataset, Agent(filled, text), request.validation,
+                           request.json ? dataset.size() : request.count);
+  }
   if (request.json) {
     print_examples_as_json(std::cout, dataset);
   } else {

@@ -13,6 +13,15 @@ namespace {
 
 tools::ToolChat chat_for(const DatasetRecipe& recipe, const ModelText& model,
                          const Tokenizer& tokenizer) {
+  for (const DatasetRecipe& source : recipe.sources) {
+    if (source.chat_template == recipe.chat_template &&
+        source.template_args == recipe.template_args)
+      continue;
+    throw InputError(
+        "with tools, a data set's sources must share one chat_template and one template_args. A "
+        "row "
+        "may have chat_template_kwargs of its own");
+  }
   std::optional<ChatTemplate> found = choose_template(recipe, model.folder, tokenizer, model.now);
   if (!found)
     throw InputError("tools need a chat template, and there is none; set dataset.chat_template");
@@ -49,7 +58,7 @@ void Agent::measure(const Dataset& prompts, bool for_validation) {
   for (std::int64_t index = 0; index < prompts.size(); ++index) {
     const Example bare = prompts[index];
     try {
-      const Json row = derived_columns_.added_to(Json::parse(prompts.row(index)));
+      const Json row = with_derived_columns(Json::parse(prompts.row(index)));
       const Conversation conversation = conversation_of(row);
       const Json kind{conversation.messages.front()["role"], conversation.arguments,
                       conversation.tools, row.value("tools", Json())};

@@ -29,7 +29,11 @@ class Agent {
   const tools::ToolChat& chat(bool for_validation = false) const {
     return for_validation && validation_chat_ ? *validation_chat_ : chat_;
   }
-  const rewards::DerivedColumns& derived_columns() const { return derived_columns_; }
+
+  // Only an environment reads them.
+  Json with_derived_columns(const Json& row) const {
+    return toolbox_.has_environment() ? derived_columns_.added_to(row) : row;
+  }
 
   // A row's prompt, as Dataset::row gives it, with its tools.
   Conversation conversation_of(const Json& row) const;

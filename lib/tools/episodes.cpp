@@ -52,7 +52,7 @@ Episodes::Episodes(const Agent& agent, std::span<const Json> rows, Rules rules)
   std::vector<Conversation> conversations;
   std::vector<Toolbox::Pending<std::string>> resets;
   for (const Json& given : rows) {
-    const Json row = agent.derived_columns().added_to(given);
+    const Json row = agent.with_derived_columns(given);
     conversations.push_back(agent.conversation_of(row));
     if (toolbox.has_environment()) resets.push_back(toolbox.reset(std::ssize(resets), row));
   }
@@ -70,6 +70,11 @@ Episodes::Episodes(const Agent& agent, std::span<const Json> rows, Rules rules)
   }
 }
 
+void Episodes::add_message(Play& play, Json message) const {
+  if (rules_.witness) rules_.witness(message);
+  play.episode.messages.push_back(std::move(message));
+}
+
 void Episodes::add_reply(Play& play, const tools::Reply& reply) const {
   Json message = make_message("assistant", reply.content);
   if (!reply.reasoning.empty())
@@ -79,7 +84,7 @@ void Episodes::add_reply(Play& play, const tools::Reply& reply) const {
     const Json function{{"name", name}, {"arguments", arguments}};
     message["tool_calls"].push_back({{"type", "function"}, {"function", function}});
   }
-  play.episode.messages.push_back(std::move(message));
+  add_message(play, std::move(message));
   ++play.episode.turns;
 }
 
@@ -113,7 +118,7 @@ std::vector<TokenId> Episodes::answer(std::int64_t index) {
   }
   tools::Context context = chat_->results(results, play.template_arguments);
   if (std::cmp_greater(play.length + context.ids.size(), rules_.max_tokens)) return {};
-  episode.messages.insert(episode.messages.end(), results.begin(), results.end());
+  for (Json& message : results) add_message(play, std::move(message));
   play.length += context.ids.size();
   play.thought = context.thought;
   return std::move(context.ids);

@@ -37,10 +37,12 @@ struct Episode {
 // Methods throw Error if a tool's process dies, or if the environment fails outside a call.
 class Episodes {
  public:
+  using Witness = std::function<void(const Json& message)>;
   struct Rules {
     bool for_validation = false;
     std::int64_t max_tokens = 0;  // Of a completion.
     std::function<void()> check;  // Is called during every wait, and may throw to end it.
+    Witness witness;              // Is shown each message as it is added.
   };
 
   // One for each row, whose environment it resets. `agent` must outlive it, and has one at a time.
@@ -75,6 +77,7 @@ class Episodes {
 
   template <typename Value>
   Value await(tools::Toolbox::Pending<Value>& pending);
+  void add_message(Play& play, Json message) const;
   void add_reply(Play& play, const tools::Reply& reply) const;
 
   const Agent* agent_;

@@ -1,7 +1,8 @@
 """Times episodes with tools beside single turns, on one GPU, in the shape of Qwen3-4B.
 
-The model's layers are zero, and each token names the next: every turn is 128 tokens that spell a
-call. The timed step has equal rewards, so it is nothing but its rollout. Prompts have 512 tokens.
+The weights are random, but for one large number in each embedding by which a token names the next:
+every turn is 128 tokens that end in a call. The timed step has equal rewards, so it is nothing but
+its rollout. Prompts have 512 tokens.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 from workloads import QWEN3_4B, Shape
 
@@ -24,11 +26,14 @@ TINY = Shape("qwen3", 1, 256, 256, 32, 512, False, num_attention_heads=2, num_ke
 GROUP, TURNS, TURN, PROMPT = 8, 4, 128, 512
 CALL = '<tool_call>{"name": "wait", "arguments": {}}</tool_call>'
 START, END = "<|im_start|>", "<|im_end|>"
+# The last token of a prompt says whether the turn is to be of a random length.
+CUES = {False: "y", True: "?"}
 # Around a result it has 15 tokens, about as many as Qwen3's.
 TEMPLATE = """{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}
 {%- for message in messages %}<|im_start|>{{ message.role[0] }}result{{ message.content }}
 {%- for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>
-{%- endfor %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>reply{% endif %}"""
+{%- endfor %}<|im_end|>{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>repl{{ cue }}{% endif %}"""
 TOOLS = """
 import asyncio, random
 
@@ -76,34 +81,8 @@ def layer_shapes(config: dict[str, int]) -> dict[str, list[int]]:
     }
 
 
-def save_sparsely(
-    file: Path, shapes: dict[str, list[int]], starts: dict[str, torch.Tensor]
-) -> None:
-    """A safetensors file in bf16, whose tensors are holes but for the first rows in `starts`."""
-    header, offsets, size = {}, {}, 0
-    for name, shape in shapes.items():
-        offsets[name], size = size, size + 2 * torch.Size(shape).numel()
-        header[f"{name}.weight"] = {
-            "dtype": "BF16",
-            "shape": shape,
-            "data_offsets": [offsets[name], size],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with file.open("wb") as stream:
-        first = stream.write(len(text).to_bytes(8, "little") + text)
-        stream.truncate(first + size)
-        for name, rows in starts.items():
-            stream.seek(first + offsets[name])
-            stream.write(rows.bfloat16().view(torch.int16).numpy().tobytes())
-
-
-def save_model(folder: Path, shape: Shape, work: Workload) -> None:
-    """A turn counts down through filler tokens to the call. Without tools, it never stops."""
-    fillers = 2 * TURN - 4 if work.is_varied else TURN - 2
-    chain = [*(f"<{i}>" for i in range(fillers)), CALL, END]
-    tokens = [*string.printable, START, *chain]
-    first = tokens.index(chain[0])
+def save_tokenizer(folder: Path, tokens: list[str]) -> None:
+    """END is no stop token of its own, so only a call ends a turn."""
     tokenizer = {
         "added_tokens": [
             {"id": tokens.index(text), "content": text, "special": True, "normalized": False}
@@ -114,32 +93,55 @@ def save_model(folder: Path, shape: Shape, work: Workload) -> None:
         "model": {"type": "BPE", "vocab": {t: i for i, t in enumerate(tokens)}, "merges": []},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    names = {"tokenizer_class": "TokenizersBackend", "eos_token": END if work.has_tools else START}
+    names = {"tokenizer_class": "TokenizersBackend", "eos_token": START}
     (folder / "tokenizer_config.json").write_text(json.dumps(names))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
+
+
+def noise(shape: list[int]) -> torch.Tensor:
+    """A matrix repeats its first rows, which saves time. A vector is a norm's."""
+    if len(shape) == 1:
+        return torch.ones(shape, dtype=torch.bfloat16)
+    rows = (0.02 * torch.randn(1024, shape[1])).bfloat16()
+    return rows[torch.arange(shape[0]) % len(rows)]
+
+
+def save_model(folder: Path, shape: Shape) -> None:
+    """A turn counts down through filler tokens to the call."""
+    torch.manual_seed(0)
+    chain = [*(f"<{i}>" for i in range(2 * TURN - 4)), CALL, END]
+    tokens = [*string.printable, START, *chain]
+    save_tokenizer(folder, tokens)
     config = replace(shape, tie_word_embeddings=False).config()
     (folder / "config.json").write_text(json.dumps(config))
 
-    width = shape.hidden_size
-    embedding, head = torch.zeros(2, len(tokens), width)
-    embedding[:first, 0] = embedding[-1, 0] = 1
-    head[first : -1 if work.is_varied else first + 1, 0] = 4
-    for state, token in enumerate(range(first, len(tokens) - 1), start=1):
-        embedding[token, state], head[token + 1, state] = 1, 4
-    starts = {"model.embed_tokens": embedding, "lm_head": head, "model.norm": torch.ones(width)}
-    shapes = {name: [shape.vocab_size, width] for name in starts} | {"model.norm": [width]}
-    for layer in range(shape.num_hidden_layers):
-        shapes |= {
-            f"model.layers.{layer}.{name}": each for name, each in layer_shapes(config).items()
-        }
-    save_sparsely(folder / "model.safetensors", shapes, starts)
+    end = tokens.index(END)
+    first = end + 1 - len(chain)
+    follows = [
+        ([tokens.index(CUES[False]), end], [end + 1 - TURN]),
+        ([tokens.index(CUES[True])], list(range(first, end))),
+        *(([token], [token + 1]) for token in range(first, end)),
+    ]
+    embedding, head = (noise([shape.vocab_size, shape.hidden_size]) for _ in range(2))
+    for column, (before, after) in enumerate(follows):
+        embedding[before, column], head[after, column] = 1e4, 4
+    ends = {"model.embed_tokens": embedding, "lm_head": head}
+    shards = [ends | {"model.norm": noise([shape.hidden_size])}]
+    layer = {name: noise(each) for name, each in layer_shapes(config).items()}
+    for number in range(shape.num_hidden_layers):
+        shards.append({f"model.layers.{number}.{name}": each for name, each in layer.items()})
+    places = {}
+    for number, shard in enumerate(shards):
+        weights = {f"{name}.weight": each for name, each in shard.items()}
+        save_file(weights, folder / f"model-{number}.safetensors")
+        places |= dict.fromkeys(weights, f"model-{number}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
 
-def measure(program: Path, shape: Shape, device: str, work: Workload) -> tuple[float, float]:
+def measure(program: Path, model: str, device: str, work: Workload) -> tuple[float, float]:
     """Returns the sampled tokens a second, and the percentage of time spent waiting for tools."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        save_model(folder, shape, work)
         (folder / "tools.py").write_text(TOOLS.format(delay=work.delay))
         draw = random.Random(0)
         texts = ("".join(draw.choices(string.ascii_letters, k=PROMPT - 15)) for _ in range(64))
@@ -156,9 +158,9 @@ def measure(program: Path, shape: Shape, device: str, work: Workload) -> tuple[f
         recipe = {
             "output_dir": str(folder / "run"),
             "device": device,
-            "model": {"name": name},
+            "model": {"name": model},
             "lora": {"rank": 16},
-            "dataset": {"path": "train.jsonl"},
+            "dataset": {"path": "train.jsonl", "template_args": {"cue": CUES[work.is_varied]}},
             "grpo": grpo,
             "step_scheduler": {
                 "global_batch_size": work.episodes,
@@ -201,13 +203,15 @@ def main() -> None:
     shape, device = (TINY, "cpu") if options.tiny else (QWEN3_4B, "cuda")
     print(f"{'':15}{'tokens/s':>9}{'of single turns':>17}{'waiting':>9}", flush=True)
     singles = {}
-    for name in options.names or WORKLOADS:
-        work = replace(WORKLOADS[name], episodes=GROUP) if options.tiny else WORKLOADS[name]
-        speed, waited = measure(options.ftune, shape, device, work)
-        if not work.has_tools:
-            singles[work.episodes] = speed
-        ratio = f"{speed / singles[work.episodes]:.2f}" if work.episodes in singles else ""
-        print(f"{name:15}{speed:9,.0f}{ratio:>17}{waited:8.0f}%", flush=True)
+    with tempfile.TemporaryDirectory() as model:
+        save_model(Path(model), shape)
+        for name in options.names or WORKLOADS:
+            work = replace(WORKLOADS[name], episodes=GROUP) if options.tiny else WORKLOADS[name]
+            speed, waited = measure(options.ftune, model, device, work)
+            if not work.has_tools:
+                singles[work.episodes] = speed
+            ratio = f"{speed / singles[work.episodes]:.2f}" if work.episodes in singles else ""
+            print(f"{name:15}{speed:9,.0f}{ratio:>17}{waited:8.0f}%", flush=True)
 
 
 if __name__ == "__main__":

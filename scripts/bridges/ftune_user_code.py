@@ -76,6 +76,19 @@ def is_async(function: Any) -> bool:
     return any(map(inspect.iscoroutinefunction, [function, type(function).__call__]))
 
 
+def taken_by(function: Any, offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keywords that it has a parameter for."""
+    signature = inspect.signature(function)
+    taken = offered
+    if all(each.kind != each.VAR_KEYWORD for each in signature.parameters.values()):
+        taken = {key: value for key, value in offered.items() if key in signature.parameters}
+    try:
+        signature.bind(**taken)
+    except TypeError as error:
+        raise MisuseError(f"{error}; it can have {', '.join(offered)}") from None
+    return taken
+
+
 def explain(error: BaseException) -> str:
     if isinstance(error, MisuseError):
         return str(error)

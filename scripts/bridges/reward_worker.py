@@ -22,7 +22,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ftune_user_code import Channel, MisuseError, explain, find, is_async, load
+from ftune_user_code import Channel, MisuseError, explain, find, is_async, load, taken_by
 
 # One for all calls, since a function may keep a client that is bound to it.
 LOOP = asyncio.new_event_loop()
@@ -93,19 +93,6 @@ def trl_arguments(request: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    signature = inspect.signature(function)
-    if all(each.kind != each.VAR_KEYWORD for each in signature.parameters.values()):
-        taken = {key: value for key, value in arguments.items() if key in signature.parameters}
-    else:
-        taken = arguments
-    try:
-        signature.bind(**taken)
-    except TypeError as error:
-        raise MisuseError(f"{error}; it can have {', '.join(arguments)}") from None
-    return function(**taken)
-
-
 def to_scores(result: Any) -> list[float | None]:
     if hasattr(result, "tolist"):  # An array or a tensor.
         result = result.tolist()
@@ -141,7 +128,7 @@ async def answer(function: Callable[..., Any], line: bytes) -> dict[str, Any]:
 
     try:
         loggers = {"log_metric": log_metric, "log_extra": log_extra}
-        result = call(function, {**trl_arguments(json.loads(line)), **loggers})
+        result = function(**taken_by(function, {**trl_arguments(json.loads(line)), **loggers}))
         if inspect.isawaitable(result):
             result = await result if is_async(function) else LOOP.run_until_complete(result)
         scores = to_scores(result)

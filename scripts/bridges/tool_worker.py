@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from ftune_tool_schema import schema_of
-from ftune_user_code import Channel, MisuseError, explain, find, is_async, load
+from ftune_user_code import Channel, MisuseError, explain, find, is_async, load, taken_by
 
 ASYNC_CONCURRENCY = 256
 LONGEST_RESULT = 1 << 22  # ftune cuts it further.
@@ -189,7 +189,8 @@ class Environments(Tools):
         spare = self.spare[kind]
         environment = spare.pop() if spare else await self.runner.run(self.factories[kind])
         self.kinds[episode], self.objects[episode] = kind, [environment]
-        text = await self.runner.run(functools.partial(environment.reset, **row))
+        reset = functools.partial(environment.reset, **taken_by(environment.reset, row))
+        text = await self.runner.run(reset)
         return {"text": "" if text is None else text_of(text)}
 
     def function_for(self, request: dict[str, Any]) -> Any:

@@ -60,8 +60,8 @@ def test_every_key_is_kept(load):
          include_stop: true, loss_type: dr_grpo, epsilon: 0.1, epsilon_high: 0.3,
          num_iterations: 2, scale_rewards: none, importance_sampling_level: sequence,
          importance_sampling_correction: true,
-         mask_truncated_completions: true, beta: 0.04, max_kl: 2.5, sapo_temperature_pos: 2,
-         sapo_temperature_neg: 3, derived_columns: [{name: n, from: gold, pattern: '#(.+)'}],
+         mask_truncated_completions: true, beta: 0.04, max_kl: 2.5, sapo_temperature_pos: 1,
+         sapo_temperature_neg: 1.05, derived_columns: [{name: n, from: gold, pattern: '#(.+)'}],
          tools: [{run: [finder, -v], timeout_s: 2, workers: 3, concurrency: auto}],
          environment: {run: [game], timeout_s: 4, workers: 1, concurrency: 5},
          max_turns: 2, max_result_length: 9, overlap_tokens: 0, rewards: [

@@ -96,6 +96,22 @@ def test_hostile_text_stays_text(browser, stand_in, steps):
         assert page.texts(".recipe")[0] == (run.path / "recipe.yaml").read_text()
 
 
+def test_an_episode_is_shown_whole_and_as_text(browser, stand_in, steps):
+    run = stand_in().follow(steps(1, 2, reward=1, turns=2, tool_error_share=0.5))
+    call = {"function": {"name": HOSTILE, "arguments": {"n": 1}}}
+    messages = [
+        {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "name": "find", "content": HOSTILE},
+        {"role": "assistant", "content": "Done."},
+    ]
+    write_lines(run.path / "completions.jsonl", [completion(2, "Done.") | {"messages": messages}])
+    page = browser.open(report(run.path))
+    assert page.evaluate("window.hit") is None
+    assert page.texts(".sample pre") == ["Hm.", '{"n":1}', HOSTILE, "Done."]
+    assert {f"call of {HOSTILE}", "result of find"} < set(page.texts(".sample p"))
+    assert {"Replies in an episode", "Tool calls that failed"} < set(page.texts("h3"))
+
+
 def test_samples_span_the_run_in_whole_groups(browser, stand_in, steps):
     run = stand_in().follow(steps(1, 50, reward=0.5))
     samples = [

@@ -308,7 +308,7 @@ def test_a_column_chooses_the_environment_and_ranks_change_nothing(walker, tmp_p
     source = (
         TOOLS
         + WALK
-        + "class Rest:\n  def reset(self, prompt, start): pass\nALL = {'walk': Walk, 'rest': Rest}"
+        + "class Rest:\n  def reset(self, start): pass\nALL = {'walk': Walk, 'rest': Rest}"
     )
     rows = [{"prompt": "Go", "start": i, "environment": ["walk", "rest"][i % 2]} for i in range(6)]
     grpo = {"environment": {"file": "tools.py", "factory": "ALL"}}

@@ -317,9 +317,6 @@ def test_grpo_is_scored_against_the_answer(tmp_path):
     assert [line["expected"] for line in replies_of(run, 2)] == ["a", "a"]
     assert {"initial_val_reward", "initial_val_exact_match"} < set(run.metrics()[0])
 
-    tools = json.dumps([{"file": str(tmp_path / "rewards.py"), "function": "share_of_a"}])
-    assert "no tools" in ftune("plan", run.recipe, "--grpo.tools", tools, status=2).stderr
-
 
 @pytest.mark.parametrize(
     ("words", "message"),
@@ -365,3 +362,14 @@ def test_what_generate_writes_is_trained_on_as_it_is(base, run, tmp_path):
     assert learnt([{"prompt": "a", "reply": "Once upon", "finish_reason": "length"}]) == [
         "Once upon"
     ]
+    edited = Run(tmp_path / "next", base, [lines[0], lines[0] | {"finish_reason_2": "error"}])
+    assert 'finish_reason_2 is "error"' in ftune("inspect", edited.recipe, status=2).stderr
+
+
+def test_generate_reads_a_table_with_no_header(run, tmp_path):
+    rows = labelled(6)
+    (tmp_path / "in.tsv").write_text("".join(f"{r['completion']}\t{r['prompt']}\n" for r in rows))
+    command = ["generate", "--ckpt", run.path, "--input", tmp_path / "in.tsv"]
+    assert "`--column_names label,prompt`" in ftune(*command, status=2).stderr
+    lines = read_rows(ftune(*command, "--column_names", "label,prompt").stdout)
+    assert [line["reply"] for line in lines] == [row["completion"] for row in rows]

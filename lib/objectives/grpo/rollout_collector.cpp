@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <ranges>
-#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "objectives/grpo/advantages.hpp"
-#include "objectives/grpo/play.hpp"
 #include "planner/planner.hpp"
 #include "rewards/rewards.hpp"
 #include "support/json.hpp"
@@ -96,33 +93,6 @@ struct EpisodeTally {
 
 }  // namespace
 
-// Ranks exchange them as CBOR, in which messages keep the order of their keys.
-struct RolloutCollector::Played {
-  Completion completion;
-  std::optional<Episode> episode;
-
-  Json packed() const {
-    const auto& [ids, log_probabilities, finished, text, is_sampled] = completion;
-    Json all = Json::array({std::tie(ids, log_probabilities, finished, text, is_sampled)});
-    if (!episode) return all;
-    const auto& [prompt_ids, prompt, messages, ending, turns, calls, errors, rewards, environment] =
-        *episode;
-    all.push_back(Json::array(
-        {prompt_ids, prompt, messages, ending, turns, calls, errors, rewards, environment}));
-    return all;
-  }
-
-  static Played unpacked(const Json& all) {
-    const Json& own = all[0];
-    Played played{{own[0], own[1], own[2], own[3], own[4]}};
-    if (all.size() == 1) return played;
-    const Json& more = all[1];
-    played.episode =
-        Episode{more[0], more[1], more[2], more[3], more[4], more[5], more[6], more[7], more[8]};
-    return played;
-  }
-};
-
 struct RolloutCollector::Rewarded {
   std::vector<std::string> names;
   Rewards::Scores scores;
@@ -137,7 +107,7 @@ RolloutCollector::RolloutCollector(const Setup& setup, const Engine& engine)
       rollout_(engine.model(), setup.meta_model, rollout_shape(setup), engine.memory(),
                &tokenizer_) {}
 
-auto RolloutCollector::sample(const Order& order, const Step& step) -> std::vector<Played> {
+std::vector<Played> RolloutCollector::sample(const Order& order, const Step& step) {
   const World& world = engine_->world();
   const std::int64_t total = std::ssize(order.indices) * order.count;
   const std::int64_t end = total * (world.rank() + 1) / world.size();
@@ -151,53 +121,23 @@ auto RolloutCollector::sample(const Order& order, const Step& step) -> std::vect
                         order.key.with(index), member});
     indices.insert(indices.end(), requests.back().count, index);
   }
-  Json own = Json::array();
+  std::vector<Played> own;
   engine_->together([&] {
-    if (setup_->agent) {
-      for (const Played& played : play_episodes(order, requests, indices, step))
-        own.push_back(played.packed());
-      return;
-    }
-    const auto groups = rollout_.generate(requests, sampling_, step.abandon);
-    if (!groups) throw Abandoned();
-    for (const Completion& completion : std::views::join(*groups))
-      own.push_back(Played{completion}.packed());
+    own = setup_->agent ? play_episodes(order, requests, indices, step)
+                        : play(rollout_, requests, sampling_, step.abandon);
   });
-
-  std::string own_bytes;
-  Json::to_cbor(own, own_bytes);
-  std::vector<Played> all;
-  for (const std::string& bytes : world.all_gather(own_bytes))
-    std::ranges::transform(Json::from_cbor(bytes), std::back_inserter(all), Played::unpacked);
-  return all;
+  return all_gather(world, own);
 }
 
-auto RolloutCollector::play_episodes(const Order& order, std::span<const Request> groups,
-                                     std::span<const std::int64_t> indices, const Step& step)
-    -> std::vector<Played> {
+std::vector<Played> RolloutCollector::play_episodes(const Order& order,
+                                                    std::span<const Request> groups,
+                                                    std::span<const std::int64_t> indices,
+                                                    const Step& step) {
   const Stopwatch whole;
-  const Agent& agent = *setup_->agent;
   const bool validates = &order.prompts != &setup_->data.train;
-  std::vector<Json> rows;
-  for (const std::int64_t index : indices) rows.push_back(Json::parse(order.prompts.row(index)));
-  Episodes episodes(agent, rows, {validates, sampling_.max_new_tokens, [&] {
-                                    if (step.abandon()) throw Abandoned();
-                                  }});
-  for (std::int64_t i = 0; i < std::ssize(indices); ++i) {
-    if (const std::int64_t length = std::ssize(episodes[i].prompt_ids);
-        length > agent.longest_prompt()) {
-      throw Error(
-          "{}: with its tools and the environment's text, the prompt has {} tokens, but the plan "
-          "has room for {}. Raise grpo.max_prompt_length",
-          order.prompts[indices[i]].source, length, agent.longest_prompt());
-    }
-  }
-  auto completions =
-      play(rollout_, episodes, requests_for(episodes, groups), sampling_, step.abandon);
-  if (!completions) throw Abandoned();
-  std::vector<Played> all;
-  for (Episode& episode : episodes.finish())
-    all.push_back({std::move((*completions)[all.size()]), std::move(episode)});
+  Episodes episodes = begin_episodes(*setup_->agent, order.prompts, indices,
+                                     {validates, sampling_.max_new_tokens}, step.abandon);
+  std::vector<Played> all = play(rollout_, episodes, groups, sampling_, step.abandon);
 
   const bool is_logged =
       step.number == 1 || step.number % setup_->recipe.step_scheduler.log_every_steps == 0;

@@ -6,6 +6,7 @@
 
 #include "objectives/grpo/round.hpp"
 #include "objectives/objective.hpp"
+#include "objectives/play.hpp"
 #include "rollout/rollout.hpp"
 #include "setup/setup.hpp"
 
@@ -32,7 +33,6 @@ class RolloutCollector {
   const std::vector<NamedValue>& validation_metrics() const { return validation_metrics_; }
 
  private:
-  struct Played;
   struct Rewarded;
   // `count` completions of each of `indices`. The rewards are told of `updates` made so far.
   struct Order {

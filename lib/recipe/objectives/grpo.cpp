@@ -72,16 +72,19 @@ void check_sizes(const Recipe& recipe, const GrpoRecipe& grpo, const PlaceOf& pl
   }
 }
 
+void check_names(std::span<const RewardRecipe> listed, const std::string& place) {
+  for (const RewardRecipe& each : listed) {
+    if (std::ranges::count(kEpisodeMetrics, each.name, &Metric::field) == 0) continue;
+    throw InputError("{}: {} is the name of a metric of episodes; choose another `name`", place,
+                     each.name);
+  }
+}
+
 void check_rewards(const GrpoRecipe& grpo, const std::string& place) {
   if (grpo.rewards.empty() && !grpo.environment) {
     throw InputError("{}: grpo.rewards is missing; expected {}", place, reward_list().expected);
   }
   for (const RewardRecipe& reward : grpo.rewards) {
-    if (grpo.has_episodes() &&
-        std::ranges::count(kEpisodeMetrics, reward.name, &Metric::field) > 0) {
-      throw InputError("{}: {} is the name of a metric; give the reward another `name`", place,
-                       reward.name);
-    }
     if (reward.target <= grpo.max_completion_length) continue;
     throw InputError(
         "{}: the reward {} has a target of {} tokens; expected at most "
@@ -219,6 +222,10 @@ void settle(Recipe& recipe, const PlaceOf& place) {
     settle_dataset(validation->dataset, "validation_dataset", place);
   check_sizes(recipe, *recipe.grpo, place);
   check_rewards(*recipe.grpo, place("grpo", "rewards"));
+  if (recipe.grpo->has_episodes()) {
+    check_names(recipe.grpo->rewards, place("grpo", "rewards"));
+    check_names(recipe.evaluation.metrics, place("evaluation", "metrics"));
+  }
 }
 
 std::vector<IdleKey> idle_keys(const Recipe& recipe) {
