@@ -46,6 +46,7 @@ def test_keys_are_translated_and_automodels_defaults_filled_in(load):
     assert holds(recipe["model"], name="owner/model", precision="bf16", max_seq_length=512)
     assert holds(recipe["dataset"], path="owner/chats", split="train", limit=100, shuffle=True)
     assert holds(recipe["step_scheduler"], global_batch_size=4, ckpt_every_steps="epoch")
+    assert recipe["step_scheduler"]["num_epochs"] == 10
     assert holds(recipe["optimizer"], lr=1e-4, weight_decay=0.01, max_grad_norm=1)
     assert holds(recipe["lr_scheduler"], type="constant", warmup_steps=0)
     assert recipe["checkpoint"]["keep_last"] == "all"
@@ -81,6 +82,48 @@ def test_overrides_take_either_programs_keys(load):
     assert "lora" not in load("--peft=none", more="peft: {dim: 2}")
 
 
+@pytest.mark.parametrize(
+    ("theirs", "targets", "exclude"),
+    [
+        ("dim: 8", ["*_proj"], ["experts.*"]),
+        ("match_all_linear: true", ["*"], ["experts.*"]),
+        ("target_modules: ['*']", ["*"], []),
+        ("exclude_modules: ['*.out_proj']", ["*"], ["*.out_proj", "experts.*"]),
+        ("target_modules: ['.*q_proj', '*.mlp.experts']", ["*q_proj", "mlp.experts.*"], []),
+    ],
+)
+def test_adapters_go_where_automodels_matcher_puts_them(load, theirs, targets, exclude):
+    assert holds(load(more=f"peft: {{{theirs}}}")["lora"], targets=targets, exclude=exclude)
+
+
+def test_a_batch_of_packs_is_counted_in_tokens(load):
+    def packed(*words):
+        recipe = load(*words, more="packed_sequence: {packed_sequence_size: 1024}")
+        steps = recipe["step_scheduler"]
+        assert steps["local_batch_size"] == "auto"
+        size = steps["global_batch_tokens"] or steps["global_batch_size"]
+        return size, recipe["model"]["max_seq_length"], recipe["dataset"]["too_long"]
+
+    assert packed() == (4096, 1024, "drop")
+    assert packed("--step_scheduler.global_batch_size=3") == (3072, 1024, "drop")
+    assert packed("--dataset.truncation=true") == (4096, 512, "auto")
+    # Two padded rows fill a pack.
+    assert packed("--dataset.truncation=true", "--dataset.padding=max_length") == (8, 512, "auto")
+
+
+def test_a_random_sample_of_a_split_is_not_taken_for_its_first_rows(load):
+    load("--dataset.shuffle_seed=1", status=2)
+    assert "not a random sample" in load.log
+    words = ["--dataset.shuffle_seed=1", "--dataset.split=train", "--dataloader.shuffle=false"]
+    assert load(*words)["dataset"]["shuffle"] is True
+
+
+def test_multi_token_prediction_must_be_switched_off(load):
+    words = ["--model.num_nextn_predict_layers=2", "--model.mtp_loss_scaling_factor=0.1"]
+    load(*words, status=2)
+    load(*words, *load.log.split("pass ")[1].split())
+
+
 def test_checkpoint_robustness_becomes_verify(load):
     recipe = load(more="ci: {checkpoint_robustness: {no_check_resume: true, tokenizer_name: a}}")
     assert recipe["verify"] == {"kl_threshold": 0, "hf_kl_threshold": 5e-3, "no_check_resume": True}
@@ -98,6 +141,10 @@ def test_checkpoint_robustness_becomes_verify(load):
             {"format": "hellaswag", "split": "validation", "chat_template": "none"},
         ),
         (
+            "_target_: a.make_agent_chat_dataset, dataset_name: a/b, filter_overlong: true",
+            {"path": "a/b", "train_on": "assistant", "too_long": "drop"},
+        ),
+        (
             "_target_: a.ColumnMappedTextInstructionDataset, path_or_dataset_id: a/b, "
             "column_mapping: {context: c, question: q, answer: a}",
             {"prompt_pattern": "{c} {q} ", "columns": {"completion": "a"}},
@@ -111,17 +158,22 @@ def test_a_data_set_class_becomes_a_format(load, theirs, ours):
 def test_what_cannot_be_honoured_is_refused_together(load):
     words = {
         "peft.use_dora": "true",
-        "peft.target_modules": "*.layers.*.q_proj",
-        "packed_sequence.packed_sequence_size": "1024",
+        "peft.target_modules": "*.(q|v)_proj",
+        "peft.moe_rank_scaling": "true",
+        "packed_sequence.packed_sequence_size": "-1",
+        "model.mtp_loss_scaling_factor": "0.1",
+        "model.backend.fake_balanced_gate": "true",
+        "qat.enabled": "true",
+        "dataset.tokenizer.pretrained_model_name_or_path": "other/model",
         "checkpoint.restore_from": "LATEST",
         "dataset.split": "train[5:9]",
         "lr_scheduler.lr_decay_steps": "3",
         "loss_fn._target_": "a.KDLoss",
         "step_scheduler.max_step": "1",
     }
-    load(*[f"--{key}={value}" for key, value in words.items()], more="qat: {a: 1}", status=2)
+    load(*[f"--{key}={value}" for key, value in words.items()], more="ema: {a: 1}", status=2)
     assert all(f"command line: {key} is" in load.log for key in words)
-    assert "r.yaml:15: qat is not a key" in load.log
+    assert "r.yaml:15: ema is not a key" in load.log
     assert 'Did you mean "step_scheduler.max_steps"' in load.log
 
 
@@ -130,6 +182,8 @@ def test_a_key_that_works_differently_gets_a_warning(load):
     assert "decays the weights as AdamW does" in load.log
     load("--peft.dropout=0.1")
     assert "drops an adapter's inputs" in load.log
+    load("--fp8.enabled=true")
+    assert "not in FP8" in load.log
 
 
 def test_the_wandb_section_switches_the_logger_on(load):

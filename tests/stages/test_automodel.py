@@ -6,11 +6,12 @@ import shutil
 
 import pytest
 import yaml
+from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import peer
 from ranks import layout
-from runs import ftune, read_rows, write_rows
+from runs import ftune, read_rows, token_rows, write_rows
 
 SQUAD = "data/squad_xquad_en.json"
 SQUAD_PATHS = {"dataset.dataset_name": SQUAD, "validation_dataset.dataset_name": SQUAD}
@@ -87,6 +88,29 @@ def test_the_nemotron_recipe_trains_its_own_family_on_two_ranks(samples, smollm,
     (file,) = tmp_path.rglob("verify.json")
     checks = json.loads(file.read_text())
     assert checks["reload"]["result"] == checks["resume"]["result"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("peft", "adapted"),
+    [
+        ("{target_modules: '*_proj'}", {"self_attn"}),
+        ("{match_all_linear: true}", {"self_attn", "lm_head"}),
+        ("{target_modules: ['*']}", {"self_attn", "lm_head", "experts"}),
+    ],
+)
+def test_a_packed_recipe_adapts_the_modules_that_automodel_would(tmp_path, peft, adapted):
+    model = peer.save_random_model(tmp_path / "model", "qwen3_moe")
+    write_rows(tmp_path / "rows.jsonl", token_rows(4, peer.VOCABULARY))
+    (tmp_path / "r.yaml").write_text(
+        f"model: {{_target_: a.from_pretrained, pretrained_model_name_or_path: {model}}}\n"
+        "dataset: {_target_: a.ChatDataset, path_or_dataset_id: rows.jsonl}\n"
+        "packed_sequence: {packed_sequence_size: 64}\n"
+        "step_scheduler: {global_batch_size: 2, max_steps: 1}\n"
+        f"optimizer: {{_target_: torch.optim.Adam}}\npeft: {peft}"
+    )
+    assert "1 step of up to 128 tokens" in ftune("sft", "r.yaml", cwd=tmp_path).stderr
+    names = " ".join(load_file(tmp_path / "runs/r/final/adapter_model.safetensors"))
+    assert {kind for kind in ("self_attn", "lm_head", "experts") if kind in names} == adapted
 
 
 def test_every_sample_data_file_trains(samples, model, tmp_path):

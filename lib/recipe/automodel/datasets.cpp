@@ -2,13 +2,18 @@
 
 #include <algorithm>
 #include <string>
+#include <string_view>
 
 #include <fmt/format.h>
 
 #include "recipe/scalars.hpp"
+#include "support/strings.hpp"
 
 namespace ftune::recipe::automodel {
 namespace {
+
+constexpr std::string_view keeps_reasoning =
+    "ftune trains on a reply's reasoning; remove the reasoning from the rows";
 
 // In each function, `in` is the section's name and a dot: both programs call it the same.
 
@@ -36,8 +41,22 @@ void translate_chat(Translation& recipe, const std::string& in) {
   recipe.copy(in + "chat_template", in + "chat_template");
   recipe.set(in + "train_on",
              recipe.take_flag(in + "mask_history", false) ? "last_turn" : "assistant");
-  recipe.allow_only(in + "mask_reasoning_content", {"false"},
-                    "ftune trains on a reply's reasoning; remove the reasoning from the rows");
+  recipe.allow_only(in + "mask_reasoning_content", {"false"}, keeps_reasoning);
+}
+
+void translate_agent_chat(Translation& recipe, const std::string& in) {
+  for (const char* key : {"dataset_name", "path"}) recipe.copy(in + key, in + "path");
+  recipe.copy(in + "revision", in + "revision");
+  recipe.copy(in + "chat_template", in + "chat_template");
+  recipe.set(in + "train_on",
+             recipe.take_flag(in + "train_on_last_turn_only", false) ? "last_turn" : "assistant");
+  if (recipe.take_flag(in + "filter_overlong", false)) recipe.set(in + "too_long", "drop");
+  for (const char* key : {"filter_no_assistant", "trim_incomplete_last_turn"})
+    recipe.ignore(in + key, "ftune trains only on replies");
+  recipe.allow_only(in + "truncate_history", {"false"},
+                    "ftune keeps the start of a long chat, or drops it; set it to false");
+  for (const char* key : {"mask_reasoning_content", "drop_history_reasoning_content"})
+    recipe.allow_only(in + key, {"false"}, keeps_reasoning);
 }
 
 void translate_column_mapped(Translation& recipe, const std::string& in) {
@@ -76,6 +95,33 @@ void translate_split(Translation& recipe, const std::string& in) {
   recipe.refuse(in + "split", "ftune takes a whole split, or its first rows, as in train[:100]");
 }
 
+// Automodel shuffles the rows before it takes a slice of them.
+void translate_shuffle_seed(Translation& recipe, const std::string& in) {
+  const std::string key = in + "shuffle_seed";
+  if (recipe.take(key) == nullptr) return;
+  const Value* split = recipe.find(in + "split");
+  const bool is_sample = split != nullptr && split->text.ends_with(']');
+  if (in == "dataset.") {
+    recipe.set("dataset.shuffle", "true");
+    if (is_sample) {
+      recipe.refuse(key, "ftune takes a split's first rows, not a random sample; remove it");
+    }
+  } else if (is_sample) {
+    recipe.warn(key, "ftune validates on the split's first rows, not on a random sample");
+  }
+}
+
+void translate_tokenizer(Translation& recipe, const std::string& in) {
+  const Value* model = recipe.find("model.pretrained_model_name_or_path");
+  const std::string name = model == nullptr ? "" : lower_case(model->text);
+  recipe.allow_only(in + "tokenizer.pretrained_model_name_or_path", {name},
+                    "ftune uses the model's own tokenizer; remove it");
+  recipe.allow_only(in + "tokenizer.truncation_side", {"right"},
+                    "ftune keeps the start of a long row; remove it");
+  for (const char* key : {"tokenizer._target_", "tokenizer.trust_remote_code"})
+    recipe.ignore(in + key, own_kernels);
+}
+
 void translate_dataset(Translation& recipe, const std::string& section) {
   const std::string in = section + ".";
   const std::string kind = recipe.take_class(section);
@@ -85,15 +131,19 @@ void translate_dataset(Translation& recipe, const std::string& section) {
     translate_hellaswag(recipe, in);
   } else if (kind == "ChatDataset") {
     translate_chat(recipe, in);
+  } else if (kind == "make_agent_chat_dataset") {
+    translate_agent_chat(recipe, in);
   } else if (kind == "ColumnMappedTextInstructionDataset") {
     translate_column_mapped(recipe, in);
   } else {
     return recipe.refuse(section,
                          "expected a _target_ that ends in make_squad_dataset, HellaSwag, "
-                         "ChatDataset or ColumnMappedTextInstructionDataset");
+                         "ChatDataset, make_agent_chat_dataset or ColumnMappedTextInstructionDataset");
   }
   recipe.copy(in + "limit_dataset_samples", in + "limit");
   translate_split(recipe, in);
+  translate_shuffle_seed(recipe, in);
+  translate_tokenizer(recipe, in);
   for (const char* key : {"padding", "pad_to_max_length"}) {
     recipe.ignore(in + key, "ftune never pads");
   }
@@ -104,6 +154,7 @@ void translate_dataset(Translation& recipe, const std::string& section) {
 }  // namespace
 
 void translate_datasets(Translation& recipe) {
+  recipe.copy("dataloader.shuffle", "dataset.shuffle");
   translate_dataset(recipe, "dataset");
   recipe.copy("dataset.seq_length", "model.max_seq_length");
   if (recipe.find("validation_dataset") != nullptr) {
@@ -114,11 +165,6 @@ void translate_datasets(Translation& recipe) {
   for (const char* loader : {"dataloader", "validation_dataloader"}) {
     recipe.ignore(loader, "ftune makes its own batches");
   }
-  recipe.copy("dataloader.shuffle", "dataset.shuffle");
-  recipe.allow_only("packed_sequence.packed_sequence_size", {"0"},
-                    "that makes global_batch_size count packs. ftune always packs, and counts "
-                    "examples: set it to 0, and raise global_batch_size to match");
-  recipe.ignore("packed_sequence", "ftune makes its own batches");
 }
 
 }  // namespace ftune::recipe::automodel

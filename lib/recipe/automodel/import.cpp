@@ -8,6 +8,8 @@
 
 #include <fmt/format.h>
 
+#include "recipe/automodel/adapter.hpp"
+#include "recipe/automodel/batches.hpp"
 #include "recipe/automodel/datasets.hpp"
 #include "recipe/automodel/translation.hpp"
 #include "recipe/scalars.hpp"
@@ -17,18 +19,12 @@
 namespace ftune::recipe::automodel {
 namespace {
 
-constexpr std::string_view own_kernels = "ftune runs its own code";
-
-std::optional<double> number_at(const Translation& recipe, const std::string& key) {
-  const Value* value = recipe.find(key);
-  return value == nullptr ? std::nullopt : parse_real(value->text);
-}
-
 void translate_model(Translation& recipe) {
   const std::string loader = recipe.take_class("model");
   if (!loader.empty() && loader != "from_pretrained") {
     recipe.refuse("model._target_", "expected one that ends in from_pretrained");
   }
+  recipe.refuse("model.config", "ftune reads a model's shape only from its config.json");
   recipe.copy("model.pretrained_model_name_or_path", "model.name");
   recipe.copy("model.revision", "model.revision");
   static const std::map<std::string, std::string> precisions{
@@ -43,54 +39,44 @@ void translate_model(Translation& recipe) {
   }
   for (const char* key : {"model.trust_remote_code", "model.attn_implementation", "model.backend",
                           "model.use_liger_kernel", "model.use_sdpa_patching", "model.force_hf",
-                          "model.output_hidden_states", "compile"}) {
+                          "model.output_hidden_states", "compile", "nvtx", "prewarm"}) {
     recipe.ignore(key, own_kernels);
   }
+  recipe.allow_only("model.backend.fake_balanced_gate", {"false"},
+                    "ftune routes tokens as the model does; set it to false");
 
   recipe.ignore("quantization", "ftune has one way to hold 4-bit weights");
   if (recipe.take_flag("quantization.load_in_4bit", false)) recipe.set("model.quantization", "nf4");
   recipe.allow_only("quantization.bnb_4bit_quant_type", {"nf4"}, "expected nf4");
   recipe.allow_only("quantization.load_in_8bit", {"false"}, "use load_in_4bit, or neither");
-  recipe.ignore("fp8", "ftune holds only frozen weights in FP8");
-  recipe.allow_only("fp8.enabled", {"false"},
-                    "ftune holds only frozen weights in FP8; set it to false, and with LoRA pass "
-                    "--model.quantization fp8");
 }
 
-// Their wildcards match a module's whole name, and our names match its end.
-void translate_targets(Translation& recipe) {
-  const Value* patterns = recipe.take("peft.target_modules");
-  if (recipe.take_flag("peft.match_all_linear", false) || patterns == nullptr) return;
-  Value names{.kind = Value::Kind::list, .place = patterns->place};
-  for (Value name : patterns->is_list() ? patterns->children : std::vector{*patterns}) {
-    if (name.text == "*_proj" || name.text == "*proj") return;  // Every linear layer but the head.
-    name.text.erase(0, name.text.find_first_not_of("*."));
-    if (name.text.find('*') != std::string::npos) {
-      return recipe.refuse("peft.target_modules",
-                           "expected *_proj, or names with a wildcard only before them");
-    }
-    names.children.push_back(std::move(name));
-  }
-  if (!names.children.empty()) recipe.set("lora.targets", std::move(names));
+// The weights and the loss are the same in either type, and only the products are rounded more.
+void translate_fp8(Translation& recipe) {
+  constexpr std::string_view reason = "ftune multiplies trained weights in model.precision";
+  const bool enabled = recipe.take_flag("fp8.enabled", false);
+  recipe.ignore("fp8", reason);
+  recipe.ignore("fp8.enabled", reason);
+  const std::string key = enabled ? "fp8.enabled" : "model.backend.te_fp8";
+  if (recipe.find(key) == nullptr) return;
+  recipe.warn(key,
+              "ftune trains this model in model.precision, not in FP8. With LoRA, "
+              "--model.quantization fp8 multiplies the frozen weights in FP8");
 }
 
-void translate_peft(Translation& recipe) {
-  if (recipe.find("peft") == nullptr) return;
-  recipe.take_class("peft");
-  recipe.set("lora.rank", "8");
-  recipe.copy("peft.dim", "lora.rank");
-  recipe.set("lora.alpha", "32");
-  recipe.copy("peft.alpha", "lora.alpha");
-  recipe.copy("peft.dropout", "lora.dropout");
-  const Value* position = recipe.take("peft.dropout_position");
-  if (number_at(recipe, "peft.dropout") > 0 && (position == nullptr || position->text != "pre")) {
-    recipe.warn("peft.dropout", "ftune drops an adapter's inputs, not its outputs");
+// Automodel adds the loss of a model's multi-token prediction layers, whose gradient reaches all.
+void translate_mtp(Translation& recipe) {
+  bool is_settled = recipe.number("model.num_nextn_predict_layers") == 0 ||
+                    recipe.number("model.mtp_loss_scaling_factor") == 0;
+  for (const char* key : {"model.num_nextn_predict_layers", "model.mtp_loss_scaling_factor",
+                          "model.mtp_use_repeated_layer"}) {
+    recipe.ignore(key, "the mtp layers are not trained");
+    if (is_settled || recipe.find(key) == nullptr) continue;
+    recipe.refuse(key,
+                  "ftune has no multi-token prediction loss, and exports the mtp layers "
+                  "unchanged. To train without it, pass --model.num_nextn_predict_layers 0");
+    is_settled = true;
   }
-  translate_targets(recipe);
-  recipe.allow_only("peft.exclude_modules", {}, "name the others in target_modules instead");
-  recipe.allow_only("peft.use_dora", {"false"}, "ftune has no DoRA; set it to false");
-  recipe.ignore("peft.lora_A_init", "adapters start as PEFT's do");
-  recipe.ignore("peft.use_triton", own_kernels);
 }
 
 void translate_steps(Translation& recipe) {
@@ -98,12 +84,15 @@ void translate_steps(Translation& recipe) {
   if (recipe.find("validation_dataset") != nullptr) {
     recipe.set("step_scheduler.val_every_steps", "epoch");
   }
-  for (const std::string key : {"global_batch_size", "local_batch_size", "num_epochs", "max_steps",
-                                "ckpt_every_steps", "val_every_steps"}) {
+  if (recipe.find("step_scheduler.max_steps") == nullptr)
+    recipe.set("step_scheduler.num_epochs", "10");
+  for (const std::string key : {"num_epochs", "max_steps", "ckpt_every_steps", "val_every_steps"}) {
     recipe.copy("step_scheduler." + key, "step_scheduler." + key);
   }
   recipe.ignore("step_scheduler.save_checkpoint_every_epoch", "ckpt_every_steps alone decides");
   recipe.ignore("step_scheduler.gc_every_steps", own_kernels);
+  for (const std::string key : {"log_remote_every_steps", "loss_average_window_steps"})
+    recipe.ignore("step_scheduler." + key, "ftune records every step");
   recipe.copy("seed", "seed");
   recipe.ignore("rng", own_kernels);
   recipe.copy("rng.seed", "seed");
@@ -112,15 +101,19 @@ void translate_steps(Translation& recipe) {
 // Returns the peak rate, or 0 if it is not a number, which the loader then reports.
 double translate_optimizer(Translation& recipe) {
   const std::string kind = recipe.take_class("optimizer");
-  if (kind != "Adam" && kind != "AdamW" && kind != "FusedAdam") {
-    recipe.refuse("optimizer", "expected a _target_ that ends in Adam, AdamW or FusedAdam");
+  if (kind != "Adam" && kind != "AdamW" && kind != "FusedAdam" && kind != "FlashAdamW") {
+    recipe.refuse("optimizer",
+                  "ftune has only AdamW; expected a _target_ that ends in Adam, AdamW, FusedAdam or "
+                  "FlashAdamW");
   }
-  if (kind == "Adam" && number_at(recipe, "optimizer.weight_decay") > 0) {
+  if (kind == "FlashAdamW") recipe.set("optimizer.name", "adamw_8bit");
+  recipe.ignore("optimizer.master_weight_bits", "master weights are in fp32");
+  if (kind == "Adam" && recipe.number("optimizer.weight_decay") > 0) {
     recipe.warn("optimizer.weight_decay",
                 "ftune decays the weights as AdamW does; Adam adds the decay to the gradient");
   }
   recipe.set("optimizer.lr", "1e-3");
-  recipe.set("optimizer.weight_decay", kind == "AdamW" ? "0.01" : "0");
+  recipe.set("optimizer.weight_decay", kind.ends_with("AdamW") ? "0.01" : "0");
   for (const std::string key : {"lr", "betas", "eps", "weight_decay"}) {
     recipe.copy("optimizer." + key, "optimizer." + key);
   }
@@ -128,7 +121,7 @@ double translate_optimizer(Translation& recipe) {
   recipe.copy("clip_grad_norm.max_norm", "optimizer.max_grad_norm");
   recipe.copy("lr_scheduler.max_lr", "optimizer.lr");
   for (const char* key : {"lr_scheduler.max_lr", "optimizer.lr"}) {
-    if (recipe.find(key) != nullptr) return number_at(recipe, key).value_or(0);
+    if (recipe.find(key) != nullptr) return recipe.number(key).value_or(0);
   }
   return 1e-3;
 }
@@ -179,12 +172,23 @@ void translate_rest(Translation& recipe) {
   if (const std::string loss = recipe.take_class("loss_fn"); !loss.ends_with("CrossEntropy")) {
     recipe.refuse("loss_fn._target_", "ftune's loss is the cross-entropy");
   }
-  if (number_at(recipe, "distributed.ep_size") > 1)
+  if (recipe.number("distributed.ep_size") > 1)
     recipe.copy("distributed.ep_size", "distributed.ep_size");
   recipe.copy("dist_env.timeout_minutes", "dist_env.timeout_minutes");
   for (const char* key :
        {"distributed", "distributed_config", "dist_env", "parallelizer", "autopipeline"}) {
     recipe.ignore(key, "ftune lays the model out itself, on the ranks that it is started with");
+  }
+  recipe.ignore("skypilot", "ftune runs on the machine where it is started");
+  recipe.ignore("tool_call_eval", "evaluation.metrics scores replies");
+  recipe.refuse("neftune", "ftune adds no noise to the embeddings; remove the section");
+  recipe.ignore("qat", "it is switched off");
+  recipe.allow_only("qat.enabled", {"false"},
+                    "ftune has no quantization-aware training; set it to false");
+  recipe.ignore("embedding_row_repair", "it is switched off");
+  if (recipe.take_flag("embedding_row_repair.enabled", true)) {
+    recipe.refuse("embedding_row_repair",
+                  "ftune doesn't replace embedding rows that are near zero; remove the section");
   }
 }
 
@@ -206,7 +210,7 @@ bool is_set_afterwards(const Override& word) {
   if (name == "distributed.strategy")
     return word.value == "replicate" || word.value == "shard" || word.value == "split_layers";
   if (name == "optimizer.lr" || name == "optimizer.weight_decay" ||
-      name == "step_scheduler.max_steps" || name.ends_with(".split")) {
+      name == "step_scheduler.max_steps" || name == "step_scheduler.global_batch_size" || name.ends_with(".split")) {
     return false;
   }
   const std::vector<std::string> path = split_dotted(name);
@@ -246,8 +250,11 @@ Value import_recipe(Value root, std::span<const Override> overrides) {
   }
   Translation recipe(std::move(root));
   translate_model(recipe);
-  translate_peft(recipe);
+  translate_fp8(recipe);
+  translate_mtp(recipe);
+  translate_adapter(recipe);
   translate_datasets(recipe);
+  translate_batches(recipe);
   translate_steps(recipe);
   translate_rates(recipe, translate_optimizer(recipe));
   translate_checkpoints(recipe);

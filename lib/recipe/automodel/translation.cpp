@@ -36,6 +36,11 @@ const Value* Translation::take(const std::string& key) {
   return find(key);
 }
 
+std::optional<double> Translation::number(const std::string& key) const {
+  const Value* value = find(key);
+  return value == nullptr ? std::nullopt : parse_real(value->text);
+}
+
 bool Translation::take_flag(const std::string& key, bool otherwise) {
   const Value* value = take(key);
   if (value == nullptr) return otherwise;

@@ -2,12 +2,15 @@
 
 #include <initializer_list>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "recipe/value.hpp"
 
 namespace ftune::recipe::automodel {
+
+inline constexpr std::string_view own_kernels = "ftune runs its own code";
 
 // Builds our tree from theirs, and accounts for every key of theirs. Keys are dotted, and one whose
 // value is null counts as left out.
@@ -18,6 +21,7 @@ class Translation {
   // Their value, or nullptr. `take` also counts the key as used.
   const Value* find(const std::string& key) const;
   const Value* take(const std::string& key);
+  std::optional<double> number(const std::string& key) const;
   bool take_flag(const std::string& key, bool otherwise);
   // The last part of the Python name in a section's `_target_`; empty if there is none.
   std::string take_class(const std::string& section);
