@@ -1,4 +1,4 @@
-add_executable(ftune main.cpp examples.cpp openmp.cpp)
+add_executable(ftune main.cpp examples.cpp openmp.cpp unknown_command.cpp)
 target_link_libraries(ftune PRIVATE ftune_stages CLI11::CLI11)
 set(devices "for the CPU only")
 if(FTUNE_WITH_CUDA)

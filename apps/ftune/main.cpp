@@ -15,7 +15,10 @@
 #include <unistd.h>
 
 #include "apps/ftune/examples.hpp"
+#include "apps/ftune/unknown_command.hpp"
 #include "recipe/load.hpp"
+#include "recipe/scalars.hpp"
+#include "recipe/types.hpp"
 #include "report/html.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
@@ -48,6 +51,16 @@ void put_config_first(std::span<char*> words) {
   }
 }
 
+// CLI11's own ranges let NaN through, and print an open end as the extreme of a double.
+CLI::Validator number(recipe::Range range) {
+  const auto check = [range](const std::string& text) {
+    const std::optional<double> value = recipe::parse_real(text);
+    if (value && range.holds(*value)) return std::string();
+    return fmt::format("it is {}; expected a number {}", recipe::quote(text), range.words);
+  };
+  return {check, std::string(range.words)};
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -63,7 +76,9 @@ class CommandLine {
   }
 
   Ending run(int argc, char** argv) {
-    put_config_first({argv, static_cast<std::size_t>(argc)});
+    const std::span<char*> words(argv, static_cast<std::size_t>(argc));
+    if (words.size() > 1) check_command(words[1]);
+    put_config_first(words);
     try {
       app_.parse(argc, argv);
     } catch (const CLI::Success& asked) {
@@ -75,6 +90,14 @@ class CommandLine {
   }
 
  private:
+  void check_command(const std::string& word) {
+    std::vector<std::string> commands;
+    for (const CLI::App* command : app_.get_subcommands({}))
+      commands.push_back(command->get_name());
+    if (!word.starts_with('-') && std::ranges::count(commands, word) == 0)
+      refuse_command(word, commands);
+  }
+
   CLI::App* add_with_overrides(const std::string& name, const std::string& summary) {
     return app_.add_subcommand(name, summary)
         ->allow_extras()
@@ -186,7 +209,8 @@ class CommandLine {
     command->add_flag("--merge", export_.merge, "Add the adapter into the base weights");
     const auto& types = gguf::kFileTypeNames;
     const auto set_type = [&, this](const std::string& name) {
-      export_.gguf_type = gguf::FileType(std::ranges::find(types, name) - types.begin());
+      export_.gguf_type =
+          static_cast<gguf::FileType>(std::ranges::find(types, name) - types.begin());
     };
     command
         ->add_option_function<std::string>("--gguf", set_type,
@@ -228,13 +252,13 @@ class CommandLine {
         ->default_str("256")
         ->check(CLI::Range(1, 1 << 24));
     command->add_option("--temperature", generate_.temperature, "0 takes the likeliest token")
-        ->check(CLI::NonNegativeNumber);
+        ->check(number(recipe::non_negative));
     command->add_option("--top_k", generate_.top_k, "Sample from this many tokens; 0 for all")
-        ->check(CLI::NonNegativeNumber);
+        ->check(number(recipe::non_negative));
     command->add_option("--top_p", generate_.top_p, "From the fewest with this much probability")
-        ->check(CLI::Range(0.0, 1.0));
+        ->check(number(recipe::up_to_one));
     command->add_option("--min_p", generate_.min_p, "From those with this share of the highest")
-        ->check(CLI::Range(0.0, 1.0));
+        ->check(number(recipe::up_to_one));
     command->add_option("--stop", generate_.stop, "End a reply before any of these texts")
         ->check([](const std::string& text) { return text.empty() ? "it is empty" : ""; })
         ->default_str("");

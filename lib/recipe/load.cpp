@@ -7,6 +7,7 @@
 #include "recipe/automodel/import.hpp"
 #include "recipe/dataset_keys.hpp"
 #include "recipe/evaluation_keys.hpp"
+#include "recipe/foreign.hpp"
 #include "recipe/objectives/objectives.hpp"
 #include "recipe/overrides.hpp"
 #include "recipe/scalars.hpp"
@@ -45,6 +46,7 @@ Value read_tree(const Path& file, Origin origin, std::span<const std::string> wo
                      root.place);
   }
   root.place = file.empty() ? command_line : file.string();
+  refuse_foreign_file(root);
   const std::vector<Override> overrides = read_overrides(words);
   if (automodel::is_recipe(root)) {
     for (const ObjectiveKeys& other : objectives()) {

@@ -7,6 +7,7 @@
 #include "recipe/objectives/declaration.hpp"
 #include "rewards/trust.hpp"
 #include "run/run_folder.hpp"
+#include "run/trainer_checkpoint.hpp"
 #include "support/error.hpp"
 #include "support/shell.hpp"
 
@@ -59,6 +60,7 @@ Trained look_through(const Path& folder) {
 
 const Path& Trained::require_checkpoint() const {
   if (!checkpoint) {
+    refuse_trainer_checkpoint(model);
     throw InputError(
         "--ckpt: there is no checkpoint of {}. Name a checkpoint, or a run that has one",
         model.string());

@@ -5,6 +5,7 @@
 #include "recipe/load.hpp"
 #include "run/run.hpp"
 #include "run/trained.hpp"
+#include "run/trainer_checkpoint.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
@@ -30,8 +31,10 @@ std::optional<Path> claim_to_train(RunFolder& folder, const Recipe& recipe, Earl
         folder,
         "It is finished, and has no checkpoint to go on from. Pass --overwrite to replace it");
   }
-  if (!checkpoint) log::info("There is no checkpoint to resume from, so the run starts at step 1");
-  return checkpoint;
+  if (checkpoint) return checkpoint;
+  refuse_trainer_checkpoint(folder.path());
+  log::info("There is no checkpoint to resume from, so the run starts at step 1");
+  return std::nullopt;
 }
 
 void refuse_to_overwrite(const RunFolder& folder, const Trained& trained, const Path& from) {

@@ -136,9 +136,10 @@ void translate_dataset(Translation& recipe, const std::string& section) {
   } else if (kind == "ColumnMappedTextInstructionDataset") {
     translate_column_mapped(recipe, in);
   } else {
-    return recipe.refuse(section,
-                         "expected a _target_ that ends in make_squad_dataset, HellaSwag, "
-                         "ChatDataset, make_agent_chat_dataset or ColumnMappedTextInstructionDataset");
+    return recipe.refuse(
+        section,
+        "expected a _target_ that ends in make_squad_dataset, HellaSwag, "
+        "ChatDataset, make_agent_chat_dataset or ColumnMappedTextInstructionDataset");
   }
   recipe.copy(in + "limit_dataset_samples", in + "limit");
   translate_split(recipe, in);

@@ -102,12 +102,17 @@ void translate_steps(Translation& recipe) {
 double translate_optimizer(Translation& recipe) {
   const std::string kind = recipe.take_class("optimizer");
   if (kind != "Adam" && kind != "AdamW" && kind != "FusedAdam" && kind != "FlashAdamW") {
-    recipe.refuse("optimizer",
-                  "ftune has only AdamW; expected a _target_ that ends in Adam, AdamW, FusedAdam or "
-                  "FlashAdamW");
+    recipe.refuse(
+        "optimizer",
+        "ftune has only AdamW; expected a _target_ that ends in Adam, AdamW, FusedAdam or "
+        "FlashAdamW");
   }
   if (kind == "FlashAdamW") recipe.set("optimizer.name", "adamw_8bit");
-  recipe.ignore("optimizer.master_weight_bits", "master weights are in fp32");
+  for (const std::string key : {"master_weights", "master_weight_bits", "store_param_remainders",
+                                "exp_avg_dtype", "exp_avg_sq_dtype"})
+    recipe.ignore("optimizer." + key, "ftune chooses the types of the optimizer's state");
+  for (const std::string key : {"adam_w_mode", "bias_correction"})
+    recipe.allow_only("optimizer." + key, {"true"}, "ftune has only AdamW; set it to true");
   if (kind == "Adam" && recipe.number("optimizer.weight_decay") > 0) {
     recipe.warn("optimizer.weight_decay",
                 "ftune decays the weights as AdamW does; Adam adds the decay to the gradient");
@@ -210,7 +215,8 @@ bool is_set_afterwards(const Override& word) {
   if (name == "distributed.strategy")
     return word.value == "replicate" || word.value == "shard" || word.value == "split_layers";
   if (name == "optimizer.lr" || name == "optimizer.weight_decay" ||
-      name == "step_scheduler.max_steps" || name == "step_scheduler.global_batch_size" || name.ends_with(".split")) {
+      name == "step_scheduler.max_steps" || name == "step_scheduler.global_batch_size" ||
+      name.ends_with(".split")) {
     return false;
   }
   const std::vector<std::string> path = split_dotted(name);
