@@ -31,6 +31,18 @@ void refuse_no_break_space(std::string_view line, std::string_view place) {
   }
 }
 
+// yaml-cpp reads the escapes \_ and \N, which PyYAML writes, as one byte of Latin-1 each.
+std::string with_whole_escapes(std::string_view text) {
+  std::string whole;
+  while (const std::optional<std::size_t> stray = utf8::first_invalid(text)) {
+    const auto byte = static_cast<unsigned char>(text[*stray]);
+    if (byte != 0xA0 && byte != 0x85) break;
+    whole.append(text.substr(0, *stray)).append(utf8::encode(byte));
+    text.remove_prefix(*stray + 1);
+  }
+  return whole.append(text);
+}
+
 std::size_t size_in_memory(const Value& value) {
   std::size_t size = sizeof value + value.text.size() + value.key.size() + value.place.size();
   for (const Value& child : value.children) size += size_in_memory(child);
@@ -94,7 +106,7 @@ class TreeBuilder final : public YAML::EventHandler {
                 const std::string& text) override {
     check_tag(mark, tag);
     last_line_ = mark.line;
-    Value value = plain_scalar(text, place_(mark.line), origin_);
+    Value value = plain_scalar(with_whole_escapes(text), place_(mark.line), origin_);
     value.quoted = tag == "!" || tag.ends_with(":str");
     if (!value.quoted) refuse_no_break_space(text, value.place);
     add(std::move(value), anchor);

@@ -65,6 +65,15 @@ def test_an_automatic_warm_up_rises_from_start_lr(recipe, steps, warmup):
     assert [float(rate) for rate in rates] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("character", ["\u00a0", "\u0085"])
+def test_text_reads_as_pyyaml_escaped_it(recipe, character):
+    text = f"é{character}🙂{character}"
+    keys = yaml.safe_load(recipe.read_text())
+    keys["dataset"]["system_prompt"] = text
+    recipe.write_text(yaml.safe_dump(keys))
+    assert text in run("load", recipe).stdout
+
+
 def test_python_reads_and_writes_a_resolved_recipe(recipe):
     prompt = 'no: "é"\n\t# yes'
     resolved = run("load", recipe, "--model.revision=on", "--dataset.system_prompt", prompt).stdout

@@ -135,7 +135,9 @@ def test_a_model_learns_to_reply_with_one_wherever_it_is_served(tmp_path):
 
     again = [f"--model.adapter={run.final}", "--lora=false", f"--output_dir={tmp_path / 'again'}"]
     assert "2 rows of embed_tokens" in run.train(*again).log
-    assert "Merge it first" in run.train(*again, "--overwrite", "--model.add_tokens=<x>", status=2).log
+    assert (
+        "Merge it first" in run.train(*again, "--overwrite", "--model.add_tokens=<x>", status=2).log
+    )
 
 
 def resized_by_hand(folder, from_mean=True, spare=0, moved=0.0):
