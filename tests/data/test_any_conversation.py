@@ -117,14 +117,18 @@ class Reference:
         return not self.needed() <= labels(texts)
 
 
+def model_for(template, folder):
+    marks = sorted(set(re.findall(r"<\|\w+\|>|</?think>|\[/?[A-Z_]{4,}\]", template)) - {*STOPS})
+    model = make_model(folder, template=template, marks=marks, stops=STOPS)
+    # In Harmony <|end|> closes a message, and the turn goes on.
+    return type(model)(folder, STOPS) if "<|return|>" in template else model
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_part_of_a_conversation_is_accounted_for(name, tmp_path, request):
     folder = request.getfixturevalue("samples") if "/" in name else ROOT / "tests/text/templates"
     template = (folder / name).read_text()
-    marks = sorted(set(re.findall(r"<\|\w+\|>|</?think>|\[/?[A-Z_]{4,}\]", template)) - {*STOPS})
-    model = make_model(tmp_path, template=template, marks=marks, stops=STOPS)
-    if "<|return|>" in template:  # There <|end|> closes a message, and the turn goes on.
-        model = type(model)(tmp_path, STOPS)
+    model = model_for(template, tmp_path)
     draw = random.Random(name)
     rows = [make_conversation(draw) for _ in range(CONVERSATIONS)]
     examples = model.examples(rows, bad_rows="skip")

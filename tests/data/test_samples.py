@@ -11,9 +11,11 @@ import pytest
 from jinja2 import TemplateError
 
 from data.probed_model import Model, chat
+from data.test_any_conversation import SAMPLES, model_for
+from data.test_any_conversation import STOPS as ALL_STOPS
 
 ROWS = int(os.environ.get("FTUNE_SAMPLE_ROWS", "60"))
-ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+ROLES = {"human": "user", "gpt": "assistant"}
 # What ends a reply, where that isn't the EOS, in the sample templates.
 STOPS = ["<|eot_id|>", "<end_of_turn>", "<|end_of_text|>", "<SPECIAL_12>"]
 MARKS = ["<think>", "</think>", "[/INST]", "[/TOOL_RESULTS]", "<|end_of_role|>"]
@@ -46,6 +48,9 @@ def sharegpt_chats(rows):
             if turn["from"] == "function_call":
                 calls = [{"type": "function", "function": json.loads(turn["value"])}]
                 messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+            elif turn["from"] == "observation":
+                name = calls[0]["function"]["name"]
+                messages.append({"role": "tool", "name": name, "content": turn["value"]})
             else:
                 messages.append({"role": ROLES[turn["from"]], "content": turn["value"]})
         tools = [{"type": "function", "function": tool} for tool in json.loads(row["tools"])]
@@ -81,6 +86,12 @@ FILES = {
     "data/self_instruct_seed_tasks.jsonl": alpaca_chats,
     "data/squad_xquad_en.json": squad_chats,
 }
+
+
+def chats_in(samples, name):
+    text = (samples / name).read_text()
+    lines = filter(None, text.split("\n"))
+    return [*FILES[name](map(json.loads, lines) if name.endswith("l") else json.loads(text))]
 
 
 @pytest.fixture(scope="module")
@@ -121,10 +132,7 @@ def expected_row(model, messages, tools, template, turn):
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_sample_gets_the_ids_of_transformers_and_trains_on_its_replies(smol, samples, name):
-    text = (samples / name).read_text()
-    lines = filter(None, text.split("\n"))
-    chats = [*FILES[name](map(json.loads, lines) if name.endswith("l") else json.loads(text))]
-    chats = chats[:ROWS]
+    chats = chats_in(samples, name)[:ROWS]
     for template in sorted((samples / "templates").glob("*.jinja")):
         (turn,) = (turn for family, turn in TURNS.items() if template.name.startswith(family))
         source = template.read_text()
@@ -143,6 +151,48 @@ def test_a_sample_gets_the_ids_of_transformers_and_trains_on_its_replies(smol, s
             for (before, target), (prompt, reply) in zip(found, replies, strict=True):
                 assert not prompt or smol.follows(before, prompt), where
                 assert target == reply, where
+
+
+def said(message):
+    """The texts of a message that no template respells."""
+    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    return [text for text in [message["content"].strip(), *names] if text]
+
+
+def is_written(model, template, messages, tools):
+    """Whether transformers renders the chat, with its calls and tools."""
+    try:
+        text = model.chat_ids(messages, tools=tools, chat_template=template, tokenize=False)
+    except (TemplateError, TypeError):
+        return False
+    names = [tool["function"]["name"] for tool in tools or []]
+    replies = [part for one in messages if one["role"] == "assistant" for part in said(one)]
+    return all(part in text for part in names + replies)
+
+
+@pytest.mark.parametrize("name", SAMPLES["newer-templates"].split())
+def test_a_newer_template_trains_on_the_replies_of_the_sample_chats(samples, name, tmp_path):
+    template = (samples / f"newer-templates/{name}.jinja").read_text()
+    model, stops = model_for(template, tmp_path), (*ALL_STOPS, "</s>")
+    for file in (file for file in FILES if file.startswith("chat/")):
+        chats = [one for one in chats_in(samples, file)[:12] if is_written(model, template, *one)]
+        print(f"{name}, {file}: {len(chats)} rows")
+        settings = {"limit": 12, "bad_rows": "skip"}
+        if not chats:
+            assert "no example is left" in model.refusal(samples / file, **settings)
+            continue
+        rows = groupby(model.examples(samples / file, **settings), lambda one: one["source"])
+        for (place, group), (messages, tools) in zip(rows, chats, strict=True):
+            found = sorted(model.replies(list(group)), key=lambda reply: len(reply[0]))
+            due = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+            options = {"tools": tools, "chat_template": template, "enable_thinking": False}
+            for (before, target), i in zip(found, due, strict=True):
+                if i > 0 and messages[i - 1]["role"] != "system":  # Or else nothing prompts it.
+                    prompt = model.chat_ids(messages[:i], add_generation_prompt=True, **options)
+                    assert model.follows(before, prompt), place
+                assert all(text in target for text in said(messages[i])), place
+                assert sum(target.count(stop) for stop in stops) == 1, place
+                assert target.endswith(stops), place
 
 
 @pytest.mark.parametrize("name", ["qwen3", "nemotron_3_nano", "nemotron_nano_v2"])
