@@ -204,7 +204,7 @@ FAMILIES = {
     "gemma4_unified_text": GEMMA4_LARGE,
     "gpt_oss": {
         "head_dim": 16,
-        "sliding_window": 6,
+        "sliding_window": 7,  # With 6, two experts nearly tie in the tests of five steps.
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
     },
