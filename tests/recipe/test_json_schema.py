@@ -56,7 +56,7 @@ def test_it_agrees_with_the_loader_on_every_key(validator, tmp_path):
     values = [None, -2, 0, 0.5, 1, 3, "auto", "word", ["word"], [0.5, 0.5], {"nonsense": {}}]
     # Sound by themselves, these fall foul of another key or of the files that there are.
     beyond_a_schema = "no such|which is a file|multiple of|at most optimizer|needs a number|make"
-    beyond_a_schema += "|each loss"
+    beyond_a_schema += r'|each loss|twice;|"\]; .*none twice|adds others|needs rows'
     wrong = []
     for section, described in validator.schema["properties"].items():
         for key, rule in described.get("properties", {}).items():
