@@ -76,6 +76,10 @@ def test_each_loss_has_trls_value_and_gradient(
     batch = trainer.data_collator([trainer.train_dataset[i] for i in LAST_ROWS])
     preferences.assert_same_last_step(run, policy, trainer.compute_loss(policy, batch))
 
+    # A margin is a difference of sums near -200, which fp32 itself rounds by more than 1e-5.
+    if reference := getattr(trainer, "ref_model", None):
+        reference.double()
+    trainer.compute_loss(policy.double(), batch)
     stored = getattr(trainer, "_stored_metrics", None) or trainer._metrics
     theirs = stored["train"] or stored["eval"]
     for ours, name in [("reward_accuracy", "accuracies"), ("reward_margin", "margins")]:
