@@ -55,7 +55,7 @@ std::vector<Key> row_keys(Pick data) {
       key("split", data, &DatasetRecipe::split, text(), "The split of a folder or a Hub data set."),
       key("format", data, &DatasetRecipe::format,
           choice<DatasetFormat>({"auto", "text", "completion", "chat", "tokens", "sharegpt",
-                                 "alpaca", "squad", "hellaswag", "prompt"}),
+                                 "alpaca", "squad", "hellaswag", "xlam", "prompt"}),
           "What a row holds; auto tells from its columns. prompt is for GRPO and on-policy "
           "distillation."),
       key("column_names", data, &DatasetRecipe::column_names, column_names(),

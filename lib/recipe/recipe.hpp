@@ -37,8 +37,16 @@ struct LoraRecipe {
   bool rslora = false;
   std::vector<std::string> also_train;
   std::vector<std::string> exclude;  // Modules that get no adapter, although `targets` has them.
+  bool moe_rank_scaling = false;
 
   bool operator==(const LoraRecipe&) const = default;
+};
+
+struct RowRepairRecipe {
+  double min_norm = 1e-6;
+  std::int64_t max_rows = 256;
+
+  bool operator==(const RowRepairRecipe&) const = default;
 };
 
 enum class DatasetFormat {
@@ -51,6 +59,7 @@ enum class DatasetFormat {
   alpaca,
   squad,
   hellaswag,
+  xlam,
   prompt
 };
 enum class TrainOn { assistant, last_turn, all, each_turn };
@@ -65,7 +74,7 @@ struct DatasetRecipe {
   double weight = 1;  // Of a source: the times that its rows are seen in an epoch.
   std::string revision = "main";
   std::optional<std::string> subset;
-  std::string split = "train";
+  std::string split = "train";  // It may end in a slice: see recipe/slice.hpp.
   DatasetFormat format = DatasetFormat::automatic;
   std::vector<std::string> column_names;       // For a table that has no header.
   std::map<std::string, std::string> columns;  // What ftune calls a column -> what the rows do.
@@ -82,6 +91,7 @@ struct DatasetRecipe {
   BadRows bad_rows = BadRows::error;
   bool shuffle = true;
   std::optional<std::int64_t> limit;
+  std::optional<std::int64_t> slice_seed;
 
   bool operator==(const DatasetRecipe&) const = default;
 };
@@ -356,6 +366,7 @@ struct Recipe {
   std::string device = "auto";  // auto, cpu, cuda or cuda:N.
   ModelRecipe model;
   std::optional<LoraRecipe> lora;
+  std::optional<RowRepairRecipe> embedding_row_repair;
   DatasetRecipe dataset;
   std::optional<ValidationRecipe> validation_dataset;
   EvaluationRecipe evaluation;
