@@ -38,8 +38,12 @@ def load(folder: str, request: dict[str, Any]) -> Any:
     sees = hasattr(config, "vision_config")
     loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     model = loader.from_pretrained(folder, trust_remote_code=False, **settings)
-    # ftune follows the config's limits on Mamba's time step, where transformers adds a floor.
     for module in model.modules():
+        # On some CPUs bitsandbytes has a shortcut, which computes in bf16 whatever the precision,
+        # and fails unless a layer's widths are multiples of its blocks.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+        # ftune follows the config's limits on Mamba's time step, where transformers adds a floor.
         if hasattr(module, "time_step_limit"):
             module.time_step_limit = tuple(model.config.time_step_limit)
     return model
