@@ -28,6 +28,14 @@ OutputTensor output_of(const Parameter& parameter, std::string name, Copy copy) 
           .shard = parameter.shard};
 }
 
+std::vector<OutputTensor> all_weights(const Model& model, Copy copy) {
+  std::vector<OutputTensor> tensors;
+  tensors.reserve(model.parameters.size());
+  for (const Parameter& parameter : model.parameters)
+    tensors.push_back(output_of(parameter, parameter.name, copy));
+  return tensors;
+}
+
 std::vector<OutputTensor> as_stored(TensorFiles stored, const auto& names) {
   const auto files = std::make_shared<TensorFiles>(std::move(stored));
   std::vector<OutputTensor> tensors;
@@ -60,10 +68,9 @@ OutputFolder adapter_files(const Model& model, const ModelSource& source, Copy c
 
 // The config keeps the source's layout and every key of it, known to ftune or not.
 OutputFolder model_files(const Model& model, const ModelSource& source,
-                         std::vector<OutputTensor> tensors) {
+                         std::vector<OutputTensor> tensors, at::ScalarType type) {
   const std::map<at::ScalarType, const char*> names{
       {at::kFloat, "float32"}, {at::kBFloat16, "bfloat16"}, {at::kHalf, "float16"}};
-  const at::ScalarType type = tensors.front().tensor.scalar_type();
   const char* const type_name = names.at(source.type_for_others(type));
   Json config = Config(source.base_folder / "config.json").json();
   if (config.contains("dtype")) config["dtype"] = type_name;
@@ -130,11 +137,8 @@ OutputFolder export_files(const Model& model, const ModelSource& source, const U
   if (model.tuning.lora) {
     files = adapter_files(model, source, copy);
   } else {
-    std::vector<OutputTensor> tensors;
-    tensors.reserve(model.parameters.size());
-    for (const Parameter& parameter : model.parameters)
-      tensors.push_back(output_of(parameter, parameter.name, copy));
-    files = model_files(model, source, std::move(tensors));
+    const std::vector<OutputTensor> tensors = all_weights(model, copy);
+    files = model_files(model, source, tensors, tensors.front().tensor.scalar_type());
   }
   append(files, text_files(source.base_folder, source.text_folder, usage));
   return files;
@@ -145,7 +149,12 @@ OutputFolder result_files(const Path& result, Precision precision, Usage usage) 
   if (peft::is_adapter(result)) return copied_adapter(result, std::move(usage));
   const ModelSource source = find_model({.name = result});
   const Model model = load_model(source, open_device("cpu", precision), Purpose::inference, 0);
-  return export_files(model, source, usage, Copy::values);
+  std::vector<OutputTensor> tensors = all_weights(model, Copy::values);
+  keep_stored_types(tensors, model, source, Unrounded::set_apart);
+  OutputFolder files =
+      model_files(model, source, std::move(tensors), model.embedding.value.scalar_type());
+  append(files, text_files(source.base_folder, source.text_folder, usage));
+  return files;
 }
 
 void write_export(const Path& checkpoint, Precision precision, const Path& to) {
@@ -154,7 +163,7 @@ void write_export(const Path& checkpoint, Precision precision, const Path& to) {
 }
 
 OutputFolder merged_files(const Model& model, const ModelSource& source, Usage usage,
-                          at::ScalarType type) {
+                          at::ScalarType type, Unrounded unrounded) {
   ResultSettings& settings = usage.settings;
   describe_source(settings, source);
   settings.base = settings.revision = "";
@@ -163,7 +172,9 @@ OutputFolder merged_files(const Model& model, const ModelSource& source, Usage u
   settings.resized_to = 0;
   if (!usage.chat_template) usage.chat_template = source.inheritance.chat_template;
 
-  OutputFolder files = model_files(model, source, merged_weights(model, type));
+  std::vector<OutputTensor> weights = merged_weights(model, type);
+  keep_stored_types(weights, model, source, unrounded);
+  OutputFolder files = model_files(model, source, std::move(weights), type);
   append(files, text_files(source.base_folder, source.text_folder, usage));
   return files;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "model/model.hpp"
+#include "run/stored_types.hpp"
 #include "run/text_files.hpp"
 #include "setup/model_source.hpp"
 #include "weights/folder.hpp"
@@ -22,8 +23,8 @@ OutputFolder result_files(const Path& result, Precision precision, Usage usage);
 // Writes those, with the checkpoint's own settings.
 void write_export(const Path& checkpoint, Precision precision, const Path& to);
 
-// A Hugging Face model in `type`, with the adapters added in.
+// A Hugging Face model in `type`, but for what is `unrounded`, with the adapters added in.
 OutputFolder merged_files(const Model& model, const ModelSource& source, Usage usage,
-                          at::ScalarType type);
+                          at::ScalarType type, Unrounded unrounded);
 
 }  // namespace ftune

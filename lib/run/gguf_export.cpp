@@ -8,6 +8,7 @@
 #include "model/io/merge.hpp"
 #include "run/probe.hpp"
 #include "run/result.hpp"
+#include "run/stored_types.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/shell.hpp"
@@ -80,8 +81,8 @@ GgufExport::GgufExport(const ModelSource& source, const Usage& usage, std::int64
   mention_ollamas_own_template(architecture);
 }
 
-void GgufExport::write(const std::function<Model()>& load, gguf::FileType type,
-                       const Example& example) {
+void GgufExport::write(const ModelSource& source, const std::function<Model()>& load,
+                       gguf::FileType type, const Example& example) {
   // Nothing appears until the file has been read back and run.
   const AtomicFolder drafts(std::filesystem::absolute(path_));
   const Path draft = drafts.draft() / path_.filename();
@@ -93,7 +94,9 @@ void GgufExport::write(const std::function<Model()>& load, gguf::FileType type,
     options = model.embedding.value.options();
     trained = probe_logits(model, example);
     if (!stays_tied(model)) layout_.untie();
-    exact = gguf::write_model(draft, layout_, type, merged_weights(model));
+    std::vector<OutputTensor> weights = merged_weights(model);
+    keep_stored_types(weights, model, source, Unrounded::all);
+    exact = gguf::write_model(draft, layout_, type, weights);
   }
   const auto logits_on = [&](at::Device device) {
     return probe_logits(gguf::read_model(draft, layout_, exact, options.device(device)), example);

@@ -19,8 +19,9 @@ class GgufExport {
   // either file would replace another. `longest` is the most tokens that the run allowed.
   GgufExport(const ModelSource& source, const Usage& usage, std::int64_t longest, const Path& to);
 
-  // Loads the model with `load`, merges it and writes both files. Logs its KL on `example`.
-  void write(const std::function<Model()>& load, gguf::FileType type, const Example& example);
+  // Loads `source` with `load`, merges it and writes both files. Logs its KL on `example`.
+  void write(const ModelSource& source, const std::function<Model()>& load, gguf::FileType type,
+             const Example& example);
 
  private:
   Path path_;

@@ -1,4 +1,5 @@
 // `ftune export`
+#include <algorithm>
 #include <iostream>
 #include <map>
 #include <numeric>
@@ -71,13 +72,14 @@ void write_gguf(const Trained& trained, const Recipe& recipe, const Usage& usage
   const std::map<at::ScalarType, gguf::FileType> unrounded{{at::kFloat, gguf::FileType::f32},
                                                            {at::kHalf, gguf::FileType::f16},
                                                            {at::kBFloat16, gguf::FileType::bf16}};
-  file.write([&] { return load_trained(source, recipe, options); },
-             request.gguf_type.value_or(unrounded.at(merged_type(source, options))),
-             example_for(trained, source.description.vocabulary));
+  file.write(
+      source, [&] { return load_trained(source, recipe, options); },
+      request.gguf_type.value_or(unrounded.at(merged_type(source, options))),
+      example_for(trained, source.description.vocabulary));
 }
 
 Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& usage,
-                    const Path& to) {
+                    Unrounded unrounded, const Path& to) {
   const at::TensorOptions options = open_devices(recipe);
   ModelSource source = find_result(trained, recipe.model);
   source.settle_tie(/*fetch=*/true);
@@ -87,7 +89,7 @@ Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& u
   {
     const Model model = load_trained(source, recipe, options);
     unmerged = probe_logits(model, example);
-    write_into(to, merged_files(model, source, usage, type));
+    write_into(to, merged_files(model, source, usage, type, unrounded));
   }
   const std::string quantized(source.quantized_as());
   log::info("Merged in {} into the {}weights of {}", type_name(type),
@@ -159,19 +161,23 @@ Usage usage_for(const Trained& trained, const Recipe& told) {
 }
 
 void write_folder(const Trained& trained, const Recipe& recipe, const Usage& usage, bool merge,
-                  bool overridden, const Path& target) {
+                  Overrides overrides, const Path& target) {
   AtomicFolder output(target);
   const Path& draft = output.draft();
   std::optional<Merge> merged;
   if (merge && peft::is_adapter(trained.model)) {
-    merged = merge_adapter(trained, recipe, usage, draft);
+    const bool names_type = std::ranges::any_of(
+        overrides, [](const std::string& word) { return word.starts_with("--model.precision"); });
+    merged = merge_adapter(trained, recipe, usage,
+                           names_type ? Unrounded::set_apart : Unrounded::all, draft);
   } else {
     if (merge) log::info("This run trained all weights, so there is nothing to merge");
     write_into(draft, result_files(trained.model, recipe.model.precision, usage));
   }
   // As at the end of a run, a card that fails leaves the model as good as it is.
   try {
-    write_file(draft / kModelCardFile, card_for(trained, merged, !merged && !overridden, draft));
+    write_file(draft / kModelCardFile,
+               card_for(trained, merged, !merged && overrides.empty(), draft));
   } catch (const std::exception& failure) {
     log::warn("the model card failed, which doesn't affect the model: {}", failure.what());
   }
@@ -209,7 +215,7 @@ void export_model(const Path& folder, Overrides overrides, const ExportRequest& 
   if (as_gguf) {
     write_gguf(trained, recipe, usage, request);
   } else {
-    write_folder(trained, recipe, usage, request.merge, !overrides.empty(), target);
+    write_folder(trained, recipe, usage, request.merge, overrides, target);
   }
   std::cout << printable(to.string()) << '\n';
 }
