@@ -7,6 +7,7 @@
 #include "data/messages.hpp"
 #include "data/token_rows.hpp"
 #include "data/turns.hpp"
+#include "data/xlam.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -53,6 +54,12 @@ Chat make_chat(const Columns& row, Json messages, DatasetFormat format) {
     }
   }
   return chat;
+}
+
+// Of a format whose rows are whole conversations.
+Chat read_chat(const Columns& row, DatasetFormat format) {
+  return make_chat(
+      row, format == DatasetFormat::xlam ? read_xlam(row) : take_messages(row, "messages"), format);
 }
 
 // Alpaca's earlier turns: [["question", "answer"], ...].
@@ -214,14 +221,13 @@ Content read_content(Json row, const RowLayout& layout, bool has_template) {
   if (layout.format == DatasetFormat::tokens) return read_tokens(columns);
   if (layout.format == DatasetFormat::text) return PlainText{.text = columns.take_text("text")};
   if (is_single_turn(layout.format)) return read_single_turn(columns, layout, has_template);
-  return make_chat(columns, take_messages(columns, "messages"), layout.format);
+  return read_chat(columns, layout.format);
 }
 
 Content read_prompt(Json row, const RowLayout& layout, bool has_template) {
   const Columns columns(row, layout.columns);
-  Content prompt = is_single_turn(layout.format)
-                       ? read_single_prompt(columns, layout, has_template)
-                       : make_chat(columns, take_messages(columns, "messages"), layout.format);
+  Content prompt = is_single_turn(layout.format) ? read_single_prompt(columns, layout, has_template)
+                                                 : read_chat(columns, layout.format);
   if (auto* chat = std::get_if<Chat>(&prompt)) {
     Json& messages = chat->conversation.messages;
     if (!is_reply(messages.back())) return prompt;

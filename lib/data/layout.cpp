@@ -27,9 +27,9 @@ struct Format {
 };
 
 // The richest first: data sets often keep a `text` or a `prompt` beside what was made from it.
-const std::array<Format, 8>& formats() {
+const std::array<Format, 9>& formats() {
   using enum DatasetFormat;
-  static const std::array<Format, 8> all{{
+  static const std::array<Format, 9> all{{
       {tokens,
        "tokens",
        {},
@@ -42,6 +42,7 @@ const std::array<Format, 8>& formats() {
       {squad, "squad", {"context", "question"}, {"answers"}, {}, "paragraphs"},
       {hellaswag, "hellaswag", {"ctx"}, {"endings", "label"}},
       {alpaca, "alpaca", {"instruction"}, {"output"}, {"input", "system", "history"}, "instances"},
+      {xlam, "xlam", {"query", "answers", "tools"}, {}},
       {text, "text", {}, {"text"}},
   }};
   return all;
@@ -82,7 +83,7 @@ const Format* stated_format(const DatasetRecipe& recipe) {
   if (recipe.format == DatasetFormat::prompt) return &find_format(DatasetFormat::completion);
   if (recipe.format != DatasetFormat::automatic) return &find_format(recipe.format);
   const auto is_renamed = [&](const std::string& column) {
-    return recipe.columns.contains(column);
+    return column != "tools" && recipe.columns.contains(column);  // Many formats have those.
   };
   for (const Format& format : formats()) {
     if (std::ranges::any_of(format.prompt, is_renamed) ||

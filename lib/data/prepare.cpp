@@ -16,6 +16,7 @@
 #include "data/formats.hpp"
 #include "data/pairs.hpp"
 #include "data/settings.hpp"
+#include "data/slicing.hpp"
 #include "data/unread.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
@@ -205,11 +206,11 @@ PreparedSet Preparer::prepare(const DataSource& source, RowKind kind) {
   std::set<std::string> readings{"JSONL"};  // Those that need no mention, or have had one.
   std::int64_t room = recipe.limit.value_or(std::numeric_limits<std::int64_t>::max());
 
-  for (const DataFile& data : source.files) {
+  const HeaderTest is_header = [&](const Json& row) { return names_columns(row, recipe, kind); };
+  for (const SlicedFile& sliced : slice_files(source, is_header)) {
     if (room == 0) break;
-    const Path& path = data.path;
-    RowFile file =
-        open_rows(data, recipe, [&](const Json& row) { return names_columns(row, recipe, kind); });
+    const Path& path = sliced.file.path;
+    RowFile file = open_slice(sliced, recipe, is_header);
     const auto [layout, reading] =
         judged ? judged_layout(file, path) : choose_layout(file, path, recipe);
     if (readings.insert(reading).second) {

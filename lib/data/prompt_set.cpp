@@ -12,6 +12,7 @@
 #include "data/formats.hpp"
 #include "data/reward_rows.hpp"
 #include "data/settings.hpp"
+#include "data/slicing.hpp"
 #include "data/tally.hpp"
 #include "data/unread.hpp"
 #include "support/error.hpp"
@@ -78,13 +79,15 @@ class PromptReader {
 
   bool has_template() const { return encoder_.writer() != nullptr; }
 
-  PreparedSet read(const std::vector<DataFile>& files, Notes& notes) {
-    for (const DataFile& data : files) {
+  PreparedSet read(const DataSource& source, Notes& notes) {
+    const HeaderTest is_header = [&](const Json& row) { return has_prompt_layout(row, recipe_); };
+    for (const SlicedFile& sliced : slice_files(source, is_header)) {
       if (room_ == 0) break;
-      RowFile file = open_rows(data, recipe_,
-                               [&](const Json& row) { return has_prompt_layout(row, recipe_); });
-      if (!file.next())
-        throw InputError("{}: the file has no rows. Add some, or leave it out", data.path.string());
+      RowFile file = open_slice(sliced, recipe_, is_header);
+      if (!file.next()) {
+        throw InputError("{}: the file has no rows. Add some, or leave it out",
+                         sliced.file.path.string());
+      }
       file.rewind();
       map_rows(
           file, room_, [this](const Row& row) { return outcomes_of(row); },
@@ -193,8 +196,7 @@ class PromptReader {
 PreparedSet prepare_prompts(const DataSource& source, const ModelText& model,
                             const Tokenizer& tokenizer, const ObjectiveDeclaration& objective,
                             Notes& notes) {
-  return PromptReader(source.recipe, source.key, model, tokenizer, objective)
-      .read(source.files, notes);
+  return PromptReader(source.recipe, source.key, model, tokenizer, objective).read(source, notes);
 }
 
 }  // namespace ftune

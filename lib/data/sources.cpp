@@ -7,15 +7,24 @@
 #include "data/files/parquet.hpp"
 #include "data/settings.hpp"
 #include "hub/datasets.hpp"
+#include "recipe/slice.hpp"
 #include "recipe/sources.hpp"
+#include "support/error.hpp"
 #include "support/log.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {
 namespace {
 
+DataSelection selection_of(const DatasetRecipe& recipe, std::string_view section) {
+  const std::optional<SlicedSplit> split = parse_split(recipe.split);
+  if (split) return {.subset = recipe.subset, .split = split->name};
+  throw InputError("{}{}split is \"{}\"; {}", section, section.empty() ? "" : ".", recipe.split,
+                   kExpectedSplit);
+}
+
 std::vector<Path> find_files(const DatasetRecipe& recipe, std::string_view section) {
-  const DataSelection wanted{.subset = recipe.subset, .split = recipe.split};
+  const DataSelection wanted = selection_of(recipe, section);
   std::vector<Path> files;
   bool has_chosen = false;
   for (const Path& source : recipe.path) {
@@ -43,7 +52,7 @@ std::vector<Path> find_files(const DatasetRecipe& recipe, std::string_view secti
 
 Path first_path(const DatasetRecipe& data) {
   const Path& source = data.path.front();
-  const DataSelection wanted{.subset = data.subset, .split = data.split};
+  const DataSelection wanted = selection_of(data, "");
   if (source.is_relative())
     return fetch_data_files(source, data.revision, wanted, can_read_parquet()).front();
   return is_directory(source) ? find_data_files(source, wanted).front() : source;

@@ -105,6 +105,26 @@ ops::OutputAdapter add_head_adapter(const ModelDescription& model, Builder& buil
   return {a.value, b.value, a.gradient, b.gradient, size.scale()};
 }
 
+// Together, the experts that a token uses then have about the rank of one dense projection.
+void scale_expert_ranks(const ModelDescription& model, Tuning& tuning) {
+  for (const BlockDescription& block : model.blocks) {
+    const auto* experts = std::get_if<ExpertsDescription>(&block);
+    if (experts == nullptr) continue;
+    LoraRecipe own = tuning.lora.value();
+    const std::int64_t rank = std::exchange(own.rank, own.rank / experts->routing.chosen);
+    for (const std::string& module : {experts->in.module, experts->out.module}) {
+      if (!tuning.adapts(module)) continue;
+      if (own.rank == 0) {
+        throw InputError(
+            "lora.rank is {}, which lora.moe_rank_scaling can't divide among a token's {} experts. "
+            "Raise it to at least that",
+            rank, experts->routing.chosen);
+      }
+      tuning.sizes[module] = peft::size_of(own);
+    }
+  }
+}
+
 // Only a table that is neither trained whole nor tied to the embedding has rows of its own.
 std::optional<ops::TokenRows> add_token_rows(const std::string& module, const Parameter& table,
                                              peft::TrainableTokens& tokens, Builder& builder) {
@@ -139,6 +159,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   if (tuning.lora) {
     join_expert_targets(description, tuning.lora->targets);
     join_expert_targets(description, tuning.lora->exclude);
+    if (tuning.lora->moe_rank_scaling) scale_expert_ranks(description, tuning);
   }
   if (parallelism.partitions.empty()) parallelism.partitions = {{options.device(), layers()}};
   Builder builder(tuning, options, quantizer, parallelism, units());

@@ -139,6 +139,12 @@ std::string describe_tuning(const Model& model) {
       coverage.push_back(fmt::format("{} ×{}", kind.name, reached));
     }
   }
+  const peft::LoraSizes& sizes = model.tuning.sizes;
+  std::string own_rank;
+  if (model.tuning.lora->moe_rank_scaling) {
+    own_rank = sizes.empty() ? " (no routed experts to scale it for)"
+                             : fmt::format(" ({} for routed experts)", sizes.begin()->second.rank);
+  }
   if (model.head.adapter) coverage.push_back(model.description.head);
   for (const std::string& name : settings_for_peft(model).also_train) {
     coverage.push_back("all of " + name);
@@ -148,8 +154,8 @@ std::string describe_tuning(const Model& model) {
                                    table.substr(table.rfind('.') + 1)));
   }
   return fmt::format(
-      "LoRA of rank {} on {}: {} of {} weights ({:.2f}%){}{}{}", model.tuning.lora->rank,
-      fmt::join(coverage, ", "), human_count(tuned), human_count(all),
+      "LoRA of rank {}{} on {}: {} of {} weights ({:.2f}%){}{}{}", model.tuning.lora->rank,
+      own_rank, fmt::join(coverage, ", "), human_count(tuned), human_count(all),
       100.0 * static_cast<double>(tuned) / static_cast<double>(all), describe_base(model),
       left_out.empty() ? "" : "; no adapter on ", fmt::join(left_out, ", "));
 }

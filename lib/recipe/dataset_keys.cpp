@@ -52,7 +52,12 @@ std::vector<Key> row_keys(Pick data) {
           "The branch, tag or commit of a data set on the Hub."),
       key("subset", data, &DatasetRecipe::subset, nullable(text()),
           "The subset of a folder or a Hub data set that has several."),
-      key("split", data, &DatasetRecipe::split, text(), "The split of a folder or a Hub data set."),
+      key("split", data, &DatasetRecipe::split, text(),
+          "The split of a folder or a Hub data set. A slice takes some of the rows, of files too: "
+          "train[64:], train[:10%]."),
+      key("slice_seed", data, &DatasetRecipe::slice_seed, nullable(whole(0)),
+          "Makes the slice a random sample: the rows that it has after shuffle(seed) in the "
+          "datasets library."),
       key("format", data, &DatasetRecipe::format,
           choice<DatasetFormat>({"auto", "text", "completion", "chat", "tokens", "sharegpt",
                                  "alpaca", "squad", "hellaswag", "xlam", "prompt"}),
@@ -255,6 +260,14 @@ Section validation_section() {
       .keys = std::move(keys),
       .switch_on = read_like_training_set,
       .is_on = [](const Recipe& recipe) { return recipe.validation_dataset.has_value(); }};
+}
+
+bool has_idle_slice_seed(const Recipe& recipe) {
+  std::vector<DatasetRecipe> seeded = all_sources(recipe);
+  std::erase_if(seeded, [](const DatasetRecipe& source) { return !source.slice_seed; });
+  return !seeded.empty() && std::ranges::none_of(seeded, [](const DatasetRecipe& source) {
+    return source.split.ends_with(']');
+  });
 }
 
 void settle_sources(Recipe& recipe, const PlaceOf& place) {

@@ -12,4 +12,7 @@ Section validation_section();
 // Has the objective check and settle each source, as it has the section that lists them.
 void settle_sources(Recipe& recipe, const PlaceOf& place);
 
+// Whether a slice_seed is set, but for no rows that are sliced.
+bool has_idle_slice_seed(const Recipe& recipe);
+
 }  // namespace ftune::recipe

@@ -81,9 +81,30 @@ Section lora_section() {
                       "Scale by alpha / sqrt(rank) instead."),
                   key("also_train", lora, &LoraRecipe::also_train, names(),
                       "Modules to train whole, as in [embed_tokens, lm_head]."),
+                  key("moe_rank_scaling", lora, &LoraRecipe::moe_rank_scaling, boolean(),
+                      "Divide the rank of routed experts by the number that a token uses. Their "
+                      "alpha stays."),
               },
           .switch_on = [](Recipe& recipe) { recipe.lora.emplace(); },
           .is_on = [](const Recipe& recipe) { return recipe.lora.has_value(); },
+          .blank_means_on = true};
+}
+
+Section row_repair_section() {
+  constexpr auto repair = [](auto& recipe) -> auto& { return recipe.embedding_row_repair.value(); };
+  return {.name = "embedding_row_repair",
+          .help =
+              "With this section, even an empty one, rows of the embedding that are near zero "
+              "start from the head's rows, at the usual norm. The run must train the embedding.",
+          .keys =
+              {
+                  key("min_norm", repair, &RowRepairRecipe::min_norm, real(non_negative),
+                      "A row is repaired unless its norm is finite and above this."),
+                  key("max_rows", repair, &RowRepairRecipe::max_rows, whole(1),
+                      "A model with more such rows is refused as damaged."),
+              },
+          .switch_on = [](Recipe& recipe) { recipe.embedding_row_repair.emplace(); },
+          .is_on = [](const Recipe& recipe) { return recipe.embedding_row_repair.has_value(); },
           .blank_means_on = true};
 }
 
@@ -297,8 +318,8 @@ Section logging_section() {
 
 const std::vector<Section>& schema() {
   static const std::vector<Section> sections = [] {
-    std::vector all{top_section(), model_section(), lora_section(), dataset_section(),
-                    validation_section()};
+    std::vector all{top_section(),        model_section(),   lora_section(),
+                    row_repair_section(), dataset_section(), validation_section()};
     for (const ObjectiveKeys& objective : objectives()) all.push_back(objective.section);
     all.insert(all.end(),
                {evaluation_section(), step_scheduler_section(), optimizer_section(),

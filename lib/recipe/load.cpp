@@ -256,6 +256,10 @@ class Loader {
     if (validation && std::exchange(validation->dataset.shuffle, false)) {
       idle("validation_dataset", "shuffle", "the loss doesn't depend on the order");
     }
+    if (has_idle_slice_seed(recipe_)) {
+      idle(find("validation_dataset", "slice_seed") != nullptr ? "validation_dataset" : "dataset",
+           "slice_seed", "no split has a slice, such as train[:100]");
+    }
     if (steps.max_steps && steps.num_epochs != defaults.step_scheduler.num_epochs) {
       idle("step_scheduler", "num_epochs", "max_steps is set");
     }

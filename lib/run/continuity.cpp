@@ -161,10 +161,10 @@ void check_overrides(const Recipe& before, const Recipe& after, bool no_step_lef
                                                          : fmt::format("{} was {} and is now {}",
                                                                        key, old_value, new_value);
     const bool shapes_state =
-        key == "lora" ||
+        key == "lora" || key.starts_with("embedding_row_repair") ||
         is_under(key, {"lora.rank", "lora.targets", "lora.exclude", "lora.also_train",
-                       "model.add_tokens", "optimizer.name", "model.precision",
-                       "model.random_weights"}) ||
+                       "lora.moe_rank_scaling", "model.add_tokens", "optimizer.name",
+                       "model.precision", "model.random_weights"}) ||
         (key == "seed" && after.model.random_weights);
     if (shapes_state) {
       throw InputError(

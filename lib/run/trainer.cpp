@@ -11,6 +11,7 @@
 #include "run/export_folder.hpp"
 #include "run/probe.hpp"
 #include "run/result.hpp"
+#include "setup/row_repair.hpp"
 #include "setup/token_checks.hpp"
 
 namespace ftune {
@@ -22,13 +23,21 @@ Usage usage_of(const Setup& setup) {
           data.chat_template ? data.chat_template : setup.source.inheritance.chat_template};
 }
 
+Model starting_model(const Setup& setup, at::TensorOptions options, const Parallelism& parallelism,
+                     const std::optional<Path>& checkpoint) {
+  Model model = load_model(checkpoint ? setup.source.with_weights_of(*checkpoint) : setup.source,
+                           options, Purpose::training, setup.recipe.seed, parallelism);
+  if (const auto& repair = setup.recipe.embedding_row_repair; repair && !checkpoint)
+    repair_embedding_rows(model, setup.source, *repair);
+  return model;
+}
+
 }  // namespace
 
 Trainer::Trainer(const Setup& setup, at::TensorOptions options, const World& world,
                  const MemoryPlan& memory, const std::optional<Path>& checkpoint)
     : setup_(&setup),
-      model_(load_model(checkpoint ? setup.source.with_weights_of(*checkpoint) : setup.source,
-                        options, Purpose::training, setup.recipe.seed, memory.parallelism(world))),
+      model_(starting_model(setup, options, memory.parallelism(world), checkpoint)),
       optimizer_(model_.parameters, setup.recipe.optimizer, model_.parallelism),
       engine_(engine_for(setup, model_, memory)),
       objective_(make_objective(setup, engine_, checkpoint)),

@@ -77,9 +77,18 @@ RowFile::RowFile(Path path, std::string name, TableHints hints)
   rewind();
 }
 
+std::optional<Row> RowFile::next() {
+  if (!is_kept_) return reader_->next();
+  while (rows_read_ < is_kept_->size()) {
+    std::optional<Row> row = reader_->next();
+    if ((*is_kept_)[rows_read_++]) return row;
+  }
+  return std::nullopt;
+}
+
 void RowFile::rewind() {
   reader_ = choose_reader(file_.bytes(), path_, name_, hints_);
-  released_ = 0;
+  released_ = rows_read_ = 0;
 }
 
 double RowFile::share_read() const {

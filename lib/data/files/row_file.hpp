@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "data/files/reader.hpp"
@@ -25,8 +26,10 @@ class RowFile {
   // MissingHeader for a table that has neither a header nor names.
   RowFile(Path path, std::string name, TableHints hints);
 
-  std::optional<Row> next() { return reader_->next(); }
+  std::optional<Row> next();
   void rewind();
+  // From the file's start, passes over each row whose flag is false, and ends after the last flag.
+  void keep_only(std::vector<bool> is_kept) { is_kept_ = std::move(is_kept); }
 
   std::string kind() const { return reader_->kind(); }
   bool is_table() const { return kind().starts_with("a table"); }
@@ -43,6 +46,8 @@ class RowFile {
   MappedFile file_;
   std::unique_ptr<RowReader> reader_;
   std::size_t released_ = 0;
+  std::size_t rows_read_ = 0;
+  std::optional<std::vector<bool>> is_kept_;
 };
 
 }  // namespace ftune

@@ -77,8 +77,7 @@ void translate_adapter(Translation& recipe) {
   }
   translate_modules(recipe);
   recipe.allow_only("peft.use_dora", {"false"}, "ftune has no DoRA; set it to false");
-  recipe.allow_only("peft.moe_rank_scaling", {"false"},
-                    "ftune gives the experts the same rank as the rest; set it to false");
+  recipe.copy("peft.moe_rank_scaling", "lora.moe_rank_scaling");
   recipe.ignore("peft.lora_A_init", "adapters start as PEFT's do");
   for (const char* key : {"peft.use_triton", "peft.use_memory_efficient_lora"})
     recipe.ignore(key, own_kernels);

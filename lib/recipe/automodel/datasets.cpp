@@ -1,12 +1,12 @@
 #include "recipe/automodel/datasets.hpp"
 
-#include <algorithm>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include <fmt/format.h>
 
-#include "recipe/scalars.hpp"
+#include "recipe/slice.hpp"
 #include "support/strings.hpp"
 
 namespace ftune::recipe::automodel {
@@ -33,6 +33,13 @@ void translate_hellaswag(Translation& recipe, const std::string& in) {
   recipe.set(in + "chat_template", "none");
   recipe.copy(in + "path_or_dataset", in + "path");
   recipe.copy(in + "num_samples_limit", in + "limit");
+}
+
+void translate_xlam(Translation& recipe, const std::string& in) {
+  recipe.set(in + "format", "xlam");
+  recipe.set(in + "path", "Salesforce/xlam-function-calling-60k");
+  recipe.copy(in + "dataset_name", in + "path");
+  recipe.allow_only(in + "fp8", {"false"}, "ftune needs no padding for FP8; set it to false");
 }
 
 void translate_chat(Translation& recipe, const std::string& in) {
@@ -80,35 +87,26 @@ void translate_column_mapped(Translation& recipe, const std::string& in) {
   recipe.set(in + "prompt_pattern", pattern);
 }
 
-// "train", or "train[:100]" for its first rows.
-void translate_split(Translation& recipe, const std::string& in) {
-  const Value* split = recipe.take(in + "split");
-  if (split == nullptr) return recipe.set(in + "split", "train");
-  const std::string& text = split->text;
-  const std::size_t bracket = std::min(text.find_first_of("[+"), text.size());
-  recipe.set(in + "split", text.substr(0, bracket));
-  const std::string slice = text.substr(bracket);
-  if (slice.empty()) return;
-  const bool is_start = slice.starts_with("[:") && slice.ends_with(']');
-  const std::string count = is_start ? slice.substr(2, slice.size() - 3) : "";
-  if (parse_integer(count) > 0) return recipe.set(in + "limit", count);
-  recipe.refuse(in + "split", "ftune takes a whole split, or its first rows, as in train[:100]");
-}
-
-// Automodel shuffles the rows before it takes a slice of them.
-void translate_shuffle_seed(Translation& recipe, const std::string& in) {
-  const std::string key = in + "shuffle_seed";
-  if (recipe.take(key) == nullptr) return;
-  const Value* split = recipe.find(in + "split");
-  const bool is_sample = split != nullptr && split->text.ends_with(']');
-  if (in == "dataset.") {
-    recipe.set("dataset.shuffle", "true");
-    if (is_sample) {
-      recipe.refuse(key, "ftune takes a split's first rows, not a random sample; remove it");
-    }
-  } else if (is_sample) {
-    recipe.warn(key, "ftune validates on the split's first rows, not on a random sample");
-  }
+// Automodel shuffles the rows before it takes a slice that counts from the start, and after any
+// other. `limit` says the same as a slice of the first rows, and also counts rows nested in rows.
+void translate_split(Translation& recipe, const std::string& in, bool limits_slices) {
+  const Value* seed = recipe.take(in + "shuffle_seed");
+  if (seed != nullptr && in == "dataset.") recipe.set("dataset.shuffle", "true");
+  recipe.set(in + "slice_seed", Value());
+  const Value* text = recipe.take(in + "split");
+  if (text == nullptr) return recipe.set(in + "split", "train");
+  const std::optional<SlicedSplit> split = parse_split(text->text);
+  if (!split || text->text.find('+') != std::string::npos)
+    return recipe.refuse(in + "split", kExpectedSplit);
+  recipe.set(in + "split", *text);
+  const std::optional<Slice>& slice = split->slice;
+  if (!slice || !slice->counts_from_start()) return;
+  if (seed != nullptr) return recipe.set(in + "slice_seed", *seed);
+  if (slice->from || slice->to.value_or(0) == 0) return;
+  recipe.set(in + "split", split->name);
+  const auto rows = static_cast<double>(slice->to.value_or(0));
+  if (!limits_slices || recipe.number(in + "limit_dataset_samples").value_or(rows) >= rows)
+    recipe.set(in + "limit", std::to_string(slice->to.value_or(0)));
 }
 
 void translate_tokenizer(Translation& recipe, const std::string& in) {
@@ -129,6 +127,8 @@ void translate_dataset(Translation& recipe, const std::string& section) {
     translate_squad(recipe, in);
   } else if (kind == "HellaSwag") {
     translate_hellaswag(recipe, in);
+  } else if (kind == "make_xlam_dataset") {
+    translate_xlam(recipe, in);
   } else if (kind == "ChatDataset") {
     translate_chat(recipe, in);
   } else if (kind == "make_agent_chat_dataset") {
@@ -138,12 +138,17 @@ void translate_dataset(Translation& recipe, const std::string& section) {
   } else {
     return recipe.refuse(
         section,
-        "expected a _target_ that ends in make_squad_dataset, HellaSwag, "
+        "expected a _target_ that ends in make_squad_dataset, HellaSwag, make_xlam_dataset, "
         "ChatDataset, make_agent_chat_dataset or ColumnMappedTextInstructionDataset");
   }
-  recipe.copy(in + "limit_dataset_samples", in + "limit");
-  translate_split(recipe, in);
-  translate_shuffle_seed(recipe, in);
+  const bool limits_slices = kind == "ColumnMappedTextInstructionDataset";
+  if (const Value* split = recipe.find(in + "split");
+      !limits_slices && split != nullptr && split->text.ends_with(']')) {
+    recipe.ignore(in + "limit_dataset_samples", "the split has a slice");
+  } else {
+    recipe.copy(in + "limit_dataset_samples", in + "limit");
+  }
+  translate_split(recipe, in, limits_slices);
   translate_tokenizer(recipe, in);
   for (const char* key : {"padding", "pad_to_max_length"}) {
     recipe.ignore(in + key, "ftune never pads");

@@ -190,11 +190,17 @@ void translate_rest(Translation& recipe) {
   recipe.ignore("qat", "it is switched off");
   recipe.allow_only("qat.enabled", {"false"},
                     "ftune has no quantization-aware training; set it to false");
-  recipe.ignore("embedding_row_repair", "it is switched off");
-  if (recipe.take_flag("embedding_row_repair.enabled", true)) {
-    recipe.refuse("embedding_row_repair",
-                  "ftune doesn't replace embedding rows that are near zero; remove the section");
-  }
+}
+
+void translate_row_repair(Translation& recipe) {
+  const std::string section = "embedding_row_repair";
+  if (recipe.find(section) == nullptr) return;
+  if (!recipe.take_flag(section + ".enabled", true))
+    return recipe.ignore(section, "it is switched off");
+  if (recipe.find("peft") != nullptr)
+    return recipe.refuse(section, "an adapter wouldn't hold the repaired rows; remove it, or peft");
+  recipe.set(section + ".min_norm", "1e-6");
+  for (const char* key : {".min_norm", ".max_rows"}) recipe.copy(section + key, section + key);
 }
 
 void translate_loggers(Translation& recipe) {
@@ -259,6 +265,7 @@ Value import_recipe(Value root, std::span<const Override> overrides) {
   translate_fp8(recipe);
   translate_mtp(recipe);
   translate_adapter(recipe);
+  translate_row_repair(recipe);
   translate_datasets(recipe);
   translate_batches(recipe);
   translate_steps(recipe);
