@@ -13,17 +13,23 @@
 
 namespace ftune {
 
+// What decides the rows of a validation fraction: their own content, or, in a run that began in
+// checkpoint format 1, each example's tokens.
+enum class SplitBy : std::uint8_t { content, tokens };
+
 // What the data needs to know of the model.
 struct ModelText {
   Path folder;  // Holds the tokenizer and the chat template. Not read for `tokens` rows.
   std::int64_t vocabulary = 0;         // A row with an id outside it is a bad row.
   std::vector<std::int32_t> stop_ids;  // From the model's configs; the tokenizer's EOS joins them.
   std::time_t now = 0;                 // Templates see the start of its day, in UTC.
+  SplitBy split_by = SplitBy::content;
 };
 
 struct Datasets {
   Dataset train;
   std::optional<Dataset> validation;
+  std::string held_out_rows = "none";        // Of a validation fraction; see data/split.hpp.
   std::optional<std::string> chat_template;  // The source of the one that training rows used.
   // The tokenizer's added tokens that training examples hold, in order; none for `tokens` rows.
   std::vector<std::int32_t> special_ids;

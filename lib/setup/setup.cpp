@@ -105,24 +105,26 @@ std::vector<std::unique_ptr<Rewards>> try_metrics(const Setup& setup) {
 }  // namespace
 
 Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose,
-             std::time_t date, const World& world, const DataPosition& from)
-    : Setup(std::move(given), type, std::move(model), purpose, date, world, from,
+             std::time_t date, const World& world, const DataPosition& from, SplitBy split_by)
+    : Setup(std::move(given), type, std::move(model), purpose, date, world, from, split_by,
             /*fetches=*/true) {}
 
 Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose,
              std::time_t date)
-    : Setup(std::move(given), type, std::move(model), purpose, date, World(), {},
+    : Setup(std::move(given), type, std::move(model), purpose, date, World(), {}, SplitBy::content,
             /*fetches=*/false) {}
 
 Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose,
-             std::time_t date, const World& world, const DataPosition& from, bool fetches)
+             std::time_t date, const World& world, const DataPosition& from, SplitBy split_by,
+             bool fetches)
     : recipe(std::move(given)),
       objective(objective_of(recipe)),
       source(with_dropout_for(objective, std::move(model))),
       teacher(find_teacher(objective, source)),
       meta_model(make_meta_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)})),
       started(date),
-      data(load_inheriting(recipe, {source.text_folder, vocabulary(), source.stop_ids, started},
+      data(load_inheriting(recipe,
+                           {source.text_folder, vocabulary(), source.stop_ids, started, split_by},
                            source.inheritance)),
       schedule(recipe, data.train, from) {
   objective = objective_of(recipe);  // The rows may have settled a key.

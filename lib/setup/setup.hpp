@@ -28,7 +28,7 @@ inline std::int64_t expert_ranks(const Recipe& recipe) {
 // model, reads the data, and tries the rewards on it.
 struct Setup {
   Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date,
-        const World& world, const DataPosition& from = {});
+        const World& world, const DataPosition& from = {}, SplitBy split_by = SplitBy::content);
   // For a plan alone, which no ranks will carry out. It fetches no weights.
   Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date);
 
@@ -60,7 +60,7 @@ struct Setup {
 
  private:
   Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpose, std::time_t date,
-        const World& world, const DataPosition& from, bool fetches);
+        const World& world, const DataPosition& from, SplitBy split_by, bool fetches);
 };
 
 }  // namespace ftune
