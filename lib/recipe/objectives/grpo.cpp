@@ -72,6 +72,15 @@ void check_sizes(const Recipe& recipe, const GrpoRecipe& grpo, const PlaceOf& pl
   }
 }
 
+void check_clipping(const GrpoRecipe& grpo, const PlaceOf& place) {
+  if (grpo.loss_type != LossType::cispo || grpo.epsilon_high >= 1) return;
+  throw InputError(
+      "{}: grpo.epsilon_high is {}, which in cispo is the most that a ratio may be, so it would "
+      "clip "
+      "a ratio of 1; expected a number from 1 up, or auto for 5",
+      place("grpo", "epsilon_high"), grpo.epsilon_high);
+}
+
 void check_names(std::span<const RewardRecipe> listed, const std::string& place) {
   for (const RewardRecipe& each : listed) {
     if (std::ranges::count(kEpisodeMetrics, each.name, &Metric::field) == 0) continue;
@@ -101,9 +110,9 @@ void check_rewards(const GrpoRecipe& grpo, const std::string& place) {
 Section section() {
   using Grpo = GrpoRecipe;
   constexpr auto grpo = [](auto& recipe) -> auto& { return recipe.grpo.value(); };
-  constexpr auto same_as_epsilon = [](Recipe& recipe) {
+  constexpr auto usual_epsilon_high = [](Recipe& recipe) {
     Grpo& settings = recipe.grpo.value();
-    settings.epsilon_high = settings.epsilon;
+    settings.epsilon_high = settings.loss_type == LossType::cispo ? 5 : settings.epsilon;
   };
   return {
       .name = "grpo",
@@ -135,8 +144,8 @@ Section section() {
                   "Probability ratios are clipped below at 1 - epsilon."),
               key("epsilon_high", grpo, &Grpo::epsilon_high, real(non_negative),
                   "They are clipped above at 1 + epsilon_high, or in cispo at epsilon_high; auto "
-                  "is epsilon.")
-                  .automatic(same_as_epsilon),
+                  "is epsilon, or 5 in cispo.")
+                  .automatic(usual_epsilon_high),
               key("sapo_temperature_pos", grpo, &Grpo::sapo_temperature_pos, real(positive),
                   "How sharp sapo's gate is for completions with an advantage above 0."),
               key("sapo_temperature_neg", grpo, &Grpo::sapo_temperature_neg, real(positive),
@@ -221,6 +230,7 @@ void settle(Recipe& recipe, const PlaceOf& place) {
   if (auto& validation = recipe.validation_dataset)
     settle_dataset(validation->dataset, "validation_dataset", place);
   check_sizes(recipe, *recipe.grpo, place);
+  check_clipping(*recipe.grpo, place);
   check_rewards(*recipe.grpo, place("grpo", "rewards"));
   if (recipe.grpo->has_episodes()) {
     check_names(recipe.grpo->rewards, place("grpo", "rewards"));
@@ -262,7 +272,10 @@ std::vector<IdleKey> idle_keys(const Recipe& recipe) {
     if (grpo.sapo_temperature_neg != usual.sapo_temperature_neg)
       idle.push_back({"grpo", "sapo_temperature_neg", reason});
   }
-  if (is_sapo || (grpo.num_iterations == 1 && grpo.loss_type != LossType::cispo)) {
+  if (grpo.loss_type == LossType::cispo) {
+    if (grpo.epsilon != usual.epsilon)
+      idle.push_back({"grpo", "epsilon", "cispo clips no ratio from below"});
+  } else if (is_sapo || grpo.num_iterations == 1) {
     const std::string_view reason =
         is_sapo ? "sapo clips no ratio" : "with one iteration no ratio is clipped";
     if (grpo.epsilon != usual.epsilon) idle.push_back({"grpo", "epsilon", reason});
