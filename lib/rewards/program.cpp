@@ -43,6 +43,9 @@ class Shift {
   std::span<std::optional<Verdict>> verdicts;
   std::atomic<bool> stop = false;
   std::optional<std::string> failure;  // The first.
+  bool heeds_offers = true;            // Of concurrency.
+  std::atomic<bool> was_crowded =
+      false;  // Time ran out for calls that shared a process by such an offer.
 
  private:
   bool is_last_;
@@ -60,7 +63,7 @@ class Worker {
   bool work(Shift& shift, Moment moment) {
     try {
       serve(shift, moment);
-      return !shift.stop;
+      return !shift.stop && !is_crowded_;
     } catch (const Error& error) {
       shift.fail(error);
       return false;
@@ -73,14 +76,15 @@ class Worker {
   void serve(Shift& shift, Moment moment) {
     std::deque<std::size_t> asked;
     while (!shift.stop) {
-      while (std::ssize(asked) < reward_->concurrency.value_or(offered_)) {
+      while (std::ssize(asked) < reward_->concurrency.value_or(shift.heeds_offers ? offered_ : 1)) {
         const std::optional<std::size_t> index = shift.take();
         if (!index) break;
         if (asked.empty() && has_replied_) refuse_a_second_line();
         process_.send(write_request(shift.groups[*index], moment));
         asked.push_back(*index);
       }
-      const std::optional<std::string> line = asked.empty() ? std::nullopt : await(shift.stop);
+      const std::optional<std::string> line =
+          asked.empty() ? std::nullopt : await(shift, asked.size());
       if (!line) return;
       const std::size_t index = asked.front();
       asked.pop_front();
@@ -100,10 +104,13 @@ class Worker {
       throw Error("it wrote a second line for one request: {}", excerpt(command_->conceal(*line)));
   }
 
-  std::optional<std::string> await(const std::atomic<bool>& stop) {
-    for (const Stopwatch waited; !stop;) {
+  std::optional<std::string> await(Shift& shift, std::size_t asked) {
+    for (const Stopwatch waited; !shift.stop && !is_crowded_;) {
       if (std::optional<std::string> line = process_.receive(glance.count())) return line;
-      if (waited.seconds() >= reward_->timeout_s) process_.time_out(reward_->timeout_s);
+      if (waited.seconds() < reward_->timeout_s) continue;
+      if (asked == 1 || reward_->concurrency) process_.time_out(reward_->timeout_s);
+      is_crowded_ = true;
+      shift.was_crowded = true;
     }
     return std::nullopt;
   }
@@ -112,6 +119,7 @@ class Worker {
   const Command* command_;
   std::int64_t offered_ = 1;  // How many requests it says that it can have at once.
   bool has_replied_ = false;
+  bool is_crowded_ = false;
   Process process_;
 };
 
@@ -123,15 +131,20 @@ class Program : public Scorer {
   std::optional<std::vector<Verdict>> score(std::span<const Group> groups, Moment moment,
                                             const std::function<bool()>& abandon) override {
     std::vector<std::optional<Verdict>> found(groups.size());
-    for (std::int64_t retry = 0;; ++retry) {
+    for (std::int64_t retry = 0;;) {
       Shift shift(groups, found, /*is_last=*/retry == reward_.retries);
+      shift.heeds_offers = heeds_offers_;
       start_workers();
       share_out(shift, moment, abandon);
-      if (!shift.failure && !shift.stop) break;
+      if (shift.was_crowded) take_turns();
+      if (!shift.failure && !shift.stop) {
+        if (shift.was_crowded) continue;
+        break;
+      }
       // A scheduler's signal reaches every process of a job, and so may be what ended the program.
       if (abandon() || !shift.failure) return std::nullopt;
       if (retry == reward_.retries) throw Error("{}", *shift.failure);
-      back_off(retry, *shift.failure, abandon);
+      back_off(retry++, *shift.failure, abandon);
     }
     std::vector<Verdict> verdicts;
     verdicts.reserve(found.size());
@@ -140,6 +153,16 @@ class Program : public Scorer {
   }
 
  private:
+  // Calls may wait for one another, as at a lock, and `timeout_s` is for one alone.
+  void take_turns() {
+    heeds_offers_ = false;
+    log::warn(
+        "reward {}: several calls at once passed its timeout_s of {} s, so it starts again and "
+        "gets "
+        "one at a time. Its `concurrency` sets another number",
+        reward_.name, reward_.timeout_s);
+  }
+
   // All at once, so that they read the same version of the reward's files.
   void start_workers() {
     if (!workers_.front()) record_as_trusted(reward_);
@@ -178,6 +201,7 @@ class Program : public Scorer {
   RewardRecipe reward_;
   Command command_;
   std::vector<std::unique_ptr<Worker>> workers_;  // Null until they are needed.
+  bool heeds_offers_ = true;
 };
 
 }  // namespace
