@@ -167,17 +167,38 @@ Content read_single_turn(const Columns& row, const RowLayout& layout, bool has_t
   return content;
 }
 
+// Gives the prompt the tools and the text that it had in the episode, and returns what came after.
+Json take_episode(Json episode, const std::string& place, Conversation& prompt) {
+  if (!episode.is_object()) refuse(place, episode, "an object, as `ftune generate` writes it");
+  if (Json tools = read_tools(std::move(episode["tools"]), place + ".tools"); !tools.is_null())
+    prompt.tools = std::move(tools);
+  if (Json& text = episode["reset_text"]; !text.is_null())
+    prompt.messages.back()["content"].get_ref<std::string&>() +=
+        take_text(text, place + ".reset_text");
+  return read_messages(std::move(episode["messages"]), place + ".messages");
+}
+
 Content read_generated(Json row, const RowLayout& layout, bool has_template) {
   const std::string reply = Columns(row, layout.columns).take_text(layout.generated->reply);
+  const std::string& place = layout.generated->episode;
+  Json episode = row.value(place, Json());
+  unquote(episode, place);
+  const bool has_episode = !episode.is_null();
   Content content = read_prompt(std::move(row), layout, has_template);
   if (auto* plain = std::get_if<PlainText>(&content)) {
+    if (has_episode)
+      throw InputError("{} has tools, which need a chat template; set dataset.chat_template",
+                       place);
     plain->prompt_size = plain->text.size();
     plain->text += reply;
     return content;
   }
   Chat& chat = std::get<Chat>(content);
-  chat.prompt_size = append_completion(chat.conversation.messages,
-                                       Json::array({make_message("assistant", reply)}));
+  Json completion = has_episode ? take_episode(std::move(episode), place, chat.conversation)
+                                : Json::array({make_message("assistant", "")});
+  if (is_reply(completion.back()))
+    completion.back()["content"] = reply;  // It may have been edited.
+  chat.prompt_size = append_completion(chat.conversation.messages, std::move(completion));
   return content;
 }
 
