@@ -173,6 +173,9 @@ class CommandLine {
                       [this](const Recipe& recipe) { inspect(recipe, inspect_); });
     auto* json = command->add_flag("--json", inspect_.json, "Every example, as a line of JSON");
     command->add_flag("--validation", inspect_.validation, "The validation set instead");
+    command->add_flag(
+        "--trust_code", inspect_.trust_code,
+        "Start the recipe's tools, for their schemas, even if they have never run here");
     command->add_option("--count", inspect_.count, "How many examples to show")
         ->check(CLI::Range(1, 1 << 30))
         ->capture_default_str()

@@ -39,22 +39,26 @@ void for_each_field(Whole& played, const Visit& visit) {
   auto& [ids, log_probabilities, finished, text, is_sampled] = played.completion;
   visit_all(ids, log_probabilities, finished, text, is_sampled);
   if (!played.episode) return;
-  auto& [prompt_ids, prompt, messages, ending, turns, calls, errors, rewards, environment] =
-      *played.episode;
-  visit_all(prompt_ids, prompt, messages, ending, turns, calls, errors, rewards, environment);
+  auto& [prompt_ids, prompt, observation, schemas, messages, ending, turns, calls, errors, rewards,
+         environment] = *played.episode;
+  visit_all(prompt_ids, prompt, observation, schemas, messages, ending, turns, calls, errors,
+            rewards, environment);
 }
 
 }  // namespace
 
 Episodes begin_episodes(const Agent& agent, const Dataset& prompts,
-                        std::span<const std::int64_t> indices, Episodes::Rules rules,
-                        const std::function<bool()>& abandon) {
-  std::vector<Json> rows;
-  for (const std::int64_t index : indices) rows.push_back(Json::parse(prompts.row(index)));
+                        std::span<const std::int64_t> indices, std::span<const Request> groups,
+                        Episodes::Rules rules, const std::function<bool()>& abandon) {
+  std::vector<tools::Opening> openings;
+  for (const Request& group : groups) {
+    for (std::int64_t member = group.first; member < group.first + group.count; ++member)
+      openings.push_back({Json::parse(prompts.row(indices[openings.size()])), group.key, member});
+  }
   rules.check = [abandon] {
     if (abandon()) throw Abandoned();
   };
-  Episodes episodes(agent, rows, std::move(rules));
+  Episodes episodes(agent, std::move(openings), std::move(rules));
   for (std::int64_t i = 0; i < std::ssize(indices); ++i) {
     const std::int64_t length = std::ssize(episodes[i].prompt_ids);
     if (length <= agent.longest_prompt()) continue;

@@ -18,11 +18,12 @@ struct Played {
   std::optional<Episode> episode;  // Nothing if there are no tools.
 };
 
-// One episode for each of `indices`. Throws Error for a prompt that the plan has no room for. Each
-// of their waits throws Abandoned once `abandon` says so.
+// One episode for each of `indices`, which are the rows of the members of `groups`. Throws Error
+// for a prompt that the plan has no room for. Each of their waits throws Abandoned once `abandon`
+// says so.
 Episodes begin_episodes(const Agent& agent, const Dataset& prompts,
-                        std::span<const std::int64_t> indices, Episodes::Rules rules,
-                        const std::function<bool()>& abandon);
+                        std::span<const std::int64_t> indices, std::span<const Request> groups,
+                        Episodes::Rules rules, const std::function<bool()>& abandon);
 
 // Both throw Abandoned once `abandon` says so. In the second, `groups` have a member for each
 // episode, and take their prompts from those.

@@ -6,6 +6,15 @@
 #include "support/strings.hpp"
 
 namespace ftune::rewards {
+namespace {
+
+Json found_in(const Json& cell, const Regex& pattern) {
+  const std::string text = cell.is_string() ? cell.get<std::string>() : cell.dump();
+  const auto match = cell.is_null() ? std::nullopt : pattern.first_in(text);
+  return match ? Json((*match)[match->size() > 1 ? 1 : 0]) : Json();
+}
+
+}  // namespace
 
 DerivedColumns::DerivedColumns(std::span<const DerivedColumn> columns) {
   for (const DerivedColumn& column : columns) {
@@ -26,10 +35,14 @@ Json DerivedColumns::added_to(Json row) const {
           "derived column {}: the rows have no column \"{}\"; set its `from` to one of {}",
           column.name, column.from, fmt::join(known, ", "));
     }
-    const Json& cell = row[column.from];
-    const std::string text = cell.is_string() ? cell.get<std::string>() : cell.dump();
-    const auto match = cell.is_null() ? std::nullopt : pattern.first_in(text);
-    row[column.name] = match ? Json((*match)[match->size() > 1 ? 1 : 0]) : Json();
+    row[column.name] = found_in(row[column.from], pattern);
+  }
+  return row;
+}
+
+Json DerivedColumns::added_where_possible(Json row) const {
+  for (const auto& [column, pattern] : columns_) {
+    if (row.contains(column.from)) row[column.name] = found_in(row[column.from], pattern);
   }
   return row;
 }

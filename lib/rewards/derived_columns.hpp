@@ -18,6 +18,8 @@ class DerivedColumns {
 
   // `row` with them, each null where nothing matches. Throws InputError if it lacks a source.
   Json added_to(Json row) const;
+  // The same, but without those whose source it lacks.
+  Json added_where_possible(Json row) const;
 
   // Throws InputError for a pattern that matches in no row, and warns of one that misses some.
   void check(const Rewards::Rows& rows) const;

@@ -1,5 +1,6 @@
 #include "rewards/trust.hpp"
 
+#include <algorithm>
 #include <fstream>
 #include <string>
 
@@ -72,6 +73,12 @@ void require_trusted(std::span<const RewardRecipe> listed, std::span<const Progr
       "the checkpoint's recipe names code, which would run with all of your rights:\n{}If you "
       "trust it, pass --trust_code",
       doubts);
+}
+
+bool is_trusted(std::span<const ProgramRecipe> programs) {
+  return std::ranges::all_of(programs, [](const ProgramRecipe& program) {
+    return doubt_about(program, describe_program(program)).empty();
+  });
 }
 
 void record_as_trusted(const ProgramRecipe& program) {

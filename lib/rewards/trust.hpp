@@ -17,6 +17,9 @@ namespace ftune {
 void require_trusted(std::span<const RewardRecipe> listed,
                      std::span<const ProgramRecipe> tools = {});
 
+// Whether this account has run them all.
+bool is_trusted(std::span<const ProgramRecipe> programs);
+
 // Notes that this account runs the program, if there is one. Only warns if it can't.
 void record_as_trusted(const ProgramRecipe& program);
 

@@ -97,11 +97,12 @@ std::vector<Played> TaskMetrics::reply(std::int64_t first, std::int64_t end, con
   const auto start_of = [&](std::int64_t rank) {
     return first + (end - first) * rank / world.size();
   };
+  const RandomKey key = RandomKey(setup_->recipe.seed).with("validation");  // For an environment.
   std::vector<std::int64_t> indices;
   std::vector<Request> requests;
   for (std::int64_t i = start_of(world.rank()); i < start_of(world.rank() + 1); ++i) {
     indices.push_back(i);
-    requests.push_back({.prompt = (*questions_)[i].ids});
+    requests.push_back({.prompt = (*questions_)[i].ids, .key = key.with(i)});
   }
   std::vector<Played> own;
   engine_->together([&] {
@@ -110,7 +111,7 @@ std::vector<Played> TaskMetrics::reply(std::int64_t first, std::int64_t end, con
       return;
     }
     Episodes episodes = begin_episodes(
-        *setup_->agent, *questions_, indices,
+        *setup_->agent, *questions_, indices, requests,
         {.for_validation = true, .max_tokens = sampling_.max_new_tokens}, step.abandon);
     own = play(rollout_, episodes, requests, sampling_, step.abandon);
   });

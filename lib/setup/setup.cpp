@@ -5,6 +5,7 @@
 
 #include "data/replies.hpp"
 #include "recipe/reward_list.hpp"
+#include "rewards/trust.hpp"
 #include "setup/teacher.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
@@ -37,8 +38,8 @@ std::unique_ptr<Rewards> try_rewards(const Setup& setup, Purpose purpose) {
 
 void check_own_rewards(const std::vector<std::string>& own, const ObjectiveDeclaration& objective) {
   if (own.empty() && objective.rewards.empty())
-    throw InputError(
-        "nothing gives a reward. Add grpo.rewards, or give the environment a get_reward");
+    throw InputError("nothing gives a reward. Add {}.rewards, or give the environment a get_reward",
+                     objective.name);
   for (const std::string& name : own) {
     if (recipe::names_of_metrics().contains(name) ||
         std::ranges::count(objective.metrics, name, &Metric::field) > 0 ||
@@ -54,14 +55,16 @@ std::shared_ptr<Agent> start_agent(const Setup& setup, Purpose purpose) {
   const Recipe& recipe = setup.recipe;
   auto agent = std::make_shared<Agent>(
       recipe, ModelText{.folder = setup.source.text_folder, .now = setup.started});
+  std::ranges::for_each(setup.objective.tools, record_as_trusted);
+  if (const auto& environment = setup.objective.environment) record_as_trusted(*environment);
   agent->measure(setup.data.train, /*for_validation=*/false);
   if (setup.data.validation) agent->measure(*setup.data.validation, /*for_validation=*/true);
   const std::int64_t longest = agent->longest_prompt() + agent->recipe().max_completion_length;
   if (longest > recipe.model.max_seq_length) {
     throw InputError(
         "model.max_seq_length is {}, but a prompt of up to {} tokens, with its tools' schemas, and "
-        "grpo.max_completion_length make {}; raise it, or lower them",
-        recipe.model.max_seq_length, agent->longest_prompt(), longest);
+        "{}.max_completion_length make {}; raise it, or lower them",
+        recipe.model.max_seq_length, agent->longest_prompt(), setup.objective.name, longest);
   }
   check_own_rewards(agent->toolbox().rewards(), setup.objective);
   const bool trains = purpose == Purpose::training || !setup.data.validation;

@@ -40,6 +40,7 @@ struct InspectRequest {
   bool json = false;
   bool validation = false;
   std::int64_t count = 3;
+  bool trust_code = false;
 };
 void inspect(const Recipe& recipe, const InspectRequest& request);
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <ctime>
 #include <iostream>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -105,7 +106,9 @@ std::unique_ptr<Agent> agent_for(const GenerateRequest& request, Recipe run,
     run.dataset = wording;
     run.dataset.sources.clear();
     run.validation_dataset.reset();
-    return std::make_unique<Agent>(run, model);
+    auto agent = std::make_unique<Agent>(run, model);
+    std::ranges::for_each(programs, record_as_trusted);
+    return agent;
   } catch (const InputError& error) {
     throw InputError("{}\nTo reply without the run's tools, pass --tools=false", error.what());
   }
@@ -133,10 +136,12 @@ std::vector<Played> reply_to(Generator& generator, const Agent* agent,
     std::ranges::transform(rows, prompts.begin(), &PromptRow::ids);
     return generator.reply(std::move(prompts));
   }
-  std::vector<Json> asked;
-  for (const PromptRow& row : rows)
-    asked.emplace_back(Json::parse(row.json))["prompt"] = Json::parse(row.prompt);
-  return generator.reply(*agent, asked);
+  std::vector<tools::Opening> openings;
+  for (const PromptRow& row : rows) {
+    openings.push_back({Json::parse(row.json), RandomKey()});
+    openings.back().row["prompt"] = Json::parse(row.prompt);
+  }
+  return generator.reply(*agent, std::move(openings));
 }
 
 void answer_rows(Generator& generator, const Agent* agent, std::span<const PromptRow> rows) {
@@ -147,7 +152,9 @@ void answer_rows(Generator& generator, const Agent* agent, std::span<const Promp
       Json line = Json::parse(rows.front().json);
       if (episode) {
         columns.write(line, episode->last_content(), episode->ending == "reply");
-        line[columns.episode] = episode->summary();
+        Json& whole = line[columns.episode] = episode->summary();
+        whole["tools"] = episode->schemas;
+        if (agent->toolbox().has_environment()) whole["reset_text"] = episode->observation;
       } else {
         columns.write(line, completion.text, completion.finished);
       }
@@ -200,14 +207,15 @@ class Dialogue {
     const Json asked = prompter_->messages_for(text);
     messages_.insert(messages_.end(), asked.end() - (messages_.empty() ? std::ssize(asked) : 1),
                      asked.end());
-    const Json row{{"prompt", messages_}};
+    const tools::Opening opening{Json{{"prompt", messages_}}, RandomKey(), 0, observed_};
     const Episode episode =
-        generator_->reply(*agent_, {&row, 1}, log_message).front().episode.value();
+        generator_->reply(*agent_, {opening}, log_message).front().episode.value();
     std::cout << printable(episode.last_content()) << '\n' << std::flush;
     if (episode.ending == "max_completion_length") note_cut_off();
     if (episode.ending == "max_turns")
       log::info("(cut off at the run's grpo.max_turns, {})", episode.turns);
 
+    observed_[messages_.size() - 1] = content_of(messages_.back()).size();
     // Templates may refuse a result without its call, or a call without its result.
     messages_ = episode.prompt;
     if (episode.ending != "reply" || episode.errors > 0)
@@ -223,8 +231,9 @@ class Dialogue {
   Generator* generator_;
   const Prompter* prompter_;
   const Agent* agent_;
-  std::vector<Turn> turns_;        // Without tools,
-  Json messages_ = Json::array();  // and with them.
+  std::vector<Turn> turns_;                      // Without tools,
+  Json messages_ = Json::array();                // and with them.
+  std::map<std::size_t, std::size_t> observed_;  // As in tools::Opening.
 };
 
 void chat(Dialogue& dialogue) {

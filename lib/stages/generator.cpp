@@ -43,11 +43,14 @@ std::vector<Played> Generator::reply(std::vector<std::vector<TokenId>> prompts,
   return play(rollout, requests, sampling_, {}, listener);
 }
 
-std::vector<Played> Generator::reply(const Agent& agent, std::span<const Json> rows,
+std::vector<Played> Generator::reply(const Agent& agent, std::vector<tools::Opening> openings,
                                      const Episodes::Witness& witness) {
-  Episodes episodes(agent, rows, {.max_tokens = sampling_.max_new_tokens, .witness = witness});
+  const std::size_t count = openings.size();
+  for (std::size_t i = 0; i < count; ++i) openings[i].group = key_.with(asked_ + i);
+  Episodes episodes(agent, std::move(openings),
+                    {.max_tokens = sampling_.max_new_tokens, .witness = witness});
   std::vector<Request> requests;
-  while (requests.size() < rows.size())
+  while (requests.size() < count)
     requests.push_back(ask(episodes[std::ssize(requests)].prompt_ids));
   RolloutShape shape = shape_of(requests);
   shape.has_partner = true;

@@ -21,8 +21,8 @@ class Generator {
   // Each throws InputError for prompts that the model or the memory can't take.
   std::vector<Played> reply(std::vector<std::vector<TokenId>> prompts,
                             const Listener& listener = {});
-  // `rows` are as Dataset::row gives them.
-  std::vector<Played> reply(const Agent& agent, std::span<const Json> rows,
+  // It gives the openings their keys.
+  std::vector<Played> reply(const Agent& agent, std::vector<tools::Opening> openings,
                             const Episodes::Witness& witness = {});
 
  private:

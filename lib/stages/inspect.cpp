@@ -7,13 +7,26 @@
 #include <unistd.h>
 
 #include "recipe/objectives/declaration.hpp"
+#include "rewards/trust.hpp"
 #include "setup/model_source.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
+#include "support/log.hpp"
 #include "tools/agent.hpp"
 
 namespace ftune {
 namespace {
+
+// Looking at a stranger's recipe must be safe.
+bool may_start_tools(Recipe recipe, const InspectRequest& request) {
+  std::vector<ProgramRecipe> programs;
+  for (const ProgramRecipe* program : tools_in(recipe)) programs.push_back(*program);
+  if (request.trust_code || is_trusted(programs)) return true;
+  log::warn(
+      "prompts are shown without their tools' schemas, which only the tools can give, and this "
+      "account has not run those as they are now. If you trust them, pass --trust_code");
+  return false;
+}
 
 // What an environment adds is known only in an episode.
 Dataset with_schemas(const Dataset& prompts, const Agent& agent, bool for_validation,
@@ -42,7 +55,7 @@ void inspect(const Recipe& recipe, const InspectRequest& request) {
     throw InputError("--validation: the recipe has no validation_dataset");
   }
   Dataset dataset = request.validation ? *data.validation : data.train;
-  if (!tools_in(filled).empty()) {
+  if (!tools_in(filled).empty() && may_start_tools(filled, request)) {
     dataset = with_schemas(dataset, Agent(filled, text), request.validation,
                            request.json ? dataset.size() : request.count);
   }

@@ -19,8 +19,7 @@ tools::ToolChat chat_for(const DatasetRecipe& recipe, const ModelText& model,
       continue;
     throw InputError(
         "with tools, a data set's sources must share one chat_template and one template_args. A "
-        "row "
-        "may have chat_template_kwargs of its own");
+        "row may have chat_template_kwargs of its own");
   }
   std::optional<ChatTemplate> found = choose_template(recipe, model.folder, tokenizer, model.now);
   if (!found)
@@ -58,7 +57,8 @@ void Agent::measure(const Dataset& prompts, bool for_validation) {
   for (std::int64_t index = 0; index < prompts.size(); ++index) {
     const Example bare = prompts[index];
     try {
-      const Json row = with_derived_columns(Json::parse(prompts.row(index)));
+      Json row = Json::parse(prompts.row(index));
+      if (toolbox_.has_environment()) row = derived_columns_.added_to(std::move(row));
       const Conversation conversation = conversation_of(row);
       const Json kind{conversation.messages.front()["role"], conversation.arguments,
                       conversation.tools, row.value("tools", Json())};

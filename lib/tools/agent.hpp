@@ -30,9 +30,9 @@ class Agent {
     return for_validation && validation_chat_ ? *validation_chat_ : chat_;
   }
 
-  // Only an environment reads them.
+  // Only an environment reads them. A typed prompt has no columns to derive them from.
   Json with_derived_columns(const Json& row) const {
-    return toolbox_.has_environment() ? derived_columns_.added_to(row) : row;
+    return toolbox_.has_environment() ? derived_columns_.added_where_possible(row) : row;
   }
 
   // A row's prompt, as Dataset::row gives it, with its tools.

@@ -43,30 +43,31 @@ Value Episodes::await(Toolbox::Pending<Value>& pending) {
   return pending.get();
 }
 
-Episodes::Episodes(const Agent& agent, std::span<const Json> rows, Rules rules)
+Episodes::Episodes(const Agent& agent, std::vector<tools::Opening> openings, Rules rules)
     : agent_(&agent),
       chat_(&agent.chat(rules.for_validation)),
       rules_(std::move(rules)),
-      plays_(rows.size()) {
+      plays_(openings.size()) {
   const Toolbox& toolbox = agent.toolbox();
   std::vector<Conversation> conversations;
   std::vector<Toolbox::Pending<std::string>> resets;
-  for (const Json& given : rows) {
-    const Json row = agent.with_derived_columns(given);
-    conversations.push_back(agent.conversation_of(row));
-    if (toolbox.has_environment()) resets.push_back(toolbox.reset(std::ssize(resets), row));
+  for (tools::Opening& opening : openings) {
+    opening.row = agent.with_derived_columns(opening.row);
+    conversations.push_back(agent.conversation_of(opening.row));
+    if (toolbox.has_environment()) resets.push_back(toolbox.reset(std::ssize(resets), opening));
   }
 
   tools::Context context;
   std::string observation;
-  for (std::size_t i = 0; i < rows.size(); ++i) {
+  for (std::size_t i = 0; i < openings.size(); ++i) {
     const std::string before = std::exchange(observation, resets.empty() ? "" : await(resets[i]));
-    if (i == 0 || observation != before || rows[i] != rows[i - 1])
-      context = chat_->prompt(conversations[i], observation);
     auto& [messages, schemas, arguments] = conversations[i];
-    messages.back()["content"].get_ref<std::string&>() += observation;
-    plays_[i] = {
-        {.prompt_ids = context.ids, .prompt = messages}, schemas, arguments, context.thought};
+    auto& last = messages.back()["content"].get_ref<std::string&>();
+    openings[i].observed[messages.size() - 1] = last.size();
+    last += observation;
+    if (i == 0 || observation != before || openings[i].row != openings[i - 1].row)
+      context = chat_->prompt(conversations[i], openings[i].observed);
+    plays_[i] = {{context.ids, messages, observation, schemas}, arguments, context.thought};
   }
 }
 
@@ -92,7 +93,7 @@ bool Episodes::hear(std::int64_t index, std::span<const TokenId> ids) {
   Play& play = plays_[index];
   const std::size_t start = std::exchange(play.length, ids.size());
   const tools::Reply reply =
-      chat_->read(ids.subspan(start, ids.size() - start - 1), play.schemas, play.thought);
+      chat_->read(ids.subspan(start, ids.size() - start - 1), play.episode.schemas, play.thought);
   add_reply(play, reply);
   if (reply.calls.empty() || play.episode.turns == agent_->recipe().max_turns) {
     play.episode.ending = reply.calls.empty() ? "reply" : "max_turns";
@@ -100,7 +101,7 @@ bool Episodes::hear(std::int64_t index, std::span<const TokenId> ids) {
   }
   for (const tools::Call& call : reply.calls)
     play.calls.emplace_back(call.problem.empty() ? call.name : "unknown",
-                            agent_->toolbox().call(index, call, play.schemas));
+                            agent_->toolbox().call(index, call, play.episode.schemas));
   return true;
 }
 
@@ -128,8 +129,9 @@ void Episodes::end(std::int64_t index, std::span<const TokenId> ids,
                    std::optional<std::string_view> text) {
   Play& play = plays_[index];
   if (ids.size() == play.length) return;
-  add_reply(play, text ? tools::read_reply(*text, chat_->syntax(), play.schemas, play.thought)
-                       : chat_->read(ids.subspan(play.length), play.schemas, play.thought));
+  add_reply(play,
+            text ? tools::read_reply(*text, chat_->syntax(), play.episode.schemas, play.thought)
+                 : chat_->read(ids.subspan(play.length), play.episode.schemas, play.thought));
   if (text) play.episode.ending = "reply";
 }
 
@@ -152,11 +154,13 @@ std::vector<Episode> Episodes::finish() {
 
 void try_environment(const Agent& agent, Rewards* rewards, std::string_view row) {
   try {
-    const std::vector<Json> rows(agent.recipe().num_generations, Json::parse(row));
+    const std::int64_t count = agent.recipe().num_generations;
+    std::vector<tools::Opening> openings;
+    while (std::ssize(openings) < count)
+      openings.push_back({Json::parse(row), RandomKey(), std::ssize(openings)});
     const std::vector<TokenId> ids{0, 1, 2, 3};
-    Episodes episodes(agent, rows, {});
-    for (std::int64_t i = 0; i < std::ssize(rows); ++i)
-      episodes.end(i, ids, "This is a trial reply: 1");
+    Episodes episodes(agent, std::move(openings), {});
+    for (std::int64_t i = 0; i < count; ++i) episodes.end(i, ids, "This is a trial reply: 1");
     std::vector<Attempt> attempts;
     for (const Episode& episode : episodes.finish()) attempts.push_back(episode.attempt(row, ids));
     if (rewards != nullptr) rewards->score(attempts, 0);

@@ -15,8 +15,10 @@ namespace ftune {
 
 struct Episode {
   std::vector<TokenId> prompt_ids;
-  Json prompt;                    // Messages, with what the environment added.
-  Json messages = Json::array();  // Those after it, as TRL gives them to rewards.
+  Json prompt;              // Messages, with what the environment added.
+  std::string observation;  // That text.
+  Json schemas;
+  Json messages = Json::array();  // Those after the prompt, as TRL gives them to rewards.
   // "reply", or the limit that ended it: "max_turns" or "max_completion_length".
   std::string ending = "max_completion_length";
   std::int64_t turns = 0;
@@ -45,8 +47,9 @@ class Episodes {
     Witness witness;              // Is shown each message as it is added.
   };
 
-  // One for each row, whose environment it resets. `agent` must outlive it, and has one at a time.
-  Episodes(const Agent& agent, std::span<const Json> rows, Rules rules);
+  // One for each opening, with its environment reset. `agent` must outlive it, and has one at a
+  // time.
+  Episodes(const Agent& agent, std::vector<tools::Opening> openings, Rules rules);
 
   const Agent& agent() const { return *agent_; }
   const tools::ToolChat& chat() const { return *chat_; }
@@ -68,7 +71,6 @@ class Episodes {
  private:
   struct Play {
     Episode episode;
-    Json schemas;
     Json template_arguments;
     const ThoughtTags* thought = nullptr;
     std::size_t length = 0;  // The ids of the completion that were heard or given.

@@ -31,13 +31,14 @@ class Server::Worker {
   bool is_idle() const { return asked_.empty(); }
 
   bool accepts(const Json& message) const {
-    const std::int64_t most = is_ready_ ? server_->program_.concurrency.value_or(offered_) : 0;
+    const std::int64_t most =
+        is_ready_ && !is_trying_one_ ? server_->program_.concurrency.value_or(offered_) : 0;
     if (std::ssize(asked_) >= most) return false;
     if (!message.contains("episode")) return true;
     const Json& episode = message["episode"];
     return episode.get<std::int64_t>() % server_->program_.workers == number_ &&
            std::ranges::none_of(asked_, [&](const auto& each) {
-             return each.second.request.message.value("episode", Json()) == episode;
+             return each.second.message.value("episode", Json()) == episode;
            });
   }
 
@@ -45,36 +46,46 @@ class Server::Worker {
     request.message["id"] = next_id_;
     process_->send(
         request.message.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace));
-    asked_.emplace(next_id_++, Asked{std::move(request)});
+    asked_.emplace(next_id_++, std::move(request));
+    quiet_ = {};
   }
 
   void listen() {
     if (const std::optional<std::string> line = process_->receive(kGlance)) return settle(*line);
-    // The clock starts again with each reply, since requests may queue within the process.
-    auto& [request, waited] = asked_.begin()->second;
-    const bool is_call = request.message["op"] == "call";
-    const double limit =
-        is_call ? server_->timeout() + kGrace : std::max(server_->timeout(), kLeastPatience);
-    if (std::min(waited.seconds(), since_a_reply_.seconds()) < limit) return;
-    if (!is_call) process_->time_out(limit);
-    const bool has_state = request.message.contains("episode");
-    request.reply.set_value({{"timed_out", true}});
-    asked_.erase(asked_.begin());
-    if (has_state || !is_idle()) return;
-    log::warn("{} hangs, so its process starts again", server_->label_);
-    process_->dismiss();
-    start();
+    const Json& oldest = asked_.begin()->second.message;
+    const bool is_call = oldest["op"] == "call";
+    const double limit = std::max(server_->timeout(), is_call ? 0 : kLeastPatience);
+    if (quiet_.seconds() < limit + kGrace) return;
+    // An environment's state would be lost with its process.
+    if (!is_call || oldest.contains("episode")) process_->time_out(limit);
+    start_again();
   }
 
   void fail(const std::exception_ptr& failure) {
-    for (auto& [id, each] : asked_) each.request.reply.set_exception(failure);
+    for (auto& [id, request] : asked_) request.reply.set_exception(failure);
+    for (Request& request : suspects_) request.reply.set_exception(failure);
   }
 
  private:
-  struct Asked {
-    Request request;
-    Stopwatch waited;
-  };
+  // Any one of several calls may have held up the rest, so a call is blamed only if it hangs alone.
+  void start_again() {
+    log::warn("{} hangs, so its process starts again", server_->label_);
+    process_->dismiss();
+    if (asked_.size() == 1) {
+      asked_.begin()->second.reply.set_value({{"timed_out", true}});
+    } else {
+      for (auto& [id, request] : asked_) suspects_.push_back(std::move(request));
+    }
+    asked_.clear();
+    start();
+  }
+
+  void try_next_suspect() {
+    is_trying_one_ = !suspects_.empty();
+    if (!is_trying_one_) return;
+    send(std::move(suspects_.front()));
+    suspects_.pop_front();
+  }
 
   // It gets nothing else until it has answered this, so that its start takes no call's time.
   void start() {
@@ -93,16 +104,17 @@ class Server::Worker {
           "\"result\": \"42\"}}. Other output belongs on standard error",
           rewards::excerpt(server_->command_.conceal(line)));
     }
-    since_a_reply_ = {};
+    quiet_ = {};
     const auto found = asked_.find(id.get<std::int64_t>());
-    if (found == asked_.end()) return;  // It has timed out.
+    if (found == asked_.end() || reply.contains("working")) return;
     if (!std::exchange(is_ready_, true)) {
       if (const Json error = reply.value("error", Json()); !error.is_null())
         throw Error("{}", error.is_string() ? error.get<std::string>() : error.dump());
       offered_ = rewards::concurrency_in(reply).value_or(1);
     }
-    found->second.request.reply.set_value(std::move(reply));
+    found->second.reply.set_value(std::move(reply));
     asked_.erase(found);
+    try_next_suspect();
   }
 
   Server* server_;
@@ -111,8 +123,10 @@ class Server::Worker {
   bool is_ready_ = false;
   std::int64_t offered_ = 1;
   std::int64_t next_id_ = 0;
-  std::map<std::int64_t, Asked> asked_;
-  Stopwatch since_a_reply_;
+  std::map<std::int64_t, Request> asked_;
+  std::deque<Request> suspects_;  // The calls that a process had when it hung.
+  bool is_trying_one_ = false;
+  Stopwatch quiet_;  // Since the last line either way, as requests may queue within the process.
 };
 
 Server::Server(std::string label, ProgramRecipe program, rewards::Command command)

@@ -28,9 +28,9 @@ class Server {
   const std::string& label() const { return label_; }
   double timeout() const { return program_.timeout_s; }
 
-  // Requests with the same `episode` go to the same process, one after another. A call that takes
-  // too long gets {"timed_out": true}. Once a process has died, broken the protocol or hung in any
-  // other request, every reply is an Error.
+  // Requests with the same `episode` go to the same process, one after another. A call that hangs
+  // its process gets {"timed_out": true}, and the process starts again. Once a process has died,
+  // broken the protocol, or hung with an episode or in any other request, every reply is an Error.
   std::future<Json> ask(Json request);
 
  private:

@@ -150,11 +150,16 @@ Context ToolChat::encode(std::string_view text, bool follows_a_turn) const {
   return context;
 }
 
-Context ToolChat::prompt(Conversation conversation, std::string_view observation) const {
-  for (Json& message : conversation.messages) {
-    if (message["role"] == "tool") message["content"] = shielded(content_of(message));
+Context ToolChat::prompt(Conversation conversation,
+                         const std::map<std::size_t, std::size_t>& observed) const {
+  for (std::size_t i = 0; i < conversation.messages.size(); ++i) {
+    Json& message = conversation.messages[i];
+    const bool is_result = message["role"] == "tool";
+    if (!is_result && !observed.contains(i)) continue;
+    auto& content = message["content"].get_ref<std::string&>();
+    const std::size_t start = is_result ? 0 : observed.at(i);
+    content = content.substr(0, start) + shielded(content.substr(start));
   }
-  conversation.messages.back()["content"].get_ref<std::string&>() += shielded(observation);
   return encode(writer_.prompt(std::move(conversation)).text, /*follows_a_turn=*/false);
 }
 

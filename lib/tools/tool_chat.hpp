@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -30,8 +31,9 @@ class ToolChat {
   // What the template ends a turn with if it has calls.
   TokenId end_of_calls() const { return end_of_calls_; }
 
-  // `observation` is an environment's, and is appended to the last message.
-  Context prompt(Conversation conversation, std::string_view observation = {}) const;
+  // `observed` says, by a message's index, where an environment's text starts in it.
+  Context prompt(Conversation conversation,
+                 const std::map<std::size_t, std::size_t>& observed = {}) const;
   // What follows the stop token of a turn whose calls have these results, which are messages. It is
   // taken from a stub of a conversation, so no earlier token changes.
   Context results(const Json& messages, const Json& arguments) const;

@@ -8,7 +8,6 @@
 
 #include "data/json_text.hpp"
 #include "rewards/protocol.hpp"
-#include "rewards/trust.hpp"
 #include "support/hash.hpp"
 #include "text/jinja/printing.hpp"
 #include "tools/server.hpp"
@@ -128,7 +127,6 @@ Server& Toolbox::start(const std::vector<ProgramRecipe>& entries, bool is_enviro
   for (const auto& [word, file] : command.files()) {
     if (file.is_absolute()) file_hashes_[word] = hash_file(file);
   }
-  std::ranges::for_each(entries, record_as_trusted);
   return *servers_.emplace_back(
       std::make_unique<Server>(std::move(label), program, std::move(command)));
 }
@@ -154,9 +152,16 @@ const Json& Toolbox::schemas_for(const Json& row) const {
                    fmt::join(std::views::keys(schemas_by_kind_), ", "));
 }
 
-Toolbox::Pending<std::string> Toolbox::reset(std::int64_t episode, const Json& row) const {
+Toolbox::Pending<std::string> Toolbox::reset(std::int64_t episode, const Opening& opening) const {
+  // NumPy takes no more than 32 bits, and some libraries want them signed.
+  const auto seed_of = [](RandomKey key) { return key.value() >> 33U; };
+  const RandomKey key = opening.group.with("reset");
   return {
-      environment_->ask({{"op", "reset"}, {"episode", episode}, {"row", row}}),
+      environment_->ask({{"op", "reset"},
+                         {"episode", episode},
+                         {"row", opening.row},
+                         {"seed", seed_of(key.with(opening.member))},
+                         {"group_seed", seed_of(key)}}),
       [this](const Json& reply) { return text_of(entry_of(reply, "text", "", *environment_)); }};
 }
 
@@ -174,6 +179,8 @@ Toolbox::Pending<Result> Toolbox::call(std::int64_t episode, const Call& call,
                {"timeout_s", server->timeout()}};
   if (server == environment_) request["episode"] = episode;
   const auto read = [server](const Json& reply) -> Result {
+    if (const Json fatal = reply.value("fatal", Json()); !fatal.is_null())
+      throw Error("{} failed: {}", server->label(), text_of(fatal));
     if (reply.value("timed_out", Json()) == true)
       return failure(fmt::format("The call timed out after {} s.", server->timeout()));
     if (const Json error = reply.value("error", Json()); !error.is_null())

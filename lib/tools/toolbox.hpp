@@ -11,11 +11,21 @@
 
 #include "recipe/recipe.hpp"
 #include "support/json.hpp"
+#include "support/random.hpp"
 #include "tools/call_syntax.hpp"
 
 namespace ftune::tools {
 
 class Server;
+
+// What an episode starts from.
+struct Opening {
+  Json row;         // As Dataset::row gives it.
+  RandomKey group;  // With `member`, it decides what the environment draws.
+  std::int64_t member = 0;
+  // By the index of a message of the prompt, where the text of an earlier `reset` starts in it.
+  std::map<std::size_t, std::size_t> observed;
+};
 
 // What a call gave, or else its error in TRL's form. Either is for the model to read.
 struct Result {
@@ -41,7 +51,7 @@ class Toolbox {
     Value get() { return read(reply.get()); }
   };
 
-  // Starts the programs, records them as trusted, and asks for their schemas. Throws InputError.
+  // Starts the programs, and asks for their schemas. Throws InputError.
   Toolbox(const std::vector<ProgramRecipe>& tools, const std::optional<ProgramRecipe>& environment);
   ~Toolbox();
 
@@ -57,7 +67,7 @@ class Toolbox {
 
   // An episode's number may be used again once its rewards are known. The first gives the text to
   // append to the prompt.
-  Pending<std::string> reset(std::int64_t episode, const Json& row) const;
+  Pending<std::string> reset(std::int64_t episode, const Opening& opening) const;
   Pending<Result> call(std::int64_t episode, const Call& call, const Json& schemas) const;
   Pending<Report> finish(std::int64_t episode) const;
 

@@ -135,7 +135,7 @@ std::vector<Played> RolloutCollector::play_episodes(const Order& order,
                                                     const Step& step) {
   const Stopwatch whole;
   const bool validates = &order.prompts != &setup_->data.train;
-  Episodes episodes = begin_episodes(*setup_->agent, order.prompts, indices,
+  Episodes episodes = begin_episodes(*setup_->agent, order.prompts, indices, groups,
                                      {validates, sampling_.max_new_tokens}, step.abandon);
   std::vector<Played> all = play(rollout_, episodes, groups, sampling_, step.abandon);
 
