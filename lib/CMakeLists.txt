@@ -13,6 +13,7 @@ ftune_embed(ftune_rewards kMathMatch ${PROJECT_SOURCE_DIR}/scripts/bridges/math_
 ftune_embed(ftune_rewards kUserCode ${PROJECT_SOURCE_DIR}/scripts/bridges/ftune_user_code.py)
 ftune_layer(tools USES data rewards)
 ftune_embed(ftune_tools kToolWorker ${PROJECT_SOURCE_DIR}/scripts/bridges/tool_worker.py)
+ftune_embed(ftune_tools kToolRunner ${PROJECT_SOURCE_DIR}/scripts/bridges/ftune_tool_runner.py)
 ftune_embed(ftune_tools kToolSchema ${PROJECT_SOURCE_DIR}/scripts/bridges/ftune_tool_schema.py)
 ftune_layer(report USES recipe)
 ftune_embed(ftune_report kReportStyle ${CMAKE_CURRENT_SOURCE_DIR}/report/page/style.css)

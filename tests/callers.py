@@ -38,6 +38,26 @@ def judge(completions, completion_ids, log_extra, **rest):
     return [len(each) + each[-1]["content"].count("x") for each in completions]
 '''
 
+PLAIN_WALK = '''
+class Walk:
+    def reset(self, **row):
+        self.place = 0
+        pass  # Reset.
+
+    def step(self, n: int) -> int:
+        """Walks on.
+
+        Args:
+            n: How far.
+        """
+        pass  # Step.
+        self.place += n
+        return self.place
+
+    def get_reward(self):
+        return self.place
+'''
+
 
 def save_tokenizer(folder, template, pieces=()):
     """A token for each byte, for each of `pieces`, and for what looks special in the template."""

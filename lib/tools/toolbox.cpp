@@ -15,6 +15,7 @@
 namespace ftune {
 
 extern const char* const kToolWorker;  // scripts/bridges/tool_worker.py
+extern const char* const kToolRunner;  // scripts/bridges/ftune_tool_runner.py
 extern const char* const kToolSchema;  // scripts/bridges/ftune_tool_schema.py
 extern const char* const kUserCode;    // scripts/bridges/ftune_user_code.py
 
@@ -116,7 +117,9 @@ Server& Toolbox::start(const std::vector<ProgramRecipe>& entries, bool is_enviro
     bridge = {kToolWorker,
               {is_environment ? "factory" : "function", program.file,
                std::to_string(program.concurrency.value_or(1))},
-              {{"ftune_user_code", kUserCode}, {"ftune_tool_schema", kToolSchema}}};
+              {{"ftune_user_code", kUserCode},
+               {"ftune_tool_runner", kToolRunner},
+               {"ftune_tool_schema", kToolSchema}}};
     bridge.arguments.insert(bridge.arguments.end(), names.begin(), names.end());
   } else {
     names = {Path(program.run.front()).filename()};

@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Client
 from pathlib import Path
-from types import SimpleNamespace
+from types import SimpleNamespace, new_class
 from typing import Any
 
 from ftune_user_code import Channel, MisuseError, explain, find, is_async, load, taken_by
@@ -29,43 +29,84 @@ LOOP = asyncio.new_event_loop()
 ASYNC_CONCURRENCY = 64
 
 
+def class_from(lineage: list[Any]) -> type:
+    """An object's class here, or else one of its name with the bases that are. Imports nothing."""
+    found: dict[type, None] = {}
+    for module_name, file, name in lineage:
+        for key, module in list(sys.modules.items()):
+            if key != module_name and not is_same(
+                getattr(module, "__dict__", {}).get("__file__"), file
+            ):
+                continue
+            each: Any = module
+            for part in name.split("."):
+                each = getattr(each, part, None)
+            if isinstance(each, type) and key != "typing":  # Generic can't be a base as it is.
+                found[each] = None
+    bases = [one for one in found if not any(one in other.__mro__[1:] for other in found)]
+    own = lineage[0][2]
+    if [base.__qualname__ for base in bases] == [own]:
+        return bases[0]
+    return new_class(own.rpartition(".")[2], tuple(bases))
+
+
+def is_same(one: Any, other: str | None) -> bool:
+    """Whether they name one file, which a reward may have imported under another name."""
+    if not isinstance(one, str) or other is None or not one.endswith(other.rpartition("/")[2]):
+        return False
+    return Path(one).resolve() == Path(other).resolve()
+
+
 class Remote:
     """An environment, or a part of one that can't be copied, in the process that holds it."""
 
-    def __init__(self, link: dict[str, Any], handle: int = 0) -> None:
-        self._ftune = (link, handle)
+    __slots__ = ("_ftune",)  # So that `__dict__` is the object's.
+    _ftune: tuple[dict[str, Any], int, list[Any]]
+
+    def __init__(self, link: dict[str, Any], handle: int, lineage: list[Any]) -> None:
+        object.__setattr__(self, "_ftune", (link, handle, lineage))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return class_from(self._ftune[2])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stand_in, self._ftune
 
     def _ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
-        link, handle = self._ftune
+        link, handle, _ = self._ftune
         with Client("\0" + link["address"], authkey=link["key"].encode()) as connection:
             connection.send((link["episode"], handle, operation, arguments, keywords))
             kind, content, was_awaited = connection.recv()
         if kind == "error":
             raise pickle.loads(content)
-        value = Remote(link, content) if kind == "handle" else pickle.loads(content)
+        value = stand_in(link, *content) if kind == "handle" else pickle.loads(content)
         return asyncio.sleep(0, value) if was_awaited else value
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "_ftune":  # A copy is being made.
-            raise AttributeError(name)
-        return self._ask("getattr", name)
 
-
-for operation in ["call", "len", "iter", "next", "getitem", "contains", "bool", "str"]:
+PARTS = ["getattr", "setattr", "delattr", "getitem", "setitem", "contains"]
+for operation in [*PARTS, "call", "len", "iter", "next", "bool", "str", "repr"]:
     setattr(Remote, f"__{operation}__", functools.partialmethod(Remote._ask, operation))
+
+
+def stand_in(link: dict[str, Any], handle: int, lineage: list[Any]) -> Any:
+    name = lineage[0][2].rpartition(".")[2]  # For `type(each).__name__`.
+    return type(name, (Remote,), {"__slots__": ()})(link, handle, lineage)
 
 
 def environment_of(given: dict[str, Any]) -> Any:
     link = given.get("link")
-    if link:
-        if link["folder"] not in sys.path:
-            sys.path.append(link["folder"])  # For the classes of what is copied.
-        try:
-            Remote(link)._ask("str")
-            return Remote(link)
-        except ConnectionRefusedError:  # It is on another machine.
-            pass
-    return SimpleNamespace(**given.get("state", {}))
+    if not link:
+        return SimpleNamespace(**given.get("state", {}))
+    if link["folder"] not in sys.path:
+        sys.path.append(link["folder"])  # For the classes of what is copied.
+    remote = stand_in(link, 0, link["lineage"])
+    try:
+        str(remote)
+    except ConnectionRefusedError:  # It is on another machine.
+        members = {"__class__": property(lambda _: class_from(link["lineage"]))}
+        return type(type(remote).__name__, (SimpleNamespace,), members)(**given["state"])
+    return remote
 
 
 def trl_arguments(request: dict[str, Any]) -> dict[str, Any]:
@@ -111,7 +152,11 @@ def to_scores(result: Any) -> list[float | None]:
 def to_plain(value: Any) -> Any:
     """`value` as strict JSON can hold it."""
     text = json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
-    return json.loads(text, parse_constant=lambda _: None)
+    return json.loads(
+        text,
+        parse_constant=lambda _: None,
+        parse_int=lambda digits: digits if math.isinf(float(digits)) else int(digits),
+    )
 
 
 async def answer(function: Callable[..., Any], line: bytes) -> dict[str, Any]:
@@ -148,6 +193,17 @@ def answer_now(function: Callable[..., Any], line: bytes) -> dict[str, Any]:
     raise AssertionError
 
 
+def start_on_loop(function: Callable[..., Any], line: bytes) -> Future[dict[str, Any]]:
+    """A task's own future would be settled only once all other calls have had their turn."""
+    reply: Future[dict[str, Any]] = Future()
+
+    async def settle() -> None:
+        reply.set_result(await answer(function, line))
+
+    asyncio.run_coroutine_threadsafe(settle(), LOOP)
+    return reply
+
+
 def serve_together(channel: Channel, start: Callable[[bytes], Future[dict[str, Any]]]) -> None:
     """Starts each request as it comes, and replies in their order. The main thread runs LOOP."""
     started: queue.SimpleQueue[Future[dict[str, Any]]] = queue.SimpleQueue()
@@ -175,9 +231,7 @@ def main(file: str, name: str, threads: str) -> None:
         channel.reply({"error": explain(error)})
         return
     if is_async(function):
-        serve_together(
-            channel, lambda line: asyncio.run_coroutine_threadsafe(answer(function, line), LOOP)
-        )
+        serve_together(channel, functools.partial(start_on_loop, function))
     elif int(threads) > 1:
         pool = ThreadPoolExecutor(int(threads))
         serve_together(channel, lambda line: pool.submit(answer_now, function, line))

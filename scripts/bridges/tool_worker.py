@@ -1,8 +1,7 @@
 """Serves tools or an environment, written for TRL, over the JSON lines of docs/tools.md.
 
 The arguments are "function" or "factory", a file, how many threads may run what isn't async, and
-the names in the file. As in TRL, async code runs on an event loop in a thread of its own, and
-other code by default in the main thread, one call after another.
+the names in the file.
 """
 
 from __future__ import annotations
@@ -15,99 +14,34 @@ import json
 import math
 import operator
 import pickle
-import queue
+import random
 import secrets
-import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 from typing import Any
 
+from ftune_tool_runner import Call, RaisedError, Runner, TimedOut
 from ftune_tool_schema import schema_of
 from ftune_user_code import Channel, MisuseError, explain, find, is_async, load, taken_by
 
 ASYNC_CONCURRENCY = 256
 LONGEST_RESULT = 1 << 22  # ftune cuts it further.
 LONGEST_ATTRIBUTE = 4096
+DEEPEST_ATTRIBUTE = 64
 # What a reward's stand-in for an environment may ask of the real one.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": lambda function, /, *arguments, **keywords: function(*arguments, **keywords),
     "getitem": operator.getitem,
+    "setitem": operator.setitem,
     "contains": operator.contains,
-    **{each.__name__: each for each in (getattr, len, iter, next, bool, str)},
+    **{
+        each.__name__: each
+        for each in (getattr, setattr, delattr, len, iter, next, bool, str, repr)
+    },
 }
-
-
-class TimedOut(BaseException):
-    """Not an Exception, which the tool itself might catch."""
-
-
-class RaisedError(Exception):
-    """Carries whatever a user's code raised, since asyncio acts on SystemExit and its like."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-
-class Runner:
-    """Runs a user's code where it belongs. Its coroutines are for `loop`."""
-
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self.loop = asyncio.new_event_loop()
-        self.for_main: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        threading.Thread(target=self.loop.run_forever, daemon=True).start()
-
-    async def run(self, work: Callable[[], Any], seconds: float | None = None) -> Any:
-        if is_async(work):
-            return await self.limit(self.guard(work), seconds)
-        done: Future[Any] = Future()
-        done.set_running_or_notify_cancel()
-        if self.threads > 1:
-            threading.Thread(target=self.settle, args=(done, work, None), daemon=True).start()
-            value = await self.limit(asyncio.wrap_future(done), seconds)
-        else:
-            self.for_main.put(functools.partial(self.settle, done, work, seconds))
-            value = await asyncio.wrap_future(done)
-        if inspect.isawaitable(value):  # A decorator hid that it is async.
-            return await self.limit(self.guard(lambda: value), seconds)
-        return value
-
-    @staticmethod
-    async def limit(awaitable: Any, seconds: float | None) -> Any:
-        try:
-            return await asyncio.wait_for(awaitable, seconds)
-        except asyncio.TimeoutError:  # noqa: UP041 (It is TimeoutError only from 3.11 on.)
-            raise RaisedError(TimedOut()) from None
-
-    @staticmethod
-    async def guard(work: Callable[[], Any]) -> Any:
-        try:
-            return await work()
-        except (Exception, SystemExit, KeyboardInterrupt) as error:
-            raise RaisedError(error) from None
-
-    @staticmethod
-    def settle(done: Future[Any], work: Callable[[], Any], alarm: float | None) -> None:
-        def interrupt(*_: object) -> None:
-            raise TimedOut
-
-        try:
-            try:
-                if alarm:
-                    signal.signal(signal.SIGALRM, interrupt)
-                    signal.setitimer(signal.ITIMER_REAL, min(alarm, 1e8))
-                value = work()
-            finally:
-                if alarm:
-                    signal.setitimer(signal.ITIMER_REAL, 0)
-        except BaseException as error:
-            done.set_exception(RaisedError(error))
-        else:
-            done.set_result(value)
 
 
 def text_of(result: Any) -> str:
@@ -120,8 +54,48 @@ def text_of(result: Any) -> str:
     return str(result)
 
 
+def fits_ftune(value: Any, depth: int = 0) -> bool:
+    """Whether its reader of JSON takes the value, and keeps its whole numbers."""
+    if isinstance(value, (dict, list, tuple)):
+        parts = value.values() if isinstance(value, dict) else value
+        return depth < DEEPEST_ATTRIBUTE and all(fits_ftune(part, depth + 1) for part in parts)
+    return not isinstance(value, int) or -(2**63) <= value < 2**64
+
+
+def state_of(environment: Any) -> dict[str, Any]:
+    state = {}
+    for name, value in list(getattr(environment, "__dict__", {}).items()):
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            if name.startswith("_") or len(json.dumps(value, allow_nan=False)) > LONGEST_ATTRIBUTE:
+                continue
+            if fits_ftune(value):
+                state[name] = value
+    return state
+
+
+def lineage_of(value: Any) -> list[tuple[str, str | None, str]]:
+    """The module, the file and the name of its class, and of each base."""
+    return [
+        (
+            each.__module__,
+            getattr(sys.modules.get(each.__module__), "__file__", None),
+            each.__qualname__,
+        )
+        for each in type(value).__mro__
+    ]
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+
+
 class Tools:
-    def __init__(self, runner: Runner, functions: list[Any]) -> None:
+    def __init__(self, channel: Channel, runner: Runner, functions: list[Any]) -> None:
+        self.channel = channel
         self.runner = runner
         self.schemas = list(map(schema_of, functions))
         names = [schema["function"]["name"] for schema in self.schemas]
@@ -139,9 +113,13 @@ class Tools:
 
     async def call(self, request: dict[str, Any]) -> dict[str, Any]:
         work = functools.partial(self.function_for(request), **request["arguments"])
+        show_life = functools.partial(self.channel.reply, {"id": request["id"], "working": True})
+        call = Call(request["timeout_s"], "episode" in request, show_life)
         try:
-            result = await self.runner.run(work, request["timeout_s"])
+            result = await self.runner.call(work, call)
             return {"result": text_of(result)[:LONGEST_RESULT]}
+        except MisuseError as error:
+            return {"fatal": f"in a call of {request['name']}, {error}"}
         except RaisedError as raised:
             if isinstance(raised.error, TimedOut):
                 return {"timed_out": True}
@@ -151,8 +129,8 @@ class Tools:
 class Environments(Tools):
     """An episode's number stands for an object, which later episodes of that number use again."""
 
-    def __init__(self, runner: Runner, factory: Any, file: Path) -> None:
-        super().__init__(runner, [])
+    def __init__(self, channel: Channel, runner: Runner, factory: Any, file: Path) -> None:
+        super().__init__(channel, runner, [])
         self.has_kinds = isinstance(factory, Mapping)
         self.factories = dict(factory) if self.has_kinds else {None: factory}
         self.spare = {kind: [make()] for kind, make in self.factories.items()}
@@ -181,7 +159,17 @@ class Environments(Tools):
         tools = {"environments": self.tools} if self.has_kinds else {"tools": self.tools[None]}
         return {**tools, "rewards": self.rewards, **self.offer()}
 
+    @functools.cached_property
+    def resetting(self) -> asyncio.Lock:
+        """Before Python 3.10, it must be made on its loop."""
+        return asyncio.Lock()
+
     async def reset(self, request: dict[str, Any]) -> dict[str, Any]:
+        """One at a time, as in TRL, since they share the global generators."""
+        async with self.resetting:
+            return await self.reset_alone(request)
+
+    async def reset_alone(self, request: dict[str, Any]) -> dict[str, Any]:
         episode, row = request["episode"], request["row"]
         kind = row.pop("environment") if self.has_kinds else None
         if episode in self.objects:
@@ -189,7 +177,11 @@ class Environments(Tools):
         spare = self.spare[kind]
         environment = spare.pop() if spare else await self.runner.run(self.factories[kind])
         self.kinds[episode], self.objects[episode] = kind, [environment]
-        reset = functools.partial(environment.reset, **taken_by(environment.reset, row))
+        named = inspect.signature(environment.reset).parameters
+        seeds = {name: request[name] for name in ("seed", "group_seed") if name in named}
+        given = taken_by(environment.reset, {**seeds, **row})
+        reset = functools.partial(environment.reset, **given)
+        seed_generators(request["seed"])
         text = await self.runner.run(reset)
         return {"text": "" if text is None else text_of(text)}
 
@@ -204,14 +196,8 @@ class Environments(Tools):
             if score is not None and (not hasattr(score, "__float__") or math.isinf(score)):
                 raise MisuseError(f"get_reward returned {score!r}; expected a number, or None")
             rewards[type(environment).__name__] = None if score is None else float(score)
-        state = {}
-        for name, value in list(getattr(environment, "__dict__", {}).items()):
-            with contextlib.suppress(TypeError, ValueError, RecursionError):
-                is_public = not name.startswith("_")
-                if is_public and len(json.dumps(value, allow_nan=False)) <= LONGEST_ATTRIBUTE:
-                    state[name] = value
-        link = {**self.link, "episode": request["episode"]}
-        return {"rewards": rewards, "state": state, "link": link}
+        link = {**self.link, "episode": request["episode"], "lineage": lineage_of(environment)}
+        return {"rewards": rewards, "state": state_of(environment), "link": link}
 
     def accept(self, listener: Listener) -> None:
         while True:
@@ -235,10 +221,12 @@ class Environments(Tools):
                 connection.send(("error", error, False))
                 return
             copy = None if callable(value) else copied(value)
-            if copy is None:
-                objects.append(value)
-                handle = next(i for i, each in enumerate(objects) if each is value)
-            connection.send(("copy", copy, is_awaited) if copy else ("handle", handle, is_awaited))
+            if copy is not None:
+                connection.send(("copy", copy, is_awaited))
+                return
+            objects.append(value)
+            handle = next(i for i, each in enumerate(objects) if each is value)
+            connection.send(("handle", (handle, lineage_of(value)), is_awaited))
 
 
 def copied(value: Any) -> bytes | None:
@@ -264,8 +252,11 @@ def main(kind: str, file: str, threads: str, *names: str) -> None:
     try:
         module = load(Path(file))
         found = [find(module, name, kind) for name in names]
-        is_factory = kind == "factory"
-        served = Environments(runner, found[0], Path(file)) if is_factory else Tools(runner, found)
+        served = (
+            Environments(channel, runner, found[0], Path(file))
+            if kind == "factory"
+            else Tools(channel, runner, found)
+        )
     except BaseException as error:  # A call of sys.exit too.
         channel.reply(
             {"id": json.loads(channel.requests.readline())["id"], "error": explain(error)}

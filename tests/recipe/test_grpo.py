@@ -83,6 +83,7 @@ def test_every_key_is_kept(load):
         (["--grpo.scale_rewards=True"], "scale_rewards", "group"),
         (["--grpo.stop", "a, b"], "stop", ["a, b"]),
         (["--grpo.epsilon=0.1", "--grpo.num_iterations=2"], "epsilon_high", 0.1),
+        (["--grpo.loss_type=cispo"], "epsilon_high", 5),
     ],
 )
 def test_other_spellings(load, overrides, key, value):
@@ -153,6 +154,12 @@ def test_an_idle_key_gets_one_notice(run, override):
     assert result.returncode == 0
     (notice,) = result.stderr.splitlines()
     assert f"{override.partition('=')[0]} has no effect" in notice
+
+
+def test_cispo_refuses_a_bound_that_clips_every_ratio(run):
+    result = run(GRPO, "--grpo.loss_type=cispo", "--grpo.epsilon_high=0.28")
+    assert result.returncode == 2 and "expected a number from 1 up" in result.stderr
+    assert not run(GRPO, "--grpo.loss_type=cispo").stderr
 
 
 def test_each_command_takes_only_its_own_recipes(run, load):

@@ -163,6 +163,29 @@ def test_a_function_is_called_for_many_prompts_at_once(python, kind, pause, keys
     assert reply["scores"] == [list(range(8))]
 
 
+@pytest.mark.parametrize("work", ["time.sleep(0.2)", "await queue(); await queue()"])
+def test_the_time_limit_is_for_each_call_alone(python, work):
+    source = f"""
+        import asyncio, time
+        lock = asyncio.Lock()
+        async def queue():
+            async with lock:
+                await asyncio.sleep(0.2)
+        async def score(id=None, **_):
+            if id:
+                {work}
+            return id or [0, 0]
+    """
+    rewards = python(source, timeout_s=1.5)
+    rewards.try_on(ROW)
+    assert rewards.ask([({**ROW, "id": i}, "a") for i in range(9)])["scores"] == [list(range(9))]
+
+
+def test_a_logged_number_that_no_float_holds_is_text(python):
+    rewards = python("def score(log_extra, **_): log_extra('n', [10**400]); return [0]")
+    assert rewards.ask([(ROW, "a")])["extras"] == {"n": [f'"{10**400}"']}
+
+
 def test_separate_rewards_run_at_the_same_time(start, tmp_path):
     source = """
         import os, pathlib, time

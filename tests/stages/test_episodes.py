@@ -15,7 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import callers
 import peer
-from callers import ABSENT, DOUBLE, STEP, TOOLS, exchanges
+from callers import ABSENT, DOUBLE, PLAIN_WALK, STEP, TOOLS, exchanges
 from letters import completions
 from runs import DEVICES, ftune, outcome, read_rows
 
@@ -52,6 +52,7 @@ def walked(environments, prompts, start, **rest):
     assert steps == [each.place - first for each, first in zip(environments, start)]
     return steps
 '''
+ONE_STEP = {"max_steps": 1}
 IN_A_WALK = {
     "environment": {"file": "tools.py", "factory": "Walk"},
     "rewards": [{"type": "python", "file": "tools.py", "function": f} for f in ["judge", "walked"]],
@@ -230,6 +231,108 @@ def test_a_tool_that_heeds_no_signal_starts_again(doubler, tmp_path):
     texts = [text for _, _, text in exchanges(completions(run))]
     assert sum("timed out" in text for text in texts) == 1 and "4" in texts
     assert "tool double hangs, so its process starts again" in run.log
+
+
+@pytest.mark.parametrize(
+    ("lines", "restarts"),
+    [
+        (["await asyncio.sleep(0.01); time.sleep(0.15); await asyncio.sleep(0.01)"], 0),
+        (["await asyncio.gather(*[pause(0.07) for _ in range(2)]); await asyncio.sleep(0.01)"], 0),
+        (
+            [
+                "await asyncio.sleep(0.05)",
+                "if not os.path.exists(__file__ + '.hung'):",
+                "    open(__file__ + '.hung', 'w'); await asyncio.sleep(0.1); time.sleep(60)",
+            ],
+            1,
+        ),
+    ],
+    ids=["itself", "its tasks", "for good"],
+)
+def test_a_call_that_blocks_the_loop_times_no_other_out(doubler, tmp_path, lines, restarts):
+    source = tool(*lines, kind="async def") + "async def pause(seconds): time.sleep(seconds)"
+    entry = {"file": "tools.py", "function": "double", "timeout_s": 0.5}
+    grpo = {"tools": [entry], "max_turns": 2}
+    run = callers.run(tmp_path, doubler, source, grpo=grpo, step_scheduler=ONE_STEP).train()
+    texts = [text for _, _, text in exchanges(completions(run))]
+    assert len(texts) > 8 and sum("timed out" in text for text in texts) <= restarts
+    assert run.log.count("starts again") == restarts
+
+
+@pytest.mark.parametrize(
+    ("hang", "keys"),
+    [
+        ("while True:\n            with contextlib.suppress(BaseException): time.sleep(60)", {}),
+        ("time.sleep(60)", {"concurrency": 4}),
+    ],
+    ids=["deaf", "in a thread"],
+)
+def test_an_environment_that_hangs_stops_the_run(walker, tmp_path, hang, keys):
+    source = "import contextlib, time\n" + TOOLS + PLAIN_WALK.replace("pass  # Step.", hang)
+    environment = IN_A_WALK["environment"] | {"timeout_s": 0.1} | keys
+    run = callers.run(tmp_path, walker, source, grpo={"environment": environment}).train(status=1)
+    assert "environment Walk failed: it gave no reply within its timeout_s of 0.1 s" in run.log
+    assert " in step\n" in run.log.partition("It last printed")[2]
+
+
+def test_a_thread_that_timed_out_goes_no_further(doubler, tmp_path):
+    source = tool("time.sleep(0.15)", "open(__file__ + '.late', 'w')")
+    entry = {"file": "tools.py", "function": "double", "timeout_s": 0.05, "concurrency": 2}
+    run = callers.run(tmp_path, doubler, source, grpo={"tools": [entry]}, step_scheduler=ONE_STEP)
+    assert run.train().metrics("tool_error_share") == [1]
+    assert not (tmp_path / "tools.py.late").exists()
+
+
+def test_a_picture_stops_the_run(doubler, tmp_path):
+    run = callers.run(tmp_path, doubler, tool("return [{'type': 'image', 'image': 1}]"))
+    assert "tool double failed: in a call of double, it gave a picture" in run.train(status=1).log
+
+
+@pytest.mark.parametrize("imports", ["", "from tools import Walk"], ids=["bases", "own"])
+def test_a_reward_takes_an_environment_for_what_it_is(walker, tmp_path, imports):
+    (tmp_path / "base.py").write_text("class Base: pass")
+    (tmp_path / "own.py").write_text(
+        f"from base import Base\nWalk = Base\n{imports}\n"
+        + textwrap.dedent("""
+        def own(environments, **rest):
+            for each in environments:
+                assert isinstance(each, Walk) and not isinstance(each, dict)
+                assert type(each).__name__ == each.__class__.__name__ == "Walk"
+                assert vars(each)["huge"] == 10**400
+                each.place = 7
+            return [each.get_reward() for each in environments]
+        """)
+    )
+    odd = "self.huge = 10**400; self.deep = eval('[' * 150 + ']' * 150)"
+    source = "from base import Base\n" + PLAIN_WALK.replace("Walk:", "Walk(Base):").replace(
+        "pass  # Reset.", odd
+    )
+    grpo = IN_A_WALK | {
+        "tools": [],
+        "rewards": [{"type": "python", "file": "own.py", "function": "own"}],
+    }
+    run = callers.run(tmp_path, walker, source, grpo=grpo, step_scheduler=ONE_STEP).train()
+    assert run.metrics("own") == [7]
+
+
+def test_what_reset_draws_is_the_same_after_a_resume(walker, tmp_path):
+    source = "import asyncio, numpy, random\n" + PLAIN_WALK.replace(
+        "def reset(self, **row)", "async def reset(self, seed, group_seed, **row)"
+    ).replace(
+        "pass  # Reset.",
+        "await asyncio.sleep(0); drawn = random.random()\n"
+        "        assert drawn == random.Random(seed).random()\n"
+        "        return f' {group_seed} {drawn} {numpy.random.rand()}'",
+    )
+    sections = {
+        "grpo": IN_A_WALK | {"tools": [], "rewards": []},
+        "step_scheduler": {"ckpt_every_steps": 1},
+    }
+    run = callers.run(tmp_path, walker, source, **sections).train()
+    drawn = [line["prompt"][0]["content"].split()[1:] for line in completions(run)]
+    assert [len(set(column)) for column in zip(*drawn, strict=True)] == [6, 24, 24]
+    ftune("resume", "--ckpt", run.checkpoint(1), "--output_dir", tmp_path / "again")
+    assert outcome(tmp_path / "again") == outcome(run.path)
 
 
 def test_a_result_is_text_and_is_cut(doubler, tmp_path):

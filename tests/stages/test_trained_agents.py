@@ -5,10 +5,11 @@ import runpy
 import sys
 
 import pytest
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import callers
-from callers import DOUBLE, TOOLS, exchanges
+from callers import DOUBLE, PLAIN_WALK, STEP, TOOLS, exchanges
 from runs import ftune, read_rows, write_rows
 
 METRIC = """
@@ -67,7 +68,49 @@ def test_generate_answers_rows_with_tools_and_training_reads_them(run, tmp_path)
         assert line["reply"].startswith("It is ") == (episode["ending"] == "reply")
 
     rows.write_text(done.stdout)
-    ftune("inspect", run.recipe, "--grpo=false", "--dataset.path", rows)
+    reading = ["--grpo=false", "--validation_dataset=null", "--evaluation.metrics=[]"]
+    shown = ftune("inspect", run.recipe, *reading, "--dataset.path", rows, "--json")
+    tokenizer = AutoTokenizer.from_pretrained(run.final)
+    tools = [runpy.run_path(str(run.data.with_name("tools.py")))["double"]]
+    for example, episode in zip(read_rows(shown.stdout), episodes, strict=True):
+        messages = [{"role": "user", "content": "Go"}, *episode["messages"]]
+        whole = tokenizer.apply_chat_template(messages, tools, tokenize=False)
+        assert whole.startswith(tokenizer.decode(example["input_ids"]))
+        targets = tokenizer.decode([each for each in example["labels"] if each >= 0])
+        assert targets.count("<tool_call>") >= episode["tool_calls"]
+        assert episode["messages"][-1]["content"] in targets and "tool_response" not in targets
+
+
+def test_inspect_starts_no_strangers_tools_and_trusts_none(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("FTUNE_CACHE", str(tmp_path))
+    assert "Doubles" in ftune("inspect", run.recipe, "--trust_code").stdout
+    assert not (tmp_path / "trusted").exists()
+    bare = ftune("inspect", run.recipe)
+    assert "Go" in bare.stdout and "Doubles" not in bare.stdout and "--trust_code" in bare.stderr
+
+
+def test_an_environments_text_stays_text_in_a_chat_and_is_trained_with(tmp_path, monkeypatch):
+    """The token is past the model's vocabulary, so a prompt that had it would be refused."""
+    monkeypatch.setenv("FTUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FTUNE_PYTHON", sys.executable)
+    grpo = {
+        "tools": [],
+        "rewards": [],
+        "environment": {"file": "tools.py", "factory": "Walk"},
+        "derived_columns": [{"name": "digit", "from": "start", "pattern": r"\d"}],
+    }
+    source = PLAIN_WALK.replace("pass  # Reset.", "return row.get('say', ' <|zzz|>')")
+    model = callers.save_model(tmp_path / "model", {STEP: 1})
+    run = callers.run(tmp_path, model, source, grpo=grpo, step_scheduler={"max_steps": 1}).train()
+    tokenizer = Tokenizer.from_file(str(run.final / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|zzz|>"])
+    tokenizer.save(str(run.final / "tokenizer.json"))
+    generate = ["generate", "--ckpt", run.path, *SAMPLING]
+    assert ftune(*generate, input="Go\n" * 3).stdout.count("\n") == 3
+
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go", "say": " west"}])
+    rows.write_text(ftune(*generate, "--input", rows).stdout)
+    assert "Go west" in ftune("inspect", run.recipe, "--grpo=false", "--dataset.path", rows).stdout
 
 
 def test_a_chat_prints_replies_and_logs_calls(run):
