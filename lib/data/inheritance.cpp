@@ -1,6 +1,7 @@
 #include "data/inheritance.hpp"
 
 #include <algorithm>
+#include <tuple>
 #include <vector>
 
 #include <fmt/ranges.h>
@@ -132,6 +133,42 @@ void inherit(DatasetRecipe& data, std::string_view section, const ResultSettings
   }
 }
 
+auto wording_keys(auto& data) {
+  return std::tie(data.system_prompt, data.prompt_pattern, data.chat_template, data.template_args);
+}
+
+// As `take_shared_wording`, but text and ids word no prompt, so they have no say. Returns whether
+// that changed a key.
+bool take_wording_of_prompts(DatasetRecipe& data, RowKind kind) {
+  take_shared_wording(data);
+  const auto differs = [&](const DatasetRecipe& source) {
+    return wording_keys(source) != wording_keys(data);
+  };
+  if (std::ranges::none_of(data.sources, differs)) return false;
+  DatasetRecipe prompts = data;
+  std::erase_if(prompts.sources, [&](const DatasetRecipe& source) {
+    return !RowSampler(source, "", kind).sample().has_turns();
+  });
+  take_shared_wording(prompts);
+  if (!differs(prompts)) return false;
+  wording_keys(data) = wording_keys(prompts);
+  return true;
+}
+
+// Only the rows show which sources have prompts, so reading the recipe couldn't pass this on.
+void word_like(DatasetRecipe& validation, const DatasetRecipe& train, RowKind kind) {
+  ResultSettings settings;
+  settings.overrule_by(train);
+  for (std::size_t i = 0; DatasetRecipe& source : sources_in(validation)) {
+    const std::string key = source_key(validation, "validation_dataset", i++);
+    const SampledRows rows = RowSampler(source, settings.prompt_pattern, kind).sample();
+    if (!rows.has_turns()) continue;
+    inherit(source, key, settings, rows);
+    if (source.chat_template == "auto" && !settings.plain_text)
+      source.chat_template = train.chat_template;
+  }
+}
+
 std::string without_thinking_switch(const std::string& template_args) {
   Json arguments = Json::parse(template_args);
   for (const char* name : thinking_switches) arguments.erase(name);
@@ -146,6 +183,10 @@ Datasets load_inheriting(Recipe& recipe, const ModelText& model, const Inheritan
     adapt(recipe);
   ResultSettings settings = inheritance.settings.value_or(ResultSettings());
   const RowKind kind = objective_of(recipe).rows;
+  auto& validation = recipe.validation_dataset;
+  const bool validates_on_files = validation && !validation->fraction;
+  if (take_wording_of_prompts(recipe.dataset, kind) && validates_on_files)
+    word_like(validation->dataset, recipe.dataset, kind);
   // Rows that have replies show for themselves whether the model is to think.
   if (kind != RowKind::prompts)
     settings.template_args = without_thinking_switch(settings.template_args);
@@ -163,13 +204,13 @@ Datasets load_inheriting(Recipe& recipe, const ModelText& model, const Inheritan
       if (rows.has_turns() && own.chat_template == "auto")
         own.chat_template = inheritance.chat_template.value_or("auto");
     }
-    take_shared_wording(data);
-    take_shared_wording(spelled_out);
+    take_wording_of_prompts(data, kind);
+    take_wording_of_prompts(spelled_out, kind);
     return spelled_out;
   };
   Recipe spelled_out = recipe;
   spelled_out.dataset = settle(recipe.dataset, "dataset");
-  if (auto& validation = recipe.validation_dataset; validation && !validation->fraction)
+  if (validates_on_files)
     spelled_out.validation_dataset->dataset = settle(validation->dataset, "validation_dataset");
   return load_datasets(spelled_out, model);
 }
