@@ -108,6 +108,7 @@ std::vector<std::string> suggest_column_names(const DatasetRecipe& data) {
     open_any(first_file(data), without_empty_wording(data));
     return {};
   } catch (const MissingHeader& missing) {
+    if (!missing.is_certain()) throw;
     return missing.column_names();
   }
 }

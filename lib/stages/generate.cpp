@@ -89,7 +89,7 @@ std::vector<PromptRow> read_prompts(const Prompter& prompter, const Path& file) 
     std::vector<std::string> names = missing.column_names();
     std::ranges::replace(names, std::string("text"), std::string("prompt"));
     throw InputError(
-        "{}: the table has no header, as its first line is a row like the others. Name its "
+        "{}: the table has no header that names a prompt. If its first line is a row, name its "
         "columns, as in `--column_names {}`",
         file.filename().string(), fmt::join(names, ","));
   }

@@ -60,7 +60,7 @@ def test_a_header_is_never_taken_for_a_row(model, tmp_path, expected):
     assert ids(model.examples(save(tmp_path / "own.csv", swapped), **NAMED)) == expected
     for header in [("v1", "v2"), ("0", "1"), ("kind", "What did the message say to you?")]:
         file = save(tmp_path / "odd.csv", written([header, *ROWS]))
-        assert "Say which is which" in model.refusal(file)
+        assert "say which is which" in model.refusal(file).lower()
 
 
 def test_a_title_makes_no_header_of_the_first_row(model, tmp_path):

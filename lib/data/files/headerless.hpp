@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -18,16 +19,29 @@ std::optional<TableStyle> find_style(std::string_view text, char usual, std::siz
 // The same for as many as they have. Its separator is `usual` if that is one cell.
 TableStyle find_style(std::string_view text, char usual);
 
-// Names that suit the columns, such as label and text. Empty if the first record may be a header.
-std::vector<std::string> name_columns(std::string_view text, TableStyle style);
+// What the records below it show of a table's first.
+struct FirstRecord {
+  enum class Kind : std::uint8_t { header, row, unclear };
 
+  Kind kind = Kind::unclear;
+  std::vector<std::string> cells;
+  std::vector<std::string> labels;  // Those of them that their own columns have over and over.
+  bool has_label_column = false;
+  // Names that suit the columns, such as label and text. Empty if there is nothing to go by.
+  std::vector<std::string> column_names;
+};
+FirstRecord judge_first_record(std::string_view text, TableStyle style);
+
+// For a first record that is a row, or may be one.
 class MissingHeader : public InputError {
  public:
-  MissingHeader(std::string_view file, std::vector<std::string> names);
+  MissingHeader(std::string_view file, const FirstRecord& first);
 
+  bool is_certain() const { return is_certain_; }
   const std::vector<std::string>& column_names() const { return column_names_; }
 
  private:
+  bool is_certain_;
   std::vector<std::string> column_names_;
 };
 

@@ -73,7 +73,8 @@ std::unique_ptr<RowReader> read_table(std::string_view text, std::string name, c
                                       const HeaderTest& is_header, bool is_table);
 
 // The same for a table that has no header, unless one passes the test or has all these names. It
-// gives nothing if the rows don't have a cell for each name.
+// gives nothing if the rows don't have a cell for each name, and throws InputError for a header
+// with other names.
 std::unique_ptr<RowReader> read_named_table(std::string_view text, std::string name, char usual,
                                             const HeaderTest& is_header,
                                             std::span<const std::string> column_names);

@@ -30,11 +30,25 @@ bool starts_like_json(std::string_view text) {
 // Spreadsheets save tables as .txt too, but there only tabs and labels tell them from plain text.
 void require_header(std::string_view text, const std::string& name, FileKind kind, char usual) {
   const TableStyle style = find_style(text, usual);
-  std::vector<std::string> names = name_columns(text, style);
+  const FirstRecord first = judge_first_record(text, style);
+  if (first.kind == FirstRecord::Kind::header || first.column_names.empty()) return;
+  // Then reading says which columns are missing, and names both ways to mend that.
+  const auto is_word = [](const std::string& cell) { return cell.find(' ') == std::string::npos; };
+  if (first.kind == FirstRecord::Kind::unclear && !first.has_label_column &&
+      std::ranges::all_of(first.cells, is_word))
+    return;
   const bool is_table = kind == FileKind::text
-                            ? style.separator == '\t' && std::ranges::count(names, "label") > 0
+                            ? style.separator == '\t' && first.has_label_column
                             : kind == FileKind::csv || kind == FileKind::tsv || style.columns > 1;
-  if (is_table && !names.empty()) throw MissingHeader(name, std::move(names));
+  if (is_table) throw MissingHeader(name, first);
+}
+
+// A first row's label may happen to be a column's name, such as "text".
+Json without_labels(Json row, std::string_view text, char usual) {
+  const FirstRecord first = judge_first_record(text, find_style(text, usual));
+  if (first.kind != FirstRecord::Kind::row) return row;
+  for (const std::string& label : first.labels) row.erase(label);
+  return row;
 }
 
 std::unique_ptr<RowReader> choose_reader(std::string_view text, const Path& path,
@@ -45,7 +59,8 @@ std::unique_ptr<RowReader> choose_reader(std::string_view text, const Path& path
   const char usual = kind == FileKind::csv ? ',' : '\t';
   const bool is_table = kind == FileKind::csv || kind == FileKind::tsv;
   const HeaderTest is_header = [&](const Json& row) {
-    return (is_table || row.size() > 1) && hints.is_header(row);
+    return (is_table || row.size() > 1) && hints.is_header(row) &&
+           hints.is_header(without_labels(row, text, usual));
   };
   const bool is_prose =
       kind == FileKind::text && TextCursor{text}.take_line().find('\t') == std::string_view::npos;

@@ -3,6 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include <fmt/ranges.h>
+
 #include "data/files/headerless.hpp"
 #include "data/files/reader.hpp"
 #include "data/files/records.hpp"
@@ -125,6 +127,24 @@ class Table final : public RowReader {
   std::vector<std::string> columns_;
 };
 
+// With `column_names`, a header that has other names would be read as a row.
+void refuse_other_header(const FirstRecord& first, const std::string& file,
+                         std::span<const std::string> column_names) {
+  const auto is_name = [&](const std::string& cell) {
+    return std::ranges::any_of(column_names, [&](const std::string& column) {
+      return lower_case(column) == lower_case(cell);
+    });
+  };
+  if (first.kind == FirstRecord::Kind::row ||
+      (first.kind == FirstRecord::Kind::unclear && std::ranges::none_of(first.cells, is_name)))
+    return;
+  throw InputError(
+      "{}: column_names is for a table with no header, but the line that starts with {} looks like "
+      "one. If it is, remove it, or name its columns in `columns`. If it is a row, put a header "
+      "above it with the names {}",
+      file, show(first.cells.front()), fmt::join(column_names, ", "));
+}
+
 }  // namespace
 
 std::unique_ptr<RowReader> read_table(std::string_view text, std::string name, char usual,
@@ -156,6 +176,7 @@ std::unique_ptr<RowReader> read_named_table(std::string_view text, std::string n
   if (!header) {
     const std::optional<TableStyle> style = find_style(text, usual, column_names.size());
     if (!style) return nullptr;
+    refuse_other_header(judge_first_record(text, *style), name, column_names);
     header = Header{.record = {.line = 0, .cells = {column_names.begin(), column_names.end()}},
                     .style = *style,
                     .after = {text}};
