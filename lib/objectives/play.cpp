@@ -47,6 +47,12 @@ void for_each_field(Whole& played, const Visit& visit) {
 
 }  // namespace
 
+RandomKey key_for_row(RandomKey step, std::span<const std::int64_t> indices, std::int64_t place) {
+  const RandomKey key = step.with(indices[place]);
+  const std::int64_t earlier = std::ranges::count(indices.first(place), indices[place]);
+  return earlier == 0 ? key : key.with("again").with(earlier);
+}
+
 Episodes begin_episodes(const Agent& agent, const Dataset& prompts,
                         std::span<const std::int64_t> indices, std::span<const Request> groups,
                         Episodes::Rules rules, const std::function<bool()>& abandon) {

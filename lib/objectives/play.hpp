@@ -18,6 +18,10 @@ struct Played {
   std::optional<Episode> episode;  // Nothing if there are no tools.
 };
 
+// The stream that the row at `place` in `indices` samples from. A weight can put a row in a step
+// several times, and each time it gets its own.
+RandomKey key_for_row(RandomKey step, std::span<const std::int64_t> indices, std::int64_t place);
+
 // One episode for each of `indices`, which are the rows of the members of `groups`. Throws Error
 // for a prompt that the plan has no room for. Each of their waits throws Abandoned once `abandon`
 // says so.

@@ -6,6 +6,7 @@
 
 #include <fmt/ranges.h>
 
+#include "objectives/play.hpp"
 #include "planner/planner.hpp"
 #include "support/json.hpp"
 
@@ -89,7 +90,8 @@ ReplySampler::Samples ReplySampler::sample(const Dataset& rows,
   std::vector<Request> requests;
   for (const std::int64_t index : indices) {
     samples.examples.push_back(prompt_of(rows[index]));
-    requests.push_back({.prompt = samples.examples.back().ids, .key = key.with(index)});
+    requests.push_back({.prompt = samples.examples.back().ids,
+                        .key = key_for_row(key, indices, std::ssize(requests))});
   }
   std::vector<Completion> completions = complete(requests, step);
 

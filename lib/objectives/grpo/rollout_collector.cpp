@@ -118,7 +118,7 @@ std::vector<Played> RolloutCollector::sample(const Order& order, const Step& ste
     const std::int64_t index = order.indices[next / order.count];
     const std::int64_t member = next % order.count;
     requests.push_back({order.prompts[index].ids, std::min(order.count - member, end - next),
-                        order.key.with(index), member});
+                        key_for_row(order.key, order.indices, next / order.count), member});
     indices.insert(indices.end(), requests.back().count, index);
   }
   std::vector<Played> own;
