@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <string>
 #include <vector>
 
 #include <fmt/format.h>
 
 #include "gguf/pre_tokenizer.hpp"
+#include "support/error.hpp"
 #include "support/log.hpp"
 #include "text/tokenizer/byte_spelling.hpp"
 #include "text/tokenizer/definition.hpp"
@@ -75,11 +77,22 @@ bool adds_space(const Tokenizer& tokenizer, const Prompting& prompting) {
   return false;
 }
 
-// Only for a model of this name does llama.cpp let special tokens take the whitespace after them.
-bool strips_as_phi3(const Tokenizer& tokenizer, const Definition& definition) {
-  const auto is_known = [&](const char* token) { return tokenizer.find(token).has_value(); };
-  return std::ranges::any_of(definition.added_tokens, &tokenization::AddedToken::right_strip) &&
-         std::ranges::all_of(std::array{"<unk>", "<s>", "</s>", "<|endoftext|>"}, is_known);
+// Only for a model of this name does llama.cpp let added tokens take the whitespace after them, and
+// then it makes no exception for one that Phi-3 lacks.
+void name_as_phi3(Metadata& keys, const Definition& definition) {
+  std::map<std::string_view, bool> strips;  // If a token comes twice, its later options hold.
+  for (const tokenization::AddedToken& token : definition.added_tokens)
+    strips[token.content] = token.right_strip;
+  for (const std::string_view token : tokenization::kUnstrippedInPhi3) strips.erase(token);
+  for (const auto& [token, does] : strips) {
+    if (does || token == "</s>") continue;
+    throw InputError(
+        "--to: llama.cpp drops the whitespace after each of Phi-3's added tokens, but this "
+        "tokenizer keeps it after {}, so the model would get other ids. Export a folder, or train "
+        "with that token in model.add_tokens of a model that lacks it",
+        token);
+  }
+  keys["general.name"] = std::string("phi3");
 }
 
 void add_stops(Metadata& keys, const Vocabulary& vocabulary) {
@@ -132,8 +145,7 @@ Metadata tokenizer_keys(const Vocabulary& vocabulary, const Prompting& prompting
   if (!byte_level) {
     keys["tokenizer.ggml.scores"] = scores_of(vocabulary, definition);
     keys["tokenizer.ggml.add_space_prefix"] = adds_space(*vocabulary.tokenizer, prompting);
-    if (strips_as_phi3(*vocabulary.tokenizer, definition))
-      keys["general.name"] = std::string("phi3");
+    if (tokenization::strips_as_phi3(definition)) name_as_phi3(keys, definition);
   }
   add_tokens(keys, vocabulary, /*is_sentencepiece=*/!byte_level);
   add_start(keys, vocabulary, prompting);

@@ -8,6 +8,7 @@
 #include "support/json.hpp"
 #include "support/process.hpp"
 #include "text/tokenizer.hpp"
+#include "text/tokenizer/definition.hpp"
 
 namespace ftune {
 namespace {
@@ -15,21 +16,21 @@ namespace {
 using Spellings = std::map<TokenId, std::string>;
 
 // Not special, since servers leave those out of a reply.
-Json entry_for(const std::string& token) {
+Json entry_for(const std::string& token, bool strips) {
   return {{"content", token}, {"single_word", false}, {"lstrip", false},
-          {"rstrip", false},  {"normalized", false},  {"special", false}};
+          {"rstrip", strips}, {"normalized", false},  {"special", false}};
 }
 
 // Not as a Json, which would look for each of the vocabulary's keys among all the earlier ones.
-std::string extended_tokenizer(const Path& file, const Tokenizer& tokenizer,
-                               const Spellings& added) {
+std::string extended_tokenizer(const Path& file, const Tokenizer& tokenizer, const Spellings& added,
+                               bool strips) {
   nlohmann::json whole = nlohmann::json::parse(read_file(file));
   nlohmann::json& listed = whole["added_tokens"];
   // Ids go by the order of this list, so it first gets any that only the other files have.
   auto next = static_cast<TokenId>(whole["model"]["vocab"].size());
   for (const auto& token : listed) next = std::max(next, token.value("id", 0) + 1);
   const auto list = [&](TokenId id, const std::string& token, bool special) {
-    nlohmann::json& entry = listed.emplace_back(entry_for(token));
+    nlohmann::json& entry = listed.emplace_back(entry_for(token, strips));
     entry["id"] = id;
     entry["special"] = special;
   };
@@ -48,12 +49,15 @@ void extend_text(ModelSource& source, const Tokenizer& tokenizer, const Spelling
                            "chat_template.jinja"}) {
     if (exists(from / name)) write_file(to / name, read_file(from / name));
   }
-  write_file(to / "tokenizer.json", extended_tokenizer(from / "tokenizer.json", tokenizer, added));
+  // llama.cpp would drop the whitespace after them anyway.
+  const bool strips = tokenization::strips_as_phi3(tokenization::read_definition(from));
+  write_file(to / "tokenizer.json",
+             extended_tokenizer(from / "tokenizer.json", tokenizer, added, strips));
   if (!exists(from / "tokenizer_config.json")) return;
   Json config = read_json(from / "tokenizer_config.json");
   if (config.contains("added_tokens_decoder")) {
     for (const auto& [id, token] : added)
-      config["added_tokens_decoder"][std::to_string(id)] = entry_for(token);
+      config["added_tokens_decoder"][std::to_string(id)] = entry_for(token, strips);
   }
   write_json(to / "tokenizer_config.json", config);
 }

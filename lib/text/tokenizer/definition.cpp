@@ -1,5 +1,6 @@
 #include "text/tokenizer/definition.hpp"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdint>
@@ -125,6 +126,15 @@ Definition read_definition(const Path& folder) {
   }
   definition.named_tokens = std::move(special.named);
   return definition;
+}
+
+bool strips_as_phi3(const Definition& definition) {
+  const auto is_added = [&](std::string_view content) {
+    return std::ranges::any_of(definition.added_tokens,
+                               [&](const AddedToken& token) { return token.content == content; });
+  };
+  return std::ranges::any_of(definition.added_tokens, &AddedToken::right_strip) &&
+         std::ranges::all_of(kUnstrippedInPhi3, is_added) && is_added("</s>");
 }
 
 }  // namespace ftune::tokenization

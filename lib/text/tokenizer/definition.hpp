@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "support/files.hpp"
@@ -21,5 +23,9 @@ struct Definition {
 };
 
 Definition read_definition(const Path& folder);
+
+// Phi-3's added tokens take the whitespace after them, all but these.
+inline constexpr std::array<std::string_view, 3> kUnstrippedInPhi3{"<unk>", "<s>", "<|endoftext|>"};
+bool strips_as_phi3(const Definition& definition);
 
 }  // namespace ftune::tokenization
