@@ -1,5 +1,6 @@
 #include "run/gguf_export.hpp"
 
+#include <array>
 #include <utility>
 
 #include "gguf/file.hpp"
@@ -10,6 +11,7 @@
 #include "run/result.hpp"
 #include "run/stored_types.hpp"
 #include "support/error.hpp"
+#include "support/hash.hpp"
 #include "support/log.hpp"
 #include "support/shell.hpp"
 #include "support/strings.hpp"
@@ -19,15 +21,41 @@ namespace {
 
 constexpr std::int64_t kLeastContextOfOllama = 4096;
 
-// Another export's Modelfile, or the user's own, stays as it is.
+constexpr std::string_view kSeal = "# Written by ftune: ";
+
+// With a last line that shows whether it has been edited since.
+std::string sealed(std::string_view text) {
+  constexpr std::size_t kDigits = 16;
+  return fmt::format("{}{}{}\n", text, kSeal, Hash().add(text).hex().substr(0, kDigits));
+}
+
+// Whether it was written for an earlier file of the name that `text` has in its first line. It
+// would give the new weights that one's wording.
+bool is_stale(const Path& path, const std::string& text) {
+  if (!is_regular_file(path)) return false;
+  const std::string found = read_file(path);
+  const std::size_t seal = found.rfind(kSeal);
+  if (seal == std::string::npos || found.find(text.substr(0, text.find('\n'))) == std::string::npos)
+    return false;
+  if (found == sealed(found.substr(0, seal))) return true;
+  throw InputError(
+      "--to: {} was written for an earlier file of this name, and has been edited since. Remove "
+      "it, or choose another name",
+      path.string());
+}
+
+// Another file's Modelfile, or the user's own, stays as it is.
 Path place_for_modelfile(const Path& gguf, const std::string& text) {
-  const Path own = Path(gguf).replace_extension(".Modelfile");
-  for (const Path& path : {gguf.parent_path() / "Modelfile", own}) {
-    if (!exists(symlink_status(path)) || (is_regular_file(path) && read_file(path) == text))
-      return path;
+  const std::array places{gguf.parent_path() / "Modelfile",
+                          Path(gguf).replace_extension(".Modelfile")};
+  for (const Path& path : places) {
+    if (is_stale(path, text)) return path;
+  }
+  for (const Path& path : places) {
+    if (!exists(symlink_status(path))) return path;
   }
   throw InputError("--to: both Modelfile and {} exist. Remove one, or choose another name",
-                   own.string());
+                   places.back().string());
 }
 
 void mention_ollamas_own_template(const std::string& architecture) {
@@ -76,7 +104,7 @@ GgufExport::GgufExport(const ModelSource& source, const Usage& usage, std::int64
     if (tokenizer.is_added(id)) modelfile.stops.push_back(tokenizer.piece(id));
   }
   if (longest > kLeastContextOfOllama) modelfile.context_length = longest;
-  modelfile_ = modelfile.text(prompting);
+  modelfile_ = sealed(modelfile.text(prompting));
   modelfile_path_ = place_for_modelfile(to, modelfile_);
   mention_ollamas_own_template(architecture);
 }
