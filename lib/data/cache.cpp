@@ -103,6 +103,7 @@ void write_entry(const Path& path, const Datasets& sets, const Notes& notes) {
                   {"validation_bytes", validation.size()},
                   {"train_sources", sets.train.source_sizes()},
                   {"validation_sources", sets.validation.value_or(Dataset()).source_sizes()},
+                  {"held_out_rows", sets.held_out_rows},
                   {"chat_template", sets.chat_template ? Json(*sets.chat_template) : Json()},
                   {"special_ids", sets.special_ids},
                   {"template_args", sets.template_args},
@@ -134,6 +135,7 @@ Datasets read_entry(const Path& path) {
   }
   Datasets sets{.train = Dataset(file, bytes.substr(0, train_bytes)),
                 .special_ids = head.at("special_ids")};
+  head.at("held_out_rows").get_to(sets.held_out_rows);
   head.at("template_args").get_to(sets.template_args);
   head.at("system_prompt").get_to(sets.system_prompt);
   head.at("prompt_pattern").get_to(sets.prompt_pattern);
@@ -160,7 +162,7 @@ std::optional<std::string> cache_key(const Recipe& recipe, const ModelText& mode
   // Another build of ftune may read the same rows in another way.
   const Path program = "/proc/self/exe";
   Json parts{fs::file_size(program), fs::last_write_time(program).time_since_epoch().count(),
-             model.vocabulary, model.stop_ids};
+             model.vocabulary, model.stop_ids, fmt::underlying(model.split_by)};
   for (const std::string& text : wording(recipe, model.folder)) {
     parts.push_back(Hash().add(text).hex());
     if (text.find("strftime_now") != std::string::npos) parts.push_back(start_of_day(model.now));

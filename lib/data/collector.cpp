@@ -25,7 +25,7 @@ void Collector::add(const std::string& source, EncodedRow row) {
       add_in_parts(example, *row.shared_start);
       is_kept = true;
     } else if (fit(example)) {
-      examples_.add(example);
+      keep(example);
       is_kept = true;
     }
   }
@@ -43,9 +43,13 @@ void Collector::add_judged(const std::string& source, EncodedRow row) {
     if (!fit(example)) return;
   }
   if (is_tie()) return cut_to_a_tie_.add(source);
-  for (std::size_t i = 0; i < row.examples.size(); ++i)
-    examples_.add(row.examples[i], row.verdicts[i]);
+  for (std::size_t i = 0; i < row.examples.size(); ++i) keep(row.examples[i], row.verdicts[i]);
   note_kept(source, row);
+}
+
+void Collector::keep(const Example& example, std::string_view verdict) {
+  examples_.add(example, verdict);
+  ++example_count_;
 }
 
 void Collector::note_kept(const std::string& source, const EncodedRow& row) {
@@ -89,7 +93,7 @@ void Collector::add_in_parts(const Example& text, std::size_t shared_start) {
         std::min(next + max_length_ - std::ssize(part.is_target), std::ssize(text.ids));
     part.ids.insert(part.ids.end(), ids + next - 1, ids + end);
     part.is_target.resize(part.ids.size(), 1);
-    examples_.add(part);
+    keep(part);
     next = end;
   }
 }

@@ -26,6 +26,7 @@ class Collector {
   void add_judged(const std::string& source, EncodedRow row);
   void add_bad(std::string_view source, std::string_view problem);
 
+  std::int64_t example_count() const { return example_count_; }
   // The tokens that ended the replies, the most frequent first.
   std::vector<TokenId> turn_end_ids() const;
   // Whether thinking was on for any reply; nothing if there was no chat.
@@ -37,6 +38,7 @@ class Collector {
   Dataset finish(Notes& notes) &&;
 
  private:
+  void keep(const Example& example, std::string_view verdict = {});
   bool fit(Example& example);
   void note_kept(const std::string& source, const EncodedRow& row);
   void add_in_parts(const Example& text, std::size_t shared_start);
@@ -46,6 +48,7 @@ class Collector {
   std::string section_;
   std::int64_t max_length_;
   DatasetWriter examples_;
+  std::int64_t example_count_ = 0;
   Tally bad_;
   Tally too_long_;  // Dropped or refused.
   Tally cut_;

@@ -41,6 +41,7 @@ PreparedSet join_sources(std::span<const PreparedSet> sets, std::string_view sec
     }
     for (std::int64_t i = 0; i < set.dataset.size(); ++i)
       writer.add(set.dataset[i], set.dataset.row(i));
+    all.row_keys.insert(all.row_keys.end(), set.row_keys.begin(), set.row_keys.end());
     sizes.push_back(set.dataset.size());
     add_once(origins, set.origin);
     for (const TokenId id : set.turn_end_ids) add_once(all.turn_end_ids, id);

@@ -71,7 +71,12 @@ Datasets make_datasets(const Recipe& recipe, const ModelText& model, const Sourc
   sets.turn_end_ids = train.turn_end_ids;
   std::string validation_origin = "the training rows";
   if (const auto& validation = recipe.validation_dataset; validation && validation->fraction) {
-    Split split = hold_out(train.dataset, *validation->fraction, recipe.seed);
+    const double fraction = *validation->fraction;
+    // Format 1 had no sources, and only their content shows which of their rows are the same.
+    Split split = model.split_by == SplitBy::tokens && train_sources.size() == 1
+                      ? hold_out_by_tokens(train.dataset, fraction, recipe.seed)
+                      : hold_out(train.dataset, train.row_keys, fraction, recipe.seed);
+    sets.held_out_rows = std::move(split.held_out_rows);
     sets.train = std::move(split.kept);
     sets.validation = std::move(split.held_out);
   } else if (validation) {

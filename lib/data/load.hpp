@@ -29,7 +29,7 @@ struct ModelText {
 struct Datasets {
   Dataset train;
   std::optional<Dataset> validation;
-  std::string held_out_rows = "none";        // Of a validation fraction; see data/split.hpp.
+  std::string held_out_rows;                 // Of a validation fraction; see data/split.hpp.
   std::optional<std::string> chat_template;  // The source of the one that training rows used.
   // The tokenizer's added tokens that training examples hold, in order; none for `tokens` rows.
   std::vector<std::int32_t> special_ids;

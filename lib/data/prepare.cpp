@@ -93,6 +93,7 @@ struct Outcome {
   std::string source;
   EncodedRow encoded;
   std::string problem;
+  RowKey key = 0;
 };
 
 // Turns one file's rows into examples. It may be used from several threads at once.
@@ -160,8 +161,10 @@ struct RowEncoder {
     std::vector<Json> parts;
     try {
       Json values = row.parse();
-      if (is_judged(kind))
-        return {{.source = row.source, .encoded = encode_judged(std::move(values))}};
+      if (is_judged(kind)) {
+        const RowKey key = key_of_row(values);
+        return {{.source = row.source, .encoded = encode_judged(std::move(values)), .key = key}};
+      }
       check_layout(values, layout, *recipe);
       check_unread(values, layout, *recipe, is_table);
       parts = unnest(std::move(values), layout);
@@ -172,6 +175,7 @@ struct RowEncoder {
     std::vector<Outcome> outcomes(parts.size(), {.source = row.source});
     for (std::size_t i = 0; i < parts.size(); ++i) {
       if (parts.size() > 1) outcomes[i].source += fmt::format("#{}", i + 1);
+      outcomes[i].key = key_of_row(parts[i]);
       try {
         outcomes[i].encoded = encode(std::move(parts[i]), layout);
       } catch (const InputError& error) {
@@ -247,8 +251,12 @@ PreparedSet Preparer::prepare(const DataSource& source, RowKind kind) {
     }
     map_rows(file, room, rows, [&](Outcome outcome) {
       if (!outcome.problem.empty()) return collector.add_bad(outcome.source, outcome.problem);
-      if (judged) return collector.add_judged(outcome.source, std::move(outcome.encoded));
-      collector.add(outcome.source, std::move(outcome.encoded));
+      if (judged) {
+        collector.add_judged(outcome.source, std::move(outcome.encoded));
+      } else {
+        collector.add(outcome.source, std::move(outcome.encoded));
+      }
+      set.row_keys.resize(collector.example_count(), outcome.key);
     });
   }
   set.turn_end_ids = collector.turn_end_ids();

@@ -10,6 +10,7 @@
 #include "data/dialect.hpp"
 #include "data/load.hpp"
 #include "data/notes.hpp"
+#include "data/row_key.hpp"
 #include "data/sources.hpp"
 #include "data/wording.hpp"
 #include "recipe/objectives/declaration.hpp"
@@ -27,6 +28,7 @@ struct PreparedSet {
   // The template's, if the recipe left it open, and whether any reply has reasoning.
   std::optional<ThinkingSwitch> thinking_switch;
   bool thinks = false;
+  std::vector<RowKey> row_keys;  // For each example.
 };
 
 // Whether `row` could be the header of a table of this kind of rows, which is any but prompts.

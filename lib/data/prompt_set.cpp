@@ -29,6 +29,7 @@ struct Outcome {
   Remarks remarks;
   Wording wording;
   std::string problem;
+  RowKey key = 0;
 };
 
 DatasetRecipe for_prompts(DatasetRecipe recipe) {
@@ -100,10 +101,13 @@ class PromptReader {
                             format == DatasetFormat::completion ? "prompt" : format_name(format));
     }
     account_for_losses(notes);
-    return {
-        with_all_columns(std::move(prompts_).finish()), origin,
-        has_template() ? std::optional(encoder_.writer()->chat_template().source()) : std::nullopt,
-        wording_.value_or(Wording())};
+    return {.dataset = with_all_columns(std::move(prompts_).finish()),
+            .origin = origin,
+            .chat_template = has_template()
+                                 ? std::optional(encoder_.writer()->chat_template().source())
+                                 : std::nullopt,
+            .shared_wording = wording_.value_or(Wording()),
+            .row_keys = std::move(row_keys_)};
   }
 
  private:
@@ -117,7 +121,9 @@ class PromptReader {
     std::vector<Outcome> outcomes(parts.size());
     for (std::size_t i = 0; i < parts.size(); ++i) {
       try {
+        const RowKey key = key_of_row(parts[i]);
         outcomes[i] = outcome_of(std::move(parts[i]));
+        outcomes[i].key = key;
       } catch (const InputError& error) {
         outcomes[i].problem = error.what();
       }
@@ -145,7 +151,7 @@ class PromptReader {
   }
 
   void add(const Outcome& outcome) {
-    const auto& [prompt, format, row, remarks, wording, problem] = outcome;
+    const auto& [prompt, format, row, remarks, wording, problem, key] = outcome;
     if (!problem.empty()) return bad_.add(prompt.source, problem);
     formats_.insert(format);
     if (std::ssize(prompt.ids) > max_length_) {
@@ -154,6 +160,7 @@ class PromptReader {
     remarks_.add(prompt.source, remarks);
     keep_shared(wording_, wording);
     prompts_.add(prompt, row_text(row));
+    row_keys_.push_back(key);
     ++kept_;
   }
 
@@ -183,6 +190,7 @@ class PromptReader {
   std::string limit_;  // The same, for messages.
   std::int64_t room_;
   DatasetWriter prompts_;
+  std::vector<RowKey> row_keys_;
   std::int64_t kept_ = 0;
   std::set<DatasetFormat> formats_;
   Tally bad_;

@@ -43,6 +43,7 @@ class SettingsReader {
             .template_args = args.is_null() ? "{}" : args.dump(),
             .prompt_pattern = text("prompt_pattern"),
             .stop_ids = {ids.begin(), ids.end()},
+            .held_out_rows = text("held_out_rows"),
             .sees_images = value<bool>("sees_images", &Json::is_boolean, "true or false"),
             .outgrows_fp16 = value<bool>("outgrows_fp16", &Json::is_boolean, "true or false"),
             .has_mamba = value<bool>("has_mamba", &Json::is_boolean, "true or false"),
@@ -109,6 +110,7 @@ std::string settings_text(const ResultSettings& settings) {
             {"template_args", Json::parse(settings.template_args)},
             {"prompt_pattern", text_or_null(settings.prompt_pattern)},
             {"stop_ids", settings.stop_ids}};
+  if (!settings.held_out_rows.empty()) json["held_out_rows"] = settings.held_out_rows;
   if (settings.sees_images) json["sees_images"] = true;
   if (settings.outgrows_fp16) json["outgrows_fp16"] = true;
   if (settings.has_mamba) json["has_mamba"] = true;

@@ -26,6 +26,8 @@ struct ResultSettings {
   std::string template_args = "{}";  // A JSON object.
   std::string prompt_pattern;
   std::vector<std::int32_t> stop_ids;
+  std::string
+      held_out_rows;  // Tells the run's validation fraction from others; see data/split.hpp.
 
   // What transformers has to be told.
   bool sees_images = false;

@@ -17,6 +17,7 @@
 #include "recipe/sources.hpp"
 #include "rewards/trust.hpp"
 #include "run/patience.hpp"
+#include "run/result.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
 #include "support/log.hpp"
@@ -249,9 +250,12 @@ void require_same_order(const Earlier& earlier, const Setup& setup) {
 
 Setup set_up_training(const Recipe& recipe, at::ScalarType type, const World& world,
                       const RunRecord& record, const std::optional<Path>& checkpoint) {
+  const SplitBy split_by =
+      checkpoint ? validation_of({.model = *checkpoint, .checkpoint = checkpoint}).split_by()
+                 : SplitBy::content;
   const auto going_on_from = [&](const DataPosition& position) {
     return Setup(recipe, type, find_model(recipe.model, recipe.lora), Purpose::training,
-                 record.started, world, position);
+                 record.started, world, position, split_by);
   };
   Setup setup = going_on_from(record.position.value_or(DataPosition()));
   if (!checkpoint || record.position) return setup;

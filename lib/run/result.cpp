@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "checkpoint/manifest.hpp"
+#include "checkpoint/record.hpp"
+#include "data/split.hpp"
+#include "run/run_folder.hpp"
 #include "support/error.hpp"
 #include "text/tokenizer.hpp"
 #include "weights/mxfp4.hpp"
@@ -55,6 +59,7 @@ ResultSettings settings_of(const ModelSource& source, const Recipe& recipe, cons
     settings.precision = recipe.model.precision;
     settings.overrule_by(recipe.dataset);
   }
+  settings.held_out_rows = data.held_out_rows;
   describe_source(settings, source);
   for (const std::int32_t id : data.turn_end_ids) add_stop(settings, id);
   return settings;
@@ -64,12 +69,37 @@ ResultSettings settings_of(const Trained& trained) {
   if (auto recorded = read_result_settings(trained.model)) return *std::move(recorded);
   const Recipe run = trained.recipe();
   ResultSettings settings = settings_in(run);
+  settings.held_out_rows = validation_of(trained).held_out_rows;
   try {
     describe_source(settings, find_trained_model(trained.model, run.model));
   } catch (const InputError&) {
     return settings;  // An adapter can be exported without its base.
   }
   return settings;
+}
+
+SplitBy RunsValidation::split_by() const {
+  return held_out_rows.starts_with(kSplitByTokens) ? SplitBy::tokens : SplitBy::content;
+}
+
+RunsValidation validation_of(const Trained& trained) {
+  std::optional<Path> checkpoint = trained.checkpoint;
+  if (!checkpoint && trained.run) {
+    for (const auto& [step, path] : RunFolder(*trained.run).store().list()) {
+      if (!find_damage(path)) checkpoint = path;
+    }
+  }
+  std::optional<ResultSettings> settings = read_result_settings(trained.model);
+  if (!checkpoint) return {.held_out_rows = settings ? settings->held_out_rows : ""};
+
+  if (!settings) settings = read_result_settings(*checkpoint);
+  const RunRecord record = read_record(*checkpoint);
+  if (settings) return {settings->held_out_rows, record.started};
+  // Format 1 has no settings, but its record has the validation examples' fingerprint.
+  const auto fact =
+      std::ranges::find(record.inputs, std::string(kValidationFact), &Facts::value_type::first);
+  return {fact == record.inputs.end() ? "" : std::string(kSplitByTokens) + fact->second,
+          record.started};
 }
 
 ModelSource find_result(const Trained& trained, ModelRecipe told) {

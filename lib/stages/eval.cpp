@@ -75,6 +75,23 @@ void check_destination(const Path& file, const Recipe& recipe) {
   }
 }
 
+// Any other fraction may have rows that the model was trained on.
+void require_runs_split(const Datasets& data, const RunsValidation& run, const Path& folder) {
+  if (data.held_out_rows.empty() || data.held_out_rows == run.held_out_rows) return;
+  if (run.held_out_rows.empty()) {
+    throw InputError(
+        "validation_dataset.fraction: {0} has no record of a fraction that its run held out, so it "
+        "may have been trained on these rows. Pass other rows as --validation_dataset.path FILE; "
+        "or if it never saw these, pass --model.name {0} --lora=false in place of --ckpt",
+        folder.string());
+  }
+  throw InputError(
+      "validation_dataset.fraction: these are not the rows that the run of {} held out, so it may "
+      "have been trained on them. Use the run's data, seed, fraction and length limit{}, or pass "
+      "other rows as --validation_dataset.path FILE",
+      folder.string(), run.split_by() == SplitBy::tokens ? ", and its wording" : "");
+}
+
 void require_scores(const std::vector<NamedValue>& values, const Setup& setup) {
   if (!std::isfinite(values.front().value)) {
     throw Error("there is no {}: {}", values.front().field,
@@ -108,7 +125,11 @@ void eval_on_rank(Job& job, const Recipe& recipe, const EvalRequest& request, Ov
     const ModelSource source =
         trained ? find_result(*trained, model_under(trained->model, recipe.model, overrides))
                 : find_model(recipe.model, recipe.lora);
-    return Setup(recipe, options.dtype().toScalarType(), source, Purpose::inference, now, world);
+    const RunsValidation run = trained ? validation_of(*trained) : RunsValidation();
+    Setup made(recipe, options.dtype().toScalarType(), source, Purpose::inference,
+               run.date.value_or(now), world, {}, run.split_by());
+    if (folder) require_runs_split(made.data, run, *folder);
+    return made;
   });
   const MemoryPlan memory = settle_memory(*setup, options, world);
   const Model model = load_model(setup->source, options, Purpose::inference, recipe.seed,

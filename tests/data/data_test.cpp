@@ -140,23 +140,26 @@ TEST_CASE("a validation fraction is seeded and keeps duplicates on one side") {
   std::vector<Ids> rows(200);
   for (int i = 0; i < 200; ++i) rows[i] = {1, i % 100};
   const Dataset dataset = dataset_of(rows);
-  const Split split = hold_out(dataset, 0.1, 1);
+  std::vector<RowKey> keys(200);
+  std::iota(keys.begin(), keys.end(), 0);
+  const Split split = hold_out(dataset, keys, 0.1, 1);
   CHECK(split.held_out.size() == 20);
   CHECK(split.kept.size() == 180);
 
   std::set<Ids> held_out;
   for (int i = 0; i < split.held_out.size(); ++i) held_out.insert(split.held_out[i].ids);
   for (int i = 0; i < split.kept.size(); ++i) CHECK_FALSE(held_out.contains(split.kept[i].ids));
-  CHECK(split.held_out.fingerprint() == hold_out(dataset, 0.1, 1).held_out.fingerprint());
-  CHECK(split.held_out.fingerprint() != hold_out(dataset, 0.1, 2).held_out.fingerprint());
+  CHECK(split.held_out.fingerprint() == hold_out(dataset, keys, 0.1, 1).held_out.fingerprint());
+  CHECK(split.held_out.fingerprint() != hold_out(dataset, keys, 0.1, 2).held_out.fingerprint());
 }
 
 TEST_CASE("a validation fraction leaves an example on each side") {
   const double fraction = GENERATE(0.001, 0.999);
-  const Split split = hold_out(dataset_of({{1}, {2}}), fraction, 1);
+  const std::vector<RowKey> keys{1, 2};
+  const Split split = hold_out(dataset_of({{1}, {2}}), keys, fraction, 1);
   CHECK(split.kept.size() == 1);
   CHECK(split.held_out.size() == 1);
-  CHECK_THROWS_AS(hold_out(dataset_of({{1}, {1}}), fraction, 1), InputError);
+  CHECK_THROWS_AS(hold_out(dataset_of({{1}, {1}}), keys, fraction, 1), InputError);
 }
 
 TEST_CASE("a validation set is read with its own settings") {
