@@ -271,3 +271,12 @@ def test_it_replaces_no_file(wide, tmp_path):
     assert "q4_k_m" in refusal("c.gguf", "--gguf", "q4_0")
     assert "can't name the file" in refusal('c"\nSYSTEM x.gguf')
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_a_bf16_run_does_not_round_what_it_left_alone(tmp_path):
+    model = save_model(tmp_path / "model")
+    sections = {"model": {"precision": "bf16"}, "lora": {}}
+    run = Run(tmp_path, model, token_rows(4, peer.VOCABULARY), **sections).train()
+    export(run.path, tmp_path / "m.gguf", "--gguf", "f32")
+    norm = peer.load(model).model.norm.weight.detach()
+    assert norm.numpy().tobytes() in (tmp_path / "m.gguf").read_bytes()

@@ -112,10 +112,24 @@ def test_a_batch_of_packs_is_counted_in_tokens(load):
 
 
 def test_a_random_sample_of_a_split_is_not_taken_for_its_first_rows(load):
-    load("--dataset.shuffle_seed=1", status=2)
-    assert "not a random sample" in load.log
+    other = "validation_dataset: {_target_: a.ChatDataset, path_or_dataset_id: a/b, split: 'c[5:]'}"
+    recipe = load("--dataset.shuffle_seed=1", more=other)
+    assert holds(recipe["dataset"], split="train[:100]", slice_seed=1, limit=None)
+    assert holds(recipe["validation_dataset"], split="c[5:]", slice_seed=None)
+    # Automodel takes this slice before it shuffles.
+    recipe = load("--dataset.shuffle_seed=1", "--dataset.split=train[:10%]")
+    assert holds(recipe["dataset"], split="train[:10%]", slice_seed=None)
     words = ["--dataset.shuffle_seed=1", "--dataset.split=train", "--dataloader.shuffle=false"]
     assert load(*words)["dataset"]["shuffle"] is True
+
+
+def test_row_repair_and_the_experts_rank_are_taken_over(load):
+    section = "embedding_row_repair: {max_rows: 9}"
+    assert load(more=section)["embedding_row_repair"] == {"min_norm": 1e-6, "max_rows": 9}
+    assert "embedding_row_repair" not in load(more="embedding_row_repair: {enabled: false}")
+    load("--peft.dim=8", more=section, status=2)
+    assert "wouldn't hold the repaired rows" in load.log
+    assert load(more="peft: {moe_rank_scaling: true}")["lora"]["moe_rank_scaling"] is True
 
 
 def test_multi_token_prediction_must_be_switched_off(load):
@@ -141,6 +155,10 @@ def test_checkpoint_robustness_becomes_verify(load):
             {"format": "hellaswag", "split": "validation", "chat_template": "none"},
         ),
         (
+            "_target_: a.make_xlam_dataset, split: 'train[9:]', limit_dataset_samples: 4",
+            {"path": "Salesforce/xlam-function-calling-60k", "format": "xlam", "limit": None},
+        ),
+        (
             "_target_: a.make_agent_chat_dataset, dataset_name: a/b, filter_overlong: true",
             {"path": "a/b", "train_on": "assistant", "too_long": "drop"},
         ),
@@ -159,14 +177,13 @@ def test_what_cannot_be_honoured_is_refused_together(load):
     words = {
         "peft.use_dora": "true",
         "peft.target_modules": "*.(q|v)_proj",
-        "peft.moe_rank_scaling": "true",
         "packed_sequence.packed_sequence_size": "-1",
         "model.mtp_loss_scaling_factor": "0.1",
         "model.backend.fake_balanced_gate": "true",
         "qat.enabled": "true",
         "dataset.tokenizer.pretrained_model_name_or_path": "other/model",
         "checkpoint.restore_from": "LATEST",
-        "dataset.split": "train[5:9]",
+        "dataset.split": "train+test",
         "lr_scheduler.lr_decay_steps": "3",
         "loss_fn._target_": "a.KDLoss",
         "step_scheduler.max_step": "1",

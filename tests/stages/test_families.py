@@ -77,6 +77,23 @@ def test_five_steps_and_the_export(family, method, device, tmp_path):
         assert_same_logits(run.final, peer.load(tmp_path / "merged"), tmp_path, device)
 
 
+@pytest.mark.parametrize(("family", "rank"), [("qwen3_moe", 3), ("nemotron_h", 2)])
+def test_moe_rank_scaling_divides_the_rank_by_a_tokens_experts(family, rank, tmp_path):
+    model = peer.save_random_model(tmp_path / "model", family)
+    run = five_steps(tmp_path, model, lora={"rank": 7, "alpha": 5, "moe_rank_scaling": True})
+    expected = assert_trains_like_peer(run, model)
+    assert f"rank 7 ({rank} for routed experts)" in run.log
+    sizes = {
+        (hasattr(layer, "parameter_name"), layer.r["default"], layer.lora_alpha["default"])
+        for layer in expected.modules()
+        if hasattr(layer, "lora_A")
+    }
+    assert sizes == {(False, 7, 5), (True, rank, 5)}
+    ftune("export", "--ckpt", run.path, "--merge", "--to", tmp_path / "merged")
+    assert_same_logits(tmp_path / "merged", peer.load(model, run.final), tmp_path)
+    assert "Raise it" in run.train("--lora.rank=1", "--overwrite", status=2).log
+
+
 @pytest.mark.parametrize(
     "lora",
     [

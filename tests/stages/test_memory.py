@@ -167,7 +167,7 @@ def test_merging_an_adapter_trained_on_nf4(model, tmp_path):
     assert float(log.split("the merged one is ")[1]) < 1e-3
 
     weights = load_file(tmp_path / "merged/model.safetensors")
-    assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
+    assert {weights[name].dtype for name in weights if "_proj" in name} == {torch.bfloat16}
     (trained,) = run.metrics("val_loss")
     merged = peer.mean_loss(peer.load(tmp_path / "merged"), ROWS)
     on_original_base = peer.mean_loss(peer.load(model, run.final), ROWS)

@@ -49,6 +49,12 @@ def test_a_run_with_a_verify_section_passes_every_check(model, sections, device,
     assert "transformers  passed" in run.log
 
 
+def test_nf4_is_checked_with_widths_that_are_no_multiple_of_its_blocks(model, tmp_path):
+    assert peer.SIZES["intermediate_size"] % 64 != 0
+    run = trained(tmp_path, model, "--model.quantization=nf4", lora={}, verify={})
+    assert set(results(run.checks()).values()) == {"passed"}
+
+
 def test_a_dropped_adapter_fails_both_reloads(adapter_run, tmp_path):
     copy = shutil.copytree(adapter_run.path, tmp_path / "run")
     dropped = {
