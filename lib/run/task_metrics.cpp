@@ -135,7 +135,8 @@ void TaskMetrics::score(std::span<const Played> completions, const Step& step,
     if (episode) {
       answers.push_back(whole.emplace_back(episode->attempt(row, ids)));
       ReplyColumns(1).write(replies.back(), episode->last_content(), episode->ending == "reply");
-      replies.back().update(episode->summary());
+      Json& summary = replies.back()[ReplyColumns(1).episode] = episode->summary();
+      summary["tools"] = episode->schemas;
       continue;
     }
     const auto said = std::span(ids).first(ids.size() - (completion.finished ? 1 : 0));

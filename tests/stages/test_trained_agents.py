@@ -16,6 +16,7 @@ METRIC = """
 def called(completions, start, **rest):
     return [sum(message["role"] == "tool" for message in each) for each in completions]
 """
+AS_SFT = ["--grpo=false", "--validation_dataset=null", "--evaluation.metrics=[]"]
 SAMPLING = ["--temperature", 1, "--device", "cpu"]
 
 
@@ -44,7 +45,11 @@ def test_task_metrics_and_eval_play_episodes(run, tmp_path):
     assert scores == {field: run.metrics(field)[-1] for field in scores}
     assert {"val_reward", "val_turns", "val_tool_calls", "val_called"} < scores.keys()
     for line in read_rows(replies.read_text()):
-        assert (line["turns"], line["ending"], line["finish_reason"]) == (3, "max_turns", "length")
+        episode = line["reply_episode"]
+        assert (episode["turns"], episode["ending"]) == (3, "max_turns")
+        assert line["finish_reason"] == "length"
+    shown = ftune("inspect", run.recipe, *AS_SFT, "--dataset.path", replies).stdout
+    assert "Doubles" in shown and "Go" in shown and "⟦<tool_call>" in shown
 
 
 def test_inspect_shows_prompts_with_their_schemas(run):
@@ -68,8 +73,7 @@ def test_generate_answers_rows_with_tools_and_training_reads_them(run, tmp_path)
         assert line["reply"].startswith("It is ") == (episode["ending"] == "reply")
 
     rows.write_text(done.stdout)
-    reading = ["--grpo=false", "--validation_dataset=null", "--evaluation.metrics=[]"]
-    shown = ftune("inspect", run.recipe, *reading, "--dataset.path", rows, "--json")
+    shown = ftune("inspect", run.recipe, *AS_SFT, "--dataset.path", rows, "--json")
     tokenizer = AutoTokenizer.from_pretrained(run.final)
     tools = [runpy.run_path(str(run.data.with_name("tools.py")))["double"]]
     for example, episode in zip(read_rows(shown.stdout), episodes, strict=True):
