@@ -21,7 +21,7 @@ std::string numbered(std::string_view name, int number) {
 std::vector<int> numbers_in(const Json& row) {
   std::vector<int> numbers;
   for (const auto& [key, value] : row.get_ref<const Json::object_t&>()) {
-    if (!key.starts_with(finish_key) || (value != "stop" && value != "length" && value != ""))
+    if (!key.starts_with(finish_key) || (value != "stop" && value != "length" && value != Json("")))
       continue;
     int number = 1;
     if (key.size() > finish_key.size())

@@ -49,6 +49,7 @@ void add_tokens(Metadata& keys, const Vocabulary& vocabulary, bool is_sentencepi
 
 std::vector<std::string> merges_of(const Definition& definition) {
   std::vector<std::string> merges;
+  merges.reserve(definition.tables.merges.size());
   for (const auto& [left, right] : definition.tables.merges)
     merges.push_back(fmt::format("{} {}", left, right));
   return merges;

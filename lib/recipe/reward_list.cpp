@@ -33,34 +33,34 @@ std::vector<Field> fields_of(RewardType type) {
                      Field("weight", &Reward::weight, real(any_sign))};
   switch (type) {
     case RewardType::exact_match:
-      fields.push_back(Field("column", &Reward::column, text()));
-      fields.push_back(Field("ignore_case", &Reward::ignore_case, boolean()));
+      fields.emplace_back("column", &Reward::column, text());
+      fields.emplace_back("ignore_case", &Reward::ignore_case, boolean());
       break;
     case RewardType::number_match:
-      fields.push_back(Field("column", &Reward::column, text()));
-      fields.push_back(Field("tolerance", &Reward::tolerance, real(non_negative)));
+      fields.emplace_back("column", &Reward::column, text());
+      fields.emplace_back("tolerance", &Reward::tolerance, real(non_negative));
       break;
     case RewardType::regex:
-      fields.push_back(Field("pattern", &Reward::pattern, text(), Need::required));
+      fields.emplace_back("pattern", &Reward::pattern, text(), Need::required);
       break;
     case RewardType::json: break;
-    case RewardType::length: fields.push_back(Field("target", &Reward::target, whole(0))); break;
+    case RewardType::length: fields.emplace_back("target", &Reward::target, whole(0)); break;
     case RewardType::python:
-      fields.push_back(Field("file", &Reward::file, input_file(), Need::required));
-      fields.push_back(Field("function", &Reward::function, text(), Need::required));
-      fields.push_back(Field("python", &Reward::python, nullable(program())));
+      fields.emplace_back("file", &Reward::file, input_file(), Need::required);
+      fields.emplace_back("function", &Reward::function, text(), Need::required);
+      fields.emplace_back("python", &Reward::python, nullable(program()));
       break;
     case RewardType::command:
-      fields.push_back(Field("run", &Reward::run, command_words(), Need::required));
+      fields.emplace_back("run", &Reward::run, command_words(), Need::required);
       break;
     case RewardType::math_match:
-      fields.push_back(Field("column", &Reward::column, text()));
-      fields.push_back(Field("python", &Reward::python, nullable(program())));
+      fields.emplace_back("column", &Reward::column, text());
+      fields.emplace_back("python", &Reward::python, nullable(program()));
       break;
   }
   if (type == RewardType::python || type == RewardType::command || type == RewardType::math_match) {
     std::ranges::copy(process_fields<Reward>(), std::back_inserter(fields));
-    fields.push_back(Field("retries", &Reward::retries, whole(0, 100)));
+    fields.emplace_back("retries", &Reward::retries, whole(0, 100));
   }
   return fields;
 }

@@ -68,7 +68,7 @@ NewToken token_for(const std::string& text, const Tokenizer& tokenizer, TokenId 
   const std::optional<TokenId> known = tokenizer.find(text);
   if (known && !tokenizer.is_added(*known) && tokenizer.decode({&*known, 1}) != text) {
     throw InputError(
-        "model.add_tokens has \"{}\", which is how the vocabulary spells \"{}\". Choose another",
+        R"(model.add_tokens has "{}", which is how the vocabulary spells "{}". Choose another)",
         text, tokenizer.decode({&*known, 1}));
   }
   if (known) pieces = {*known};

@@ -130,7 +130,7 @@ std::string ToolChat::shielded(std::string_view text) const {
       if (first < spelled.size()) next.append(spelled.substr(0, first)).append(seam);
       copied = start + first;
     }
-    parted = next + parted.substr(copied);
+    parted = next.append(parted, copied);
   }
   return parted;
 }

@@ -130,7 +130,7 @@ def save_model(folder: Path, shape: Shape) -> None:
     layer = {name: noise(each) for name, each in layer_shapes(config).items()}
     for number in range(shape.num_hidden_layers):
         shards.append({f"model.layers.{number}.{name}": each for name, each in layer.items()})
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards):
         weights = {f"{name}.weight": each for name, each in shard.items()}
         save_file(weights, folder / f"model-{number}.safetensors")

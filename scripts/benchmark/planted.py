@@ -56,7 +56,7 @@ def save(shape: Shape, folder: Path) -> None:
     config.save_pretrained(folder)
     with torch.device("meta"):
         meta_model: Any = AutoModelForCausalLM.from_config(config)
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for name, like in meta_model.state_dict().items():
         if "quantization_config" in shape.more and like.dim() == 3:
             weights |= draw_mxfp4(name, like)
@@ -67,7 +67,6 @@ def save(shape: Shape, folder: Path) -> None:
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-@torch.no_grad()
 def largest_activation(shape: Shape, folder: Path) -> float:
     keys = shape.config()
     if "quantization_config" in keys:
@@ -84,7 +83,8 @@ def largest_activation(shape: Shape, folder: Path) -> float:
 
     for module in model.modules():
         module.register_forward_hook(look)
-    model(input_ids=torch.randint(shape.vocab_size, (1, 64), device=DEVICE))
+    with torch.no_grad():
+        model(input_ids=torch.randint(shape.vocab_size, (1, 64), device=DEVICE))
     return float(max(peaks))
 
 
