@@ -4,8 +4,10 @@ import csv
 import io
 
 import pytest
+import yaml
 
 from data.test_files import ids, save
+from runs import ftune
 
 TEXTS = [
     "Hi, it's me; call",
@@ -93,3 +95,49 @@ def test_the_names_must_fit(model, tmp_path):
 
 def test_text_with_tabs_can_be_plain_text(model, tmp_path):
     assert len(model.examples(save(tmp_path / "lines.txt", UNQUOTED), format="text")) == len(ROWS)
+
+
+def sentence(n):
+    return f"this is what was said in message {n}"
+
+
+def init(model, file, status=0):
+    done = ftune("init", "--model", model.folder, "--data", file, "--device=cpu", status=status)
+    return done.stderr if status else yaml.safe_load(done.stdout)["dataset"]
+
+
+def test_init_asks_whether_questions_are_a_header(model, tmp_path):
+    asked, answered = "What did the customer ask?", "What did our agent answer?"
+    rows = [(sentence(n), sentence(-n)) for n in range(30)]
+    file = save(tmp_path / "forms.csv", written([(asked, answered), *rows]))
+    assert "may be a row or a header" in init(model, file, status=2)
+    assert len(model.examples(file, columns={"prompt": asked, "completion": answered})) == 30
+
+
+def test_init_asks_whether_a_rare_label_starts_a_row(model, tmp_path):
+    file = save(tmp_path / "rare.csv", written([("neutral", sentence(0)), *ROWS]))
+    assert "may be a row or a header" in init(model, file, status=2)
+    assert len(model.examples(file, **NAMED)) == len(ROWS) + 1
+
+
+@pytest.mark.parametrize("header", [("v1", "v2"), ("0", "1"), ("label", "What did it say to you?")])
+def test_names_make_no_row_of_another_header(model, tmp_path, header):
+    file = save(tmp_path / "headed.csv", written([header, *ROWS]))
+    assert "looks like one" in model.refusal(file, **NAMED)
+    validation = {"validation_dataset": {"path": str(file)}}
+    bare = save(tmp_path / "bare.csv", written())
+    assert "headed.csv" in model.refusal(bare, sections=validation, **NAMED)
+
+
+def test_a_label_may_be_the_name_of_a_column(model, tmp_path):
+    rows = [(["text", "image"][n % 2], sentence(n)) for n in range(10)]
+    file = save(tmp_path / "kinds.csv", written(rows))
+    assert "has no header" in model.refusal(file)
+    assert init(model, file)["column_names"] == ["label", "text"]
+    assert len(model.examples(file, **NAMED)) == 10
+
+
+def test_init_sees_a_row_among_many_classes(model, tmp_path):
+    rows = [(f"intent_{n % 150}", sentence(n)) for n in range(450)]
+    file = save(tmp_path / "many.csv", written(rows))
+    assert init(model, file)["column_names"] == ["completion", "prompt"]

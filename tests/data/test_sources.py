@@ -64,6 +64,54 @@ def test_a_held_out_row_is_trained_on_through_no_source(model, sources):
     assert (len(kept), len(held_out), len(kept | held_out), len(sides[1])) == (15, 5, 20, 10)
 
 
+def sides_of(model, sources, *words):
+    """The line numbers of the rows that are kept, and of those that are held out."""
+    words = ["--json", "--validation_dataset.fraction=0.25", *words]
+    return [
+        {
+            example["source"].split(":")[-1]
+            for example in read_rows(run(model, "inspect", sources, *words, *side).stdout)
+        }
+        for side in [[], ["--validation"]]
+    ]
+
+
+def test_a_copy_of_a_held_out_row_is_held_out_however_it_is_worded(model, sources, tmp_path):
+    table = sources[2]
+    header, *lines = (tmp_path / "faq.csv").read_text().splitlines()
+    copy = save(
+        tmp_path / "copy.csv",
+        f"id,{header}\n" + "".join(f"{n},{line}\n" for n, line in enumerate(lines)),
+    )
+    kept, held_out = sides_of(model, [table, table | {"path": str(copy), "system_prompt": "Hi"}])
+    assert (len(kept), len(held_out), len(kept | held_out)) == (15, 5, 20)
+
+
+def test_wording_and_tokens_leave_the_held_out_rows_as_they_are(model, sources):
+    table = sources[2]
+    dated = "{{ strftime_now('%d %b %Y') }}" + PLAIN_TEMPLATE
+    expected = sides_of(model, [table])
+    for change in [
+        {"system_prompt": "Hi"},
+        {"prompt_pattern": "Say {body}"},
+        {"chat_template": dated},
+    ]:
+        assert sides_of(model, [table | change]) == expected
+    assert sides_of(model, [table], "--model.add_tokens=b1") == expected
+
+
+def test_plain_text_has_no_say_in_how_a_validation_file_is_worded(model, sources, tmp_path):
+    rows = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "hello", "completion": "yes"}])
+    worded = {"path": str(rows), "system_prompt": "Be brief.", "prompt_pattern": "Q: {prompt}"}
+
+    def examples(sources, *words):
+        return ids(read_rows(run(model, "inspect", sources, "--json", *words).stdout))
+
+    for source in [worded, sources[1] | {"limit": 10}]:
+        validation = ["--validation", "--validation_dataset.path", source["path"]]
+        assert examples([worded, sources[1]], *validation) == examples([source])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -70,6 +70,27 @@ def test_a_chat_gets_the_space_after_special_tokens_only_if_ours_does(samples, f
         assert server.prompt_ids(CHAT) == ids
 
 
+def test_a_new_token_takes_the_whitespace_after_it_as_phi3s_own_do(samples, tmp_path):
+    model = with_tokenizer(tmp_path / "model", samples / "tokenizers/phi-3", family="phi3")
+    texts = ["one <A> two", "one<A>two", "<A>\nx"]
+    rows = [{"prompt": text, "completion": "z"} for text in texts]
+    run = Run(tmp_path, model, rows, model={"add_tokens": ["<A>"]}, lora={}).train()
+    examples = read_rows(ftune("inspect", run.recipe, "--json").stdout)
+    ftune("export", "--ckpt", run.path, "--to", tmp_path / "new.gguf")
+    tokenizer = AutoTokenizer.from_pretrained(run.final)
+    with llama_server(tmp_path / "new.gguf") as server:
+        for text, example in zip(texts, examples, strict=True):
+            chat = [{"role": "user", "content": text}]
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+            assert server.prompt_ids(chat) == ids == example["input_ids"][: len(ids)]
+
+    by_hand = AutoTokenizer.from_pretrained(model)
+    by_hand.add_tokens(["<B>"])
+    by_hand.save_pretrained(model)
+    refusal = ftune("export", "--ckpt", model, "--to", tmp_path / "other.gguf", status=2).stderr
+    assert "keeps it after <B>" in refusal
+
+
 @pytest.mark.parametrize("family", ["gemma3_text", "gemma4_unified_text"])
 def test_llama_cpp_gives_our_ids_with_a_tokenizer_like_gemmas(family, tmp_path):
     specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]

@@ -196,7 +196,13 @@ def test_muse_glimmers_file_holds_the_model(tmp_path):
 
 def test_the_kl_includes_the_rope_that_llama_cpp_gives_gpt_oss(tmp_path):
     model = save_model(tmp_path, "gpt_oss")
-    assert 1e-9 < export(model, tmp_path / "m.gguf") < 1e-2
+    printed = export(model, tmp_path / "m.gguf")
+    ids = list(range(1, 16))  # What a model without a checkpoint is probed with.
+    ours = logits(model, ids, tmp_path).log_softmax(1)
+    with llama_server(tmp_path / "m.gguf", *EXACT) as server:
+        theirs = torch.stack([server.next_log_probabilities(ids[:n], peer.VOCABULARY) for n in ids])
+    assert printed > 1e-6
+    assert printed == pytest.approx((ours.exp() * (ours - theirs)).sum(1).max().item(), rel=1e-2)
 
 
 @pytest.fixture(scope="module")
@@ -280,3 +286,17 @@ def test_a_bf16_run_does_not_round_what_it_left_alone(tmp_path):
     export(run.path, tmp_path / "m.gguf", "--gguf", "f32")
     norm = peer.load(model).model.norm.weight.detach()
     assert norm.numpy().tobytes() in (tmp_path / "m.gguf").read_bytes()
+
+
+def test_the_modelfile_of_a_deleted_file_is_replaced_unless_it_was_edited(wide, tmp_path):
+    file, modelfile = tmp_path / "a.gguf", tmp_path / "Modelfile"
+    for system_prompt in ["first", "second"]:
+        export(wide, file, f"--dataset.system_prompt={system_prompt}")
+        file.unlink()
+    assert list(tmp_path.iterdir()) == [modelfile]
+    assert "second" in modelfile.read_text() and "first" not in modelfile.read_text()
+
+    edited = modelfile.read_text() + "PARAMETER seed 1\n"
+    modelfile.write_text(edited)
+    assert "edited since" in ftune("export", "--ckpt", wide, "--to", file, status=2).stderr
+    assert modelfile.read_text() == edited

@@ -203,6 +203,23 @@ def test_a_tokenizer_that_differs_is_refused_by_its_first_difference(
     assert "has no tokenizer.json" in run.train(status=2).log
 
 
+def test_new_tokens_are_named_as_what_the_teacher_lacks(
+    model: Path, teacher: Path, tmp_path: Path
+) -> None:
+    run = six_steps(tmp_path, model, teacher).train("--model.add_tokens=<new>", status=2)
+    assert "lacks the tokens of model.add_tokens" in run.log
+
+
+def test_a_row_that_is_in_a_step_twice_is_sampled_twice(
+    model: Path, teacher: Path, tmp_path: Path
+) -> None:
+    run = six_steps(tmp_path, model, teacher, replies()[:1], distill={"on_policy": 1} | SAMPLING)
+    twice = {"sources": [{"path": str(run.data), "weight": 2}]}
+    run.train("--dataset", json.dumps(twice), "--step_scheduler.max_steps=1")
+    first, second = read_rows((run.path / "completions.jsonl").read_text())
+    assert first["completion"] != second["completion"]
+
+
 def test_a_resume_needs_the_same_teacher(model: Path, teacher: Path, tmp_path: Path) -> None:
     run = six_steps(tmp_path, model, teacher).train()
     words = ["resume", "--ckpt", run.checkpoint(4), "--output_dir", tmp_path / "branch"]

@@ -74,6 +74,24 @@ def test_a_finished_run_is_left_as_it_is_and_can_be_used(released, tmp_path):
     ftune("report", released.path)
 
 
+def test_eval_scores_the_rows_that_the_release_held_out(tmp_path):
+    released = Released("lora", tmp_path)
+    command = ["eval", released.original / "recipe.yaml", "--json", *released.inputs]
+
+    def val_loss(folder):
+        return json.loads(ftune(*command, "--ckpt", folder).stdout)["val_loss"]
+
+    expected = pytest.approx(column(released.original, "val_loss")[-1], rel=1e-5)
+    ftune("export", "--ckpt", released.path, "--to", tmp_path / "exported", *released.inputs)
+    assert val_loss(released.path) == val_loss(tmp_path / "exported") == expected
+    assert "not the rows" in ftune(*command, "--ckpt", released.path, "--seed=7", status=2).stderr
+
+    # The checkpoints that it goes on to save keep the split.
+    released.stop_after_step_3().resume("--step_scheduler.max_steps=5")
+    assert val_loss(released.path) == expected
+    assert "changed" not in released.resume("--step_scheduler.max_steps=6")
+
+
 def test_training_on_replaces_the_result_and_keeps_what_the_user_added(released):
     (released.path / "final/notes.txt").write_text("mine")
     released.resume("--step_scheduler.max_steps=7")

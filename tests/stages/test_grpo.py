@@ -315,3 +315,11 @@ def test_reward_files_of_one_name_are_told_apart(model, tmp_path):
         rewards.append({"type": "python", "file": str(tmp_path / name / "r.py"), "function": name})
     run = letters.run(tmp_path, model, grpo={"rewards": rewards}).train()
     assert "changed" not in run.resume("--step_scheduler.max_steps=7").log
+
+
+def test_a_row_that_is_in_a_step_twice_gets_other_completions(model, tmp_path):
+    steps = {"global_batch_size": 8, "max_steps": 1}
+    run = letters.run(tmp_path, model, rows=letters.prompts(1), step_scheduler=steps)
+    run.train("--dataset", json.dumps({"sources": [{"path": str(run.data), "weight": 2}]}))
+    texts = [line["completion"] for line in letters.completions(run)]
+    assert len(texts) == 8 and texts[:4] != texts[4:]
