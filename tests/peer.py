@@ -288,8 +288,11 @@ def save_random_model(folder, family="llama", shard_size="1GB", **settings):
 
 
 def load(model, adapter=None, trainable=False):
-    loaded, report = loader_for(AutoConfig.from_pretrained(model)).from_pretrained(
-        model, dtype=torch.float32, output_loading_info=True
+    config = AutoConfig.from_pretrained(model)
+    if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
+        config.quantization_config["dequantize"] = True  # Beside a GPU it would fetch kernels.
+    loaded, report = loader_for(config).from_pretrained(
+        model, config=config, dtype=torch.float32, output_loading_info=True
     )
     loaded = loaded.float()  # It widens MXFP4 to bf16.
     assert not any(report.values()), report
