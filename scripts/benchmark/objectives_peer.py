@@ -76,7 +76,11 @@ def make_trainer(recipe: Recipe, load: Loader) -> Any:
             model,
             load(recipe["distill"]["teacher"], recipe),
             DistillationConfig(
-                per_device_train_batch_size=batch, beta=0.0, remove_unused_columns=False, **settings
+                per_device_train_batch_size=batch,
+                gradient_accumulation_steps=1,
+                beta=0.0,
+                remove_unused_columns=False,
+                **settings,
             ),
             train_dataset=Dataset.from_list([{"prompt": "", "ids": r["input_ids"]} for r in rows]),
             processing_class=tokenizer,
