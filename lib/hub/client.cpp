@@ -195,10 +195,14 @@ Response Client::follow(Request request) {
   request.headers.emplace_back("Accept-Encoding: identity");
   for (int hop = 0; hop <= most_redirects; ++hop) {
     Request sent = request;
-    if (!settings_.token.empty() && same_origin(request.url, settings_.endpoint)) {
-      sent.headers.push_back("Authorization: Bearer " + settings_.token);
-    }
+    const bool logs_in = !settings_.token.empty() && !token_was_refused_ &&
+                         same_origin(request.url, settings_.endpoint);
+    if (logs_in) sent.headers.push_back("Authorization: Bearer " + settings_.token);
     Response response = http_.send(sent);
+    if (logs_in && response.status == 401) {  // Even for what anyone may read.
+      token_was_refused_ = true;
+      response = http_.send(request);
+    }
     if (response.redirect.empty() || (request.headers_only && describes_file(response))) {
       return response;
     }
@@ -217,20 +221,22 @@ Response Client::persist(const Request& request, int retries, std::string_view s
   }
 }
 
+std::string Client::advise_on_token() const {
+  if (settings_.token.empty()) return "set HF_TOKEN or run `hf auth login`";
+  if (!token_was_refused_)
+    return fmt::format("check that the token in {} may read it", settings_.token_source);
+  return fmt::format(
+      "renew your login, since the Hub refuses the token in {}: put one from {}/settings/tokens "
+      "in its place",
+      settings_.token_source, settings_.endpoint);
+}
+
 void Client::fail(const Response& response, std::string_view subject) const {
   const std::string code = response.header("x-error-code");
-  const std::string token_advice =
-      settings_.token.empty()
-          ? "set HF_TOKEN or run `hf auth login`"
-          : fmt::format("check that the token in {} may read it", settings_.token_source);
+  const std::string token_advice = advise_on_token();
   if (code == "GatedRepo") {
     throw InputError("{} is gated: ask for access at {}/{}{}, then {}", repository_,
                      settings_.endpoint, is_model_ ? "" : "datasets/", repository_, token_advice);
-  }
-  if (response.status == 401 && !settings_.token.empty() &&
-      response.header("x-error-message").starts_with("Invalid credentials")) {
-    throw InputError("{}: the Hub refuses the token in {}; replace it with a new one", repository_,
-                     settings_.token_source);
   }
   const bool refused = response.status == 401 || response.status == 403 || response.status == 404;
   if (refused && subject == repository_) {

@@ -54,12 +54,14 @@ class Client {
   std::string file_url(const std::string& commit, const std::string& path) const;
   Response follow(Request request);
   Response persist(const Request& request, int retries, std::string_view subject);
+  std::string advise_on_token() const;
   [[noreturn]] void fail(const Response& response, std::string_view subject) const;
 
   Settings settings_;
   std::string repository_;
   bool is_model_;
   Http http_;
+  bool token_was_refused_ = false;  // Then requests go without it.
 };
 
 }  // namespace ftune::hub

@@ -9,6 +9,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 REPOSITORY = "owner/model"
 LISTING = "<listing>"
+EXPIRED_TOKEN = "hf_stale"
 
 Seen = namedtuple("Seen", "server method name headers")
 
@@ -79,6 +80,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
         path = urlsplit(self.path).path
+        if self.headers["Authorization"] == f"Bearer {EXPIRED_TOKEN}":
+            return self.reply(401, {"X-Error-Message": "Invalid credentials in Authorization"})
         if f"/{REPOSITORY}/" not in path or ("/datasets/" in path) != (hub.kind == "datasets"):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         route, revision, *rest = path.partition(f"/{REPOSITORY}/")[2].split("/", 2)

@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download, scan_cache_dir, snapshot_download
 from huggingface_hub.utils import WeakFileLock
 
 from harness import BUILD, probe
-from hub.mock_hub import LISTING, REPOSITORY, MockHub
+from hub.mock_hub import EXPIRED_TOKEN, LISTING, REPOSITORY, MockHub
 
 FOLDER = "models--owner--model"
 WEIGHTS = "model.safetensors"
@@ -355,9 +355,15 @@ def test_a_refusal_says_how_to_get_access(user, hub):
     assert 'no branch, tag or commit "v9"' in user.refusal(revision="v9")
     hub.faults["config.json"] = [(403, {"X-Error-Code": "GatedRepo"})]
     assert f"is gated: ask for access at {hub.url}/owner/model" in user.refusal()
-    hub.faults[LISTING] = [(401, {"X-Error-Message": "Invalid credentials in Authorization"})]
-    assert "refuses the token in HF_TOKEN" in user.refusal(HF_TOKEN="expired")
-    assert "expired" not in user.log
+
+
+def test_an_expired_login_stops_only_what_needs_one(user, hub):
+    renewal = f"refuses the token in HF_TOKEN: put one from {hub.url}/settings/tokens"
+    assert renewal in user.refusal(name="owner/private", HF_TOKEN=EXPIRED_TOKEN)
+    hub.faults["config.json"] = [(401, {"X-Error-Code": "GatedRepo"})]
+    assert renewal in user.refusal(HF_TOKEN=EXPIRED_TOKEN) and "is gated" in user.log
+    assert EXPIRED_TOKEN not in user.log
+    assert (user.locate(HF_TOKEN=EXPIRED_TOKEN) / "config.json").exists()
 
 
 def test_a_folder_is_taken_as_it_is_and_a_mistyped_one_is_named(user, hub):
