@@ -11,6 +11,19 @@ LETTERS = "abcdefghij"
 TOKENS = ["<pad>", "<s>", "</s>", "<end>", *LETTERS, "ab"]
 EOS, END, A, B, AB = (TOKENS.index(token) for token in ["</s>", "<end>", "a", "b", "ab"])
 
+# Of a GRPOConfig whose steps are three groups of four, in order, in fp32.
+TRL_SETTINGS = {
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "use_bias_correction_kl": False,
+    "per_device_train_batch_size": 12,
+    "num_generations": 4,
+    "shuffle_dataset": False,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+}
 REWARDS = """
 def share_of_a(completions, completion_ids, log_extra, **rest):
     log_extra("ids", completion_ids)

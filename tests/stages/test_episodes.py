@@ -16,7 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 import callers
 import peer
 from callers import ABSENT, DOUBLE, PLAIN_WALK, STEP, TOOLS, exchanges
-from letters import completions
+from letters import TRL_SETTINGS, completions
 from runs import DEVICES, ftune, outcome, read_rows
 
 WALK = '''
@@ -111,21 +111,12 @@ def test_trl_retraces_the_episodes_from_their_samples(walker, tmp_path, settings
 
     config = GRPOConfig(
         tmp_path / "trl",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        use_bias_correction_kl=False,
-        per_device_train_batch_size=12,
-        num_generations=4,
-        shuffle_dataset=False,
-        logging_steps=1,
-        save_strategy="no",
-        disable_tqdm=True,
         max_steps=2,
         max_completion_length=150,
         max_tool_calling_iterations=2,
         learning_rate=1e-3,
         adam_epsilon=1e-4,
+        **TRL_SETTINGS,
         **settings,
     )
     policy = peer.load(walker, trainable=True)

@@ -43,16 +43,7 @@ def adapter(model, tmp_path_factory):
 def trl_trainer(policy, model, folder, rows, rewards, **settings):
     config = GRPOConfig(
         output_dir=folder,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        use_bias_correction_kl=False,
-        per_device_train_batch_size=12,
-        num_generations=4,
-        shuffle_dataset=False,
-        logging_steps=1,
-        save_strategy="no",
-        disable_tqdm=True,
+        **letters.TRL_SETTINGS,
         **settings,
     )
     tokenizer = AutoTokenizer.from_pretrained(model)
