@@ -1,10 +1,6 @@
 #include "data/files/row_batches.hpp"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
-
-#include <sched.h>
 
 #include "support/log.hpp"
 #include "support/stopwatch.hpp"
@@ -44,19 +40,6 @@ class Progress {
 };
 
 }  // namespace
-
-void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
-  cpu_set_t cores;
-  const int threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-  std::atomic<std::size_t> next = 0;
-  std::vector<std::future<void>> workers(std::min<std::size_t>(threads, count));
-  for (std::future<void>& worker : workers) {
-    worker = std::async(std::launch::async, [&] {
-      for (std::size_t index = next++; index < count; index = next++) work(index);
-    });
-  }
-  for (std::future<void>& worker : workers) worker.get();
-}
 
 void for_each_batch(RowFile& file, const std::int64_t& room,
                     const std::function<void(const std::vector<Row>&)>& use) {

@@ -9,11 +9,9 @@
 #include <vector>
 
 #include "data/files/row_file.hpp"
+#include "support/threads.hpp"
 
 namespace ftune {
-
-// Calls `work` with each index below `count`, on every core that the process may use.
-void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work);
 
 // Hands `use` the file's rows, few enough at a time that their examples fit in memory, until it
 // has lowered `room` to 0.

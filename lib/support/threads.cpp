@@ -1,0 +1,25 @@
+#include "support/threads.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <vector>
+
+#include <sched.h>
+
+namespace ftune {
+
+void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
+  cpu_set_t cores;
+  const int threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  std::atomic<std::size_t> next = 0;
+  std::vector<std::future<void>> workers(std::min<std::size_t>(threads, count));
+  for (std::future<void>& worker : workers) {
+    worker = std::async(std::launch::async, [&] {
+      for (std::size_t index = next++; index < count; index = next++) work(index);
+    });
+  }
+  for (std::future<void>& worker : workers) worker.get();
+}
+
+}  // namespace ftune
