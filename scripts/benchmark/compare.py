@@ -71,6 +71,7 @@ class Bench:
         (folder / "config.json").write_text(json.dumps(workload.shape.config()))
         (folder / "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in self.rows))
         targets = {"targets": workload.targets} if workload.targets else {}
+        saves = {"ckpt_every_steps": workload.warm_up} if workload.saves else {}
         recipe = {
             "output_dir": str(folder / "run"),
             "device": workload.device,
@@ -83,7 +84,7 @@ class Bench:
             },
             "lora": {"rank": workload.rank} | targets if workload.rank else False,
             "dataset": {"path": str(folder / "train.jsonl")},
-            "step_scheduler": {"global_batch_size": workload.rows},
+            "step_scheduler": {"global_batch_size": workload.rows} | saves,
             "optimizer": {"name": workload.optimizer, "lr": RATE},
             "memory": {"budget": f"{workload.budget_gib}GiB" if workload.budget_gib else "auto"},
         }

@@ -46,6 +46,7 @@ class Workload:
     device: str = "cuda"
     warm_up: int = 3
     timed: int = 10
+    saves: bool = False  # After the warm-up, so that the timed steps run beside the save.
 
     @property
     def steps(self) -> int:
@@ -54,7 +55,8 @@ class Workload:
     @property
     def has_peer(self) -> bool:
         """The peer is always in 16 bits, also beside FP8."""
-        return not (self.quantization == "nf4" or self.budget_gib or self.gsm8k or self.targets)
+        unlike = self.budget_gib or self.gsm8k or self.targets or self.saves
+        return not (self.quantization == "nf4" or unlike)
 
     @property
     def suits_unsloth(self) -> bool:
@@ -141,6 +143,8 @@ WORKLOADS = {
         LLAMA_1B, rows=16, length=1024, gsm8k=True, warm_up=10, timed=30
     ),
     "llama-1b-full": Workload(LLAMA_1B, rank=None),
+    "llama-1b-full-save": Workload(LLAMA_1B, rank=None, warm_up=100, saves=True),
+    "llama-8b-lora-save": Workload(LLAMA_8B, warm_up=12, saves=True),
     "qwen3-4b-qlora": Workload(QWEN3_4B, quantization="nf4"),
     "llama-8b-qlora": Workload(LLAMA_8B, quantization="nf4"),
     # These three budgets leave tensors no more than Unsloth allocates.
