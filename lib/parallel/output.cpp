@@ -40,7 +40,8 @@ OutputFolder own_files(const OutputFolder& files, const World& world) {
 }
 
 // Rank 0 asks for each tensor by its number, so that it can also stop asking when the disk is full.
-void write_whole(const Path& folder, OutputFolder files, const World& world) {
+void write_whole(OutputFolder files, const World& world,
+                 const std::function<void(const OutputFolder&)>& write) {
   constexpr std::int64_t kNoMore = -1;
   std::vector<Tensor> shards;
   const auto gather_when_asked = [&](OutputTensor& output) {
@@ -58,10 +59,10 @@ void write_whole(const Path& folder, OutputFolder files, const World& world) {
       std::ranges::for_each(output.pieces, gather_when_asked);
     }
   }
-  const auto write = [&] {
-    if (world.leads()) write_folder(folder, files);
+  const auto write_on_leader = [&] {
+    if (world.leads()) write(files);
   };
-  world.together(write, [&] {
+  world.together(write_on_leader, [&] {
     for (std::int64_t asked = 0; (asked = world.largest(kNoMore)) != kNoMore;)
       world.rows_to_leader(shards[asked]);
   });

@@ -19,11 +19,21 @@ void replace_by_draft(const Path& result, std::int64_t step, const Path& metrics
 
 }  // namespace
 
-void publish(const Trainer& trainer, std::int64_t step, const Path& result, RunFolder& folder,
-             const Reporter* reporter) {
+void publish_final(const Trainer& trainer, std::int64_t step, RunFolder& folder,
+                   const Reporter* reporter) {
   const World& world = trainer.engine().world();
-  write_whole(Inventory::draft_of(result), trainer.export_files(), world);
-  world.on_leader([&] { replace_by_draft(result, step, folder.metrics(), folder, *reporter); });
+  write_whole(trainer.export_files(), world, [&](const OutputFolder& files) {
+    write_folder(Inventory::draft_of(folder.final()), files);
+    replace_by_draft(folder.final(), step, folder.metrics(), folder, *reporter);
+  });
+}
+
+void publish_best(Saver& saver, std::int64_t step, RunFolder& folder, const Reporter* reporter) {
+  saver.add_export(Inventory::draft_of(folder.best()), [step, &folder, reporter] {
+    // The run's own metrics have gone on since.
+    const Path metrics = folder.store().path_of(step) / kMetricsFile;
+    replace_by_draft(folder.best(), step, metrics, folder, *reporter);
+  });
 }
 
 bool restore_best(const BestStep& best, const Path& checkpoint, RunFolder& folder,

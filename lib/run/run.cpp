@@ -236,7 +236,7 @@ Ending run(Job& job, const Recipe& recipe, RunFolder& folder, const std::optiona
       if (world.leads() && stop.best) name_best(*stop.best, folder);
       return {.signal = stop.signal};
     }
-    publish(trainer, stop.step, folder.final(), folder, reporter ? &*reporter : nullptr);
+    publish_final(trainer, stop.step, folder, reporter ? &*reporter : nullptr);
   }
   return finish({folder.final(), folder.store().path_of(stop.step), setup->recipe, options, world},
                 folder, stop, since_launch, reporter);

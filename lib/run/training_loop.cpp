@@ -95,9 +95,10 @@ class Loop {
     while (!failure_ && !(stop = agreed_stop())) {
       take_step();
       if (record_.consecutive_skips >= recipe_.guard.max_consecutive_skips) give_up();
+      if (record_.step == start_.record.step + 1 && saves_before_end()) saver_.grow_buffer();
       const bool is_due = world_.any(take_save_request()) ||
                           schedule_.is_due(recipe_.step_scheduler.ckpt_every_steps, record_.step);
-      if (is_due || is_new_best_) save(/*only_as_best=*/!is_due);
+      if (is_due || is_new_best_) save_behind(/*only_as_best=*/!is_due);
       if (saver_.is_idle()) prune_once_sound();
     }
     save_and_wait();
@@ -257,7 +258,7 @@ class Loop {
       if (exists(earlier) && !is_as_written(earlier)) set_aside(earlier);
     });
     saved_step_ = 0;
-    save();
+    save_behind();
   }
 
   void report_fault(const StepMetrics& metrics) const {
@@ -352,9 +353,18 @@ class Loop {
       store_.prune(retention());
   }
 
-  void save(bool only_as_best = false) {
-    if (saved_step_ == record_.step) return;
-    const Stopwatch held;
+  // Any validation may be the best so far.
+  bool saves_before_end() const {
+    const StepSchedulerRecipe& steps = recipe_.step_scheduler;
+    for (std::int64_t step = record_.step; step < schedule_.total_steps(); ++step) {
+      if (schedule_.is_due(steps.ckpt_every_steps, step) ||
+          (validator_ && schedule_.is_due(steps.val_every_steps, step)))
+        return true;
+    }
+    return false;
+  }
+
+  void start_save(bool only_as_best) {
     if (world_.leads()) record_.inputs = start_.inputs.get();
     record_.position = schedule_.position_after(record_.step);
     record_.only_as_best = only_as_best;
@@ -363,13 +373,24 @@ class Loop {
     saved_step_ = record_.step;
     owes_pruning_ = world_.leads();
     if (std::exchange(is_new_best_, false))
-      publish(trainer_, record_.step, folder_.best(), folder_, start_.reporter);
+      publish_best(saver_, record_.step, folder_, start_.reporter);
+  }
+
+  // The last step has no training to be saved behind, and is left to `save_and_wait`.
+  void save_behind(bool only_as_best = false) {
+    if (saved_step_ == record_.step || record_.step >= schedule_.total_steps()) return;
+    const Stopwatch held;
+    saver_.grow_buffer();
+    start_save(only_as_best);
     log::info("Saving step {}, which held training up for {:.2f}s", record_.step, held.seconds());
     since_update_ = {};
   }
 
   void save_and_wait() {
-    save();
+    if (saved_step_ != record_.step) {
+      log::info("Saving step {}", record_.step);
+      start_save(/*only_as_best=*/false);
+    }
     world_.together([&] { saver_.wait(); });
   }
 

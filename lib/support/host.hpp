@@ -11,6 +11,10 @@ std::int64_t host_memory();
 // The same, given the text of /proc/self/cgroup and the folder where control groups are mounted.
 std::int64_t host_memory(std::string_view groups, const Path& mount);
 
+// What can still be taken of that, now. The page cache counts as free.
+std::int64_t free_host_memory();
+std::int64_t free_host_memory(std::string_view groups, const Path& mount);
+
 // The nearest folder at or above `path` that exists.
 Path nearest_existing(const Path& path);
 

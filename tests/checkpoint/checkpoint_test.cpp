@@ -1,12 +1,17 @@
 #include <fstream>
+#include <future>
+#include <set>
 
 #include <ATen/ops/arange.h>
 #include <catch2/catch_template_test_macros.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "checkpoint/manifest.hpp"
 #include "checkpoint/record.hpp"
+#include "checkpoint/save_buffer.hpp"
 #include "checkpoint/store.hpp"
 #include "checkpoint/writer.hpp"
+#include "tensor/transfer.hpp"
 #include "tests/devices.hpp"
 #include "tests/scratch.hpp"
 
@@ -47,6 +52,75 @@ TEMPLATE_TEST_CASE("state far larger than the buffer is saved as it was when the
   restore_state(scratch.path() / "saved/state", std::vector<NamedTensor>{{"all", state}});
   CHECK(state.equal(before));
   CHECK(state.data_ptr() == memory);
+}
+
+TEMPLATE_TEST_CASE("a buffer grows to its size and no further, and gets its blocks back", "", Cpu,
+                   Gpu) {
+  constexpr std::int64_t kBytes = (150 << 20) + 1;
+  SaveBuffer buffer(kBytes, TestType::open(Precision::fp32).device());
+  buffer.grow();
+  const auto borrow_all = [&] {
+    std::vector<Tensor> views;
+    std::set<const void*> places;
+    std::int64_t bytes = 0;
+    while (bytes < kBytes) {
+      const Tensor block = buffer.borrow();
+      bytes += block.numel();
+      CHECK(places.insert(block.const_data_ptr()).second);
+      views.push_back(block.slice(0, 0, 1));
+    }
+    CHECK(bytes == kBytes);
+    return places;
+  };
+  const std::set<const void*> first = borrow_all();
+  CHECK(borrow_all() == first);
+}
+
+TEMPLATE_TEST_CASE("an export that fits the buffer is copied at once, and written after its save",
+                   "", Cpu, Gpu) {
+  const Scratch scratch;
+  const Tensor state = at::arange(20'000'000, TestType::open(Precision::fp32));
+  const Tensor before = state.clone();
+  CheckpointWriter writer(96 << 20, state.device());
+  writer.grow_buffer();
+  std::promise<void> changed;
+  writer.save(scratch.path() / "saved", {{"text", "abc"}},
+              [seen = changed.get_future().share()] { seen.wait(); });
+  bool followed = false;
+  writer.add_export(scratch.path() / "best", {{"state", "", {{"all", state}}}},
+                    [&] { followed = exists(scratch.path() / "best/state"); });
+  state.zero_();
+  CHECK_FALSE(exists(scratch.path() / "best"));
+  changed.set_value();
+  writer.wait();
+
+  CHECK(followed);
+  CHECK_FALSE(exists(scratch.path() / "best" / kManifestFile));
+  restore_state(scratch.path() / "best/state", std::vector<NamedTensor>{{"all", state}});
+  CHECK(state.equal(before));
+}
+
+TEST_CASE("an export fails with its save, and the error is that of the file that failed") {
+  const Scratch scratch;
+  const Tensor state = at::arange(10'000, at::kFloat);
+  const OutputFile good{"good", "", {{"all", state}}};
+  CheckpointWriter writer(1024, at::kCPU);
+  bool followed = false;
+  writer.save(scratch.path() / "saved", {good, {"no/such/folder", "abc"}});
+  writer.add_export(scratch.path() / "best", {good}, [&] { followed = true; });
+  CHECK_THROWS_WITH(writer.wait(), Catch::Matchers::ContainsSubstring("folder: can't write it"));
+  CHECK_FALSE(followed);
+  CHECK(is_empty(scratch.path()));
+}
+
+TEMPLATE_TEST_CASE("a device computes on a tensor that lies on the host", "", Cpu, Gpu) {
+  const at::TensorOptions options = TestType::open(Precision::fp32);
+  const Tensor expected = at::arange(5'000'001, options);
+  for (int turn = 0; turn < 3; ++turn) {  // The same addresses come again.
+    const Tensor table = empty_on_host(expected.sizes(), options);
+    table.copy_(expected.cpu());
+    CHECK(table.add_(1).cpu().equal((expected + 1).cpu()));
+  }
 }
 
 TEST_CASE("a save that fails on either side leaves nothing behind") {

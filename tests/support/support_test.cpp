@@ -51,6 +51,21 @@ TEST_CASE("the host's memory is the lowest limit of any control group above the 
   CHECK(host_memory("0::/\n", scratch.path()) > 1 << 20);
 }
 
+TEST_CASE("free host memory is the least that any control group has left, besides its page cache") {
+  const Scratch scratch;
+  scratch.write("jobs/memory.max", "3000\n");
+  scratch.write("jobs/memory.current", "2900\n");
+  scratch.write("jobs/memory.stat", "anon 2400\nfile 500\ninactive_file 300\nactive_file 100\n");
+  scratch.write("jobs/mine/memory.max", "1000\n");
+  scratch.write("jobs/mine/memory.current", "100\n");
+  scratch.write("memory/old/memory.limit_in_bytes", "2000\n");
+  scratch.write("memory/old/memory.usage_in_bytes", "1500\n");
+  scratch.write("memory/old/memory.stat", "inactive_file 1\ntotal_inactive_file 200\n");
+  CHECK(free_host_memory("0::/jobs/mine\n", scratch.path()) == 500);
+  CHECK(free_host_memory("4:memory:/old\n", scratch.path()) == 700);
+  CHECK(free_host_memory("0::/\n", scratch.path()) > 1 << 20);
+}
+
 TEST_CASE("hashes equal the published test vectors") {
   CHECK(Hash().add("a").add("bc").hex() ==
         "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
