@@ -139,8 +139,14 @@ Tensor Engine::logits(const Batch& batch) const {
 }
 
 Tensor Engine::accumulate(const Batch& batch, const ops::TokenGradients& gradients,
-                          const Observer& observer, BalanceLoss* balance) const {
-  return train_on(batch, {plan_, host_, gradients, observer, balance});
+                          const Observer& observer, BalanceLoss* balance,
+                          const Tensor& mtp_sum) const {
+  return train_on(batch, {.plan = plan_,
+                          .host = host_,
+                          .gradients = gradients,
+                          .observer = observer,
+                          .balance = balance,
+                          .mtp_sum = mtp_sum});
 }
 
 Tensor Engine::accumulate_jointly(const Batch& batch,

@@ -39,7 +39,8 @@ class Engine {
   Tensor logits(const Batch& batch) const;
   Tensor score(const Batch& batch) const;
   Tensor accumulate(const Batch& batch, const ops::TokenGradients& gradients,
-                    const Observer& observer = {}, BalanceLoss* balance = nullptr) const;
+                    const Observer& observer = {}, BalanceLoss* balance = nullptr,
+                    const Tensor& mtp_sum = {}) const;
   Tensor accumulate_jointly(const Batch& batch, const passes::JointGradients& gradients) const;
 
   // With several ranks, either all make the same passes, or each makes its own within one of these.

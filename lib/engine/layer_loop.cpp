@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "model/blocks/balance_loss.hpp"
+#include "ops/noise.hpp"
 #include "ops/rows.hpp"
 #include "ops/token_rows.hpp"
 #include "tensor/arena.hpp"
@@ -80,12 +81,15 @@ void LayerLoop::start_return(std::int64_t layer) {
   use_scratch_of(partition_);
 }
 
-Stream LayerLoop::embed() const {
+Stream LayerLoop::embed() {
   const ModelDescription& description = model_->description;
   model_->exchange->fetch(Units::kEmbedding);
   ops::place_rows(model_->embedding.value, model_->embedding_rows);
   const Tensor embedded =
       ops::gather_rows(model_->embedding.value, given_->ids, description.embedding_scale);
+  if (given_->noise_bounds.defined())
+    ops::add_noise(embedded, given_->row_keys, given_->noise_bounds);
+  if (model_->mtp && !stashes_.empty()) embedded_ = embedded;
   Stream stream{ops::as_type(embedded, model_->stream_type)};
   show({description.embedding, "embedding"}, stream.residual);
   return stream;
@@ -200,7 +204,8 @@ void LayerLoop::recomputed(std::int64_t layer) {
   }
 }
 
-void LayerLoop::backward(const Activations& last) {
+void LayerLoop::backward(const Activations& last, const Tensor& embedded_gradient) {
+  embedded_.reset();
   Activations gradient = last;
   model_->exchange->reduce(model_->units().head());
   std::int64_t block = std::ssize(model_->blocks);
@@ -215,6 +220,7 @@ void LayerLoop::backward(const Activations& last) {
   }
   carry(gradient, 0, last);
   const Tensor embedded = gradient.values().narrow(1, 0, model_->description.width);
+  if (embedded_gradient.defined()) ops::scaled_sum(embedded, embedded_gradient, {}, embedded);
   const double scale = model_->description.embedding_scale;
   if (model_->embedding.gradient.defined())
     ops::add_rows(model_->embedding.gradient, given_->ids, embedded, scale);

@@ -38,7 +38,9 @@ class LayerLoop {
   Stream forward(const ActivationPolicy& policy, const Tensor& host,
                  BalanceLoss* balance = nullptr);
   // From the gradient of the last stream, which it overwrites, to the parameters'.
-  void backward(const Activations& last);
+  void backward(const Activations& last, const Tensor& embedded_gradient = {});
+  // Between those two, for a model with an MTP module: the embedding's output.
+  const Tensor& embedded() const { return embedded_; }
 
   std::int64_t offloaded_bytes() const { return offloaded_bytes_; }
 
@@ -58,7 +60,7 @@ class LayerLoop {
   bool is_among(std::int64_t count, std::int64_t layer) const;
   void start_return(std::int64_t layer);
 
-  Stream embed() const;
+  Stream embed();
   Pass pass_through(std::int64_t block, bool backward);
   Saved run_forward(std::int64_t block, Stream& stream, const Pass& pass);
   void run_backward(std::int64_t block, const Activations& gradient);
@@ -75,6 +77,7 @@ class LayerLoop {
   const Cache* given_cache_ = nullptr;
   std::optional<Cache> cache_;
   SharedTensors shared_;
+  Tensor embedded_;
 
   ActivationPolicy policy_;
   BalanceLoss* balance_ = nullptr;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "engine/mtp_loss.hpp"
 #include "ops/divergence.hpp"
 #include "ops/rows.hpp"
 #include "ops/token_rows.hpp"
@@ -131,11 +132,14 @@ Trained accumulate(const Model& model, const Batch& batch, const Training& train
   const auto forward = [&] {
     return loop.forward(training.plan.policy, training.host, training.balance);
   };
-  Finished targets =
-      finish_targets(model, replay != nullptr ? replay->forward(forward) : forward(), batch);
+  Stream last = replay != nullptr ? replay->forward(forward) : forward();
+  Finished targets = finish_targets(model, model.mtp ? last : std::exchange(last, {}), batch);
   const HeadResult head =
       backward_through_head(model, batch, loop, std::move(targets), scorer, training);
-  const auto backward = [&] { loop.backward(head.gradient); };
+  const Tensor from_mtp = model.mtp ? accumulate_mtp(model, batch, loop, std::exchange(last, {}),
+                                                     head.gradient.values(), training)
+                                    : Tensor();
+  const auto backward = [&] { loop.backward(head.gradient, from_mtp); };
   replay != nullptr ? replay->backward(backward) : backward();
   return {head.log_probabilities, loop.offloaded_bytes()};
 }

@@ -41,6 +41,7 @@ struct Training {
   BalanceLoss* balance = nullptr;
   Replay* replay = nullptr;
   JointGradients joint;  // In place of `gradients`.
+  Tensor mtp_sum;  // Undefined, or an fp64 scalar that gets the MTP module's log-probabilities.
 };
 struct Trained {
   Tensor log_probabilities;

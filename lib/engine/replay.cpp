@@ -43,6 +43,7 @@ void fill_up(std::span<Example> examples, const Chunking& chunking) {
 Replay::Replay(Batch batch) : held_(std::move(batch)) {
   for (Tensor* tensor : {&held_.ids, &held_.positions, &held_.row_keys, &held_.rows.device_starts})
     *tensor = tensor->new_empty(tensor->sizes());
+  if (held_.noise_bounds.defined()) held_.noise_bounds = held_.noise_bounds.clone();
   held_.keys = held_.rows;
   held_.target_rows = held_.target_ids = Tensor();
 }
@@ -52,6 +53,7 @@ const Batch& Replay::hold(const Batch& batch) const {
   held_.positions.copy_(batch.positions);
   held_.row_keys.copy_(batch.row_keys);
   held_.rows.device_starts.copy_(batch.rows.device_starts);
+  if (held_.noise_bounds.defined()) held_.noise_bounds.copy_(batch.noise_bounds);
   return held_;
 }
 
@@ -69,17 +71,18 @@ void Replay::run(std::optional<Captured>& captured, const std::function<void()>&
   skip_scratch_to(captured->scratch_count);
 }
 
-// Offloading and collectives keep state on the host.
+// Offloading and collectives keep state on the host, and an MTP module reads more of the forward
+// pass than a replay gives back.
 Replays::Replays(const Model& model, const Plan& plan) : chunking_(plan.chunking) {
   if (model.device().is_cuda() && model.can_be_captured() && model.world().size() == 1 &&
-      plan.policy.offloaded == 0)
+      plan.policy.offloaded == 0 && !model.mtp)
     most_ = kMostBlocks / std::ssize(model.blocks);
 }
 
 // An op's reference reads the lengths of segments on the host, where a graph wouldn't see them.
 void Replays::run(const Batch& batch, const std::function<void(Replay*)>& pass) {
   const std::int64_t tokens = batch.tokens();
-  const Shape shape{tokens, batch.rows.starts.size()};
+  const Shape shape{tokens, batch.rows.starts.size(), batch.noise_bounds.defined()};
   const auto found = captured_.find(shape);
   if (batch.keys.sources.defined() || tokens > kLongest ||
       filled_length(tokens, chunking_) > tokens || (found == captured_.end() && size() == most_)) {

@@ -9,7 +9,7 @@
 #include <optional>
 #include <set>
 #include <span>
-#include <utility>
+#include <tuple>
 
 #include "model/model.hpp"
 #include "plan/plan.hpp"
@@ -57,7 +57,7 @@ class Replays {
   std::int64_t size() const { return std::ssize(captured_); }
 
  private:
-  using Shape = std::pair<std::int64_t, std::size_t>;  // Tokens and segments.
+  using Shape = std::tuple<std::int64_t, std::size_t, bool>;  // Tokens, segments, and any noise.
 
   Chunking chunking_;
   std::int64_t most_ = 0;

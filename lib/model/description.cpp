@@ -52,12 +52,14 @@ bool ModelDescription::has_mamba() const {
 std::vector<std::pair<ExpertProjection, std::int64_t>> ModelDescription::expert_projections()
     const {
   std::vector<std::pair<ExpertProjection, std::int64_t>> all;
-  for (const BlockDescription& block : blocks) {
+  const auto list = [&](const BlockDescription& block) {
     if (const auto* experts = std::get_if<ExpertsDescription>(&block)) {
       all.emplace_back(experts->in, experts->routing.experts);
       all.emplace_back(experts->out, experts->routing.experts);
     }
-  }
+  };
+  std::ranges::for_each(blocks, list);
+  if (trains_mtp()) std::ranges::for_each(mtp.value().blocks, list);
   return all;
 }
 
@@ -75,8 +77,14 @@ std::string ModelDescription::stored_name(const std::string& tensor) const {
 
 Names projections(const ModelDescription& model) {
   Names modules;
-  for (const BlockDescription& block : model.blocks)
+  const auto list = [&](const BlockDescription& block) {
     std::visit([&](const auto& kind) { list_projections(kind, modules); }, block);
+  };
+  std::ranges::for_each(model.blocks, list);
+  if (model.trains_mtp()) {
+    modules.push_back(model.mtp.value().projection.parts.front().module);
+    std::ranges::for_each(model.mtp.value().blocks, list);
+  }
   for (const StreamMixerDescription& mixer : model.stream_mixers) list_projections(mixer, modules);
   if (const auto& per_layer = model.per_layer_embedding)
     modules.push_back(per_layer->projection.parts.front().module);

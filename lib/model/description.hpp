@@ -186,6 +186,20 @@ using BlockDescription =
 
 std::string_view module_of(const BlockDescription& block);
 
+// See model/blocks/mtp.hpp.
+struct MtpDescription {
+  std::string prefix;               // Of all its tensors' names.
+  std::int64_t stored_modules = 1;  // This describes the first.
+  NormDescription embedding_norm;
+  NormDescription hidden_norm;
+  LinearDescription projection;
+  std::vector<BlockDescription> blocks;
+  NormDescription final_norm;
+  // These are the run's. At a depth of 0 the module is only carried along.
+  std::int64_t depth = 0;
+  double loss_weight = 0;
+};
+
 // Where files spell the beginning of tensors' names otherwise than transformers' modules do.
 struct Renaming {
   std::string stored;
@@ -210,6 +224,7 @@ struct ModelDescription {
   std::vector<StreamMixerDescription> stream_mixers;
   NormDescription final_norm;
   std::string head;
+  std::optional<MtpDescription> mtp;
   bool tied = false;  // Whether the head's weight is the embedding's.
   double logit_scale = 1;
   double logit_cap = 0;
@@ -230,6 +245,11 @@ struct ModelDescription {
   void check_length(std::int64_t tokens, std::string_view way_on) const;
   std::int64_t width_of_streams() const { return streams * width; }
   bool has_mamba() const;
+  bool trains_mtp() const { return mtp && mtp->depth > 0; }
+  // Whether the module or tensor of this name is part of an MTP module that is trained.
+  bool is_in_mtp(std::string_view name) const {
+    return trains_mtp() && name.starts_with(mtp->prefix);
+  }
   // Both of each MoE layer, each with the number of its experts.
   std::vector<std::pair<ExpertProjection, std::int64_t>> expert_projections() const;
   bool carries(std::string_view tensor) const;

@@ -11,6 +11,7 @@
 #include "model/blocks/hyper_connection.hpp"
 #include "model/blocks/mamba.hpp"
 #include "model/blocks/mlp.hpp"
+#include "model/blocks/mtp.hpp"
 #include "model/blocks/per_layer_input.hpp"
 #include "model/blocks/short_convolution.hpp"
 #include "model/blocks/side_by_side.hpp"
@@ -95,6 +96,15 @@ BlockPointer make_block(const ModelDescription& model, std::int64_t index, Build
   return block;
 }
 
+std::shared_ptr<const Mtp> make_mtp(const MtpDescription& mtp, Builder& builder) {
+  std::vector<BlockPointer> blocks;
+  blocks.reserve(mtp.blocks.size());
+  for (const BlockDescription& block : mtp.blocks)
+    blocks.push_back(
+        std::visit([&](const auto& kind) { return make_block(kind, builder); }, block));
+  return std::make_shared<const Mtp>(mtp, std::move(blocks), builder);
+}
+
 ops::OutputAdapter add_head_adapter(const ModelDescription& model, Builder& builder) {
   const peft::LoraSize size = builder.tuning().size(model.head);
   const Parameter a = builder.add({model.head + ".lora_A.weight", Parameter::Role::lora_a,
@@ -159,6 +169,9 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   if (tuning.lora) {
     join_expert_targets(description, tuning.lora->targets);
     join_expert_targets(description, tuning.lora->exclude);
+    // Whoever merges the adapter only carries the module along, and so knows none of its experts.
+    if (description.trains_mtp())
+      tuning.lora->exclude.push_back(description.mtp.value().prefix + "*.experts.*");
     if (tuning.lora->moe_rank_scaling) scale_expert_ranks(description, tuning);
   }
   if (parallelism.partitions.empty()) parallelism.partitions = {{options.device(), layers()}};
@@ -193,6 +206,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   head.rows = add_token_rows(description.head, output, tuning.tokens, builder);
   if (description.tied) head.rows = embedding_rows;
   if (tuning.adapts_head(description)) head.adapter = add_head_adapter(description, builder);
+  if (description.trains_mtp()) mtp = make_mtp(description.mtp.value(), builder);
 
   parameters = builder.parameters();
   packed = builder.packed();

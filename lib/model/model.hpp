@@ -12,6 +12,8 @@
 
 namespace ftune {
 
+class Mtp;
+
 // A description made of tensors. It has no forward pass of its own: lib/engine runs it.
 struct Model {
   // The parameters are left uninitialised; see model/io/loading.hpp. On the meta device they take
@@ -58,6 +60,7 @@ struct Model {
   std::vector<std::shared_ptr<const Block>> blocks;
   ops::Norm final_norm;
   ops::OutputLayer head;
+  std::shared_ptr<const Mtp> mtp;  // If it is trained. It is in the head's unit.
 
   Updates updates;
 

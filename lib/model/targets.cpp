@@ -111,7 +111,16 @@ void check_targets(const Model& model) {
   for (const std::string& name : lora.also_train) {
     if (!reaches(name, trainable)) refuse("lora.also_train", name, trainable);
   }
-  if (adapted(model, in_blocks).empty() && !model.head.adapter) {
+  const Names reached = adapted(model, in_blocks);
+  if (!reached.empty() && !model.head.adapter &&
+      std::ranges::all_of(reached, [&](const std::string& module) {
+        return model.description.is_in_mtp(module);
+      })) {
+    throw InputError(
+        "the lora section adapts only the MTP module, which neither ftune nor PEFT could load "
+        "afterwards. Add some of the model's own projections to lora.targets");
+  }
+  if (reached.empty() && !model.head.adapter) {
     throw InputError(
         "{} takes every module in lora.targets, so none gets an adapter. List each in one of them "
         "only",
@@ -168,6 +177,7 @@ LoraRecipe settings_for_peft(const Model& model) {
     const Names reached = adapted(model, kind.modules);
     // A last name alone could also reach into experts, or into what is only carried along.
     const bool is_plain = reached == kind.modules && model.description.carried.empty() &&
+                          !model.description.mtp &&
                           std::ranges::none_of(reached, peft::is_of_experts);
     const Names names = is_plain ? Names{kind.name} : reached;
     lora.targets.insert(lora.targets.end(), names.begin(), names.end());

@@ -1,10 +1,12 @@
 #include "objectives/examples.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
 #include "plan/balance.hpp"
+#include "tensor/device.hpp"
 
 namespace ftune {
 namespace {
@@ -22,6 +24,19 @@ std::vector<Example> read(const Dataset& dataset, std::span<const std::int64_t> 
   examples.reserve(indices.size());
   for (const std::int64_t index : indices) examples.push_back(dataset[index]);
   return examples;
+}
+
+// `lengths` are without any filler. In transformers the noise is added to the output of the
+// embedding's module, which includes the scale only where that is rounded.
+std::vector<float> noise_bounds(double alpha, const std::vector<std::int64_t>& lengths,
+                                const Batch& batch, const ModelDescription& model) {
+  const double scale = model.rounds_embedding_scale ? 1 : model.embedding_scale;
+  std::vector<float> bounds;
+  for (std::size_t i = 0; i < lengths.size(); ++i) {
+    bounds.resize(batch.rows.starts[i + 1],
+                  static_cast<float>(scale * alpha / std::sqrt(lengths[i] * model.width)));
+  }
+  return bounds;
 }
 
 }  // namespace
@@ -61,7 +76,13 @@ Batch Examples::training_batch(const Numbers& numbers, const Engine& engine) con
   std::vector<Example> some = picked(examples_, numbers);
   if (model.device().is_cuda() && model.description.balance_weight == 0)
     fill_up(some, engine.chunking());
-  return pack(some, model.device(), key_, numbers);
+  Batch batch = pack(some, model.device(), key_, numbers);
+  if (noise_alpha_ > 0) {
+    batch.noise_bounds =
+        upload(noise_bounds(noise_alpha_, picked(lengths_, numbers), batch, model.description),
+               model.device());
+  }
+  return batch;
 }
 
 std::vector<std::string> sources_of(const Dataset& dataset, std::span<const std::int64_t> indices) {

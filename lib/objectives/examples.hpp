@@ -25,6 +25,9 @@ class Examples {
   std::int64_t tokens() const;
   std::int64_t targets() const { return targets_; }
 
+  // Has `training_batch` ask for NEFTune's noise, which `key` decides too.
+  void add_noise(double alpha) { noise_alpha_ = alpha; }
+
   // This rank's.
   std::vector<Numbers> micro_batches(const Engine& engine) const;
 
@@ -34,6 +37,7 @@ class Examples {
 
  private:
   RandomKey key_;
+  double noise_alpha_ = 0;
   std::vector<Example> examples_;
   std::vector<std::int64_t> lengths_;
   std::int64_t targets_ = 0;

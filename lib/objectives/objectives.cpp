@@ -13,7 +13,7 @@ std::unique_ptr<Objective> make_objective(const Setup& setup, const Engine& engi
   if (setup.recipe.dpo) return std::make_unique<Dpo>(setup, engine, saved);
   if (setup.recipe.kto) return std::make_unique<Kto>(setup, engine, saved);
   if (setup.recipe.distill) return std::make_unique<Distill>(setup, engine);
-  return std::make_unique<Sft>(setup.data, setup.schedule, setup.recipe.seed);
+  return std::make_unique<Sft>(setup.data, setup.schedule, setup.recipe.seed, setup.recipe.neftune);
 }
 
 }  // namespace ftune

@@ -36,18 +36,28 @@ ops::TokenGradients gradients_of(const Examples& examples, const Step& step) {
 StepLoss accumulate_token_loss(const Examples& examples, const Engine& engine, const Step& step) {
   const ops::TokenGradients gradients = gradients_of(examples, step);
   const std::vector<Numbers> parts = examples.micro_batches(engine);
+  const ModelDescription& model = engine.model().description;
   const Tensor total = zero_loss(engine);
+  const Tensor mtp_sum = model.trains_mtp() ? zero_loss(engine) : Tensor();
   engine.accumulate_step(std::ssize(parts), [&](std::int64_t part) {
     const Batch batch = examples.training_batch(parts[part], engine);
-    std::optional<BalanceLoss> balance =
-        balance_loss(examples, parts[part], batch, engine.model().description, step);
-    total.sub_(
-        engine.accumulate(batch, gradients, {}, balance ? &*balance : nullptr).sum(at::kDouble));
+    std::optional<BalanceLoss> balance = balance_loss(examples, parts[part], batch, model, step);
+    total.sub_(engine.accumulate(batch, gradients, {}, balance ? &*balance : nullptr, mtp_sum)
+                   .sum(at::kDouble));
     if (balance) total.add_(balance->loss(), examples.targets());
   });
   engine.world().all_reduce(total);
-  return {total.div_(static_cast<double>(examples.targets())), examples.tokens(),
-          examples.targets()};
+  StepLoss loss{total.div_(static_cast<double>(examples.targets())), examples.tokens(),
+                examples.targets()};
+  if (model.trains_mtp()) {
+    const MtpDescription& mtp = model.mtp.value();
+    engine.world().all_reduce(mtp_sum);
+    const double mean =
+        -mtp_sum.item<double>() / static_cast<double>(mtp.depth * examples.targets());
+    loss.loss.add_(mtp.loss_weight * mean);
+    loss.metrics.push_back({"mtp_loss", mean});
+  }
+  return loss;
 }
 
 std::vector<Fault> find_token_faults(const Examples& examples, const Engine& engine,

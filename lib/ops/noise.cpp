@@ -36,6 +36,26 @@ void fill_uniform(const Tensor& output, RandomKey key, double bound) {
       });
 }
 
+void add_noise(const Tensor& rows, const Tensor& row_keys, const Tensor& bounds) {
+  expect_shape(row_keys, {rows.size(0)});
+  expect_shape(bounds, {rows.size(0)});
+  const RandomKey key = RandomKey().with("noise");
+  dispatch(
+      "add_noise", rows, kAllInputs,
+      [&] {
+        const auto* keys = row_keys.const_data_ptr<std::int64_t>();
+        const Tensor noise = tabulate(rows, [&](std::int64_t row, std::int64_t column) {
+          return 2 * key.with(keys[row]).unit(column) - 1;
+        });
+        rows.copy_(rows + noise * bounds.unsqueeze(1));
+      },
+      [&](kernels::Stream stream) {
+        kernels::add_noise({matrix(rows), row_keys.const_data_ptr<std::int64_t>(), key.value(),
+                            bounds.const_data_ptr<float>()},
+                           stream);
+      });
+}
+
 Tensor dropout(const Tensor& input, const Tensor& row_keys, RandomKey key, double probability) {
   expect_shape(row_keys, {input.size(0)});
   const auto dropped = static_cast<float>(probability);

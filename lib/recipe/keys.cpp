@@ -108,6 +108,39 @@ Section row_repair_section() {
           .blank_means_on = true};
 }
 
+Section mtp_section() {
+  constexpr auto mtp = [](auto& recipe) -> auto& { return recipe.mtp.value(); };
+  return {
+      .name = "mtp",
+      .help =
+          "With this section, even an empty one, SFT also trains the model's multi-token "
+          "prediction module; see docs/models.md.",
+      .keys =
+          {
+              key("depth", mtp, &MtpRecipe::depth, whole(1, 16),
+                  "How many tokens after the next are predicted. The module runs once for each."),
+              key("loss_weight", mtp, &MtpRecipe::loss_weight, real(positive),
+                  "Multiplies their mean loss, which is added to that of the next token."),
+          },
+      .switch_on = [](Recipe& recipe) { recipe.mtp.emplace(); },
+      .is_on = [](const Recipe& recipe) { return recipe.mtp.has_value(); },
+      .blank_means_on = true};
+}
+
+Section neftune_section() {
+  constexpr auto neftune = [](auto& recipe) -> auto& { return recipe.neftune.value(); };
+  return {
+      .name = "neftune",
+      .help =
+          "With this section, even an empty one, SFT adds uniform noise to the embeddings of "
+          "the examples that it trains on.",
+      .keys = {key("noise_alpha", neftune, &NeftuneRecipe::noise_alpha, real(non_negative),
+                   "The noise is within this / sqrt(the example's tokens × the model's width).")},
+      .switch_on = [](Recipe& recipe) { recipe.neftune.emplace(); },
+      .is_on = [](const Recipe& recipe) { return recipe.neftune.has_value(); },
+      .blank_means_on = true};
+}
+
 Section step_scheduler_section() {
   using Steps = StepSchedulerRecipe;
   constexpr auto steps = [](auto& recipe) -> auto& { return recipe.step_scheduler; };
@@ -318,8 +351,8 @@ Section logging_section() {
 
 const std::vector<Section>& schema() {
   static const std::vector<Section> sections = [] {
-    std::vector all{top_section(),        model_section(),   lora_section(),
-                    row_repair_section(), dataset_section(), validation_section()};
+    std::vector all{top_section(), model_section(),   lora_section(),    row_repair_section(),
+                    mtp_section(), neftune_section(), dataset_section(), validation_section()};
     for (const ObjectiveKeys& objective : objectives()) all.push_back(objective.section);
     all.insert(all.end(),
                {evaluation_section(), step_scheduler_section(), optimizer_section(),

@@ -49,6 +49,19 @@ struct RowRepairRecipe {
   bool operator==(const RowRepairRecipe&) const = default;
 };
 
+struct MtpRecipe {
+  std::int64_t depth = 1;
+  double loss_weight = 0.1;
+
+  bool operator==(const MtpRecipe&) const = default;
+};
+
+struct NeftuneRecipe {
+  double noise_alpha = 5;
+
+  bool operator==(const NeftuneRecipe&) const = default;
+};
+
 enum class DatasetFormat {
   automatic,
   text,
@@ -63,7 +76,7 @@ enum class DatasetFormat {
   prompt
 };
 enum class TrainOn { assistant, last_turn, all, each_turn };
-enum class TooLong { automatic, truncate, drop, error };
+enum class TooLong { automatic, truncate, drop, error, truncate_left };
 enum class UnwrittenText { error, drop };
 enum class BadRows { error, skip };
 
@@ -87,6 +100,7 @@ struct DatasetRecipe {
   std::optional<std::string> response_marker;
   TrainOn train_on = TrainOn::assistant;
   TooLong too_long = TooLong::automatic;
+  bool truncate_history = false;
   UnwrittenText unwritten_text = UnwrittenText::error;
   BadRows bad_rows = BadRows::error;
   bool shuffle = true;
@@ -367,6 +381,8 @@ struct Recipe {
   ModelRecipe model;
   std::optional<LoraRecipe> lora;
   std::optional<RowRepairRecipe> embedding_row_repair;
+  std::optional<MtpRecipe> mtp;
+  std::optional<NeftuneRecipe> neftune;
   DatasetRecipe dataset;
   std::optional<ValidationRecipe> validation_dataset;
   EvaluationRecipe evaluation;

@@ -132,6 +132,7 @@ std::string json_schema_of_rewards() {
 std::set<std::string> names_of_metrics() {
   return {"step",
           "loss",
+          "mtp_loss",
           "grad_norm",
           "lr",
           "tokens",

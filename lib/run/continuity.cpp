@@ -162,7 +162,7 @@ void check_overrides(const Recipe& before, const Recipe& after, bool no_step_lef
                                                          : fmt::format("{} was {} and is now {}",
                                                                        key, old_value, new_value);
     const bool shapes_state =
-        key == "lora" || key.starts_with("embedding_row_repair") ||
+        key == "lora" || key == "mtp" || key.starts_with("embedding_row_repair") ||
         is_under(key, {"lora.rank", "lora.targets", "lora.exclude", "lora.also_train",
                        "lora.moe_rank_scaling", "model.add_tokens", "optimizer.name",
                        "model.precision", "model.random_weights"}) ||
@@ -254,7 +254,7 @@ Setup set_up_training(const Recipe& recipe, at::ScalarType type, const World& wo
       checkpoint ? validation_of({.model = *checkpoint, .checkpoint = checkpoint}).split_by()
                  : SplitBy::content;
   const auto going_on_from = [&](const DataPosition& position) {
-    return Setup(recipe, type, find_model(recipe.model, recipe.lora), Purpose::training,
+    return Setup(recipe, type, find_model(recipe.model, recipe.lora, recipe.mtp), Purpose::training,
                  record.started, world, position, split_by);
   };
   Setup setup = going_on_from(record.position.value_or(DataPosition()));

@@ -5,10 +5,12 @@
 #include <memory>
 #include <vector>
 
+#include "checkpoint/record.hpp"
 #include "model/io/carried.hpp"
 #include "model/io/merge.hpp"
 #include "model/io/stacked_experts.hpp"
 #include "model/targets.hpp"
+#include "recipe/load.hpp"
 #include "run/result.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
@@ -147,7 +149,10 @@ OutputFolder export_files(const Model& model, const ModelSource& source, const U
 OutputFolder result_files(const Path& result, Precision precision, Usage usage) {
   if (!usage.chat_template) usage.chat_template = template_under_defaults(result);
   if (peft::is_adapter(result)) return copied_adapter(result, std::move(usage));
-  const ModelSource source = find_model({.name = result});
+  // Carried along, an MTP module would keep the type that a checkpoint holds it in.
+  const std::optional<MtpRecipe> mtp =
+      exists(result / kRecordFile) ? read_recorded_recipe(result / kRecipeFile).mtp : std::nullopt;
+  const ModelSource source = find_model({.name = result}, {}, mtp);
   const Model model = load_model(source, open_device("cpu", precision), Purpose::inference, 0);
   std::vector<OutputTensor> tensors = all_weights(model, Copy::values);
   keep_stored_types(tensors, model, source, Unrounded::set_apart);

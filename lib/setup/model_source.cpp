@@ -10,6 +10,7 @@
 #include "model/io/new_tokens.hpp"
 #include "report/shareable.hpp"
 #include "setup/added_tokens.hpp"
+#include "setup/mtp.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "tensor/device.hpp"
@@ -206,7 +207,8 @@ std::optional<std::string> template_under_defaults(const Path& folder) {
   return trained.size() < exported.size() ? std::optional(std::string(trained)) : std::nullopt;
 }
 
-ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe>& lora) {
+ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe>& lora,
+                       const std::optional<MtpRecipe>& mtp) {
   ModelSource source{
       .base = {recipe.name, recipe.revision},
       .base_folder = locate_model(recipe.name, recipe.revision, ModelFiles::tokenizer),
@@ -225,6 +227,7 @@ ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe
   }
   const Config config(source.base_folder / "config.json");
   source.description = describe_model(config);
+  if (mtp) train_mtp(source.description, *mtp, source.base.name);
   source.stored_tied = source.description.tied;
   if (source.adapter) apply_adapter(source);
   find_text(source);
@@ -292,6 +295,11 @@ Model load_model(const ModelSource& source, at::TensorOptions options, Purpose p
   }
   ModelSource settled = source;
   settled.settle_tie(/*fetch=*/true);
+  if (base && source.description.trains_mtp()) {
+    const Path folder = locate_model(source.base.name, source.base.revision, ModelFiles::all);
+    find_mtp_weights(settled.description.mtp.value(), TensorFiles::of_model(folder),
+                     source.base.name);
+  }
 
   const RandomKey key = RandomKey(seed).with("weights");
   Quantizer quantizer;

@@ -81,7 +81,8 @@ peft::Base public_name(const peft::Base& base);
 std::optional<std::string> template_under_defaults(const Path& folder);
 
 // Needs none of the base's weights. What `recipe` leaves open follows a trained result's settings.
-ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe>& lora = {});
+ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe>& lora = {},
+                       const std::optional<MtpRecipe>& mtp = {});
 
 // The export or checkpoint in `folder`, on its base as `run` had that. If `run` names none, or one
 // that is gone, it is on the base that it names itself.

@@ -166,8 +166,8 @@ std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::str
 
 void show_plan(const Recipe& recipe, bool json) {
   const auto [type, targets, device] = destination_of(recipe);
-  const Setup setup(recipe, type, find_model(recipe.model, recipe.lora), Purpose::training,
-                    std::time(nullptr));
+  const Setup setup(recipe, type, find_model(recipe.model, recipe.lora, recipe.mtp),
+                    Purpose::training, std::time(nullptr));
   const MemoryPlan memory = plan_memory(setup, targets);
   std::cout << (json ? to_json(setup, memory).dump() + '\n' : to_text(setup, memory, device));
 }

@@ -33,6 +33,7 @@ struct Batch {
   Tensor target_rows;      // [targets]: the rows that predict a target,
   Tensor target_ids;       // [targets]: and what each should predict.
   double temperature = 1;  // The targets' log-probabilities are those of logits / temperature.
+  Tensor noise_bounds;     // For NEFTune, fp32 [tokens]: how far each embedding may stray.
 
   std::int64_t tokens() const { return ids.size(0); }
   // A copy for blocks on `device`. Its targets stay where they are, with the loss.

@@ -269,7 +269,10 @@ Case noise(int64_t rows, int64_t width) {
             return [filled = in.output(rows, width), x = in.matrix(rows, width),
                     keys = in.integers(rows, int64_t{1} << 62)] {
               ops::fill_uniform(filled, RandomKey(7), 0.3);
+              const Tensor noisy = filled.clone();
+              ops::add_noise(noisy, keys, keys.remainder(4).to(at::kFloat));
               return Results{{"uniform", filled},
+                             {"noisy", noisy},
                              {"dropout", ops::dropout(x, keys, RandomKey(8), 0.25)}};
             };
           }};
@@ -368,7 +371,9 @@ const Cases cases({.awkward =
                             {
                                 rows(700, 333, 1000),
                             }},
-                           {{{"fill_uniform", takes::kernel}, {"dropout", takes::kernel}},
+                           {{{"fill_uniform", takes::kernel},
+                             {"add_noise", takes::kernel},
+                             {"dropout", takes::kernel}},
                             {
                                 noise(1, 1),
                                 noise(33, 577),

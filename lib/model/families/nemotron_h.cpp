@@ -12,16 +12,17 @@ namespace {
 
 constexpr auto kActivation = kernels::Activation::relu_squared;
 
-// A letter for each layer.
-std::string pattern_of(const Config& config) {
-  if (!config.is_set("layers_block_type")) return config.text("hybrid_override_pattern");
+// A letter for each layer. `part` begins the keys' names.
+std::string pattern_of(const Config& config, const std::string& part) {
+  const std::string key = part + "layers_block_type";
+  if (!config.is_set(key)) return config.text(part + "hybrid_override_pattern");
   const std::map<std::string, char> letters{{"mamba", 'M'},     {"linear_attention", 'M'},
                                             {"attention", '*'}, {"full_attention", '*'},
                                             {"mlp", '-'},       {"moe", 'E'}};
   std::string pattern;
-  for (const std::string& type : config.texts("layers_block_type")) {
+  for (const std::string& type : config.texts(key)) {
     if (!letters.contains(type))
-      config.refuse("layers_block_type", fmt::format("this family has no {} layers", type));
+      config.refuse(key, fmt::format("this family has no {} layers", type));
     pattern += letters.at(type);
   }
   return pattern;
@@ -108,6 +109,42 @@ ExpertsDescription experts(const Layer& layer) {
   return block;
 }
 
+// The layers of the model or of its MTP module, whose names begin with `root`.
+std::vector<BlockDescription> layers_of(const Config& config, const std::string& part,
+                                        const std::string& root, const NormDescription& norm) {
+  const std::string key = part + "hybrid_override_pattern";
+  std::vector<BlockDescription> blocks;
+  for (const char letter : pattern_of(config, part)) {
+    const std::string name = fmt::format("{}.layers.{}", root, blocks.size());
+    const Layer layer{config, name + ".mixer", renamed(norm, name + ".norm")};
+    switch (letter) {
+      case 'M': blocks.emplace_back(mamba(layer)); break;
+      case '*': blocks.emplace_back(attention(layer)); break;
+      case '-': blocks.emplace_back(mlp(layer)); break;
+      case 'E': blocks.emplace_back(experts(layer)); break;
+      default: config.refuse(key, "expected only M, *, - and E");
+    }
+  }
+  if (blocks.empty()) config.refuse(key, "expected at least one layer");
+  return blocks;
+}
+
+// Its first layer holds what comes before the blocks, and its last the norm after them.
+std::optional<MtpDescription> mtp_of(const Config& config, const NormDescription& norm) {
+  if (!config.is_set("num_nextn_predict_layers") ||
+      (!config.is_set("mtp_layers_block_type") && !config.is_set("mtp_hybrid_override_pattern")))
+    return std::nullopt;
+  const std::vector<BlockDescription> blocks = layers_of(config, "mtp_", "mtp", norm);
+  return MtpDescription{
+      .prefix = "mtp.",
+      .stored_modules = config.size("num_nextn_predict_layers"),
+      .embedding_norm = renamed(norm, "mtp.layers.0.enorm"),
+      .hidden_norm = renamed(norm, "mtp.layers.0.hnorm"),
+      .projection = {2 * norm.width, {{"mtp.layers.0.eh_proj", norm.width}}},
+      .blocks = blocks,
+      .final_norm = renamed(norm, fmt::format("mtp.layers.{}.final_layernorm", blocks.size() - 1))};
+}
+
 }  // namespace
 
 ModelDescription nemotron_h(const Config& config) {
@@ -126,18 +163,8 @@ ModelDescription nemotron_h(const Config& config) {
                          .tied = config.flag("tie_word_embeddings"),
                          .renamed = {{"backbone.", "model."}},
                          .carried = {"mtp."}};
-  for (const char letter : pattern_of(config)) {
-    const std::string name = fmt::format("model.layers.{}", model.blocks.size());
-    const Layer layer{config, name + ".mixer", {name + ".norm", width, epsilon}};
-    switch (letter) {
-      case 'M': model.blocks.emplace_back(mamba(layer)); break;
-      case '*': model.blocks.emplace_back(attention(layer)); break;
-      case '-': model.blocks.emplace_back(mlp(layer)); break;
-      case 'E': model.blocks.emplace_back(experts(layer)); break;
-      default: config.refuse("hybrid_override_pattern", "expected only M, *, - and E");
-    }
-  }
-  if (model.blocks.empty()) config.refuse("hybrid_override_pattern", "expected at least one layer");
+  model.blocks = layers_of(config, "", "model", model.final_norm);
+  model.mtp = mtp_of(config, model.final_norm);
   return model;
 }
 

@@ -7,6 +7,7 @@
 #include "model/families/families.hpp"
 #include "model/families/moe.hpp"
 #include "model/families/wrapper.hpp"
+#include "support/json.hpp"
 
 namespace ftune::families {
 namespace {
@@ -50,9 +51,27 @@ ExpertsDescription experts(const Config& config, const MlpDescription& mlp) {
   return block;
 }
 
+// It is a model of one layer, with full attention.
+MtpDescription mtp_of(const Config& text, bool has_experts) {
+  const Config one_layer = text.with({{"num_hidden_layers", 1}, {"layer_types", "full_attention"}});
+  ModelDescription layer = describe_qwen_hybrid(one_layer, {"mtp", has_experts});
+  if (auto* routed = std::get_if<ExpertsDescription>(&layer.blocks.back()))
+    routed->in.stored = routed->out.stored = ExpertProjection::Stored::apart;
+  return {.prefix = "mtp.",
+          .stored_modules = text.size("mtp_num_hidden_layers"),
+          .embedding_norm = renamed(layer.final_norm, "mtp.pre_fc_norm_embedding"),
+          .hidden_norm = renamed(layer.final_norm, "mtp.pre_fc_norm_hidden"),
+          .projection = {2 * layer.width, {{"mtp.fc", layer.width}}},
+          .blocks = layer.blocks,
+          .final_norm = layer.final_norm};
+}
+
 ModelDescription describe(const Config& whole, bool has_experts) {
   const auto [text, root] = text_half(whole, {has_experts ? "qwen3_5_moe_text" : "qwen3_5_text"});
-  return as_wrapped_by_qwen(describe_qwen_hybrid(text, {root, has_experts}), whole);
+  ModelDescription model = describe_qwen_hybrid(text, {root, has_experts});
+  if (text.is_set("mtp_num_hidden_layers") && !text.flag("mtp_use_dedicated_embeddings"))
+    model.mtp = mtp_of(text, has_experts);
+  return as_wrapped_by_qwen(std::move(model), whole);
 }
 
 }  // namespace

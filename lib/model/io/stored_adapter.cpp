@@ -100,8 +100,11 @@ class AdapterReader {
   void find_targets() {
     Names& targets = adapter_.lora.targets;
     std::ranges::copy_if(
-        projections(*base_), std::back_inserter(targets),
-        [&](const std::string& module) { return config_.targets(in_config(module)); });
+        projections(*base_), std::back_inserter(targets), [&](const std::string& module) {
+          // transformers has no MTP module, so PEFT's targets may match more than it adapted.
+          return config_.targets(in_config(module)) &&
+                 (!base_->is_in_mtp(module) || has(module + std::string(kFactorA)));
+        });
     if (has(base_->head + std::string(kFactorA))) targets.push_back(base_->head);
     if (targets.empty()) {
       config_.keys().refuse("target_modules",

@@ -5,7 +5,9 @@
 namespace ftune {
 
 Examples Sft::examples_of(std::int64_t step) const {
-  return {data_->train, schedule_->examples_of(step), dropout_key_.with(step)};
+  Examples examples(data_->train, schedule_->examples_of(step), dropout_key_.with(step));
+  examples.add_noise(noise_alpha_);
+  return examples;
 }
 
 StepLoss Sft::accumulate(const Engine& engine, const Step& step) {

@@ -11,8 +11,12 @@ namespace ftune {
 // The mean loss of the rows' own targets; see objectives/token_loss.hpp.
 class Sft final : public Objective {
  public:
-  Sft(const Datasets& data, const StepSchedule& schedule, std::int64_t seed)
-      : data_(&data), schedule_(&schedule), dropout_key_(RandomKey(seed).with("dropout")) {}
+  Sft(const Datasets& data, const StepSchedule& schedule, std::int64_t seed,
+      const std::optional<NeftuneRecipe>& neftune = {})
+      : data_(&data),
+        schedule_(&schedule),
+        dropout_key_(RandomKey(seed).with("dropout")),
+        noise_alpha_(neftune ? neftune->noise_alpha : 0) {}
 
   StepLoss accumulate(const Engine& engine, const Step& step) override;
   std::vector<Fault> find_faults(const Engine& engine, const Step& step) override;
@@ -26,6 +30,7 @@ class Sft final : public Objective {
   const Datasets* data_;
   const StepSchedule* schedule_;
   RandomKey dropout_key_;
+  double noise_alpha_;
 };
 
 }  // namespace ftune

@@ -64,19 +64,35 @@ void translate_fp8(Translation& recipe) {
               "--model.quantization fp8 multiplies the frozen weights in FP8");
 }
 
-// Automodel adds the loss of a model's multi-token prediction layers, whose gradient reaches all.
+// Automodel leaves the depth to the model's config, where it is 1 for any that ftune can train.
 void translate_mtp(Translation& recipe) {
-  bool is_settled = recipe.number("model.num_nextn_predict_layers") == 0 ||
-                    recipe.number("model.mtp_loss_scaling_factor") == 0;
-  for (const char* key : {"model.num_nextn_predict_layers", "model.mtp_loss_scaling_factor",
-                          "model.mtp_use_repeated_layer"}) {
-    recipe.ignore(key, "the mtp layers are not trained");
-    if (is_settled || recipe.find(key) == nullptr) continue;
-    recipe.refuse(key,
-                  "ftune has no multi-token prediction loss, and exports the mtp layers "
-                  "unchanged. To train without it, pass --model.num_nextn_predict_layers 0");
-    is_settled = true;
+  const std::string depth = "model.num_nextn_predict_layers";
+  const std::string weight = "model.mtp_loss_scaling_factor";
+  const std::string repeats = "model.mtp_use_repeated_layer";
+  if (recipe.number(depth) == 0 || recipe.number(weight) == 0) {
+    for (const std::string& key : {depth, weight, repeats})
+      recipe.ignore(key, "the mtp layers are not trained");
+    return;
   }
+  if (recipe.find(depth) == nullptr && recipe.find(weight) == nullptr &&
+      recipe.find(repeats) == nullptr)
+    return;
+  recipe.set("mtp.depth", "1");
+  recipe.copy(depth, "mtp.depth");
+  recipe.copy(weight, "mtp.loss_weight");
+  if (!recipe.take_flag(repeats, false) && recipe.number(depth) > 1) {
+    recipe.refuse(
+        depth,
+        "ftune trains one MTP module, at every depth; set model.mtp_use_repeated_layer to true");
+  }
+}
+
+// The section may be the number alone.
+void translate_neftune(Translation& recipe) {
+  const Value* section = recipe.find("neftune");
+  if (section == nullptr) return;
+  recipe.set("neftune.noise_alpha", "5");
+  recipe.copy(section->is_map() ? "neftune.noise_alpha" : "neftune", "neftune.noise_alpha");
 }
 
 void translate_steps(Translation& recipe) {
@@ -186,7 +202,6 @@ void translate_rest(Translation& recipe) {
   }
   recipe.ignore("skypilot", "ftune runs on the machine where it is started");
   recipe.ignore("tool_call_eval", "evaluation.metrics scores replies");
-  recipe.refuse("neftune", "ftune adds no noise to the embeddings; remove the section");
   recipe.ignore("qat", "it is switched off");
   recipe.allow_only("qat.enabled", {"false"},
                     "ftune has no quantization-aware training; set it to false");
@@ -264,6 +279,7 @@ Value import_recipe(Value root, std::span<const Override> overrides) {
   translate_model(recipe);
   translate_fp8(recipe);
   translate_mtp(recipe);
+  translate_neftune(recipe);
   translate_adapter(recipe);
   translate_row_repair(recipe);
   translate_datasets(recipe);

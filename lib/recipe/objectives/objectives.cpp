@@ -67,6 +67,11 @@ void settle_objective(Recipe& recipe, const PlaceOf& place) {
     throw InputError("{}: the recipe has a {} section and a {} section; keep one",
                      place(other.section.name, ""), own->section.name, other.section.name);
   }
+  if (recipe.mtp || recipe.neftune) {
+    const std::string_view section = recipe.mtp ? "mtp" : "neftune";
+    throw InputError("{0}: the {1} section is for SFT, not {2}; remove it, or pass --{1}=false",
+                     place(section, ""), section, own->declare(recipe).title);
+  }
   own->settle(recipe, place);
 }
 
@@ -80,12 +85,15 @@ std::vector<IdleKey> idle_in_objective(const Recipe& recipe) {
 
 ObjectiveDeclaration objective_of(const Recipe& recipe) {
   if (const auto* keys = recipe::keys_of(recipe)) return keys->declare(recipe);
+  std::vector<Metric> metrics;
+  if (recipe.mtp) metrics.push_back({"mtp_loss", "Multi-token prediction loss", "mtp {:.4f}"});
   return {.name = "sft",
           .title = "SFT",
           .learns_from = "examples",
           .adapter_lr = 2e-4,
           .all_weights_lr = 2e-5,
           .headline = {"loss", "Loss on the step's examples", "loss {:.4f}"},
+          .metrics = metrics,
           .validation = {"val_loss", "Validation loss", "val loss {:.4f}"}};
 }
 
