@@ -250,6 +250,11 @@ std::vector<std::size_t> ChatEncoder::target_replies(const Chat& chat,
   if (recipe_->train_on == TrainOn::last_turn && !replies.empty()) return {replies.back()};
   // Each reply costs a render of all before it. A message is a token at the least, so one reply
   // that is further in than `max_length` messages shows that the row is too long.
+  if (recipe_->too_long == TooLong::truncate_left) {
+    if (std::ssize(replies) > max_length)
+      replies.erase(replies.begin(), replies.end() - max_length);
+    return replies;
+  }
   const auto beyond = std::ranges::upper_bound(replies, static_cast<std::size_t>(max_length));
   if (beyond != replies.end()) replies.erase(beyond + 1, replies.end());
   return replies;

@@ -5,6 +5,7 @@
 #include <utility>
 #include <variant>
 
+#include "data/history.hpp"
 #include "support/error.hpp"
 
 namespace ftune {
@@ -42,8 +43,10 @@ Encoder::Encoder(const DatasetRecipe& recipe, const Tokenizer& tokenizer,
 }
 
 EncodedRow Encoder::encode(Content content, std::int64_t max_length) const {
-  if (auto* chat = std::get_if<Chat>(&content)) return chats().encode(std::move(*chat), max_length);
-  return encode_plain(std::get<PlainText>(content));
+  auto* chat = std::get_if<Chat>(&content);
+  if (chat == nullptr) return encode_plain(std::get<PlainText>(content));
+  return recipe_->truncate_history ? encode_latest_exchanges(chats(), std::move(*chat), max_length)
+                                   : chats().encode(std::move(*chat), max_length);
 }
 
 EncodedPrompt Encoder::encode_prompt(Content prompt) const {

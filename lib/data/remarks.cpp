@@ -23,6 +23,9 @@ std::string_view explain(Remark remark) {
       return "text that the chat template can't write is given up, as unwritten_text allows";
     case Remark::special_token_in_text:
       return "a message spells out a special token, which the model takes for the token itself";
+    case Remark::history_cut:
+      return "the oldest exchanges are left out to fit model.max_seq_length, as truncate_history "
+             "asks";
   }
   return {};
 }

@@ -18,6 +18,7 @@ enum class Remark {
   own_system_prompt,
   text_given_up,
   special_token_in_text,
+  history_cut,
 };
 
 using Remarks = std::map<Remark, std::string>;  // Each with a detail, which may be empty.

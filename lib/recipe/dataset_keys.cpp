@@ -85,10 +85,12 @@ std::vector<Key> row_keys(Pick data) {
           choice<TrainOn>({"assistant", "last_turn", "all", "each_turn"}),
           "Which tokens are targets; each_turn makes an example of each reply."),
       key("too_long", data, &DatasetRecipe::too_long,
-          choice<TooLong>({"auto", "truncate", "drop", "error"}),
+          choice<TooLong>({"auto", "truncate", "drop", "error", "truncate_left"}),
           "What to do with an example longer than model.max_seq_length; auto splits plain text and "
-          "truncates other rows. GRPO never truncates: it "
+          "truncates other rows, and truncate_left keeps the end. GRPO never truncates: it "
           "drops a prompt longer than grpo.max_prompt_length."),
+      key("truncate_history", data, &DatasetRecipe::truncate_history, boolean(),
+          "A chat that is too long first loses its oldest exchanges, but not its system message."),
       key("unwritten_text", data, &DatasetRecipe::unwritten_text,
           choice<UnwrittenText>({"error", "drop"}),
           "What to do with text of a row that the chat template can't write."),

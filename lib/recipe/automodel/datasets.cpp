@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "recipe/scalars.hpp"
 #include "recipe/slice.hpp"
 #include "support/strings.hpp"
 
@@ -60,8 +61,7 @@ void translate_agent_chat(Translation& recipe, const std::string& in) {
   if (recipe.take_flag(in + "filter_overlong", false)) recipe.set(in + "too_long", "drop");
   for (const char* key : {"filter_no_assistant", "trim_incomplete_last_turn"})
     recipe.ignore(in + key, "ftune trains only on replies");
-  recipe.allow_only(in + "truncate_history", {"false"},
-                    "ftune keeps the start of a long chat, or drops it; set it to false");
+  recipe.copy(in + "truncate_history", in + "truncate_history");
   for (const char* key : {"mask_reasoning_content", "drop_history_reasoning_content"})
     recipe.allow_only(in + key, {"false"}, keeps_reasoning);
 }
@@ -109,13 +109,21 @@ void translate_split(Translation& recipe, const std::string& in, bool limits_sli
     recipe.set(in + "limit", std::to_string(slice->to.value_or(0)));
 }
 
+bool drops_long_rows(const Translation& recipe, const std::string& in) {
+  const Value* filter = recipe.find(in + "filter_overlong");
+  return filter != nullptr && parse_boolean(filter->text) == true;
+}
+
 void translate_tokenizer(Translation& recipe, const std::string& in) {
   const Value* model = recipe.find("model.pretrained_model_name_or_path");
   const std::string name = model == nullptr ? "" : lower_case(model->text);
   recipe.allow_only(in + "tokenizer.pretrained_model_name_or_path", {name},
                     "ftune uses the model's own tokenizer; remove it");
-  recipe.allow_only(in + "tokenizer.truncation_side", {"right"},
-                    "ftune keeps the start of a long row; remove it");
+  const std::string side = in + "tokenizer.truncation_side";
+  recipe.allow_only(side, {"left", "right"}, "expected left or right");
+  if (const Value* given = recipe.find(side);
+      given != nullptr && lower_case(given->text) == "left" && !drops_long_rows(recipe, in))
+    recipe.set(in + "too_long", "truncate_left");
   for (const char* key : {"tokenizer._target_", "tokenizer.trust_remote_code"})
     recipe.ignore(in + key, own_kernels);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "recipe/sources.hpp"
 #include "support/error.hpp"
 
 namespace ftune {
@@ -32,6 +33,19 @@ void require_judged_replies(const DatasetRecipe& data, std::string_view section,
     throw InputError("{}: {} judges whole replies, so {}.train_on must be assistant or last_turn",
                      place(section, "train_on"), title, section);
   }
+}
+
+// Two replies to one prompt would lose different parts of it.
+void require_whole_prompts(const Recipe& recipe, const PlaceOf& place) {
+  const ObjectiveDeclaration objective = objective_of(recipe);
+  const auto cuts = [](const DatasetRecipe& data) {
+    return data.truncate_history || data.too_long == TooLong::truncate_left;
+  };
+  if (objective.rows == RowKind::examples || std::ranges::none_of(all_sources(recipe), cuts))
+    return;
+  throw InputError(
+      "{}: {} never cuts a prompt's start. Leave out truncate_history and too_long: truncate_left",
+      place("dataset", ""), objective.title);
 }
 
 }  // namespace
@@ -72,6 +86,7 @@ void settle_objective(Recipe& recipe, const PlaceOf& place) {
     throw InputError("{0}: the {1} section is for SFT, not {2}; remove it, or pass --{1}=false",
                      place(section, ""), section, own->declare(recipe).title);
   }
+  require_whole_prompts(recipe, place);
   own->settle(recipe, place);
 }
 
