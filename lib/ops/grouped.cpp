@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/grouped.hpp"
+#include "ops/cpu_matmul.hpp"
 #include "ops/dispatch.hpp"
 
 namespace ftune::ops {
@@ -56,9 +57,10 @@ void grouped_matmul(const Tensor& output, const Tensor& ends, const GroupedProdu
       {kernel_fits(output) && kernel_fits(term.left) && kernel_fits(added.left), 0},
       [&] {
         for_each_run(ends, runs, [&](std::int64_t run, Tile rows) {
-          rows.of(output).addmm_(rows.of(term.left), term.right[run], 0, product.scale);
+          plain_matmul(rows.of(output), rows.of(term.left), term.right[run], {product.scale});
           if (added.left.defined())
-            rows.of(output).addmm_(rows.of(added.left), added.right[run], 1, product.scale);
+            plain_matmul(rows.of(output), rows.of(added.left), added.right[run],
+                         {product.scale, 1});
           if (product.biases.defined()) rows.of(output).add_(product.biases[run], product.scale);
         });
       },
@@ -88,8 +90,10 @@ void add_grouped_outer(const Tensor& sums, const Tensor& ends, const Tensor& by_
       "grouped_outer", sums,
       {kernel_fits(by_output) && kernel_fits(by_input), widened + fp32_copies(1, sums[0])},
       [&] {
+        const Tensor outer = sums.new_empty(sums.sizes().slice(1), at::kFloat);
         for_each_run(ends, runs, [&](std::int64_t run, Tile rows) {
-          sums[run].add_(rows.of(left).to(at::kFloat).t().mm(rows.of(right).to(at::kFloat)));
+          plain_matmul(outer, rows.of(left).to(at::kFloat).t(), rows.of(right).to(at::kFloat));
+          sums[run].add_(outer);
         });
       },
       [&](kernels::Stream stream) {

@@ -1,6 +1,7 @@
 #include "ops/matmul.hpp"
 
 #include "kernels/matmul.hpp"
+#include "ops/cpu_matmul.hpp"
 #include "ops/dispatch.hpp"
 
 namespace ftune::ops {
@@ -18,9 +19,7 @@ void matmul(const Tensor& output, const Tensor& left, const Tensor& right, Blend
   expect_shape(right, {left.size(1), output.size(1)});
   dispatch(
       "matmul", output, kAllInputs,
-      [&] {
-        output.addmm_(left.to(output.dtype()), right.to(output.dtype()), blend.keep, blend.scale);
-      },
+      [&] { plain_matmul(output, left.to(output.dtype()), right.to(output.dtype()), blend); },
       [&](kernels::Stream stream) {
         kernels::matmul({factor(left), factor(right), static_cast<float>(blend.scale),
                          static_cast<float>(blend.keep), matrix(output)},

@@ -9,6 +9,7 @@
 #include <ATen/ops/stack.h>
 
 #include "kernels/skinny.hpp"
+#include "ops/cpu_matmul.hpp"
 #include "ops/dispatch.hpp"
 
 namespace ftune::ops {
@@ -45,8 +46,9 @@ Tensor weights_of(const SkinnyLayer& layer, int64_t run, const at::TensorOptions
 Tensor reference(const SkinnyInput& input, Tile rows, const SkinnyLayer& layer, int64_t run) {
   const Tensor x = rows.of(input.values).to(at::kFloat);
   const Fp8 codes = input.codes.rows(rows);
-  const Tensor y = (codes.defined() ? codes.codes.to(at::kFloat) * codes.scales.unsqueeze(1) : x)
-                       .mm(weights_of(layer, run, input.values.options()).t());
+  const Tensor y = x.new_empty({rows.rows, outputs_of(layer)});
+  plain_matmul(y, codes.defined() ? codes.codes.to(at::kFloat) * codes.scales.unsqueeze(1) : x,
+               weights_of(layer, run, input.values.options()).t());
   for (Tile own; const SkinnyPart& part : layer.parts) {
     own = {own.first + own.rows, part.outputs};
     if (part.ranks.rows == 0) continue;

@@ -41,8 +41,9 @@ void BalanceLoss::move_to(at::Device device) {
 void BalanceLoss::count(const ops::Route& route, Tile rows) const {
   const Tensor chosen = route.scores.new_zeros(route.scores.sizes()).scatter_(1, route.experts, 1);
   // As a product, since ATen's sums by index have no fixed order on a GPU.
-  const Tensor belongs = chosen.new_zeros({choices_.size(0), rows.rows})
-                             .scatter_(0, rows.of(sequence_of_row_).unsqueeze(0), 1);
+  const Tensor belongs = chosen.new_zeros({rows.rows, choices_.size(0)})
+                             .scatter_(1, rows.of(sequence_of_row_).unsqueeze(1), 1)
+                             .t();
   ops::matmul(choices_, belongs, chosen, {.keep = 1});
   ops::matmul(scores_, belongs, route.scores, {.keep = 1});
 }
