@@ -7,6 +7,7 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "kernels/attention.hpp"
+#include "ops/cpu_attention.hpp"
 #include "ops/head_matrix.hpp"
 #include "ops/rows.hpp"
 
@@ -33,10 +34,6 @@ std::vector<Piece> pieces_of(const Heads& heads, const AttentionMask& masking) {
   for (std::size_t end = 1; end < row_starts.size(); ++end) {
     const Tile rows{row_starts[end - 1], row_starts[end] - row_starts[end - 1]};
     const Tile keys{key_starts[end - 1], key_starts[end] - key_starts[end - 1]};
-    if (heads.queries.is_cpu()) {
-      pieces.push_back({rows, keys});
-      continue;
-    }
     const std::int64_t most =
         std::max<std::int64_t>(1, kMostScores / heads.queries.size(1) / keys.rows);
     for (std::int64_t first = 0; first < rows.rows; first += most) {
@@ -165,6 +162,10 @@ void forward(const Heads& heads, const AttentionMask& masking, const AttentionOu
       "attention", heads.queries,
       {kernel_fits(heads, masking, attended), reference_bytes(heads, masking)},
       [&] {
+        if (heads.queries.is_cpu()) {
+          cpu_attention(heads, masking, attended);
+          return;
+        }
         for (const Piece& piece : pieces_of(heads, masking))
           piece.rows.of(attended.output).copy_(reference(piece.of(heads), masking));
       },
@@ -189,7 +190,13 @@ void backward(const Heads& heads, const AttentionMask& masking, const AttentionO
                     packable({side_by_side(output_gradient)});
   dispatch(
       "attention", heads.queries, {fits, reference_bytes(heads, masking)},
-      [&] { reference_backward(heads, masking, output_gradient, gradients); },
+      [&] {
+        if (heads.queries.is_cpu()) {
+          cpu_attention_backward(heads, masking, attended, output_gradient, gradients);
+        } else {
+          reference_backward(heads, masking, output_gradient, gradients);
+        }
+      },
       [&](kernels::Stream stream) {
         kernels::AttentionBackward backward{job(heads, masking, attended, schedule)};
         backward.output_gradient = matrix(side_by_side(output_gradient));

@@ -69,8 +69,9 @@ void dispatch(std::string_view op, const Tensor& sample, Coverage coverage, Refe
                             : Dispatched{op, CodePath::reference, coverage.reference_bytes});
 }
 
-// The reference backward pass: the gradient of each of `inputs`, in fp32, by autograd over
-// `forward`. An undefined input gets an undefined gradient.
+// The gradient of each of `inputs`, in fp32, by autograd over `forward`: the backward pass of a
+// reference that has no explicit one, and the oracle of those that are. An undefined input gets an
+// undefined gradient.
 std::vector<Tensor> vjp(const std::function<Tensor(const std::vector<Tensor>&)>& forward,
                         std::vector<Tensor> inputs, const Tensor& output_gradient);
 

@@ -9,9 +9,6 @@
 namespace ftune::ops {
 namespace {
 
-// The reference makes a dozen temporaries as large as its input, so it takes few rows at a time.
-constexpr std::int64_t kReferenceRows = 16;
-
 // A chunk of one model's products.
 struct Side {
   Tensor products;
@@ -24,6 +21,10 @@ struct Side {
   }
 };
 
+Tensor log_mixture(const Tensor& log_p, const Tensor& log_q, double beta) {
+  return (log_p + std::log(beta)).logaddexp(log_q + std::log1p(-beta));
+}
+
 Tensor reference(const Side& student, const Side& teacher, double beta) {
   const auto kl = [](const Tensor& from, const Tensor& to) {
     return (from.exp() * (from - to)).sum(1);
@@ -32,8 +33,22 @@ Tensor reference(const Side& student, const Side& teacher, double beta) {
   const Tensor log_p = teacher.log_softmax();
   if (beta == 0) return -kl(log_p, log_q);
   if (beta == 1) return -kl(log_q, log_p);
-  const Tensor log_m = (log_p + std::log(beta)).logaddexp(log_q + std::log1p(-beta));
+  const Tensor log_m = log_mixture(log_p, log_q, beta);
   return -(beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m));
+}
+
+Tensor reference_backward(const Side& student, const Side& teacher, double beta,
+                          const Tensor& by_target) {
+  const Tensor all = to_logits(student.products, student.layer);
+  const Tensor log_q = all.log_softmax(1);
+  const Tensor log_p = teacher.log_softmax();
+  const Tensor q = log_q.exp();
+  // Each leaves out a multiple of q, which the softmax's backward pass would cancel.
+  const Tensor of_log_q = beta == 0   ? log_p.exp()
+                          : beta == 1 ? q * (log_p - log_q)
+                                      : (1 - beta) * q * (log_mixture(log_p, log_q, beta) - log_q);
+  const Tensor of_logits = of_log_q - q * of_log_q.sum(1, /*keepdim=*/true);
+  return to_logits_backward(of_logits * by_target.unsqueeze(1), all, student.layer);
 }
 
 // Writes `scores`. With `gradients`, then replaces the student's products with their gradient.
@@ -49,11 +64,8 @@ void divergence(const Side& student, const Side& teacher, double beta, const Ten
         if (!gradients) return;
         const Tensor by_target = gradients(scores, first);
         for_each_tile(count, kReferenceRows, [&](Tile tile) {
-          const auto forward = [&](const auto& in) {
-            return reference({in[0], student.layer}, teacher.rows(tile), beta);
-          };
-          const Tensor products = tile.of(student.products);
-          products.copy_(vjp(forward, {products}, tile.of(by_target))[0]);
+          const Side own = student.rows(tile);
+          own.products.copy_(reference_backward(own, teacher.rows(tile), beta, tile.of(by_target)));
         });
       },
       [&](kernels::Stream stream) {

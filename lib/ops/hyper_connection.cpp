@@ -36,11 +36,11 @@ void mix_streams_backward(const Tensor& normed, const Tensor& gates,
       "mix_streams", normed,
       {packable({normed, gates, of_mixed, of_normed, of_gates}), fp32_copies(10, normed)},
       [&] {
-        const auto found =
-            vjp([&](const auto& in) { return mix_reference(in[0], in[1], of_mixed.size(1)); },
-                {normed, gates}, of_mixed);
-        of_normed.copy_(found[0]);
-        of_gates.copy_(found[1]);
+        const std::int64_t streams = normed.size(1) / of_mixed.size(1);
+        const Tensor open = gates.to(at::kFloat).sigmoid();
+        const Tensor passed = (of_mixed.to(at::kFloat) / streams).repeat({1, streams}) * open;
+        of_gates.copy_(passed * normed * (1 - open));
+        of_normed.copy_(passed);
       },
       [&](kernels::Stream stream) {
         kernels::mix_streams_backward({{matrix(normed), matrix(gates), matrix(of_mixed)},
@@ -71,10 +71,10 @@ void inject_backward(const Tensor& branch, const Tensor& logits, const InjectGra
       "inject", branch,
       {packable({branch, of_streams, gradients.of_branch}), fp32_copies(6, of_streams)},
       [&] {
-        const auto found = vjp([](const auto& in) { return injection_reference(in[0], in[1]); },
-                               {branch, logits}, of_streams);
-        gradients.of_branch.copy_(found[0]);
-        gradients.of_logits.copy_(found[1]);
+        const Tensor open = logits.to(at::kFloat).sigmoid();
+        const Tensor passed = 2 * open.unsqueeze(2) * of_streams.unflatten(1, {open.size(1), -1});
+        gradients.of_logits.copy_((passed * branch.unsqueeze(1)).sum(2) * (1 - open));
+        gradients.of_branch.copy_(passed.sum(1));
       },
       [&](kernels::Stream stream) {
         kernels::inject_backward({matrix(of_streams), matrix(branch), matrix(logits),

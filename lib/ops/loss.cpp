@@ -12,6 +12,14 @@ Tensor reference(const Tensor& products, const OutputLayer& layer, const Tensor&
   return to_logits(products, layer).log_softmax(1).gather(1, targets.unsqueeze(1)).squeeze(1);
 }
 
+Tensor reference_backward(const Tensor& products, const OutputLayer& layer, const Tensor& targets,
+                          const Tensor& by_target) {
+  const Tensor all = to_logits(products, layer);
+  const Tensor by_row = by_target.unsqueeze(1);
+  return to_logits_backward(
+      all.softmax(1).mul_(-by_row).scatter_add_(1, targets.unsqueeze(1), by_row), all, layer);
+}
+
 // Writes `log_probabilities`. With `gradients`, then replaces `products` with their gradient.
 void cross_entropy(const Tensor& products, const OutputLayer& layer, const Tensor& targets,
                    const Tensor& log_probabilities, const TokenGradients& gradients,
@@ -19,10 +27,15 @@ void cross_entropy(const Tensor& products, const OutputLayer& layer, const Tenso
   dispatch(
       "cross_entropy", products, kAllInputs,
       [&] {
-        log_probabilities.copy_(reference(products, layer, targets));
+        for_each_tile(targets.size(0), kReferenceRows, [&](Tile tile) {
+          tile.of(log_probabilities).copy_(reference(tile.of(products), layer, tile.of(targets)));
+        });
         if (!gradients) return;
-        const auto forward = [&](const auto& in) { return reference(in[0], layer, targets); };
-        products.copy_(vjp(forward, {products}, gradients(log_probabilities, first))[0]);
+        const Tensor by_target = gradients(log_probabilities, first);
+        for_each_tile(targets.size(0), kReferenceRows, [&](Tile tile) {
+          const Tensor own = tile.of(products);
+          own.copy_(reference_backward(own, layer, tile.of(targets), tile.of(by_target)));
+        });
       },
       [&](kernels::Stream stream) {
         const Tensor normalizers = log_probabilities.new_empty(log_probabilities.sizes());
@@ -45,6 +58,12 @@ void cross_entropy(const Tensor& products, const OutputLayer& layer, const Tenso
 Tensor to_logits(const Tensor& products, const OutputLayer& layer) {
   const Tensor scaled = products.to(at::kFloat) * layer.scale;
   return layer.cap > 0 ? (scaled / layer.cap).tanh() * layer.cap : scaled;
+}
+
+Tensor to_logits_backward(Tensor gradient, const Tensor& logits, const OutputLayer& layer) {
+  if (layer.cap > 0) gradient.mul_(1 - (logits / layer.cap).square());
+  if (layer.scale != 1) gradient.mul_(layer.scale);
+  return gradient;
 }
 
 // Rows are padded, because a vocabulary can have any size.

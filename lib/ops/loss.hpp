@@ -49,6 +49,12 @@ void products_backward(const Tensor& gradient, const Tensor& hidden, const Tenso
 // In fp32, and in plain ATen.
 Tensor to_logits(const Tensor& products, const OutputLayer& layer);
 
+// Its backward pass: turns the `gradient` of `logits`, in place, into that of the products.
+Tensor to_logits_backward(Tensor gradient, const Tensor& logits, const OutputLayer& layer);
+
+// References take this many rows of logits at a time, so that their temporaries stay in the cache.
+inline constexpr std::int64_t kReferenceRows = 16;
+
 // An objective's part in the backward pass: from the log-probabilities of a chunk of targets, of
 // which `first` is the first, to the loss's gradient for each. Both are fp32 [chunk].
 using TokenGradients = std::function<Tensor(const Tensor& log_probabilities, std::int64_t first)>;

@@ -11,12 +11,28 @@ namespace {
 
 bool kernel_fits(const Norm& norm) { return norm.weight.size(0) <= kernels::kWidestNorm; }
 
+Tensor inverse_rms(const Tensor& x, double epsilon) {
+  return ((x * x).mean(-1, /*keepdim=*/true) + epsilon).rsqrt();
+}
+
 }  // namespace
 
 Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, const Norm& settings) {
   const Tensor x = input.to(at::kFloat);
-  return x * (x.square().mean(-1, /*keepdim=*/true) + settings.epsilon).rsqrt() *
-         (weight.to(at::kFloat) + settings.offset);
+  return x * inverse_rms(x, settings.epsilon) * (weight.to(at::kFloat) + settings.offset);
+}
+
+NormBackward rms_norm_reference_backward(const Tensor& input, const Norm& norm,
+                                         const Tensor& output_gradient) {
+  const Tensor x = input.to(at::kFloat);
+  const Tensor dy = output_gradient.to(at::kFloat);
+  const Tensor weight = norm.weight.to(at::kFloat) + norm.offset;
+  const Tensor factor = inverse_rms(x, norm.epsilon);
+  const Tensor unit = x * factor;
+  if (norm.weight_gradient.defined()) norm.weight_gradient.add_((dy * unit).flatten(0, -2).sum(0));
+  const Tensor of_unit = dy * weight;
+  const Tensor along = (of_unit * unit).mean(-1, /*keepdim=*/true);
+  return {of_unit.addcmul_(unit, along, -1).mul_(factor), unit * weight};
 }
 
 Tensor add(const Tensor& residual, const Tensor& branch) {
@@ -75,12 +91,9 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
       "add_norm", sum,
       {packable({sum, normed_gradient, sum_gradient}) && kernel_fits(norm), fp32_copies(10, sum)},
       [&] {
-        const auto gradients =
-            vjp([&](const auto& in) { return rms_norm_reference(in[0], in[1], norm); },
-                {sum, norm.weight}, normed_gradient);
-        sum_gradient.add_(gradients[0]);
-        if (norm.weight_gradient.defined()) norm.weight_gradient.add_(gradients[1]);
-        normed.copy_(rms_norm_reference(sum, norm.weight, norm));
+        const NormBackward found = rms_norm_reference_backward(sum, norm, normed_gradient);
+        sum_gradient.add_(found.input_gradient);
+        normed.copy_(found.output);
       },
       [&](kernels::Stream stream) {
         kernels::add_norm_backward({.sum = matrix(sum),

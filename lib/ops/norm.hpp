@@ -16,6 +16,14 @@ struct Norm {
 // RMSNorm over the last dimension, in plain ATen and fp32.
 Tensor rms_norm_reference(const Tensor& input, const Tensor& weight, const Norm& settings);
 
+// Its backward pass, likewise. It adds to the weight's gradient, and gives the output again.
+struct NormBackward {
+  Tensor input_gradient;
+  Tensor output;
+};
+NormBackward rms_norm_reference_backward(const Tensor& input, const Norm& norm,
+                                         const Tensor& output_gradient);
+
 // residual + branch, rounded as `add_norm` rounds it. `branch` may be undefined.
 Tensor add(const Tensor& residual, const Tensor& branch);
 

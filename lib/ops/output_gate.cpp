@@ -33,11 +33,12 @@ void output_gate_backward(const Tensor& values, const Tensor& gates,
       "output_gate", values,
       {heads_are_packable({values, gates, output, of_values, of_gates}), fp32_copies(10, values)},
       [&] {
-        output.copy_(reference(values, gates));
-        const auto found =
-            vjp([](const auto& in) { return reference(in[0], in[1]); }, {values, gates}, of_values);
-        of_values.copy_(found[0]);
-        of_gates.copy_(found[1]);
+        const Tensor open = gates.to(at::kFloat).sigmoid();
+        const Tensor gated = values * open;
+        const Tensor dy = of_values.to(at::kFloat);
+        output.copy_(gated);
+        of_gates.copy_(dy * gated * (1 - open));
+        of_values.copy_(dy * open);
       },
       [&](kernels::Stream stream) {
         kernels::output_gate({head_matrix(values), head_matrix(gates), head_matrix(output),

@@ -8,16 +8,28 @@
 namespace ftune::ops {
 namespace {
 
-Tensor reference(const Tensor& heads, const Tensor& norm_weight, const Rotation& rotation) {
-  Tensor x = heads.to(at::kFloat);
-  if (norm_weight.defined()) x = rms_norm_reference(x, norm_weight, rotation.norm);
+// By the rotation's angles if `direction` is 1, and back by them if it is -1.
+Tensor turned(const Tensor& x, const Rotation& rotation, double direction) {
   const Tensor angles = rotation.positions.to(at::kFloat).outer(rotation.frequencies).unsqueeze(1);
   const Tensor cosine = angles.cos().mul_(rotation.amplitude);
-  const Tensor sine = angles.sin().mul_(rotation.amplitude);
+  const Tensor sine = angles.sin().mul_(direction * rotation.amplitude);
   const std::int64_t pairs = rotation.frequencies.size(0);
   const auto parts = x.split_with_sizes({pairs, pairs, x.size(2) - 2 * pairs}, 2);
   return at::cat(
       {parts[0] * cosine - parts[1] * sine, parts[1] * cosine + parts[0] * sine, parts[2]}, 2);
+}
+
+Tensor reference(const Tensor& heads, const Rotation& rotation) {
+  const Norm& norm = rotation.norm;
+  const Tensor x = heads.to(at::kFloat);
+  return turned(norm.weight.defined() ? rms_norm_reference(x, norm.weight, norm) : x, rotation, 1);
+}
+
+Tensor reference_backward(const Tensor& heads, const Rotation& rotation,
+                          const Tensor& output_gradient) {
+  Tensor gradient = turned(output_gradient.to(at::kFloat), rotation, -1);
+  if (!rotation.norm.weight.defined()) return gradient;
+  return rms_norm_reference_backward(heads, rotation.norm, gradient).input_gradient;
 }
 
 bool kernel_fits(const Rotation& rotation, std::int64_t head_size) {
@@ -51,7 +63,7 @@ Tensor rotate(const Tensor& heads, const Rotation& rotation) {
   dispatch(
       "rope", heads,
       {kernel_fits(rotation, heads.size(2)) && heads_are_packable({heads}), fp32_copies(7, heads)},
-      [&] { output.copy_(reference(heads, rotation.norm.weight, rotation)); },
+      [&] { output.copy_(reference(heads, rotation)); },
       [&](kernels::Stream stream) {
         kernels::rope(
             {for_kernel(rotation, heads.size(2)), head_matrix(heads), head_matrix(output)}, stream);
@@ -70,13 +82,7 @@ void rotate_backward(const Tensor& heads, const Rotation& rotation, const Tensor
       {kernel_fits(rotation, heads.size(2)) &&
            heads_are_packable({heads, output_gradient, input_gradient}),
        fp32_copies(12, heads)},
-      [&] {
-        const auto gradients =
-            vjp([&](const auto& in) { return reference(in[0], in[1], rotation); },
-                {heads, rotation.norm.weight}, output_gradient);
-        input_gradient.copy_(gradients[0]);
-        if (weight_gradient.defined()) weight_gradient.add_(gradients[1]);
-      },
+      [&] { input_gradient.copy_(reference_backward(heads, rotation, output_gradient)); },
       [&](kernels::Stream stream) {
         kernels::rope_backward({.rotation = for_kernel(rotation, heads.size(2)),
                                 .input = head_matrix(heads),
@@ -102,7 +108,7 @@ Tensor rope_into_cache(const Unrotated& queries, const Unrotated& keys, const Un
   Tensor rotated = scratch_like(queries.heads);
   const std::int64_t size = rotated.size(2);
   const auto rotate = [](const Unrotated& part) {
-    return reference(part.heads, part.rotation.norm.weight, part.rotation).to(part.heads.dtype());
+    return reference(part.heads, part.rotation).to(part.heads.dtype());
   };
   const auto job = [&](const Unrotated& part, const Tensor& output) {
     return kernels::Rope{for_kernel(part.rotation, size), head_matrix(part.heads),

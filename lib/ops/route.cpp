@@ -5,7 +5,6 @@
 #include <utility>
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/index_select.h>
 #include <ATen/ops/log_sigmoid.h>
 #include <ATen/ops/searchsorted.h>
@@ -39,11 +38,21 @@ Tensor weights_of(const Tensor& scores, const Tensor& experts, const Routing& ro
          routing.scale;
 }
 
-// But for a constant. Unlike the logarithm of the above, it has a gradient where a weight is 0.
-Tensor log_weights_of(const Tensor& logits, const Tensor& experts, const Routing& routing) {
-  const Tensor chosen =
-      (routing.sigmoid ? at::log_sigmoid(logits) : logits.log_softmax(1)).gather(1, experts);
-  return routing.normalizes ? chosen.log_softmax(1) : chosen;
+// `of_log_weights` is the gradient of the weights' logarithms, which is of use even where a weight
+// is 0. `of_scores` may be undefined.
+Tensor logits_gradient(const Tensor& logits, const Route& taken, Tensor of_log_weights,
+                       const Tensor& of_scores) {
+  const Routing& routing = taken.routing;
+  if (routing.normalizes) {
+    const Tensor chosen = logits.gather(1, taken.experts);
+    const Tensor shares = (routing.sigmoid ? at::log_sigmoid(chosen) : chosen).softmax(1);
+    of_log_weights = of_log_weights - shares * of_log_weights.sum(1, /*keepdim=*/true);
+  }
+  const Tensor scores = scores_of(logits, routing);
+  const Tensor of_logs = logits.new_zeros(logits.sizes()).scatter(1, taken.experts, of_log_weights);
+  if (of_scores.defined()) of_logs.addcmul_(of_scores, scores);
+  return routing.sigmoid ? of_logs * (-logits).sigmoid()
+                         : of_logs - scores * of_logs.sum(1, /*keepdim=*/true);
 }
 
 // fp32 [tokens, chosen, 1]
@@ -111,15 +120,8 @@ Tensor route_backward(const Tensor& logits, const Route& taken, const Tensor& ga
   dispatch(
       "route", logits, {kernel_fits(taken.routing), fp32_copies(16, logits)},
       [&] {
-        const auto forward = [&](const auto& in) {
-          return at::cat({log_weights_of(in[0], taken.experts, taken.routing),
-                          scores_of(in[0], taken.routing)},
-                         1);
-        };
-        const Tensor by_score =
-            scores_gradient.defined() ? scores_gradient : logits.new_zeros(logits.sizes());
-        const Tensor given = at::cat({gate_gradients.take(taken.rows), by_score}, 1);
-        gradient.copy_(vjp(forward, {logits}, given)[0]);
+        gradient.copy_(
+            logits_gradient(logits, taken, gate_gradients.take(taken.rows), scores_gradient));
       },
       [&](kernels::Stream stream) {
         kernels::route_backward({for_kernel(taken), floats_if_any(gate_gradients),

@@ -70,7 +70,7 @@ std::vector<NamedTensor> run_on_paths(const Case& one, at::TensorOptions options
   return results;
 }
 
-// The oracle is the reference in fp32 on the CPU, whose backward pass comes from autograd.
+// The oracle is the reference in fp32 on the CPU, which backward_test.cpp holds to autograd.
 void check_every_case(at::TensorOptions options, double tolerance) {
   for_each_case([&](const Case& one, const Paths& paths) {
     const auto expected = run(one, at::kFloat);
