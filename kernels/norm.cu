@@ -6,9 +6,8 @@
 // A thread block takes a token and keeps its row in registers, two packs a thread, so each element
 // is read once and written once: memory bandwidth is the bound. For dw, a thread block takes every
 // n-th token and writes its own row of partial sums.
-#include <type_traits>
-
 #include "kernels/fp8/codes.cuh"
+#include "kernels/mixed.cuh"
 #include "kernels/norm.hpp"
 #include "kernels/overlap.cuh"
 
@@ -65,11 +64,7 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm jo
     const Pack w = load_weight<T>(job, column);
     if (job.branch.data != nullptr) store<Wide>(job.sum, row, column, x[slot]);
     x[slot] = make_pack([&](int i) { return x[slot][i] * r * w[i]; });
-    if (std::is_same_v<Wide, T> || job.normed.type == job.weight.type) {
-      store<T>(job.normed, row, column, x[slot]);
-    } else {
-      store<Wide>(job.normed, row, column, x[slot]);
-    }
+    store_either<Wide, T>(job.normed, row, column, x[slot]);
   });
 
   if constexpr (kQuantizes) {
@@ -95,7 +90,7 @@ __global__ void __launch_bounds__(kMostThreads)
     float overlap = 0;
     for_own_packs(width, [&](int slot, int64_t column) {
       x[slot] = load<Wide>(job.sum, row, column);
-      dy[slot] = load<T>(job.normed_gradient, row, column);
+      dy[slot] = load_either<Wide, T>(job.normed_gradient, row, column);
       const Pack w = load_weight<T>(job, column);
       squares += dot(x[slot], x[slot]);
       overlap += dot(x[slot], make_pack([&](int i) { return dy[slot][i] * w[i]; }));
@@ -105,8 +100,8 @@ __global__ void __launch_bounds__(kMostThreads)
     const float along_x = block_sum(overlap) / static_cast<float>(width) * r * r;
     for_own_packs(width, [&](int slot, int64_t column) {
       const Pack w = load_weight<T>(job, column);
-      const Pack dx = load<T>(job.sum_gradient, row, column);
-      store<T>(job.sum_gradient, row, column, make_pack([&](int i) {
+      const Pack dx = load_either<Wide, T>(job.sum_gradient, row, column);
+      store_either<Wide, T>(job.sum_gradient, row, column, make_pack([&](int i) {
                  return dx[i] + r * (dy[slot][i] * w[i] - x[slot][i] * along_x);
                }));
       store<T>(job.normed, row, column, make_pack([&](int i) { return x[slot][i] * r * w[i]; }));

@@ -6,7 +6,9 @@
 // strip of their columns, reads through all the indices, and adds the rows that are its own as they
 // come. That needs no sort and no atomics. The latency of the commonest index's additions is the
 // bound.
-#include "kernels/device.cuh"
+#include <algorithm>
+
+#include "kernels/mixed.cuh"
 #include "kernels/rows.hpp"
 
 namespace ftune::kernels {
@@ -70,16 +72,16 @@ __global__ void __launch_bounds__(kThreads) transpose_kernel(const Copy job) {
   }
 }
 
-template <typename T>
+template <typename Wide, typename T>
 __global__ void __launch_bounds__(kThreads) scaled_sum_kernel(const ScaledSum job) {
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPack;
   const int64_t row = first / job.output.columns;
   const int64_t column = first % job.output.columns;
   if (row >= job.output.rows) return;
-  const Pack a = load<T>(job.first, row, column);
-  const Pack b = job.second.data != nullptr ? load<T>(job.second, row, column) : Pack{};
+  const Pack a = load_either<Wide, T>(job.first, row, column);
+  const Pack b = job.second.data != nullptr ? load_either<Wide, T>(job.second, row, column) : Pack{};
   const float factor = job.factor != nullptr ? *job.factor : 1;
-  store<T>(job.output, row, column, make_pack([&](int i) { return (a[i] + b[i]) * factor; }));
+  store_either<Wide, T>(job.output, row, column, make_pack([&](int i) { return (a[i] + b[i]) * factor; }));
 }
 
 }  // namespace
@@ -115,8 +117,11 @@ void transpose(const Copy& job, Stream stream) {
 
 void scaled_sum(const ScaledSum& job, Stream stream) {
   const int64_t blocks = divide_up(job.output.rows * job.output.columns, int64_t{kPack} * kThreads);
-  launch("scaled_sum", job.output.type,
-         [&]<typename T> { scaled_sum_kernel<T><<<blocks, kThreads, 0, stream>>>(job); });
+  const Type second = job.second.data != nullptr ? job.second.type : job.first.type;
+  const std::pair<Type, Type> types = std::minmax({job.first.type, second, job.output.type});
+  launch("scaled_sum", types.first, types.second, [&]<typename Wide, typename T> {
+    scaled_sum_kernel<Wide, T><<<blocks, kThreads, 0, stream>>>(job);
+  });
 }
 
 }  // namespace ftune::kernels

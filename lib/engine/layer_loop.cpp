@@ -32,6 +32,7 @@ at::Device LayerLoop::go_to(std::int64_t partition) {
   moved_ = partition > 0 ? std::optional(given_->to(device)) : std::nullopt;
   if (given_cache_ != nullptr) cache_ = moved(*given_cache_, device);
   if (balance_ != nullptr) balance_->move_to(device);
+  if (gradient_level_.defined()) gradient_level_ = gradient_level_.to(device);
   return device;
 }
 
@@ -100,7 +101,8 @@ Pass LayerLoop::pass_through(std::int64_t block, bool backward) {
             .training = !stashes_.empty(),
             .tile_rows = tile_rows_,
             .balance = balance_,
-            .shared = &shared_};
+            .shared = &shared_,
+            .gradient_level = gradient_level_};
   if (observer_) {
     const std::string_view module = module_of(model_->description.blocks[block]);
     pass.watch = [=, this](std::string_view operation, const Tensor& result) {
@@ -123,7 +125,7 @@ void LayerLoop::run_backward(std::int64_t block, const Activations& gradient) {
   const Sharing sharing = model_->blocks[block]->sharing();
   for (const std::string& name : sharing.reads) {
     SharedTensor& shared = bring(name);
-    if (!shared.gradient.defined()) shared.gradient = scratch_like(shared.value).zero_();
+    if (!shared.gradient.defined()) shared.gradient = scratch(shared.value.sizes(), gradient.values().options()).zero_();
   }
   for (const std::string& name : sharing.leaves) {
     shared_.at(name).value.reset();
@@ -204,8 +206,10 @@ void LayerLoop::recomputed(std::int64_t layer) {
   }
 }
 
-void LayerLoop::backward(const Activations& last, const Tensor& embedded_gradient) {
+void LayerLoop::backward(const Activations& last, const Tensor& level,
+                         const Tensor& embedded_gradient) {
   embedded_.reset();
+  gradient_level_ = level;
   Activations gradient = last;
   model_->exchange->reduce(model_->units().head());
   std::int64_t block = std::ssize(model_->blocks);

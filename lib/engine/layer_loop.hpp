@@ -37,8 +37,9 @@ class LayerLoop {
   // Keeps what `backward` needs, as `policy` says. `host` is where offloaded bytes wait.
   Stream forward(const ActivationPolicy& policy, const Tensor& host,
                  BalanceLoss* balance = nullptr);
-  // From the gradient of the last stream, which it overwrites, to the parameters'.
-  void backward(const Activations& last, const Tensor& embedded_gradient = {});
+  // From the gradient of the last stream, which it overwrites, to the parameters'. For `level`, see
+  // `Pass::gradient_level`.
+  void backward(const Activations& last, const Tensor& level, const Tensor& embedded_gradient = {});
   // Between those two, for a model with an MTP module: the embedding's output.
   const Tensor& embedded() const { return embedded_; }
 
@@ -81,6 +82,7 @@ class LayerLoop {
 
   ActivationPolicy policy_;
   BalanceLoss* balance_ = nullptr;
+  Tensor gradient_level_;
   std::vector<Stash> stashes_;  // One for each block.
   std::int64_t offloaded_bytes_ = 0;
 };

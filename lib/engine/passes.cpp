@@ -4,6 +4,7 @@
 
 #include "engine/mtp_loss.hpp"
 #include "ops/divergence.hpp"
+#include "ops/gradient_scale.hpp"
 #include "ops/rows.hpp"
 #include "ops/token_rows.hpp"
 #include "tensor/arena.hpp"
@@ -84,6 +85,7 @@ class Scorer {
 struct HeadResult {
   Tensor log_probabilities;
   Activations gradient;  // Of the last stream, with the margin that the blocks need.
+  Tensor level;
 };
 
 // Forward through the head, and back.
@@ -96,16 +98,18 @@ HeadResult backward_through_head(const Model& model, const Batch& batch, const L
   loop.show({model.description.head, "loss"}, log_probabilities);
   loop.show({model.description.head, "loss", /*backward=*/true}, normed_gradient);
 
-  const Tensor at_targets = scratch_like(normed_gradient).zero_();
+  const bool stream_is_wider = model.stream_type != normed_gradient.scalar_type();
+  const Tensor level = stream_is_wider ? ops::largest_magnitude(normed_gradient) : Tensor();
+  const Tensor at_targets = scratch_like(targets.sum).zero_();
   ops::add_norm_backward(targets.sum, model.final_norm, std::exchange(normed_gradient, {}),
                          at_targets);
   loop.show({norm, "norm", /*backward=*/true}, at_targets);
 
   Activations gradient(batch.tokens(), model.description.width_of_streams(),
-                       model.gradient_margin(), at_targets.options());
+                       model.gradient_margin(), at_targets.options().dtype(model.stream_type));
   ops::add_rows(gradient.values().zero_().narrow(1, 0, model.description.width), batch.target_rows,
                 at_targets);
-  return {log_probabilities, gradient};
+  return {log_probabilities, gradient, level};
 }
 
 }  // namespace
@@ -139,7 +143,7 @@ Trained accumulate(const Model& model, const Batch& batch, const Training& train
   const Tensor from_mtp = model.mtp ? accumulate_mtp(model, batch, loop, std::exchange(last, {}),
                                                      head.gradient.values(), training)
                                     : Tensor();
-  const auto backward = [&] { loop.backward(head.gradient, from_mtp); };
+  const auto backward = [&] { loop.backward(head.gradient, head.level, from_mtp); };
   replay != nullptr ? replay->backward(backward) : backward();
   return {head.log_probabilities, loop.offloaded_bytes()};
 }

@@ -1,6 +1,7 @@
 #include "model/builder.hpp"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include <ATen/ops/empty.h>
@@ -76,8 +77,16 @@ double Builder::rounded(double number) const {
 
 Tensor Builder::gradient(at::IntArrayRef shape) {
   if (!tuning_.training) return {};
-  return buffers_ != nullptr ? buffers_->gradients.new_view(unit_, shape, at::kFloat)
-                             : at::zeros(shape, options_.dtype(at::kFloat));
+  return unclaimed_.emplace_back(buffers_ != nullptr
+                                     ? buffers_->gradients.new_view(unit_, shape, at::kFloat)
+                                     : at::zeros(shape, options_.dtype(at::kFloat)));
+}
+
+std::vector<Tensor> Builder::claim_gradients(std::size_t first) {
+  const std::span<const Tensor> since = std::span(unclaimed_).subspan(first);
+  std::vector<Tensor> claimed(since.begin(), since.end());
+  unclaimed_.resize(first);
+  return claimed;
 }
 
 Parameter Builder::add(Parameter parameter) {

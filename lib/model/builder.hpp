@@ -106,6 +106,10 @@ class Builder {
   double rounded(double number) const;
   // In fp32 and zeroed; undefined unless the model is for training.
   Tensor gradient(at::IntArrayRef shape);
+  // A part of the model that scales its own gradients counts these before it adds its parameters,
+  // and afterwards claims all that came since. It doesn't get those of parts within it that did so.
+  std::size_t unclaimed_gradients() const { return unclaimed_.size(); }
+  std::vector<Tensor> claim_gradients(std::size_t first);
 
   // Lists `parameter`, with whatever a tuned one needs and doesn't have yet. It returns what to
   // compute with; of a sharded model, it lists only this rank's rows.
@@ -159,6 +163,7 @@ class Builder {
   std::shared_ptr<TokenDispatcher> dispatcher_;
   std::vector<std::string> absent_;
   std::vector<Parameter> parameters_;
+  std::vector<Tensor> unclaimed_;
   std::vector<PackedWeight> packed_;
   std::vector<Fp8Group> fp8_groups_;
   Updates updates_;

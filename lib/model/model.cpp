@@ -13,6 +13,7 @@
 #include "model/blocks/mlp.hpp"
 #include "model/blocks/mtp.hpp"
 #include "model/blocks/per_layer_input.hpp"
+#include "model/blocks/scaled_gradient.hpp"
 #include "model/blocks/short_convolution.hpp"
 #include "model/blocks/side_by_side.hpp"
 #include "model/blocks/wrappers.hpp"
@@ -24,6 +25,15 @@ namespace {
 
 using BlockPointer = std::unique_ptr<const Block>;
 
+// For a block whose products take the gradient that it is given.
+template <typename Kind, typename... Arguments>
+BlockPointer make_scaled(Builder& builder, Arguments&&... arguments) {
+  const std::size_t first = builder.unclaimed_gradients();
+  BlockPointer block = std::make_unique<Kind>(std::forward<Arguments>(arguments)..., builder);
+  if (!builder.widens_stream()) return block;
+  return std::make_unique<ScaledGradient>(std::move(block), builder.claim_gradients(first));
+}
+
 BlockPointer with_norm(BlockPointer block, const std::optional<NormDescription>& norm,
                        Builder& builder) {
   if (!norm) return block;
@@ -31,19 +41,19 @@ BlockPointer with_norm(BlockPointer block, const std::optional<NormDescription>&
 }
 
 BlockPointer make_block(const AttentionDescription& block, Builder& builder) {
-  return with_norm(std::make_unique<Attention>(block, builder), block.branch_norm, builder);
+  return with_norm(make_scaled<Attention>(builder, block), block.branch_norm, builder);
 }
 
 BlockPointer make_block(const MlpDescription& block, Builder& builder) {
-  return with_norm(std::make_unique<Mlp>(block, builder), block.branch_norm, builder);
+  return with_norm(make_scaled<Mlp>(builder, block), block.branch_norm, builder);
 }
 
 BlockPointer make_block(const ExpertsDescription& block, Builder& builder) {
-  BlockPointer experts = std::make_unique<Experts>(block, builder);
+  BlockPointer experts = make_scaled<Experts>(builder, block);
   if (!block.beside) return experts;
   const auto& [mlp, experts_norm, sum_norm] = *block.beside;
   auto sparse = std::make_unique<NormedBranch>(std::move(experts), builder.add_norm(experts_norm));
-  BlockPointer plain = std::make_unique<Mlp>(mlp, builder);
+  BlockPointer plain = make_scaled<Mlp>(builder, mlp);
   auto dense =
       std::make_unique<NormedBranch>(std::move(plain), builder.add_norm(mlp.branch_norm.value()));
   return with_norm(std::make_unique<SideBySide>(std::move(dense), std::move(sparse)), sum_norm,
@@ -51,25 +61,24 @@ BlockPointer make_block(const ExpertsDescription& block, Builder& builder) {
 }
 
 BlockPointer make_block(const MambaDescription& block, Builder& builder) {
-  return std::make_unique<Mamba>(block, builder);
+  return make_scaled<Mamba>(builder, block);
 }
 
 BlockPointer make_block(const DeltaNetDescription& block, Builder& builder) {
-  return std::make_unique<DeltaNet>(block, builder);
+  return make_scaled<DeltaNet>(builder, block);
 }
 
 BlockPointer make_block(const ShortConvolutionDescription& block, Builder& builder) {
-  return std::make_unique<ShortConvolution>(block, builder);
+  return make_scaled<ShortConvolution>(builder, block);
 }
 
 BlockPointer make_block(const PerLayerInputDescription& block, Builder& builder) {
-  return with_norm(std::make_unique<PerLayerInput>(block, builder), block.branch_norm, builder);
+  return with_norm(make_scaled<PerLayerInput>(builder, block), block.branch_norm, builder);
 }
 
 BlockPointer among_streams(BlockPointer block, const ModelDescription& model, std::int64_t index,
                            Builder& builder) {
-  block = std::make_unique<HyperConnection>(std::move(block), model.stream_mixers[index],
-                                            model.streams, builder);
+  block = make_scaled<HyperConnection>(builder, std::move(block), model.stream_mixers[index], model.streams);
   if (index == 0) block = std::make_unique<SplitStream>(std::move(block), model.streams);
   if (index + 1 < std::ssize(model.blocks)) return block;
   return std::make_unique<MergedStreams>(std::move(block), model.stream_mixers.back(),

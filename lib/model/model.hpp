@@ -49,8 +49,7 @@ struct Model {
   ModelDescription description;
   Tuning tuning;
   Parallelism parallelism;
-  // Of the residual stream: the weights', or fp32 if it would outgrow fp16. Its gradient is always
-  // in the weights' type, and the loss scale keeps that in range.
+  // Of the residual stream and its gradient: the weights', or fp32 if it would outgrow fp16.
   at::ScalarType stream_type;
 
   // What a pass computes with. When sharded, a unit's tensors are good only after its fetch.

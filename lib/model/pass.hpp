@@ -28,7 +28,7 @@ struct Cache {
 // What one block leaves for those of later layers. Each of them adds to the gradient.
 struct SharedTensor {
   Tensor value;
-  Tensor gradient;
+  Tensor gradient;  // In the model's `stream_type`.
   std::optional<std::int64_t> partition;  // Where the two are. Only the layer loop sets it.
 };
 using SharedTensors = std::map<std::string, SharedTensor>;
@@ -49,6 +49,12 @@ struct Pass {
   bool repeats = false;  // Whether this forward pass was made before.
   SharedTensors* shared = nullptr;
   Watch watch;
+
+  // In a backward pass, if the stream outgrows fp16; see blocks/scaled_gradient.hpp. The first is
+  // the largest element of the head's gradient, which follows the loss scale. The second is what
+  // this block's gradients are multiplied by, and shared tensors' are not. Both are fp32 [1].
+  Tensor gradient_level;
+  Tensor gradient_scale;
 
   bool decodes() const { return cache != nullptr && cache->decoding; }
 

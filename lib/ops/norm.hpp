@@ -40,7 +40,8 @@ Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
                 const Tensor& normed, const Fp8& quantized = {});
 
 // Adds to `sum_gradient` what reaches `sum` through the norm. Returns the norm's output, computed
-// again, so that nobody has to keep it.
+// again, so that nobody has to keep it. If `sum` is wider than the weight, each gradient may have
+// either type.
 Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& normed_gradient,
                          const Tensor& sum_gradient);
 

@@ -20,7 +20,7 @@ void copy_transposed(const Tensor& to, const Tensor& from);
 Tensor as_type(const Tensor& rows, at::ScalarType type);
 
 // output = (first + second) · factor, rounded once. `output` may be either of the two. `second` and
-// `factor`, which is fp32 [1], may be undefined.
+// `factor`, which is fp32 [1], may be undefined. Some may be in fp32 and the others in fp16.
 void scaled_sum(const Tensor& first, const Tensor& second, const Tensor& factor,
                 const Tensor& output);
 

@@ -74,7 +74,8 @@ void TokenDispatcher::serve(int64_t unit) const {
 
 DispatchBuffer TokenDispatcher::nothing(const Service& service, bool is_backward) const {
   const Tensor rows = at::empty({0, service.width}, options_);
-  return {{}, rows, is_backward ? rows : Tensor(), rows.new_empty({0, 1}, at::kFloat)};
+  const Tensor by_row = rows.new_empty({0, 1}, at::kFloat);
+  return {{}, rows, is_backward ? rows : Tensor(), by_row, by_row};
 }
 
 void TokenDispatcher::take_part(int64_t unit, const DispatchBuffer& own) const {
@@ -161,6 +162,7 @@ void TokenDispatcher::run(const Wave& wave, const Service& service,
   if (own.is_backward()) {
     dispatched.gradient = bring(own.gradient);
     dispatched.gate_gradients = rows_like(own.gate_gradients, rows);
+    if (service.takes_scales) dispatched.scales = bring(own.scales);
   }
   if (rows > 0) service.work(dispatched);
   if (!own.is_backward()) return take_back(dispatched.rows, own.rows);
@@ -177,8 +179,8 @@ Traffic TokenDispatcher::traffic(bool training) const {
     const Wave wave{rows, quotas, quotas, rows,
                     rows.new_empty({service.experts / rank_info_.ranks})};
     const Tensor inputs = at::empty({rows.size(0), service.width}, options_);
-    const DispatchBuffer own{
-        {}, inputs, training ? inputs : Tensor(), inputs.new_empty({rows.size(0), 1}, at::kFloat)};
+    const Tensor by_row = inputs.new_empty({rows.size(0), 1}, at::kFloat);
+    const DispatchBuffer own{{}, inputs, training ? inputs : Tensor(), by_row, by_row};
     traffic.buffers = std::max(traffic.buffers,
                                peak_live_bytes(record_scratch([&] { run(wave, service, own); })));
     const int64_t trips = training ? 5 : 2;  // Inputs and outputs; inputs and both gradients.

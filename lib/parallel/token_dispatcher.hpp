@@ -18,6 +18,8 @@ struct DispatchBuffer {
   // dot product of each output with its gradient to `gate_gradients`: fp32 [rows, 1].
   Tensor gradient;
   Tensor gate_gradients;
+  // If the service takes scales: what each row's gradients are multiplied by. fp32 [rows, 1].
+  Tensor scales;
 
   bool is_backward() const { return gradient.defined(); }
 };
@@ -36,6 +38,7 @@ class TokenDispatcher {
     std::int64_t chosen = 0;   // By each token.
     std::int64_t width = 0;
     std::function<void(const DispatchBuffer&)> work;
+    bool takes_scales = false;
   };
   using Send = std::function<void(const DispatchBuffer&)>;
 

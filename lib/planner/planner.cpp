@@ -59,10 +59,9 @@ std::int64_t bytes_between_partitions(const Model& meta_model, std::int64_t toke
       std::ranges::count_if(std::span(meta_model.partitions()).subspan(1),
                             [](const Partition& partition) { return partition.layers > 0; });
   const std::int64_t width = meta_model.description.width;
-  const std::int64_t there =
-      width * static_cast<std::int64_t>(c10::elementSize(meta_model.stream_type));
-  const std::int64_t back =
-      (width + meta_model.gradient_margin()) * meta_model.head.weight.element_size();
+  const auto each = static_cast<std::int64_t>(c10::elementSize(meta_model.stream_type));
+  const std::int64_t there = width * each;
+  const std::int64_t back = (width + meta_model.gradient_margin()) * each;
   return (stops > 0 ? stops + 1 : 0) * tokens * (there + back);
 }
 

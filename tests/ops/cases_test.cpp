@@ -112,10 +112,11 @@ Case wide_norm(int64_t rows, int64_t width) {
         };
         return [x = wide(), b = wide(), z = wide(), norm = draw_norm(in, width, true, 1),
                 y = in.output(rows, width), dy = in.matrix(rows, width, 1 << 14),
-                dx = in.output(rows, width).zero_()] {
+                wide_dy = wide().div_(1 << 6), dx = wide().div_(1 << 26)] {
           const Tensor sum = ops::add_norm(x, b, norm, y);
           ops::add_norm(x, {}, norm, z);
           const Tensor again = ops::add_norm_backward(sum, norm, dy, dx);
+          ops::add_norm_backward(sum, norm, wide_dy, dx);
           return Results{{"sum", sum},       {"y", y},   {"z", z},
                          {"y again", again}, {"dx", dx}, {"dw", norm.weight_gradient}};
         };
@@ -184,7 +185,10 @@ Case scaled_sum(int64_t rows, int64_t width) {
               ops::scaled_sum(a, b, factor, y);
               ops::scaled_sum(a, b, {}, b);
               ops::scaled_sum(a, {}, factor, a);
-              return Results{{"both", y}, {"sum", b}, {"scaled", a}};
+              const Tensor wide = a.scalar_type() == at::kHalf ? a.to(at::kFloat) : a.clone();
+              ops::scaled_sum(wide, b, {}, wide);
+              ops::scaled_sum(wide, {}, factor, b);
+              return Results{{"both", y}, {"through fp32", b}, {"scaled", a}};
             };
           }};
 }

@@ -178,7 +178,11 @@ void Attention::share_backward(const Parts& of_rotated, const Pass& pass) const 
   if (!borrows_kv_ && !lends_kv_) return;
   const auto pass_on = [&](const Tensor& own, const std::string& name) {
     const Tensor& shared = pass.shared->at(name).gradient;
-    borrows_kv_ ? shared.add_(own) : own.add_(shared);
+    if (const Tensor& scale = pass.gradient_scale; scale.defined()) {
+      borrows_kv_ ? shared.addcdiv_(own, scale) : own.addcmul_(shared, scale);
+    } else {
+      borrows_kv_ ? shared.add_(own) : own.add_(shared);
+    }
   };
   pass_on(of_rotated.keys, shared_keys_);
   pass_on(of_rotated.values, shared_values_);

@@ -1,7 +1,11 @@
 #include "model/blocks/expert_mlps.hpp"
 
 #include <string>
+#include <utility>
 
+#include <ATen/ops/amin.h>
+
+#include "ops/gradient_scale.hpp"
 #include "ops/route.hpp"
 
 namespace ftune {
@@ -20,10 +24,12 @@ std::string adapter_of(const ExpertProjection& projection, bool wrapped_again) {
 
 ExpertMlps::ExpertMlps(const ExpertsDescription& description, Builder& builder)
     : options_(builder.options()),
+      first_gradient_(builder.unclaimed_gradients()),
       in_(description.in, description.routing.experts,
           adapter_of(description.in, builder.tuning().adapts(description.out.module)), builder),
       out_(description.out, description.routing.experts, adapter_of(description.out, false),
            builder),
+      gradients_(builder.claim_gradients(first_gradient_)),
       activation_(description.activation),
       headroom_(builder.widens_stream() ? kHeadroom : 1) {}
 
@@ -67,9 +73,23 @@ void ExpertMlps::decode(const DispatchBuffer& dispatched) const {
   ops::skinny_matmul(dispatched.rows, {.values = activated, .ends = dispatched.ends}, *out);
 }
 
+// Rows from different ranks have different scales. The lowest is that of the largest gradients.
+void ExpertMlps::backward(const DispatchBuffer& dispatched, Kept kept) const {
+  const auto work = [&] { backward_at_one_scale(dispatched, std::move(kept)); };
+  const Tensor& scales = dispatched.scales;
+  if (!scales.defined()) return work();
+  Tensor lowest = scratch({1}, scales.options());
+  if (!scales.is_meta()) at::amin_out(lowest, scales, {0});
+  const Tensor excess = scratch_like(scales).copy_(scales).div_(lowest);
+  dispatched.gradient.div_(excess);
+  ops::while_scaled(gradients_, lowest, work);
+  dispatched.gradient.mul_(excess);
+  dispatched.gate_gradients.mul_(excess);
+}
+
 // The last product is linear, so but for its bias a row's gate gradient is the same before it as
 // after it. That saves keeping the widest of the activations.
-void ExpertMlps::backward(const DispatchBuffer& dispatched, Kept kept) const {
+void ExpertMlps::backward_at_one_scale(const DispatchBuffer& dispatched, Kept kept) const {
   const Tensor& ends = dispatched.ends;
   const bool kept_all = kept.projected.defined();
   if (!kept_all) {

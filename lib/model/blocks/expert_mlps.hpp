@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "model/linear/expert_linear.hpp"
 #include "ops/gate.hpp"
 #include "parallel/token_dispatcher.hpp"
@@ -33,9 +35,13 @@ class ExpertMlps {
   bool has_kernels() const;
 
  private:
+  void backward_at_one_scale(const DispatchBuffer& dispatched, Kept kept) const;
+
   at::TensorOptions options_;
+  std::size_t first_gradient_;
   ExpertLinear in_;
   ExpertLinear out_;
+  std::vector<Tensor> gradients_;  // Of those two.
   ops::Activation activation_;
   double headroom_;
 };

@@ -36,7 +36,7 @@ Experts::Experts(const ExpertsDescription& description, Builder& builder)
                                  [mlps = mlps_](const DispatchBuffer& dispatched) {
                                    dispatched.is_backward() ? mlps->backward(dispatched, {})
                                                             : mlps->forward(dispatched, {});
-                                 }})),
+                                 }, builder.widens_stream()})),
       activation_(description.activation) {
   if (description.router.own_norm && description.shared)
     throw Error(
@@ -136,11 +136,13 @@ Tensor Experts::backward_routed(const Tensor& normed, const Saved& own, bool kep
     if (!kept_all) run_experts(routed, own, own[kLatentSums], pass);
     gradient = latent_->out.apply_backward(own[kLatentSums], gradient, pass);
   }
+  const Tensor& scale = pass.gradient_scale;
   const DispatchBuffer dispatched{
       .ends = taken.ends,
       .rows = ops::spread(routed.input, taken, Weighted::no),
       .gradient = ops::spread(gradient, taken, Weighted::yes),
-      .gate_gradients = scratch({taken.rows.numel(), 1}, taken.weights.options())};
+      .gate_gradients = scratch({taken.rows.numel(), 1}, taken.weights.options()),
+      .scales = scale.defined() ? scale.expand({taken.rows.numel(), 1}) : Tensor()};
   send_ ? send_(dispatched) : mlps_->backward(dispatched, kept_in(own));
   gradient = scratch_like(routed.input);
   ops::combine(dispatched.gradient, taken, Weighted::no, gradient);

@@ -56,7 +56,7 @@ Tensor StreamMixer::backward_to_normed(const Gates& gates, const Tensor& mixed_g
   {
     const Activations of_logits = out_.new_gradient(pass);
     ops::mix_streams_backward(gates.normed.values(), gates.logits,
-                              {mixed_gradient, of_normed, of_logits.values()});
+                              {ops::as_type(mixed_gradient, of_normed.scalar_type()), of_normed, of_logits.values()});
     Tensor values = of_hidden.values();
     at::silu_backward_out(
         values, out_.backward_input(out_.fetch(pass), of_logits, gates.out_low_rank, pass),
@@ -104,7 +104,8 @@ Saved HyperConnection::forward(Stream& stream, const Pass& pass) const {
 }
 
 void HyperConnection::backward(Saved saved, const Gradients& gradients, const Pass& pass) const {
-  const at::TensorOptions options = gradients.stream.options();
+  const Tensor of_streams = gradients.branch.values();
+  const at::TensorOptions options = of_streams.options();
   const Tensor of_logits = scratch(saved[kInjectionLogits].sizes(), options);
   const Tensor of_mixed = scratch(saved[kBranch].sizes(), options).zero_();
   const Tensor input = saved[kInput];
@@ -112,7 +113,7 @@ void HyperConnection::backward(Saved saved, const Gradients& gradients, const Pa
     const Activations of_branch(pass.tile.rows, of_mixed.size(1), inner().gradient_margin(),
                                 options);
     ops::inject_backward(saved[kBranch], saved[kInjectionLogits],
-                         {gradients.stream, of_branch.values(), of_logits});
+                         {of_streams, of_branch.values(), of_logits});
     saved.erase(saved.begin(), saved.begin() + kSlots);
     inner().backward(std::move(saved), {of_branch, of_mixed}, pass);
   }

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "ops/gate.hpp"
+#include "ops/gradient_scale.hpp"
 #include "ops/rows.hpp"
 
 namespace ftune {
@@ -23,8 +24,10 @@ PerLayerEmbedding::PerLayerEmbedding(std::unique_ptr<const Block> inner,
       table_(builder.add_lookup_table(description.table,
                                       {vocabulary, description.projection.parts.front().outputs})),
       table_scale_(builder.rounded(std::sqrt(description.norm.width))),
+      first_gradient_(builder.unclaimed_gradients()),
       projection_(description.projection, builder),
-      norm_(builder.add_norm(description.norm)) {}
+      norm_(builder.add_norm(description.norm)),
+      gradients_(builder.claim_gradients(first_gradient_)) {}
 
 Sharing PerLayerEmbedding::sharing() const {
   Sharing all = inner().sharing();
@@ -53,22 +56,36 @@ Saved PerLayerEmbedding::forward(Stream& stream, const Pass& whole) const {
 }
 
 void PerLayerEmbedding::backward(Saved saved, const Gradients& gradients, const Pass& whole) const {
-  const Tensor embedded = ops::as_type(saved.front(), gradients.stream.scalar_type());
+  const Tensor embedded = ops::as_type(saved.front(), norm_.weight.scalar_type());
   inner().backward(std::move(saved), gradients, whole);
   const Tensor gradient = whole.shared->at(name_).gradient.mul_(kHalfPower);
   if (table_.gradient.defined())
     ops::add_rows(table_.gradient, whole.batch.ids, gradient, table_scale_);
+  const auto through_projection = [&] {
+    project_backward(embedded, gradient, gradients.stream, whole);
+  };
+  if (whole.gradient_level.defined()) {
+    const Tensor scale = ops::scale_to_level(gradient, whole.gradient_level);
+    gradient.mul_(scale);
+    ops::while_scaled({&gradients.stream, 1}, scale,
+                      [&] { ops::while_scaled(gradients_, scale, through_projection); });
+  } else {
+    through_projection();
+  }
+  whole.show("per-layer embeddings", gradients.stream);
+}
+
+void PerLayerEmbedding::project_backward(const Tensor& embedded, const Tensor& gradient,
+                                         const Tensor& of_stream, const Pass& whole) const {
   for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
     const Pass pass = whole.on(tile);
     const Tensor projected = projection_.new_output(pass);
     projection_.apply(tile.of(embedded), projected, pass);
     const Tensor projected_gradient = scratch_like(projected).zero_();
-    ops::add_norm_backward(by_layer(projected), norm_, by_layer(tile.of(gradient)),
+    ops::add_norm_backward(by_layer(projected), norm_, by_layer(ops::as_type(tile.of(gradient), projected.scalar_type())),
                            by_layer(projected_gradient));
-    tile.of(gradients.stream)
-        .add_(projection_.apply_backward(tile.of(embedded), projected_gradient, pass));
+    tile.of(of_stream).add_(projection_.apply_backward(tile.of(embedded), projected_gradient, pass));
   });
-  whole.show("per-layer embeddings", gradients.stream);
 }
 
 PerLayerInput::PerLayerInput(const PerLayerInputDescription& description, Builder& builder)
@@ -105,7 +122,12 @@ void PerLayerInput::backward(Saved saved, const Gradients& gradients, const Pass
   out_.backward_weights(gradients.branch, gated, pass);
 
   const std::vector<Tensor> halves = gate_up_gradient.chunk(2, 1);
-  ops::copy_rows(columns_.columns_of(pass.shared->at(source_).gradient), halves[1]);
+  const Tensor of_own = columns_.columns_of(pass.shared->at(source_).gradient);
+  if (pass.gradient_scale.defined()) {
+    of_own.addcdiv_(halves[1], pass.gradient_scale);
+  } else {
+    ops::copy_rows(of_own, halves[1]);
+  }
   const Activations gate_gradient = in_.new_gradient(pass);
   ops::copy_rows(gate_gradient.values(), halves[0]);
   const Tensor input_gradient =

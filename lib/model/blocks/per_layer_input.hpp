@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "model/blocks/wrappers.hpp"
 #include "model/linear/linear.hpp"
@@ -23,12 +24,16 @@ class PerLayerEmbedding final : public Wrapper {
 
  private:
   Tensor by_layer(const Tensor& side_by_side) const;
+  void project_backward(const Tensor& embedded, const Tensor& gradient, const Tensor& of_stream,
+                        const Pass& whole) const;
 
   std::string name_;
   Parameter table_;
   double table_scale_;
+  std::size_t first_gradient_;
   Linear projection_;
   ops::Norm norm_;
+  std::vector<Tensor> gradients_;  // Of those two.
 };
 
 // out(activation(in(x)) · this layer's input)

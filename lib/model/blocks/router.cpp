@@ -42,6 +42,7 @@ void Router::backward(const Inputs& inputs, const Choice& choice, const Tensor& 
     of_scales.add_(of_logarithms.div_(expert_scales_.value));
   }
   const Tensor by_score = pass.balance != nullptr ? pass.balance->gradients(pass.tile) : Tensor();
+  if (by_score.defined() && pass.gradient_scale.defined()) by_score.mul_(pass.gradient_scale);
   const Tensor by_logit = ops::route_backward(choice.logits, choice.unscaled, gate_gradients,
                                               by_score, choice.input.scalar_type());
   if (!own_norm_.weight.defined()) {

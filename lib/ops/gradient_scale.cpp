@@ -1,0 +1,45 @@
+#include "ops/gradient_scale.hpp"
+
+#include <limits>
+
+#include <ATen/ops/linalg_vector_norm.h>
+
+namespace ftune::ops {
+namespace {
+
+// The level follows the main loss, which can be all but zero while an auxiliary one is not.
+constexpr double kLowestShrunk = 0x1p-10;
+// Either way. Sums in fp32 have the range to be multiplied by that much.
+constexpr double kFurthestScale = 0x1p48;
+constexpr int kExponentBits = 0x7f800000;
+
+}  // namespace
+
+Tensor largest_magnitude(const Tensor& matrix) {
+  Tensor largest = scratch({1}, matrix.options().dtype(at::kFloat));
+  if (matrix.is_meta()) return largest;
+  Tensor element = largest[0];
+  at::linalg_vector_norm_out(element, matrix, std::numeric_limits<double>::infinity(), std::nullopt,
+                             /*keepdim=*/false, at::kFloat);
+  return largest;
+}
+
+Tensor scale_to_level(const Tensor& gradient, const Tensor& level) {
+  const Tensor largest = largest_magnitude(gradient);
+  Tensor scale = scratch_like(largest);
+  if (scale.is_meta()) return scale;
+  scale.copy_(largest).clamp_max_(kLowestShrunk).clamp_min_(level).div_(largest);
+  scale.nan_to_num_(/*nan=*/1, /*posinf=*/1).clamp_(1 / kFurthestScale, kFurthestScale);
+  scale.view(at::kInt).bitwise_and_(kExponentBits);
+  return scale;
+}
+
+void while_scaled(std::span<const Tensor> sums, const Tensor& scale,
+                  const std::function<void()>& add) {
+  if (scale.is_meta()) sums = {};
+  for (const Tensor& sum : sums) sum.mul_(scale);
+  add();
+  for (const Tensor& sum : sums) sum.div_(scale);
+}
+
+}  // namespace ftune::ops

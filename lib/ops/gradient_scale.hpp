@@ -1,0 +1,24 @@
+// Gradients in fp32 can differ by more than fp16's whole range. Multiplying by a power of two
+// brings one into that range and loses no bit. Scales are fp32 [1], and the host never reads them.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "tensor/tensor.hpp"
+
+namespace ftune::ops {
+
+// fp32 [1].
+Tensor largest_magnitude(const Tensor& matrix);
+
+// The power of two that brings the largest element of `gradient` to between half of `level` and
+// `level`, but that shrinks it no further than to 2^-10. It is 1 if that element is zero or NaN.
+Tensor scale_to_level(const Tensor& gradient, const Tensor& level);
+
+// Runs `add`, which adds terms to `sums` that are `scale` times too large, and leaves the sums as
+// the true terms would have.
+void while_scaled(std::span<const Tensor> sums, const Tensor& scale,
+                  const std::function<void()>& add);
+
+}  // namespace ftune::ops
