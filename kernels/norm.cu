@@ -102,8 +102,8 @@ __global__ void __launch_bounds__(kMostThreads)
       const Pack w = load_weight<T>(job, column);
       const Pack dx = load_either<Wide, T>(job.sum_gradient, row, column);
       store_either<Wide, T>(job.sum_gradient, row, column, make_pack([&](int i) {
-                 return dx[i] + r * (dy[slot][i] * w[i] - x[slot][i] * along_x);
-               }));
+                              return dx[i] + r * (dy[slot][i] * w[i] - x[slot][i] * along_x);
+                            }));
       store<T>(job.normed, row, column, make_pack([&](int i) { return x[slot][i] * r * w[i]; }));
       if constexpr (kTrained) {
         dw[slot] = make_pack([&](int i) { return dw[slot][i] + dy[slot][i] * x[slot][i] * r; });

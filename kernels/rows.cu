@@ -79,9 +79,11 @@ __global__ void __launch_bounds__(kThreads) scaled_sum_kernel(const ScaledSum jo
   const int64_t column = first % job.output.columns;
   if (row >= job.output.rows) return;
   const Pack a = load_either<Wide, T>(job.first, row, column);
-  const Pack b = job.second.data != nullptr ? load_either<Wide, T>(job.second, row, column) : Pack{};
+  const Pack b =
+      job.second.data != nullptr ? load_either<Wide, T>(job.second, row, column) : Pack{};
   const float factor = job.factor != nullptr ? *job.factor : 1;
-  store_either<Wide, T>(job.output, row, column, make_pack([&](int i) { return (a[i] + b[i]) * factor; }));
+  store_either<Wide, T>(job.output, row, column,
+                        make_pack([&](int i) { return (a[i] + b[i]) * factor; }));
 }
 
 }  // namespace

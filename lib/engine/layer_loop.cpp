@@ -125,7 +125,8 @@ void LayerLoop::run_backward(std::int64_t block, const Activations& gradient) {
   const Sharing sharing = model_->blocks[block]->sharing();
   for (const std::string& name : sharing.reads) {
     SharedTensor& shared = bring(name);
-    if (!shared.gradient.defined()) shared.gradient = scratch(shared.value.sizes(), gradient.values().options()).zero_();
+    if (!shared.gradient.defined())
+      shared.gradient = scratch(shared.value.sizes(), gradient.values().options()).zero_();
   }
   for (const std::string& name : sharing.leaves) {
     shared_.at(name).value.reset();

@@ -78,7 +78,8 @@ BlockPointer make_block(const PerLayerInputDescription& block, Builder& builder)
 
 BlockPointer among_streams(BlockPointer block, const ModelDescription& model, std::int64_t index,
                            Builder& builder) {
-  block = make_scaled<HyperConnection>(builder, std::move(block), model.stream_mixers[index], model.streams);
+  block = make_scaled<HyperConnection>(builder, std::move(block), model.stream_mixers[index],
+                                       model.streams);
   if (index == 0) block = std::make_unique<SplitStream>(std::move(block), model.streams);
   if (index + 1 < std::ssize(model.blocks)) return block;
   return std::make_unique<MergedStreams>(std::move(block), model.stream_mixers.back(),

@@ -28,7 +28,7 @@ struct Cache {
 // What one block leaves for those of later layers. Each of them adds to the gradient.
 struct SharedTensor {
   Tensor value;
-  Tensor gradient;  // In the model's `stream_type`.
+  Tensor gradient;                        // In the model's `stream_type`.
   std::optional<std::int64_t> partition;  // Where the two are. Only the layer loop sets it.
 };
 using SharedTensors = std::map<std::string, SharedTensor>;

@@ -36,7 +36,8 @@ Experts::Experts(const ExpertsDescription& description, Builder& builder)
                                  [mlps = mlps_](const DispatchBuffer& dispatched) {
                                    dispatched.is_backward() ? mlps->backward(dispatched, {})
                                                             : mlps->forward(dispatched, {});
-                                 }, builder.widens_stream()})),
+                                 },
+                                 builder.widens_stream()})),
       activation_(description.activation) {
   if (description.router.own_norm && description.shared)
     throw Error(

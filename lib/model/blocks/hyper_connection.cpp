@@ -55,8 +55,9 @@ Tensor StreamMixer::backward_to_normed(const Gates& gates, const Tensor& mixed_g
   const Activations of_hidden = in_.new_gradient(pass);
   {
     const Activations of_logits = out_.new_gradient(pass);
-    ops::mix_streams_backward(gates.normed.values(), gates.logits,
-                              {ops::as_type(mixed_gradient, of_normed.scalar_type()), of_normed, of_logits.values()});
+    ops::mix_streams_backward(
+        gates.normed.values(), gates.logits,
+        {ops::as_type(mixed_gradient, of_normed.scalar_type()), of_normed, of_logits.values()});
     Tensor values = of_hidden.values();
     at::silu_backward_out(
         values, out_.backward_input(out_.fetch(pass), of_logits, gates.out_low_rank, pass),

@@ -82,9 +82,11 @@ void PerLayerEmbedding::project_backward(const Tensor& embedded, const Tensor& g
     const Tensor projected = projection_.new_output(pass);
     projection_.apply(tile.of(embedded), projected, pass);
     const Tensor projected_gradient = scratch_like(projected).zero_();
-    ops::add_norm_backward(by_layer(projected), norm_, by_layer(ops::as_type(tile.of(gradient), projected.scalar_type())),
+    ops::add_norm_backward(by_layer(projected), norm_,
+                           by_layer(ops::as_type(tile.of(gradient), projected.scalar_type())),
                            by_layer(projected_gradient));
-    tile.of(of_stream).add_(projection_.apply_backward(tile.of(embedded), projected_gradient, pass));
+    tile.of(of_stream).add_(
+        projection_.apply_backward(tile.of(embedded), projected_gradient, pass));
   });
 }
 
