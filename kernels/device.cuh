@@ -61,14 +61,31 @@ __device__ void copy_pack(void* to, const void* from) {
   }
 }
 
+// A pack on its way from memory. Nothing waits for it until its values are asked for.
+template <typename T>
+class Fetched {
+ public:
+  Fetched() = default;
+  __device__ Fetched(const Matrix& matrix, int64_t row, int64_t column) {
+    copy_pack<T>(words_, element<T>(matrix, row, column));
+  }
+
+  __device__ Pack values() const {
+    StoredPack<T> stored;
+    copy_pack<T>(&stored, words_);
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) pack[i] = static_cast<float>(stored.values[i]);
+    return pack;
+  }
+
+ private:
+  uint4 words_[sizeof(StoredPack<T>) / sizeof(uint4)]{};
+};
+
 template <typename T>
 __device__ Pack load(const Matrix& matrix, int64_t row, int64_t column) {
-  StoredPack<T> stored;
-  copy_pack<T>(&stored, element<T>(matrix, row, column));
-  Pack pack;
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) pack[i] = static_cast<float>(stored.values[i]);
-  return pack;
+  return Fetched<T>(matrix, row, column).values();
 }
 
 template <typename T>

@@ -7,8 +7,11 @@
 // A warp takes a token. A lane holds one pack of pairs, so a few neighbouring
 // lanes hold a head, and the warp works through the heads several at a time. A lane's angles are
 // the same for every head: it computes them once, and there is no table to read. Memory bandwidth
-// is the bound. With few tokens latency would be, so then several warps share a token's heads.
+// is the bound, as long as the next heads are on their way while it works on these. With few tokens
+// latency would be, so then several warps share a token's heads.
 #include <algorithm>
+#include <numbers>
+#include <utility>
 
 #include "kernels/overlap.cuh"
 #include "kernels/rope.hpp"
@@ -33,6 +36,14 @@ __device__ Halves multiply(const Halves& a, const Halves& b, float scale = 1) {
   return map_halves([&](float x, float y) { return x * scale * y; }, a, b);
 }
 
+template <typename T>
+struct FetchedHalves {
+  Fetched<T> low;
+  Fetched<T> high;
+
+  __device__ Halves values() const { return {low.values(), high.values()}; }
+};
+
 // One lane's share of the heads. Lanes past the end of a head or of a row hold zeros and store
 // nothing, but stay to take part in the sums.
 struct Lane {
@@ -49,20 +60,19 @@ struct Lane {
   // A matrix of one head.
   __device__ HeadMatrix alone(const Matrix& matrix) const { return {matrix, head_size, head_size}; }
 
-  __device__ bool holds(const Matrix& matrix, int64_t head) const {
+  __device__ bool holds(const Matrix& matrix, int head) const {
     return offset < head_size / 2 && head * head_size < matrix.columns;
   }
 
   template <typename T>
-  __device__ Halves read(const HeadMatrix& matrix, int64_t row, int64_t head) const {
+  __device__ FetchedHalves<T> fetch(const HeadMatrix& matrix, int64_t row, int head) const {
     if (!holds(matrix, head)) return {};
-    return {load<T>(matrix, row, matrix.place_of(head, low)),
-            load<T>(matrix, row, matrix.place_of(head, high))};
+    return {Fetched<T>(matrix, row, matrix.place_of(head, low)),
+            Fetched<T>(matrix, row, matrix.place_of(head, high))};
   }
 
   template <typename T>
-  __device__ void write(const HeadMatrix& matrix, int64_t row, int64_t head,
-                        const Halves& x) const {
+  __device__ void write(const HeadMatrix& matrix, int64_t row, int head, const Halves& x) const {
     if (!holds(matrix, head)) return;
     store<T>(matrix, row, matrix.place_of(head, low), x.low);
     store<T>(matrix, row, matrix.place_of(head, high), x.high);
@@ -70,7 +80,7 @@ struct Lane {
 
   // The mean of a·b over the head.
   __device__ float mean(const Halves& a, const Halves& b) const {
-    return lane_sum(dot(a.low, b.low) + dot(a.high, b.high), group) / static_cast<float>(head_size);
+    return lane_sum(dot(a.low, b.low) + dot(a.high, b.high), group) * share;
   }
 
   // Whether its thread block has any.
@@ -78,17 +88,21 @@ struct Lane {
     return static_cast<int>(blockIdx.y) * (kWarp / group) * head_size < matrix.columns;
   }
 
-  // Calls `visit(head)` equally often in every lane of the warp.
-  template <typename Visit>
-  __device__ void for_heads(const Matrix& matrix, Visit visit) const {
+  // Calls `visit(head, fetch(head))` equally often in every lane of the warp, fetching one ahead.
+  template <typename Fetch, typename Visit>
+  __device__ void for_heads(const Matrix& matrix, Fetch fetch, Visit visit) const {
     const int at_once = kWarp / group;
-    for (int head = blockIdx.y * at_once; head * head_size < matrix.columns;
-         head += gridDim.y * at_once) {
-      visit(head + first_head);
+    const int stride = gridDim.y * at_once;
+    int head = blockIdx.y * at_once;
+    for (auto next = fetch(head + first_head); head * head_size < matrix.columns; head += stride) {
+      const auto fetched = next;
+      next = fetch(head + first_head + stride);
+      visit(head + first_head, fetched);
     }
   }
 
   int head_size;
+  float share = 1 / static_cast<float>(head_size);
   int group = 1;  // Lanes for each head: a power of two.
   int first_head;
   int offset;  // Of its pairs, among a head's.
@@ -99,21 +113,30 @@ struct Lane {
 
 template <typename T>
 __device__ Halves read_weight(const Rotation& rotation, const Lane& lane) {
-  const Halves stored = lane.read<T>(lane.alone(rotation.norm_weight), 0, 0);
+  const Halves stored = lane.fetch<T>(lane.alone(rotation.norm_weight), 0, 0).values();
   return map_halves([&](float w, float /*same*/) { return w + rotation.offset; }, stored, stored);
+}
+
+// The same angle, within ±π, where the card's own sine is right to 2⁻²¹. 2π is in two parts, so
+// that a million radians lose no more than that.
+__device__ float reduced(float angle) {
+  constexpr double kCircle = 2 * std::numbers::pi;
+  constexpr auto kHigh = static_cast<float>(kCircle);
+  constexpr auto kLow = static_cast<float>(kCircle - kHigh);
+  const float circles = rintf(angle * static_cast<float>(1 / kCircle));
+  return fmaf(circles, -kLow, fmaf(circles, -kHigh, angle));
 }
 
 class Rotator {
  public:
   __device__ Rotator(const Rotation& rotation, const Lane& lane, int64_t row, float direction) {
     const float position = direction * static_cast<float>(rotation.positions[row]);
-    const float amplitude = lane.rotates ? rotation.amplitude : 1;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      sincosf(lane.rotates ? position * rotation.frequencies[lane.offset + i] : 0, &sine_[i],
-              &cosine_[i]);
-      sine_[i] *= amplitude;
-      cosine_[i] *= amplitude;
+      const float angle =
+          lane.rotates ? reduced(position * rotation.frequencies[lane.offset + i]) : 0;
+      sine_[i] = lane.rotates ? rotation.amplitude * __sinf(angle) : 0;
+      cosine_[i] = lane.rotates ? rotation.amplitude * __cosf(angle) : 1;
     }
   }
 
@@ -137,8 +160,9 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp) rope_kernel(const Rope job)
   const Rotator rotate(job.rotation, lane, row, 1);
   const Halves w = kNormed ? read_weight<T>(job.rotation, lane) : Halves{};
 
-  lane.for_heads(job.input, [&](int64_t head) {
-    Halves x = lane.read<T>(job.input, row, head);
+  const auto fetch = [&](int head) { return lane.fetch<T>(job.input, row, head); };
+  lane.for_heads(job.input, fetch, [&](int head, const FetchedHalves<T>& input) {
+    Halves x = input.values();
     if constexpr (kNormed) x = multiply(x, w, rsqrtf(lane.mean(x, x) + job.rotation.epsilon));
     lane.write<T>(job.output, row, head, rotate(x));
   });
@@ -158,15 +182,16 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
   const Halves w = normed ? read_weight<T>(job.rotation, lane) : Halves{};
   await_earlier_kernels();
 
-  lane.for_heads(job.input, [&](int64_t head) {
-    Halves x = lane.read<T>(job.input, row, head);
+  const auto fetch = [&](int head) { return lane.fetch<T>(job.input, row, head); };
+  lane.for_heads(job.input, fetch, [&](int head, const FetchedHalves<T>& input) {
+    Halves x = input.values();
     if (normed) x = multiply(x, w, rsqrtf(lane.mean(x, x) + job.rotation.epsilon));
     lane.write<T>(job.output, output_row, head, rotate(x));
   });
 }
 
 // Warp n takes tokens n, n + warps, and so on.
-template <typename T, bool kNormed>
+template <typename T, bool kNormed, bool kTrained = false>
 __global__ void __launch_bounds__(kWarpsEach* kWarp)
     rope_backward_kernel(const RopeBackward job, int64_t warps) {
   if (warp_index() >= warps) return;
@@ -176,12 +201,18 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
 
   for (int64_t row = warp_index(); row < job.output_gradient.rows; row += warps) {
     const Rotator rotate_back(job.rotation, lane, row, -1);
-    lane.for_heads(job.output_gradient, [&](int64_t head) {
-      Halves dx = rotate_back(lane.read<T>(job.output_gradient, row, head));
+    const auto fetch = [&](int head) {
+      return std::pair(lane.fetch<T>(job.output_gradient, row, head),
+                       kNormed ? lane.fetch<T>(job.input, row, head) : FetchedHalves<T>{});
+    };
+    lane.for_heads(job.output_gradient, fetch, [&](int head, const auto& fetched) {
+      const auto& [output_gradient, input] = fetched;
+      Halves dx = rotate_back(output_gradient.values());
       if constexpr (kNormed) {
-        const Halves x = lane.read<T>(job.input, row, head);
+        const Halves x = input.values();
         const float r = rsqrtf(lane.mean(x, x) + job.rotation.epsilon);
-        dw = map_halves([](float a, float b) { return a + b; }, dw, multiply(x, dx, r));
+        if constexpr (kTrained)
+          dw = map_halves([](float a, float b) { return a + b; }, dw, multiply(x, dx, r));
         const Halves g = multiply(dx, w);
         const float along_x = lane.mean(g, x) * r * r;
         dx = map_halves([&](float g_i, float x_i) { return r * (g_i - x_i * along_x); }, g, x);
@@ -190,7 +221,7 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
     });
   }
 
-  if (kNormed && job.weight_partials.data != nullptr) {
+  if constexpr (kTrained) {
     for (int distance = lane.group; distance < kWarp; distance *= 2) {
       const auto add_other_head = [&](float own, float /*same*/) {
         return own + __shfl_xor_sync(kAllLanes, own, distance);
@@ -234,7 +265,7 @@ void rope_backward(const RopeBackward& job, Stream stream) {
   const dim3 blocks = trained ? divide_up(warps, kWarpsEach) : blocks_for(job.output_gradient);
   launch("rope_backward", job.output_gradient.type, [&]<typename T> {
     const bool normed = job.rotation.norm_weight.data != nullptr;
-    const auto kernel = normed ? rope_backward_kernel<T, true> : rope_backward_kernel<T, false>;
+    const auto kernel = trained ? rope_backward_kernel<T, true, true> : normed ? rope_backward_kernel<T, true> : rope_backward_kernel<T, false>;
     kernel<<<blocks, kWarpsEach * kWarp, 0, stream>>>(job, warps);
   });
 }
