@@ -47,13 +47,20 @@ __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm jo
         width, [&](int /*slot*/, int64_t column) { prefetch(element<T>(job.weight, 0, column)); });
   await_earlier_kernels();
 
+  Fetched<Wide> residuals[kPacksEach];
+  Fetched<Wide> branches[kPacksEach];
+  for_own_packs(width, [&](int slot, int64_t column) {
+    residuals[slot] = {job.residual, row, column};
+    if (job.branch.data != nullptr) branches[slot] = {job.branch, row, column};
+  });
+
   Pack x[kPacksEach];
   float squares = 0;
-  for_own_packs(width, [&](int slot, int64_t column) {
-    x[slot] = load<Wide>(job.residual, row, column);
+  for_own_packs(width, [&](int slot, int64_t /*column*/) {
+    x[slot] = residuals[slot].values();
     if (job.branch.data != nullptr) {
       // Rounded as it is stored, because that is what the backward pass will see.
-      const Pack branch = load<Wide>(job.branch, row, column);
+      const Pack branch = branches[slot].values();
       x[slot] = make_pack([&](int i) { return float{static_cast<Wide>(x[slot][i] + branch[i])}; });
     }
     squares += dot(x[slot], x[slot]);
@@ -84,29 +91,37 @@ __global__ void __launch_bounds__(kMostThreads)
   Pack dw[kPacksEach] = {};
 
   for (int64_t row = blockIdx.x; row < job.sum.rows; row += gridDim.x) {
-    Pack x[kPacksEach];
-    Pack dy[kPacksEach];
+    Fetched<Wide> sums[kPacksEach];
+    FetchedEither<Wide, T> normed_gradients[kPacksEach];
+    for_own_packs(width, [&](int slot, int64_t column) {
+      sums[slot] = {job.sum, row, column};
+      normed_gradients[slot] = {job.normed_gradient, row, column};
+      prefetch(element_of_either<Wide, T>(job.sum_gradient, row, column));
+    });
+
     float squares = 0;
     float overlap = 0;
     for_own_packs(width, [&](int slot, int64_t column) {
-      x[slot] = load<Wide>(job.sum, row, column);
-      dy[slot] = load_either<Wide, T>(job.normed_gradient, row, column);
+      const Pack x = sums[slot].values();
+      const Pack dy = normed_gradients[slot].values();
       const Pack w = load_weight<T>(job, column);
-      squares += dot(x[slot], x[slot]);
-      overlap += dot(x[slot], make_pack([&](int i) { return dy[slot][i] * w[i]; }));
+      squares += dot(x, x);
+      overlap += dot(x, make_pack([&](int i) { return dy[i] * w[i]; }));
     });
 
     const float r = rsqrtf(block_sum(squares) / static_cast<float>(width) + job.epsilon);
     const float along_x = block_sum(overlap) / static_cast<float>(width) * r * r;
     for_own_packs(width, [&](int slot, int64_t column) {
+      const Pack x = sums[slot].values();
+      const Pack dy = normed_gradients[slot].values();
       const Pack w = load_weight<T>(job, column);
       const Pack dx = load_either<Wide, T>(job.sum_gradient, row, column);
       store_either<Wide, T>(job.sum_gradient, row, column, make_pack([&](int i) {
-                              return dx[i] + r * (dy[slot][i] * w[i] - x[slot][i] * along_x);
+                              return dx[i] + r * (dy[i] * w[i] - x[i] * along_x);
                             }));
-      store<T>(job.normed, row, column, make_pack([&](int i) { return x[slot][i] * r * w[i]; }));
+      store<T>(job.normed, row, column, make_pack([&](int i) { return x[i] * r * w[i]; }));
       if constexpr (kTrained) {
-        dw[slot] = make_pack([&](int i) { return dw[slot][i] + dy[slot][i] * x[slot][i] * r; });
+        dw[slot] = make_pack([&](int i) { return dw[slot][i] + dy[i] * x[i] * r; });
       }
     });
   }

@@ -265,7 +265,9 @@ void rope_backward(const RopeBackward& job, Stream stream) {
   const dim3 blocks = trained ? divide_up(warps, kWarpsEach) : blocks_for(job.output_gradient);
   launch("rope_backward", job.output_gradient.type, [&]<typename T> {
     const bool normed = job.rotation.norm_weight.data != nullptr;
-    const auto kernel = trained ? rope_backward_kernel<T, true, true> : normed ? rope_backward_kernel<T, true> : rope_backward_kernel<T, false>;
+    const auto kernel = trained  ? rope_backward_kernel<T, true, true>
+                        : normed ? rope_backward_kernel<T, true>
+                                 : rope_backward_kernel<T, false>;
     kernel<<<blocks, kWarpsEach * kWarp, 0, stream>>>(job, warps);
   });
 }

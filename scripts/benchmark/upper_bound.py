@@ -10,6 +10,7 @@ import time
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+
 from workloads import WORKLOADS, Workload
 
 
@@ -41,8 +42,11 @@ class Attention:
         self.gradient = heads(shape.num_attention_heads)
 
     def run(self) -> None:
+        query, key, value = self.inputs
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            output = scaled_dot_product_attention(*self.inputs, is_causal=True, enable_gqa=True)
+            output = scaled_dot_product_attention(
+                query, key, value, is_causal=True, enable_gqa=True
+            )
         torch.autograd.grad(output, self.inputs, self.gradient)
 
 
