@@ -13,6 +13,8 @@ class SpikeDetector {
   SpikeDetector(double factor, std::size_t fewest = 8) : factor_(factor), fewest_(fewest) {}
 
   // The recent median, if `value` is more than `factor` times that.
+  std::optional<double> judge(double value) const;
+  // The same, and it then counts among the recent values.
   std::optional<double> add(double value);
 
  private:

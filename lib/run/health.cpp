@@ -21,12 +21,19 @@ std::vector<Health::Spike> Health::add(const StepMetrics& metrics) {
   has_moved_ = has_moved_ || (metrics.lr > 0 && metrics.grad_norm > 0);
   if (metrics.value_of(objective_->idle_share) >= 1) return {};  // It has no gradient to judge by.
 
+  // Near a loss of 0, one hard example multiplies a step's loss and gradient a hundredfold. So such
+  // steps are no measure for others.
+  constexpr double kNearZero = 0.2;
+  constexpr double kSmallestSpike = 3 * kNearZero;
+  const bool has_loss = objective_->headline.field == "loss";
   std::vector<Spike> spikes;
-  const auto watch = [&](SpikeDetector& detector, std::string_view what, double value) {
-    if (const auto usual = detector.add(value)) spikes.push_back({what, value, *usual});
-  };
-  if (objective_->headline.field == "loss") watch(losses_, "loss", metrics.loss);
-  watch(gradient_norms_, "gradient norm", metrics.grad_norm);
+  if (const auto usual = has_loss ? losses_.add(metrics.loss) : std::nullopt;
+      usual && metrics.loss > kSmallestSpike)
+    spikes.push_back({"loss", metrics.loss, *usual});
+  const bool is_near_zero = has_loss && metrics.loss < kNearZero;
+  if (const auto usual = is_near_zero ? gradient_norms_.judge(metrics.grad_norm)
+                                      : gradient_norms_.add(metrics.grad_norm))
+    spikes.push_back({"gradient norm", metrics.grad_norm, *usual});
   last_update_spiked_ = !spikes.empty();
   if (spikes.empty()) sound_step_ = metrics.step - 1;
 

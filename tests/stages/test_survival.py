@@ -191,6 +191,22 @@ def test_an_update_that_would_overflow_is_skipped(model, tmp_path):
     torch.testing.assert_close(saved, load_file(model / "model.safetensors"), atol=0, rtol=0)
 
 
+def test_a_hard_example_is_no_spike_once_the_loss_is_near_zero(tmp_path):
+    easy = {"input_ids": [3] * 60}
+    rows = [*[easy] * 50, {"input_ids": [*[3] * 59, 4]}, easy, {"input_ids": list(range(5, 40))}]
+    run = Run(
+        tmp_path,
+        peer.save_random_model(tmp_path / "model"),
+        rows,
+        dataset={"shuffle": False},
+        step_scheduler={"global_batch_size": 1},
+        optimizer={"lr": 5e-3},
+    ).train()
+    losses, norms = run.metrics("loss"), run.metrics("grad_norm")
+    assert losses[50] > 10 * losses[30] and norms[50] > 10 * norms[30]
+    assert "step 51: the" not in run.log and "step 53: the loss is" in run.log
+
+
 def test_a_finite_spike_is_reported_with_its_examples(tmp_path):
     model = model_with_rare_token(tmp_path / "model", 0.0)
     rows = [*ROWS[:10], {"input_ids": [RARE, 3]}]
