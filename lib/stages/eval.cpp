@@ -92,6 +92,47 @@ void require_runs_split(const Datasets& data, const RunsValidation& run, const P
       folder.string(), run.split_by() == SplitBy::tokens ? ", and its wording" : "");
 }
 
+// The result that a recipe starts from, if it names one on this machine.
+std::optional<Trained> result_named_by(const ModelRecipe& model) {
+  const Path folder = model.adapter.value_or(model.name);
+  if (!folder.is_absolute()) return std::nullopt;
+  try {
+    return find_trained(folder);
+  } catch (const InputError&) {
+    return Trained{.model = folder};  // A checkpoint that has lost its state is still a model.
+  }
+}
+
+bool shares_rows(const DatasetRecipe& first, const DatasetRecipe& second) {
+  for (const DatasetRecipe& one : sources_in(first)) {
+    for (const DatasetRecipe& other : sources_in(second)) {
+      if (one.subset == other.subset && one.split == other.split &&
+          std::ranges::find_first_of(one.path, other.path) != one.path.end())
+        return true;
+    }
+  }
+  return false;
+}
+
+// A recipe may well start from a result and bring other rows, so only its run's own are refused.
+void check_split_for_named(const Datasets& data, const RunsValidation& run, const Trained& named,
+                           bool has_runs_rows) {
+  if (data.held_out_rows.empty() || data.held_out_rows == run.held_out_rows) return;
+  if (has_runs_rows) {
+    throw InputError(
+        "validation_dataset.fraction: {} was trained on this data set, and these are not the rows "
+        "that its run held out. Use the run's seed, fraction and length limit, or pass other rows "
+        "as --validation_dataset.path FILE",
+        named.model.string());
+  }
+  if (!run.held_out_rows.empty()) {
+    log::warn(
+        "validation_dataset.fraction: the run of {} held out other rows. If it was trained on "
+        "these, the scores are too good",
+        named.model.string());
+  }
+}
+
 void require_scores(const std::vector<NamedValue>& values, const Setup& setup) {
   if (!std::isfinite(values.front().value)) {
     throw Error("there is no {}: {}", values.front().field,
@@ -125,10 +166,18 @@ void eval_on_rank(Job& job, const Recipe& recipe, const EvalRequest& request, Ov
     const ModelSource source =
         trained ? find_result(*trained, model_under(trained->model, recipe.model, overrides))
                 : find_model(recipe.model, recipe.lora);
-    const RunsValidation run = trained ? validation_of(*trained) : RunsValidation();
+    const std::optional<Trained> result = trained ? trained : result_named_by(recipe.model);
+    const RunsValidation run = result ? validation_of(*result) : RunsValidation();
+    const bool has_runs_rows =
+        result && (trained || shares_rows(result->recipe().dataset, recipe.dataset));
+    const RunsValidation followed = has_runs_rows ? run : RunsValidation();
     Setup made(recipe, options.dtype().toScalarType(), source, Purpose::inference,
-               run.date.value_or(now), world, {}, run.split_by());
-    if (folder) require_runs_split(made.data, run, *folder);
+               followed.date.value_or(now), world, {}, followed.split_by());
+    if (folder) {
+      require_runs_split(made.data, run, *folder);
+    } else if (result) {
+      check_split_for_named(made.data, run, *result, has_runs_rows);
+    }
     return made;
   });
   const MemoryPlan memory = settle_memory(*setup, options, world);

@@ -1,4 +1,4 @@
-"""`eval --ckpt` scores a validation fraction only if it is the run's own."""
+"""`eval` scores a result on a validation fraction only if it is the run's own."""
 
 import json
 import shutil
@@ -51,3 +51,12 @@ def test_a_model_with_no_record_of_a_fraction_is_refused(run, tmp_path):
     words = ["--model.name", bare, "--lora=false", "--json"]
     scores = json.loads(ftune("eval", run.recipe, *words).stdout)
     assert scores["val_loss"] == pytest.approx(run.metrics("val_loss")[-1], rel=1e-5)
+
+
+def test_a_result_that_is_named_as_the_model_is_checked_too(run, tmp_path):
+    for model in [["--model.name", run.final], ["--model.adapter", run.checkpoint(1)]]:
+        words = ["eval", run.recipe, *model, "--lora=false"]
+        assert "held out other rows" not in ftune(*words).stderr
+        assert "not the rows that its run held out" in ftune(*words, "--seed=7", status=2).stderr
+    other = write_rows(tmp_path / "other.jsonl", [row | {"completion": "no"} for row in ROWS])
+    assert "held out other rows" in ftune(*words, "--dataset.path", other).stderr
