@@ -132,10 +132,27 @@ def test_row_repair_and_the_experts_rank_are_taken_over(load):
     assert load(more="peft: {moe_rank_scaling: true}")["lora"]["moe_rank_scaling"] is True
 
 
-def test_multi_token_prediction_must_be_switched_off(load):
-    words = ["--model.num_nextn_predict_layers=2", "--model.mtp_loss_scaling_factor=0.1"]
-    load(*words, status=2)
-    load(*words, *load.log.split("pass ")[1].split())
+def test_multi_token_prediction_has_one_module_at_every_depth(load):
+    weight, depth = "--model.mtp_loss_scaling_factor=0.3", "--model.num_nextn_predict_layers"
+    assert load(weight)["mtp"] == {"depth": 1, "loss_weight": 0.3}
+    repeated = load(f"{depth}=2", "--model.mtp_use_repeated_layer=true")
+    assert repeated["mtp"] == {"depth": 2, "loss_weight": 0.1}
+    for words in [[], [weight, f"{depth}=0"], [weight, "--mtp=false"]]:
+        assert "mtp" not in load(*words)
+    load(f"{depth}=2", status=2)
+    assert "one MTP module" in load.log
+
+
+def test_neftune_and_the_truncation_side_are_taken_over(load):
+    for section, alpha in [("{noise_alpha: 7}", 7), ("7", 7), ("{}", 5)]:
+        assert load(more=f"neftune: {section}")["neftune"] == {"noise_alpha": alpha}
+    left = "--dataset.tokenizer.truncation_side=left"
+    assert load(left)["dataset"]["too_long"] == "truncate_left"
+    agent = (
+        "validation_dataset: {_target_: a.make_agent_chat_dataset, dataset_name: a/b, "
+        "filter_overlong: true, truncate_history: true, tokenizer: {truncation_side: left}}"
+    )
+    assert holds(load(more=agent)["validation_dataset"], too_long="drop", truncate_history=True)
 
 
 def test_checkpoint_robustness_becomes_verify(load):
@@ -178,7 +195,7 @@ def test_what_cannot_be_honoured_is_refused_together(load):
         "peft.use_dora": "true",
         "peft.target_modules": "*.(q|v)_proj",
         "packed_sequence.packed_sequence_size": "-1",
-        "model.mtp_loss_scaling_factor": "0.1",
+        "model.num_nextn_predict_layers": "2",
         "model.backend.fake_balanced_gate": "true",
         "qat.enabled": "true",
         "dataset.tokenizer.pretrained_model_name_or_path": "other/model",
