@@ -3,11 +3,14 @@
 //   g ← g·factor,   m ← β₁m + (1−β₁)g,   v ← β₂v + (1−β₂)g²
 //   p ← p·(1 − rate·decay) − rate·m̂ / (√v̂ + ε)
 //
-// With 8-bit moments the decay comes last, as in bitsandbytes, and the step uses m and v before
-// they are rounded.
+// The step uses m and v before they are rounded: to bf16 stochastically, or to 8 bits. With 8 bits
+// the decay comes last, as in bitsandbytes.
 //
-// A thread block takes a chunk, and a warp the 256 elements that share a scale. Memory bandwidth is
-// the bound: 34 bytes a weight, or 22 with 8-bit moments.
+// A thread block takes a chunk, a warp the 256 elements that share a scale, and a thread a pack.
+// The bound is the bandwidth of memory, or of the bus for state on the host: each byte of state is
+// read and written once.
+#include <type_traits>
+
 #include "kernels/adamw.hpp"
 #include "kernels/code_book.cuh"
 #include "kernels/trained_tensors.cuh"
@@ -15,28 +18,15 @@
 namespace ftune::kernels {
 namespace {
 
-constexpr int kPerLane = kDynamicBlock / kWarp;
-static_assert(kChunk % kDynamicBlock == 0);
+static_assert(kDynamicBlock == kWarp * kPack && kChunk % kDynamicBlock == 0);
+
+using Bf16 = std::uint16_t;
+using Code = std::uint8_t;
 
 __device__ const DynamicBook kMeanBook = kSignedBook;
 __device__ const DynamicBook kSquareBook = kUnsignedBook;
 
-struct Entry : TrainedTensor, Moments {};
-
-__device__ Entry entry_of(const AdamW& job, const Chunk& chunk) {
-  return {job.all.tensors[chunk.tensor], job.moments[chunk.tensor]};
-}
-
-__device__ bool in_eight_bits(const Entry& tensor) { return tensor.mean.scales != nullptr; }
-
 __global__ void count_kernel(const AdamW job) { *job.updates += *job.applied != 0 ? 1 : 0; }
-
-struct Weight {
-  float gradient;
-  float master;
-  float mean;
-  float square;
-};
 
 struct Rule {
   __device__ static Rule of(const AdamW& job, bool decays) {
@@ -53,164 +43,261 @@ struct Rule {
             .epsilon = static_cast<float>(s.epsilon)};
   }
 
+  template <bool kDecaysLast>
+  __device__ void apply(float gradient, float& master, float& m, float& v) const {
+    const float g = gradient * gradient_factor;
+    // Not fused, so that the moments round to the same codes as on the CPU.
+    m = __fmul_rn(m, mean_keep) + __fmul_rn(g, mean_share);
+    v = __fmul_rn(v, square_keep) + __fmul_rn(g * square_share, g);
+    const float move = step_size * (m / (sqrtf(v) * root_correction + epsilon));
+    master = kDecaysLast ? (master - move) * keep : master * keep - move;
+  }
+
   float gradient_factor, keep, mean_keep, mean_share, square_keep, square_share, step_size,
       root_correction, epsilon;
 };
 
-// What a thread block's threads share.
-struct Updater {
-  template <bool kEightBit>
-  __device__ static float read(const Moment& moment, const DynamicBook& book, int64_t first,
-                               unsigned offset) {
-    if constexpr (kEightBit) {
-      return book.values[(static_cast<const std::uint8_t*>(moment.values) + first)[offset]] *
-             moment.scales[first / kDynamicBlock];
-    } else {
-      return (static_cast<const float*>(moment.values) + first)[offset];
-    }
-  }
-
-  // The element at first + offset, which shares its scale with the one at `first`.
-  template <bool kEightBit>
-  __device__ Weight read(const Entry& tensor, int64_t first, unsigned offset = 0) const {
-    return {(tensor.gradient + first)[offset], (tensor.master + first)[offset],
-            read<kEightBit>(tensor.mean, mean_book, first, offset),
-            read<kEightBit>(tensor.square, square_book, first, offset)};
-  }
-
-  template <bool kEightBit>
-  __device__ Weight updated(const Weight& old) const {
-    const float g = old.gradient * rule.gradient_factor;
-    // Not fused, so that the moments round to the same codes as on the CPU.
-    const float m = __fmul_rn(old.mean, rule.mean_keep) + __fmul_rn(g, rule.mean_share);
-    const float v = __fmul_rn(old.square, rule.square_keep) + __fmul_rn(g * rule.square_share, g);
-    const float move = rule.step_size * (m / (sqrtf(v) * rule.root_correction + rule.epsilon));
-    return {0, kEightBit ? (old.master - move) * rule.keep : old.master * rule.keep - move, m, v};
-  }
-
+// What a thread block's threads share. The moments' keys are those of this update.
+struct Shared {
+  TrainedTensor tensor;
+  Moments moments;
   Rule rule;
   DynamicBook mean_book;
   DynamicBook square_book;
 };
 
 // One thread works the rule out, since that takes two powers in double precision.
-__device__ const Updater& block_updater(const AdamW& job, const Entry& tensor) {
-  __shared__ Updater updater;
-  if (in_eight_bits(tensor)) {
-    share_book(updater.mean_book, kMeanBook);
-    share_book(updater.square_book, kSquareBook);
+__device__ const Shared& share(const AdamW& job, const Chunk& chunk) {
+  __shared__ __align__(16) char memory[sizeof(Shared)];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (job.moments[chunk.tensor].storage == MomentStorage::eight_bits) {
+    share_book(shared.mean_book, kMeanBook);
+    share_book(shared.square_book, kSquareBook);
   }
-  if (threadIdx.x == 0) updater.rule = Rule::of(job, tensor.decays);
+  if (threadIdx.x == 0) {
+    shared.tensor = job.all.tensors[chunk.tensor];
+    shared.moments = job.moments[chunk.tensor];
+    shared.moments.mean.key = random_bits(shared.moments.mean.key, *job.updates);
+    shared.moments.square.key = random_bits(shared.moments.square.key, *job.updates);
+    shared.rule = Rule::of(job, shared.tensor.decays);
+  }
   __syncthreads();
-  return updater;
+  return shared;
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kChunkThreads) rehearse_kernel(const AdamW job) {
-  const Chunk chunk = job.all.chunks[blockIdx.x];
-  const Entry tensor = entry_of(job, chunk);
-  const Updater& updater = block_updater(job, tensor);
-  bool finite = true;
-  for_own_elements(chunk, tensor, [&](int64_t index) {
-    const Weight next = in_eight_bits(tensor)
-                            ? updater.updated<true>(updater.read<true>(tensor, index))
-                            : updater.updated<false>(updater.read<false>(tensor, index));
-    finite &= isfinite(float{static_cast<T>(next.master)}) && isfinite(next.square);
-  });
-  if (!finite) *job.applied = 0;
+__device__ StoredPack<T> nearest(const Pack& pack) {
+  StoredPack<T> stored;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) stored.values[i] = static_cast<T>(pack[i]);
+  return stored;
 }
 
-// A warp updates the elements from `first` that share a scale, as far as they are before `end`.
-template <typename T, bool kEightBit>
-__device__ void update_span(const Updater& updater, const Entry& tensor, int64_t first,
-                            int64_t end) {
-  const unsigned lane = threadIdx.x % kWarp;
-  const unsigned count = min(end - first, int64_t{kDynamicBlock});
-  // All loads start before the first division, whose branches would keep them apart. Lanes beyond
-  // the end repeat the last element, which changes no maximum.
-  Weight next[kPerLane];
+// The bits of the nearest numbers of a 16-bit type.
+__device__ StoredPack<std::uint16_t> nearest_bits(const Pack& pack, Type type) {
+  StoredPack<std::uint16_t> stored;
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    next[i] = updater.read<kEightBit>(tensor, first, min(lane + i * kWarp, count - 1));
+  for (int i = 0; i < kPack; ++i) {
+    stored.values[i] = type == Type::bf16 ? __bfloat16_as_ushort(__float2bfloat16_rn(pack[i]))
+                                          : __half_as_ushort(__float2half_rn(pack[i]));
   }
-  float mean_scale = 0;
-  float square_scale = 0;
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    next[i] = updater.updated<kEightBit>(next[i]);
-    mean_scale = fmaxf(mean_scale, fabsf(next[i].mean));
-    square_scale = fmaxf(square_scale, next[i].square);
-  }
-  __syncwarp();  // All have read before any writes.
-  if constexpr (kEightBit) {
-    mean_scale = warp_largest(mean_scale);
-    square_scale = warp_largest(square_scale);
-    if (lane == 0) {
-      tensor.mean.scales[first / kDynamicBlock] = mean_scale;
-      tensor.square.scales[first / kDynamicBlock] = square_scale;
+  return stored;
+}
+
+__device__ bool is_finite_in(Type type, float number) {
+  if (type == Type::bf16) return isfinite(__bfloat162float(__float2bfloat16_rn(number)));
+  return isfinite(type == Type::fp16 ? __half2float(__float2half_rn(number)) : number);
+}
+
+__device__ int64_t gap_of(const Matrix& value) { return value.stride - value.columns; }
+
+// Each part of a pack's state is read by its constructor and decoded later, so that all loads are
+// under way together.
+struct WholeMaster {
+  __device__ WholeMaster(const TrainedTensor& tensor, const OwnPack& own)
+      : stored(own.read<float>(tensor.master)) {}
+
+  __device__ Pack numbers() const { return widened(stored); }
+
+  __device__ static void write(const TrainedTensor& tensor, const OwnPack& own, const Pack& pack) {
+    const Matrix& value = tensor.value;
+    own.write(tensor.master, nearest<float>(pack));
+    if (value.type != Type::fp32) {
+      own.write(value.data, nearest_bits(pack, value.type), gap_of(value));
+    } else if (value.data != tensor.master) {
+      own.write(value.data, nearest<float>(pack), gap_of(value));
     }
   }
 
-  const float mean_inverse = inverse_scale(mean_scale);
-  const float square_inverse = inverse_scale(square_scale);
-  const auto columns = static_cast<unsigned>(tensor.value.columns);
-  const int64_t gap = tensor.value.stride - columns;
-  const int64_t first_row = first / columns;
-  const unsigned column = first % columns + lane;
+  StoredPack<float> stored;
+};
+
+struct SplitMaster {
+  __device__ SplitMaster(const TrainedTensor& tensor, const OwnPack& own)
+      : values(own.read<Bf16>(tensor.value.data, gap_of(tensor.value))),
+        remainders(own.read<std::int16_t>(tensor.master)) {}
+
+  __device__ Pack numbers() const {
+    return make_pack([&](int i) { return master_of(values.values[i], remainders.values[i]); });
+  }
+
+  __device__ static void write(const TrainedTensor& tensor, const OwnPack& own, const Pack& pack) {
+    const StoredPack<Bf16> high = nearest_bits(pack, Type::bf16);
+    StoredPack<std::int16_t> low;
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    if (lane + i * kWarp >= count) break;
-    const int64_t index = first + lane + i * kWarp;
-    if constexpr (kEightBit) {
-      static_cast<std::uint8_t*>(tensor.mean.values)[index] =
-          updater.mean_book.nearest_of_same_sign(next[i].mean * mean_inverse);
-      static_cast<std::uint8_t*>(tensor.square.values)[index] =
-          updater.square_book.nearest(next[i].square * square_inverse);
+    for (int i = 0; i < kPack; ++i) low.values[i] = remainder_of(pack[i], high.values[i]);
+    own.write(tensor.value.data, high, gap_of(tensor.value));
+    own.write(tensor.master, low);
+  }
+
+  StoredPack<Bf16> values;
+  StoredPack<std::int16_t> remainders;
+};
+
+// `E` is float, Bf16 or Code.
+template <typename E>
+struct HeldMoment {
+  static constexpr bool kIsCoded = std::is_same_v<E, Code>;
+
+  __device__ HeldMoment(const Moment& moment, const OwnPack& own)
+      : stored(own.read<E>(moment.values)),
+        scale(kIsCoded && own.count > 0 ? moment.scales[own.first / kDynamicBlock] : 0) {}
+
+  __device__ Pack numbers(const DynamicBook& book, const OwnPack& own) const {
+    if constexpr (kIsCoded) {
+      return make_pack(
+          [&](int i) { return i < own.count ? book.values[stored.values[i]] * scale : 0.0F; });
     } else {
-      static_cast<float*>(tensor.mean.values)[index] = next[i].mean;
-      static_cast<float*>(tensor.square.values)[index] = next[i].square;
+      return widened(stored);
     }
-    tensor.gradient[index] = next[i].gradient;
-    tensor.master[index] = next[i].master;
-    const int64_t skipped = gap == 0 ? 0 : (first_row + (column + i * kWarp) / columns) * gap;
-    *element<T>(tensor.value, 0, index + skipped) = static_cast<T>(next[i].master);
+  }
+
+  // All lanes of a warp call it together. `offset` is that of the tensor in its whole.
+  template <bool kSigned>
+  __device__ static void write(const Moment& moment, const DynamicBook& book, const OwnPack& own,
+                               int64_t offset, const Pack& pack) {
+    if constexpr (kIsCoded) {
+      float largest = 0;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) largest = fmaxf(largest, fabsf(pack[i]));
+      largest = warp_largest(largest);  // By then, every lane has read the old scale.
+      if (threadIdx.x % kWarp == 0) moment.scales[own.first / kDynamicBlock] = largest;
+      const float inverse = inverse_scale(largest);
+      StoredPack<Code> codes;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        const float part = pack[i] * inverse;
+        codes.values[i] = kSigned ? book.nearest_of_same_sign(part) : book.nearest(part);
+      }
+      own.write(moment.values, codes);
+    } else if constexpr (std::is_same_v<E, Bf16>) {
+      own.write(moment.values, round_pack(pack, moment.key, offset + own.first));
+    } else {
+      own.write(moment.values, nearest<float>(pack));
+    }
+  }
+
+  StoredPack<E> stored;
+  float scale;
+};
+
+template <typename Gradient, typename Master, typename Held>
+struct State {
+  // One branch for all the loads, since the end of a branch waits for those in it.
+  __device__ static State of(const Shared& shared, const OwnPack& own) {
+    return own.is_whole ? read(shared, {own.first, own.columns, kPack, true})
+                        : read(shared, {own.first, own.columns, own.count, false});
+  }
+
+  __device__ __forceinline__ static State read(const Shared& shared, const OwnPack& own) {
+    return {own.read<Gradient>(shared.tensor.gradient), Master(shared.tensor, own),
+            Held(shared.moments.mean, own), Held(shared.moments.square, own)};
+  }
+
+  StoredPack<Gradient> gradient;
+  Master master;
+  Held mean;
+  Held square;
+};
+
+// A rehearsal writes nothing but its `refusal`, which is otherwise null.
+template <typename Gradient, typename Master, typename Held>
+__device__ void update_chunk(const Shared& shared, const Chunk& chunk, double* refusal) {
+  const TrainedTensor& tensor = shared.tensor;
+  const Moments& moments = shared.moments;
+  for_own_packs(chunk, tensor, [&](const OwnPack& own) {
+    const auto old = State<Gradient, Master, Held>::of(shared, own);
+    const Pack gradient = widened(old.gradient);
+    Pack master = old.master.numbers();
+    Pack mean = old.mean.numbers(shared.mean_book, own);
+    Pack square = old.square.numbers(shared.square_book, own);
+    const Rule rule = shared.rule;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i)
+      rule.apply<Held::kIsCoded>(gradient[i], master[i], mean[i], square[i]);
+
+    if (refusal != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        if (i < own.count && !(is_finite_in(tensor.value.type, master[i]) && isfinite(square[i])))
+          *refusal = 0;
+      }
+      return;
+    }
+    own.write(tensor.gradient, StoredPack<Gradient>{});
+    Master::write(tensor, own, master);
+    Held::template write<true>(moments.mean, shared.mean_book, own, moments.offset, mean);
+    Held::template write<false>(moments.square, shared.square_book, own, moments.offset, square);
+  });
+}
+
+template <typename Gradient, typename Master>
+__device__ void with_moments(const Shared& shared, const Chunk& chunk, double* refusal) {
+  if (shared.moments.storage == MomentStorage::eight_bits) {
+    update_chunk<Gradient, Master, HeldMoment<Code>>(shared, chunk, refusal);
+  } else if (shared.moments.storage == MomentStorage::bf16) {
+    update_chunk<Gradient, Master, HeldMoment<Bf16>>(shared, chunk, refusal);
+  } else {
+    update_chunk<Gradient, Master, HeldMoment<float>>(shared, chunk, refusal);
+  }
+}
+
+template <typename Gradient>
+__device__ void with_gradient(const AdamW& job, const Shared& shared, const Chunk& chunk,
+                              bool rehearses) {
+  double* const refusal = rehearses ? job.applied : nullptr;
+  if (!rehearses && *job.applied == 0) {
+    for_own_packs(chunk, shared.tensor, [&](const OwnPack& own) {
+      own.write(shared.tensor.gradient, StoredPack<Gradient>{});
+    });
+  } else if (shared.tensor.is_split) {
+    with_moments<Gradient, SplitMaster>(shared, chunk, refusal);
+  } else {
+    with_moments<Gradient, WholeMaster>(shared, chunk, refusal);
   }
 }
 
 // Three thread blocks to a multiprocessor are the most that fit without spilling registers.
-template <typename T>
-__global__ void __launch_bounds__(kChunkThreads, 3) update_kernel(const AdamW job) {
+__global__ void __launch_bounds__(kChunkThreads, 3) adamw_kernel(const AdamW job, bool rehearses) {
   const Chunk chunk = job.all.chunks[blockIdx.x];
-  const Entry tensor = entry_of(job, chunk);
-  if (*job.applied == 0) {
-    for_own_elements(chunk, tensor, [&](int64_t index) { tensor.gradient[index] = 0; });
-    return;
-  }
-  const Updater& updater = block_updater(job, tensor);
-  const int64_t end = end_of(chunk, tensor);
-  for (int64_t first = chunk.first + threadIdx.x / kWarp * kDynamicBlock; first < end;
-       first += kChunkThreads * kPerLane) {
-    if (in_eight_bits(tensor)) {
-      update_span<T, true>(updater, tensor, first, end);
-    } else {
-      update_span<T, false>(updater, tensor, first, end);
-    }
-  }
+  const Shared& shared = share(job, chunk);
+  if (shared.tensor.additions == nullptr)
+    return with_gradient<float>(job, shared, chunk, rehearses);
+  if (!rehearses && chunk.first == 0 && threadIdx.x == 0) *shared.tensor.additions = 0;
+  with_gradient<Bf16>(job, shared, chunk, rehearses);
 }
 
 }  // namespace
 
 void adamw_rehearse(const AdamW& job, Stream stream) {
-  launch("adamw", job.all.value_type, [&]<typename T> {
-    rehearse_kernel<T><<<job.all.chunk_count, kChunkThreads, 0, stream>>>(job);
-  });
+  adamw_kernel<<<job.all.chunk_count, kChunkThreads, 0, stream>>>(job, /*rehearses=*/true);
+  check_launch("adamw");
 }
 
 void adamw_apply(const AdamW& job, Stream stream) {
-  launch("adamw", job.all.value_type, [&]<typename T> {
-    update_kernel<T><<<job.all.chunk_count, kChunkThreads, 0, stream>>>(job);
-    count_kernel<<<1, 1, 0, stream>>>(job);
-  });
+  adamw_kernel<<<job.all.chunk_count, kChunkThreads, 0, stream>>>(job, /*rehearses=*/false);
+  count_kernel<<<1, 1, 0, stream>>>(job);
+  check_launch("adamw");
 }
 
 }  // namespace ftune::kernels

@@ -4,15 +4,20 @@
 
 namespace ftune::kernels {
 
-// fp32 numbers; or, if there are scales, codes of a dynamic book (kernels/code_book.hpp).
+// In 8 bits, they are codes of a dynamic book: see kernels/code_book.hpp.
+enum class MomentStorage { fp32, bf16, eight_bits };
+
 struct Moment {
-  void* values;
-  float* scales;
+  void* values;       // They may lie in pinned host memory.
+  float* scales;      // In 8 bits.
+  std::uint64_t key;  // In bf16: with the count of updates, it gives the rounding's noise.
 };
 
 struct Moments {
   Moment mean;
   Moment square;
+  MomentStorage storage;
+  std::int64_t offset;  // Of a shard's first element in its whole, so that ranks change no noise.
 };
 
 struct AdamWSettings {

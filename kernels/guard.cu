@@ -4,7 +4,7 @@
 //
 // A thread block takes a chunk, and the norm is a sum of the chunks' sums, in the order of the
 // table. The verdict stays in device memory, where the optimizer reads it, so the host never has to
-// wait. Memory bandwidth is the bound: 4 bytes a weight.
+// wait. Memory bandwidth is the bound: each gradient is read once.
 #include "kernels/guard.hpp"
 #include "kernels/trained_tensors.cuh"
 
@@ -18,9 +18,11 @@ __global__ void __launch_bounds__(kChunkThreads)
   const Chunk chunk = all.chunks[blockIdx.x];
   const TrainedTensor tensor = all.tensors[chunk.tensor];
   double sum = 0;  // The square of a large finite gradient would overflow a float.
-  for_own_elements(chunk, tensor, [&](int64_t index) {
-    const double g = tensor.gradient[index];
-    sum += g * g;
+  for_own_packs(chunk, tensor, [&](const OwnPack& own) {
+    const Pack g = tensor.additions != nullptr ? widened(own.read<std::uint16_t>(tensor.gradient))
+                                               : widened(own.read<float>(tensor.gradient));
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) sum += double{g[i]} * g[i];
   });
   sum = block_sum(sum);
   if (threadIdx.x == 0) squares[blockIdx.x] = sum;

@@ -160,10 +160,14 @@ OutputFile state_file(std::string_view name, std::span<const NamedTensor> state)
 
 void restore_state(const Path& file, std::span<const NamedTensor> state) {
   const TensorFiles stored(file);
+  // Moments may be in either type, whichever the run has now.
+  const auto converts = [](const Tensor& numbers) {
+    return numbers.scalar_type() == at::kFloat || numbers.scalar_type() == at::kBFloat16;
+  };
   for (const auto& [name, tensor, shard] : state) {
     const Tensor source = stored.contains(name) ? stored.meta_tensor(name) : Tensor();
     if (!source.defined() || source.sizes().vec() != whole_shape(tensor, shard) ||
-        source.dtype() != tensor.dtype()) {
+        (source.dtype() != tensor.dtype() && !(converts(source) && converts(tensor)))) {
       throw InputError("{}: it has no {} that fits this run. Resume with the run's own settings",
                        file.string(), name);
     }

@@ -217,6 +217,7 @@ void Engine::try_worst_case() const {
 void Engine::zero_gradients() const {
   for (const Parameter& parameter : model_->parameters) {
     if (parameter.gradient.defined()) parameter.gradient.zero_();
+    if (parameter.additions.defined()) parameter.additions.zero_();
   }
 }
 

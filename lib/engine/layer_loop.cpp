@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "model/blocks/balance_loss.hpp"
+#include "ops/gradient_sum.hpp"
 #include "ops/noise.hpp"
 #include "ops/rows.hpp"
 #include "ops/token_rows.hpp"
@@ -228,7 +229,7 @@ void LayerLoop::backward(const Activations& last, const Tensor& level,
   if (embedded_gradient.defined()) ops::scaled_sum(embedded, embedded_gradient, {}, embedded);
   const double scale = model_->description.embedding_scale;
   if (model_->embedding.gradient.defined())
-    ops::add_rows(model_->embedding.gradient, given_->ids, embedded, scale);
+    ops::add_to_rows(model_->embedding.gradient_sum(), given_->ids, embedded, scale);
   ops::add_embedding_gradient(model_->embedding_rows, given_->ids, embedded, scale);
   model_->exchange->reduce(Units::kEmbedding);
 }

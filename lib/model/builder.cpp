@@ -8,6 +8,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
+#include "kernels/matrix.hpp"
 #include "model/module_names.hpp"
 #include "parallel/data_parallel.hpp"
 #include "support/error.hpp"
@@ -52,7 +53,8 @@ Builder::Builder(Tuning tuning, at::TensorOptions options, Quantizer quantizer,
       quantizer_(std::move(quantizer)),
       world_(std::move(parallelism.world)),
       units_(units),
-      expert_ranks_(parallelism.expert_ranks) {
+      expert_ranks_(parallelism.expert_ranks),
+      state_offload_(parallelism.state_offload) {
   if (expert_ranks_ > 1)
     dispatcher_ = std::make_shared<TokenDispatcher>(world_.expert_group(expert_ranks_), options);
   if (!parallelism.sharded) return;
@@ -89,6 +91,35 @@ std::vector<Tensor> Builder::claim_gradients(std::size_t first) {
   return claimed;
 }
 
+GradientSum Builder::gradient_sum(at::IntArrayRef shape) {
+  const bool in_bf16 = tuning_.training && tuning_.compact.gradients &&
+                       options_.dtype() != at::kFloat && shape.back() % kernels::kPack == 0;
+  if (!in_bf16) return {gradient(shape)};
+  const Tensor values = new_state(shape, at::kBFloat16, state_offload_.has_gradients(unit_));
+  return {unclaimed_.emplace_back(values.zero_()), at::zeros({}, options_.dtype(at::kLong))};
+}
+
+Tensor Builder::new_state(at::IntArrayRef shape, at::ScalarType type, bool on_host) const {
+  return on_host ? empty_on_host(shape, options_.dtype(type))
+                 : at::empty(shape, options_.dtype(type));
+}
+
+// Also says how the optimizer is to hold the rest of its state.
+void Builder::add_master(Parameter& held) const {
+  const Tensor& value = held.value;
+  held.offloads_state = !tuning_.lora && value.dim() > 1;
+  held.bf16_moments =
+      tuning_.compact.moments && value.dim() > 1 && value.scalar_type() != at::kFloat;
+  const bool on_host = held.offloads_state && state_offload_.has_optimizer(unit_);
+  if (value.scalar_type() == at::kFloat && value.is_contiguous()) {
+    held.master = value;
+  } else if (value.scalar_type() == at::kBFloat16 && !tuning_.lora) {
+    held.remainder = new_state(value.sizes(), at::kShort, on_host).zero_();
+  } else {
+    held.master = new_state(value.sizes(), at::kFloat, on_host);
+  }
+}
+
 Parameter Builder::add(Parameter parameter) {
   if (parameter.tuned && !parameter.gradient.defined())
     parameter.gradient = gradient(parameter.value.sizes());
@@ -104,11 +135,17 @@ Parameter Builder::add(Parameter parameter) {
       held.gradient = buffers_->gradients.split(unit_, held.gradient).zero_();
   }
   // An adapter is exported from its masters, so it has them even when it isn't being trained.
-  if (held.gradient.defined() || held.is_of_adapter()) {
-    const bool will_do = held.value.scalar_type() == at::kFloat && held.value.is_contiguous();
-    held.master = will_do ? held.value : held.value.new_empty(held.value.sizes(), at::kFloat);
-  }
+  if (held.gradient.defined() || held.is_of_adapter()) add_master(held);
   return parameter;
+}
+
+Parameter Builder::add_matrix(Parameter parameter) {
+  if (parameter.tuned) {
+    GradientSum sum = gradient_sum(parameter.value.sizes());
+    parameter.gradient = std::move(sum.values);
+    parameter.additions = std::move(sum.additions);
+  }
+  return add(std::move(parameter));
 }
 
 Parameter Builder::add_loose(const std::string& name, Parameter::Role role, at::IntArrayRef shape) {
@@ -125,11 +162,11 @@ Parameter Builder::add_lookup_table(const std::string& module, at::IntArrayRef s
   const bool tuned = tuning_.tunes(module);
   const bool on_host = !tuned || !tuning_.training;
   FullySharded::Buffers* const sharded = std::exchange(buffers_, on_host ? nullptr : buffers_);
-  Parameter table = add({.name = module + ".weight",
-                         .role = Parameter::Role::embedding,
-                         .tuned = tuned,
-                         .value = on_host ? empty_on_host(shape, options_) : empty(shape),
-                         .on_host = on_host});
+  Parameter table = add_matrix({.name = module + ".weight",
+                                .role = Parameter::Role::embedding,
+                                .tuned = tuned,
+                                .value = on_host ? empty_on_host(shape, options_) : empty(shape),
+                                .on_host = on_host});
   buffers_ = sharded;
   return table;
 }
@@ -191,11 +228,11 @@ void Builder::add_absent(const std::string& name, at::IntArrayRef shape, bool tu
   parameters_.push_back({.name = name,
                          .tuned = true,
                          .value = value,
-                         .master = in_fp32,
                          .gradient = in_fp32,
                          .stands_alone = false,
                          .unit = unit_,
                          .shard = Shard{0, shape[0]}});
+  if (tuning_.training) add_master(parameters_.back());
 }
 
 TokenDispatcher::Send Builder::add_service(TokenDispatcher::Service service) {

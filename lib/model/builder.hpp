@@ -18,6 +18,12 @@
 
 namespace ftune {
 
+// What is held in bf16 instead of fp32, of the matrices of a 16-bit model that trains all weights.
+struct CompactState {
+  bool moments = false;
+  bool gradients = false;  // Only for one rank: collectives sum in fp32.
+};
+
 // Which of a model's weights differ from the base model's, and whether they are still changing.
 struct Tuning {
   std::optional<LoraRecipe> lora;  // Without it, all of them.
@@ -26,6 +32,7 @@ struct Tuning {
   // Of each target of an adapter that was loaded.
   peft::LoraSizes sizes;
   peft::TrainableTokens tokens;  // Only of tables that aren't tuned whole.
+  CompactState compact;
 
   // Whether the module's own weights are tuned.
   bool tunes(std::string_view module) const;
@@ -67,6 +74,20 @@ struct Partition {
   std::int64_t layers = 0;
 };
 
+// By unit, whose training state lies in pinned host memory, where the same kernels work on it over
+// the bus. That changes no bit. It applies to the matrices of a model that trains all weights.
+struct StateOffload {
+  std::vector<bool> optimizer;  // Moments, and masters or their remainders.
+  std::vector<bool> gradients;  // Those in bf16.
+
+  bool has_optimizer(std::int64_t unit) const {
+    return unit < std::ssize(optimizer) && optimizer[unit];
+  }
+  bool has_gradients(std::int64_t unit) const {
+    return unit < std::ssize(gradients) && gradients[unit];
+  }
+};
+
 // How a model lies on a run's ranks, or on one rank's devices.
 struct Parallelism {
   World world;
@@ -76,6 +97,7 @@ struct Parallelism {
   // How many ranks share out each layer's experts. Unless it is sharded, such a model is a meta
   // model of all weights, whose passes take the memory that they would on one of those ranks.
   std::int64_t expert_ranks = 1;
+  StateOffload state_offload;
 
   std::int64_t partition_of(std::int64_t unit) const;
 };
@@ -106,6 +128,8 @@ class Builder {
   double rounded(double number) const;
   // In fp32 and zeroed; undefined unless the model is for training.
   Tensor gradient(at::IntArrayRef shape);
+  // Likewise, but in bf16 if the tuning allows.
+  GradientSum gradient_sum(at::IntArrayRef shape);
   // A part of the model that scales its own gradients counts these before it adds its parameters,
   // and afterwards claims all that came since. It doesn't get those of parts within it that did so.
   std::size_t unclaimed_gradients() const { return unclaimed_.size(); }
@@ -114,6 +138,8 @@ class Builder {
   // Lists `parameter`, with whatever a tuned one needs and doesn't have yet. It returns what to
   // compute with; of a sharded model, it lists only this rank's rows.
   Parameter add(Parameter parameter);
+  // The same for a matrix whose gradient only ops/gradient_sum.hpp adds to.
+  Parameter add_matrix(Parameter parameter);
   ops::Norm add_norm(const NormDescription& norm);
   // Lists a tensor that is no module's weight for PEFT, so only training all weights changes it.
   Parameter add_loose(const std::string& name, Parameter::Role role, at::IntArrayRef shape);
@@ -149,6 +175,8 @@ class Builder {
 
  private:
   Tensor empty(at::IntArrayRef shape, at::ScalarType type);
+  Tensor new_state(at::IntArrayRef shape, at::ScalarType type, bool on_host) const;
+  void add_master(Parameter& held) const;
 
   Tuning tuning_;
   at::TensorOptions options_;
@@ -158,6 +186,7 @@ class Builder {
   Units units_;
   std::int64_t unit_ = Units::kEmbedding;
   std::int64_t expert_ranks_;
+  StateOffload state_offload_;
   std::vector<FullySharded::Buffers> all_buffers_;  // Everyone's, and then the expert replicas'.
   FullySharded::Buffers* buffers_ = nullptr;        // For what is added now, if it is gathered.
   std::shared_ptr<TokenDispatcher> dispatcher_;

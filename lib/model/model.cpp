@@ -193,10 +193,11 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
     builder.enter(unit, partitions()[parallelism.partition_of(unit)].device);
   };
   const auto add_table = [&](const std::string& module, Parameter::Role role, bool is_tuned) {
-    return builder.add({.name = module + ".weight",
-                        .role = role,
-                        .tuned = is_tuned,
-                        .value = builder.empty({description.vocabulary, description.width})});
+    return builder.add_matrix(
+        {.name = module + ".weight",
+         .role = role,
+         .tuned = is_tuned,
+         .value = builder.empty({description.vocabulary, description.width})});
   };
   const bool tunes_head = tuning.tunes(description.head);
 
@@ -213,6 +214,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
                                ? embedding
                                : add_table(description.head, Parameter::Role::matrix, tunes_head);
   head = {output.value, output.gradient, description.logit_scale, description.logit_cap};
+  head.weight_additions = output.additions;
   head.rows = add_token_rows(description.head, output, tuning.tokens, builder);
   if (description.tied) head.rows = embedding_rows;
   if (tuning.adapts_head(description)) head.adapter = add_head_adapter(description, builder);

@@ -2,6 +2,7 @@
 
 #include "kernels/cross_entropy.hpp"
 #include "ops/dispatch.hpp"
+#include "ops/gradient_sum.hpp"
 #include "ops/matmul.hpp"
 #include "ops/token_rows.hpp"
 
@@ -78,7 +79,8 @@ void products_backward(const Tensor& gradient, const Tensor& hidden, const Tenso
   const auto accumulate = [](const Tensor& sum, const Tensor& by_output, const Tensor& by_input) {
     if (sum.defined()) matmul(sum, by_output.t(), by_input, {.keep = 1});
   };
-  accumulate(layer.weight_gradient, gradient, hidden);
+  if (layer.weight_gradient.defined())
+    add_product({layer.weight_gradient, layer.weight_additions}, gradient.t(), hidden);
   add_head_gradient(layer.rows, gradient, hidden);
   if (const auto& adapter = layer.adapter) {
     accumulate(adapter->b_gradient, gradient, low_rank);

@@ -28,11 +28,12 @@ struct TokenRows {
 // logits = cap · tanh(scale · hidden · weightᵀ / cap), or without the tanh if `cap` is 0.
 struct OutputLayer {
   Tensor weight;           // [vocabulary, width]
-  Tensor weight_gradient;  // fp32, added to; undefined for a frozen weight.
+  Tensor weight_gradient;  // Added to; undefined for a frozen weight.
   double scale = 1;
   double cap = 0;
   std::optional<OutputAdapter> adapter;
   std::optional<TokenRows> rows;  // `weight` holds their values already.
+  Tensor weight_additions;        // With `weight_gradient`, a `GradientSum`.
 };
 
 // Scratch memory for the products of these rows.

@@ -7,15 +7,10 @@
 
 #include "kernels/code_book.hpp"
 #include "ops/dispatch.hpp"
+#include "tensor/split_master.hpp"
 
 namespace ftune::optim {
 namespace {
-
-// As in bitsandbytes: small tensors have little to save.
-bool gets_eight_bits(const TrainedTensor& tensor) {
-  return tensor.eight_bit &&
-         c10::multiply_integers(whole_shape(tensor.value, tensor.shard)) >= 4096;
-}
 
 std::optional<Shard> shard_of_scales(const TrainedTensor& tensor) {
   if (!tensor.shard) return std::nullopt;
@@ -35,23 +30,26 @@ struct AdamW::Updated {
 };
 
 AdamW::AdamW(TensorGroup group)
-    : group_(std::move(group)), updates_(group_.tensors().front().master.new_zeros({}, at::kLong)) {
-  using enum Moment::Storage;
+    : group_(std::move(group)), updates_(group_.tensors().front().value.new_zeros({}, at::kLong)) {
   std::vector<kernels::Moments> rows;
   for (const TrainedTensor& tensor : group_.tensors()) {
-    const bool eight_bit = gets_eight_bits(tensor);
-    entries_.push_back({tensor, Moment(tensor.master, eight_bit ? signed_bytes : fp32),
-                        Moment(tensor.master, eight_bit ? unsigned_bytes : fp32)});
-    rows.push_back({entries_.back().mean.pointers(), entries_.back().square.pointers()});
+    entries_.push_back(
+        {tensor, Moment(tensor, Moment::Kind::mean), Moment(tensor, Moment::Kind::square)});
+    rows.push_back({.mean = entries_.back().mean.pointers(),
+                    .square = entries_.back().square.pointers(),
+                    .storage = Moment::storage_for(tensor),
+                    .offset = tensor.offset()});
   }
   moment_table_ = upload(std::as_bytes(std::span(rows)), at::kByte, device());
 }
 
-std::vector<NamedTensor> AdamW::moments() const {
+std::vector<NamedTensor> AdamW::state() const {
   std::vector<NamedTensor> state;
   for (const auto& [tensor, mean, square] : entries_) {
     state.push_back({"mean/" + tensor.name, mean.values(), tensor.shard});
     state.push_back({"square/" + tensor.name, square.values(), tensor.shard});
+    if (tensor.is_split())
+      state.push_back({std::string(kRemainderPrefix) + tensor.name, tensor.master, tensor.shard});
     if (!mean.eight_bit()) continue;
     state.push_back({"mean_scale/" + tensor.name, mean.scales(), shard_of_scales(tensor)});
     state.push_back({"square_scale/" + tensor.name, square.scales(), shard_of_scales(tensor)});
@@ -60,14 +58,16 @@ std::vector<NamedTensor> AdamW::moments() const {
 }
 
 std::int64_t AdamW::state_bytes(const TrainedTensor& tensor) {
-  return 2 * Moment::bytes(tensor.value.numel(), gets_eight_bits(tensor));
+  return 2 * (Moment::value_bytes(tensor) + Moment::scale_bytes(tensor));
 }
 
 AdamW::Updated AdamW::updated(const Entry& entry, const AdamWSettings& settings,
                               const Verdict& verdict) const {
   const double step = updates_.item<double>() + 1;
   const TrainedTensor& tensor = entry.tensor;
-  const Tensor gradient = tensor.gradient * verdict.gradient_factor.item<double>();
+  const Tensor master =
+      tensor.is_split() ? join_master(tensor.value, tensor.master) : tensor.master;
+  const Tensor gradient = tensor.gradient.to(at::kFloat) * verdict.gradient_factor.item<double>();
   const Tensor mean = (entry.mean.read() * settings.beta1).add_(gradient * (1 - settings.beta1));
   const Tensor square =
       (entry.square.read() * settings.beta2).add_((gradient * (1 - settings.beta2)).mul_(gradient));
@@ -75,9 +75,19 @@ AdamW::Updated AdamW::updated(const Entry& entry, const AdamWSettings& settings,
       (square.sqrt() / std::sqrt(1 - std::pow(settings.beta2, step))).add_(settings.epsilon);
   const Tensor move = (mean / root).mul_(settings.rate / (1 - std::pow(settings.beta1, step)));
   const double keep = tensor.decays ? 1 - settings.rate * settings.weight_decay : 1;
-  return {entry.mean.eight_bit() ? (tensor.master - move).mul_(keep)
-                                 : (tensor.master * keep).sub_(move),
-          mean, square};
+  return {entry.mean.eight_bit() ? (master - move).mul_(keep) : (master * keep).sub_(move), mean,
+          square};
+}
+
+void AdamW::commit(const Entry& entry, const Updated& next) const {
+  const TrainedTensor& tensor = entry.tensor;
+  entry.mean.write(next.mean, updates_.item<std::int64_t>());
+  entry.square.write(next.square, updates_.item<std::int64_t>());
+  if (tensor.is_split()) {
+    split_master(next.master, tensor.value, tensor.master);
+  } else {
+    tensor.value.copy_(tensor.master.copy_(next.master));
+  }
 }
 
 kernels::AdamW AdamW::job(const AdamWSettings& settings, const Verdict& verdict) const {
@@ -115,13 +125,9 @@ void AdamW::apply(const AdamWSettings& settings, const Verdict& verdict) const {
   const auto reference = [&] {
     const bool applied = verdict.applied.item<bool>();
     for (const Entry& entry : entries_) {
-      if (applied) {
-        const Updated next = updated(entry, settings, verdict);
-        entry.mean.write(next.mean);
-        entry.square.write(next.square);
-        entry.tensor.value.copy_(entry.tensor.master.copy_(next.master));
-      }
+      if (applied) commit(entry, updated(entry, settings, verdict));
       entry.tensor.gradient.zero_();
+      if (entry.tensor.additions.defined()) entry.tensor.additions.zero_();
     }
     updates_.add_(applied ? 1 : 0);
   };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "kernels/adamw.hpp"
@@ -10,6 +11,8 @@
 namespace ftune::optim {
 
 using kernels::AdamWSettings;
+
+inline constexpr std::string_view kRemainderPrefix = "remainder/";
 
 // AdamW over one group of tensors. The formulas are torch's, and for 8-bit moments those of
 // bitsandbytes' CUDA kernel. Verdicts are on the group's device.
@@ -27,10 +30,10 @@ class AdamW {
   void apply(const AdamWSettings& settings, const Verdict& verdict) const;
 
   // A resume copies into these contiguous tensors. The first counts the updates that were applied.
-  // The second has "mean/NAME" and "square/NAME", and in 8 bits "mean_scale/NAME" and
-  // "square_scale/NAME".
+  // The second has "mean/NAME" and "square/NAME", in 8 bits "mean_scale/NAME" and
+  // "square_scale/NAME", and of a split master "remainder/NAME".
   const Tensor& updates() const { return updates_; }
-  std::vector<NamedTensor> moments() const;
+  std::vector<NamedTensor> state() const;
 
   // What the moments of one tensor take.
   static std::int64_t state_bytes(const TrainedTensor& tensor);
@@ -44,6 +47,7 @@ class AdamW {
   struct Updated;
 
   Updated updated(const Entry& entry, const AdamWSettings& settings, const Verdict& verdict) const;
+  void commit(const Entry& entry, const Updated& next) const;
   kernels::AdamW job(const AdamWSettings& settings, const Verdict& verdict) const;
 
   TensorGroup group_;

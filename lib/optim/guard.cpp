@@ -12,7 +12,7 @@ namespace {
 // A vector that adds up to the square of the norm of the group's scaled gradients.
 Tensor squares_of(const TensorGroup& group) {
   const kernels::TrainedTensors tables = group.tables();
-  Tensor squares = group.tensors().front().master.new_empty({tables.chunk_count}, at::kDouble);
+  Tensor squares = group.tensors().front().value.new_empty({tables.chunk_count}, at::kDouble);
   const auto reference = [&] {
     const Tensor sum = squares.zero_()[0];
     for (const TrainedTensor& tensor : group.tensors())
@@ -33,7 +33,7 @@ Verdict Verdict::to(at::Device device) const {
 Guard::Guard(std::vector<TensorGroup> groups, AllReduce all_reduce)
     : groups_(std::move(groups)),
       all_reduce_(std::move(all_reduce)),
-      loss_scale_(groups_.at(0).tensors().front().master.new_ones({})) {
+      loss_scale_(groups_.at(0).tensors().front().value.new_ones({}, at::kFloat)) {
   if (!groups_.front().in_fp16()) return;
   loss_scale_.fill_(kernels::kFirstLossScale);
   good_steps_ = loss_scale_.new_zeros({}, at::kLong);

@@ -33,7 +33,7 @@ std::vector<NamedTensor> GuardedAdamW::state() const {
     state.insert(state.end(), more.begin(), more.end());
   };
   add(guard_.state());
-  for (const AdamW& adamw : optimizers_) add(adamw.moments());
+  for (const AdamW& adamw : optimizers_) add(adamw.state());
   return state;
 }
 

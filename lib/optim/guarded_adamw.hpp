@@ -19,7 +19,7 @@ class GuardedAdamW {
   const Tensor& loss_scale() const { return guard_.loss_scale(); }
 
   // All that must survive a resume, which copies into these tensors: "updates", the guard's state,
-  // and the moments. A refused update changes only the guard's.
+  // and AdamW's. A refused update changes only the guard's.
   std::vector<NamedTensor> state() const;
 
  private:

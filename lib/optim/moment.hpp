@@ -3,31 +3,39 @@
 #include <cstdint>
 
 #include "kernels/adamw.hpp"
-#include "tensor/tensor.hpp"
+#include "optim/trained_tensors.hpp"
 
 namespace ftune::optim {
 
-// One of AdamW's running averages: fp32 numbers, or a byte each and an fp32 scale for every 256.
+using kernels::MomentStorage;
+
+// One of AdamW's running averages: in fp32, in bf16 with stochastic rounding, or as a byte each and
+// an fp32 scale for every 256.
 class Moment {
  public:
-  enum class Storage { fp32, signed_bytes, unsigned_bytes };
+  enum class Kind { mean, square };
 
-  // Zero, with the shape and the device of `master`.
-  Moment(const Tensor& master, Storage storage);
+  // It starts at zero.
+  Moment(const TrainedTensor& tensor, Kind kind);
 
-  static std::int64_t bytes(std::int64_t elements, bool eight_bit);
+  static MomentStorage storage_for(const TrainedTensor& tensor);
+  // Of the values, which may lie on the host, and of the scales, which never do.
+  static std::int64_t value_bytes(const TrainedTensor& tensor);
+  static std::int64_t scale_bytes(const TrainedTensor& tensor);
 
-  bool eight_bit() const { return storage_ != Storage::fp32; }
+  bool eight_bit() const { return scales_.defined(); }
   const Tensor& values() const { return values_; }
-  const Tensor& scales() const { return scales_; }  // Undefined in fp32.
+  const Tensor& scales() const { return scales_; }
   kernels::Moment pointers() const;
 
-  // As fp32 numbers, on the CPU only.
+  // As fp32 numbers, on the CPU only. `updates` is how many came before this one.
   Tensor read() const;
-  void write(const Tensor& numbers) const;
+  void write(const Tensor& numbers, std::int64_t updates) const;
 
  private:
-  Storage storage_;
+  Kind kind_;
+  std::uint64_t key_;
+  std::int64_t offset_;
   Tensor values_;
   Tensor scales_;
 };

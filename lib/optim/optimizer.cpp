@@ -6,6 +6,8 @@
 namespace ftune {
 namespace {
 
+constexpr std::int64_t kLargestPage = 2 << 20;  // Of pinned memory.
+
 std::vector<optim::TrainedTensor> trained(std::span<const Parameter> parameters,
                                           const OptimizerRecipe& recipe,
                                           const Parallelism& parallelism = {}) {
@@ -15,18 +17,23 @@ std::vector<optim::TrainedTensor> trained(std::span<const Parameter> parameters,
     const auto flat = [](const Tensor& tensor) {
       return tensor.dim() > 2 ? tensor.flatten(1) : tensor;
     };
-    tensors.push_back({.name = parameter.name,
-                       .value = flat(parameter.value),
-                       .master = flat(parameter.master),
-                       .gradient = flat(parameter.gradient),
-                       // As in transformers' Trainer.
-                       .decays = parameter.role != Parameter::Role::bias &&
-                                 parameter.role != Parameter::Role::norm,
-                       .eight_bit = recipe.name == OptimizerName::adamw_8bit &&
-                                    parameter.role != Parameter::Role::embedding &&
-                                    parameter.role != Parameter::Role::token_rows,
-                       .shard = parameter.shard,
-                       .partition = parallelism.partition_of(parameter.unit)});
+    tensors.push_back(
+        {.name = parameter.name,
+         .value = flat(parameter.value),
+         .master = flat(parameter.remainder.defined() ? parameter.remainder : parameter.master),
+         .gradient = flat(parameter.gradient),
+         // As in transformers' Trainer.
+         .decays =
+             parameter.role != Parameter::Role::bias && parameter.role != Parameter::Role::norm,
+         .eight_bit = recipe.name == OptimizerName::adamw_8bit &&
+                      parameter.role != Parameter::Role::embedding &&
+                      parameter.role != Parameter::Role::token_rows,
+         .shard = parameter.shard,
+         .partition = parallelism.partition_of(parameter.unit),
+         .additions = parameter.additions,
+         .bf16_moments = parameter.bf16_moments,
+         .moments_on_host =
+             parameter.offloads_state && parallelism.state_offload.has_optimizer(parameter.unit)});
   }
   return tensors;
 }
@@ -52,6 +59,22 @@ std::int64_t Optimizer::state_bytes(std::span<const Parameter> parameters,
     bytes += optim::AdamW::state_bytes(tensor);
   }
   return bytes;
+}
+
+Optimizer::Offloadable Optimizer::offloadable(const Parameter& parameter,
+                                              const OptimizerRecipe& recipe) {
+  if (!parameter.offloads_state) return {};
+  const optim::TrainedTensor tensor = trained({&parameter, 1}, recipe).front();
+  const auto bytes_of = [](const Tensor& held) { return held.numel() * held.element_size(); };
+  const auto pinned = [](std::int64_t bytes) { return round_up(bytes, kLargestPage); };
+  const std::int64_t master =
+      parameter.master.is_same(parameter.value) ? 0 : bytes_of(tensor.master);
+  const std::int64_t moment = optim::Moment::value_bytes(tensor);
+  const std::int64_t gradient = tensor.additions.defined() ? bytes_of(tensor.gradient) : 0;
+  return {.optimizer = master + 2 * moment,
+          .gradient = gradient,
+          .optimizer_on_host = pinned(master) + 2 * pinned(moment),
+          .gradient_on_host = pinned(gradient)};
 }
 
 optim::Verdict Optimizer::update(double rate, const Tensor& loss) const {

@@ -31,6 +31,16 @@ class Optimizer {
   static std::int64_t state_bytes(std::span<const Parameter> parameters,
                                   const OptimizerRecipe& recipe);
 
+  // The bytes of a parameter that leave the device under each list of a `StateOffload`, and what
+  // they take of the host.
+  struct Offloadable {
+    std::int64_t optimizer = 0;
+    std::int64_t gradient = 0;
+    std::int64_t optimizer_on_host = 0;
+    std::int64_t gradient_on_host = 0;
+  };
+  static Offloadable offloadable(const Parameter& parameter, const OptimizerRecipe& recipe);
+
  private:
   OptimizerRecipe recipe_;
   at::Device first_device_;

@@ -16,18 +16,24 @@ TensorGroup::TensorGroup(std::vector<TrainedTensor> tensors) : tensors_(std::mov
     ops::expect_shape(tensor.gradient, tensor.value.sizes());
     for (std::int64_t first = 0; first < tensor.value.numel(); first += kernels::kChunk)
       chunks.push_back({std::ssize(rows), first});
-    rows.push_back({tensor.master.data_ptr<float>(), tensor.gradient.data_ptr<float>(),
-                    ops::matrix(tensor.value), tensor.decays});
+    rows.push_back({.value = ops::matrix(tensor.value),
+                    .master = tensor.master.data_ptr(),
+                    .gradient = tensor.gradient.data_ptr(),
+                    .additions = tensor.additions.defined()
+                                     ? tensor.additions.data_ptr<std::int64_t>()
+                                     : nullptr,
+                    .is_split = tensor.is_split(),
+                    .is_packed = ops::packable({tensor.value, tensor.master, tensor.gradient}),
+                    .decays = tensor.decays});
   }
   if (chunks.empty()) chunks.push_back({0, 0});  // A rank with no rows still takes part.
-  const at::Device device = tensors_.front().master.device();
+  const at::Device device = tensors_.front().value.device();
   tensor_table_ = upload(std::as_bytes(std::span(rows)), at::kByte, device);
   chunk_table_ = upload(std::as_bytes(std::span(chunks)), at::kByte, device);
 }
 
 kernels::TrainedTensors TensorGroup::tables() const {
-  return {.value_type = ops::matrix(tensors_.front().value).type,
-          .tensors = static_cast<const kernels::TrainedTensor*>(tensor_table_.const_data_ptr()),
+  return {.tensors = static_cast<const kernels::TrainedTensor*>(tensor_table_.const_data_ptr()),
           .chunks = static_cast<const kernels::Chunk*>(chunk_table_.const_data_ptr()),
           .chunk_count = static_cast<std::int64_t>(chunk_table_.nbytes() / sizeof(kernels::Chunk))};
 }

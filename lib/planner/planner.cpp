@@ -205,7 +205,8 @@ std::vector<Planner::Held> Planner::count_held(const Model& held) {
     Held& unit = units[parameter.unit];
     const bool off_device = parameter.on_host && fixed_.partitions.front().target.gpu();
     (off_device ? host_tables_ : unit.weights) += storages.add(parameter.value);
-    unit.training_state += storages.add(parameter.master) + storages.add(parameter.gradient);
+    unit.training_state += storages.add(parameter.master) + storages.add(parameter.remainder) +
+                           storages.add(parameter.additions) + storages.add(parameter.gradient);
     const auto [masters, others] = state_of({&parameter, 1}, *setup_);
     unit.training_state += others;
     saved += masters + others;

@@ -182,25 +182,30 @@ Section optimizer_section() {
     const ObjectiveDeclaration objective = objective_of(recipe);
     recipe.optimizer.lr = adapts ? objective.adapter_lr : objective.all_weights_lr;
   };
-  return {.name = "optimizer",
-          .help = "How gradients become updates.",
-          .keys = {
-              key("name", optimizer, &OptimizerRecipe::name,
-                  choice<OptimizerName>({"adamw", "adamw_8bit"}),
-                  "adamw_8bit keeps each moment in one byte, as bitsandbytes does."),
-              key("lr", optimizer, &OptimizerRecipe::lr, real(positive),
-                  "The peak learning rate; auto is 2e-4 for an adapter and 2e-5 for all weights, "
-                  "and in GRPO, DPO and KTO 5e-6 and 1e-6.")
-                  .automatic(usual_rate),
-              key("betas", optimizer, &OptimizerRecipe::betas, two_reals(below_one),
-                  "The decay rates of the two moments."),
-              key("eps", optimizer, &OptimizerRecipe::eps, real(positive),
-                  "Added to the root of the second moment."),
-              key("weight_decay", optimizer, &OptimizerRecipe::weight_decay, real(non_negative),
-                  "Decoupled weight decay; norms and biases are spared."),
-              key("max_grad_norm", optimizer, &OptimizerRecipe::max_grad_norm, bound(),
-                  "Gradients are clipped to this norm; 0 or null means no clipping."),
-          }};
+  return {
+      .name = "optimizer",
+      .help = "How gradients become updates.",
+      .keys = {
+          key("name", optimizer, &OptimizerRecipe::name,
+              choice<OptimizerName>({"adamw", "adamw_8bit"}),
+              "adamw_8bit keeps each moment in one byte, as bitsandbytes does."),
+          key("lr", optimizer, &OptimizerRecipe::lr, real(positive),
+              "The peak learning rate; auto is 2e-4 for an adapter and 2e-5 for all weights, "
+              "and in GRPO, DPO and KTO 5e-6 and 1e-6.")
+              .automatic(usual_rate),
+          key("betas", optimizer, &OptimizerRecipe::betas, two_reals(below_one),
+              "The decay rates of the two moments."),
+          key("eps", optimizer, &OptimizerRecipe::eps, real(positive),
+              "Added to the root of the second moment."),
+          key("weight_decay", optimizer, &OptimizerRecipe::weight_decay, real(non_negative),
+              "Decoupled weight decay; norms and biases are spared."),
+          key("max_grad_norm", optimizer, &OptimizerRecipe::max_grad_norm, bound(),
+              "Gradients are clipped to this norm; 0 or null means no clipping."),
+          key("state_precision", optimizer, &OptimizerRecipe::state_precision,
+              choice<StatePrecision>({"auto", "fp32"}),
+              "Of gradients and moments; auto is bf16 with stochastic rounding when all weights "
+              "train in 16 bits."),
+      }};
 }
 
 Section lr_scheduler_section() {

@@ -148,6 +148,7 @@ struct StepSchedulerRecipe {
 };
 
 enum class OptimizerName { adamw, adamw_8bit };
+enum class StatePrecision { automatic, fp32 };
 
 struct OptimizerRecipe {
   OptimizerName name = OptimizerName::adamw;
@@ -156,6 +157,7 @@ struct OptimizerRecipe {
   double eps = 1e-8;
   double weight_decay = 0;
   std::optional<double> max_grad_norm = 1.0;  // Empty means no clipping; never 0.
+  StatePrecision state_precision = StatePrecision::automatic;
 
   bool operator==(const OptimizerRecipe&) const = default;
 };

@@ -24,7 +24,8 @@ namespace {
 void append(auto& list, auto more) { std::ranges::move(more, std::back_inserter(list)); }
 
 OutputTensor output_of(const Parameter& parameter, std::string name, Copy copy) {
-  const bool master = parameter.is_of_adapter() || (copy == Copy::masters && parameter.tuned);
+  const bool master =
+      parameter.is_of_adapter() || (copy == Copy::masters && parameter.master.defined());
   return {.name = std::move(name),
           .tensor = master ? parameter.master : parameter.value,
           .shard = parameter.shard};

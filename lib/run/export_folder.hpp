@@ -10,7 +10,8 @@
 namespace ftune {
 
 // An export holds what the model computes with; a checkpoint needs the fp32 masters behind that.
-// Adapters are always written from their masters.
+// Of split masters it has only the values, as the optimizer's state has the rest. Adapters are
+// always written from their masters.
 enum class Copy : std::uint8_t { values, masters };
 
 // A PEFT adapter if the model has one, or else a Hugging Face model.

@@ -32,6 +32,16 @@ Model starting_model(const Setup& setup, at::TensorOptions options, const Parall
   return model;
 }
 
+// A checkpoint without remainders has fp32 weights, which were split as they were loaded.
+void restore(const Optimizer& optimizer, const Path& file) {
+  std::vector<NamedTensor> state = optimizer.state();
+  const TensorFiles stored(file);
+  std::erase_if(state, [&](const NamedTensor& part) {
+    return part.name.starts_with(optim::kRemainderPrefix) && !stored.contains(part.name);
+  });
+  restore_state(file, state);
+}
+
 }  // namespace
 
 Trainer::Trainer(const Setup& setup, at::TensorOptions options, const World& world,
@@ -44,7 +54,7 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const World& wor
       probe_(std::async(std::launch::deferred, probe_example, std::cref(setup))),
       usage_(std::async(std::launch::deferred, usage_of, std::cref(setup))) {
   if (checkpoint) {
-    restore_state(*checkpoint / kOptimizerFile, optimizer_.state());
+    restore(optimizer_, *checkpoint / kOptimizerFile);
   } else {
     check_tokens(setup, model_);
   }

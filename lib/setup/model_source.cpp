@@ -8,9 +8,9 @@
 #include "model/families/families.hpp"
 #include "model/io/loading.hpp"
 #include "model/io/new_tokens.hpp"
+#include "model/mtp_training.hpp"
 #include "report/shareable.hpp"
 #include "setup/added_tokens.hpp"
-#include "setup/mtp.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
 #include "tensor/device.hpp"
@@ -137,7 +137,10 @@ Tuning tuning_of(const ModelSource& source, Purpose purpose) {
         source.quantized_as());
   }
   Tuning tuning{source.lora, purpose == Purpose::training, source.fp8};
-  if (!source.lora) return tuning;
+  if (!source.lora) {
+    tuning.compact = source.compact;
+    return tuning;
+  }
   if (source.first_adapter) {
     tuning.sizes = source.first_adapter->sizes;
     tuning.tokens = source.first_adapter->tokens;

@@ -23,6 +23,12 @@ ModelSource with_dropout_for(const ObjectiveDeclaration& objective, ModelSource 
   return source;
 }
 
+ModelSource with_state_for(const Recipe& recipe, ModelSource source) {
+  const bool in_bf16 = recipe.optimizer.state_precision == StatePrecision::automatic;
+  source.compact = {.moments = in_bf16, .gradients = in_bf16 && recipe.distributed.ranks == 1};
+  return source;
+}
+
 Rewards::Rows rows_of(const Dataset& prompts) {
   return {.count = prompts.size(),
           .at = [&](std::int64_t index) { return prompts.row(index); },
@@ -122,7 +128,7 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
              bool fetches)
     : recipe(std::move(given)),
       objective(objective_of(recipe)),
-      source(with_dropout_for(objective, std::move(model))),
+      source(with_state_for(recipe, with_dropout_for(objective, std::move(model)))),
       teacher(find_teacher(objective, source)),
       meta_model(make_meta_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)})),
       started(date),

@@ -18,12 +18,13 @@ namespace {
 constexpr std::string_view kMend = "Download or copy it again";
 
 using TypeName = std::pair<std::string_view, at::ScalarType>;
-constexpr std::array<TypeName, 8> kTypes{{{"F64", at::kDouble},
+constexpr std::array<TypeName, 9> kTypes{{{"F64", at::kDouble},
                                           {"F32", at::kFloat},
                                           {"BF16", at::kBFloat16},
                                           {"F16", at::kHalf},
                                           {"F8_E4M3", at::kFloat8_e4m3fn},
                                           {"I64", at::kLong},
+                                          {"I16", at::kShort},
                                           {"I8", at::kChar},
                                           {"U8", at::kByte}}};
 

@@ -399,8 +399,8 @@ TEMPLATE_TEST_CASE("updates too small for bf16 add up as they do in fp32", "", C
     weight.gradient.fill_(0.1);
     optimizer.update(6e-6, weight.gradient.new_ones({}, at::kDouble));
   }
-  CHECK(std::abs(weight.master.mean().item<double>() - 0.994) < 3e-5);
-  CHECK(weight.value.equal(weight.master.to(at::kBFloat16)));
+  CHECK(std::abs(weight.exact().mean().item<double>() - 0.994) < 3e-5);
+  CHECK(weight.value.equal(weight.exact().to(at::kBFloat16)));
 }
 
 TEMPLATE_TEST_CASE("a step that isn't finite changes nothing", "", Cpu, Gpu) {
@@ -419,10 +419,10 @@ TEMPLATE_TEST_CASE("a step that isn't finite changes nothing", "", Cpu, Gpu) {
   };
 
   CHECK_FALSE(update(gradient, loss, rate));
-  CHECK(weight.master.eq(1).all().item<bool>());
+  CHECK(weight.exact().eq(1).all().item<bool>());
   // AdamW's first update moves a weight by the rate, so the skipped one left no trace.
   CHECK(update(1, 1, 0.25));
-  CHECK(std::abs(weight.master[1][3].item<double>() - 0.75) < 1e-6);
+  CHECK(std::abs(weight.exact()[1][3].item<double>() - 0.75) < 1e-6);
 }
 
 }  // namespace ftune

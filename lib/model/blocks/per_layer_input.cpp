@@ -5,6 +5,7 @@
 
 #include "ops/gate.hpp"
 #include "ops/gradient_scale.hpp"
+#include "ops/gradient_sum.hpp"
 #include "ops/rows.hpp"
 
 namespace ftune {
@@ -60,7 +61,7 @@ void PerLayerEmbedding::backward(Saved saved, const Gradients& gradients, const 
   inner().backward(std::move(saved), gradients, whole);
   const Tensor gradient = whole.shared->at(name_).gradient.mul_(kHalfPower);
   if (table_.gradient.defined())
-    ops::add_rows(table_.gradient, whole.batch.ids, gradient, table_scale_);
+    ops::add_to_rows(table_.gradient_sum(), whole.batch.ids, gradient, table_scale_);
   const auto through_projection = [&] {
     project_backward(embedded, gradient, gradients.stream, whole);
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "ops/gradient_sum.hpp"
 #include "ops/rows.hpp"
 #include "support/error.hpp"
 
@@ -45,7 +46,7 @@ void ExpertLinear::add_weights(const ExpertProjection& description, Builder& bui
       });
   if (all_packed.empty()) {
     matrices_ = builder.empty({own_.rows, outputs_, inputs_});
-    if (tuned) gradients_ = builder.gradient(matrices_.sizes());
+    if (tuned) gradients_ = builder.gradient_sum(matrices_.sizes());
   }
   if (all_packed.size() == parts_.size())
     packed_ = std::make_shared<const ops::PackedParts>(ops::PackedParts{std::move(all_packed)});
@@ -61,8 +62,9 @@ void ExpertLinear::add_weights(const ExpertProjection& description, Builder& bui
     builder.add({.name = part.module + ".weight",
                  .tuned = tuned,
                  .value = part.dense,
-                 .gradient = own(gradients_),
-                 .stands_alone = false});
+                 .gradient = own(gradients_.values),
+                 .stands_alone = false,
+                 .additions = gradients_.additions});
   }
   for_parts(own_.first + own_.rows, experts_, add_absent);
 }
@@ -180,7 +182,11 @@ Tensor ExpertLinear::backward_input(const Tensor& gradient, const Tensor& ends,
 
 void ExpertLinear::backward_weights(const Sides& gradient, const Sides& input,
                                     const Tensor& ends) const {
-  if (gradients_.defined()) ops::add_grouped_outer(gradients_, ends, gradient.full, input.full);
+  if (gradients_.values.defined()) {
+    ops::add_computed(gradients_, [&](const Tensor& sums) {
+      ops::add_grouped_outer(sums, ends, gradient.full, input.full);
+    });
+  }
   if (biases_.gradient.defined()) ops::add_run_sums(own_.of(biases_.gradient), ends, gradient.full);
   if (border_ == 0) return;
   ops::add_grouped_outer(each_a(a_.gradient), ends, gradient.low_rank, input.full);

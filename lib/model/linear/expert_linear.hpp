@@ -82,7 +82,7 @@ class ExpertLinear {
   std::vector<Part> parts_;
   std::shared_ptr<const ops::PackedParts> packed_;  // If all parts are in four bits.
   Tensor matrices_;                                 // [own experts, outputs, inputs], if none is.
-  Tensor gradients_;                                // If they are trained.
+  GradientSum gradients_;                           // If they are trained.
   Parameter biases_;                                // [experts, outputs], of all ranks. Optional.
   Parameter a_;
   Parameter b_;

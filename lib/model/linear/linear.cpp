@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/matmul.hpp"
+#include "ops/gradient_sum.hpp"
 
 namespace ftune {
 
@@ -81,7 +81,7 @@ void Linear::backward_weights(const Activations& gradient, const Tensor& input,
   for (const Part& part : parts_) {
     const auto dy = [&] { return part.outputs.columns_of(gradient.values()); };
     if (part.weight.gradient.defined())
-      ops::matmul(part.weight.gradient, dy().t(), input, {.scale = scale_, .keep = 1});
+      ops::add_product(part.weight.gradient_sum(), dy().t(), input, scale_);
     if (part.bias.gradient.defined())
       part.bias.gradient.add_(dy().sum(0, /*keepdim=*/false, at::kFloat), scale_);
   }

@@ -65,8 +65,8 @@ class DenseStorage final : public Storage {
   const Border& border() const override { return border_; }
 
   Parameter add_weight(std::size_t part, const std::string& module, Builder& builder) override {
-    return builder.add({module + ".weight", Role::matrix, builder.tuning().tunes(module),
-                        layer_.parts[part].outputs.of(layer_.weights_in(matrix_))});
+    return builder.add_matrix({module + ".weight", Role::matrix, builder.tuning().tunes(module),
+                               layer_.parts[part].outputs.of(layer_.weights_in(matrix_))});
   }
 
   ops::SkinnyWeights weights() const override { return {layer_.weights_in(matrix_).unsqueeze(0)}; }
