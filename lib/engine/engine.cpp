@@ -52,6 +52,10 @@ Layout unshared_scoring(const Model& meta_model, Chunking chunking) {
   return lay_out(measure_scoring(meta_model, chunking).scratch);
 }
 
+Model laid_like(const Model& model, const Model& meta_model) {
+  return meta_model.split_like(model.partitions()).placed_like(model.parallelism.placement);
+}
+
 Tensor no_gradients(const Tensor& log_probabilities, std::int64_t /*first*/) {
   return log_probabilities.new_zeros(log_probabilities.sizes());
 }
@@ -87,9 +91,9 @@ MemoryUse measure_scoring(const Model& meta_model, const Chunking& chunking,
 Engine::Engine(const Model& model, const Model& meta_model, const Plan& plan,
                std::optional<passes::Teacher> teacher,
                const std::optional<passes::Teacher>& meta_teacher)
-    : Engine(model, meta_model.split_like(model.partitions()), plan,
+    : Engine(model, laid_like(model, meta_model), plan,
              meta_model.tuning.training
-                 ? measure_training(meta_model.split_like(model.partitions()), plan, meta_teacher)
+                 ? measure_training(laid_like(model, meta_model), plan, meta_teacher)
                  : MemoryUse(),
              std::move(teacher), meta_teacher) {}
 

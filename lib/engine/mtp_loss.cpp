@@ -73,8 +73,9 @@ class Depth {
     const auto gradients = [&](const Tensor& chunk, std::int64_t first) {
       return training_->gradients(chunk, first) * shares.narrow(0, first, chunk.size(0));
     };
-    const Tensor scores = ops::score(at_targets_, model_->head, batch_.target_ids,
-                                     training_->plan.chunking.loss_chunk, gradients);
+    const Tensor scores =
+        ops::score(at_targets_, on_device(model_->head, *model_), batch_.target_ids,
+                   training_->plan.chunking.loss_chunk, gradients);
     loop_->show({kPlace, "loss"}, scores);
     if (training_->mtp_sum.defined()) training_->mtp_sum.add_((scores * counts_).sum(at::kDouble));
   }

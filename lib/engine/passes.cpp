@@ -8,6 +8,7 @@
 #include "ops/rows.hpp"
 #include "ops/token_rows.hpp"
 #include "tensor/arena.hpp"
+#include "tensor/transfer.hpp"
 
 namespace ftune::passes {
 namespace {
@@ -49,7 +50,9 @@ class Scorer {
  public:
   Scorer(const Model& model, const Batch& batch, const Chunking& chunking,
          const std::optional<Teacher>& teacher)
-      : head_(head_at(model, teacher ? teacher->temperature : batch.temperature)),
+      : model_(&model),
+        teacher_(teacher ? &teacher->model : nullptr),
+        head_(head_at(model, teacher ? teacher->temperature : batch.temperature)),
         target_ids_(batch.target_ids),
         chunk_(chunking.loss_chunk) {
     if (!teacher) return;
@@ -62,8 +65,11 @@ class Scorer {
   }
 
   Tensor score(const Tensor& hidden, const ops::TokenGradients& gradients = {}) const {
-    return teaching_ ? ops::score_against(hidden, head_, *teaching_, chunk_, gradients)
-                     : ops::score(hidden, head_, target_ids_, chunk_, gradients);
+    const ops::OutputLayer head = on_device(head_, *model_);
+    if (!teaching_) return ops::score(hidden, head, target_ids_, chunk_, gradients);
+    ops::Teaching teaching = *teaching_;
+    teaching.layer = on_device(teaching.layer, *teacher_);
+    return ops::score_against(hidden, head, teaching, chunk_, gradients);
   }
 
   // Joint gradients take one more trip through the head alone, in the scratch memory of the next.
@@ -76,6 +82,8 @@ class Scorer {
   }
 
  private:
+  const Model* model_;
+  const Model* teacher_;  // May be null.
   ops::OutputLayer head_;
   Tensor target_ids_;
   std::int64_t chunk_;
@@ -114,6 +122,14 @@ HeadResult backward_through_head(const Model& model, const Batch& batch, const L
 
 }  // namespace
 
+ops::OutputLayer on_device(ops::OutputLayer head, const Model& model) {
+  if (!model.parallelism.placement.head) return head;
+  const Tensor copy = scratch_like(head.weight);
+  Transfer(copy, head.weight).await();
+  head.weight = copy;
+  return head;
+}
+
 Tensor score(const Model& model, const Batch& batch, const Chunking& chunking,
              const std::optional<Teacher>& teacher) {
   const Scorer scorer(model, batch, chunking, teacher);
@@ -123,7 +139,7 @@ Tensor score(const Model& model, const Batch& batch, const Chunking& chunking,
 
 Tensor logits(const Model& model, const Batch& batch, const Chunking& chunking) {
   const Tensor hidden = infer_targets(model, batch, chunking).normed;
-  return ops::logits(hidden, model.head);
+  return ops::logits(hidden, on_device(model.head, model));
 }
 
 Trained accumulate(const Model& model, const Batch& batch, const Training& training,

@@ -21,6 +21,10 @@ struct Teacher {
   double temperature = 1;  // For both models.
 };
 
+// `head` is the model's. If that lives on the host, this has a copy in scratch memory, which takes
+// turns with the layers' temporaries.
+ops::OutputLayer on_device(ops::OutputLayer head, const Model& model);
+
 // The log-probabilities of the batch's targets: fp32 [targets].
 Tensor score(const Model& model, const Batch& batch, const Chunking& chunking,
              const std::optional<Teacher>& teacher = {});

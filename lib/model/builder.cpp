@@ -10,6 +10,7 @@
 
 #include "kernels/matrix.hpp"
 #include "model/module_names.hpp"
+#include "model/weight_streamer.hpp"
 #include "parallel/data_parallel.hpp"
 #include "support/error.hpp"
 #include "tensor/device.hpp"
@@ -54,7 +55,9 @@ Builder::Builder(Tuning tuning, at::TensorOptions options, Quantizer quantizer,
       world_(std::move(parallelism.world)),
       units_(units),
       expert_ranks_(parallelism.expert_ranks),
-      state_offload_(parallelism.state_offload) {
+      state_offload_(parallelism.state_offload),
+      placement_(parallelism.placement) {
+  if (placement_.layers > 0) streamer_ = std::make_unique<WeightStreamer>(options.device());
   if (expert_ranks_ > 1)
     dispatcher_ = std::make_shared<TokenDispatcher>(world_.expert_group(expert_ranks_), options);
   if (!parallelism.sharded) return;
@@ -66,6 +69,43 @@ Builder::Builder(Tuning tuning, at::TensorOptions options, Quantizer quantizer,
   if (dispatcher_ && world_.size() > expert_ranks_)
     add_buffers(world_.expert_replicas(expert_ranks_));
   buffers_ = all_buffers_.data();
+}
+
+Builder::~Builder() = default;
+
+void Builder::enter(std::int64_t unit, at::Device device) {
+  if (unit != unit_ && is_streamed()) move_unit_to_host();
+  unit_ = unit;
+  options_ = options_.device(device);
+}
+
+bool Builder::is_streamed() const {
+  const std::int64_t layer = unit_ - Units::of_layer(0);
+  return layer >= 0 && layer < units_.layers && placement_.streams(layer, units_.layers);
+}
+
+// Loading, merging and exporting then find its weights there, and need no second path.
+void Builder::move_unit_to_host() {
+  for (Parameter& parameter : parameters_) {
+    if (!streamer_->is_view(parameter.value)) continue;
+    parameter.value = streamer_->on_host(unit_, parameter.value);
+    parameter.on_host = true;
+  }
+  for (PackedWeight& packed : packed_) {
+    if (packed.unit != unit_) continue;
+    for (Tensor* part : {&packed.weight.codes, &packed.weight.scales})
+      *part = streamer_->on_host(unit_, *part);
+    packed.on_host = true;
+  }
+}
+
+Tensor Builder::empty_frozen(at::IntArrayRef shape, at::ScalarType type) {
+  return is_streamed() ? streamer_->new_view(unit_, shape, type) : empty(shape, type);
+}
+
+Tensor Builder::empty_weights(at::IntArrayRef shape, bool tuned) {
+  return tuned && tuning_.training ? empty(shape)
+                                   : empty_frozen(shape, options_.dtype().toScalarType());
 }
 
 Tensor Builder::empty(at::IntArrayRef shape, at::ScalarType type) {
@@ -126,6 +166,8 @@ Parameter Builder::add(Parameter parameter) {
   parameter.unit = unit_;
 
   Parameter& held = parameters_.emplace_back(parameter);
+  if (held.is_of_adapter() && is_streamed() && streamer_->is_view(held.value))
+    held.value = streamer_->resident(unit_, held.value);
   if (!all_buffers_.empty()) held.shard = {0, held.value.size(0)};
   if (buffers_ != nullptr) {
     held.shard = {rows_of_rank(held.value.sizes(), buffers_->group.rank_info).first,
@@ -189,6 +231,11 @@ std::optional<ops::FourBit> Builder::add_packed(const std::string& module, std::
   move_to(options_.device(), {&weight->codes, &weight->table, &weight->scales,
                               &weight->group_maxima, &weight->scale_table, &weight->offset});
 
+  if (is_streamed()) {
+    for (Tensor* part : {&weight->codes, &weight->scales})
+      *part = empty_frozen(part->sizes(), part->scalar_type()).copy_(*part);
+  }
+
   ops::FourBit held = *weight;
   for (const auto part : {&ops::FourBit::codes, &ops::FourBit::scales}) {
     if (buffers_ == nullptr) break;
@@ -199,6 +246,13 @@ std::optional<ops::FourBit> Builder::add_packed(const std::string& module, std::
   }
   packed_.push_back({name, held, unit_});
   return weight;
+}
+
+void Builder::add_update(const std::string& module, Update update) {
+  for (Tensor* factor : {&update.a, &update.b}) {
+    if (is_streamed() && streamer_->is_view(*factor)) *factor = streamer_->resident(unit_, *factor);
+  }
+  updates_[module + ".weight"] = std::move(update);
 }
 
 Tile Builder::own_experts(std::int64_t count) const {
@@ -254,10 +308,16 @@ ops::Fp8 Builder::add_fp8(const LinearDescription& linear) {
   }
   group.scale = at::empty({1}, options_.dtype(at::kFloat));
   fp8_groups_.push_back(group);
-  return {empty({outputs, linear.inputs}, at::kFloat8_e4m3fn), group.scale};
+  return {empty_frozen({outputs, linear.inputs}, at::kFloat8_e4m3fn), group.scale};
 }
 
 std::unique_ptr<Exchange> Builder::make_exchange() {
+  if (!streamer_) return exchange_between_ranks();
+  streamer_->wrap(exchange_between_ranks());
+  return std::move(streamer_);
+}
+
+std::unique_ptr<Exchange> Builder::exchange_between_ranks() {
   if (dispatcher_ && dispatcher_->idle()) {
     throw InputError(
         "distributed.ep_size spreads experts over ranks, but this model has none. Leave it out");

@@ -12,11 +12,14 @@
 #include "ops/four_bit.hpp"
 #include "ops/norm.hpp"
 #include "parallel/fully_sharded.hpp"
+#include "plan/placement.hpp"
 #include "recipe/recipe.hpp"
 #include "tensor/parameter.hpp"
 #include "weights/peft.hpp"
 
 namespace ftune {
+
+class WeightStreamer;
 
 // What is held in bf16 instead of fp32, of the matrices of a 16-bit model that trains all weights.
 struct CompactState {
@@ -52,6 +55,7 @@ struct PackedWeight {
   std::string name;
   ops::FourBit weight;
   std::int64_t unit = 0;
+  bool on_host = false;  // Its codes and scales.
 };
 
 // Parameters whose values are codes in FP8, under one scale.
@@ -98,6 +102,7 @@ struct Parallelism {
   // model of all weights, whose passes take the memory that they would on one of those ranks.
   std::int64_t expert_ranks = 1;
   StateOffload state_offload;
+  Placement placement;
 
   std::int64_t partition_of(std::int64_t unit) const;
 };
@@ -109,12 +114,10 @@ class Builder {
           Parallelism parallelism = {}, Units units = {});
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
+  ~Builder();
 
   // What follows belongs to this unit, and lies on this device.
-  void enter(std::int64_t unit, at::Device device) {
-    unit_ = unit;
-    options_ = options_.device(device);
-  }
+  void enter(std::int64_t unit, at::Device device);
 
   // The residual stream is in fp32, though the weights are in fp16.
   void widen_stream() { widens_stream_ = true; }
@@ -125,6 +128,9 @@ class Builder {
 
   // In the type that the model computes in.
   Tensor empty(at::IntArrayRef shape) { return empty(shape, options_.dtype().toScalarType()); }
+  // The same for projections' weights, which a streamed layer keeps on the host unless they are
+  // being trained.
+  Tensor empty_weights(at::IntArrayRef shape, bool tuned);
   double rounded(double number) const;
   // In fp32 and zeroed; undefined unless the model is for training.
   Tensor gradient(at::IntArrayRef shape);
@@ -136,7 +142,8 @@ class Builder {
   std::vector<Tensor> claim_gradients(std::size_t first);
 
   // Lists `parameter`, with whatever a tuned one needs and doesn't have yet. It returns what to
-  // compute with; of a sharded model, it lists only this rank's rows.
+  // compute with; of a sharded model, it lists only this rank's rows, and of a streamed layer,
+  // where the values are for good.
   Parameter add(Parameter parameter);
   // The same for a matrix whose gradient only ops/gradient_sum.hpp adds to.
   Parameter add_matrix(Parameter parameter);
@@ -152,9 +159,7 @@ class Builder {
                                          std::int64_t inputs);
   // Room for a Linear's weights, if they are held in FP8. Each part's rows are still to be added.
   ops::Fp8 add_fp8(const LinearDescription& linear);
-  void add_update(const std::string& module, Update update) {
-    updates_[module + ".weight"] = std::move(update);
-  }
+  void add_update(const std::string& module, Update update);
 
   // Which of a layer's `count` experts this rank works for. Throws InputError if they don't divide.
   Tile own_experts(std::int64_t count) const;
@@ -177,6 +182,10 @@ class Builder {
   Tensor empty(at::IntArrayRef shape, at::ScalarType type);
   Tensor new_state(at::IntArrayRef shape, at::ScalarType type, bool on_host) const;
   void add_master(Parameter& held) const;
+  Tensor empty_frozen(at::IntArrayRef shape, at::ScalarType type);
+  bool is_streamed() const;
+  void move_unit_to_host();
+  std::unique_ptr<Exchange> exchange_between_ranks();
 
   Tuning tuning_;
   at::TensorOptions options_;
@@ -187,6 +196,8 @@ class Builder {
   std::int64_t unit_ = Units::kEmbedding;
   std::int64_t expert_ranks_;
   StateOffload state_offload_;
+  Placement placement_;
+  std::unique_ptr<WeightStreamer> streamer_;        // If any layer is streamed.
   std::vector<FullySharded::Buffers> all_buffers_;  // Everyone's, and then the expert replicas'.
   FullySharded::Buffers* buffers_ = nullptr;        // For what is added now, if it is gathered.
   std::shared_ptr<TokenDispatcher> dispatcher_;

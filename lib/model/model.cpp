@@ -19,6 +19,7 @@
 #include "model/blocks/wrappers.hpp"
 #include "model/targets.hpp"
 #include "support/error.hpp"
+#include "tensor/transfer.hpp"
 
 namespace ftune {
 namespace {
@@ -160,6 +161,10 @@ std::optional<ops::TokenRows> add_token_rows(const std::string& module, const Pa
   return ops::TokenRows{at::tensor(at::ArrayRef(ids)).to(at::kLong), rows.value, rows.gradient};
 }
 
+bool tunes_embedding(const ModelDescription& model, const Tuning& tuning) {
+  return tuning.tunes(model.embedding) || (model.tied && tuning.tunes(model.head));
+}
+
 }  // namespace
 
 Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
@@ -185,6 +190,8 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
     if (tuning.lora->moe_rank_scaling) scale_expert_ranks(description, tuning);
   }
   if (parallelism.partitions.empty()) parallelism.partitions = {{options.device(), layers()}};
+  parallelism.placement = parallelism.placement.within(movable());
+  const Placement& placement = parallelism.placement;
   Builder builder(tuning, options, quantizer, parallelism, units());
   if (widens_stream) builder.widen_stream();
   if (description.rounds_embedding_scale)
@@ -192,17 +199,21 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   const auto enter = [&](std::int64_t unit) {
     builder.enter(unit, partitions()[parallelism.partition_of(unit)].device);
   };
-  const auto add_table = [&](const std::string& module, Parameter::Role role, bool is_tuned) {
+  const auto add_table = [&](const std::string& module, Parameter::Role role, bool is_tuned,
+                             bool on_host) {
+    const std::vector shape{description.vocabulary, description.width};
     return builder.add_matrix(
         {.name = module + ".weight",
          .role = role,
          .tuned = is_tuned,
-         .value = builder.empty({description.vocabulary, description.width})});
+         .value = on_host ? empty_on_host(shape, builder.options()) : builder.empty(shape),
+         .on_host = on_host});
   };
   const bool tunes_head = tuning.tunes(description.head);
 
   embedding = add_table(description.embedding, Parameter::Role::embedding,
-                        tuning.tunes(description.embedding) || (description.tied && tunes_head));
+                        tunes_embedding(description, tuning),
+                        description.tied ? placement.head : placement.embedding);
   embedding_rows = add_token_rows(description.embedding, embedding, tuning.tokens, builder);
   for (std::int64_t index = 0; index < std::ssize(description.blocks); ++index) {
     enter(Units::of_layer(index / description.blocks_each_layer));
@@ -210,9 +221,9 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   }
   enter(units().head());
   final_norm = builder.add_norm(description.final_norm);
-  const Parameter output = description.tied
-                               ? embedding
-                               : add_table(description.head, Parameter::Role::matrix, tunes_head);
+  const Parameter output = description.tied ? embedding
+                                            : add_table(description.head, Parameter::Role::matrix,
+                                                        tunes_head, placement.head);
   head = {output.value, output.gradient, description.logit_scale, description.logit_cap};
   head.weight_additions = output.additions;
   head.rows = add_token_rows(description.head, output, tuning.tokens, builder);
@@ -236,6 +247,24 @@ Model Model::split_like(const std::vector<Partition>& others) const {
   return meta_model;
 }
 
+Model Model::placed_like(const Placement& placement) const {
+  Model meta_model = *this;
+  meta_model.parallelism.placement = placement.within(movable());
+  return meta_model;
+}
+
+Placement Model::movable() const {
+  const std::int64_t trained = tuning.training ? units().count() : 0;
+  Placement all{.optimizer = trained, .gradients = trained};
+  if (parallelism.sharded || parallelism.expert_ranks > 1 || partitions().size() > 1) return all;
+  const bool embedding_is_frozen = !tuning.training || !tunes_embedding(description, tuning);
+  const bool head_is_frozen = !tuning.training || !tuning.tunes(description.head);
+  all.embedding = embedding_is_frozen && !description.tied;
+  all.head = description.tied ? embedding_is_frozen : head_is_frozen;
+  if (!tuning.training || tuning.lora) all.layers = layers();
+  return all;
+}
+
 std::int64_t Model::gradient_margin() const {
   std::int64_t margin = 0;
   for (const auto& block : blocks) margin = std::max(margin, block->gradient_margin());
@@ -243,9 +272,9 @@ std::int64_t Model::gradient_margin() const {
 }
 
 // The hosts of a sharded model agree on each pass, which no graph can hold, and a graph is for one
-// device.
+// device. Streaming keeps state on the host.
 bool Model::can_be_captured() const {
-  return !parallelism.sharded && partitions().size() == 1 &&
+  return !parallelism.sharded && partitions().size() == 1 && parallelism.placement.layers == 0 &&
          std::ranges::all_of(blocks, &Block::can_be_captured);
 }
 

@@ -24,6 +24,10 @@ struct Model {
 
   // This meta model, with its layers on partitions like these. It shares the tensors.
   Model split_like(const std::vector<Partition>& others) const;
+  // This meta model, with passes that take the memory that they would under `placement`.
+  Model placed_like(const Placement& placement) const;
+  // All that a placement can move of it. `parallelism.placement` has no more than that.
+  Placement movable() const;
 
   // That of the first partition, where batches start and losses end.
   at::Device device() const { return embedding.value.device(); }
@@ -52,7 +56,8 @@ struct Model {
   // Of the residual stream and its gradient: the weights', or fp32 if it would outgrow fp16.
   at::ScalarType stream_type;
 
-  // What a pass computes with. When sharded, a unit's tensors are good only after its fetch.
+  // What a pass computes with. When sharded or streamed, a unit's tensors are good only after its
+  // fetch.
   std::shared_ptr<Exchange> exchange;
   Parameter embedding;
   std::optional<ops::TokenRows> embedding_rows;

@@ -135,7 +135,7 @@ std::string describe_tuning(const Model& model) {
     all += parameter.value.numel();
     if (parameter.tuned) tuned += parameter.value.numel();
   }
-  for (const auto& [name, weight, unit] : model.packed) all += weight.rows * weight.columns;
+  for (const PackedWeight& packed : model.packed) all += packed.weight.rows * packed.weight.columns;
   if (!model.tuning.lora) return fmt::format("all {} weights", human_count(all));
 
   Names coverage;

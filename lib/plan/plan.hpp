@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "plan/placement.hpp"
+
 namespace ftune {
 
 // How work is cut up. That changes rounding, so it follows from the recipe and the device's total
@@ -36,6 +38,7 @@ struct Plan {
   Chunking chunking;
   ActivationPolicy policy;
   std::vector<std::int64_t> rollout_shares;  // What each partition has of `chunking.rollout_bytes`.
+  Placement placement;
 };
 
 struct MicroBatch {

@@ -2,8 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
+#include <map>
 #include <ranges>
+#include <span>
 #include <utility>
+
+#include "plan/cost.hpp"
 
 namespace ftune {
 namespace {
@@ -45,48 +50,6 @@ std::vector<Chunking> candidate_chunkings(const Workload& workload) {
   return candidates;
 }
 
-// Estimates of time, as a share of what it takes to keep everything and use large pieces. They are
-// an H100's. A slower card hides transfers and small products better, so it loses nothing by them.
-
-// A shared prompt is computed again in each micro-batch that its group reaches into.
-double cost_of_repeats(const Workload& workload, const Chunking& chunking) {
-  const std::int64_t own = workload.longest_example - workload.shared_tokens;
-  const std::int64_t together = std::min({(chunking.most_tokens - workload.shared_tokens) / own,
-                                          chunking.most_examples, workload.group});
-  const std::int64_t repeats = (workload.group - 1) / together;
-  return static_cast<double>(repeats * workload.shared_tokens) /
-         static_cast<double>(workload.shared_tokens + workload.group * own);
-}
-
-double cost_of_chunking(const Workload& workload, const Chunking& chunking) {
-  // Each piece costs as much as this many more tokens in it would.
-  const double each_batch = workload.quantized ? 350 : 100;
-  constexpr double kEachTile = 100;
-  constexpr double kEachChunk = 12;
-  return each_batch / static_cast<double>(chunking.most_tokens) +
-         kEachTile / static_cast<double>(chunking.tile) +
-         kEachChunk / static_cast<double>(chunking.loss_chunk) +
-         cost_of_repeats(workload, chunking);
-}
-
-double cost(const Workload& workload, const Plan& plan, std::int64_t host_bytes) {
-  constexpr double kSelective = 0.24;
-  constexpr double kRecomputing = 0.08;
-  constexpr double kOffloading = 0.02;
-  constexpr double kOperationsWhileAByteMoves = 13'000;
-  const auto share = [&](std::int64_t layers) {
-    return static_cast<double>(layers) / static_cast<double>(workload.layers);
-  };
-  const ActivationPolicy& policy = plan.policy;
-  // The forward pass, a third of a step, waits for whatever the link can't move in its time.
-  const double link_time =
-      kOperationsWhileAByteMoves * static_cast<double>(host_bytes) /
-      (2.0 * static_cast<double>(workload.layer_weights * plan.chunking.most_tokens));
-  const double waiting = std::max(0.0, link_time - share(policy.offloaded)) / 3;
-  return cost_of_chunking(workload, plan.chunking) + kSelective * share(policy.selective) +
-         kRecomputing * share(policy.recomputed) + kOffloading * share(policy.offloaded) + waiting;
-}
-
 // Each of these ways gives up more memory as more layers follow it.
 using Way = ActivationPolicy (*)(std::int64_t some, std::int64_t all);
 constexpr std::array<Way, 4> kWays{
@@ -96,83 +59,193 @@ constexpr std::array<Way, 4> kWays{
     [](std::int64_t some, std::int64_t all) { return ActivationPolicy{all, all, some}; },
 };
 
+// Weights and state leave the device only for a clear gain: they take much of the host, and buses
+// differ more than the estimates know.
+constexpr double kGainForEmbedding = 0.02;
+constexpr double kGainForMore = 0.1;
+
+double gain_asked_of(const Placement& placement) {
+  if (placement == Placement()) return 0;
+  return placement == Placement{.embedding = true} ? kGainForEmbedding : kGainForMore;
+}
+
+std::vector<Relief> ladder_within(const Workload& workload, std::int64_t host) {
+  if (!workload.ladder || host <= 0) return {};
+  std::vector<Relief> ladder = workload.ladder();
+  std::erase_if(ladder, [&](const Relief& relief) { return relief.host > host; });
+  return ladder;
+}
+
 class Search {
  public:
   Search(const Workload& workload, Room room) : workload_(&workload), room_(std::move(room)) {}
 
-  void consider(const Chunking& chunking) {
-    for (const Way way : kWays) {
-      const auto plan_with = [&](std::int64_t some) {
-        return Plan{chunking, way(some, workload_->layers)};
-      };
-      if (best_ && cost(*workload_, plan_with(0), 0) >= best_cost_) continue;
-      const auto overflows = [&](std::int64_t some) {
-        const MemoryUse demand = workload_->measure(plan_with(some));
-        return !fits(demand, [&](std::int64_t partition) {
-          return peak_live_bytes(demand.scratch, partition);
-        });
-      };
-      const auto counts = std::views::iota(std::int64_t{0}, workload_->layers + 1);
-      if (overflows(counts.back())) continue;
-      // Laying the tensors out is slower than adding them up, and can take a little more.
-      std::int64_t some = overflows(0) ? *std::ranges::partition_point(counts, overflows) : 0;
-      while (some <= counts.back() && !settles(plan_with(some))) ++some;
+  // A few rungs of the ladder are tried with every chunking, and then all that are near the best.
+  std::optional<Plan> fastest(std::span<const Chunking> chunkings) {
+    for (const Chunking& chunking : chunkings) consider(chunking, workload_->least);
+    if (!can_win({chunkings.front()}, {.placement = {.embedding = true}})) return best_;
+    const std::vector<Relief> ladder = ladder_within(*workload_, room_.host);
+    if (ladder.empty()) return best_;
+
+    constexpr std::int64_t kRungsTriedFirst = 4;
+    const std::int64_t rungs = std::ssize(ladder);
+    const std::int64_t stride = (rungs + kRungsTriedFirst - 1) / kRungsTriedFirst;
+    for (const Chunking& chunking : chunkings) {
+      for (std::int64_t i = lowest_rung(chunking, ladder); i < rungs; i += stride)
+        consider(chunking, ladder[i]);
     }
+    // Where little fits, it may lie between those rungs.
+    const Chunking chunking = best_ ? best_->chunking : chunkings.back();
+    const std::int64_t found =
+        best_ ? std::ranges::find(ladder, best_->placement, &Relief::placement) - ladder.begin()
+              : 0;
+    const std::int64_t reach = best_ ? stride : rungs;
+    for (std::int64_t i = 0; i < rungs && found < rungs; ++i) {
+      if (std::abs(i - found) < reach) consider(chunking, ladder[i]);
+    }
+    return best_;
   }
 
-  const std::optional<Plan>& best() const { return best_; }
-
  private:
-  bool fits(const MemoryUse& demand,
-            const std::function<std::int64_t(std::int64_t partition)>& need) const {
-    for (std::int64_t partition = 0; partition < std::ssize(room_.arenas); ++partition) {
-      const std::int64_t arena =
-          std::max(need(partition), room_.rollouts.empty() ? 0 : room_.rollouts[partition]);
-      if (arena + demand.reference_bytes > room_.arenas[partition]) return false;
+  // What is kept of a recording, as many reliefs share one.
+  struct Measured {
+    std::vector<std::int64_t> alive;  // On each partition, as is the next.
+    std::vector<std::int64_t> laid_out;
+    std::int64_t host_bytes = 0;
+    std::int64_t reference_bytes = 0;
+  };
+
+  Measured& measure(const Plan& plan) {
+    const auto& [selective, recomputed, offloaded] = plan.policy;
+    const auto [known, is_new] = measured_.try_emplace(
+        {plan.chunking.most_tokens, plan.chunking.tile, plan.chunking.loss_chunk, selective,
+         recomputed, offloaded, static_cast<std::int64_t>(plan.placement.head)});
+    Measured& measured = known->second;
+    if (!is_new) return measured;
+    const MemoryUse demand = workload_->measure(plan);
+    measured = {.host_bytes = demand.host_bytes, .reference_bytes = demand.reference_bytes};
+    for (std::int64_t partition = 0; partition < std::ssize(room_.arenas); ++partition)
+      measured.alive.push_back(peak_live_bytes(demand.scratch, partition));
+    return measured;
+  }
+
+  bool fits(std::span<const std::int64_t> needs, std::int64_t references,
+            const Relief& relief) const {
+    if (room_.staging + relief.staging > room_.arenas.front() + relief.freed) return false;
+    for (std::size_t i = 0; i < needs.size(); ++i) {
+      const std::int64_t arena = std::max(needs[i], room_.rollouts.empty() ? 0 : room_.rollouts[i]);
+      if (arena + references > room_.arenas[i] + (i == 0 ? relief.freed : 0)) return false;
     }
     return true;
   }
 
+  bool overflows(const Plan& plan, const Relief& relief) {
+    if (!fits({}, 0, relief)) return true;
+    const Measured& measured = measure(plan);
+    return !fits(measured.alive, measured.reference_bytes, relief);
+  }
+
+  double score(const Plan& plan, const Relief& relief, std::int64_t offloaded) const {
+    return cost(*workload_, plan, relief, offloaded) + gain_asked_of(relief.placement);
+  }
+
+  bool can_win(const Plan& plan, const Relief& relief, std::int64_t offloaded = 0) const {
+    return !best_ || score(plan, relief, offloaded) < best_score_;
+  }
+
+  // The first under which the leanest policy fits. None, if that is too slow already.
+  std::int64_t lowest_rung(const Chunking& chunking, std::span<const Relief> ladder) {
+    const std::int64_t all = workload_->layers;
+    const auto will_do = [&](const Relief& relief) {
+      const Plan leanest{chunking, {all, all, all}, {}, relief.placement};
+      return can_win({chunking}, relief) && !overflows(leanest, relief);
+    };
+    return std::ranges::find_if(ladder, will_do) - ladder.begin();
+  }
+
+  void consider(const Chunking& chunking, const Relief& relief) {
+    for (const Way way : kWays) {
+      const auto plan_with = [&](std::int64_t some) {
+        return Plan{chunking, way(some, workload_->layers), {}, relief.placement};
+      };
+      const auto is_promising = [&](std::int64_t some) { return can_win(plan_with(some), relief); };
+      const auto is_short = [&](std::int64_t some) { return overflows(plan_with(some), relief); };
+      const auto counts = std::views::iota(std::int64_t{0}, workload_->layers + 1);
+      if (!is_promising(0) || is_short(counts.back())) continue;
+      // Halving always meets the same counts first, and those are mostly measured already.
+      const auto goes_on = [&](std::int64_t some) { return is_promising(some) && is_short(some); };
+      // Laying the tensors out is slower than adding them up, and can take a little more.
+      std::int64_t some = goes_on(0) ? *std::ranges::partition_point(counts, goes_on) : 0;
+      while (some <= counts.back() && is_promising(some) && !settles(plan_with(some), relief))
+        ++some;
+    }
+  }
+
   // Takes `plan` if it fits and is the best yet. Returns whether to stop following its way.
-  bool settles(const Plan& plan) {
-    MemoryUse demand = workload_->measure(plan);
-    const double estimate = cost(*workload_, plan, demand.host_bytes);
-    if (demand.host_bytes > room_.host || (best_ && estimate >= best_cost_)) return true;
-    const Layout layout = lay_out(std::move(demand.scratch));
-    if (!fits(demand, [&](std::int64_t partition) { return layout.size(partition); })) return false;
+  bool settles(const Plan& plan, const Relief& relief) {
+    Measured& measured = measure(plan);
+    const std::int64_t on_host = measured.host_bytes + relief.host;
+    if ((on_host > 0 && on_host > room_.host) || !can_win(plan, relief, measured.host_bytes))
+      return true;
+    if (measured.laid_out.empty()) {
+      measured.laid_out = lay_out(workload_->measure(plan).scratch).sizes;
+      measured.laid_out.resize(room_.arenas.size());
+    }
+    if (!fits(measured.laid_out, measured.reference_bytes, relief)) return false;
     best_ = plan;
-    best_cost_ = estimate;
+    best_score_ = score(plan, relief, measured.host_bytes);
     return true;
   }
 
   const Workload* workload_;
   Room room_;
+  std::map<std::array<std::int64_t, 7>, Measured> measured_;
   std::optional<Plan> best_;
-  double best_cost_ = 0;
+  double best_score_ = 0;
 };
+
+// As much is offloaded as the relief leaves room for.
+Plan leanest_under(const Workload& workload, const Relief& relief, std::int64_t host) {
+  const std::int64_t layers = workload.layers;
+  Plan plan{candidate_chunkings(workload).back(), {layers, layers, layers}, {}, relief.placement};
+  const std::int64_t left = std::max<std::int64_t>(host - relief.host, 0);
+  if (const std::int64_t all = workload.measure(plan).host_bytes; all > left)
+    plan.policy.offloaded = (layers - 1) * left / all;
+  return plan;
+}
 
 }  // namespace
 
 std::optional<Plan> fastest_plan(const Workload& workload, const Room& room) {
-  Search search(workload, room);
-  for (const Chunking& chunking : candidate_chunkings(workload)) search.consider(chunking);
-  return search.best();
+  return Search(workload, room).fastest(candidate_chunkings(workload));
 }
 
 std::optional<Plan> fastest_policy(const Workload& workload, const Room& room,
                                    const Chunking& chunking) {
-  Search search(workload, room);
-  search.consider(chunking);
-  return search.best();
+  return Search(workload, room).fastest({&chunking, 1});
 }
 
+// A head on the host needs room in the arena, so the last rung without it may be the leanest.
 Plan leanest_plan(const Workload& workload, std::int64_t host) {
-  Plan plan{candidate_chunkings(workload).back(),
-            {workload.layers, workload.layers, workload.layers}};
-  const std::int64_t all = workload.measure(plan).host_bytes;
-  if (all > host)
-    plan.policy.offloaded = (workload.layers - 1) * std::max<std::int64_t>(host, 0) / all;
-  return plan;
+  std::vector<Relief> reliefs{workload.least};
+  const std::vector<Relief> ladder = ladder_within(workload, host);
+  for (auto rung = ladder.begin(); rung != ladder.end(); ++rung) {
+    if (rung + 1 == ladder.end() || rung[1].placement.head != rung->placement.head)
+      reliefs.push_back(*rung);
+  }
+  if (reliefs.size() == 1) return leanest_under(workload, workload.least, host);
+  std::map<std::int64_t, Plan> by_need;
+  for (const Relief& relief : reliefs) {
+    const Plan plan = leanest_under(workload, relief, host);
+    by_need.emplace(peak_live_bytes(workload.measure(plan).scratch) - relief.freed, plan);
+  }
+  return by_need.begin()->second;
+}
+
+double extra_time(const Workload& workload, const Plan& plan, const Relief& relief,
+                  std::int64_t offloaded) {
+  const double unlimited = cost(workload, {candidate_chunkings(workload).front()}, {}, 0);
+  return std::max(0.0, (1 + cost(workload, plan, relief, offloaded)) / (1 + unlimited) - 1);
 }
 
 }  // namespace ftune

@@ -19,7 +19,8 @@ Destination destination_of(const Recipe& recipe) {
     if (recipe.model.precision != Precision::automatic)
       imagined.type = scalar_type(recipe.model.precision);
     for (const at::Device device : listed.empty() ? std::vector{at::Device(at::kCUDA)} : listed)
-      imagined.targets.push_back({device, *recipe.memory.budget, host_memory() / neighbours});
+      imagined.targets.push_back({device, *recipe.memory.budget,
+                                  recipe.memory.host_budget.value_or(host_memory() / neighbours)});
     imagined.device = fmt::format("a GPU in {}", type_name(imagined.type));
     return imagined;
   }

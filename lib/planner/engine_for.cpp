@@ -21,7 +21,8 @@ Engine engine_for(const Setup& setup, const Model& model, const MemoryPlan& memo
       load_model(*setup.teacher, model.embedding.value.options(), Purpose::inference, seed,
                  memory.teacher_parallelism(model.world())),
       meta_teacher.beta, meta_teacher.temperature};
-  meta_teacher.model = meta_teacher.model.split_like(teacher.model.partitions());
+  meta_teacher.model = meta_teacher.model.split_like(teacher.model.partitions())
+                           .placed_like(teacher.model.parallelism.placement);
   return {model, setup.meta_model, memory.plan, std::move(teacher), meta_teacher};
 }
 

@@ -1,12 +1,12 @@
 #include "planner/memory_plan.hpp"
 
 #include <algorithm>
-#include <ranges>
 #include <vector>
 
 #include <fmt/ranges.h>
 
 #include "planner/planner.hpp"
+#include "planner/refusal.hpp"
 #include "setup/devices.hpp"
 #include "support/error.hpp"
 #include "support/host.hpp"
@@ -17,109 +17,7 @@
 namespace ftune {
 namespace {
 
-PartitionPlan tightest(const MemoryPlan& memory) {
-  return *std::ranges::min_element(memory.partitions, {}, &PartitionPlan::spare);
-}
-
-bool can_fit(const Planner& planner) { return tightest(planner.leanest()).spare() >= 0; }
-
-Arrangement arrangement_of(const MemoryPlan& memory) {
-  Arrangement arrangement{.sharded = memory.sharded};
-  for (const PartitionPlan& partition : memory.partitions)
-    arrangement.targets.push_back(partition.target);
-  return arrangement;
-}
-
-// Each of these is tried, so what is named does fit.
-std::vector<std::string> changes_that_fit(const Setup& setup, const Arrangement& arrangement) {
-  std::vector<std::string> changes;
-  Planner planner(setup, arrangement);
-  if (setup.recipe.distributed.ranks > 1 && !arrangement.sharded &&
-      can_fit(Planner(setup, {arrangement.targets, /*sharded=*/true})))
-    changes.emplace_back("distributed.strategy: shard");
-  const auto too_long = [&](std::int64_t tokens) {
-    planner.limit_length(tokens);
-    return !can_fit(planner);
-  };
-  constexpr std::int64_t kLengthStep = 64;
-  const auto steps = std::views::iota(std::int64_t{1}, planner.length_limit() / kLengthStep + 1);
-  const auto fitting = std::ranges::partition_point(
-                           steps, [&](std::int64_t n) { return !too_long(n * kLengthStep); }) -
-                       steps.begin();
-  const std::string length_key = setup.objective.rollouts
-                                     ? fmt::format("{}.max_completion_length", setup.objective.name)
-                                     : "model.max_seq_length";
-  if (fitting > 0)
-    changes.push_back(
-        fmt::format("{}: {}", length_key, static_cast<std::int64_t>(fitting) * kLengthStep));
-
-  ModelSource changed = setup.source;
-  std::optional<ModelSource> teacher = setup.teacher;
-  std::vector<std::string> words;
-  const auto try_with = [&](const std::string& word) {
-    words.push_back(word);
-    const Model meta_model =
-        make_meta_model(changed, setup.meta_model.embedding.value.scalar_type(), Purpose::training,
-                        {.expert_ranks = expert_ranks(setup.recipe)});
-    if (!can_fit(Planner(setup, changed, meta_model, teacher, arrangement))) return false;
-    changes.push_back(fmt::format("{}", fmt::join(words, " and ")));
-    return true;
-  };
-  if (teacher && !teacher->four_bit() && !teacher->mxfp4) {
-    teacher->quantize = true;
-    teacher->fp8 = false;
-    if (try_with(fmt::format("{}.teacher_quantization: nf4", setup.objective.name))) return changes;
-  }
-  if (!changed.lora) {
-    changed.lora.emplace();
-    if (try_with("a lora section")) return changes;
-  }
-  if (!changed.four_bit() && !changed.mxfp4) {
-    changed.quantize = true;
-    changed.fp8 = false;
-    try_with("model.quantization: nf4");
-  }
-  return changes;
-}
-
-// "the GPU", or "cuda:1" if it is one of several.
-std::string holder(const Setup& setup, const Target& target, bool several) {
-  if (several) return target.device.str();
-  return fmt::format("{} {}",
-                     setup.recipe.distributed.ranks > 1 ? "each rank's share of the" : "the",
-                     target.gpu() ? "GPU" : "host");
-}
-
-[[noreturn]] void refuse(const Setup& setup, const std::vector<Planner>& planners) {
-  const auto spare = [](const Planner& planner) { return tightest(planner.leanest()).spare(); };
-  const Planner& planner = *std::ranges::max_element(planners, {}, spare);
-  const MemoryPlan leanest = planner.leanest();
-  const PartitionPlan partition = tightest(leanest);
-  const std::vector<std::string> changes = changes_that_fit(setup, arrangement_of(leanest));
-  const std::string last_resort =
-      partition.runtime >= partition.budget
-          ? fmt::format("No model would fit, as the libraries alone take {}",
-                        human_bytes(partition.runtime))
-          : "Choose a smaller model";
-  throw InputError(
-      "{} needs at least {}, of which {} for weights{} and {} for gradients and the optimizer, "
-      "with "
-      "examples of up to {} tokens, but {} {}, which is {} too little. {}",
-      leanest.is_split() ? fmt::format("split over {} devices, the part on {}",
-                                       leanest.partitions.size(), partition.target.device.str())
-                         : "this",
-      human_bytes(partition.peak()), human_bytes(partition.weights),
-      setup.teacher ? fmt::format(", {} for the teacher", human_bytes(partition.teacher)) : "",
-      human_bytes(partition.training_state), human_count(planner.longest()),
-      setup.recipe.memory.budget == partition.budget
-          ? "memory.budget is"
-          : holder(setup, partition.target, leanest.is_split()) + " has",
-      human_bytes(partition.budget), human_bytes(-partition.spare()),
-      changes.empty() ? last_resort
-                      : fmt::format("It would fit with {}", fmt::join(changes, "; or with ")));
-}
-
-MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned) {
+MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned, const World& world) {
   // The plan counts these, and they have been taken already.
   constexpr std::int64_t kBareContext = 520 * kMebibyte;
   const std::int64_t own = kBareContext + nccl_bytes(setup.recipe);
@@ -135,22 +33,44 @@ MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned) {
     if (bytes < partition.peak()) lacking.emplace(partition).budget = bytes;
     limit_memory(gpu, sharers * (partition.budget - kContext));
   }
-  if (!lacking) return planned;
+  // Pinned memory can't be swapped out, so the kernel would kill a process to find it.
+  const std::int64_t pinned = planned.host_weights + planned.host_state + planned.offloaded;
+  const std::int64_t free_on_host = free_host_memory() / world.rank_info().local_ranks;
+  if (!lacking && pinned <= free_on_host) return planned;
 
   const std::string shortage =
-      fmt::format("only {} of {} is free", human_bytes(lacking->budget),
-                  planned.is_split() ? lacking->target.device.str() : "the GPU");
-  const auto leaner =
-      Planner(setup, arrangement_of(planned)).fastest(planned.plan.chunking, available);
+      lacking ? fmt::format("only {} of {} is free", human_bytes(lacking->budget),
+                            planned.is_split() ? lacking->target.device.str() : "the GPU")
+              : fmt::format("only {} of the host's memory is free", human_bytes(free_on_host));
+  const auto leaner = Planner(setup, arrangement_of(planned))
+                          .fastest({planned.plan.chunking, available, free_on_host});
   if (!leaner) {
     throw Error(
-        "{}, and this run needs {}. Close the programs that use it, or set memory.budget to plan "
-        "for less",
-        shortage, human_bytes(lacking->peak()));
+        "{}, and this run needs {}. Close the programs that use it, or set memory.{} to plan for "
+        "less",
+        shortage, human_bytes(lacking ? lacking->peak() : pinned),
+        lacking ? "budget" : "host_budget");
   }
   log::warn("{}, so: {}. The results stay the same", shortage,
             describe(leaner->plan, setup.meta_model.layers()));
   return *leaner;
+}
+
+std::string describe_placement(const Placement& placement, std::int64_t layers) {
+  std::vector<std::string> parts;
+  const auto add_state = [&](std::string_view what, std::int64_t units) {
+    if (units > layers) parts.emplace_back(what);
+    if (units > 0 && units <= layers)
+      parts.push_back(fmt::format("{} of {}", what, count_of(units, "layer")));
+  };
+  if (placement.embedding) parts.emplace_back("the embedding");
+  if (placement.head) parts.emplace_back("the head");
+  if (placement.layers > 0) parts.push_back(count_of(placement.layers, "streamed layer"));
+  if (placement.teacher_layers > 0)
+    parts.push_back(count_of(placement.teacher_layers, "streamed layer") + " of the teacher");
+  add_state("the optimizer's state", placement.optimizer);
+  add_state("the gradients", placement.gradients);
+  return parts.empty() ? "" : fmt::format("; on the host: {}", fmt::join(parts, ", "));
 }
 
 // In the order of preference.
@@ -171,13 +91,28 @@ std::vector<Planner> planners_for(const Setup& setup, const std::vector<Target>&
 
 Parallelism MemoryPlan::parallelism(const World& world) const {
   Parallelism whole{.world = world, .sharded = sharded, .expert_ranks = expert_ranks};
-  for (const PartitionPlan& partition : partitions)
+  std::int64_t layers = 0;
+  for (const PartitionPlan& partition : partitions) {
     whole.partitions.push_back({partition.target.device, partition.layers});
+    layers += partition.layers;
+  }
+  whole.placement = plan.placement;
+  whole.state_offload = {first_units(plan.placement.optimizer, layers),
+                         first_units(plan.placement.gradients, layers)};
   return whole;
 }
 
+std::int64_t MemoryPlan::host_peak() const {
+  std::int64_t bytes = host_weights + host_state;
+  if (host_runtime > 0) bytes += host_runtime + std::max(offloaded + save_buffer, host_staging);
+  for (const PartitionPlan& partition : partitions) {
+    if (!partition.target.gpu()) bytes += partition.peak();
+  }
+  return bytes;
+}
+
 Parallelism MemoryPlan::teacher_parallelism(const World& world) const {
-  Parallelism whole{.world = world, .sharded = sharded};
+  Parallelism whole{.world = world, .sharded = sharded, .placement = plan.placement.of_teacher()};
   for (const PartitionPlan& partition : partitions)
     whole.partitions.push_back({partition.target.device, partition.teacher_layers});
   return whole;
@@ -209,20 +144,32 @@ MemoryPlan plan_memory(const Setup& setup, const std::vector<Target>& targets,
   if (setup.recipe.distributed.strategy == Strategy::split_layers && targets.size() == 1)
     log::warn("distributed.strategy: split_layers has no effect, since there is one device");
   const std::vector<Planner> planners = planners_for(setup, targets);
-  for (const Planner& planner : planners) {
+  const auto plan_with = [&](const Planner& planner, bool resident) {
     if (chunking && planner.allows(*chunking)) {
-      if (auto plan = planner.fastest(chunking)) return *plan;
+      if (auto plan = planner.fastest({.chunking = chunking, .resident = resident})) return plan;
     }
-    if (auto plan = planner.fastest()) return *plan;
+    return planner.fastest({.resident = resident});
+  };
+  if (planners.size() > 1) {
+    for (const Planner& planner : planners) {
+      if (auto plan = plan_with(planner, /*resident=*/true)) return *plan;
+    }
   }
-  refuse(setup, planners);
+  std::optional<MemoryPlan> best;
+  for (const Planner& planner : planners) {
+    const auto plan = plan_with(planner, /*resident=*/false);
+    if (plan && (!best || plan->extra_time < best->extra_time)) best = plan;
+  }
+  if (!best) refuse(setup, planners);
+  return *best;
 }
 
 MemoryPlan settle_memory(const Setup& setup, const at::TensorOptions& opened, const World& world,
                          const std::optional<Chunking>& chunking) {
   const std::vector<Target> targets = targets_of(opened, setup.recipe, world);
   MemoryPlan memory;
-  world.together([&] { memory = claim_memory(setup, plan_memory(setup, targets, chunking)); });
+  world.together(
+      [&] { memory = claim_memory(setup, plan_memory(setup, targets, chunking), world); });
   return memory;
 }
 
@@ -247,14 +194,13 @@ std::string describe(const Plan& plan, std::int64_t layers) {
       fmt::format("up to {} tokens at a time", human_count(plan.chunking.most_tokens));
   if (plan.chunking.tile < plan.chunking.most_tokens)
     text += fmt::format(", {} in an MLP", human_count(plan.chunking.tile));
-  if (selective == 0) return text + "; all activations are kept";
-  text += fmt::format("; of {} layers", layers);
+  text += selective == 0 ? "; all activations are kept" : fmt::format("; of {} layers", layers);
   if (selective > recomputed)
     text += fmt::format(", {} recompute their projections", selective - recomputed);
   if (recomputed > 0) text += fmt::format(", {} recompute everything", recomputed);
   if (offloaded > 0)
     text += fmt::format(", {} offload to the host", std::min(offloaded, layers - 1));
-  return text;
+  return text + describe_placement(plan.placement, layers);
 }
 
 }  // namespace ftune

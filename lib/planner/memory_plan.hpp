@@ -57,8 +57,20 @@ struct MemoryPlan {
   std::vector<PartitionPlan> partitions;
   Traffic traffic;
 
-  std::int64_t offloaded = 0;  // On the host.
+  // On the host. On the CPU the partitions have all but the first of these already.
+  std::int64_t offloaded = 0;
   std::int64_t save_buffer = 0;
+  std::int64_t host_runtime = 0;
+  std::int64_t host_weights = 0;
+  std::int64_t host_state = 0;    // The optimizer's, and gradients.
+  std::int64_t host_staging = 0;  // Pages of a file, while loading.
+
+  // Over the bus, in either direction, for the largest micro-batch; and besides, for the update.
+  std::int64_t moved_each_micro_batch = 0;
+  std::int64_t moved_each_step = 0;
+  // How much longer a step is expected to take than with no limit on memory: 0.25 is a quarter.
+  double extra_time = 0;
+
   std::int64_t checkpoint = 0;  // On disk: one of them,
   std::int64_t disk = 0;        // and the most that the run holds at once.
 
@@ -71,17 +83,19 @@ struct MemoryPlan {
   }
   std::int64_t peak() const { return largest().peak(); }
   std::int64_t budget() const { return largest().budget; }
+  std::int64_t host_peak() const;
 };
 
 // The fastest plan within the budget, with `chunking` if they are given and fit. Unless the recipe
-// has a strategy, it shards or splits only what doesn't fit whole. If nothing fits, it throws
-// InputError with the need, the budget, and the changes that would fit.
+// has a strategy, it shards or splits only what doesn't fit whole, and prefers that to placing
+// anything on the host. If nothing fits, it throws InputError with the need, the budget, and the
+// changes that would fit.
 MemoryPlan plan_memory(const Setup& setup, const std::vector<Target>& targets,
                        const std::optional<Chunking>& chunking = {});
 
 // The same for devices at hand, on which the budget becomes a hard cap. If other processes hold
-// some of one, only the activation policy changes, which changes no result; if that isn't enough,
-// it throws Error. All ranks must call it.
+// some of one, only the activation policy and the placement change, which changes no result; if
+// that isn't enough, it throws Error. All ranks must call it.
 MemoryPlan settle_memory(const Setup& setup, const at::TensorOptions& opened, const World& world,
                          const std::optional<Chunking>& chunking = {});
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 
 #include "checkpoint/writer.hpp"
 #include "engine/engine.hpp"
@@ -12,6 +11,7 @@
 #include "planner/engine_for.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
+#include "tensor/storages.hpp"
 
 namespace ftune {
 namespace {
@@ -22,27 +22,15 @@ constexpr std::int64_t kRollouts = 256 * kMebibyte;  // Their kernels and captur
 // The program, its libraries and the data; on the CPU, also the references' temporaries.
 constexpr std::int64_t kHostRuntime = 1536 * kMebibyte;
 
-// Counts each storage once, however many views there are of it.
-class Storages {
- public:
-  std::int64_t add(const Tensor& tensor) {
-    if (!tensor.defined() || !seen_.insert(tensor.storage().unsafeGetStorageImpl()).second)
-      return 0;
-    return round_up(static_cast<std::int64_t>(tensor.storage().nbytes()), 512);
-  }
-
- private:
-  std::set<const void*> seen_;
-};
-
 struct State {
   std::int64_t masters = 0;
   std::int64_t others = 0;  // Moments, and any reference policy.
 };
 
 // The reference policy is a copy of the tuned weights.
-State state_of(std::span<const Parameter> parameters, const Setup& setup) {
-  State state{.others = Optimizer::state_bytes(parameters, setup.recipe.optimizer)};
+State state_of(std::span<const Parameter> parameters, const Setup& setup,
+               const OptimizerRecipe& optimizer) {
+  State state{.others = Optimizer::state_bytes(parameters, optimizer)};
   for (const Parameter& parameter : parameters) {
     if (!parameter.tuned) continue;
     state.masters += parameter.value.numel() * std::int64_t{sizeof(float)};
@@ -83,10 +71,50 @@ void add_layers(std::vector<std::int64_t>& rooms, std::span<const std::int64_t> 
   }
 }
 
+// Of a placement, only the head's place shows in a pass's scratch memory.
 MemoryUse measure(const Model& meta_model, const Plan& plan,
-                  const std::optional<passes::Teacher>& teacher) {
-  return meta_model.tuning.training ? measure_training(meta_model, plan, teacher)
-                                    : measure_scoring(meta_model, plan.chunking, teacher);
+                  const std::optional<passes::Teacher>& teacher, bool training) {
+  const auto record = [&](const Model& model, const std::optional<passes::Teacher>& its_teacher) {
+    return training ? measure_training(model, plan, its_teacher)
+                    : measure_scoring(model, plan.chunking, its_teacher);
+  };
+  const Placement head{.head = true};
+  if (!plan.placement.head) return record(meta_model, teacher);
+  std::optional<passes::Teacher> placed = teacher;
+  if (placed) placed->model = placed->model.placed_like(head);
+  return record(meta_model.placed_like(head), placed);
+}
+
+// Those of the layers, and of the experts only a token's share.
+std::int64_t weights_for_a_token(const Model& meta_model) {
+  std::int64_t always = 0;
+  std::int64_t in_experts = 0;
+  const auto add = [&](const std::string& name, std::int64_t count) {
+    (name.find(".experts.") == std::string::npos ? always : in_experts) += count;
+  };
+  for (const Parameter& parameter : meta_model.parameters) {
+    if (parameter.role != Parameter::Role::embedding) add(parameter.name, parameter.value.numel());
+  }
+  for (const PackedWeight& packed : meta_model.packed)
+    add(packed.name, packed.weight.rows * packed.weight.columns);
+  if (!meta_model.description.tied) always -= meta_model.embedding.value.numel();
+  for (const BlockDescription& block : meta_model.description.blocks) {
+    if (const auto* experts = std::get_if<ExpertsDescription>(&block))
+      return always + in_experts / experts->routing.experts * experts->routing.chosen;
+  }
+  return always + in_experts;
+}
+
+Purpose purpose_of(const Model& model) {
+  return model.tuning.training ? Purpose::training : Purpose::inference;
+}
+
+std::shared_future<FrozenWeights> frozen_weights(const ModelSource& source, const Model& resident) {
+  return std::async(std::launch::deferred, [=] {
+    return FrozenWeights(resident,
+                         make_meta_model(source, resident.embedding.value.scalar_type(),
+                                         purpose_of(resident), {.placement = resident.movable()}));
+  });
 }
 
 // For task metrics, which take a small part of a run's time, and so get a small part of its memory.
@@ -123,9 +151,10 @@ RolloutShape rollout_shape(const Setup& setup) {
           .has_partner = setup.agent != nullptr};
 }
 
-Planner::Planner(const Setup& setup, const ModelSource& source, const Model& meta_model,
-                 const std::optional<ModelSource>& teacher, const Arrangement& arrangement)
+Planner::Planner(const Setup& setup, const Variant& variant, const Model& meta_model,
+                 const Arrangement& arrangement)
     : setup_(&setup),
+      optimizer_(variant.optimizer),
       meta_model_(meta_model),
       fixed_{.sharded = arrangement.sharded, .expert_ranks = meta_model.parallelism.expert_ranks},
       longest_row_(setup.longest_row()) {
@@ -135,29 +164,30 @@ Planner::Planner(const Setup& setup, const ModelSource& source, const Model& met
   }
   const std::int64_t ranks = setup.recipe.distributed.ranks;
   count_whole_model();
-  if (ranks == 1) {
-    units_ = count_held(meta_model);
-  } else {
-    units_ = count_held(
-        make_meta_model(source, meta_model.embedding.value.scalar_type(),
-                        meta_model.tuning.training ? Purpose::training : Purpose::inference,
-                        {World({.ranks = ranks}), arrangement.sharded, {}, fixed_.expert_ranks}));
-  }
-  if (teacher) count_teacher(*teacher);
-  const bool on_gpus = std::ranges::all_of(arrangement.targets, &Target::gpu);
-  const std::int64_t host = arrangement.targets.front().host - kHostRuntime - fixed_.save_buffer;
-  if (host_tables_ > std::max<std::int64_t>(host, 0)) {
+  const Model held =
+      ranks == 1
+          ? meta_model
+          : make_meta_model(
+                variant.source, meta_model.embedding.value.scalar_type(), purpose_of(meta_model),
+                {World({.ranks = ranks}), arrangement.sharded, {}, fixed_.expert_ranks});
+  units_ = count_held(held);
+  if (variant.teacher) count_teacher(*variant.teacher);
+  workload_.on_gpu = std::ranges::all_of(arrangement.targets, &Target::gpu);
+  host_ = arrangement.targets.front().host;
+  host_ = std::min(host_, setup.recipe.memory.host_budget.value_or(host_));
+  if (arrangement.targets.front().gpu()) fixed_.host_runtime = kHostRuntime;
+  const std::int64_t host = std::max<std::int64_t>(host_ - kHostRuntime - fixed_.save_buffer, 0);
+  if (fixed_.host_weights > host) {
     throw InputError(
         "this model's per-layer embeddings take {} of the host's memory, but each rank has only {} "
         "for them. Use a larger host, or a smaller model",
-        human_bytes(host_tables_), human_bytes(std::max<std::int64_t>(host, 0)));
+        human_bytes(fixed_.host_weights), human_bytes(host));
   }
-  host_room_ = on_gpus ? host - host_tables_ : 0;
+  count_reliefs(variant, held);
 
   const StepSchedulerRecipe& steps = setup.recipe.step_scheduler;
   workload_.layers = meta_model.layers();
   workload_.quantized = !meta_model.packed.empty();
-  workload_.on_gpu = on_gpus;
   workload_.group = setup.objective.examples_per_row;
   // A rank that is dealt short examples can have more than its even share.
   const std::int64_t batch = setup.schedule.largest_batch();
@@ -170,19 +200,16 @@ Planner::Planner(const Setup& setup, const ModelSource& source, const Model& met
 
 void Planner::count_whole_model() {
   const Tensor& table = meta_model_.embedding.value;
-  for (const Parameter& parameter : meta_model_.parameters) {
-    if (parameter.role != Parameter::Role::embedding)
-      workload_.layer_weights += parameter.value.numel();
-  }
-  if (!meta_model_.description.tied) workload_.layer_weights -= table.numel();
-  for (const PackedWeight& packed : meta_model_.packed)
-    workload_.layer_weights += packed.weight.rows * packed.weight.columns;
+  workload_.layer_weights = weights_for_a_token(meta_model_);
+  // A file's pages are let go of after each tensor, of which this is the largest, even in fp32.
+  if (!setup_->source.random_weights)
+    fixed_.host_staging = table.numel() * std::int64_t{sizeof(float)};
   fixed_.partitions.front().staging =
       staging_bytes(meta_model_, fixed_.sharded && setup_->source.random_weights);
   if (!meta_model_.tuning.training) return;
 
   const Recipe& recipe = setup_->recipe;
-  const auto [masters, others] = state_of(meta_model_.parameters, *setup_);
+  const auto [masters, others] = state_of(meta_model_.parameters, *setup_, optimizer_);
   fixed_.checkpoint = masters + others;
   const StepSchedule& schedule = setup_->schedule;
   const Interval every = recipe.step_scheduler.ckpt_every_steps;
@@ -201,15 +228,17 @@ std::vector<Planner::Held> Planner::count_held(const Model& held) {
   std::vector<Held> units(held.units().count());
   Storages storages;
   std::int64_t saved = 0;
+  std::int64_t exported = 0;
   for (const Parameter& parameter : held.parameters) {
     Held& unit = units[parameter.unit];
     const bool off_device = parameter.on_host && fixed_.partitions.front().target.gpu();
-    (off_device ? host_tables_ : unit.weights) += storages.add(parameter.value);
+    (off_device ? fixed_.host_weights : unit.weights) += storages.add(parameter.value);
     unit.training_state += storages.add(parameter.master) + storages.add(parameter.remainder) +
                            storages.add(parameter.additions) + storages.add(parameter.gradient);
-    const auto [masters, others] = state_of({&parameter, 1}, *setup_);
+    const auto [masters, others] = state_of({&parameter, 1}, *setup_, optimizer_);
     unit.training_state += others;
     saved += masters + others;
+    exported += held.tuning.lora ? masters : masters / 4 * parameter.value.element_size();
   }
   for (const PackedWeight& packed : held.packed)
     units[packed.unit].weights += packed.weight.bytes();
@@ -221,7 +250,10 @@ std::vector<Planner::Held> Planner::count_held(const Model& held) {
          all.sent_each_micro_batch + own.sent_each_micro_batch,
          all.sent_each_token + own.sent_each_token};
   fixed_.partitions.front().exchange = all.buffers;
-  if (held.tuning.training) fixed_.save_buffer = CheckpointWriter::buffer_bytes(saved);
+  if (!held.tuning.training) return units;
+  fixed_.save_buffer = CheckpointWriter::buffer_bytes(saved);
+  ample_save_buffer_ =
+      saved + (setup_->data.validation ? exported : 0) + CheckpointWriter::buffer_bytes(0);
   return units;
 }
 
@@ -233,6 +265,45 @@ void Planner::count_teacher(const ModelSource& teacher) {
                      : whole);
   std::int64_t& staging = fixed_.partitions.front().staging;
   staging = std::max(staging, staging_bytes(whole, fixed_.sharded && teacher.random_weights));
+  workload_.teacher_weights = weights_for_a_token(whole);
+}
+
+// `held` is the model as rank 0 has it. A split model has no placements.
+void Planner::count_reliefs(const Variant& variant, const Model& held) {
+  Reliefs reliefs{.units = held.units(),
+                  .movable = fixed_.is_split() ? Placement() : held.movable(),
+                  .on_gpu = fixed_.partitions.front().target.gpu(),
+                  .model = frozen_weights(variant.source, meta_model_)};
+  if (meta_teacher_ && !fixed_.is_split() && !fixed_.sharded) {
+    const Placement own = meta_teacher_->model.movable();
+    reliefs.teacher = frozen_weights(variant.teacher.value(), meta_teacher_->model);
+    reliefs.movable.embedding = reliefs.movable.embedding || own.embedding;
+    reliefs.movable.head = reliefs.movable.head || own.head;
+    reliefs.movable.teacher_layers = own.layers;
+  }
+  reliefs.optimizer.resize(held.units().count());
+  reliefs.gradients.resize(held.units().count());
+  for (const Parameter& parameter : held.parameters) {
+    const auto bytes = Optimizer::offloadable(parameter, optimizer_);
+    reliefs.optimizer[parameter.unit].freed += bytes.optimizer;
+    reliefs.optimizer[parameter.unit].on_host += bytes.optimizer_on_host;
+    reliefs.gradients[parameter.unit].freed += bytes.gradient;
+    reliefs.gradients[parameter.unit].on_host += bytes.gradient_on_host;
+  }
+  if (const auto& rollouts = setup_->objective.rollouts)
+    reliefs.decoding_steps = rollouts->max_completion_length;
+  reliefs_ = std::make_shared<const Reliefs>(std::move(reliefs));
+
+  if (const auto forced = forced_placement()) {
+    workload_.least = reliefs_->of(forced->within(reliefs_->movable));
+    if (const std::int64_t room = std::max<std::int64_t>(host_room(host_), 0);
+        workload_.least.host > room) {
+      throw InputError("FTUNE_ON_HOST asks for {} of the host's memory, but there is room for {}",
+                       human_bytes(workload_.least.host), human_bytes(room));
+    }
+  } else {
+    workload_.ladder = [shared = reliefs_] { return shared->ladder(); };
+  }
 }
 
 void Planner::count_runtime() {
@@ -264,6 +335,15 @@ void Planner::limit_length(std::int64_t tokens) {
     workload_.most_tokens =
         std::max(longest(), std::min({longest() * workload_.most_examples / each, all, in_step}));
   }
+  const Dataset& examples = setup_->data.train;
+  const std::int64_t usual =
+      setup_->objective.rollouts
+          ? longest()
+          : std::min(tokens, examples.token_count() / std::max<std::int64_t>(examples.size(), 1));
+  const std::int64_t in_step =
+      setup_->schedule.largest_batch() * setup_->objective.examples_per_row;
+  workload_.step_tokens = usual * in_step / setup_->recipe.distributed.ranks;
+  workload_.usual_tokens = std::min(usual * workload_.most_examples, workload_.step_tokens);
   count_runtime();
   split_by_memory();
 }
@@ -304,7 +384,7 @@ void Planner::split(const std::vector<std::int64_t>& layers,
   }
   const bool has_gpu = std::ranges::any_of(fixed_.partitions, &Target::gpu, &PartitionPlan::target);
   workload_.measure = [=, meta_model = meta_model_, teacher = meta_teacher_](const Plan& plan) {
-    MemoryUse demand = measure(meta_model, plan, teacher);
+    MemoryUse demand = measure(meta_model, plan, teacher, meta_model.tuning.training);
     demand.reference_bytes = has_gpu ? std::max(demand.reference_bytes, other_references) : 0;
     return demand;
   };
@@ -342,33 +422,70 @@ bool Planner::allows(const Chunking& chunking) const {
          (!rollouts_ || chunking.rollout_bytes >= rollouts_->bytes(rollouts_->least_pages));
 }
 
-std::optional<MemoryPlan> Planner::fastest(const std::optional<Chunking>& chunking,
-                                           std::vector<std::int64_t> memory) const {
-  for (std::size_t i = memory.size(); i < fixed_.partitions.size(); ++i)
-    memory.push_back(fixed_.partitions[i].budget);
-  Room room{.host = host_room_};
-  std::vector<std::int64_t> for_rollouts;
-  for (std::size_t i = 0; i < memory.size(); ++i) {
-    room.arenas.push_back(memory[i] - fixed_.partitions[i].resident());
-    if (room.arenas[i] < fixed_.partitions[i].staging) return std::nullopt;
-    // Rollouts can't shrink later, when the driver turns out to hold some of the card.
-    for_rollouts.push_back(room.arenas[i] - memory[i] / 32);
-  }
-  std::int64_t pages = 0;
-  if (rollouts_) {
-    const std::int64_t references = workload_.measure(leanest_plan(workload_, 0)).reference_bytes;
-    for (std::int64_t& bytes : for_rollouts) bytes -= references;
-    pages = chunking ? rollouts_->pages_in_all(chunking->rollout_bytes)
-                     : rollouts_->pages_within(for_rollouts);
-    room.rollouts = rollouts_->shares(pages);
-  }
-  const auto plan =
-      chunking ? fastest_policy(workload_, room, *chunking) : fastest_plan(workload_, room);
-  return plan ? std::optional(completed(*plan, pages)) : std::nullopt;
+Arrangement Planner::arrangement() const {
+  Arrangement arrangement{.sharded = fixed_.sharded};
+  for (const PartitionPlan& partition : fixed_.partitions)
+    arrangement.targets.push_back(partition.target);
+  return arrangement;
 }
 
-MemoryPlan Planner::leanest() const {
-  return completed(leanest_plan(workload_, host_room_), rollouts_ ? rollouts_->least_pages : 0);
+// What is left of that much for offloading and for placements.
+std::int64_t Planner::host_room(std::int64_t host) const {
+  return workload_.on_gpu ? host - kHostRuntime - fixed_.save_buffer - fixed_.host_weights : 0;
+}
+
+std::optional<MemoryPlan> Planner::fastest(Limits limits) const {
+  std::vector<std::int64_t>& memory = limits.memory;
+  for (std::size_t i = memory.size(); i < fixed_.partitions.size(); ++i)
+    memory.push_back(fixed_.partitions[i].budget);
+  Workload workload = workload_;
+  if (limits.resident) workload.ladder = nullptr;
+  Room room{.host = host_room(host_), .staging = fixed_.partitions.front().staging};
+  if (limits.pinned) room.host = std::min(room.host, *limits.pinned - fixed_.host_weights);
+  for (std::size_t i = 0; i < memory.size(); ++i)
+    room.arenas.push_back(memory[i] - fixed_.partitions[i].resident());
+
+  const auto search = [&](std::int64_t pages) {
+    if (rollouts_) room.rollouts = rollouts_->shares(pages);
+    const auto plan = limits.chunking ? fastest_policy(workload, room, *limits.chunking)
+                                      : fastest_plan(workload, room);
+    return plan ? std::optional(completed(*plan, pages)) : std::nullopt;
+  };
+  if (!rollouts_) return search(0);
+  if (limits.chunking) return search(rollouts_->pages_in_all(limits.chunking->rollout_bytes));
+
+  const std::int64_t references = workload.measure(leanest_plan(workload, 0)).reference_bytes;
+  const auto pages_with = [&](std::int64_t freed) {
+    std::vector<std::int64_t> rooms = room.arenas;
+    rooms.front() += freed;
+    // Rollouts can't shrink later, when the driver turns out to hold some of the card.
+    for (std::size_t i = 0; i < rooms.size(); ++i) rooms[i] -= references + memory[i] / 32;
+    return rollouts_->pages_within(rooms);
+  };
+  std::optional<MemoryPlan> found = search(pages_with(0));
+  if (!found || found->plan.placement.layers == 0 || !workload.ladder) return found;
+  // A decoding step then takes as long for one sequence as for many, so the cache comes first.
+  std::int64_t most_freed = 0;
+  for (const Relief& relief : workload.ladder()) {
+    if (!relief.placement.head && relief.host <= room.host) most_freed = relief.freed;
+  }
+  std::optional<MemoryPlan> roomier = search(pages_with(most_freed));
+  return roomier ? roomier : found;
+}
+
+MemoryPlan Planner::leanest(std::optional<std::int64_t> host) const {
+  return completed(leanest_plan(workload_, host_room(host.value_or(host_))),
+                   rollouts_ ? rollouts_->least_pages : 0);
+}
+
+// Saves come last, and leave half of what is spare to others.
+void Planner::grow_save_buffer(MemoryPlan& memory) const {
+  PartitionPlan& first = memory.partitions.front();
+  const std::int64_t spare = first.target.gpu() ? host_ - memory.host_peak() : first.spare();
+  const std::int64_t more =
+      std::max<std::int64_t>(std::min(ample_save_buffer_ - memory.save_buffer, spare / 2), 0);
+  memory.save_buffer += more;
+  if (!first.target.gpu()) first.runtime += more;
 }
 
 MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
@@ -379,11 +496,23 @@ MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
   const MemoryUse demand = workload_.measure(plan);
   const Layout training = lay_out(demand.scratch);
   const Layout validating =
-      lay_out(measure_scoring(meta_model_, plan.chunking, meta_teacher_).scratch);
+      lay_out(measure(meta_model_, plan, meta_teacher_, /*training=*/false).scratch);
 
   MemoryPlan whole = fixed_;
   whole.plan = plan;
   whole.offloaded = demand.host_bytes;
+  reliefs_->apply(whole);
+  const Relief relief = reliefs_->of(plan.placement);
+  const Chunking& chunking = plan.chunking;
+  const auto pieces = [&](std::int64_t size) {
+    return round_up(chunking.most_tokens, size) / size;
+  };
+  whole.moved_each_micro_batch = 2 * (whole.offloaded + relief.streamed) + relief.teacher_streamed +
+                                 relief.each_micro_batch +
+                                 pieces(chunking.tile) * relief.each_tile +
+                                 pieces(chunking.loss_chunk) * relief.each_loss_chunk;
+  whole.moved_each_step = relief.each_step;
+  whole.extra_time = extra_time(workload_, plan, relief, whole.offloaded);
   whole.traffic.sent_each_micro_batch +=
       bytes_between_partitions(meta_model_, plan.chunking.most_tokens) +
       whole.traffic.sent_each_token * plan.chunking.most_tokens;
@@ -395,6 +524,7 @@ MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
     partition.rollouts = plan.rollout_shares[i];
     partition.arena = std::max({training.size(i), partition.while_validating, partition.rollouts});
   }
+  grow_save_buffer(whole);
   return whole;
 }
 

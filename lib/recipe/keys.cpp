@@ -273,9 +273,12 @@ Section memory_section() {
   return {
       .name = "memory",
       .help = "The run is planned to fit.",
-      .keys = {key(
-          "budget", memory, &MemoryRecipe::budget, nullable(byte_count(), "auto"),
-          "A hard cap on all that the process takes on each device; auto is the whole device.")}};
+      .keys = {
+          key("budget", memory, &MemoryRecipe::budget, nullable(byte_count(), "auto"),
+              "A hard cap on all that the process takes on each device; auto is the whole device."),
+          key("host_budget", memory, &MemoryRecipe::host_budget, nullable(byte_count(), "auto"),
+              "The host's memory that each rank on a GPU is planned to stay within; auto is an "
+              "equal share of all.")}};
 }
 
 Section distributed_section() {

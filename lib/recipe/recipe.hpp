@@ -196,7 +196,8 @@ struct GuardRecipe {
 };
 
 struct MemoryRecipe {
-  std::optional<std::int64_t> budget;  // In bytes. Empty means the whole device.
+  std::optional<std::int64_t> budget;       // In bytes. Empty means the whole device.
+  std::optional<std::int64_t> host_budget;  // For each rank that uses a GPU.
 
   bool operator==(const MemoryRecipe&) const = default;
 };

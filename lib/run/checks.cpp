@@ -57,15 +57,25 @@ std::vector<Partition> partitions_for(const ModelSource& source, const Subject& 
                                   read_record(subject.checkpoint).layers);
 }
 
+// What has to be split or streamed would not fit one GPU in transformers either.
+at::Device device_for_transformers(const ModelSource& source, const Subject& subject) {
+  const bool fits = partitions_for(source, subject).empty() &&
+                    placement_for_inference(source, subject.recipe, subject.options).layers == 0;
+  return fits ? subject.options.device() : at::Device(at::kCPU);
+}
+
 // Shards give the same logits as the whole, and fit wherever the run did.
 Tensor logits_in_ftune(const ModelSource& source, const Subject& subject, const Probe& probe) {
   const bool sharded =
       subject.world.size() > 1 && subject.recipe.distributed.strategy != Strategy::replicate;
   std::optional<Model> model;
   subject.world.together([&] {
-    model = load_model(
-        source, subject.options, Purpose::inference, subject.recipe.seed,
-        {subject.world, sharded, partitions_for(source, subject), expert_ranks(subject.recipe)});
+    Parallelism parallelism{subject.world, sharded, partitions_for(source, subject),
+                            expert_ranks(subject.recipe)};
+    if (!sharded && parallelism.partitions.empty())
+      parallelism.placement = placement_for_inference(source, subject.recipe, subject.options);
+    model =
+        load_model(source, subject.options, Purpose::inference, subject.recipe.seed, parallelism);
   });
   return probe_logits(model.value(), probe.example);
 }
@@ -80,7 +90,7 @@ struct PeerLogits {
   Tensor untrained;
 };
 
-PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& untrained) {
+PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& untrained, at::Device device) {
   const TemporaryFolder folder;
   Path trained = subject.exported;
   if (exists(part_of(trained / kOptimizerFile, 0))) {
@@ -89,9 +99,6 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
     for (OutputFile& file : files) stack_experts(file.tensors, untrained.description);
     write_folder(trained, files);
   }
-  // What had to be split would not fit one GPU there either.
-  const at::Device device =
-      partitions_for(untrained, subject).empty() ? subject.options.device() : at::Device(at::kCPU);
   Json new_tokens = Json::array();
   for (const NewToken& token : untrained.new_tokens)
     new_tokens.push_back({{"id", token.id}, {"pieces", token.pieces}});
@@ -138,7 +145,12 @@ void compare_with_transformers(const Subject& subject, Check& check) {
   untrained.lora.reset();
   const Tensor before = logits_in_ftune(untrained, subject, live);
   PeerLogits peer;
-  subject.world.on_leader([&] { peer = logits_in_transformers(subject, untrained); });
+  subject.world.on_leader([&] {
+    const at::Device device = device_for_transformers(untrained, subject);
+    peer = logits_in_transformers(subject, untrained, device);
+    if (device != subject.options.device())
+      check.note += fmt::format("{}transformers ran on the CPU", check.note.empty() ? "" : "; ");
+  });
   if (!subject.world.leads()) return;
 
   check.untrained_kl = largest_kl(before, peer.untrained);

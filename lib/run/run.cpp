@@ -63,6 +63,7 @@ void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOpti
     log::info("Strategy: {}", describe_strategy(setup, memory));
   log::info("Planned to peak at {} of {}: {}", human_bytes(memory.peak()),
             human_bytes(memory.budget()), describe(memory.plan, setup.meta_model.layers()));
+  if (memory.host_runtime > 0) log::info("On the host, at {}", human_bytes(memory.host_peak()));
 }
 
 RunSummary summary_of(const Setup& setup, const MemoryPlan& memory,

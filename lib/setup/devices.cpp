@@ -6,12 +6,18 @@
 
 #include <fmt/ranges.h>
 
+#include "model/frozen_weights.hpp"
 #include "plan/balance.hpp"
 #include "support/error.hpp"
+#include "support/host.hpp"
+#include "support/log.hpp"
+#include "support/strings.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
 namespace {
+
+constexpr std::int64_t kBesidesWeights = std::int64_t{3} << 29;  // The context, and a pass.
 
 bool may_split(const Recipe& recipe) {
   const Strategy strategy = recipe.distributed.strategy;
@@ -34,7 +40,6 @@ std::vector<std::int64_t> weights_by_unit(const Model& meta_model) {
 // None, if the model is to stay whole.
 std::vector<std::int64_t> layers_by_weights(const Model& meta_model, const Recipe& recipe,
                                             const std::vector<at::Device>& devices) {
-  constexpr std::int64_t kBesidesWeights = std::int64_t{3} << 29;  // The context, and a pass.
   const std::vector<std::int64_t> bytes = weights_by_unit(meta_model);
   std::vector<std::int64_t> rooms;
   for (const at::Device device : devices) {
@@ -99,6 +104,44 @@ std::vector<Partition> partitions_for_inference(const ModelSource& source, const
   std::vector<Partition> partitions(counts.size());
   for (std::size_t i = 0; i < partitions.size(); ++i) partitions[i] = {devices[i], counts[i]};
   return partitions;
+}
+
+// The head stays, since every pass needs all of it at once.
+Placement placement_for_inference(const ModelSource& source, const Recipe& recipe,
+                                  const at::TensorOptions& opened, double share) {
+  if (const auto forced = forced_placement()) return *forced;
+  const at::Device device = opened.device();
+  if (!device.is_cuda()) return {};
+  constexpr std::int64_t kOwnContext = kBesidesWeights / 3;  // What is no longer free.
+  const std::int64_t memory = std::min(free_memory(device) + kOwnContext,
+                                       recipe.memory.budget.value_or(total_memory(device)));
+  const std::int64_t room = memory - kBesidesWeights;
+  const at::ScalarType type = opened.dtype().toScalarType();
+  const Model resident = make_meta_model(source, type, Purpose::inference);
+  const std::vector<std::int64_t> units = weights_by_unit(resident);
+  const std::int64_t bytes = std::reduce(units.begin(), units.end());
+  if (bytes <= room) return {};
+
+  const FrozenWeights frozen(resident, make_meta_model(source, type, Purpose::inference,
+                                                       {.placement = resident.movable()}));
+  const auto kept = static_cast<std::int64_t>(share * static_cast<double>(room));
+  Placement placement{.embedding = true};
+  while (placement.layers < resident.layers() && bytes - frozen.moved_by(placement).freed > kept)
+    ++placement.layers;
+  return frozen.moved_by(placement).on_host < free_host_memory() ? placement : Placement();
+}
+
+Parallelism parallelism_for_inference(const ModelSource& source, const Recipe& recipe,
+                                      const at::TensorOptions& opened) {
+  constexpr double kShareForWeights = 0.75;
+  Parallelism parallelism{.partitions = partitions_for_inference(source, recipe, opened)};
+  if (parallelism.partitions.empty())
+    parallelism.placement = placement_for_inference(source, recipe, opened, kShareForWeights);
+  if (const std::int64_t layers = parallelism.placement.layers; layers > 0) {
+    log::info("To fit the model, {} will be streamed from the host's memory",
+              count_of(std::min(layers, std::ssize(source.description.blocks) / source.description.blocks_each_layer), "layer"));
+  }
+  return parallelism;
 }
 
 }  // namespace ftune

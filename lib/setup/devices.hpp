@@ -32,4 +32,13 @@ std::vector<Partition> partitions_for_inference(const ModelSource& source, const
                                                 const at::TensorOptions& opened,
                                                 std::span<const std::int64_t> layers = {});
 
+// For such a model on one GPU: what must live on the host, if it doesn't fit. Its weights then take
+// no more than `share` of their room.
+Placement placement_for_inference(const ModelSource& source, const Recipe& recipe,
+                                  const at::TensorOptions& opened, double share = 1);
+
+// Both, for a single rank, with room for a KV cache or for merging.
+Parallelism parallelism_for_inference(const ModelSource& source, const Recipe& recipe,
+                                      const at::TensorOptions& opened);
+
 }  // namespace ftune

@@ -60,7 +60,7 @@ at::ScalarType merged_type(const ModelSource& source, const at::TensorOptions& o
 Model load_trained(const ModelSource& source, const Recipe& recipe,
                    const at::TensorOptions& options) {
   return load_model(source, options, Purpose::inference, recipe.seed,
-                    {.partitions = partitions_for_inference(source, recipe, options)});
+                    parallelism_for_inference(source, recipe, options));
 }
 
 void write_gguf(const Trained& trained, const Recipe& recipe, const Usage& usage,

@@ -262,7 +262,7 @@ void generate(const GenerateRequest& request) {
   const Recipe where = recipe_for(request);
   const at::TensorOptions options = open_devices(where);
   source.settle_tie(/*fetch=*/true);
-  const Parallelism parallelism{.partitions = partitions_for_inference(source, where, options)};
+  const Parallelism parallelism = parallelism_for_inference(source, where, options);
   Generator generator(load_model(source, options, Purpose::inference, run.seed, parallelism),
                       source, prompter.tokenizer(), sampling_for(request, agent.get()),
                       request.seed);

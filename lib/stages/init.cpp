@@ -43,6 +43,7 @@ void look_at_data(Starter& starter, const ModelSource& source) {
 struct Fit {
   bool fits = false;
   std::string remark;
+  bool is_slow = false;  // For the weights that it streams.
 };
 
 Fit try_plan(const Recipe& recipe, const Destination& destination) {
@@ -50,27 +51,32 @@ Fit try_plan(const Recipe& recipe, const Destination& destination) {
                     Purpose::training, std::time(nullptr));
   try {
     const MemoryPlan memory = plan_memory(setup, destination.targets);
-    return {true, fmt::format("This is {} on {}. On {}, it is planned to take {} of {}.",
-                              count_of(setup.schedule.total_steps(), "step"),
-                              count_of(setup.data.train.size() / setup.objective.examples_per_row,
-                                       setup.objective.row_noun),
-                              destination.device, human_bytes(memory.peak()),
-                              human_bytes(memory.budget()))};
+    constexpr double kSlow = 0.35;  // More than recomputing everything costs.
+    const bool streams = memory.plan.placement.layers + memory.plan.placement.teacher_layers > 0;
+    return {
+        true,
+        fmt::format("This is {} on {}. On {}, it is planned to take {} of {}.",
+                    count_of(setup.schedule.total_steps(), "step"),
+                    count_of(setup.data.train.size() / setup.objective.examples_per_row,
+                             setup.objective.row_noun),
+                    destination.device, human_bytes(memory.peak()), human_bytes(memory.budget())),
+        streams && memory.extra_time > kSlow};
   } catch (const InputError& error) {
     return {false, fmt::format("It doesn't fit on {}: {}.", destination.device, error.what())};
   }
 }
 
-// Turns to four bits only if it must, and if they help: for any teacher first, then for both.
+// Turns to four bits only if it must or would crawl, and if they help: for any teacher first, then
+// for both.
 Fit make_fit(Starter& starter, const ModelSource& source, const Destination& destination) {
-  Fit plain = try_plan(starter.recipe(), destination);
-  if (plain.fits) return plain;
+  Fit best = try_plan(starter.recipe(), destination);
   const ObjectiveDeclaration objective = objective_of(starter.recipe());
   std::vector<std::string> keys;
   if (objective.teacher) keys.push_back(fmt::format("{}.teacher_quantization", objective.name));
   if (source.lora && !source.four_bit() && !source.mxfp4) keys.emplace_back("model.quantization");
   Starter packed = starter;
   for (const std::string& key : keys) {
+    if (best.fits && !best.is_slow) break;
     packed.choose(
         key, "nf4",
         "Frozen weights are held in 4 bits, as they don't fit otherwise. Remove this on a "
@@ -78,9 +84,9 @@ Fit make_fit(Starter& starter, const ModelSource& source, const Destination& des
     Fit smaller = try_plan(packed.recipe(), destination);
     if (!smaller.fits) continue;
     starter = packed;
-    return smaller;
+    best = std::move(smaller);
   }
-  return plain;
+  return best;
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ struct Table {
   const char* key;
   std::string title;
   std::vector<Row> rows;
+  bool shows_zeros = true;  // As text.
 };
 
 // Loading and resuming fill buffers that exist already, and saving streams out of them.
@@ -65,12 +66,23 @@ std::vector<Table> device_tables(const Setup& setup, const PartitionPlan& partit
 std::vector<Table> other_tables(const Setup& setup, const MemoryPlan& memory) {
   std::vector<Table> all{{"host",
                           "On the host",
-                          {{"offloaded", "offloaded activations", memory.offloaded},
-                           {"save_buffer", "buffer for saving", memory.save_buffer}}},
+                          {{"runtime", "runtime", memory.host_runtime},
+                           {"weights", "frozen weights", memory.host_weights},
+                           {"training_state", "gradients and optimizer", memory.host_state},
+                           {"offloaded", "offloaded activations", memory.offloaded},
+                           {"save_buffer", "buffer for saving", memory.save_buffer}},
+                          /*shows_zeros=*/false},
                          {"disk",
                           "On disk",
                           {{"checkpoint", "one checkpoint", memory.checkpoint},
                            {"most", "the run at most", memory.disk}}}};
+  if (memory.moved_each_micro_batch + memory.moved_each_step > 0) {
+    all.push_back({"bus",
+                   "Sent between the device and the host",
+                   {{"each_micro_batch", "in each micro-batch", memory.moved_each_micro_batch},
+                    {"each_step", "in each step, besides", memory.moved_each_step}},
+                   /*shows_zeros=*/false});
+  }
   const Row each_micro_batch{"each_micro_batch", "in each micro-batch",
                              memory.traffic.sent_each_micro_batch};
   if (memory.is_split()) {
@@ -94,8 +106,10 @@ std::string to_text(const std::vector<Table>& tables) {
   std::string text;
   for (const Table& table : tables) {
     text += fmt::format("\n{}\n", table.title);
-    for (const Row& row : table.rows)
-      text += fmt::format("  {:26}{:>10}\n", row.label, human_bytes(row.bytes));
+    for (const Row& row : table.rows) {
+      if (row.bytes > 0 || table.shows_zeros)
+        text += fmt::format("  {:26}{:>10}\n", row.label, human_bytes(row.bytes));
+    }
   }
   return text;
 }
@@ -103,8 +117,11 @@ std::string to_text(const std::vector<Table>& tables) {
 Json to_json(const Setup& setup, const MemoryPlan& memory) {
   const Chunking& chunking = memory.plan.chunking;
   const ActivationPolicy& policy = memory.plan.policy;
+  const Placement& placement = memory.plan.placement;
   Json json{{"peak_bytes", memory.peak()},
             {"budget_bytes", memory.budget()},
+            {"host_peak_bytes", memory.host_peak()},
+            {"expected_extra_time", memory.extra_time},
             {"steps", setup.schedule.total_steps()},
             {"ranks", setup.recipe.distributed.ranks},
             {"strategy", memory.sharded ? "shard" : "replicate"},
@@ -115,7 +132,14 @@ Json to_json(const Setup& setup, const MemoryPlan& memory) {
              {{"all", setup.meta_model.layers()},
               {"trimmed", policy.selective},
               {"rerun", policy.recomputed},
-              {"offloaded", policy.offloaded}}}};
+              {"offloaded", policy.offloaded}}},
+            {"on_host",
+             {{"embedding", placement.embedding},
+              {"head", placement.head},
+              {"layers", placement.layers},
+              {"teacher_layers", placement.teacher_layers},
+              {"optimizer_units", placement.optimizer},
+              {"gradient_units", placement.gradients}}}};
   if (const auto& needs = setup.objective.rollouts; needs && needs->max_turns > 0) {
     json["episodes"] = {{"max_turns", needs->max_turns},
                         {"max_completion_length", needs->max_completion_length},
@@ -158,6 +182,12 @@ std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::str
     text += to_text(tables);
     peaks += fmt::format("Peak{}: {} of {}\n", memory.is_split() ? " on " + name : "",
                          human_bytes(partition.peak()), human_bytes(partition.budget));
+  }
+  if (memory.host_runtime > 0)
+    peaks += fmt::format("Peak on the host: {}\n", human_bytes(memory.host_peak()));
+  if (memory.largest().target.gpu()) {
+    peaks += fmt::format("Expected speed: {:.0f}% of that with no limit on memory\n",
+                         100 / (1 + memory.extra_time));
   }
   return text + to_text(other_tables(setup, memory)) + '\n' + peaks;
 }

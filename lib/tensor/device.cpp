@@ -234,10 +234,10 @@ void release_spare_memory(at::Device device) {
 kernels::Stream current_stream() { return c10::cuda::getCurrentCUDAStream(); }
 
 // Not from LibTorch's pool, which makes 128 streams at once: 70 MiB of the GPU.
-c10::Stream side_stream() {
-  thread_local std::map<at::DeviceIndex, cudaStream_t> streams;
+c10::Stream side_stream(Lane lane) {
+  thread_local std::map<std::pair<at::DeviceIndex, Lane>, cudaStream_t> streams;
   const at::DeviceIndex device = c10::cuda::current_device();
-  cudaStream_t& stream = streams[device];
+  cudaStream_t& stream = streams[{device, lane}];
   if (stream == nullptr) C10_CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   return c10::cuda::getStreamFromExternal(stream, device);
 }

@@ -54,9 +54,11 @@ void release_spare_memory(at::Device device);
 // The most that tensors have taken at once on a GPU; for the CPU, the process's peak.
 std::int64_t peak_memory(at::Device device);
 
-// Those of the current GPU, and only in a build with CUDA. The second is this thread's own.
+// Those of the current GPU, and only in a build with CUDA. The second is this thread's own,
+// and copies to the host have a lane to themselves, since the bus carries both ways at once.
 kernels::Stream current_stream();
-c10::Stream side_stream();
+enum class Lane : std::uint8_t { main, to_host };
+c10::Stream side_stream(Lane lane = Lane::main);
 
 // Replaces each with a copy on `device`, unless it is there already, or undefined.
 void move_to(at::Device device, std::initializer_list<Tensor*> tensors);

@@ -96,7 +96,7 @@ Transfer::Transfer(const Tensor& to, const Tensor& from) : source_(from) {
   }
   const c10::cuda::CUDAGuard on_its_gpu((to.is_cuda() ? to : from).device());
   const c10::cuda::CUDAStream compute = c10::cuda::getCurrentCUDAStream();
-  const c10::cuda::CUDAStream side(side_stream());
+  const c10::cuda::CUDAStream side(side_stream(to.is_cuda() ? Lane::main : Lane::to_host));
 
   c10::Event ready(at::kCUDA);
   ready.record(compute);

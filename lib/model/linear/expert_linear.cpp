@@ -45,7 +45,7 @@ void ExpertLinear::add_weights(const ExpertProjection& description, Builder& bui
         rows += outputs;
       });
   if (all_packed.empty()) {
-    matrices_ = builder.empty({own_.rows, outputs_, inputs_});
+    matrices_ = builder.empty_weights({own_.rows, outputs_, inputs_}, tuned);
     if (tuned) gradients_ = builder.gradient_sum(matrices_.sizes());
   }
   if (all_packed.size() == parts_.size())
@@ -58,7 +58,8 @@ void ExpertLinear::add_weights(const ExpertProjection& description, Builder& bui
     const auto own = [&](const Tensor& all) {
       return all.defined() ? part.outputs.of(all.flatten(0, 1)) : all;
     };
-    part.dense = matrices_.defined() ? own(matrices_) : builder.empty({part.outputs.rows, inputs_});
+    part.dense = matrices_.defined() ? own(matrices_)
+                                     : builder.empty_weights({part.outputs.rows, inputs_}, tuned);
     builder.add({.name = part.module + ".weight",
                  .tuned = tuned,
                  .value = part.dense,

@@ -22,6 +22,7 @@ struct Geometry {
   std::int64_t border = 0;
   double scale = 1;
   std::vector<WeightRows> parts;
+  bool tuned = false;  // Whether any part's own weights are.
 
   std::array<std::int64_t, 2> bordered() const { return {outputs + border, inputs + border}; }
   Tensor weights_in(const Tensor& matrix) const {
@@ -59,7 +60,7 @@ class DenseStorage final : public Storage {
  public:
   DenseStorage(Geometry layer, Builder& builder)
       : layer_(std::move(layer)),
-        matrix_(builder.empty(layer_.bordered())),
+        matrix_(builder.empty_weights(layer_.bordered(), layer_.tuned)),
         border_(layer_.border_in(matrix_)) {}
 
   const Border& border() const override { return border_; }
@@ -99,9 +100,9 @@ class FourBitStorage final : public Storage {
   Parameter add_weight(std::size_t part, const std::string& module, Builder& builder) override {
     WeightRows& rows = layer_.parts[part];
     if (rows.packed) return {};
-    rows.dense = builder.empty({rows.outputs.rows, layer_.inputs});
-    return builder.add(
-        {module + ".weight", Role::matrix, builder.tuning().tunes(module), rows.dense});
+    const bool tuned = builder.tuning().tunes(module);
+    rows.dense = builder.empty_weights({rows.outputs.rows, layer_.inputs}, tuned);
+    return builder.add({module + ".weight", Role::matrix, tuned, rows.dense});
   }
 
   ops::SkinnyWeights weights() const override {
@@ -209,6 +210,7 @@ std::unique_ptr<Storage> choose_storage(const LinearDescription& linear, std::in
     if (!tuning.lora || !tuning.tunes(part.module))
       layer.parts.back().packed = builder.add_packed(part.module, part.outputs, linear.inputs);
     layer.outputs += part.outputs;
+    layer.tuned = layer.tuned || tuning.tunes(part.module);
   }
   if (fp8.defined()) return std::make_unique<Fp8Storage>(std::move(layer), fp8, builder);
   const auto is_packed = [](const WeightRows& part) { return part.packed.has_value(); };
