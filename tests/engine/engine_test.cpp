@@ -179,7 +179,6 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
 
 TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and take less memory", "",
                    Cpu, Gpu) {
-  const at::TensorOptions options = TestType::open(Precision::automatic);
   using enum Quantization;
   const auto [lora, held, family] =
       GENERATE(table<std::optional<LoraRecipe>, Quantization, const char*>(
@@ -200,6 +199,10 @@ TEMPLATE_TEST_CASE("recomputing, offloading and splitting change no bit, and tak
            {LoraRecipe(), none, kDeltaNet},
            {LoraRecipe(), none, kStreams},
            {std::nullopt, none, kConvolution}}));
+  // In fp16, their blocks scale their gradients.
+  const bool in_fp16 = (family == kGemma4 || family == kGptOss) && GENERATE(false, true);
+  const at::TensorOptions options =
+      TestType::open(in_fp16 ? Precision::fp16 : Precision::automatic);
   const Model meta_model = small_model(options.device(at::kMeta), lora, held, family);
   const Chunking chunking{.most_tokens = 700, .most_examples = 8, .tile = 128, .loss_chunk = 64};
   // Smaller than the batch that the memory is laid out for.
