@@ -74,7 +74,7 @@ constexpr const char* kWideHybrid = R"({
 
 Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lora = {},
                   Quantization held = Quantization::none, const char* family = kQwen3,
-                  const std::vector<Partition>& partitions = {}) {
+                  const std::vector<Partition>& partitions = {}, const Placement& placement = {}) {
   const Scratch scratch;
   const Config config(scratch.write("config.json", family));
   const Quantizer quantizer =
@@ -83,7 +83,7 @@ Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lo
                std::int64_t columns) { return ops::empty_nf4(rows, columns, at::kMeta); }
           : random_quantizer(RandomKey(1), options);
   Model model(describe_model(config), {lora, /*training=*/true, held == Quantization::fp8}, options,
-              held == Quantization::nf4 ? quantizer : Quantizer(), {.partitions = partitions});
+              held == Quantization::nf4 ? quantizer : Quantizer(), {.partitions = partitions, .placement = placement});
   if (options.device().is_meta()) return model;
   randomize_base(model, RandomKey(1));
   for (const Parameter& parameter : model.parameters) {
@@ -265,6 +265,53 @@ TEST_CASE("filler stays within the plan, and leaves large batches alone") {
   fill_up(examples, {.most_tokens = most});
   CHECK(examples[0].ids.size() == filled);
   CHECK(examples[0].target_count() == tokens - 1);
+}
+
+TEMPLATE_TEST_CASE("frozen weights on the host change no bit", "", Cpu, Gpu) {
+  const at::TensorOptions options = TestType::open(Precision::automatic);
+  using enum Quantization;
+  const auto row = GENERATE(table<LoraRecipe, Quantization, const char*>(
+      {{LoraRecipe{.dropout = 0.1}, none, kQwen3},
+       {LoraRecipe{.rank = 3, .targets = {"k_proj"}, .also_train = {"up_proj"}}, none, kGemma3},
+       {LoraRecipe{.also_train = {"q_proj"}}, nf4, kQwen3},
+       {LoraRecipe(), fp8, kHybrid},
+       {LoraRecipe(), nf4, kWideHybrid},
+       {LoraRecipe{.rank = 3}, nf4, kExperts},
+       {LoraRecipe(), none, kGptOss},
+       {LoraRecipe(), nf4, kGemma4},
+       {LoraRecipe(), none, kDeltaNet},
+       {LoraRecipe(), none, kStreams},
+       {LoraRecipe(), none, kConvolution}}));
+  const auto make = [&](const at::TensorOptions& on, const Placement& placement) {
+    return small_model(on, std::get<0>(row), std::get<1>(row), std::get<2>(row), {}, placement);
+  };
+  const Model meta_model = make(options.device(at::kMeta), {});
+  const Batch batch = pack(std::vector{example(30, 1), example(11, 2)}, options.device());
+  const auto results = [&](const Placement& placement, const ActivationPolicy& policy) {
+    const Model model = make(options, placement);
+    CHECK((placement.layers == 0 || !model.can_be_captured()));
+    const Engine engine(model, meta_model, {kWhole, policy});
+    std::vector<Tensor> found{engine.accumulate(batch, ones)};
+    // The adapters that the next passes find must be these.
+    for (const Parameter& parameter : model.parameters) {
+      if (parameter.is_lora()) parameter.value.mul_(2);
+    }
+    found.insert(found.end(), {engine.score(batch), engine.accumulate(batch, ones)});
+    for (const Parameter& parameter : model.parameters)
+      found.push_back((parameter.tuned ? parameter.gradient : parameter.value).to(at::kFloat).cpu());
+    return found;
+  };
+  const std::vector<Tensor> expected = results({}, {});
+  for (const auto& [placement, policy] :
+       {std::pair(Placement{.embedding = true, .layers = 1}, ActivationPolicy{}),
+        std::pair(Placement{.head = true, .layers = 2}, ActivationPolicy{3, 0, 3}),
+        std::pair(meta_model.movable(), ActivationPolicy{3, 3, 3})}) {
+    const std::vector<Tensor> found = results(placement, policy);
+    for (std::size_t i = 0; i < found.size(); ++i) {
+      INFO(std::get<2>(row) << "\nwith " << placement.layers << " layers, result " << i);
+      REQUIRE(found[i].equal(expected[i]));
+    }
+  }
 }
 
 TEST_CASE("replaying a batch's graphs changes no bit") {

@@ -33,6 +33,24 @@ Workload toy(std::int64_t longest) {
           .most_tokens = 16 * longest};
 }
 
+// Each layer's weights take `bytes`, and two buffers take as much again. The layers are as slow as
+// the bus is for 100,000 bytes each.
+Workload streaming_toy(std::int64_t bytes) {
+  Workload workload = toy(8192);
+  workload.layer_weights = 1'220'000;
+  workload.ladder = [=] {
+    std::vector<Relief> ladder;
+    for (std::int64_t layers = 3; layers <= 10; ++layers) {
+      ladder.push_back({.placement = {.layers = layers},
+                        .freed = (layers - 2) * bytes,
+                        .host = layers * bytes,
+                        .streamed = layers * bytes});
+    }
+    return ladder;
+  };
+  return workload;
+}
+
 }  // namespace
 
 TEST_CASE("with room to spare, everything is kept, in pieces no larger than helps") {
@@ -58,6 +76,41 @@ TEST_CASE("offloading needs room on the host, and the leanest plan is the last t
   const std::int64_t least = peak_live_bytes(workload.measure(leanest_plan(workload, 0)).scratch);
   CHECK(fastest_plan(workload, {{least}, 0}));
   CHECK_FALSE(fastest_plan(workload, {{least - 1}, 0}));
+}
+
+TEST_CASE("weights are streamed only for a clear gain, and no more of them than helps") {
+  constexpr std::int64_t kHost = 1 << 30;
+  const Workload hidden = streaming_toy(81'920);
+  CHECK(fastest_plan(hidden, {{108 * 8192}, kHost})->placement.layers == 0);
+  CHECK(fastest_plan(hidden, {{100 * 8192}, kHost})->placement.layers == 0);
+  const Plan streamed = fastest_plan(hidden, {{48 * 8192}, kHost}).value();
+  CHECK(streamed.placement.layers == 8);
+  CHECK(streamed.policy == ActivationPolicy{});
+
+  // Where the bus can't keep up, recomputing is quicker.
+  const Workload exposed = streaming_toy(8'192'000);
+  CHECK(fastest_plan(exposed, {{48 * 8192}, kHost})->placement.layers == 0);
+  CHECK(fastest_plan(exposed, {{-8'192'000}, kHost})->placement.layers == 4);
+}
+
+TEST_CASE("whenever the leanest plan fits the device and the host, the search finds one") {
+  const Workload workload = streaming_toy(81'920);
+  for (std::int64_t host = 0; host < 1'000'000; host += 30'011) {
+    const Plan leanest = leanest_plan(workload, host);
+    const std::int64_t layers = leanest.placement.layers;
+    const MemoryUse use = workload.measure(leanest);
+    CHECK(use.host_bytes + layers * 81'920 <= host);
+    const std::int64_t freed = std::max<std::int64_t>(layers - 2, 0) * 81'920;
+    CHECK(fastest_plan(workload, {{peak_live_bytes(use.scratch) - freed}, host}));
+  }
+}
+
+TEST_CASE("streamed layers are spread evenly") {
+  std::vector<std::int64_t> streamed;
+  for (std::int64_t layer = 0; layer < 12; ++layer) {
+    if (Placement{.layers = 4}.streams(layer, 12)) streamed.push_back(layer);
+  }
+  CHECK(streamed == std::vector<std::int64_t>{2, 5, 8, 11});
 }
 
 TEST_CASE("tensors that are alive together never overlap") {
