@@ -90,7 +90,8 @@ struct PeerLogits {
   Tensor untrained;
 };
 
-PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& untrained, at::Device device) {
+PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& untrained,
+                                  at::Device device) {
   const TemporaryFolder folder;
   Path trained = subject.exported;
   if (exists(part_of(trained / kOptimizerFile, 0))) {

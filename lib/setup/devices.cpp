@@ -17,8 +17,6 @@
 namespace ftune {
 namespace {
 
-constexpr std::int64_t kBesidesWeights = std::int64_t{3} << 29;  // The context, and a pass.
-
 bool may_split(const Recipe& recipe) {
   const Strategy strategy = recipe.distributed.strategy;
   return recipe.distributed.ranks == 1 &&
@@ -37,9 +35,19 @@ std::vector<std::int64_t> weights_by_unit(const Model& meta_model) {
   return bytes;
 }
 
+// For a pass of a few tokens. Its largest temporaries are an MLP's three matrices, unpacked.
+std::int64_t bytes_for_a_pass(const Model& meta_model) {
+  constexpr std::int64_t kLeast = 256 << 20;
+  std::int64_t largest = 0;
+  for (const PackedWeight& packed : meta_model.packed)
+    largest = std::max(largest, packed.weight.rows * packed.weight.columns);
+  return std::max(kLeast, 3 * largest * meta_model.head.weight.element_size());
+}
+
 // None, if the model is to stay whole.
 std::vector<std::int64_t> layers_by_weights(const Model& meta_model, const Recipe& recipe,
                                             const std::vector<at::Device>& devices) {
+  constexpr std::int64_t kBesidesWeights = std::int64_t{3} << 29;  // The context, and a pass.
   const std::vector<std::int64_t> bytes = weights_by_unit(meta_model);
   std::vector<std::int64_t> rooms;
   for (const at::Device device : devices) {
@@ -112,12 +120,12 @@ Placement placement_for_inference(const ModelSource& source, const Recipe& recip
   if (const auto forced = forced_placement()) return *forced;
   const at::Device device = opened.device();
   if (!device.is_cuda()) return {};
-  constexpr std::int64_t kOwnContext = kBesidesWeights / 3;  // What is no longer free.
-  const std::int64_t memory = std::min(free_memory(device) + kOwnContext,
+  constexpr std::int64_t kRuntime = std::int64_t{1} << 30;  // Half of it is taken already.
+  const std::int64_t memory = std::min(free_memory(device) + kRuntime / 2,
                                        recipe.memory.budget.value_or(total_memory(device)));
-  const std::int64_t room = memory - kBesidesWeights;
   const at::ScalarType type = opened.dtype().toScalarType();
   const Model resident = make_meta_model(source, type, Purpose::inference);
+  const std::int64_t room = memory - kRuntime - bytes_for_a_pass(resident);
   const std::vector<std::int64_t> units = weights_by_unit(resident);
   const std::int64_t bytes = std::reduce(units.begin(), units.end());
   if (bytes <= room) return {};
@@ -139,7 +147,9 @@ Parallelism parallelism_for_inference(const ModelSource& source, const Recipe& r
     parallelism.placement = placement_for_inference(source, recipe, opened, kShareForWeights);
   if (const std::int64_t layers = parallelism.placement.layers; layers > 0) {
     log::info("To fit the model, {} will be streamed from the host's memory",
-              count_of(std::min(layers, std::ssize(source.description.blocks) / source.description.blocks_each_layer), "layer"));
+              count_of(std::min(layers, std::ssize(source.description.blocks) /
+                                            source.description.blocks_each_layer),
+                       "layer"));
   }
   return parallelism;
 }

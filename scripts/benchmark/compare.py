@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -17,7 +18,8 @@ from rows import Row, gsm8k_rows, random_rows
 from workloads import RATE, WORKLOADS, Workload
 
 GIB = 2**30
-HEADER = f"{'':31}{'tokens/s':>9}{'tensors':>9}{'process':>9}{'step 1':>8}{'planned':>9}{'save':>7}"
+MEASURED = f"{'tokens/s':>9}{'tensors':>9}{'process':>9}{'host':>8}{'step 1':>8}"
+HEADER = f"{'':31}{MEASURED}{'planned':>9}{'on host':>9}{'save':>7}"
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,13 @@ class Result:
     tokens_per_s: float  # The median over the steps after the warm-up.
     tensor_bytes: int  # The most that was allocated for tensors at once.
     process_bytes: int  # The most that the whole process took of the card.
+    host_bytes: int  # Its largest resident set, which has all that it pinned.
     first_step_s: float  # From the start of the process to the end of step 1.
     log: str
 
     def __str__(self) -> str:
         memory = f"{self.tensor_bytes / GIB:9.2f}{self.process_bytes / GIB:9.2f}"
+        memory += f"{self.host_bytes / GIB:8.2f}"
         return f"{self.tokens_per_s:9,.0f}{memory}{self.first_step_s:7.1f}s"
 
 
@@ -55,7 +59,8 @@ class Bench:
                 log += line
                 if line.startswith("step 1/"):
                     first_step_s = time.perf_counter() - started
-        if process.returncode != 0:
+            _, status, resources = os.wait4(process.pid, 0)
+        if status != 0:
             sys.exit(log[-2000:])
         lines = metrics.read_text().splitlines()
         steps = [json.loads(line) for line in lines if '"tokens_per_s"' in line]
@@ -63,7 +68,8 @@ class Bench:
         if any(step.get("skipped") for step in timed):
             sys.exit(f"error: a timed step was skipped:\n{log[-2000:]}")
         speed = statistics.median(step["tokens_per_s"] for step in timed)
-        return Result(speed, steps[-1]["peak_memory_bytes"], usage.peak_bytes, first_step_s, log)
+        memory = steps[-1]["peak_memory_bytes"], usage.peak_bytes, 1024 * resources.ru_maxrss
+        return Result(speed, *memory, first_step_s, log)
 
     def write_recipe(self) -> Path:
         """Every setting that the workload doesn't fix keeps its default."""
@@ -120,7 +126,8 @@ def show_peer(peer: str, theirs: Result, ours: Result) -> None:
 def compare(name: str, bench: Bench, options: argparse.Namespace) -> None:
     ours = bench.run_ftune(options.ftune, *(["--profile"] if options.profile else []))
     planned, save = logged(r"peak at (\S+) GiB", ours), logged(r"training up for (\S+)", ours)
-    print(f"{name:22}{'ftune':9}{ours}{planned:>9}{save:>7}", flush=True)
+    on_host = logged(r"host, at (\S+) GiB", ours)
+    print(f"{name:22}{'ftune':9}{ours}{planned:>9}{on_host:>9}{save:>7}", flush=True)
     if options.verbose:
         print(ours.log)
     elif options.profile:

@@ -67,6 +67,8 @@ class Workload:
 LLAMA_1B = Shape("llama", 16, 2048, 8192, 64, 128_256, tie_word_embeddings=True)
 QWEN3_4B = Shape("qwen3", 36, 2560, 9728, 128, 151_936, tie_word_embeddings=True)
 LLAMA_8B = Shape("llama", 32, 4096, 14_336, 128, 128_256, tie_word_embeddings=False)
+QWEN3_32B = Shape("qwen3", 64, 5120, 25_600, 128, 151_936, False, 64, 8)
+LLAMA_70B = Shape("llama", 80, 8192, 28_672, 128, 128_256, False, 64, 8)
 SMOLLM2_135M = Shape("llama", 30, 576, 1536, 64, 49_152, True, 9, 3)
 GEMMA3_1B = Shape(
     "gemma3_text", 26, 1152, 6912, 256, 262_144, True, 4, 1,
@@ -130,6 +132,7 @@ IN_22_GIB = Workload(
 ON_A_T4 = Workload(
     GEMMA4_E4B, rows=1, quantization="nf4", precision="fp16", budget_gib=14, warm_up=24, timed=4
 )
+LARGE = Workload(LLAMA_70B, quantization="nf4", warm_up=1, timed=2)
 ONE_LONG_STEP = Workload(LLAMA_8B, rank=32, rows=1, quantization="nf4", warm_up=0, timed=1)
 
 WORKLOADS = {
@@ -147,14 +150,21 @@ WORKLOADS = {
     "llama-8b-lora-save": Workload(LLAMA_8B, warm_up=12, saves=True),
     "qwen3-4b-qlora": Workload(QWEN3_4B, quantization="nf4"),
     "llama-8b-qlora": Workload(LLAMA_8B, quantization="nf4"),
-    # These three budgets leave tensors no more than Unsloth allocates.
+    # These budgets leave tensors no more than Unsloth allocates.
     "qwen3-4b-qlora-tight": Workload(QWEN3_4B, quantization="nf4", budget_gib=5.25),
     "llama-8b-qlora-tight": Workload(LLAMA_8B, quantization="nf4", budget_gib=11.25),
+    "llama-8b-qlora-9gib": Workload(LLAMA_8B, quantization="nf4", budget_gib=8.9),
     "llama-8b-qlora-32k": replace(
         ONE_LONG_STEP, rank=16, length=32_768, budget_gib=12.9, warm_up=1, timed=2
     ),
     "llama-8b-qlora-48k": replace(ONE_LONG_STEP, length=48_000, budget_gib=14.5),
     "llama-8b-qlora-96k": replace(ONE_LONG_STEP, length=96_000, budget_gib=22),
+    "llama-8b-qlora-160k": replace(ONE_LONG_STEP, length=160_000, budget_gib=22),
+    # Each pair is all of an H100, and a card that holds only part of the weights.
+    "llama-70b-qlora": replace(LARGE, budget_gib=78),
+    "llama-70b-qlora-22gib": replace(LARGE, budget_gib=22),
+    "qwen3-32b-qlora": replace(LARGE, shape=QWEN3_32B, budget_gib=78),
+    "qwen3-32b-qlora-14gib": replace(LARGE, shape=QWEN3_32B, budget_gib=14),
     "llama-8b-lora-22gib": Workload(LLAMA_8B, budget_gib=22),
     "qwen3-4b-fp16-14gib": Workload(
         QWEN3_4B, rank=64, length=3000, precision="fp16", optimizer="adamw_8bit", budget_gib=14

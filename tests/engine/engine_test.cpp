@@ -83,7 +83,8 @@ Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lo
                std::int64_t columns) { return ops::empty_nf4(rows, columns, at::kMeta); }
           : random_quantizer(RandomKey(1), options);
   Model model(describe_model(config), {lora, /*training=*/true, held == Quantization::fp8}, options,
-              held == Quantization::nf4 ? quantizer : Quantizer(), {.partitions = partitions, .placement = placement});
+              held == Quantization::nf4 ? quantizer : Quantizer(),
+              {.partitions = partitions, .placement = placement});
   if (options.device().is_meta()) return model;
   randomize_base(model, RandomKey(1));
   for (const Parameter& parameter : model.parameters) {
@@ -298,7 +299,8 @@ TEMPLATE_TEST_CASE("frozen weights on the host change no bit", "", Cpu, Gpu) {
     }
     found.insert(found.end(), {engine.score(batch), engine.accumulate(batch, ones)});
     for (const Parameter& parameter : model.parameters)
-      found.push_back((parameter.tuned ? parameter.gradient : parameter.value).to(at::kFloat).cpu());
+      found.push_back(
+          (parameter.tuned ? parameter.gradient : parameter.value).to(at::kFloat).cpu());
     return found;
   };
   const std::vector<Tensor> expected = results({}, {});
