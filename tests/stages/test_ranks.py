@@ -190,7 +190,8 @@ def test_the_plan_shards_what_does_not_fit_whole(tmp_path):
 def test_a_rank_holds_its_share_and_gathers_ahead(sections, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 3}
     model = peer.save_random_model(tmp_path / "model", "qwen2", **sizes)
-    run = Run(tmp_path, model, ROWS, **sections)
+    # One rank alone would hold its gradients in bf16.
+    run = Run(tmp_path, model, ROWS, optimizer={"state_precision": "fp32"}, **sections)
 
     def watch(ranks, strategy):
         words = [probe("ranks"), run.recipe, "--model.precision=bf16", *layout(ranks, strategy)]
