@@ -25,6 +25,7 @@ constexpr std::int64_t kHostRuntime = 1536 * kMebibyte;
 struct State {
   std::int64_t masters = 0;
   std::int64_t others = 0;  // Moments, and any reference policy.
+  std::int64_t exported = 0;
 };
 
 // The reference policy is a copy of the tuned weights.
@@ -34,6 +35,9 @@ State state_of(std::span<const Parameter> parameters, const Setup& setup,
   for (const Parameter& parameter : parameters) {
     if (!parameter.tuned) continue;
     state.masters += parameter.value.numel() * std::int64_t{sizeof(float)};
+    state.exported +=
+        parameter.value.numel() *
+        (parameter.is_of_adapter() ? parameter.master : parameter.value).element_size();
     if (setup.holds_reference())
       state.others += parameter.value.numel() * parameter.value.element_size();
   }
@@ -136,6 +140,13 @@ std::int64_t nccl_bytes(const Recipe& recipe) {
   return (ranks > expert_ranks(recipe) ? 3 : 2) * kEachChannel;
 }
 
+Arrangement arrangement_of(const MemoryPlan& memory) {
+  Arrangement arrangement{.sharded = memory.sharded};
+  for (const PartitionPlan& partition : memory.partitions)
+    arrangement.targets.push_back(partition.target);
+  return arrangement;
+}
+
 RolloutShape rollout_shape(const Setup& setup) {
   if (!setup.objective.rollouts) return shape_of_replies(setup);
   // More at once are no faster.
@@ -209,7 +220,7 @@ void Planner::count_whole_model() {
   if (!meta_model_.tuning.training) return;
 
   const Recipe& recipe = setup_->recipe;
-  const auto [masters, others] = state_of(meta_model_.parameters, *setup_, optimizer_);
+  const auto [masters, others, exported] = state_of(meta_model_.parameters, *setup_, optimizer_);
   fixed_.checkpoint = masters + others;
   const StepSchedule& schedule = setup_->schedule;
   const Interval every = recipe.step_scheduler.ckpt_every_steps;
@@ -219,8 +230,8 @@ void Planner::count_whole_model() {
   // and an export of its best step, and writes those of the next best beside them.
   const std::int64_t kept = recipe.checkpoint.keep_last.value_or(saves);
   fixed_.disk = setup_->data.validation
-                    ? (std::min(saves, kept) + 2) * fixed_.checkpoint + 2 * masters
-                    : std::min(saves, kept + 1) * fixed_.checkpoint + masters;
+                    ? (std::min(saves, kept) + 2) * fixed_.checkpoint + 2 * exported
+                    : std::min(saves, kept + 1) * fixed_.checkpoint + exported;
 }
 
 // `held` is the model as rank 0 has it.
@@ -235,10 +246,10 @@ std::vector<Planner::Held> Planner::count_held(const Model& held) {
     (off_device ? fixed_.host_weights : unit.weights) += storages.add(parameter.value);
     unit.training_state += storages.add(parameter.master) + storages.add(parameter.remainder) +
                            storages.add(parameter.additions) + storages.add(parameter.gradient);
-    const auto [masters, others] = state_of({&parameter, 1}, *setup_, optimizer_);
-    unit.training_state += others;
-    saved += masters + others;
-    exported += held.tuning.lora ? masters : masters / 4 * parameter.value.element_size();
+    const State state = state_of({&parameter, 1}, *setup_, optimizer_);
+    unit.training_state += state.others;
+    saved += state.masters + state.others;
+    exported += state.exported;
   }
   for (const PackedWeight& packed : held.packed)
     units[packed.unit].weights += packed.weight.bytes();
@@ -420,13 +431,6 @@ bool Planner::allows(const Chunking& chunking) const {
   return chunking.most_tokens >= longest() && chunking.most_examples == workload_.most_examples &&
          (workload_.group == 1 || chunking.most_keys > 0) &&
          (!rollouts_ || chunking.rollout_bytes >= rollouts_->bytes(rollouts_->least_pages));
-}
-
-Arrangement Planner::arrangement() const {
-  Arrangement arrangement{.sharded = fixed_.sharded};
-  for (const PartitionPlan& partition : fixed_.partitions)
-    arrangement.targets.push_back(partition.target);
-  return arrangement;
 }
 
 // What is left of that much for offloading and for placements.

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -50,6 +51,7 @@ class Bench:
         started = time.perf_counter()
         first_step_s = 0.0
         log = ""
+        stopped = False
         with (
             self.card.watching() as usage,
             (self.folder / "output").open("w") as output,
@@ -59,8 +61,11 @@ class Bench:
                 log += line
                 if line.startswith("step 1/"):
                     first_step_s = time.perf_counter() - started
+                if not self.workload.finishes and line.startswith("Saving step"):
+                    stopped = True
+                    os.kill(process.pid, signal.SIGKILL)
             _, status, resources = os.wait4(process.pid, 0)
-        if status != 0:
+        if status != 0 and not stopped:
             sys.exit(log[-2000:])
         lines = metrics.read_text().splitlines()
         steps = [json.loads(line) for line in lines if '"tokens_per_s"' in line]

@@ -43,6 +43,7 @@ class Workload:
     optimizer: str = "adamw"
     budget_gib: float | None = None  # Ballast then leaves only that much of the card free.
     gsm8k: bool = False
+    finishes: bool = True  # Or else it is stopped before its last save, which would take minutes.
     device: str = "cuda"
     warm_up: int = 3
     timed: int = 10
@@ -146,8 +147,12 @@ WORKLOADS = {
         LLAMA_1B, rows=16, length=1024, gsm8k=True, warm_up=10, timed=30
     ),
     "llama-1b-full": Workload(LLAMA_1B, rank=None),
-    "llama-8b-full": Workload(LLAMA_8B, rank=None, optimizer="adamw_8bit", budget_gib=79, timed=5),
-    "qwen3-4b-full-22gib": Workload(QWEN3_4B, rank=None, budget_gib=22, warm_up=1, timed=3),
+    "llama-8b-full": Workload(
+        LLAMA_8B, rank=None, optimizer="adamw_8bit", budget_gib=79, finishes=False, timed=5
+    ),
+    "qwen3-4b-full-22gib": Workload(
+        QWEN3_4B, rank=None, budget_gib=22, finishes=False, warm_up=1, timed=3
+    ),
     "llama-1b-full-save": Workload(LLAMA_1B, rank=None, warm_up=100, saves=True),
     "llama-8b-lora-save": Workload(LLAMA_8B, warm_up=12, saves=True),
     "qwen3-4b-qlora": Workload(QWEN3_4B, quantization="nf4"),
