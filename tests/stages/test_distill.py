@@ -241,7 +241,9 @@ def test_a_teacher_that_is_not_finite_is_named(model: Path, tmp_path: Path) -> N
     assert "in the teacher, last norm (forward), for train.jsonl:6\n" in run.log
 
 
-def test_the_plan_holds_the_teacher_and_no_logits_of_a_batch(tmp_path: Path) -> None:
+def test_the_plan_holds_the_teacher_and_no_logits_of_a_batch(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     def shape(name: str, width: int) -> Path:
         sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": 4}
         config = {"model_type": "llama", "vocab_size": 262_144, "num_attention_heads": 8} | sizes
@@ -258,6 +260,7 @@ def test_the_plan_holds_the_teacher_and_no_logits_of_a_batch(tmp_path: Path) -> 
         "distill": {"teacher_random_weights": True},
     }
     run = six_steps(tmp_path, shape("small", 512), shape("large", 4096), **sections)
+    monkeypatch.setenv("FTUNE_ON_HOST", "nothing")
     plan = json.loads(ftune("plan", run.recipe, "--json", "--memory.budget=16GiB").stdout)
     weights = 2 * 262_144 * 4096 + 4 * 16 * 4096**2
     assert plan["parts"]["teacher"] == pytest.approx(2 * weights, rel=1e-3)

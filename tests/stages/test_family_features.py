@@ -98,7 +98,10 @@ def qlora_plan(config, budget, folder):
         ("derived/gemma-4-E4B-it.text_config", 3, 8),  # Its per-layer table is on the host.
     ],
 )
-def test_published_sizes_are_planned_within_small_cards(samples, name, weights, budget, tmp_path):
+def test_published_sizes_are_planned_within_small_cards(
+    samples, name, weights, budget, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FTUNE_ON_HOST", "nothing")
     plan = qlora_plan(samples / f"configs/{name}.json", budget, tmp_path)
     assert weights * 2**30 < plan["parts"]["weights"] < plan["peak_bytes"] <= budget * 2**30
 

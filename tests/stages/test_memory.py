@@ -33,8 +33,9 @@ def plan(run, *words):
 
 
 @pytest.fixture
-def large(tmp_path):
-    """A recipe for an 8B model, of which there is only the config."""
+def large(tmp_path, monkeypatch):
+    """A recipe for an 8B model, of which there is only the config. It stays on the card."""
+    monkeypatch.setenv("FTUNE_ON_HOST", "nothing")
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     rows = [{"input_ids": [row] * 4096} for row in range(4)]
     return Run(tmp_path, tmp_path, rows, device="cuda", lora={})

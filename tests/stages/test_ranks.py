@@ -182,7 +182,8 @@ def test_the_plan_shards_what_does_not_fit_whole(tmp_path):
     weights = whole["parts"]["weights"]  # At two bytes each, where gradients have four.
     assert whole["traffic"]["each_step"] == pytest.approx(2 * 7 / 8 * 2 * weights, rel=0.01)
     assert shared["traffic"]["each_micro_batch"] == pytest.approx(7 / 8 * 4 * weights, rel=0.01)
-    refusal = plan("16GiB", 8, "--distributed.strategy=replicate", status=2)
+    words = ["--distributed.strategy=replicate", "--memory.host_budget=3GiB"]
+    refusal = plan("16GiB", 8, *words, status=2)
     assert "would fit with distributed.strategy: shard" in refusal
 
 

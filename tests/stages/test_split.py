@@ -203,6 +203,7 @@ class TestPlan:
     @pytest.fixture
     def plan(self, tmp_path, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setenv("FTUNE_ON_HOST", "nothing")
         sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 32}
         model = letters.save_model(tmp_path / "model", vocab_size=32768, **sizes)
         run = Run(tmp_path, model, [{"input_ids": [1] * 99}], model={"random_weights": True})
