@@ -11,13 +11,26 @@ struct Curve {
   float derivative;
 };
 
+// 1 / (1 + 2^exponent). Without `.ftz`, each of the two takes three more instructions.
+__device__ inline float falling_sigmoid(float exponent) {
+  float value;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(exponent));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(1 + value));
+  return value;
+}
+
 template <bool kGated>
 __device__ Curve activate(Activation activation, float g) {
   if constexpr (!kGated) return g < 0 ? Curve{0, 0} : Curve{g * g, 2 * g};  // NaN stays NaN.
-  const float linear = activation == Activation::silu ? 1 : 1.5957691216057308F;
-  const float cubic = activation == Activation::silu ? 0 : 0.044715F * linear;
-  const float sigmoid = __fdividef(1, 1 + __expf(-g * (linear + cubic * g * g)));
-  return {g * sigmoid, sigmoid + g * sigmoid * (1 - sigmoid) * (linear + 3 * cubic * g * g)};
+  constexpr float kToExponent = -1.4426950408889634F;
+  constexpr float kLinear = 1.5957691216057308F;
+  constexpr float kCubic = 0.044715F * kLinear;
+  const bool silu = activation == Activation::silu;
+  const float sigmoid = falling_sigmoid(
+      g * (silu ? kToExponent : kToExponent * kLinear + kToExponent * kCubic * (g * g)));
+  const float value = g * sigmoid;
+  const float steep = silu ? value : value * (kLinear + 3 * kCubic * (g * g));
+  return {value, sigmoid + steep * (1 - sigmoid)};
 }
 
 }  // namespace ftune::kernels

@@ -11,7 +11,7 @@ constexpr int kThreads = 128;
 
 template <typename T, bool kBackward>
 __global__ void __launch_bounds__(kThreads) clamped_swiglu_kernel(const GateBackward job) {
-  const Matrix& output = job.forward.output;
+  const Matrix& output = kBackward ? job.output_gradient : job.forward.output;
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kPack;
   const int64_t row = first / output.columns;
   const int64_t column = first % output.columns;
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) clamped_swiglu_kernel(const GateBack
     gate = gate_beyond ? 0 : dy[i] * u * sigmoid * (1 + kSwigluAlpha * g * (1 - sigmoid));
     up = up_beyond ? 0 : dy[i] * g * sigmoid;
   }
-  store<T>(output, row, column, y);
+  if (job.forward.output.data != nullptr) store<T>(job.forward.output, row, column, y);
   if constexpr (kBackward) {
     store<T>(job.gate_up_gradient, row, 2 * column, pairs[0]);
     store<T>(job.gate_up_gradient, row, 2 * column + kPack, pairs[1]);
@@ -43,11 +43,11 @@ __global__ void __launch_bounds__(kThreads) clamped_swiglu_kernel(const GateBack
 }  // namespace
 
 void clamped_swiglu(const GateBackward& job, Stream stream) {
-  const Matrix& output = job.forward.output;
+  const bool backward = job.output_gradient.data != nullptr;
+  const Matrix& output = backward ? job.output_gradient : job.forward.output;
   const int64_t blocks = divide_up(output.rows * output.columns, int64_t{kPack} * kThreads);
   launch("clamped_swiglu", output.type, [&]<typename T> {
-    const auto kernel = job.output_gradient.data != nullptr ? clamped_swiglu_kernel<T, true>
-                                                            : clamped_swiglu_kernel<T, false>;
+    const auto kernel = backward ? clamped_swiglu_kernel<T, true> : clamped_swiglu_kernel<T, false>;
     kernel<<<blocks, kThreads, 0, stream>>>(job);
   });
 }

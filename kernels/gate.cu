@@ -25,7 +25,7 @@ struct Place {
 
 template <typename T, bool kGated>
 __device__ Pack load_up(const Gate& job, int64_t row, int64_t column) {
-  if constexpr (kGated) return load<T>(job.gate_up, row, job.output.columns + column);
+  if constexpr (kGated) return load<T>(job.gate_up, row, job.gate_up.columns / 2 + column);
   return make_pack([](int /*i*/) { return 1.0F; });
 }
 
@@ -56,7 +56,7 @@ __device__ void backward(const GateBackward& job, int64_t row, int64_t column, S
     dg[i] = dy[i] * u[i] * f.derivative;
     du[i] = dy[i] * f.value;
   }
-  store<T>(job.forward.output, row, column, y);
+  if (job.forward.output.data != nullptr) store<T>(job.forward.output, row, column, y);
   store<T>(job.gate_up_gradient, row, column, dg);
   stored(column, dg);
   if constexpr (kGated) {
@@ -144,7 +144,7 @@ void gate(const Gate& job, Stream stream) {
 
 void gate_backward(const GateBackward& job, Stream stream) {
   if (job.forward.activation == Activation::clamped_swiglu) return clamped_swiglu(job, stream);
-  const Matrix& output = job.forward.output;
+  const Matrix& output = job.output_gradient;
   const Fp8& quantized = job.quantized_gradient;
   const unsigned blocks = blocks_for_row(output);
   const bool gated = is_gated(job.forward.activation);

@@ -22,7 +22,7 @@ struct Gate {
 };
 void gate(const Gate& job, Stream stream);
 
-// Also computes `forward.output` again, so that nobody has to keep it.
+// Also computes any `forward.output` again, so that nobody has to keep it.
 struct GateBackward {
   Gate forward;
   Matrix output_gradient;

@@ -1,4 +1,4 @@
-// Initial weights, noise and dropout, from the generator in random.hpp: the same as on the CPU.
+// Initial weights and noise, from the generator in random.hpp: the same as on the CPU.
 // A thread block takes a row. The generator's 64-bit multiplications are the bound.
 #include "kernels/device.cuh"
 #include "kernels/noise.hpp"
@@ -29,18 +29,6 @@ __global__ void add_noise_kernel(const AddNoise job) {
   }
 }
 
-template <typename T>
-__global__ void dropout_kernel(const Dropout job) {
-  const int64_t row = blockIdx.x;
-  const std::uint64_t key = random_bits(job.key, job.row_keys[row]);
-  const float scale = 1 / (1 - job.probability);
-  for (int64_t column = threadIdx.x; column < job.input.columns; column += kThreads) {
-    const float x = *element<T>(job.input, row, column);
-    const bool kept = random_unit(key, column) >= job.probability;
-    *element<T>(job.output, row, column) = static_cast<T>(x * (kept ? scale : 0));
-  }
-}
-
 }  // namespace
 
 void fill_uniform(const Matrix& output, std::uint64_t key, float bound, Stream stream) {
@@ -52,11 +40,6 @@ void fill_uniform(const Matrix& output, std::uint64_t key, float bound, Stream s
 void add_noise(const AddNoise& job, Stream stream) {
   launch("add_noise", job.rows.type,
          [&]<typename T> { add_noise_kernel<T><<<job.rows.rows, kThreads, 0, stream>>>(job); });
-}
-
-void dropout(const Dropout& job, Stream stream) {
-  launch("dropout", job.input.type,
-         [&]<typename T> { dropout_kernel<T><<<job.input.rows, kThreads, 0, stream>>>(job); });
 }
 
 }  // namespace ftune::kernels

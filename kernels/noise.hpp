@@ -17,15 +17,4 @@ struct AddNoise {
 };
 void add_noise(const AddNoise& job, Stream stream);
 
-// Element (row, column) is kept, and scaled by 1 / (1 − probability), when
-// random_unit(random_bits(key, row_keys[row]), column) ≥ probability.
-struct Dropout {
-  Matrix input;
-  const std::int64_t* row_keys;
-  std::uint64_t key;
-  float probability;
-  Matrix output;
-};
-void dropout(const Dropout& job, Stream stream);
-
 }  // namespace ftune::kernels

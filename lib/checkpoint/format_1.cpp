@@ -39,6 +39,7 @@ Json record_from_format_1(const Path& checkpoint) {
   Json record = read_json(checkpoint / kRecordFile);
   record["best"] = best_so_far(checkpoint, record);
   record["only_as_best"] = false;
+  record["format_1_dropout"] = true;
   record["position"] = nullptr;
   record.erase("val_loss");
   return record;

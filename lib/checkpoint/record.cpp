@@ -48,6 +48,7 @@ std::string record_text(const RunRecord& record) {
                   {"only_as_best", record.only_as_best},
 
                   {"owes_validation", record.owes_validation},
+                  {"format_1_dropout", record.format_1_dropout},
                   {"started", record.started},
                   {"cuts", record.chunking},
                   {"layers", record.layers},
@@ -70,6 +71,7 @@ RunRecord read_record(const Path& checkpoint) {
             .only_as_best = json.at("only_as_best"),
 
             .owes_validation = json.at("owes_validation"),
+            .format_1_dropout = json.value("format_1_dropout", false),
             .started = json.at("started"),
             .chunking = json.at("cuts"),
             .layers = json.at("layers"),

@@ -45,7 +45,9 @@ struct RunRecord {
   std::optional<BestStep> best;  // So far.
   bool only_as_best = false;     // No save was due, so it doesn't count for keep_last.
   bool owes_validation = false;  // That of `step` was cut short.
-  std::time_t started = 0;       // The date that chat templates see.
+  // The run began in format 1, and goes on with the dropout masks that it had then.
+  bool format_1_dropout = false;
+  std::time_t started = 0;  // The date that chat templates see.
   Chunking chunking;
   std::vector<std::int64_t> layers;  // On each device.
   Facts inputs;                      // Hashes, which a resume must find again.

@@ -29,7 +29,7 @@ void clamped_swiglu_backward(const Tensor& pairs, const Tensor& dy, const Tensor
   const Tensor slope = open * (1 + kernels::kSwigluAlpha * gate * (1 - open));
   of_pairs.select(2, 0).copy_(dy * (up + 1) * slope * (gate == pairs.select(2, 0)));
   of_pairs.select(2, 1).copy_(dy * gate * open * (up == pairs.select(2, 1)));
-  output.copy_((up + 1) * gate * open);
+  if (output.defined()) output.copy_((up + 1) * gate * open);
 }
 
 // It may work in place, so nothing is written before the last use of what may lie there.
@@ -49,11 +49,11 @@ void reference_backward(Activation activation, const Tensor& gate_up, const Tens
     of_halves[0].copy_(activation == Activation::silu
                            ? at::silu_backward(of_active, halves[0])
                            : at::gelu_backward(of_active, halves[0], "tanh"));
-    at::mul_out(output, active, halves[1]);
+    if (output.defined()) at::mul_out(output, active, halves[1]);
   } else {
     const Tensor positive = x.relu();
     gate_up_gradient.copy_(2 * positive * dy);
-    output.copy_(positive.square());
+    if (output.defined()) output.copy_(positive.square());
   }
 }
 
@@ -89,7 +89,7 @@ void gate_backward(Activation activation, const Tensor& gate_up, const Tensor& o
   expect_shape(gate_up,
                {output_gradient.size(0), inputs_for_each(activation) * output_gradient.size(1)});
   expect_shape(gate_up_gradient, gate_up.sizes());
-  expect_shape(output, output_gradient.sizes());
+  if (output.defined()) expect_shape(output, output_gradient.sizes());
   if (quantized.defined()) expect_shape(quantized.codes, gate_up.sizes());
   dispatch(
       "gate", gate_up,

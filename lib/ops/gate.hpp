@@ -19,7 +19,7 @@ Tensor gate_reference(Activation activation, const Tensor& gate_up);
 void gate(Activation activation, const Tensor& gate_up, const Tensor& output,
           const Fp8& quantized = {});
 
-// Writes `gate_up_gradient`, and also `output` again, so that nobody has to keep it. It can work in
+// Writes `gate_up_gradient`, and any `output` again, so that nobody has to keep it. It can work in
 // place: `output` may be `output_gradient`, or, if the gate comes first, each may be the first
 // columns of its counterpart, `gate_up` and `gate_up_gradient`. `quantized`, if defined, gets the
 // gradient too.

@@ -1,9 +1,10 @@
 // A LoRA adapter's products with activations or their gradients. They cost what reading those
-// costs, so at low ranks they share one trip through memory, with each other and with the gate.
+// costs, so they share trips through memory: with each other, with dropout, and with the gate.
 #pragma once
 
 #include <span>
 
+#include "ops/dropout.hpp"
 #include "ops/gate.hpp"
 #include "tensor/tensor.hpp"
 
@@ -14,6 +15,7 @@ struct LowRankProduct {
   Tensor factor;   // [width, rank]; it may be a transposed view.
   Tensor product;  // [tokens, rank or more]
   double scale = 1;
+  Tensor copy;  // Optional: the product again, or its first columns.
 };
 
 // gradient += scale · wideᵀ · partner
@@ -23,23 +25,33 @@ struct LowRankGradient {
   double scale = 1;
 };
 
+// Either half may be left undefined. With only one, it may see `wide` through dropout.
 struct LowRank {
   Tensor wide;  // [tokens, width]
   LowRankProduct across;
   LowRankGradient down;
+  Dropout dropout;
 };
 
-// All have the same tokens and rank.
+// All have the same tokens and the same halves.
 void low_rank(std::span<const LowRank> adapters);
 
-// `gate`, and then its output's product.
-void gate_low_rank(Activation activation, const Tensor& gate_up, const Tensor& output,
-                   const LowRankProduct& across);
+// The backward pass of such products, for the gradient of their one wide matrix:
+// wide_gradient += scale · Σ dropout(product_gradient · factorᵀ)
+struct DroppedTerm {
+  Tensor product_gradient;  // [tokens, rank]
+  Tensor factor;            // [width, rank]
+  Dropout dropout;
+};
+void add_dropped(const Tensor& wide_gradient, std::span<const DroppedTerm> terms, double scale);
+
+// `gate` into `output.wide`, and then its product.
+void gate_low_rank(Activation activation, const Tensor& gate_up, const LowRank& output);
 
 // `gate_backward` in place: the first half of `gradient` comes with the output's gradient, and its
-// halves are the wide matrices of `adapters`. Then their products, and `of_output` with the gate's
-// output, which may overwrite `gate_up`.
+// halves are the wide matrices of the two `adapters`. Then both halves of those, and the gradient
+// of `output`, whose wide matrix is the gate's output. That may overwrite `gate_up`.
 void gate_low_rank_backward(Activation activation, const Tensor& gate_up, const Tensor& gradient,
-                            std::span<const LowRank> adapters, const LowRankGradient& of_output);
+                            std::span<const LowRank> adapters, LowRank output);
 
 }  // namespace ftune::ops

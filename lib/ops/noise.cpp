@@ -56,24 +56,4 @@ void add_noise(const Tensor& rows, const Tensor& row_keys, const Tensor& bounds)
       });
 }
 
-Tensor dropout(const Tensor& input, const Tensor& row_keys, RandomKey key, double probability) {
-  expect_shape(row_keys, {input.size(0)});
-  const auto dropped = static_cast<float>(probability);
-  Tensor output = scratch_like(input);
-  dispatch(
-      "dropout", input, kAllInputs,
-      [&] {
-        const auto* keys = row_keys.const_data_ptr<std::int64_t>();
-        output.copy_(input * tabulate(input, [&](std::int64_t row, std::int64_t column) {
-                       return key.with(keys[row]).unit(column) >= dropped ? 1 / (1 - dropped) : 0;
-                     }));
-      },
-      [&](kernels::Stream stream) {
-        kernels::dropout({matrix(input), row_keys.const_data_ptr<std::int64_t>(), key.value(),
-                          dropped, matrix(output)},
-                         stream);
-      });
-  return output;
-}
-
 }  // namespace ftune::ops

@@ -13,8 +13,4 @@ void fill_uniform(const Tensor& output, RandomKey key, double bound);
 // fp32 [tokens].
 void add_noise(const Tensor& rows, const Tensor& row_keys, const Tensor& bounds);
 
-// Zeroes a share of `input`, [tokens, width], and scales the rest up to keep its mean. The same
-// keys drop the same elements, so this is also its own backward pass.
-Tensor dropout(const Tensor& input, const Tensor& row_keys, RandomKey key, double probability);
-
 }  // namespace ftune::ops

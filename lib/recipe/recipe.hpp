@@ -38,6 +38,7 @@ struct LoraRecipe {
   std::vector<std::string> also_train;
   std::vector<std::string> exclude;  // Modules that get no adapter, although `targets` has them.
   bool moe_rank_scaling = false;
+  bool format_1_dropout = false;  // No key sets it: see RunRecord.
 
   bool operator==(const LoraRecipe&) const = default;
 };

@@ -254,8 +254,10 @@ Setup set_up_training(const Recipe& recipe, at::ScalarType type, const World& wo
       checkpoint ? validation_of({.model = *checkpoint, .checkpoint = checkpoint}).split_by()
                  : SplitBy::content;
   const auto going_on_from = [&](const DataPosition& position) {
-    return Setup(recipe, type, find_model(recipe.model, recipe.lora, recipe.mtp), Purpose::training,
-                 record.started, world, position, split_by);
+    ModelSource source = find_model(recipe.model, recipe.lora, recipe.mtp);
+    if (source.lora) source.lora->format_1_dropout = record.format_1_dropout;
+    return Setup(recipe, type, std::move(source), Purpose::training, record.started, world,
+                 position, split_by);
   };
   Setup setup = going_on_from(record.position.value_or(DataPosition()));
   if (!checkpoint || record.position) return setup;

@@ -27,7 +27,7 @@ std::string kind_of(std::string signature) {
   static const std::vector<std::pair<std::string, std::vector<std::string_view>>> kinds{
       {"traffic between ranks", {"nccl", "ftune::all_", "ftune::reduce_scatter"}},
       {"experts", {"expert", "grouped", "route"}},
-      {"adapters, and gates with them", {"lowrank"}},
+      {"adapters, and gates with them", {"low_rank", "dropout"}},
       {"recurrent layers", {"scan::", "mamba", "convolution"}},
       {"matrix products", {"skinny"}},  // Ahead of attention, which has a hopper_kernel too.
       {"attention", {"attention", "hopper_kernel", "kvcache"}},

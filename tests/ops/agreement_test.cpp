@@ -12,7 +12,6 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <fmt/format.h>
 
-#include "ops/noise.hpp"
 #include "support/stopwatch.hpp"
 #include "tests/devices.hpp"
 #include "tests/ops/cases.hpp"
@@ -168,14 +167,6 @@ TEST_CASE("references take no more of a GPU than they tell the plan") {
 
 TEST_CASE("references in bf16 agree with themselves in fp32") {
   check_every_case(Cpu::open(Precision::bf16), kBf16Tolerance);
-}
-
-TEST_CASE("dropout drops the stated share and keeps the mean") {
-  Inputs inputs(at::kFloat);
-  const Tensor kept = ops::dropout(inputs.output(200, 500).fill_(1), inputs.integers(200, 1 << 30),
-                                   RandomKey(), 0.25);
-  CHECK(std::abs((kept == 0).sum().item<int>() - 25'000) < 500);
-  CHECK(std::abs(kept.mean().item<double>() - 1) < 0.01);
 }
 
 // A benchmark, which runs only when asked for: ops_test [speed]

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
+#include "ops/dropout.hpp"
 #include "ops/gate.hpp"
 #include "ops/loss.hpp"
 #include "ops/matmul.hpp"
@@ -218,7 +219,7 @@ Case gate(int64_t rows, int64_t width, ops::Activation activation, double bound)
             const int64_t inputs = ops::inputs_for_each(activation) * width;
             return [activation, x = in.matrix(rows, inputs, bound), y = in.output(rows, width),
                     dy = in.matrix(rows, width), dx = in.output(rows, inputs),
-                    again = in.output(rows, width)] {
+                    again = rows > 1 ? in.output(rows, width) : Tensor()] {
               ops::gate(activation, x, y);
               ops::gate_backward(activation, x, dy, dx, again);
               return Results{{"y", y}, {"y again", again}, {"dx", dx}};
@@ -271,13 +272,13 @@ Case rows(int64_t count, int64_t width, int64_t table_rows) {
 Case noise(int64_t rows, int64_t width) {
   return {fmt::format("noise {}x{}", rows, width), [=](Inputs& in) -> Run {
             return [filled = in.output(rows, width), x = in.matrix(rows, width),
-                    keys = in.integers(rows, int64_t{1} << 62)] {
+                    dropped = in.output(rows, width), keys = in.integers(rows, int64_t{1} << 62)] {
               ops::fill_uniform(filled, RandomKey(7), 0.3);
               const Tensor noisy = filled.clone();
               ops::add_noise(noisy, keys, keys.remainder(4).to(at::kFloat));
-              return Results{{"uniform", filled},
-                             {"noisy", noisy},
-                             {"dropout", ops::dropout(x, keys, RandomKey(8), 0.25)}};
+              ops::drop(dropped, x, {0.25, RandomKey(8), keys});
+              ops::drop(dropped, x, {0.5, RandomKey(9), keys, /*format_1=*/true}, {2, 1});
+              return Results{{"uniform", filled}, {"noisy", noisy}, {"dropped", dropped}};
             };
           }};
 }
@@ -381,6 +382,7 @@ const Cases cases({.awkward =
                             {
                                 noise(1, 1),
                                 noise(33, 577),
+                                noise(33, 1032),
                             }},
                        },
                    .large = {

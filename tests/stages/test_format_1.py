@@ -125,3 +125,12 @@ def test_examples_that_differ_may_have_been_misread(tmp_path):
     write_rows(tmp_path / "rows.jsonl", read_rows((FIXTURE / "rows.jsonl").read_text())[::-1])
     assert "an earlier one misread" in released.resume(status=2)
     released.resume("--allow_changed_data")
+
+
+def test_dropout_keeps_its_masks_through_checkpoints_of_a_later_format(tmp_path):
+    released = Released("lora", tmp_path).stop_after_step_3()
+    released.resume("--step_scheduler.ckpt_every_steps=1", "--checkpoint.keep_last=5")
+    assert "Resuming after step 4" in released.stop_after_step_3().resume()
+    assert column(released.path, "loss") == pytest.approx(
+        column(released.original, "loss"), rel=1e-5
+    )

@@ -10,17 +10,23 @@ FeedForward::FeedForward(const MlpDescription& description, Builder& builder)
       out_(description.out, builder),
       activation_(description.activation) {}
 
-// The kernels take one adapter for the gate and one for up.
-bool FeedForward::fuses(const Pass& pass) const {
-  return in_.parts_.size() == 2 && in_.is_plain_lora(pass) && out_.is_plain_lora(pass);
+// FP8's codes come from kernels that take a whole token at a time, and these don't.
+bool FeedForward::fuses_forward() const {
+  return out_.lora_.count() == 1 && !out_.storage_->takes_codes();
+}
+
+// The kernels take one adapter for the gate and one for up, and don't leave the activation behind.
+bool FeedForward::fuses_backward() const {
+  return fuses_forward() && !out_.is_tuned() && in_.parts_.size() == 2 && in_.lora_.count() == 2 &&
+         !in_.storage_->takes_codes();
 }
 
 // Returns the last projection's input, with its low-rank product, which `kept` gets too.
 Activations FeedForward::activate(const Kept& kept, const Pass& pass, const ops::Fp8& codes) const {
   Activations gated = out_.new_input(pass);
-  if (fuses(pass)) {
-    ops::gate_low_rank(activation_, kept.gate_up, gated.values(), out_.lora_.through_a(gated));
-    Lora::keep(gated, kept.out_low_rank);
+  if (fuses_forward()) {
+    ops::gate_low_rank(activation_, kept.gate_up,
+                       out_.lora_.through_a(gated, kept.out_low_rank, pass).front());
   } else {
     ops::gate(activation_, kept.gate_up, gated.values(), codes);
     out_.lora_.project_down(gated, kept.out_low_rank, pass);
@@ -66,7 +72,7 @@ FeedForward::InGradients FeedForward::backward(const Matrices& matrices, const K
   const ops::Fp8 gradient_codes = in_.storage_->new_codes(pass.tile.rows, in_.outputs());
   {
     // The fused op works in place, or this would be where memory peaks.
-    const Tensor gated_gradient = fuses(pass)
+    const Tensor gated_gradient = fuses_backward()
                                       ? gate_up_gradient.values().narrow(1, 0, out_.inputs())
                                       : out_.new_input_gradient(pass);
     ops::low_rank(out_.lora_.through_b(gradient, kept.out_low_rank));
@@ -74,14 +80,15 @@ FeedForward::InGradients FeedForward::backward(const Matrices& matrices, const K
     pass.show("down projection", gated_gradient);
 
     const auto adapters = in_.lora_.through_b(gate_up_gradient, kept.in_low_rank);
-    if (fuses(pass)) {
+    if (fuses_backward()) {
       ops::gate_low_rank_backward(activation_, kept.gate_up, gate_up_gradient.values(), adapters,
-                                  out_.lora_.into_a(gradient));
+                                  out_.lora_.into_a(gradient, {}, pass).front());
     } else {
-      const Tensor& gated = gated_gradient;
+      const bool learns = out_.margin() > 0 || out_.is_tuned();
+      const Tensor gated = learns ? gated_gradient : Tensor();
       ops::gate_backward(activation_, kept.gate_up, gated_gradient, gate_up_gradient.values(),
                          gated, gradient_codes);
-      out_.backward_weights(gradient, gated, pass);
+      if (learns) out_.backward_weights(gradient, gated, pass);
       ops::low_rank(adapters);
     }
     pass.show("activation", gate_up_gradient.values());

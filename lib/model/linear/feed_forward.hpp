@@ -4,8 +4,8 @@
 
 namespace ftune {
 
-// out(activation(gate) · up), where [gate, up] = in(x). With plain LoRA on both projections, the
-// activation's kernels make the adapters' products in passing.
+// out(activation(gate) · up), where [gate, up] = in(x). The activation's kernels make the
+// products of LoRA adapters in passing.
 class FeedForward {
  public:
   FeedForward(const MlpDescription& description, Builder& builder);
@@ -50,7 +50,8 @@ class FeedForward {
                        const Pass& pass) const;
 
  private:
-  bool fuses(const Pass& pass) const;
+  bool fuses_forward() const;
+  bool fuses_backward() const;
   Activations activate(const Kept& kept, const Pass& pass, const ops::Fp8& codes = {}) const;
 
   Linear in_;

@@ -107,10 +107,9 @@ Tensor Linear::apply_backward(const Tensor& input, const Tensor& gradient, const
   return input_gradient;
 }
 
-bool Linear::is_plain_lora(const Pass& pass) const {
-  return !storage_->takes_codes() && lora_.is_uniform(parts_.size(), pass) &&
-         std::ranges::none_of(
-             parts_, [](const Part& part) { return part.weight.tuned || part.bias.tuned; });
+bool Linear::is_tuned() const {
+  return std::ranges::any_of(parts_,
+                             [](const Part& part) { return part.weight.tuned || part.bias.tuned; });
 }
 
 }  // namespace ftune

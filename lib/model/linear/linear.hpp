@@ -84,9 +84,8 @@ class Linear {
   // dx, from a gradient that has its du.
   void multiply_back(const Tensor& matrix, const Activations& gradient, const Tensor& dx,
                      const Pass& pass, const ops::Fp8& quantized = {}) const;
-  // Whether all that it learns is one adapter on each part, all of one scale, which take x as it
-  // is.
-  bool is_plain_lora(const Pass& pass) const;
+  // Whether it trains any of its own weights or biases.
+  bool is_tuned() const;
 
   at::TensorOptions options_;
   std::int64_t inputs_;

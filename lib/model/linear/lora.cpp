@@ -4,8 +4,6 @@
 #include <utility>
 
 #include "ops/matmul.hpp"
-#include "ops/noise.hpp"
-#include "ops/rows.hpp"
 
 namespace ftune {
 namespace {
@@ -22,6 +20,11 @@ std::int64_t ranks_of(const LinearDescription& linear, const Tuning& tuning) {
   return ranks;
 }
 
+ops::Dropout dropout_of(const Tuning& tuning) {
+  if (!tuning.lora) return {};
+  return {tuning.lora->dropout, RandomKey(), {}, tuning.lora->format_1_dropout};
+}
+
 }  // namespace
 
 std::int64_t Lora::border_for(const LinearDescription& linear, const Builder& builder) {
@@ -32,7 +35,7 @@ Lora::Lora(const LinearDescription& linear, Border border, Builder& builder)
     : border_(std::move(border)),
       ranks_(ranks_of(linear, builder.tuning())),
       output_scale_(linear.scale),
-      dropout_(builder.tuning().lora ? builder.tuning().lora->dropout : 0),
+      dropout_(dropout_of(builder.tuning())),
       a_gradient_(ranks_ > 0 ? builder.gradient({ranks_, linear.inputs}) : Tensor()) {}
 
 void Lora::add(const Projection& part, Tile outputs, Builder& builder) {
@@ -73,8 +76,16 @@ Tensor Lora::new_low_rank(const Pass& pass) const {
   return scratch({pass.tile.rows, round_up(ranks_, kernels::kPack)}, border_.a.options());
 }
 
-Tensor Lora::drop(const Adapter& adapter, const Tensor& input, const Pass& pass) const {
-  return ops::dropout(input, pass.tile.of(pass.batch.row_keys), adapter.dropout_key, dropout_);
+ops::Dropout Lora::dropout(const Adapter& adapter, const Pass& pass) const {
+  if (!drops(pass)) return {};
+  return {dropout_.probability, adapter.dropout_key, pass.tile.of(pass.batch.row_keys),
+          dropout_.format_1};
+}
+
+Tensor Lora::padded_columns(Tile ranks, const Tensor& matrix) const {
+  if (!matrix.defined()) return {};
+  const bool last = ranks.first + ranks.rows == ranks_;
+  return matrix.narrow(1, ranks.first, last ? matrix.size(1) - ranks.first : ranks.rows);
 }
 
 ops::SkinnyLayer Lora::only_a() const {
@@ -82,72 +93,76 @@ ops::SkinnyLayer Lora::only_a() const {
       .parts = {{margin()}}, .weights = {border_.a.unsqueeze(0)}, .scale = common_scale_.value()};
 }
 
+std::vector<ops::LowRank> Lora::through_a(const Activations& input, const Tensor& low_rank,
+                                          const Pass& pass) const {
+  const auto job = [&](Tile ranks, double scale, const ops::Dropout& mask) {
+    return ops::LowRank{
+        .wide = input.values(),
+        .across = {ranks.of(border_.a).t(), padded_columns(ranks, input.margin(margin())), scale,
+                   padded_columns(ranks, low_rank)},
+        .dropout = mask};
+  };
+  if (common_scale_ && !drops(pass)) return {job({0, ranks_}, *common_scale_, {})};
+  std::vector<ops::LowRank> jobs;
+  jobs.reserve(adapters_.size());
+  for (const Adapter& adapter : adapters_)
+    jobs.push_back(job(adapter.ranks, adapter.scale, dropout(adapter, pass)));
+  return jobs;
+}
+
 void Lora::project_down(const Activations& input, const Tensor& low_rank, const Pass& pass) const {
   if (margin() == 0) return;
   const Tensor u = input.margin(margin());
-  if (pass.decodes() && common_scale_ && ops::has_skinny_kernel(only_a(), u.scalar_type())) {
+  if (!pass.decodes() || !common_scale_) {
+    ops::low_rank(through_a(input, pass.decodes() ? Tensor() : low_rank, pass));
+  } else if (ops::has_skinny_kernel(only_a(), u.scalar_type())) {
     ops::skinny_matmul(u, {input.values()}, only_a());
-  } else if (!drops(pass) && common_scale_) {
-    ops::matmul(u, input.values(), border_.a.t(), {.scale = *common_scale_});
   } else {
-    // Each adapter has its own scale, or drops other elements, so they can't share a product.
-    u.zero_();
-    for (const Adapter& adapter : adapters_) {
-      ops::matmul(adapter.ranks.columns_of(u),
-                  drops(pass) ? drop(adapter, input.values(), pass) : input.values(),
-                  adapter.a.value.t(), {.scale = adapter.scale});
-    }
+    ops::matmul(u, input.values(), border_.a.t(), {.scale = *common_scale_});
   }
-  if (!pass.decodes()) keep(input, low_rank);
-}
-
-void Lora::keep(const Activations& input, const Tensor& low_rank) {
-  if (low_rank.defined()) ops::copy_rows(low_rank, input.margin(low_rank.size(1)));
 }
 
 std::vector<ops::LowRank> Lora::through_b(const Activations& gradient,
                                           const Tensor& low_rank) const {
-  std::vector<ops::LowRank> products;
   const Tensor du = gradient.margin(margin());
+  std::vector<ops::LowRank> jobs;
+  jobs.reserve(adapters_.size());
   for (const Adapter& adapter : adapters_) {
-    const auto& [first, rank] = adapter.ranks;
-    const Tile padded{first, first + rank == ranks_ ? margin() - first : rank};
-    products.push_back({adapter.outputs.columns_of(gradient.values()),
-                        {adapter.b.value, padded.columns_of(du), adapter.scale},
-                        {adapter.ranks.columns_of(low_rank), adapter.b.gradient, output_scale_}});
+    jobs.push_back({adapter.outputs.columns_of(gradient.values()),
+                    {adapter.b.value, padded_columns(adapter.ranks, du), adapter.scale},
+                    {adapter.ranks.columns_of(low_rank), adapter.b.gradient, output_scale_}});
   }
-  return products;
+  return jobs;
+}
+
+std::vector<ops::LowRank> Lora::into_a(const Activations& gradient, const Tensor& input,
+                                       const Pass& pass) const {
+  const Tensor du = gradient.margin(ranks_);
+  const auto job = [&](Tile ranks, const ops::Dropout& mask) {
+    return ops::LowRank{.wide = input,
+                        .down = {ranks.columns_of(du), ranks.of(a_gradient_).t(), output_scale_},
+                        .dropout = mask};
+  };
+  if (!drops(pass)) return {job({0, ranks_}, {})};
+  std::vector<ops::LowRank> jobs;
+  jobs.reserve(adapters_.size());
+  for (const Adapter& adapter : adapters_)
+    jobs.push_back(job(adapter.ranks, dropout(adapter, pass)));
+  return jobs;
 }
 
 void Lora::backward_a(const Activations& gradient, const Tensor& input, const Pass& pass) const {
-  if (margin() == 0) return;
-  const Tensor du = gradient.margin(ranks_);
-  const ops::Blend added{.scale = output_scale_, .keep = 1};
-  if (!drops(pass)) {
-    ops::matmul(a_gradient_, du.t(), input, added);
-    return;
-  }
-  for (const Adapter& adapter : adapters_) {
-    ops::matmul(adapter.a.gradient, adapter.ranks.columns_of(du).t(), drop(adapter, input, pass),
-                added);
-  }
+  if (margin() > 0) ops::low_rank(into_a(gradient, input, pass));
 }
 
 void Lora::add_dropped(const Activations& gradient, const Tensor& dx, const Pass& pass) const {
-  const Tensor du = gradient.margin(margin());
-  const Tensor undropped = scratch_like(dx);
+  std::vector<ops::DroppedTerm> terms;
+  terms.reserve(adapters_.size());
   for (const Adapter& adapter : adapters_) {
-    ops::matmul(undropped, adapter.ranks.columns_of(du), adapter.a.value, {.scale = output_scale_});
-    dx.add_(drop(adapter, undropped, pass));
+    terms.push_back({adapter.ranks.columns_of(gradient.margin(ranks_)), adapter.a.value.t(),
+                     dropout(adapter, pass)});
   }
-}
-
-ops::LowRankProduct Lora::through_a(const Activations& input) const {
-  return {border_.a.narrow(0, 0, ranks_).t(), input.margin(margin()), common_scale_.value()};
-}
-
-ops::LowRankGradient Lora::into_a(const Activations& gradient) const {
-  return {gradient.margin(ranks_), a_gradient_.t(), output_scale_};
+  ops::add_dropped(dx, terms, output_scale_);
 }
 
 }  // namespace ftune

@@ -30,8 +30,6 @@ class Lora {
 
   // Writes u to the input's margin, and to `low_rank` if that is defined, unless it is decoding.
   void project_down(const Activations& input, const Tensor& low_rank, const Pass& pass) const;
-  // The second half of that alone.
-  static void keep(const Activations& input, const Tensor& low_rank);
 
   // What writes du to the gradient's margin, and adds to the gradient of each B.
   std::vector<ops::LowRank> through_b(const Activations& gradient, const Tensor& low_rank) const;
@@ -39,16 +37,16 @@ class Lora {
   void backward_a(const Activations& gradient, const Tensor& input, const Pass& pass) const;
 
   // With dropout, the adapters' part of dx can't ride in the storage's product, and is added here.
-  bool drops(const Pass& pass) const { return margin() > 0 && pass.training && dropout_ > 0; }
+  bool drops(const Pass& pass) const { return margin() > 0 && pass.training && dropout_.applies(); }
   void add_dropped(const Activations& gradient, const Tensor& dx, const Pass& pass) const;
 
-  // Whether each of `parts` has an adapter, and one product serves them all. Then another kernel
-  // can do the work of `project_down` and `backward_a` in passing, with these.
-  bool is_uniform(std::size_t parts, const Pass& pass) const {
-    return adapters_.size() == parts && common_scale_ && !drops(pass);
-  }
-  ops::LowRankProduct through_a(const Activations& input) const;
-  ops::LowRankGradient into_a(const Activations& gradient) const;
+  // The work of `project_down` and `backward_a`, for an op that does it in passing. It is one job
+  // for all adapters, unless their scales or their masks differ.
+  std::vector<ops::LowRank> through_a(const Activations& input, const Tensor& low_rank,
+                                      const Pass& pass) const;
+  std::vector<ops::LowRank> into_a(const Activations& gradient, const Tensor& input,
+                                   const Pass& pass) const;
+  std::size_t count() const { return adapters_.size(); }
 
  private:
   struct Adapter {
@@ -61,13 +59,15 @@ class Lora {
   };
 
   ops::SkinnyLayer only_a() const;
-  Tensor drop(const Adapter& adapter, const Tensor& input, const Pass& pass) const;
+  ops::Dropout dropout(const Adapter& adapter, const Pass& pass) const;
+  // The columns of `ranks`; for the last, with any padding after them.
+  Tensor padded_columns(Tile ranks, const Tensor& matrix) const;
 
   Border border_;
   std::int64_t ranks_;  // Of all adapters, without the border's padding.
   double output_scale_;
-  double dropout_;
-  Tensor a_gradient_;  // [ranks, inputs]: one product fills it for all parts.
+  ops::Dropout dropout_;  // Without any keys.
+  Tensor a_gradient_;     // [ranks, inputs]: one product fills it for all parts.
   std::optional<double> common_scale_;
   std::vector<Adapter> adapters_;
 };
