@@ -82,6 +82,7 @@ class Bench:
         (folder / "config.json").write_text(json.dumps(workload.shape.config()))
         (folder / "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in self.rows))
         targets = {"targets": workload.targets} if workload.targets else {}
+        lora = {"rank": workload.rank, "dropout": workload.dropout} | targets
         saves = {"ckpt_every_steps": workload.warm_up} if workload.saves else {}
         recipe = {
             "output_dir": str(folder / "run"),
@@ -93,7 +94,7 @@ class Bench:
                 "precision": workload.precision,
                 "quantization": workload.quantization,
             },
-            "lora": {"rank": workload.rank} | targets if workload.rank else False,
+            "lora": lora if workload.rank else False,
             "dataset": {"path": str(folder / "train.jsonl")},
             "step_scheduler": {"global_batch_size": workload.rows} | saves,
             "optimizer": {"name": workload.optimizer, "lr": RATE},

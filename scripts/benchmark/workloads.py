@@ -36,6 +36,7 @@ class Workload:
     shape: Shape
     rank: int | None = 16  # Of LoRA on every projection; None trains all weights.
     targets: tuple[str, ...] = ()  # If not all projections. The peer takes no such workload.
+    dropout: float = 0  # Of the adapters. Neither peer takes any.
     rows: int = 4
     length: int = 2048
     quantization: str = "none"
@@ -56,13 +57,14 @@ class Workload:
     @property
     def has_peer(self) -> bool:
         """The peer is always in 16 bits, also beside FP8."""
-        unlike = self.budget_gib or self.gsm8k or self.targets or self.saves
+        unlike = self.budget_gib or self.gsm8k or self.targets or self.saves or self.dropout
         return not (self.quantization == "nf4" or unlike)
 
     @property
     def suits_unsloth(self) -> bool:
         """It is timed with LoRA and AdamW in bf16, on dense or four-bit weights."""
-        return self.rank is not None and (self.precision, self.optimizer) == ("bf16", "adamw")
+        usual = (self.precision, self.optimizer, self.dropout) == ("bf16", "adamw", 0)
+        return self.rank is not None and usual
 
 
 LLAMA_1B = Shape("llama", 16, 2048, 8192, 64, 128_256, tie_word_embeddings=True)
@@ -140,6 +142,10 @@ WORKLOADS = {
     "llama-1b-lora": Workload(LLAMA_1B),
     "qwen3-4b-lora": Workload(QWEN3_4B),
     "llama-8b-lora": Workload(LLAMA_8B),
+    "qwen3-4b-lora-dropout": Workload(QWEN3_4B, dropout=0.05),
+    "qwen3-4b-lora-rank32": Workload(QWEN3_4B, rank=32),
+    "qwen3-4b-lora-rank64": Workload(QWEN3_4B, rank=64),
+    "qwen3-4b-lora-rank128": Workload(QWEN3_4B, rank=128),
     "qwen3-4b-lora-fp8": Workload(QWEN3_4B, quantization="fp8"),
     "llama-8b-lora-fp8": Workload(LLAMA_8B, quantization="fp8"),
     "llama-1b-lora-512": Workload(LLAMA_1B, rows=1, length=512, timed=30),
