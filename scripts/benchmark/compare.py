@@ -61,7 +61,7 @@ class Bench:
                 log += line
                 if line.startswith("step 1/"):
                     first_step_s = time.perf_counter() - started
-                if not self.workload.finishes and line.startswith("Saving step"):
+                if not self.workload.finishes and line == f"Saving step {self.workload.steps}\n":
                     stopped = True
                     os.kill(process.pid, signal.SIGKILL)
             _, status, resources = os.wait4(process.pid, 0)

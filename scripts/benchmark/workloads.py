@@ -159,7 +159,7 @@ WORKLOADS = {
     "qwen3-4b-full-22gib": Workload(
         QWEN3_4B, rank=None, budget_gib=22, finishes=False, warm_up=1, timed=3
     ),
-    "llama-1b-full-save": Workload(LLAMA_1B, rank=None, warm_up=100, saves=True),
+    "llama-1b-full-save": Workload(LLAMA_1B, rank=None, finishes=False, warm_up=100, saves=True),
     "llama-8b-lora-save": Workload(LLAMA_8B, warm_up=12, saves=True),
     "qwen3-4b-qlora": Workload(QWEN3_4B, quantization="nf4"),
     "llama-8b-qlora": Workload(LLAMA_8B, quantization="nf4"),
