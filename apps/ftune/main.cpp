@@ -351,12 +351,26 @@ Status report(const std::exception& failure) {
   std::abort();
 }
 
+// The installed launcher puts a LibTorch on the library path. The loader has read that by now, and
+// a child, such as a Python with another PyTorch, must not.
+void restore_library_path() {
+  const char* users = std::getenv("FTUNE_USER_LIBRARY_PATH");
+  if (users == nullptr) return;
+  if (*users == '\0') {
+    unsetenv("LD_LIBRARY_PATH");
+  } else {
+    setenv("LD_LIBRARY_PATH", users, /*replace=*/1);
+  }
+  unsetenv("FTUNE_USER_LIBRARY_PATH");
+}
+
 }  // namespace
 }  // namespace ftune
 
 int main(int argc, char** argv) {
   using namespace ftune;
   fill_closed_streams();
+  restore_library_path();
   std::set_terminate(end_at_once);
   // A run outlives its terminal. Output that a file or a pipe loses is a failure.
   if (isatty(STDOUT_FILENO) == 0) std::cout.exceptions(std::ios::badbit);

@@ -4,17 +4,13 @@
 #include <utility>
 
 #include <ATen/record_function.h>
+#include <fmt/format.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#if FTUNE_WITH_CUDA
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-#endif
-
-#include <fmt/format.h>
-
 #include "parallel/failure.hpp"
+#include "parallel/pytorch_releases.hpp"
 
 namespace ftune {
 namespace {
@@ -55,13 +51,12 @@ BackendPointer over_gloo(const StorePointer& store, const Communicator::Settings
 
 #if FTUNE_WITH_CUDA
 BackendPointer over_nccl(const StorePointer& store, const Communicator::Settings& settings) {
-  using Nccl = c10d::ProcessGroupNCCL;
   if (settings.rank_info.one_host()) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
   const auto options = Nccl::Options::create();
   options->timeout = settings.timeout;
   auto nccl =
       c10::make_intrusive<Nccl>(store, settings.rank_info.rank, settings.rank_info.ranks, options);
-  nccl->eagerConnectSingleDevice(settings.device);
+  connect_now(*nccl, settings.device);
   return nccl;
 }
 #endif
