@@ -1,8 +1,13 @@
 cmake_minimum_required(VERSION 3.25.2)  # The first that knows CUDA's C++20.
-project(ftune VERSION 0.1.0 LANGUAGES CXX)  # pyproject.toml has the version too.
 
 option(FTUNE_CUDA "Build the CUDA kernels when nvcc is found" ON)
 option(FTUNE_TESTS "Define the test targets" ON)
+option(FTUNE_UNITY "Compile sources in groups: quicker from scratch, slower after an edit" OFF)
+
+if(SKBUILD)
+  include(scripts/cmake/pip.cmake)
+endif()
+project(ftune VERSION 0.1.0 LANGUAGES CXX)  # pyproject.toml has the version too.
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -15,12 +20,10 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
-if(SKBUILD)
-  include(scripts/cmake/pip.cmake)
-endif()
 include(scripts/cmake/cuda.cmake)
 include(scripts/cmake/dependencies.cmake)
 include(scripts/cmake/libtorch.cmake)
+include(scripts/cmake/unity.cmake)
 include(scripts/cmake/layers.cmake)
 
 add_subdirectory(kernels)

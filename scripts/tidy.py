@@ -1,4 +1,4 @@
-"""tidy.py TOOLS CACHE [FILE...]: runs clang-tidy on every source in build/compile_commands.json.
+"""tidy.py TOOLS CACHE [FILE...]: runs clang-tidy on every source of build/, or of FTUNE_BUILD.
 
 A source that passed is remembered in CACHE by a hash of all that the result depends on, so it is
 checked again only when it, one of its headers, its flags, the checks or the pins change.
@@ -9,7 +9,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("FTUNE_BUILD", ROOT / "build"))
 PINS = {ROOT / f"scripts/pins/{name}.txt" for name in ("libraries", "lint-tools", "python-build")}
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
@@ -31,7 +31,7 @@ def clang_flags(source: Path, command: str) -> list[str]:
         elif word.startswith(("-I", "-D")):
             flags.append(word)
     if source.suffix == ".cu":
-        toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parent.parent
+        toolkit = Path(shlex.split(command)[0]).resolve().parent.parent
         flags += ["-xcuda", "--cuda-host-only", f"--cuda-path={toolkit}", "-nocudalib"]
         flags += ["-isystem", f"{toolkit}/include/cccl", "-Wno-unknown-cuda-version"]
     return flags
@@ -49,7 +49,8 @@ def with_headers(source: Path) -> set[Path]:
 
 
 def inputs(source: Path, flags: list[str]) -> Iterator[bytes]:
-    yield " ".join([str(source), *flags]).replace(str(ROOT), "").encode()
+    command = " ".join([str(source), *flags])
+    yield command.replace(str(BUILD), "/build").replace(str(ROOT), "").encode()
     settings = {folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)}
     for path in sorted(with_headers(source) | settings | PINS):
         if path.exists():
@@ -77,7 +78,7 @@ def passes(source: Path, command: str, tools: Path, cache: Path) -> bool:
 def main() -> None:
     tools, cache, *only = (Path(word).resolve() for word in sys.argv[1:])
     cache.mkdir(parents=True, exist_ok=True)
-    entries = json.loads((ROOT / "build/compile_commands.json").read_text())
+    entries = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in entries}
     sources = only or [path for path in commands if path.suffix in (".cpp", ".cu")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -1,4 +1,4 @@
-"""Headless Chromium, driven through its DevTools pipe. scripts/setup installs it."""
+"""Headless Chromium, driven through its DevTools pipe. On Debian, scripts/setup installs it."""
 
 import json
 import os
@@ -6,13 +6,16 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 PROGRAMS = ["chromium-headless-shell", "chromium", "google-chrome"]
 
 
 class Browser:
     def __init__(self, profile):
         program = next(filter(None, map(shutil.which, PROGRAMS)), None)
-        assert program, f"none of {PROGRAMS} is installed; run scripts/setup test"
+        if program is None:
+            pytest.skip(f"needs one of {PROGRAMS}")
         flags = ["--headless", "--remote-debugging-pipe", f"--user-data-dir={profile}"]
         flags += ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server"]
         if os.geteuid() == 0:

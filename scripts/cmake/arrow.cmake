@@ -1,15 +1,7 @@
 # Builds ftune-parquet, through which ftune reads Parquet, if FTUNE_PYTHON has the pyarrow wheel.
 # Its Apache Arrow needs nothing but the system's C++ library.
-set(FTUNE_PYARROW "" CACHE PATH "The folder of the pyarrow package, if not FTUNE_PYTHON's")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS scripts/pins/python-build.txt)
-
-set(arrow_root ${FTUNE_PYARROW})
-if(NOT arrow_root)
-  execute_process(
-    COMMAND ${FTUNE_PYTHON} -c
-            "import importlib.util as u; print(u.find_spec('pyarrow').submodule_search_locations[0])"
-    OUTPUT_VARIABLE arrow_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-endif()
+ftune_package_folder(arrow_root pyarrow FTUNE_PYARROW)
 if(NOT EXISTS "${arrow_root}/include/parquet")
   message(STATUS "No pyarrow, so this build won't read Parquet")
   return()

@@ -1,4 +1,4 @@
-# The system's libraries. A build that pip started can't install these, so it names them.
+# The system's libraries.
 find_package(CURL)
 find_package(OpenSSL 3 COMPONENTS Crypto)
 find_package(ZLIB)
@@ -31,5 +31,19 @@ ftune_import(ggml gguf.h ggml-base)  # Its quantizers and its file format; none 
 ftune_import(yaml yaml-cpp/yaml.h libyaml-cpp.a yaml-cpp)
 target_compile_definitions(deps::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
 target_compile_definitions(deps::pcre2 INTERFACE PCRE2_CODE_UNIT_WIDTH=8)
+
+# Sets `result` to the folder of FTUNE_PYTHON's `package`, unless the cache's `setting` names another.
+find_program(FTUNE_PYTHON python3 REQUIRED DOC "A Python that has PyTorch")
+function(ftune_package_folder result package setting)
+  set(${setting} "" CACHE PATH "The folder of the ${package} package, if not FTUNE_PYTHON's")
+  set(folder ${${setting}})
+  if(NOT folder)
+    execute_process(
+      COMMAND ${FTUNE_PYTHON} -c
+              "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+      OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  endif()
+  set(${result} ${folder} PARENT_SCOPE)
+endfunction()
 
 include(scripts/cmake/arrow.cmake)

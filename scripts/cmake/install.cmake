@@ -1,7 +1,8 @@
 # One layout for `cmake --install` and for wheels. It has no absolute path, so it can be moved.
 #
 #   bin/ftune              the launcher, which finds PyTorch
-#   libexec/ftune/         the programs, and the two libraries that have no static build
+#   libexec/ftune/         the programs, and the libraries that have no static build
+#   share/ftune/licenses/  the notices of other people's code in those
 #   share/ftune/recipes/
 set(scripts bin)
 set(prefix "")
@@ -15,7 +16,9 @@ install(PROGRAMS scripts/packaging/launcher.py DESTINATION ${scripts} RENAME ftu
 set_target_properties(ftune PROPERTIES INSTALL_RPATH $ORIGIN)
 install(TARGETS ftune DESTINATION ${programs})
 if(TARGET ftune-parquet)
+  set_target_properties(ftune-parquet PROPERTIES INSTALL_RPATH $ORIGIN)
   install(TARGETS ftune-parquet DESTINATION ${programs})
+  install(FILES ${arrow_libraries} DESTINATION ${programs})
 endif()
 
 foreach(link ${utf8proc_LIBRARY} ${ggml_LIBRARY})
@@ -23,6 +26,17 @@ foreach(link ${utf8proc_LIBRARY} ${ggml_LIBRARY})
   if(library MATCHES "/(lib[^/]+\\.so\\.[0-9]+)[^/]*$")
     install(FILES ${library} DESTINATION ${programs} RENAME ${CMAKE_MATCH_1})
   endif()
+endforeach()
+
+set(notices ${prefix}share/ftune/licenses)
+install(FILES LICENSE DESTINATION ${notices}/ftune)
+install(DIRECTORY ${ggml_INCLUDE_DIR}/../share/licenses/ DESTINATION ${notices} OPTIONAL
+        PATTERN catch2 EXCLUDE PATTERN pcre2* EXCLUDE)  # PCRE2's only refer to the file below.
+install(FILES ${pcre2_INCLUDE_DIR}/../share/doc/pcre2/LICENCE.md DESTINATION ${notices}/pcre2 OPTIONAL)
+foreach(package IN LISTS torch_root arrow_root)
+  cmake_path(GET package FILENAME name)
+  file(GLOB files ${package}-*.dist-info/licenses/LICENSE* ${package}-*.dist-info/licenses/NOTICE*)
+  install(FILES ${files} DESTINATION ${notices}/${name})
 endforeach()
 
 file(CONFIGURE OUTPUT built_for.json

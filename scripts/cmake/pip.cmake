@@ -1,14 +1,16 @@
-# For a build that pip started: it links against the PyTorch that the user has, which pip hides from
-# builds, and gets the small libraries as scripts/build does.
-unset(ENV{PYTHONPATH})
-unset(ENV{PYTHONNOUSERSITE})
-if(DEFINED ENV{FTUNE_PYTHON})
-  set(FTUNE_PYTHON $ENV{FTUNE_PYTHON})
-else()
-  set(FTUNE_PYTHON ${Python_EXECUTABLE})
+# For a build that pip started: scripts/packaging/prepare gets the dependencies, and says where they
+# are. This comes before project(), since there may be no compiler yet.
+if(NOT FTUNE_CUDA)
+  set(ENV{FTUNE_CUDA} OFF)
+elseif(CMAKE_CUDA_ARCHITECTURES)
+  set(ENV{CUDAARCHS} "${CMAKE_CUDA_ARCHITECTURES}")
 endif()
+execute_process(COMMAND bash ${CMAKE_SOURCE_DIR}/scripts/packaging/prepare ${Python_EXECUTABLE}
+                OUTPUT_FILE ${CMAKE_BINARY_DIR}/prepared.txt COMMAND_ERROR_IS_FATAL ANY)
 
-execute_process(COMMAND bash ${PROJECT_SOURCE_DIR}/scripts/setup libraries
-                OUTPUT_VARIABLE libraries OUTPUT_STRIP_TRAILING_WHITESPACE
-                COMMAND_ERROR_IS_FATAL ANY)
-list(PREPEND CMAKE_PREFIX_PATH ${libraries})
+file(STRINGS ${CMAKE_BINARY_DIR}/prepared.txt settings ENCODING UTF-8)
+foreach(setting IN LISTS settings)
+  string(REGEX MATCH "^([^=]+)=(.*)" setting "${setting}")
+  set(${CMAKE_MATCH_1} "${CMAKE_MATCH_2}" CACHE STRING "" FORCE)
+endforeach()
+set(FTUNE_PYTHON ${Python_EXECUTABLE})
