@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <ranges>
 #include <set>
 #include <utility>
 
@@ -10,6 +9,7 @@
 
 #include "data/json_text.hpp"
 #include "support/error.hpp"
+#include "support/split.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {
@@ -132,8 +132,7 @@ std::optional<RowLayout> find_prompt_layout(Json& row, const DatasetRecipe& reci
 Names unused_keys(const ColumnNames& columns) {
   Names keys;
   if (const auto unused = columns.find("unused"); unused != columns.end()) {
-    for (const auto name : std::views::split(unused->second, ','))
-      keys.emplace_back(trim({name.begin(), name.end()}));
+    for (const std::string_view name : split_at(unused->second, ",")) keys.emplace_back(trim(name));
   }
   return keys;
 }

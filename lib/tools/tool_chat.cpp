@@ -1,11 +1,11 @@
 #include "tools/tool_chat.hpp"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include "data/messages.hpp"
 #include "support/error.hpp"
+#include "support/split.hpp"
 #include "support/strings.hpp"
 #include "text/utf8.hpp"
 
@@ -113,9 +113,9 @@ bool ToolChat::is_control(TokenId id) const {
 // A seam goes into each control token that the text spells. Breaking one can lay another bare.
 std::string ToolChat::shielded(std::string_view text) const {
   std::string parted;
-  for (const auto part : std::views::split(text, seam)) {
+  for (const std::string_view part : split_at(text, seam)) {
     if (part.begin() != text.begin()) parted += utf8::replacement;
-    parted.append(part.begin(), part.end());
+    parted += part;
   }
   for (std::size_t size = 0; std::exchange(size, parted.size()) != parted.size();) {
     const auto [ids, spans] = tokenizer_->encode(parted, Tokenizer::Specials::none);
@@ -138,12 +138,11 @@ std::string ToolChat::shielded(std::string_view text) const {
 // Some tokenizers treat the start of a text specially, so a later part is encoded after a token.
 Context ToolChat::encode(std::string_view text, bool follows_a_turn) const {
   Context context{.thought = opened_thought(text)};
-  for (const auto part : std::views::split(text, seam)) {
+  for (const std::string_view part : split_at(text, seam)) {
     const bool is_led = follows_a_turn || part.begin() != text.begin();
     const std::string lead = is_led ? tokenizer_->piece(end_of_calls_) : "";
     const std::vector<TokenId> ids =
-        tokenizer_->encode(lead + std::string(part.begin(), part.end()), Tokenizer::Specials::none)
-            .ids;
+        tokenizer_->encode(lead + std::string(part), Tokenizer::Specials::none).ids;
     const auto start = is_led ? std::ranges::find(ids, end_of_calls_) + 1 : ids.begin();
     context.ids.insert(context.ids.end(), start, ids.end());
   }
