@@ -81,7 +81,8 @@ Model small_model(at::TensorOptions options, const std::optional<LoraRecipe>& lo
       options.device().is_meta()
           ? [](const std::string&, std::int64_t rows,
                std::int64_t columns) { return ops::empty_nf4(rows, columns, at::kMeta); }
-          : random_quantizer(RandomKey(1), options);
+          : random_quantizer(RandomKey(1),
+                             options.dtype(at::kFloat));  // The same codes in all types.
   Model model(describe_model(config), {lora, /*training=*/true, held == Quantization::fp8}, options,
               held == Quantization::nf4 ? quantizer : Quantizer(),
               {.partitions = partitions, .placement = placement});
@@ -162,7 +163,7 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
     CHECK(relative_error(in_two.parameters[i].gradient, parameter.gradient) < 1e-5);
   }
 
-  // A central difference along the gradient.
+  // Central differences along the gradient. Two of them cancel the curvature of the heads' norms.
   const Model nudged = small_model(options, lora);
   for (std::size_t i = 0; i < model.parameters.size(); ++i) {
     const Parameter& parameter = model.parameters[i];
@@ -173,8 +174,27 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
       return accumulate_sum(nudged, batch);
     };
     INFO(parameter.name);
-    CHECK(std::abs((loss_at(0.01) - loss_at(-0.01)) / 0.02 / slope - 1) < 0.02);
+    const auto over = [&](double step) { return (loss_at(step) - loss_at(-step)) / (2 * step); };
+    CHECK(std::abs((4 * over(0.01) - over(0.02)) / 3 / slope - 1) < 0.02);
     loss_at(0);
+  }
+}
+
+// One wrong mask would make a gradient differ by a half.
+TEMPLATE_TEST_CASE("with dropout, adapters of any rank get fp32's gradients in bf16", "", Cpu,
+                   Gpu) {
+  const LoraRecipe lora{.rank = GENERATE(3, 16, 32, 64), .alpha = 8, .dropout = 0.3};
+  const Quantization held = GENERATE(Quantization::none, Quantization::nf4, Quantization::fp8);
+  const Model exact = small_model(Cpu::open(Precision::fp32), lora, held);
+  const Model rounded = small_model(TestType::open(Precision::bf16), lora, held);
+  const std::vector examples{example(23, 1), example(37, 2)};
+  for (const Model* model : {&exact, &rounded})
+    accumulate_sum(*model, pack(examples, model->device(), RandomKey(5)));
+  for (std::size_t i = 0; i < exact.parameters.size(); ++i) {
+    if (!exact.parameters[i].is_lora()) continue;
+    INFO(exact.parameters[i].name << " of rank " << lora.rank);
+    CHECK(relative_error(rounded.parameters[i].gradient, exact.parameters[i].gradient) <
+          (held == Quantization::fp8 ? 0.2 : 0.05));
   }
 }
 
