@@ -50,14 +50,18 @@ std::vector<Chunking> candidate_chunkings(const Workload& workload) {
   return candidates;
 }
 
-// Each of these ways gives up more memory as more layers follow it.
-using Way = ActivationPolicy (*)(std::int64_t some, std::int64_t all);
-constexpr std::array<Way, 4> kWays{
-    [](std::int64_t some, std::int64_t /*all*/) { return ActivationPolicy{some, 0, 0}; },
-    [](std::int64_t some, std::int64_t all) { return ActivationPolicy{all, some, 0}; },
-    [](std::int64_t some, std::int64_t all) { return ActivationPolicy{all, 0, some}; },
-    [](std::int64_t some, std::int64_t all) { return ActivationPolicy{all, all, some}; },
+// Each of these ways gives up more memory as more layers follow it: the device's, or the host's.
+struct Way {
+  ActivationPolicy (*policy)(std::int64_t some, std::int64_t all);
+  bool spares_host = false;
 };
+constexpr std::array<Way, 5> kWays{{
+    {[](std::int64_t some, std::int64_t /*all*/) { return ActivationPolicy{some, 0, 0}; }},
+    {[](std::int64_t some, std::int64_t all) { return ActivationPolicy{all, some, 0}; }},
+    {[](std::int64_t some, std::int64_t all) { return ActivationPolicy{all, 0, some}; }},
+    {[](std::int64_t some, std::int64_t all) { return ActivationPolicy{all, all, some}; }},
+    {[](std::int64_t some, std::int64_t all) { return ActivationPolicy{all, some, all}; }, true},
+}};
 
 // Weights and state leave the device only for a clear gain: they take much of the host, and buses
 // differ more than the estimates know.
@@ -145,6 +149,10 @@ class Search {
     return !fits(measured.alive, measured.reference_bytes, relief);
   }
 
+  bool overflows_host(const Plan& plan, const Relief& relief) {
+    return measure(plan).host_bytes + relief.host > std::max<std::int64_t>(room_.host, 0);
+  }
+
   double score(const Plan& plan, const Relief& relief, std::int64_t offloaded) const {
     return cost(*workload_, plan, relief, offloaded) + gain_asked_of(relief.placement);
   }
@@ -164,12 +172,15 @@ class Search {
   }
 
   void consider(const Chunking& chunking, const Relief& relief) {
-    for (const Way way : kWays) {
+    for (const Way& way : kWays) {
       const auto plan_with = [&](std::int64_t some) {
-        return Plan{chunking, way(some, workload_->layers), {}, relief.placement};
+        return Plan{chunking, way.policy(some, workload_->layers), {}, relief.placement};
       };
       const auto is_promising = [&](std::int64_t some) { return can_win(plan_with(some), relief); };
-      const auto is_short = [&](std::int64_t some) { return overflows(plan_with(some), relief); };
+      const auto is_short = [&](std::int64_t some) {
+        const Plan plan = plan_with(some);
+        return overflows(plan, relief) || (way.spares_host && overflows_host(plan, relief));
+      };
       const auto counts = std::views::iota(std::int64_t{0}, workload_->layers + 1);
       if (!is_promising(0) || is_short(counts.back())) continue;
       // Halving always meets the same counts first, and those are mostly measured already.
@@ -184,9 +195,7 @@ class Search {
   // Takes `plan` if it fits and is the best yet. Returns whether to stop following its way.
   bool settles(const Plan& plan, const Relief& relief) {
     Measured& measured = measure(plan);
-    const std::int64_t on_host = measured.host_bytes + relief.host;
-    if ((on_host > 0 && on_host > room_.host) || !can_win(plan, relief, measured.host_bytes))
-      return true;
+    if (overflows_host(plan, relief) || !can_win(plan, relief, measured.host_bytes)) return true;
     if (measured.laid_out.empty()) {
       measured.laid_out = lay_out(workload_->measure(plan).scratch).sizes;
       measured.laid_out.resize(room_.arenas.size());

@@ -184,8 +184,9 @@ Planner::Planner(const Setup& setup, const Variant& variant, const Model& meta_m
   units_ = count_held(held);
   if (variant.teacher) count_teacher(*variant.teacher);
   workload_.on_gpu = std::ranges::all_of(arrangement.targets, &Target::gpu);
-  host_ = arrangement.targets.front().host;
-  host_ = std::min(host_, setup.recipe.memory.host_budget.value_or(host_));
+  // Pinned memory can't be swapped out, so the system is left some.
+  const std::int64_t whole_host = arrangement.targets.front().host;
+  host_ = std::min(whole_host, setup.recipe.memory.host_budget.value_or(whole_host / 8 * 7));
   if (arrangement.targets.front().gpu()) fixed_.host_runtime = kHostRuntime;
   const std::int64_t host = std::max<std::int64_t>(host_ - kHostRuntime - fixed_.save_buffer, 0);
   if (fixed_.host_weights > host) {

@@ -39,7 +39,7 @@ std::optional<std::string> shorter_examples(const Setup& setup, Planner planner)
                                   : fmt::format("model.max_seq_length: {}", steps * kLengthStep);
 }
 
-std::optional<std::string> larger_host(const Setup& setup, const Planner& planner) {
+std::optional<std::string> larger_host(const Planner& planner) {
   constexpr std::int64_t kGibibyte = 1024 * kMebibyte;
   constexpr std::int64_t kLargestHost = 2048 * kGibibyte;
   const MemoryPlan ample = planner.leanest(kLargestHost);
@@ -47,9 +47,8 @@ std::optional<std::string> larger_host(const Setup& setup, const Planner& planne
   const std::int64_t too_few = count_while(ample.host_peak() / kGibibyte + 1, [&](std::int64_t n) {
     return !fits(planner.leanest(n * kGibibyte));
   });
-  if (setup.recipe.memory.host_budget) return fmt::format("memory.host_budget: {}GiB", too_few + 1);
-  return fmt::format("{} GiB of host memory{}", too_few + 1,
-                     setup.recipe.distributed.ranks > 1 ? " for each rank" : "");
+  const bool has_it = (too_few + 1) * kGibibyte <= ample.partitions.front().target.host;
+  return fmt::format("memory.host_budget: {}GiB{}", too_few + 1, has_it ? "" : " on a larger host");
 }
 
 // A change of the recipe, in its words. A kind of change offers none or more, the mildest first.
@@ -169,7 +168,7 @@ std::vector<std::string> changes_that_fit(const Setup& setup, const Planner& pla
   if (setup.recipe.distributed.ranks > 1 && !arrangement.sharded &&
       fits(Planner(setup, {arrangement.targets, /*sharded=*/true}).leanest()))
     changes.emplace_back("distributed.strategy: shard");
-  for (const auto& change : {larger_host(setup, planner), shorter_examples(setup, planner)}) {
+  for (const auto& change : {larger_host(planner), shorter_examples(setup, planner)}) {
     if (change) changes.push_back(*change);
   }
   for (std::string& change : other_recipes(setup, arrangement))

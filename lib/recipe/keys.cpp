@@ -278,7 +278,7 @@ Section memory_section() {
               "A hard cap on all that the process takes on each device; auto is the whole device."),
           key("host_budget", memory, &MemoryRecipe::host_budget, nullable(byte_count(), "auto"),
               "The host's memory that each rank on a GPU is planned to stay within; auto is an "
-              "equal share of all.")}};
+              "equal share of seven eighths of it.")}};
 }
 
 Section distributed_section() {

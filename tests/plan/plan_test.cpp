@@ -78,6 +78,16 @@ TEST_CASE("offloading needs room on the host, and the leanest plan is the last t
   CHECK_FALSE(fastest_plan(workload, {{least - 1}, 0}));
 }
 
+TEST_CASE("on a small host, only as many layers recompute everything as it takes to offload") {
+  Workload workload = toy(8192);
+  workload.layer_weights = 1'000'000'000;
+  const Chunking chunking{8192, 16, 8192, 2048};
+  CHECK(fastest_policy(workload, {{8 * 8192}, 30 * 8192}, chunking)->policy ==
+        ActivationPolicy{10, 0, 10});
+  CHECK(fastest_policy(workload, {{8 * 8192}, 24 * 8192}, chunking)->policy ==
+        ActivationPolicy{10, 3, 10});
+}
+
 TEST_CASE("weights are streamed only for a clear gain, and no more of them than helps") {
   constexpr std::int64_t kHost = 1 << 30;
   const Workload hidden = streaming_toy(81'920);

@@ -100,7 +100,7 @@ def test_rollouts_and_new_tokens_are_the_same(device, tmp_path):
     base = preferences.save_model(tmp_path / "base", "qwen2", num_hidden_layers=3)
     rows = [{"prompt": "one <|new|>", "completion": "two <|new|>"}] * 4
     sections = {"model": {"add_tokens": ["<|new|>"]}, "lora": {}, "device": device}
-    run = preferences.make_run("sft", tmp_path / "tokens", base, rows, **sections)
+    run = Run(tmp_path / "tokens", base, rows, step_scheduler={"max_steps": 3}, **sections)
     assert_same_run(run)
     words = ["generate", "--ckpt", run.path, "--prompt=one <|new|>", "--max_new_tokens=8"]
     streamed = ftune(*words, **on_host(EVERYTHING))
@@ -181,14 +181,14 @@ def test_one_sequence_of_160_000_tokens_fits_22_gib(tmp_path):
 
 @without_gpu
 def test_a_refusal_tries_the_host_the_rank_the_targets_and_the_optimizer(tmp_path):
-    run = shaped(tmp_path, 8, 4096, 14_336, length=512, budget=5, lora={"rank": 256})
+    run = shaped(tmp_path, 8, 4096, 14_336, length=512, budget=8, lora={"rank": 256})
     message = ftune("plan", run.recipe, "--memory.host_budget=3GiB", status=2).stderr
     changes = message.strip().split("It would fit with ")[1].split("; or with ")
     keys = [change.split(":")[0] for change in changes]
-    assert {"lora.rank", "lora.targets"} <= set(keys)
+    assert keys == ["memory.host_budget", "optimizer.name", "lora.rank", "lora.targets"], message
     for change in changes:
-        flag = "--" + change.replace(": ", "=")
-        assert plan(run, "--memory.host_budget=3GiB", flag)["peak_bytes"] <= 5 * GIB
+        flag = "--" + change.removesuffix(" on a larger host").replace(": ", "=")
+        assert plan(run, "--memory.host_budget=3GiB", flag)["peak_bytes"] <= 8 * GIB
 
 
 @pytest.mark.gpu
