@@ -5,10 +5,16 @@
 namespace ftune {
 namespace {
 
-constexpr double kForward = 1.0 / 3;  // Its share of a step.
+// Times in this file are in steps of a model with no attention.
+constexpr double kForward = 1.0 / 3;
+constexpr double kAttentionBackward = 2.5;  // Times its forward pass.
 
 double ratio(std::int64_t part, std::int64_t whole) {
   return static_cast<double>(part) / static_cast<double>(whole);
+}
+
+double attention_forward(const Workload& workload) {
+  return kForward * ratio(workload.attention_weights, workload.layer_weights);
 }
 
 // A shared prompt is computed again in each micro-batch that its group reaches into.
@@ -31,10 +37,10 @@ double cost_of_chunking(const Workload& workload, const Chunking& chunking) {
 
 double cost_of_policy(const Workload& workload, const ActivationPolicy& policy) {
   constexpr double kSelective = 0.24;
-  constexpr double kRecomputing = 0.08;
+  constexpr double kRecomputing = 0.07;
   constexpr double kOffloading = 0.02;
   return kSelective * ratio(policy.selective, workload.layers) +
-         kRecomputing * ratio(policy.recomputed, workload.layers) +
+         (kRecomputing + attention_forward(workload)) * ratio(policy.recomputed, workload.layers) +
          kOffloading * ratio(policy.offloaded, workload.layers);
 }
 
@@ -57,11 +63,15 @@ double cost_of_bus(const Workload& workload, const Plan& plan, const Relief& rel
   const double weights = time(relief.streamed, tokens);
   const double teacher = time(relief.teacher_streamed, tokens);
 
-  const double while_offloading = kForward * ratio(plan.policy.offloaded, workload.layers);
+  const double forward = kForward + attention_forward(workload);
+  const double backward = 1 - kForward + kAttentionBackward * attention_forward(workload);
+  // The last layer offloads nothing.
+  const double while_offloading =
+      forward * ratio(std::min(plan.policy.offloaded, workload.layers - 1), workload.layers);
   const double in_teacher = kForward * ratio(workload.teacher_weights, workload.layer_weights);
   const double both_ways = std::max(activations, weights) + std::min(activations, weights) / 4;
-  const double behind = std::max({0.0, activations - while_offloading, both_ways - kForward}) +
-                        std::max(0.0, activations + weights - (1 - kForward)) +
+  const double behind = std::max({0.0, activations - while_offloading, both_ways - forward}) +
+                        std::max(0.0, activations + weights - backward) +
                         std::max(0.0, teacher - in_teacher) +
                         kNeverHidden * (2 * weights + teacher);
   return behind + time(relief.each_step, std::max(workload.step_tokens, tokens)) +
@@ -74,8 +84,10 @@ double cost_of_bus(const Workload& workload, const Plan& plan, const Relief& rel
 
 double cost(const Workload& workload, const Plan& plan, const Relief& relief,
             std::int64_t offloaded) {
-  return cost_of_chunking(workload, plan.chunking) + cost_of_policy(workload, plan.policy) +
-         cost_of_bus(workload, plan, relief, offloaded);
+  const double added = cost_of_chunking(workload, plan.chunking) +
+                       cost_of_policy(workload, plan.policy) +
+                       cost_of_bus(workload, plan, relief, offloaded);
+  return added / (1 + (1 + kAttentionBackward) * attention_forward(workload));
 }
 
 }  // namespace ftune

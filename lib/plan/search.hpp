@@ -41,6 +41,8 @@ struct Workload {
   // That a token uses, in all layers together: it costs two operations for each.
   std::int64_t layer_weights = 0;
   std::int64_t teacher_weights = 0;
+  // As many weights as would cost a token what attention does, in an example of the mean length.
+  std::int64_t attention_weights = 0;
   bool quantized = false;
   bool on_gpu = false;
 

@@ -109,6 +109,18 @@ std::int64_t weights_for_a_token(const Model& meta_model) {
   return always + in_experts;
 }
 
+// A key that a token sees costs it as much as a row of weights for the scores, and one for the sum.
+std::int64_t attention_as_weights(const ModelDescription& model, std::int64_t length) {
+  std::int64_t weights = 0;
+  for (const BlockDescription& block : model.blocks) {
+    const auto* attention = std::get_if<AttentionDescription>(&block);
+    if (attention == nullptr) continue;
+    const AttentionShape& shape = attention->shape;
+    weights += 2 * shape.heads * shape.head_size * std::min(length / 2, shape.window.value_or(length));
+  }
+  return weights;
+}
+
 Purpose purpose_of(const Model& model) {
   return model.tuning.training ? Purpose::training : Purpose::inference;
 }
@@ -356,6 +368,7 @@ void Planner::limit_length(std::int64_t tokens) {
       setup_->schedule.largest_batch() * setup_->objective.examples_per_row;
   workload_.step_tokens = usual * in_step / setup_->recipe.distributed.ranks;
   workload_.usual_tokens = std::min(usual * workload_.most_examples, workload_.step_tokens);
+  workload_.attention_weights = attention_as_weights(meta_model_.description, usual);
   count_runtime();
   split_by_memory();
 }
