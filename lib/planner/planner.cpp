@@ -116,7 +116,8 @@ std::int64_t attention_as_weights(const ModelDescription& model, std::int64_t le
     const auto* attention = std::get_if<AttentionDescription>(&block);
     if (attention == nullptr) continue;
     const AttentionShape& shape = attention->shape;
-    weights += 2 * shape.heads * shape.head_size * std::min(length / 2, shape.window.value_or(length));
+    weights +=
+        2 * shape.heads * shape.head_size * std::min(length / 2, shape.window.value_or(length));
   }
   return weights;
 }

@@ -181,14 +181,14 @@ def test_one_sequence_of_160_000_tokens_fits_22_gib(tmp_path):
 
 @without_gpu
 def test_a_refusal_tries_the_host_the_rank_the_targets_and_the_optimizer(tmp_path):
-    run = shaped(tmp_path, 8, 4096, 14_336, length=512, budget=8, lora={"rank": 256})
+    run = shaped(tmp_path, 8, 4096, 14_336, length=512, budget=7.5, lora={"rank": 256})
     message = ftune("plan", run.recipe, "--memory.host_budget=3GiB", status=2).stderr
     changes = message.strip().split("It would fit with ")[1].split("; or with ")
     keys = [change.split(":")[0] for change in changes]
     assert keys == ["memory.host_budget", "optimizer.name", "lora.rank", "lora.targets"], message
     for change in changes:
         flag = "--" + change.removesuffix(" on a larger host").replace(": ", "=")
-        assert plan(run, "--memory.host_budget=3GiB", flag)["peak_bytes"] <= 8 * GIB
+        assert plan(run, "--memory.host_budget=3GiB", flag)["peak_bytes"] <= 7.5 * GIB
 
 
 @pytest.mark.gpu

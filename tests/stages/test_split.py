@@ -198,12 +198,11 @@ def test_generate_says_the_same(devices, tmp_path):
 
 
 class TestPlan:
-    """For GPUs that aren't there. The weights take 4 GiB, and with all their state 36."""
+    """For GPUs that aren't there. The weights take 4 GiB, and with all their state 20."""
 
     @pytest.fixture
     def plan(self, tmp_path, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setenv("FTUNE_ON_HOST", "nothing")
         sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 32}
         model = letters.save_model(tmp_path / "model", vocab_size=32768, **sizes)
         run = Run(tmp_path, model, [{"input_ids": [1] * 99}], model={"random_weights": True})
@@ -217,25 +216,25 @@ class TestPlan:
         return planned
 
     def test_auto_splits_only_what_one_gpu_cannot_hold(self, plan):
-        whole, halves = plan("60GiB", "--json"), plan("22GiB", "--json")
+        whole, halves = plan("60GiB", "--json"), plan("13GiB", "--json")
         assert "devices" not in whole and halves["strategy"] == "split_layers"
         first, second = halves["devices"]
         assert (first["device"], second["device"]) == ("cuda:0", "cuda:1")
         # The embedding and the head weigh a little more than two layers.
         assert (first["layers"], second["layers"]) == (15, 17)
-        assert max(first["peak_bytes"], second["peak_bytes"]) == halves["peak_bytes"] <= 22 << 30
+        assert max(first["peak_bytes"], second["peak_bytes"]) == halves["peak_bytes"] <= 13 << 30
         for part in ["weights", "training_state"]:
             assert first["parts"][part] + second["parts"][part] == whole["parts"][part]
         # Out and back, forward and backward, in two bytes.
         assert halves["traffic"] == {"each_micro_batch": 4 * 99 * 2048 * 2}
-        text = plan("22GiB")
+        text = plan("13GiB")
         assert all(words in text for words in ["On cuda:1", "Peak on cuda:0", "between the dev"])
 
     def test_a_refusal_names_the_device_and_what_would_fit(self, plan):
-        refusal = plan("12GiB", status=2)
+        refusal = plan("8GiB", "--memory.host_budget=2GiB", status=2)
         assert "split over 2 devices, the part on cuda:" in refusal
         assert "would fit with a lora section" in refusal
-        assert len(plan("12GiB", "--json", gpus=4)["devices"]) == 4
+        assert len(plan("8GiB", "--json", gpus=4)["devices"]) == 4
 
 
 def test_settings_that_cannot_work_are_refused_or_mentioned(model, tmp_path):
