@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <functional>
+#include <numeric>
 
 #include <ATen/TensorIterator.h>
 #include <ATen/native/CPUBlas.h>
@@ -18,7 +19,7 @@ namespace {
 using std::int64_t;
 
 constexpr int64_t kBandRows = 96;
-constexpr int64_t kPanelRows = 512;
+constexpr int64_t kPanelRows = 1024;
 constexpr int64_t kPanelColumns = 64;
 constexpr int64_t kCacheLine = 16;  // In floats.
 
@@ -42,12 +43,13 @@ void share_among_threads(int64_t count, const std::function<void(int64_t, int64_
 }
 
 // oneDNN compiles and keeps a kernel for each shape and stride that it meets. So what is left after
-// whole pieces goes in powers of two, and no stride may depend on the number of tokens.
+// whole pieces goes in a few round sizes, and no stride may depend on the number of tokens.
 template <typename Body>
 void for_each_piece(int64_t first, int64_t end, int64_t whole, Body body) {
   while (first < end) {
     const auto rest = static_cast<std::uint64_t>(end - first);
-    const int64_t size = end - first >= whole ? whole : static_cast<int64_t>(std::bit_floor(rest));
+    const auto round = static_cast<int64_t>(std::max(rest - rest % 64, std::bit_floor(rest)));
+    const int64_t size = end - first >= whole ? whole : round;
     body(Tile{first, size});
     first += size;
   }
@@ -84,6 +86,32 @@ void pack(const View& from, Tile rows, Tile columns, float* to, int64_t stride) 
   }
 }
 
+// A sum for each place in a cache line, so that the compiler can use vectors.
+float dot(const float* x, const float* y, int64_t size) {
+  std::array<float, kCacheLine> sums{};
+  int64_t done = 0;
+  for (; done + kCacheLine <= size; done += kCacheLine) {
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kCacheLine; ++i) sums[i] += x[done + i] * y[done + i];
+  }
+  return std::inner_product(x + done, x + size, y + done,
+                            std::reduce(sums.begin(), sums.end(), 0.0F));
+}
+
+// For decoding one sequence, which takes as long as reading the row-major `matrix` does.
+void multiply_column(const Tensor& output, const Tensor& matrix, const Tensor& column, float scale,
+                     bool adds) {
+  const Tensor dense = column.contiguous();
+  const View a(matrix);
+  const View b(dense);
+  const View c(output);
+  const int64_t depth = matrix.size(1);
+  share_among_threads(output.size(0), [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row)
+      *c.at(row, 0) = scale * dot(a.at(row, 0), b.data, depth) + (adds ? *c.at(row, 0) : 0);
+  });
+}
+
 // The output and the left factor are row-major.
 void multiply_rows(const Tensor& output, const Tensor& left, const Tensor& right, float scale,
                    bool adds) {
@@ -117,24 +145,29 @@ void multiply_rows(const Tensor& output, const Tensor& left, const Tensor& right
   });
 }
 
-// The output is row-major. A left factor that isn't is copied, some columns at a time.
+// The output is row-major. A left factor that isn't is copied, a block at a time.
 void multiply(const Tensor& output, const Tensor& left, const Tensor& right, float scale,
               bool adds) {
   if (is_row_major(left)) {
-    multiply_rows(output, left, right, scale, adds);
+    (output.size(1) == 1 ? multiply_column : multiply_rows)(output, left, right, scale, adds);
     return;
   }
-  const Tensor copy = left.new_empty({left.size(0), kPanelRows + kCacheLine});
+  constexpr int64_t kBlockRows = 32 * kBandRows;
+  const Tensor block =
+      left.new_empty({std::min(left.size(0), kBlockRows), kPanelRows + kCacheLine});
   const View from(left);
-  const View to(copy);
-  for (int64_t done = 0; done < left.size(1); done += kPanelRows) {
-    const Tile inner{done, std::min(kPanelRows, left.size(1) - done)};
-    share_among_threads(left.size(0), [&](int64_t first, int64_t end) {
-      for_each_piece(first, end, kBandRows,
-                     [&](Tile band) { pack(from, band, inner, to.at(band.first, 0), to.down); });
+  const View to(block);
+  for_each_tile(left.size(0), kBlockRows, [&](Tile rows) {
+    for_each_tile(left.size(1), kPanelRows, [&](Tile inner) {
+      share_among_threads(rows.rows, [&](int64_t first, int64_t end) {
+        for_each_piece(first, end, kBandRows, [&](Tile band) {
+          pack(from, {rows.first + band.first, band.rows}, inner, to.at(band.first, 0), to.down);
+        });
+      });
+      multiply_rows(rows.of(output), block.narrow(0, 0, rows.rows).narrow(1, 0, inner.rows),
+                    inner.of(right), scale, adds || inner.first > 0);
     });
-    multiply_rows(output, copy.narrow(1, 0, inner.rows), inner.of(right), scale, adds || done > 0);
-  }
+  });
 }
 
 }  // namespace

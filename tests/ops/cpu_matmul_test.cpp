@@ -15,8 +15,9 @@ namespace ftune {
 
 TEST_CASE("blocked products are right in every layout, and alike on any number of threads") {
   using Shape = std::array<std::int64_t, 3>;
-  const Shape shape = GENERATE(Shape{1, 1, 1}, Shape{1, 577, 200}, Shape{200, 1, 70},
-                               Shape{130, 600, 1}, Shape{64, 33, 65}, Shape{223, 1101, 135});
+  const Shape shape =
+      GENERATE(Shape{1, 1, 1}, Shape{1, 577, 200}, Shape{200, 1, 70}, Shape{130, 600, 1},
+               Shape{64, 33, 65}, Shape{223, 1231, 135}, Shape{3100, 5, 66});
   const int transposes = GENERATE(range(0, 8));
   const ops::Blend blend = GENERATE(ops::Blend{}, ops::Blend{0.3, 1}, ops::Blend{1, -2});
   const auto [rows, inner, columns] = shape;
