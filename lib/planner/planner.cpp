@@ -21,6 +21,8 @@ constexpr std::int64_t kLooseTensors = 128 * kMebibyte;
 constexpr std::int64_t kRollouts = 256 * kMebibyte;  // Their kernels and captured graphs.
 // The program, its libraries and the data; on the CPU, also the references' temporaries.
 constexpr std::int64_t kHostRuntime = 1536 * kMebibyte;
+// A GPU keeps 8 bytes of its own for each 4 KiB of pinned host memory.
+constexpr std::int64_t kPinnedPerPageTableByte = 512;
 
 struct State {
   std::int64_t masters = 0;
@@ -500,11 +502,14 @@ MemoryPlan Planner::leanest(std::optional<std::int64_t> host) const {
 // Saves come last, and leave half of what is spare to others.
 void Planner::grow_save_buffer(MemoryPlan& memory) const {
   PartitionPlan& first = memory.partitions.front();
-  const std::int64_t spare = first.target.gpu() ? host_ - memory.host_peak() : first.spare();
+  const bool on_gpu = first.target.gpu();
+  const std::int64_t spare = on_gpu ? host_ - memory.host_peak() : first.spare();
+  const std::int64_t per_device_byte = on_gpu ? kPinnedPerPageTableByte : 1;
   const std::int64_t more =
-      std::max<std::int64_t>(std::min(ample_save_buffer_ - memory.save_buffer, spare / 2), 0);
+      std::max<std::int64_t>(0, std::min({ample_save_buffer_ - memory.save_buffer, spare / 2,
+                                          first.spare() * per_device_byte}));
   memory.save_buffer += more;
-  if (!first.target.gpu()) first.runtime += more;
+  first.runtime += more / per_device_byte;
 }
 
 MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
