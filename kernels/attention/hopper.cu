@@ -260,6 +260,12 @@ struct KeyGradient {
     while (reader.next_piece()) run_piece(job, reader);
   }
 
+  // Whether a group has keys, and the step at `offset` has a query that comes after the first.
+  __device__ static bool is_seen(const Piece& piece, int group, int offset) {
+    const int first_key = group * kGroupRows;
+    return uniform(first_key < piece.own.count && first_key < piece.lead + offset + kStep);
+  }
+
   __device__ static void run_piece(const AttentionBackward& job, Reader<KeyGradient>& reader) {
     const Piece& piece = reader.piece;
     const Place keys = reader.share_of(reader.own().keys);
@@ -269,6 +275,10 @@ struct KeyGradient {
     Strip<kSize> value_sums{};
     for (Walk<kSide, kStep> walk(piece); !walk.done(); walk.advance(job)) {
       const int slot = reader.next_step();
+      if (!is_seen(piece, reader.group, walk.offset)) {
+        reader.release_step(slot);
+        continue;
+      }
       const Step& step = reader.step(slot);
       Strip<kStep> weights;
       Strip<kStep> gradient;
