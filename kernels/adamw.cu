@@ -13,6 +13,7 @@
 
 #include "kernels/adamw.hpp"
 #include "kernels/code_book.cuh"
+#include "kernels/code_lookup.hpp"
 #include "kernels/trained_tensors.cuh"
 
 namespace ftune::kernels {
@@ -23,8 +24,10 @@ static_assert(kDynamicBlock == kWarp * kPack && kChunk % kDynamicBlock == 0);
 using Bf16 = std::uint16_t;
 using Code = std::uint8_t;
 
-__device__ const DynamicBook kMeanBook = kSignedBook;
-__device__ const DynamicBook kSquareBook = kUnsignedBook;
+constexpr auto kSignedLookup = CodeLookup<true>::of(kSignedBook);
+constexpr auto kUnsignedLookup = CodeLookup<false>::of(kUnsignedBook);
+__device__ const CodeLookup<true> kMeanBook = kSignedLookup;
+__device__ const CodeLookup<false> kSquareBook = kUnsignedLookup;
 
 __global__ void count_kernel(const AdamW job) { *job.updates += *job.applied != 0 ? 1 : 0; }
 
@@ -62,9 +65,15 @@ struct Shared {
   TrainedTensor tensor;
   Moments moments;
   Rule rule;
-  DynamicBook mean_book;
-  DynamicBook square_book;
+  CodeLookup<true> mean_book;
+  CodeLookup<false> square_book;
 };
+
+template <typename Book>
+__device__ void share_book(Book& copy, const Book& book) {
+  for (unsigned i = threadIdx.x; i < sizeof(Book) / sizeof(uint4); i += kChunkThreads)
+    reinterpret_cast<uint4*>(&copy)[i] = reinterpret_cast<const uint4*>(&book)[i];
+}
 
 // One thread works the rule out, since that takes two powers in double precision.
 __device__ const Shared& share(const AdamW& job, const Chunk& chunk) {
@@ -163,7 +172,8 @@ struct HeldMoment {
       : stored(own.read<E>(moment.values)),
         scale(kIsCoded && own.count > 0 ? moment.scales[own.first / kDynamicBlock] : 0) {}
 
-  __device__ Pack numbers(const DynamicBook& book, const OwnPack& own) const {
+  template <typename Book>
+  __device__ Pack numbers(const Book& book, const OwnPack& own) const {
     if constexpr (kIsCoded) {
       return make_pack(
           [&](int i) { return i < own.count ? book.values[stored.values[i]] * scale : 0.0F; });
@@ -173,8 +183,8 @@ struct HeldMoment {
   }
 
   // All lanes of a warp call it together. `offset` is that of the tensor in its whole.
-  template <bool kSigned>
-  __device__ static void write(const Moment& moment, const DynamicBook& book, const OwnPack& own,
+  template <typename Book>
+  __device__ static void write(const Moment& moment, const Book& book, const OwnPack& own,
                                int64_t offset, const Pack& pack) {
     if constexpr (kIsCoded) {
       float largest = 0;
@@ -185,10 +195,7 @@ struct HeldMoment {
       const float inverse = inverse_scale(largest);
       StoredPack<Code> codes;
 #pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        const float part = pack[i] * inverse;
-        codes.values[i] = kSigned ? book.nearest_of_same_sign(part) : book.nearest(part);
-      }
+      for (int i = 0; i < kPack; ++i) codes.values[i] = book.code_of(pack[i] * inverse);
       own.write(moment.values, codes);
     } else if constexpr (std::is_same_v<E, Bf16>) {
       own.write(moment.values, round_pack(pack, moment.key, offset + own.first));
@@ -246,8 +253,8 @@ __device__ void update_chunk(const Shared& shared, const Chunk& chunk, double* r
     }
     own.write(tensor.gradient, StoredPack<Gradient>{});
     Master::write(tensor, own, master);
-    Held::template write<true>(moments.mean, shared.mean_book, own, moments.offset, mean);
-    Held::template write<false>(moments.square, shared.square_book, own, moments.offset, square);
+    Held::write(moments.mean, shared.mean_book, own, moments.offset, mean);
+    Held::write(moments.square, shared.square_book, own, moments.offset, square);
   });
 }
 

@@ -14,13 +14,4 @@ __device__ inline float warp_largest(float magnitude) {
   return magnitude;
 }
 
-// The thread block copies a book to shared memory, and must synchronise before it reads it.
-template <unsigned kSize>
-__device__ void share_book(CodeBook<kSize>& copy, const CodeBook<kSize>& book) {
-  for (unsigned i = threadIdx.x; i < kSize; i += blockDim.x) {
-    copy.values[i] = book.values[i];
-    copy.splits[i] = book.splits[i];
-  }
-}
-
 }  // namespace ftune::kernels

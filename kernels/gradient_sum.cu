@@ -3,7 +3,7 @@
 //   sum ← round(sum + term), stochastically, with noise from the key and the element's index
 //
 // A thread block takes a row. Memory bandwidth is the bound: 8 bytes a weight, of which 4 cross the
-// bus if the sums are in host memory.
+// bus if the sums are in host memory. A step's first addition doesn't read them.
 #include "kernels/gradient_sum.hpp"
 #include "kernels/rounding.cuh"
 
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) add_rounded_kernel(const AddRounded 
   const auto key = static_cast<std::uint64_t>(*job.key);
   for (int64_t column = int64_t{kPack} * threadIdx.x; column < job.sums.columns;
        column += int64_t{kPack} * kThreads) {
-    const Pack sum = load<__nv_bfloat16>(job.sums, to, column);
+    const Pack sum = key == 0 ? Pack{} : load<__nv_bfloat16>(job.sums, to, column);
     const Pack term = load<float>(job.terms, from, column);
     const auto rounded = round_pack(make_pack([&](int i) { return sum[i] + term[i]; }), key,
                                     to * job.sums.columns + column);

@@ -10,7 +10,7 @@ namespace ftune::kernels {
 struct AddRounded {
   Matrix sums;
   Matrix terms;
-  const std::int64_t* key;
+  const std::int64_t* key;  // The count of earlier additions. If it is 0, so are the sums.
   std::int64_t first_row;
   const std::int64_t* indices;
   const std::int64_t* firsts;

@@ -14,6 +14,7 @@ struct OwnPack {
   template <typename E>
   __device__ StoredPack<E> read(const void* data, int64_t gap = 0) const {
     const auto* all = static_cast<const E*>(data);
+    __builtin_assume(__isGlobal(all));
     StoredPack<E> pack{};
     if (is_whole) {
       copy_whole<E>(&pack, all + place(0, gap));
@@ -29,6 +30,7 @@ struct OwnPack {
   template <typename E>
   __device__ void write(void* data, const StoredPack<E>& pack, int64_t gap = 0) const {
     auto* all = static_cast<E*>(data);
+    __builtin_assume(__isGlobal(all));
     if (is_whole) return copy_whole<E>(all + place(0, gap), &pack);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {

@@ -11,9 +11,9 @@
 namespace ftune::ops {
 namespace {
 
-// A product's fp32 result exists for this many rows at once: 66 tiles of 128, which make whole
+// A product's fp32 result exists for this many rows at once: 33 tiles of 128, which make whole
 // waves on the 132 multiprocessors of an H100.
-constexpr std::int64_t kProductRows = 8448;
+constexpr std::int64_t kProductRows = 4224;
 
 // Which rows of a sum the rows of some terms go to: see kernels/gradient_sum.hpp.
 struct Destination {

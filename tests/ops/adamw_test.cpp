@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <vector>
 
 #include <catch2/catch_template_test_macros.hpp>
 
+#include "kernels/code_lookup.hpp"
 #include "optim/guarded_adamw.hpp"
 #include "tests/devices.hpp"
 #include "tests/ops/cases.hpp"
@@ -103,6 +106,25 @@ TEMPLATE_TEST_CASE("bf16 has no loss scale", "", Cpu, Gpu) {
   const Training training(TestType::open(Precision::bf16));
   CHECK_FALSE(is_set(training.step(INFINITY).lowered_scale));
   CHECK(training.scale() == 1);
+}
+
+TEST_CASE("AdamW's kernel looks up the codes that a search finds") {
+  const auto differences = [](const auto& lookup, const kernels::DynamicBook& book, float sign) {
+    std::vector<float> edges(book.splits.begin(), book.splits.end());
+    for (std::uint32_t bits = 0; bits <= 0x40000000; bits += 1U << 15U)
+      edges.push_back(std::bit_cast<float>(bits));
+    int count = 0;
+    for (const float edge : edges) {
+      const float size = std::abs(edge);
+      for (const float near : {std::nextafter(size, 0.0F), size, std::nextafter(size, 3.0F)})
+        count += lookup.code_of(sign * near) == book.nearest_of_same_sign(sign * near) ? 0 : 1;
+    }
+    return count;
+  };
+  using kernels::CodeLookup, kernels::kSignedBook, kernels::kUnsignedBook;
+  CHECK(differences(CodeLookup<false>::of(kUnsignedBook), kUnsignedBook, 1) == 0);
+  CHECK(differences(CodeLookup<true>::of(kSignedBook), kSignedBook, 1) == 0);
+  CHECK(differences(CodeLookup<true>::of(kSignedBook), kSignedBook, -1) == 0);
 }
 
 TEST_CASE("AdamW knows the size of its moments beforehand") {

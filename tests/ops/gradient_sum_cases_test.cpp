@@ -10,7 +10,7 @@ using std::int64_t;
 
 GradientSum new_sum(Inputs& in, at::IntArrayRef shape) {
   const Tensor values = in.accumulator(shape).to(at::kBFloat16);
-  return {values, values.new_zeros({}, at::kLong)};
+  return {values, values.new_ones({}, at::kLong)};
 }
 
 // Sums of these are exact in fp32 in any order, so every device rounds the same numbers.
@@ -48,6 +48,8 @@ Case rows(int64_t vocabulary, int64_t width, int64_t tokens) {
 Case computed() {
   return {"add_computed", [](Inputs& in) {
             const GradientSum sum = new_sum(in, {3, 5, 24});
+            sum.values.zero_();
+            sum.additions.zero_();
             const Tensor added = in.accumulator({3, 5, 24});
             return twice(sum, [=] {
               ops::add_computed(sum, [&](const Tensor& terms) { terms.add_(added); });
@@ -57,7 +59,7 @@ Case computed() {
 
 const Cases cases(
     {.awkward = {{{{"add_rounded", takes::kernel}},
-                  {product(1, 8, 1), product(33, 1032, 31), product(8449, 16, 5), computed()}},
+                  {product(1, 8, 1), product(33, 1032, 31), product(4225, 16, 5), computed()}},
                  {{{"add_rounded", takes::kernel}, {"first_occurrences", takes::kernel}},
                   {rows(2, 8, 2), rows(7, 1032, 131), rows(1001, 24, 333)}}},
      .large = {product(14336, 4096, 8192), rows(128'256, 4096, 8192)}});
