@@ -101,7 +101,7 @@ constexpr std::int64_t product_partials_size(std::int64_t tokens, std::int64_t w
   return (width + band - 1) / band * tokens * rank;
 }
 constexpr std::int64_t gradient_partials_size(std::int64_t width, int rank, bool wide_bands) {
-  return std::max(width, kMostBlocks * (wide_bands ? kWideBand : kNarrowBand)) * rank;
+  return (2 * width + kMostBlocks * (wide_bands ? kWideBand : kNarrowBand)) * rank;
 }
 
 // All have the same tokens and the same halves.

@@ -19,7 +19,9 @@ constexpr int kThreads = kWarps * kWarp;
 template <typename T, typename Source, int kRank, int kBand, int kProducts>
 class Descent {
  public:
-  static constexpr int kRows = kProducts > 0 ? kStripRows : 2 * kStripRows;
+  // Two strips, where every card has the room.
+  static constexpr int kStrips = Source::kInputs == 1 && kProducts * kRank <= kRankChunk ? 2 : 1;
+  static constexpr int kRows = kStrips * kStripRows;
 
   using Wide = Slab<T, Source, kRows, kBand, kThreads>;
   struct Stage {
@@ -37,10 +39,7 @@ class Descent {
         held_(*reinterpret_cast<Held*>(memory)),
         ring_(reinterpret_cast<Stage*>(memory + kHeldBytes / sizeof(uint4))) {}
 
-  __device__ void run() {
-    const int first = blockIdx.y * job_.steps_each;
-    const int end =
-        min(first + job_.steps_each, static_cast<int>(divide_up(job_.inputs[0].rows, kRows)));
+  __device__ void run(int first, int end, int slice) {
     for (int i = 0; i < job_.stages - 1; ++i) fetch(ring_[i], first + i, end);
     typename Wide::RowKeys keys{};
     keys.read(share_, first * kRows);
@@ -62,7 +61,7 @@ class Descent {
       spent = slot;
       slot = slot + 1 < job_.stages ? slot + 1 : 0;
     }
-    write_gradients();
+    write_gradients(slice);
     if constexpr (kProducts > 0) {
       __syncthreads();
       write_products(end - 1);
@@ -72,17 +71,17 @@ class Descent {
  private:
   static constexpr int kChunks = kRank / kRankChunk;
   static constexpr int kWarpColumns = kBand / kWarps;
-  // For products, kParts warps share the columns for each chunk of each plane's ranks.
-  static constexpr int kParts = kWarps / std::max(kProducts * kChunks, 1);
+  // For products, kParts warps share the columns for each strip of each chunk of each plane.
+  static constexpr int kParts = kWarps / std::max(kProducts * kChunks * kStrips, 1);
   static constexpr int kPartColumns = kBand / kParts;
 
   __device__ int left() const { return band_ * kBand; }
   __device__ static int warp() { return threadIdx.x / kWarp; }
-  __device__ static int product() { return kProducts == 1 ? 0 : warp() / (kParts * kChunks); }
+  __device__ static int product() { return kProducts == 1 ? 0 : warp() / (kWarps / 2); }
 
   __device__ void fetch(Stage& stage, int step, int end) const {
     if (step < end) {
-      stage.wide.fetch(share_, step * kRows, left());
+      stage.wide.template fetch<false>(share_, step * kRows, left());
 #pragma unroll
       for (int i = 0; i < Source::kPlanes; ++i)
         stage.partners[i].template fetch<kThreads>(share_.plane(i).partner.packs, step * kRows, 0);
@@ -97,7 +96,7 @@ class Descent {
     for (int i = 0; i < kPartColumns / 4; ++i) {
       const int row =
           left() + warp() % kParts * kPartColumns + i / 4 * 16 + i % 2 * 8 + first_column();
-      const int rank = warp() / kParts % kChunks * kRankChunk + strip_row(i / 2 % 2);
+      const int rank = warp() / (kParts * kStrips) % kChunks * kRankChunk + strip_row(i / 2 % 2);
       const auto* const from =
           static_cast<const std::uint16_t*>(data) + row * row_stride + rank * rank_stride;
       const bool inside = row < plane.wide.columns && rank < plane.rank;
@@ -109,7 +108,7 @@ class Descent {
 
   __device__ void add_to_gradients(Stage& stage) {
 #pragma unroll
-    for (int i = 0; i < Source::kPlanes * kRows / kStripRows; ++i) {
+    for (int i = 0; i < Source::kPlanes * kStrips; ++i) {
       const int plane = i % Source::kPlanes, row = i / Source::kPlanes * kStripRows;
       Operand<16> z[kWarpColumns / 16];
 #pragma unroll
@@ -127,11 +126,12 @@ class Descent {
   }
 
   __device__ void hold_products(Stage& stage, int step) const {
+    const int top = warp() / kParts % kStrips * kStripRows;
     Strip<kRankChunk> sums{};
 #pragma unroll
     for (int k = 0; k < kPartColumns; k += 16) {
       const int column = warp() % kParts * kPartColumns + k;
-      multiply_add<T>(sums, 0, stage.wide.tiles[product()].template left<false>(0, column),
+      multiply_add<T>(sums, 0, stage.wide.tiles[product()].template left<false>(top, column),
                       factor_[k / 16]);
     }
     for_pairs(sums, [&](int row, int rank, float2 pair) {
@@ -141,29 +141,29 @@ class Descent {
 
   __device__ void write_products(int step) const {
     constexpr unsigned kEach = kStripRows * kRankChunk;
-    constexpr unsigned kAll = kProducts * kChunks * kEach;
+    constexpr unsigned kAll = kProducts * kChunks * kStrips * kEach;
 #pragma unroll
     for (unsigned done = 0; done < kAll; done += kThreads) {
       const unsigned i = done + threadIdx.x;
-      const LowRank& plane = share_.plane(i / (kChunks * kEach));
-      const int row = step * kRows + i % kEach / kRankChunk;
+      const LowRank& plane = share_.plane(i / (kChunks * kStrips * kEach));
+      const int row = step * kRows + i / kRankChunk % kRows;
       if (i >= kAll || row >= static_cast<int>(plane.wide.rows)) break;
       float sum = 0;
 #pragma unroll
       for (int part = 0; part < kParts; ++part)
         sum += held_[step & 1][i / kEach * kParts + part][i % kEach];
-      const unsigned rank = i / kEach % kChunks * kRankChunk + i % kRankChunk;
+      const unsigned rank = i / (kStrips * kEach) % kChunks * kRankChunk + i % kRankChunk;
       plane.product_partials[(band_ * plane.wide.rows + row) * kRank + rank] = sum;
     }
   }
 
-  __device__ void write_gradients() const {
+  __device__ void write_gradients(int slice) const {
     const int width = share_.plane(0).wide.columns;
     const int first = left() + warp() * kWarpColumns;
 #pragma unroll
     for (int i = 0; i < Source::kPlanes * kChunks; ++i) {
       float* const to = share_.plane(i / kChunks).gradient_partials +
-                        int64_t{blockIdx.y * kRank + i % kChunks * kRankChunk} * width + first;
+                        int64_t{slice * kRank + i % kChunks * kRankChunk} * width + first;
       for_pairs(gradients_[i / kChunks][i % kChunks], [&](int rank, int column, float2 pair) {
         if (first + column < width) reinterpret_cast<float2&>(to[rank * width + column]) = pair;
       });
@@ -184,11 +184,27 @@ __global__ void __launch_bounds__(kThreads, 1)
     low_rank_columns_kernel(const __grid_constant__ LowRankJob job) {
   if constexpr (kCompiledCapability >= Ampere::kCapability) {
     extern __shared__ __align__(128) uint4 memory[];
-    int own = 0;
-    int band = blockIdx.x;
-    while (Source::kInputs == 1 && band >= divide_up(job.inputs[own].columns, kBand))
-      band -= divide_up(job.inputs[own++].columns, kBand);
-    Descent<T, Source, kRank, kBand, kProducts>(job, own, band, memory).run();
+    using Own = Descent<T, Source, kRank, kBand, kProducts>;
+    const int steps = divide_up(job.inputs[0].rows, Own::kRows);
+    // This thread block has a `quota` of a list, in which each band has `length` steps.
+    const Bands& bands = job.bands;
+    const int slice = min(static_cast<int>(blockIdx.x) / bands.count, bands.slices);
+    const int place = blockIdx.x - slice * bands.count;
+    const int length = slice < bands.slices ? job.steps_each : bands.last_steps;
+    const int quota = slice < bands.slices ? job.steps_each : bands.spare_steps;
+    const int above = slice * job.steps_each;
+    const int stop = min((place + 1) * quota, bands.count * length);
+#pragma unroll 1
+    for (int next = place * quota; next < stop;) {
+      const int band = next / length;
+      const int top = band * length;
+      int own = 0;
+      while (Source::kInputs == 1 && own + 1 < job.count && band >= bands.first[own + 1]) ++own;
+      Own(job, own, band - bands.first[own], memory)
+          .run(above + next - top, min(above + stop - top, steps), slice + place - top / quota);
+      next = top + length;
+      __syncthreads();
+    }
   } else {
     __trap();
   }
@@ -199,25 +215,47 @@ int stages_for() {
   return stages_that_fit(sizeof(typename Own::Stage), Own::kHeldBytes, 1);
 }
 
-// The tokens are cut into as many slices as let all thread blocks run at once.
+// Shares out `steps` of each band, so that all thread blocks run at once and end as soon as they
+// can. Returns how many there are.
+int share_out(LowRankJob& job, int steps) {
+  constexpr int kFewestSteps = 2;
+  constexpr int kStartingSteps = 2;  // What it costs to start on another band.
+  Bands& bands = job.bands;
+  const int blocks = std::min<int>(card_attribute(cudaDevAttrMultiProcessorCount), kMostBlocks);
+  const int slices = std::max(blocks / bands.count, 1);
+  const int spare = blocks - slices * bands.count;
+  const int without_spares = std::max<int>(divide_up(steps, slices), kFewestSteps);
+  for (int each = divide_up(bands.count * steps, blocks);
+       spare > 0 && each + kStartingSteps < without_spares; ++each) {
+    const int last = steps - slices * each;
+    const int quota = divide_up(bands.count * last, spare);
+    if (quota + kStartingSteps * divide_up(bands.count, spare) > each) continue;
+    job.steps_each = each;
+    bands.slices = slices;
+    bands.last_steps = last;
+    bands.spare_steps = quota;
+    return slices * bands.count + divide_up(bands.count * last, quota);
+  }
+  job.steps_each = without_spares;
+  bands.slices = divide_up(steps, without_spares);
+  return bands.slices * bands.count;
+}
+
 template <typename T, typename Source, int kRank, int kBand, int kProducts>
 void start(LowRankJob job, Stream stream) {
   using Own = Descent<T, Source, kRank, kBand, kProducts>;
-  int64_t bands = 0;
-  for (int i = 0; i < (Source::kInputs == 1 ? job.count : 1); ++i)
-    bands += divide_up(job.inputs[i].columns, kBand);
-  const int steps = divide_up(job.inputs[0].rows, Own::kRows);
-  const int blocks = std::min<int>(card_attribute(cudaDevAttrMultiProcessorCount), kMostBlocks);
-  constexpr int kFewestSteps = 2;
-  job.steps_each = std::max<int>(divide_up(steps, std::max<int>(blocks / bands, 1)), kFewestSteps);
-  const int slices = divide_up(steps, job.steps_each);
+  for (int i = 0; i < (Source::kInputs == 1 ? job.count : 1); ++i) {
+    job.bands.first[i] = job.bands.count;
+    job.bands.count += divide_up(job.inputs[i].columns, kBand);
+  }
+  const int blocks = share_out(job, divide_up(job.inputs[0].rows, Own::kRows));
   job.stages = stages_for<Own>();
 
   const auto kernel = low_rank_columns_kernel<T, Source, kRank, kBand, kProducts>;
   const int bytes = Own::kHeldBytes + job.stages * sizeof(typename Own::Stage);
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
-  kernel<<<dim3(bands, slices), kThreads, bytes, stream>>>(job);
-  add_partials(job, {kRank, kBand, slices}, stream);
+  kernel<<<blocks, kThreads, bytes, stream>>>(job);
+  add_partials(job, {kRank, kBand}, stream);
 }
 
 int widest_window(const LowRankJob& job) {

@@ -1,8 +1,8 @@
 // A LoRA adapter's product P = Z·F with a wide matrix Z, which is read, or made, only once.
 //
 // A thread block takes some tokens and goes along their rows, with P in registers, while each
-// slab's part of F comes from the L2 cache. Warps share out the tokens and the ranks, and at low
-// ranks the slab's columns too. Where there are too few tokens to fill the card evenly, the rows
+// slab's part of F comes from the L2 cache. Warps share out the tokens, the ranks and the
+// slab's columns. Where there are too few tokens to fill the card evenly, the rows
 // are split, and leave partial sums. Memory bandwidth is the bound.
 #include "kernels/low_rank/sums.cuh"
 
@@ -20,7 +20,14 @@ class Walk {
   static constexpr int kResident = kRank <= 32 ? 2 : 1;
   static constexpr int kThreads = 512 / kResident;
   static constexpr int kRows = 64 / kResident;
-  static constexpr int kColumns = kRank * kProducts <= 64 ? 128 : 64;
+  static constexpr int kColumns = kRank <= 32 ? 256 : 8192 / std::min(kRank * kProducts, 128);
+
+  // A warp's share is no smaller, or reading its operands from shared memory would be the bound.
+  static constexpr int kWarpRows = 2 * kStripRows;
+  static constexpr int kWarpRanks = std::max(std::min(kRank, 32), kRank* kProducts / 4);
+  static constexpr int kRowGroups = kRows / kWarpRows;
+  static constexpr int kRankGroups = kRank / kWarpRanks;
+  static constexpr int kParts = kThreads / kWarp / (kRowGroups * kRankGroups * kProducts);
 
   using Wide = Slab<T, Source, kRows, kColumns, kThreads>;
   struct Stage {
@@ -28,6 +35,9 @@ class Walk {
     std::conditional_t<kBackward, PackTile<kColumns, kRank>, PackTile<kRank, kColumns>>
         factors[kProducts];
   };
+  // At the end, the warps' sums meet where the ring was. The padding spreads rows over banks.
+  static constexpr int kHeldStride = kRank + 8;
+  using Held = float[kProducts][kParts][kRows][kHeldStride];
 
   __device__ Walk(const LowRankJob& job, Stage* ring)
       : job_(job), share_(job, Source::kInputs == 1 ? blockIdx.x : 0), ring_(ring) {}
@@ -56,25 +66,19 @@ class Walk {
   }
 
  private:
-  static constexpr int kWarps = kThreads / kWarp;
-  static constexpr int kStrips = kRows / kStripRows;
-  static constexpr int kWarpRanks = std::max(kStrips * kProducts * kRank / kWarps, int{kRankChunk});
-  static constexpr int kGroups = kRank / kWarpRanks;
-  static constexpr int kParts = kWarps / (kStrips * kGroups * kProducts);
-
   __device__ static int top() { return blockIdx.y * kRows; }
 
   // This warp's share.
   __device__ static int warp() { return threadIdx.x / kWarp; }
-  __device__ static int first_row() { return warp() % kStrips * kStripRows; }
-  __device__ static int first_rank() { return warp() / kStrips % kGroups * kWarpRanks; }
-  __device__ static int product() { return warp() / (kStrips * kGroups) % kProducts; }
-  __device__ static int part() { return warp() / (kStrips * kGroups * kProducts); }
+  __device__ static int first_row() { return warp() % kRowGroups * kWarpRows; }
+  __device__ static int first_rank() { return warp() / kRowGroups % kRankGroups * kWarpRanks; }
+  __device__ static int product() { return warp() / (kRowGroups * kRankGroups) % kProducts; }
+  __device__ static int part() { return warp() / (kRowGroups * kRankGroups * kProducts); }
 
   __device__ void fetch(Stage& stage, int step, int end) const {
     if (step < end) {
       const int left = step * kColumns;
-      stage.wide.fetch(share_, top(), left);
+      stage.wide.template fetch<true>(share_, top(), left);
 #pragma unroll
       for (int i = 0; i < kProducts; ++i) {
         const LowRank& plane = share_.plane(i);
@@ -93,37 +97,39 @@ class Walk {
   }
 
   __device__ void multiply(Stage& stage) {
+    auto& wide = stage.wide.tiles[product()];
     auto& factor = stage.factors[product()];
 #pragma unroll
     for (int k = 0; k < kColumns / kParts; k += 16) {
       const int column = part() * (kColumns / kParts) + k;
-      const Operand<16> z = stage.wide.tiles[product()].template left<false>(first_row(), column);
+      const Operand<16> upper = wide.template left<false>(first_row(), column);
+      const Operand<16> lower = wide.template left<false>(first_row() + kStripRows, column);
 #pragma unroll
       for (int n = 0; n < kWarpRanks; n += 16) {
-        if constexpr (kBackward) {
-          multiply_add<T>(sums_, n, z, factor.template right<false>(column, first_rank() + n));
-        } else {
-          multiply_add<T>(sums_, n, z, factor.template right<true>(first_rank() + n, column));
-        }
+        const int rank = first_rank() + n;
+        const Operand<16> right = kBackward ? factor.template right<false>(column, rank)
+                                            : factor.template right<true>(rank, column);
+        multiply_add<T>(sums_[0], n, upper, right);
+        multiply_add<T>(sums_[1], n, lower, right);
       }
     }
   }
 
-  // The warps' sums meet where the ring was.
   __device__ void write() const {
-    using Held = float[kProducts][kParts][kRows][kRank];
-    static_assert(sizeof(Held) <= 2 * sizeof(Stage));
     Held& held = *reinterpret_cast<Held*>(ring_);
-    for_pairs(sums_, [&](int row, int rank, float2 pair) {
-      reinterpret_cast<float2&>(held[product()][part()][first_row() + row][first_rank() + rank]) =
-          pair;
-    });
+#pragma unroll
+    for (int strip = 0; strip < 2; ++strip) {
+      auto* const own = held[product()][part()] + first_row() + strip * kStripRows;
+      for_pairs(sums_[strip], [&](int row, int rank, float2 pair) {
+        reinterpret_cast<float2&>(own[row][first_rank() + rank]) = pair;
+      });
+    }
     __syncthreads();
     for (int i = 4 * threadIdx.x; i < kProducts * kRows * kRank; i += 4 * kThreads) {
       const int index = i / (kRows * kRank), row = i / kRank % kRows, rank = i % kRank;
       const LowRank& plane = share_.plane(index);
       if (top() + row >= plane.wide.rows) continue;
-      const float4 sums = sum_of(&held[index][0][row][rank], kParts, kRows * kRank);
+      const float4 sums = sum_of(&held[index][0][row][rank], kParts, kRows * kHeldStride);
       if (gridDim.z == 1) {
         write_product<T>(plane, top() + row, rank, kRank, sums);
       } else {
@@ -136,7 +142,7 @@ class Walk {
   const LowRankJob& job_;
   Share<Source> share_;
   Stage* ring_;
-  Strip<kWarpRanks> sums_{};
+  Strip<kWarpRanks> sums_[2] = {};
 };
 
 template <typename T, typename Source, int kRank, typename Own = Walk<T, Source, kRank>>
@@ -175,24 +181,28 @@ bool start(LowRankJob job, Stream stream) {
   for (int i = 0; i < job.count; ++i) {
     if (job.planes[i].product.data != nullptr) rank = std::max(rank, job.planes[i].rank);
   }
+  bool fits = false;
   for_type_and_rank<kLowest, kHighestRank>(wide, rank, [&]<typename T, int kRank> {
     using Own = Walk<T, Source, kRank>;
-    job.stages = stages_that_fit(sizeof(typename Own::Stage), 0, Own::kResident);
-    if (job.stages < 2) return;
+    constexpr int kStageBytes = sizeof(typename Own::Stage);
+    const int resident = stages_that_fit(kStageBytes, 0, Own::kResident) >= 2 ? Own::kResident : 1;
+    job.stages = stages_that_fit(kStageBytes, 0, resident);
+    const int bytes = std::max<int>(job.stages * kStageBytes, sizeof(typename Own::Held));
+    fits = job.stages >= 2 && bytes <= card_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    if (!fits) return;
     const int steps = divide_up(wide.columns, Own::kColumns);
     dim3 grid(Source::kInputs == 1 ? job.count : 1, divide_up(wide.rows, Own::kRows));
     job.steps_each = steps_for_each(steps, grid.x * grid.y,
-                                    Own::kResident * card_attribute(cudaDevAttrMultiProcessorCount),
+                                    resident * card_attribute(cudaDevAttrMultiProcessorCount),
                                     product_partials_size(wide.rows, 1) / wide.rows);
     grid.z = divide_up(steps, job.steps_each);
 
     const auto kernel = low_rank_rows_kernel<T, Source, kRank>;
-    const int bytes = job.stages * sizeof(typename Own::Stage);
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
     kernel<<<grid, Own::kThreads, bytes, stream>>>(job);
-    if (grid.z > 1) add_partials(job, {kRank, job.steps_each * Own::kColumns, 0}, stream);
+    if (grid.z > 1) add_partials(job, {kRank, job.steps_each * Own::kColumns}, stream);
   });
-  return job.stages >= 2;
+  return fits;
 }
 
 template <typename Source>

@@ -54,12 +54,16 @@ class alignas(128) PackTile {
   }
 
   // Starts to copy from (top, left) on. What lies outside `matrix` becomes zeros.
-  template <unsigned kThreads>
+  template <unsigned kThreads, bool kGoesAlong = false>
   __device__ void fetch(const Matrix& matrix, int top, int left) {
     for_own<kThreads>([&](int /*i*/, int row, int pack) {
       const int column = left + pack * kPack;
-      Ampere::copy(&at(row, pack), pack_at(matrix, top + row, column),
-                   is_inside(matrix, top + row, column));
+      const uint4* const from = pack_at(matrix, top + row, column);
+      if constexpr (kGoesAlong) {
+        Ampere::copy_along(&at(row, pack), from, is_inside(matrix, top + row, column));
+      } else {
+        Ampere::copy(&at(row, pack), from, is_inside(matrix, top + row, column));
+      }
     });
   }
 
@@ -173,6 +177,23 @@ struct GatedBackward {
   }
 };
 
+// How thread blocks share out bands of columns. Most take a slice of one and stay abreast, which
+// suits the memory best. Multiprocessors that are left over take the last steps of all, in turn.
+struct Bands {
+  int count;
+  int first[kMostLowRanks];  // Of each plane.
+  int slices;
+  int last_steps;   // Of each band.
+  int spare_steps;  // For each thread block that takes those.
+
+  // How many thread blocks take some of `band`.
+  constexpr int takers(int band) const {
+    if (last_steps == 0) return slices;
+    const int top = band * last_steps;
+    return slices + (top + last_steps - 1) / spare_steps - top / spare_steps + 1;
+  }
+};
+
 // A thread block takes all planes of a gate, or one of the stored ones.
 struct LowRankJob {
   Activation activation;
@@ -181,6 +202,7 @@ struct LowRankJob {
   int count;  // Of planes.
   int stages;
   int steps_each;  // For each thread block.
+  Bands bands;
 
   static LowRankJob of(std::span<const LowRank> stored) {
     LowRankJob job{};
@@ -241,10 +263,11 @@ struct Slab {
 
   Tile tiles[Source::kInputs];
 
+  template <bool kGoesAlong>
   __device__ void fetch(const Share<Source>& share, int top, int left) {
 #pragma unroll
     for (int i = 0; i < Source::kInputs; ++i)
-      tiles[i].template fetch<kThreads>(share.inputs()[i], top, left);
+      tiles[i].template fetch<kThreads, kGoesAlong>(share.inputs()[i], top, left);
   }
 
   // Needs only this thread's copies. The first kWritten planes also go to memory, without a mask.

@@ -21,7 +21,8 @@ __device__ void finish_product(const LowRank& plane, Partials partials, int bloc
                    sum_of(plane.product_partials + first, parts, size));
 }
 
-__device__ void finish_gradient(const LowRank& plane, Partials partials, int block) {
+__device__ void finish_gradient(const LowRankJob& job, Partials partials, int block) {
+  const LowRank& plane = job.planes[blockIdx.y];
   const int chunks = partials.rank / kRankChunk;
   const int64_t width = plane.wide.columns;
   // A warp has 16 columns of 8 ranks, which are whole sectors in either layout.
@@ -35,8 +36,9 @@ __device__ void finish_gradient(const LowRank& plane, Partials partials, int blo
   float before[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) before[i] = to[i * gradient.row_stride];
-  const float4 sums = sum_of(plane.gradient_partials + place * width + column, partials.slices,
-                             partials.rank * width);
+  const int slices = job.bands.takers(job.bands.first[blockIdx.y] + column / partials.part_columns);
+  const float4 sums =
+      sum_of(plane.gradient_partials + place * width + column, slices, partials.rank * width);
   const float four[]{sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i)
@@ -49,7 +51,7 @@ __global__ void __launch_bounds__(kThreads)
                         int gradient_blocks) {
   const int block = blockIdx.x;
   if (block < gradient_blocks) {
-    finish_gradient(job.planes[blockIdx.y], partials, block);
+    finish_gradient(job, partials, block);
   } else {
     finish_product<T>(job.planes[blockIdx.y], partials, block - gradient_blocks);
   }
@@ -62,7 +64,7 @@ void add_partials(const LowRankJob& job, Partials partials, Stream stream) {
   int64_t widest = 0;
   for (int i = 0; i < job.count; ++i) widest = std::max(widest, job.planes[i].wide.columns);
   const int for_gradients =
-      partials.slices > 0 ? divide_up(widest, kBlockColumns) * (partials.rank / kRankChunk) : 0;
+      job.bands.count > 0 ? divide_up(widest, kBlockColumns) * (partials.rank / kRankChunk) : 0;
   const int for_products =
       first.product.data != nullptr ? divide_up(first.wide.rows * partials.rank, kBlockFloats) : 0;
   const auto kernel = first.wide.type == Type::bf16 ? low_rank_sum_kernel<__nv_bfloat16>

@@ -42,10 +42,10 @@ __device__ inline float4 sum_of(const float* partials, int count, int64_t stride
 }
 
 // Partial sums of products are [parts, tokens, rank], and those of gradients [slices, rank, width].
+// A band has a slice for each thread block that took some of it. By rows, there are no bands.
 struct Partials {
   int rank;          // Padded.
   int part_columns;  // Of the wide matrix, in each part.
-  int slices;        // 0 leaves the gradients out.
 };
 void add_partials(const LowRankJob& job, Partials partials, Stream stream);
 

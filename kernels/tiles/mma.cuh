@@ -75,6 +75,12 @@ struct Ampere {
     }
   }
 
+  // For a kernel that goes on along the row: the L2 cache fetches 256 bytes at once.
+  __device__ static void copy_along(uint4* to, const uint4* from, bool present) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(present ? 16 : 0));
+  }
+
   __device__ static void stream(uint4* to, const void* from, bool present) {
     std::uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

@@ -6,6 +6,7 @@
 
 #include "kernels/low_rank.hpp"
 #include "ops/dispatch.hpp"
+#include "ops/rows.hpp"
 
 namespace ftune::ops {
 namespace {
@@ -91,7 +92,13 @@ void separately(const LowRank& one, const Staging& staging) {
   }
   if (!has_product(one)) return;
   if (across.product.size(1) > rank) across.product.slice(1, rank).zero_();
-  if (across.copy.defined()) across.copy.copy_(across.product.narrow(1, 0, across.copy.size(1)));
+  if (!across.copy.defined()) return;
+  const Tensor copied = across.product.narrow(1, 0, across.copy.size(1));
+  if (packable({across.copy, copied})) {
+    copy_rows(across.copy, copied);
+  } else {
+    across.copy.copy_(copied);
+  }
 }
 
 bool has_kernels(const Tensor& tensor) { return compute_capability(tensor.device()) >= 80; }
@@ -209,7 +216,9 @@ bool start_kernel(Adapters some) {
   const LowRank& first = some.front();
   if (!has_gradient(first)) {
     const auto takes = [&](const LowRank& one) {
-      return is_in_packs(one.across.factor.t()) && one.wide.size(1) == first.wide.size(1);
+      constexpr std::int64_t kHighestAheadOfCublas = 64;
+      return is_in_packs(one.across.factor.t()) && one.wide.size(1) == first.wide.size(1) &&
+             (one.dropout.applies() || rank_of(one) <= kHighestAheadOfCublas);
     };
     return std::ranges::all_of(some, takes) &&
            Jobs(some, by_rows).start([](const auto& jobs, auto stream) {

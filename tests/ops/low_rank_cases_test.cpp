@@ -177,7 +177,7 @@ const Cases kCases({.awkward =
                              {
                                  both(31, {64, 33}, 3),
                                  both(33, {64, 64}, 40),
-                                 product({33, 72, 136}),
+                                 product({33, 72, 96}),
                                  product({2309, 33, 5, 0.25, 2}),
                                  gradient({33, 72, 48}),
                                  gradient({2309, 33, 5, 0.25, 2}),
@@ -194,6 +194,8 @@ const Cases kCases({.awkward =
                                  both(611, {1032, 40, 520}, 32),
                                  both(2309, {512, 8}, 8),
                                  both(300, {49'160}, 16),
+                                 both(611, {24'584, 9728}, 8),
+                                 both(33, {70'008}, 32),
                                  product({1, 8, 1}),
                                  product({33, 1032, 48}),
                                  product({31, 72, 5, 0.25, 4}),
@@ -222,6 +224,7 @@ const Cases kCases({.awkward =
                                  with_gate_backward({33, 1032, 16}, gelu_tanh),
                                  with_gate_backward({611, 9728, 16, 0.25}),
                                  with_gate_backward({611, 4104, 32, 0.25}),
+                                 with_gate_backward({307, 17'416, 32}),
                              }},
                             // On a card with room for it, the gate's kernel makes the products.
                             {{{"low_rank", separate}},
