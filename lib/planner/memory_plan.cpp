@@ -17,6 +17,26 @@
 namespace ftune {
 namespace {
 
+std::int64_t sharers_of(at::Device gpu, const MemoryPlan& memory) {
+  return std::ranges::count(memory.partitions, gpu,
+                            [](const PartitionPlan& other) { return other.target.device; });
+}
+
+// Without the buffer for saves, which can do with less than it is planned to have.
+std::int64_t pinned_bytes(const MemoryPlan& memory) {
+  return memory.host_weights + memory.host_state + memory.offloaded;
+}
+
+void enforce_budgets(const MemoryPlan& memory) {
+  const std::int64_t not_for_tensors =
+      kContext + (pinned_bytes(memory) + memory.save_buffer) / kPinnedPerPageTableByte;
+  for (const PartitionPlan& partition : memory.partitions) {
+    const at::Device device = partition.target.device;
+    if (device.is_cuda())
+      limit_memory(device, sharers_of(device, memory) * (partition.budget - not_for_tensors));
+  }
+}
+
 MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned, const World& world) {
   // The plan counts these, and they have been taken already.
   constexpr std::int64_t kBareContext = 520 * kMebibyte;
@@ -27,14 +47,11 @@ MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned, const World& wor
     std::int64_t& bytes = available.emplace_back(partition.budget);
     if (!partition.target.gpu()) continue;
     const at::Device gpu = partition.target.device;
-    const std::int64_t sharers = std::ranges::count(
-        planned.partitions, gpu, [](const PartitionPlan& other) { return other.target.device; });
-    bytes = std::min(bytes, free_memory(gpu) / sharers + own);
+    bytes = std::min(bytes, free_memory(gpu) / sharers_of(gpu, planned) + own);
     if (bytes < partition.peak()) lacking.emplace(partition).budget = bytes;
-    limit_memory(gpu, sharers * (partition.budget - kContext));
   }
   // Pinned memory can't be swapped out, so the kernel would kill a process to find it.
-  const std::int64_t pinned = planned.host_weights + planned.host_state + planned.offloaded;
+  const std::int64_t pinned = pinned_bytes(planned);
   const std::int64_t free_on_host = free_host_memory() / world.rank_info().local_ranks;
   if (!lacking && pinned <= free_on_host) return planned;
 
@@ -170,6 +187,7 @@ MemoryPlan settle_memory(const Setup& setup, const at::TensorOptions& opened, co
   MemoryPlan memory;
   world.together(
       [&] { memory = claim_memory(setup, plan_memory(setup, targets, chunking), world); });
+  enforce_budgets(memory);
   return memory;
 }
 

@@ -21,8 +21,6 @@ constexpr std::int64_t kLooseTensors = 128 * kMebibyte;
 constexpr std::int64_t kRollouts = 256 * kMebibyte;  // Their kernels and captured graphs.
 // The program, its libraries and the data; on the CPU, also the references' temporaries.
 constexpr std::int64_t kHostRuntime = 1536 * kMebibyte;
-// A GPU keeps 8 bytes of its own for each 4 KiB of pinned host memory.
-constexpr std::int64_t kPinnedPerPageTableByte = 512;
 
 struct State {
   std::int64_t masters = 0;
@@ -339,7 +337,8 @@ void Planner::count_runtime() {
       partition.runtime = kHostRuntime + fixed_.save_buffer;
       continue;
     }
-    partition.runtime = kContext + kLooseTensors + nccl_bytes(setup_->recipe);
+    partition.runtime = kContext + kLooseTensors + nccl_bytes(setup_->recipe) +
+                        (fixed_.host_weights + fixed_.save_buffer) / kPinnedPerPageTableByte;
     if (setup_->objective.rollouts) partition.runtime += kRollouts;
     if (setup_->data.questions) partition.runtime += kRollouts;
   }
@@ -414,6 +413,8 @@ void Planner::split(const std::vector<std::int64_t>& layers,
   workload_.measure = [=, meta_model = meta_model_, teacher = meta_teacher_](const Plan& plan) {
     MemoryUse demand = measure(meta_model, plan, teacher, meta_model.tuning.training);
     demand.reference_bytes = has_gpu ? std::max(demand.reference_bytes, other_references) : 0;
+    demand.reference_bytes +=
+        demand.host_bytes / kPinnedPerPageTableByte;  // Also beside the arena.
     return demand;
   };
 }
@@ -540,9 +541,11 @@ MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
   whole.traffic.sent_each_micro_batch +=
       bytes_between_partitions(meta_model_, plan.chunking.most_tokens) +
       whole.traffic.sent_each_token * plan.chunking.most_tokens;
+  const std::int64_t page_tables = whole.offloaded / kPinnedPerPageTableByte;
   for (std::int64_t i = 0; i < std::ssize(whole.partitions); ++i) {
     PartitionPlan& partition = whole.partitions[i];
-    partition.references = demand.reference_bytes;
+    partition.runtime += page_tables;
+    partition.references = demand.reference_bytes - page_tables;
     partition.peak_live_bytes = peak_live_bytes(demand.scratch, i);
     partition.while_validating = validating.size(i);
     partition.rollouts = plan.rollout_shares[i];

@@ -35,6 +35,10 @@ struct Parts {
     optimizer = gradients = {};
   }
 
+  std::int64_t on_host() const {
+    return model.on_host + teacher.on_host + optimizer.on_host + gradients.on_host;
+  }
+  std::int64_t page_tables() const { return on_host() / kPinnedPerPageTableByte; }
   // A buffer that grows exists twice for a moment.
   std::int64_t staging() const { return std::max(model.largest_layer, teacher.largest_layer); }
 
@@ -63,9 +67,8 @@ Relief Reliefs::of(const Placement& placement) const {
   const bool has_head = first_units(placement.gradients, units.layers)[units.head()];
   return {.placement = placement,
           .freed = parts.model.freed + parts.teacher.freed + parts.optimizer.freed +
-                   parts.gradients.freed,
-          .host = parts.model.on_host + parts.teacher.on_host + parts.optimizer.on_host +
-                  parts.gradients.on_host,
+                   parts.gradients.freed - parts.page_tables(),
+          .host = parts.on_host(),
           .staging = parts.staging(),
           .streamed = parts.model.layers,
           .teacher_streamed = parts.teacher.layers,
@@ -105,6 +108,7 @@ std::vector<Relief> Reliefs::ladder() const {
 void Reliefs::apply(MemoryPlan& memory) const {
   const Parts parts(*this, memory.plan.placement);
   PartitionPlan& first = memory.partitions.front();
+  first.runtime += parts.page_tables();
   first.weights -= parts.model.freed;
   first.teacher -= parts.teacher.freed;
   first.training_state -= parts.optimizer.freed + parts.gradients.freed;

@@ -10,6 +10,9 @@
 
 namespace ftune {
 
+// A GPU keeps 8 bytes of its own for each 4 KiB of pinned host memory.
+inline constexpr std::int64_t kPinnedPerPageTableByte = 512;
+
 // By unit, whether it is among those that a placement means by `count`.
 std::vector<bool> first_units(std::int64_t count, std::int64_t layers);
 

@@ -13,6 +13,7 @@
 #include "support/log.hpp"
 #include "support/strings.hpp"
 #include "tensor/device.hpp"
+#include "tensor/storages.hpp"
 
 namespace ftune {
 namespace {
@@ -25,11 +26,10 @@ bool may_split(const Recipe& recipe) {
 
 std::vector<std::int64_t> weights_by_unit(const Model& meta_model) {
   std::vector<std::int64_t> bytes(meta_model.units().count());
+  Storages storages;
   for (const Parameter& parameter : meta_model.parameters) {
-    if (parameter.on_host) continue;
-    bytes[parameter.unit] += parameter.value.numel() * parameter.value.element_size();
-    if (parameter.master.defined() && !parameter.master.is_same(parameter.value))
-      bytes[parameter.unit] += parameter.master.numel() * parameter.master.element_size();
+    if (!parameter.on_host)
+      bytes[parameter.unit] += storages.add(parameter.value) + storages.add(parameter.master);
   }
   for (const PackedWeight& packed : meta_model.packed) bytes[packed.unit] += packed.weight.bytes();
   return bytes;
@@ -125,7 +125,8 @@ Placement placement_for_inference(const ModelSource& source, const Recipe& recip
                                        recipe.memory.budget.value_or(total_memory(device)));
   const at::ScalarType type = opened.dtype().toScalarType();
   const Model resident = make_meta_model(source, type, Purpose::inference);
-  const std::int64_t room = memory - kRuntime - bytes_for_a_pass(resident);
+  // Loading leaves gaps between the weights, and pinned memory takes page tables.
+  const std::int64_t room = memory - memory / 32 - kRuntime - bytes_for_a_pass(resident);
   const std::vector<std::int64_t> units = weights_by_unit(resident);
   const std::int64_t bytes = std::reduce(units.begin(), units.end());
   if (bytes <= room) return {};

@@ -168,6 +168,8 @@ def test_70b_is_streamed_on_a_small_card_only(tmp_path):
     placed = small["parts"]["weights"] + small["host"]["weights"]
     two_layers = 2 * 0.51 * (2 * 8192 * 9216 + 3 * 8192 * 28_672)
     assert placed == pytest.approx(whole["parts"]["weights"] + two_layers, rel=0.001)
+    pinned = small["host_peak_bytes"] - small["host"]["runtime"]
+    assert small["parts"]["runtime"] == pytest.approx(920 * 2**20 + pinned / 512, abs=4)
     assert small["host_peak_bytes"] == sum(small["host"].values())
     assert whole["expected_extra_time"] < small["expected_extra_time"] < 0.5
 
@@ -181,14 +183,14 @@ def test_one_sequence_of_160_000_tokens_fits_22_gib(tmp_path):
 
 @without_gpu
 def test_a_refusal_tries_the_host_the_rank_the_targets_and_the_optimizer(tmp_path):
-    run = shaped(tmp_path, 8, 4096, 14_336, length=512, budget=7.5, lora={"rank": 256})
+    run = shaped(tmp_path, 8, 4096, 14_336, length=512, budget=7, lora={"rank": 256})
     message = ftune("plan", run.recipe, "--memory.host_budget=3GiB", status=2).stderr
     changes = message.strip().split("It would fit with ")[1].split("; or with ")
     keys = [change.split(":")[0] for change in changes]
     assert keys == ["memory.host_budget", "optimizer.name", "lora.rank", "lora.targets"], message
     for change in changes:
         flag = "--" + change.removesuffix(" on a larger host").replace(": ", "=")
-        assert plan(run, "--memory.host_budget=3GiB", flag)["peak_bytes"] <= 7.5 * GIB
+        assert plan(run, "--memory.host_budget=3GiB", flag)["peak_bytes"] <= 7 * GIB
 
 
 @pytest.mark.gpu
@@ -196,7 +198,7 @@ def test_a_refusal_tries_the_host_the_rank_the_targets_and_the_optimizer(tmp_pat
 def test_a_model_larger_than_its_budget_trains_within_the_plan(quantization, tmp_path):
     """Its layers are large enough that a copy which wasn't waited for would show."""
     schedule = {"global_batch_size": 2, "max_steps": 2, "ckpt_every_steps": 1}
-    run = shaped(tmp_path, 24, 4096, 14_336, rows=2, length=256, budget=4, step_scheduler=schedule)
+    run = shaped(tmp_path, 16, 4096, 14_336, rows=2, length=256, budget=4, step_scheduler=schedule)
     words = [f"--model.quantization={quantization}", "--lora.rank=8"]
     planned = plan(run, *words)
     assert planned["on_host"]["layers"] > 2
