@@ -1,6 +1,7 @@
 #include "model/model.hpp"
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include <ATen/ops/tensor.h>
@@ -32,7 +33,10 @@ BlockPointer make_scaled(Builder& builder, Arguments&&... arguments) {
   const std::size_t first = builder.unclaimed_gradients();
   BlockPointer block = std::make_unique<Kind>(std::forward<Arguments>(arguments)..., builder);
   if (!builder.widens_stream()) return block;
-  return std::make_unique<ScaledGradient>(std::move(block), builder.claim_gradients(first));
+  using enum ScaledGradient::Room;
+  return std::make_unique<ScaledGradient>(std::move(block),
+                                          std::is_same_v<Kind, Attention> ? below : above,
+                                          builder.claim_gradients(first));
 }
 
 BlockPointer with_norm(BlockPointer block, const std::optional<NormDescription>& norm,

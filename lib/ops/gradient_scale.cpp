@@ -24,11 +24,12 @@ Tensor largest_magnitude(const Tensor& matrix) {
   return largest;
 }
 
-Tensor scale_to_level(const Tensor& gradient, const Tensor& level) {
+Tensor scale_to_level(const Tensor& gradient, const Tensor& level, double enough) {
   const Tensor largest = largest_magnitude(gradient);
   Tensor scale = scratch_like(largest);
   if (scale.is_meta()) return scale;
   scale.copy_(largest).clamp_max_(kLowestShrunk).clamp_min_(level).div_(largest);
+  scale.clamp_max_(largest.reciprocal_().mul_(enough).clamp_min_(1));
   scale.nan_to_num_(/*nan=*/1, /*posinf=*/1).clamp_(1 / kFurthestScale, kFurthestScale);
   scale.view(at::kInt).bitwise_and_(kExponentBits);
   return scale;

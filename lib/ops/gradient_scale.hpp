@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <span>
 
 #include "tensor/tensor.hpp"
@@ -12,9 +13,12 @@ namespace ftune::ops {
 // fp32 [1].
 Tensor largest_magnitude(const Tensor& matrix);
 
+inline constexpr double kNeverEnough = std::numeric_limits<double>::infinity();
+
 // The power of two that brings the largest element of `gradient` to between half of `level` and
-// `level`, but that shrinks it no further than to 2^-10. It is 1 if that element is zero or NaN.
-Tensor scale_to_level(const Tensor& gradient, const Tensor& level);
+// `level`, but that enlarges it no further than to `enough`, and shrinks it no further than to
+// 2^-10. It is 1 if that element is zero or NaN.
+Tensor scale_to_level(const Tensor& gradient, const Tensor& level, double enough = kNeverEnough);
 
 // Runs `add`, which adds terms to `sums` that are `scale` times too large, and leaves the sums as
 // the true terms would have.

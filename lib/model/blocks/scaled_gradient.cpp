@@ -4,10 +4,17 @@
 #include "ops/rows.hpp"
 
 namespace ftune {
+namespace {
+
+// From here, fp16 reaches up by a factor of two million, and down by half a million.
+constexpr double kMiddle = 0x1p-5;
+
+}  // namespace
 
 void ScaledGradient::backward(Saved saved, const Gradients& gradients, const Pass& pass) const {
   const Tensor given = gradients.branch.values();
-  const Tensor scale = ops::scale_to_level(given, pass.gradient_level);
+  const Tensor scale = ops::scale_to_level(given, pass.gradient_level,
+                                           room_ == Room::above ? kMiddle : ops::kNeverEnough);
   const Activations branch(given.size(0), given.size(1), inner().gradient_margin(),
                            given.options().dtype(at::kHalf));
   ops::scaled_sum(given, {}, scale, branch.values());
