@@ -37,7 +37,8 @@ def load(folder: str, request: dict[str, Any]) -> Any:
         settings["quantization_config"] = Mxfp4Config(dequantize=True)
     sees = hasattr(config, "vision_config")
     loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-    model = loader.from_pretrained(folder, trust_remote_code=False, **settings)
+    # On a GPU it would otherwise download kernels from the Hub, and fail without a network.
+    model = loader.from_pretrained(folder, trust_remote_code=False, use_kernels=False, **settings)
     for module in model.modules():
         # On some CPUs bitsandbytes has a shortcut, which computes in bf16 whatever the precision,
         # and fails unless a layer's widths are multiples of its blocks.
