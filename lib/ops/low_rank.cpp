@@ -248,6 +248,63 @@ std::size_t count_for_kernel(const Tensor& wide, std::span<const DroppedTerm> te
   return count;
 }
 
+// At low ranks one kernel does it all. At higher ones, the gradients take trips of their own.
+void backward_with_two(Activation activation, const Tensor& gate_up, const Tensor& gradient,
+                       Adapters adapters, LowRank output) {
+  const std::int64_t width = gradient.size(1) / 2;
+  expect_shape(gate_up, {gradient.size(0), 2 * width});
+  output.wide = gate_up.narrow(1, 0, width);
+  const Tensor output_gradient = gradient.narrow(1, 0, width);
+  const std::array all{adapters[0], adapters[1], output};
+  for (const LowRank& one : all) {
+    expect_shape(one.wide, output.wide.sizes());
+    expect_shapes(one);
+  }
+  const auto job = [&](const auto& jobs) {
+    return kernels::GateLowRankBackward{activation, matrix(gate_up), matrix(output_gradient),
+                                        jobs[0],    jobs[1],         jobs[2]};
+  };
+  const auto apart = [&] {
+    gate_backward(activation, gate_up, output_gradient, gradient, output.wide);
+  };
+  const bool fused = is_fused(activation, gate_up) && packable({output_gradient});
+
+  if (fused) {
+    if (const Jobs jobs(all, by_columns_with_gate); jobs.fit()) {
+      const Staging staging(output.wide, output.dropout.applies());
+      const auto kernel = [&](const auto& ready, auto stream) {
+        kernels::by_columns::gate_low_rank_backward(job(ready), stream);
+      };
+      if (jobs.start(kernel)) return;
+      apart();
+      for (const LowRank& one : all) separately(one, staging);
+      return;
+    }
+  }
+
+  std::array rest = all;
+  const auto takes = [](const LowRank& one) {
+    return rank_of(one) > kHighestRankForBoth && is_in_packs(one.across.factor);
+  };
+  if (fused && std::ranges::all_of(adapters, takes)) {
+    rest[2].dropout = {};
+    bool started = false;
+    const auto kernel = [&](const auto& ready, auto stream) {
+      started = kernels::by_rows::gate_low_rank_backward(job(ready), stream);
+    };
+    Jobs(rest, by_rows).start(kernel, "gate");
+    if (started) {
+      rest[0].across = rest[1].across = {};
+    } else {
+      apart();
+    }
+  } else {
+    apart();
+  }
+  low_rank(Adapters(rest).first(2));
+  low_rank({&output, 1});
+}
+
 }  // namespace
 
 void low_rank(Adapters adapters) {
@@ -314,61 +371,25 @@ void gate_low_rank(Activation activation, const Tensor& gate_up, const LowRank& 
   separately(output, staging);
 }
 
-// At low ranks one kernel does it all. At higher ones, the gradients take trips of their own.
 void gate_low_rank_backward(Activation activation, const Tensor& gate_up, const Tensor& gradient,
                             Adapters adapters, LowRank output) {
-  const std::int64_t width = gradient.size(1) / 2;
-  expect_shape(gate_up, {gradient.size(0), 2 * width});
-  output.wide = gate_up.narrow(1, 0, width);
-  const Tensor output_gradient = gradient.narrow(1, 0, width);
-  const std::array all{adapters[0], adapters[1], output};
-  for (const LowRank& one : all) {
-    expect_shape(one.wide, output.wide.sizes());
-    expect_shapes(one);
+  if (adapters.size() == 2) {
+    backward_with_two(activation, gate_up, gradient, adapters, std::move(output));
+    return;
   }
-  const auto job = [&](const auto& jobs) {
-    return kernels::GateLowRankBackward{activation, matrix(gate_up), matrix(output_gradient),
-                                        jobs[0],    jobs[1],         jobs[2]};
-  };
-  const auto apart = [&] {
-    gate_backward(activation, gate_up, output_gradient, gradient, output.wide);
-  };
-  const bool fused = is_fused(activation, gate_up) && packable({output_gradient});
-
-  if (fused) {
-    if (const Jobs jobs(all, by_columns_with_gate); jobs.fit()) {
-      const Staging staging(output.wide, output.dropout.applies());
-      const auto kernel = [&](const auto& ready, auto stream) {
-        kernels::by_columns::gate_low_rank_backward(job(ready), stream);
-      };
-      if (jobs.start(kernel)) return;
-      apart();
-      for (const LowRank& one : all) separately(one, staging);
-      return;
-    }
+  // One adapter of both is two whose products add up.
+  const LowRank& whole = adapters.front();
+  std::array two{whole, whole};
+  for (Tile half{0, gradient.size(1) / 2}; LowRank& one : two) {
+    one.wide = half.columns_of(whole.wide);
+    one.across.factor = half.of(whole.across.factor);
+    one.down.gradient = half.of(whole.down.gradient);
+    half.first += half.rows;
   }
-
-  std::array rest = all;
-  const auto takes = [](const LowRank& one) {
-    return rank_of(one) > kHighestRankForBoth && is_in_packs(one.across.factor);
-  };
-  if (fused && std::ranges::all_of(adapters, takes)) {
-    rest[2].dropout = {};
-    bool started = false;
-    const auto kernel = [&](const auto& ready, auto stream) {
-      started = kernels::by_rows::gate_low_rank_backward(job(ready), stream);
-    };
-    Jobs(rest, by_rows).start(kernel, "gate");
-    if (started) {
-      rest[0].across = rest[1].across = {};
-    } else {
-      apart();
-    }
-  } else {
-    apart();
-  }
-  low_rank(Adapters(rest).first(2));
-  low_rank({&output, 1});
+  const Tensor product = whole.across.product.narrow(1, 0, rank_of(whole));
+  two[1].across.product = scratch_like(product);
+  backward_with_two(activation, gate_up, gradient, two, std::move(output));
+  product.add_(two[1].across.product);
 }
 
 }  // namespace ftune::ops

@@ -48,9 +48,10 @@ void add_dropped(const Tensor& wide_gradient, std::span<const DroppedTerm> terms
 // `gate` into `output.wide`, and then its product.
 void gate_low_rank(Activation activation, const Tensor& gate_up, const LowRank& output);
 
-// `gate_backward` in place: the first half of `gradient` comes with the output's gradient, and its
-// halves are the wide matrices of the two `adapters`. Then both halves of those, and the gradient
-// of `output`, whose wide matrix is the gate's output. That may overwrite `gate_up`.
+// `gate_backward` in place: the first half of `gradient` comes with the output's gradient. It is
+// the wide matrix of `adapters`, which are one for each half or one for all of it. Then their
+// products and gradients, and the gradient of `output`, whose wide matrix is the gate's output.
+// That may overwrite `gate_up`.
 void gate_low_rank_backward(Activation activation, const Tensor& gate_up, const Tensor& gradient,
                             std::span<const LowRank> adapters, LowRank output);
 

@@ -135,11 +135,11 @@ Case with_gate(const Shape& shape, ops::Activation activation = silu) {
           }};
 }
 
-Case with_gate_backward(const Shape& shape, ops::Activation activation = silu) {
+Case with_gate_backward(const Shape& shape, ops::Activation activation = silu, int parts = 2) {
   return {shape.name("gate_low_rank_backward"), [=](Inputs& in) -> Run {
             const Tensor x = in.matrix(shape.tokens, 2 * shape.width, 4);
             const Tensor dx = in.matrix(shape.tokens, 2 * shape.width);
-            const auto adapters = through_b(in, dx.chunk(2, 1), shape);
+            const auto adapters = through_b(in, dx.chunk(parts, 1), shape);
             return [=, output = into_a(in, {}, shape).front()] {
               ops::gate_low_rank_backward(activation, x, dx, adapters, output);
               return results_of(adapters, {{"dx", dx}, {"da", output.down.gradient}});
@@ -208,6 +208,7 @@ const Cases kCases({.awkward =
                                  gradient({131, 520, 24, 0.25, 2}),
                                  gradient({131, 520, 60, 0.25, 2}),
                                  gradient({611, 1032, 128, 0.25}),
+                                 gradient({307, 17'416, 8, 0.25}),
                                  dropped({1, 8, 1, 0.25}),
                                  dropped({31, 72, 5, 0.25, 4}),
                                  dropped({4099, 2568, 16, 0.25, 3}),
@@ -220,6 +221,7 @@ const Cases kCases({.awkward =
                                  with_gate({131, 1032, 64}),
                                  with_gate({131, 1032, 128, 0.25}),
                                  with_gate_backward({1, 8, 8}),
+                                 with_gate_backward({131, 1032, 12}, silu, /*parts=*/1),
                                  with_gate_backward({31, 72, 5, 0.25}),
                                  with_gate_backward({33, 1032, 16}, gelu_tanh),
                                  with_gate_backward({611, 9728, 16, 0.25}),

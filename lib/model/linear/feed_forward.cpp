@@ -15,10 +15,12 @@ bool FeedForward::fuses_forward() const {
   return out_.lora_.count() == 1 && !out_.storage_->takes_codes();
 }
 
-// The kernels take one adapter for the gate and one for up, and don't leave the activation behind.
+// The kernels take adapters on both the gate and up, and don't leave the activation behind.
 bool FeedForward::fuses_backward() const {
-  return fuses_forward() && !out_.is_tuned() && in_.parts_.size() == 2 && in_.lora_.count() == 2 &&
-         !in_.storage_->takes_codes();
+  const bool gate_comes_first =
+      is_gated(activation_) && activation_ != ops::Activation::clamped_swiglu;
+  return fuses_forward() && !out_.is_tuned() && gate_comes_first &&
+         in_.lora_.count() == in_.parts_.size() && !in_.storage_->takes_codes();
 }
 
 // Returns the last projection's input, with its low-rank product, which `kept` gets too.
