@@ -9,6 +9,7 @@
 #include "optim/optimizer.hpp"
 #include "plan/balance.hpp"
 #include "planner/engine_for.hpp"
+#include "planner/token_work.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 #include "tensor/storages.hpp"
@@ -87,39 +88,6 @@ MemoryUse measure(const Model& meta_model, const Plan& plan,
   std::optional<passes::Teacher> placed = teacher;
   if (placed) placed->model = placed->model.placed_like(head);
   return record(meta_model.placed_like(head), placed);
-}
-
-// Those of the layers, and of the experts only a token's share.
-std::int64_t weights_for_a_token(const Model& meta_model) {
-  std::int64_t always = 0;
-  std::int64_t in_experts = 0;
-  const auto add = [&](const std::string& name, std::int64_t count) {
-    (name.find(".experts.") == std::string::npos ? always : in_experts) += count;
-  };
-  for (const Parameter& parameter : meta_model.parameters) {
-    if (parameter.role != Parameter::Role::embedding) add(parameter.name, parameter.value.numel());
-  }
-  for (const PackedWeight& packed : meta_model.packed)
-    add(packed.name, packed.weight.rows * packed.weight.columns);
-  if (!meta_model.description.tied) always -= meta_model.embedding.value.numel();
-  for (const BlockDescription& block : meta_model.description.blocks) {
-    if (const auto* experts = std::get_if<ExpertsDescription>(&block))
-      return always + in_experts / experts->routing.experts * experts->routing.chosen;
-  }
-  return always + in_experts;
-}
-
-// A key that a token sees costs it as much as a row of weights for the scores, and one for the sum.
-std::int64_t attention_as_weights(const ModelDescription& model, std::int64_t length) {
-  std::int64_t weights = 0;
-  for (const BlockDescription& block : model.blocks) {
-    const auto* attention = std::get_if<AttentionDescription>(&block);
-    if (attention == nullptr) continue;
-    const AttentionShape& shape = attention->shape;
-    weights +=
-        2 * shape.heads * shape.head_size * std::min(length / 2, shape.window.value_or(length));
-  }
-  return weights;
 }
 
 Purpose purpose_of(const Model& model) {
@@ -485,13 +453,15 @@ std::optional<MemoryPlan> Planner::fastest(Limits limits) const {
     return rollouts_->pages_within(rooms);
   };
   std::optional<MemoryPlan> found = search(pages_with(0));
-  if (!found || found->plan.placement.layers == 0 || !workload.ladder) return found;
-  // A decoding step then takes as long for one sequence as for many, so the cache comes first.
-  std::int64_t most_freed = 0;
+  if (!found || found->plan.placement == Placement() || !workload.ladder) return found;
+  // The KV cache may have what the placement frees. Streamed layers take as long for one sequence
+  // as for many, so once there are any, it may have the room of all.
+  std::int64_t freed = reliefs_->of(found->plan.placement).freed;
   for (const Relief& relief : workload.ladder()) {
-    if (!relief.placement.head && relief.host <= room.host) most_freed = relief.freed;
+    if (found->plan.placement.layers > 0 && !relief.placement.head && relief.host <= room.host)
+      freed = relief.freed;
   }
-  std::optional<MemoryPlan> roomier = search(pages_with(most_freed));
+  std::optional<MemoryPlan> roomier = search(pages_with(freed));
   return roomier ? roomier : found;
 }
 
