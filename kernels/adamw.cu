@@ -284,7 +284,7 @@ __device__ void with_gradient(const AdamW& job, const Shared& shared, const Chun
   }
 }
 
-// Three thread blocks to a multiprocessor are the most that fit without spilling registers.
+// Three thread blocks to a multiprocessor leave the loops just enough registers.
 __global__ void __launch_bounds__(kChunkThreads, 3) adamw_kernel(const AdamW job, bool rehearses) {
   const Chunk chunk = job.all.chunks[blockIdx.x];
   const Shared& shared = share(job, chunk);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/rounding.cuh"
 #include "kernels/trained_tensors.hpp"
 
@@ -17,7 +19,7 @@ struct OwnPack {
     __builtin_assume(__isGlobal(all));
     StoredPack<E> pack{};
     if (is_whole) {
-      copy_whole<E>(&pack, all + place(0, gap));
+      load_whole(pack, all + place(0, gap));
       return pack;
     }
 #pragma unroll
@@ -31,7 +33,7 @@ struct OwnPack {
   __device__ void write(void* data, const StoredPack<E>& pack, int64_t gap = 0) const {
     auto* all = static_cast<E*>(data);
     __builtin_assume(__isGlobal(all));
-    if (is_whole) return copy_whole<E>(all + place(0, gap), &pack);
+    if (is_whole) return store_whole(all + place(0, gap), pack);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       if (i < count) all[place(i, gap)] = pack.values[i];
@@ -48,12 +50,21 @@ struct OwnPack {
   }
 
   template <typename E>
-  __device__ static void copy_whole(void* to, const void* from) {
+  __device__ static void load_whole(StoredPack<E>& to, const E* from) {
     if constexpr (sizeof(E) == 1) {
-      *static_cast<uint2*>(to) = *static_cast<const uint2*>(from);
+      *reinterpret_cast<uint2*>(&to) = *reinterpret_cast<const uint2*>(from);
     } else {
-      copy_pack<E>(to, from);
+      copy_pack<E>(&to, from);
     }
+  }
+
+  // By an intrinsic, because the compiler splits plain stores here into words.
+  template <typename E>
+  __device__ static void store_whole(E* to, const StoredPack<E>& from) {
+    using Piece = std::conditional_t<sizeof(E) == 1, uint2, uint4>;
+#pragma unroll
+    for (unsigned i = 0; i < sizeof(from.values) / sizeof(Piece); ++i)
+      __stwb(reinterpret_cast<Piece*>(to) + i, reinterpret_cast<const Piece*>(&from)[i]);
   }
 
   int64_t first;

@@ -11,8 +11,9 @@
 namespace ftune::ops {
 namespace {
 
-// A product's fp32 result exists for this many rows at once: 33 tiles of 128, which make whole
-// waves on the 132 multiprocessors of an H100.
+// A taller product, such as the head's, has its fp32 result for only some rows at once: 33 tiles of
+// 128, which make whole waves on the 132 multiprocessors of an H100.
+constexpr std::int64_t kTallestWhole = 16384;
 constexpr std::int64_t kProductRows = 4224;
 
 // Which rows of a sum the rows of some terms go to: see kernels/gradient_sum.hpp.
@@ -78,7 +79,8 @@ Tensor first_occurrences(const Tensor& indices) {
 void add_product(const GradientSum& sum, const Tensor& left, const Tensor& right, double scale) {
   if (!sum.in_bf16()) return matmul(sum.values, left, right, {.scale = scale, .keep = 1});
   expect_shape(sum.values, {left.size(0), right.size(1)});
-  for_each_tile(left.size(0), kProductRows, [&](Tile tile) {
+  const std::int64_t rows = left.size(0) > kTallestWhole ? kProductRows : left.size(0);
+  for_each_tile(left.size(0), rows, [&](Tile tile) {
     const Tensor terms = new_terms(sum, {tile.rows, right.size(1)});
     matmul(terms, tile.of(left), right, {.scale = scale});
     add_rounded(sum, terms, {.first_row = tile.first});

@@ -59,7 +59,7 @@ Case computed() {
 
 const Cases cases(
     {.awkward = {{{{"add_rounded", takes::kernel}},
-                  {product(1, 8, 1), product(33, 1032, 31), product(4225, 16, 5), computed()}},
+                  {product(1, 8, 1), product(33, 1032, 31), product(16385, 16, 5), computed()}},
                  {{{"add_rounded", takes::kernel}, {"first_occurrences", takes::kernel}},
                   {rows(2, 8, 2), rows(7, 1032, 131), rows(1001, 24, 333)}}},
      .large = {product(14336, 4096, 8192), rows(128'256, 4096, 8192)}});
