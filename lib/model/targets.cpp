@@ -128,6 +128,21 @@ void check_targets(const Model& model) {
   }
 }
 
+std::vector<std::string> attention_targets(const ModelDescription& model) {
+  std::vector<std::string> names;
+  for (const BlockDescription& block : model.blocks) {
+    const auto* attention = std::get_if<AttentionDescription>(&block);
+    if (attention == nullptr) continue;
+    for (const LinearDescription* linear : {&attention->in, &attention->out}) {
+      for (const Projection& part : linear->parts) {
+        const std::string name = part.module.substr(part.module.rfind('.') + 1);
+        if (part.adaptable && std::ranges::count(names, name) == 0) names.push_back(name);
+      }
+    }
+  }
+  return names;
+}
+
 std::string describe_tuning(const Model& model) {
   std::int64_t all = 0;
   std::int64_t tuned = 0;

@@ -21,4 +21,7 @@ std::string describe_tuning(const Model& model);
 // A LoRA model's settings, with the names that make PEFT reach the very same modules.
 LoraRecipe settings_for_peft(const Model& model);
 
+// What `lora.targets` would list to adapt attention alone. Empty if the model has none.
+std::vector<std::string> attention_targets(const ModelDescription& model);
+
 }  // namespace ftune

@@ -5,11 +5,11 @@
 
 #include "checkpoint/writer.hpp"
 #include "engine/engine.hpp"
+#include "model/token_work.hpp"
 #include "ops/trace.hpp"
 #include "optim/optimizer.hpp"
 #include "plan/balance.hpp"
 #include "planner/engine_for.hpp"
-#include "planner/token_work.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 #include "tensor/storages.hpp"

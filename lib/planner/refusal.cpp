@@ -9,6 +9,7 @@
 
 #include <fmt/ranges.h>
 
+#include "model/targets.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -109,17 +110,7 @@ Changes lower_ranks(const Setup& /*setup*/, Variant variant) {
 
 Changes attention_only(const Setup& /*setup*/, Variant variant) {
   if (!can_reshape_adapter(variant.source)) return {};
-  std::vector<std::string> names;
-  for (const BlockDescription& block : variant.source.description.blocks) {
-    const auto* attention = std::get_if<AttentionDescription>(&block);
-    if (attention == nullptr) continue;
-    for (const LinearDescription* linear : {&attention->in, &attention->out}) {
-      for (const Projection& part : linear->parts) {
-        const std::string name = part.module.substr(part.module.rfind('.') + 1);
-        if (part.adaptable && std::ranges::count(names, name) == 0) names.push_back(name);
-      }
-    }
-  }
+  const std::vector<std::string> names = attention_targets(variant.source.description);
   if (names.empty() || std::exchange(variant.source.lora.value().targets, names) == names)
     return {};
   return {{fmt::format("lora.targets: [{}]", fmt::join(names, ", ")), std::move(variant)}};

@@ -58,8 +58,8 @@ std::vector<bool> first_units(std::int64_t count, std::int64_t layers) {
   return among;
 }
 
-// Kernels work on state and gradients where they lie. Gradients are added to for each piece of a
-// micro-batch, and then read and cleared.
+// Kernels read and write state and gradients where they lie, about as fast as two copies in turn.
+// Gradients are added to for each piece of a micro-batch, and then read and cleared.
 Relief Reliefs::of(const Placement& placement) const {
   const Parts parts(*this, placement);
   const std::int64_t in_layers =
@@ -72,11 +72,11 @@ Relief Reliefs::of(const Placement& placement) const {
           .staging = parts.staging(),
           .streamed = parts.model.layers,
           .teacher_streamed = parts.teacher.layers,
-          .each_step = parts.optimizer.freed + 2 * parts.gradients.freed +
+          .each_step = 2 * (parts.optimizer.freed + parts.gradients.freed) +
                        decoding_steps * (parts.model.layers + parts.model.head),
           .each_micro_batch = parts.model.head + parts.teacher.head,
-          .each_tile = in_layers,
-          .each_loss_chunk = has_head ? gradients[units.head()].freed : 0};
+          .each_tile = 2 * in_layers,
+          .each_loss_chunk = has_head ? 2 * gradients[units.head()].freed : 0};
 }
 
 std::vector<Relief> Reliefs::ladder() const {

@@ -1,4 +1,4 @@
-#include "planner/token_work.hpp"
+#include "model/token_work.hpp"
 
 #include <algorithm>
 #include <string>
