@@ -15,6 +15,7 @@
 
 #include "kernels/overlap.cuh"
 #include "kernels/rope.hpp"
+#include "kernels/store_whole.cuh"
 
 namespace ftune::kernels {
 namespace {
@@ -74,8 +75,8 @@ struct Lane {
   template <typename T>
   __device__ void write(const HeadMatrix& matrix, int64_t row, int head, const Halves& x) const {
     if (!holds(matrix, head)) return;
-    store<T>(matrix, row, matrix.place_of(head, low), x.low);
-    store<T>(matrix, row, matrix.place_of(head, high), x.high);
+    store_whole<T>(matrix, row, matrix.place_of(head, low), x.low);
+    store_whole<T>(matrix, row, matrix.place_of(head, high), x.high);
   }
 
   // The mean of a·b over the head.

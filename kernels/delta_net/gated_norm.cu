@@ -4,6 +4,7 @@
 //
 // Half a warp takes one head of one key, and then every n-th. Memory bandwidth is the bound.
 #include "kernels/delta_net/layout.cuh"
+#include "kernels/store_whole.cuh"
 
 namespace ftune::kernels::scan::delta {
 namespace {
@@ -47,8 +48,8 @@ struct Normed {
 
   __device__ void write_output(const DeltaNet& job, const Pack& weight) const {
     if (row < 0 || job.output.data == nullptr) return;
-    store<T>(job.output, row, column,
-             make_pack([&](int i) { return values[i] * weight[i] * opening(job, gate[i]); }));
+    store_whole<T>(job.output, row, column,
+                   make_pack([&](int i) { return values[i] * weight[i] * opening(job, gate[i]); }));
   }
 
   int64_t key;
@@ -89,17 +90,17 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(const DeltaNetBackwa
     const Pack dn = make_pack([&](int i) { return gated[i] * weight[i]; });
     const float along = lane_sum(dot(dn, n), kLanesEach) / kHead;
     if (head.key >= job.scanned.rows) continue;
-    store<T>(job.scanned, head.key, head.column, make_pack([&](int i) {
-               return head.row < 0 ? 0 : head.scale * (dn[i] - n[i] * along);
-             }));
+    store_whole<T>(job.scanned, head.key, head.column, make_pack([&](int i) {
+                     return head.row < 0 ? 0 : head.scale * (dn[i] - n[i] * along);
+                   }));
     if (head.row < 0) continue;
-    store<T>(job.gate_gradient, head.row, head.column, make_pack([&](int i) {
-               return dy[i] * n[i] * weight[i] * opening_derivative(job, head.gate[i]);
-             }));
+    store_whole<T>(job.gate_gradient, head.row, head.column, make_pack([&](int i) {
+                     return dy[i] * n[i] * weight[i] * opening_derivative(job, head.gate[i]);
+                   }));
   }
   if (job.partials.norm == nullptr) return;
-  store<float>({.data = job.partials.norm, .stride = kHead}, first_item(),
-               threadIdx.x % kLanesEach * kPack, of_weight);
+  store_whole<float>({.data = job.partials.norm, .stride = kHead}, first_item(),
+                     threadIdx.x % kLanesEach * kPack, of_weight);
 }
 
 }  // namespace
