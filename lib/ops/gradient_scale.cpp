@@ -1,7 +1,9 @@
 #include "ops/gradient_scale.hpp"
 
+#include <array>
 #include <limits>
 
+#include <ATen/ops/amax.h>
 #include <ATen/ops/linalg_vector_norm.h>
 
 namespace ftune::ops {
@@ -31,6 +33,21 @@ Tensor scale_to_level(const Tensor& gradient, const Tensor& level, double enough
   scale.copy_(largest).clamp_max_(kLowestShrunk).clamp_min_(level).div_(largest);
   scale.clamp_max_(largest.reciprocal_().mul_(enough).clamp_min_(1));
   scale.nan_to_num_(/*nan=*/1, /*posinf=*/1).clamp_(1 / kFurthestScale, kFurthestScale);
+  scale.view(at::kInt).bitwise_and_(kExponentBits);
+  return scale;
+}
+
+Tensor common_scale(const Tensor& gradient, const Tensor& scales) {
+  Tensor by_row = scratch(scales.sizes(), scales.options());
+  Tensor unscaled = scratch({1}, scales.options());
+  Tensor scale = scratch_like(unscaled);
+  if (scale.is_meta()) return scale;
+  constexpr std::array<std::int64_t, 1> kColumns{1};
+  at::linalg_vector_norm_out(by_row, gradient, std::numeric_limits<double>::infinity(), at::IntArrayRef(kColumns),
+                             /*keepdim=*/true, at::kFloat);
+  at::amax_out(scale, by_row, {0});
+  at::amax_out(unscaled, by_row.div_(scales), {0});
+  scale.div_(unscaled).nan_to_num_(/*nan=*/1, /*posinf=*/1);
   scale.view(at::kInt).bitwise_and_(kExponentBits);
   return scale;
 }

@@ -39,4 +39,17 @@ TEMPLATE_TEST_CASE("a gradient that is large enough is enlarged no further", "",
   CHECK(scale.item<double>() == expected);
 }
 
+TEMPLATE_TEST_CASE("rows share the scale that suits the truly largest", "", Cpu, Gpu) {
+  // The second row is 1, at a scale of 2^20.
+  const auto [first, its_scale, expected] = GENERATE(table<double, double, double>(
+      {{0, 1, 0x1p20}, {0x1p-14, 1, 0x1p14}, {1, 0x1p10, 0x1p10}, {3, 0x1p20, 0x1p20}}));
+  const at::TensorOptions options = TestType::open(Precision::fp32);
+  const Tensor gradient = at::full({2, 8}, 1, options.dtype(at::kHalf));
+  const Tensor scales = at::full({2, 1}, 0x1p20, options);
+  gradient[0].fill_(-first);
+  scales[0].fill_(its_scale);
+  CHECK(ops::common_scale(gradient, scales).item<double>() == expected);
+  CHECK(ops::common_scale(gradient.zero_(), scales).item<double>() == 1);
+}
+
 }  // namespace ftune

@@ -3,8 +3,6 @@
 #include <string>
 #include <utility>
 
-#include <ATen/ops/amin.h>
-
 #include "ops/gradient_scale.hpp"
 #include "ops/route.hpp"
 
@@ -73,16 +71,15 @@ void ExpertMlps::decode(const DispatchBuffer& dispatched) const {
   ops::skinny_matmul(dispatched.rows, {.values = activated, .ends = dispatched.ends}, *out);
 }
 
-// Rows from different ranks have different scales. The lowest is that of the largest gradients.
+// Rows from different ranks have different scales.
 void ExpertMlps::backward(const DispatchBuffer& dispatched, Kept kept) const {
   const auto work = [&] { backward_at_one_scale(dispatched, std::move(kept)); };
   const Tensor& scales = dispatched.scales;
   if (!scales.defined()) return work();
-  Tensor lowest = scratch({1}, scales.options());
-  if (!scales.is_meta()) at::amin_out(lowest, scales, {0});
-  const Tensor excess = scratch_like(scales).copy_(scales).div_(lowest);
+  const Tensor common = ops::common_scale(dispatched.gradient, scales);
+  const Tensor excess = scratch_like(scales).copy_(scales).div_(common);
   dispatched.gradient.div_(excess);
-  ops::while_scaled(gradients_, lowest, work);
+  ops::while_scaled(gradients_, common, work);
   dispatched.gradient.mul_(excess);
   dispatched.gate_gradients.mul_(excess);
 }
