@@ -5,6 +5,7 @@
 #include <ATen/ops/stack.h>
 
 #include "checkpoint/store.hpp"
+#include "model/io/remainders.hpp"
 #include "planner/engine_for.hpp"
 #include "recipe/load.hpp"
 #include "recipe/schedule.hpp"
@@ -32,12 +33,14 @@ Model starting_model(const Setup& setup, at::TensorOptions options, const Parall
   return model;
 }
 
-// A checkpoint without remainders has fp32 weights, which were split as they were loaded.
+static_assert(StoredRemainders::kFile == kOptimizerFile &&
+              StoredRemainders::kPrefix == optim::kRemainderPrefix);
+
+// The remainders were loaded with the weights.
 void restore(const Optimizer& optimizer, const Path& file) {
   std::vector<NamedTensor> state = optimizer.state();
-  const TensorFiles stored(file);
-  std::erase_if(state, [&](const NamedTensor& part) {
-    return part.name.starts_with(optim::kRemainderPrefix) && !stored.contains(part.name);
+  std::erase_if(state, [](const NamedTensor& part) {
+    return part.name.starts_with(optim::kRemainderPrefix);
   });
   restore_state(file, state);
 }

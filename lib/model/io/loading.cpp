@@ -10,10 +10,12 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
+#include "model/io/remainders.hpp"
 #include "model/io/stacked_experts.hpp"
 #include "ops/noise.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
+#include "tensor/split_master.hpp"
 #include "weights/bitsandbytes.hpp"
 #include "weights/fp8.hpp"
 #include "weights/mxfp4.hpp"
@@ -102,7 +104,20 @@ void find_scale(const TensorFiles& files, const Fp8Group& group) {
   group.scale.copy_(ops::fp8_weight_scale(largest));
 }
 
+// A value in bf16 stays the stored one, whichever way its master would round.
+void assign(const Parameter& parameter, Tile own, const Tensor& values, const Tensor& remainders) {
+  if (remainders.defined() && parameter.remainder.defined()) {
+    parameter.assign(values, own);
+    own.of(parameter.remainder).copy_(remainders);
+    return;
+  }
+  const bool joins = remainders.defined() &&
+                     (parameter.master.defined() || parameter.value.scalar_type() != at::kBFloat16);
+  parameter.assign(joins ? join_master(values, remainders) : values, own);
+}
+
 void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
+  const StoredRemainders remainders(files);
   for (std::size_t i = 0; i < readings.size(); ++i) {
     const Reading& reading = readings[i];
     log::status(fmt::format("Loading weights: {} of {} tensors", i + 1, readings.size()));
@@ -115,9 +130,13 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
     for_each_slice(read.of(parameter.value), [&](Tile own) {
       const Tile stored{all.first + own.first, own.rows};
       const Tensor rows = read_widened(files, reading.stored_name, stored);
-      const Tensor& scale = reading.fp8_scale;
-      parameter.assign(scale.defined() ? rows.to(scale.device()) / scale : rows, own);
+      if (const Tensor& scale = reading.fp8_scale; scale.defined()) {
+        parameter.assign(rows.to(scale.device()) / scale, own);
+      } else {
+        assign(parameter, own, rows, remainders.view(reading.stored_name, stored));
+      }
     });
+    remainders.release(reading.stored_name);
     files.release(reading.stored_name);
   }
   log::status("");
