@@ -1,6 +1,7 @@
 #include "checkpoint/save_buffer.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <exception>
 #include <utility>
 
@@ -60,6 +61,8 @@ Tensor SaveBuffer::borrow() {
 
 void SaveBuffer::add_slab() {
   const Tensor slab = host_buffer(std::min(kSlabBytes, most_bytes_ - bytes_), device_);
+  // Unless it is pinned, the host counts it as free until it is touched.
+  if (device_.is_cpu()) std::memset(slab.data_ptr(), 0, slab.nbytes());
   bytes_ += slab.numel();
   for (Tensor& block : slab.split(kBlockBytes)) add_block(std::move(block));
 }
