@@ -1,9 +1,11 @@
 #include "checkpoint/format_1.hpp"
 
+#include "checkpoint/manifest.hpp"
 #include "checkpoint/record.hpp"
 #include "checkpoint/store.hpp"
 #include "recipe/load.hpp"
 #include "support/error.hpp"
+#include "weights/peft.hpp"
 
 namespace ftune {
 namespace {
@@ -43,6 +45,13 @@ Json record_from_format_1(const Path& checkpoint) {
   record["position"] = nullptr;
   record.erase("val_loss");
   return record;
+}
+
+Recipe recipe_of_checkpoint(const Path& checkpoint) {
+  Recipe recipe = read_recorded_recipe(checkpoint / kRecipeFile);
+  if (read_manifest(checkpoint).value().version == 1 && !peft::is_adapter(checkpoint))
+    recipe.optimizer.state_precision = StatePrecision::fp32;
+  return recipe;
 }
 
 }  // namespace ftune

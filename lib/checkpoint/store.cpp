@@ -164,6 +164,7 @@ void restore_state(const Path& file, std::span<const NamedTensor> state) {
   const auto converts = [](const Tensor& numbers) {
     return numbers.scalar_type() == at::kFloat || numbers.scalar_type() == at::kBFloat16;
   };
+  bool narrows = false;
   for (const auto& [name, tensor, shard] : state) {
     const Tensor source = stored.contains(name) ? stored.meta_tensor(name) : Tensor();
     if (!source.defined() || source.sizes().vec() != whole_shape(tensor, shard) ||
@@ -173,6 +174,12 @@ void restore_state(const Path& file, std::span<const NamedTensor> state) {
     }
     tensor.copy_(shard ? stored.view(name, {shard->first, tensor.size(0)}) : stored.view(name));
     stored.release(name);
+    narrows = narrows || tensor.element_size() < source.element_size();
+  }
+  if (narrows) {
+    log::warn(
+        "the checkpoint's fp32 moments are rounded to bf16. To keep them as they are, pass "
+        "--optimizer.state_precision fp32");
   }
 }
 

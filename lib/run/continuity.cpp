@@ -10,6 +10,7 @@
 #include <fmt/ranges.h>
 #include <torch/headeronly/version.h>
 
+#include "checkpoint/format_1.hpp"
 #include "checkpoint/manifest.hpp"
 #include "recipe/load.hpp"
 #include "recipe/reward_list.hpp"
@@ -346,7 +347,7 @@ bool has_no_step_left(const Setup& setup, const Path& checkpoint) {
 
 void check_continuity(const Setup& setup, const Facts& inputs, const Path& checkpoint,
                       bool allow_changed_data) {
-  const Earlier earlier{checkpoint, read_recorded_recipe(checkpoint / kRecipeFile),
+  const Earlier earlier{checkpoint, recipe_of_checkpoint(checkpoint),
                         read_record(checkpoint)};
   const std::int64_t total = setup.schedule.total_steps();
   const bool no_step_left = has_no_step_left(setup, checkpoint);

@@ -2,6 +2,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/format_1.hpp"
 #include "recipe/load.hpp"
 #include "run/run.hpp"
 #include "run/trained.hpp"
@@ -62,11 +63,22 @@ Recipe with_first_batch(Recipe recipe, const std::optional<Path>& checkpoint) {
   return recipe;
 }
 
+// A recipe from the time of format 1 doesn't say how its run holds the optimizer's state.
+Recipe with_saved_state(Recipe recipe, const std::optional<Path>& checkpoint) {
+  StatePrecision& precision = recipe.optimizer.state_precision;
+  if (checkpoint && precision == StatePrecision::automatic &&
+      read_record(*checkpoint).format_1_dropout)
+    precision = recipe_of_checkpoint(*checkpoint).optimizer.state_precision;
+  return recipe;
+}
+
 Recipe recipe_to_resume(const Trained& trained, Overrides overrides) {
   const Path& checkpoint = trained.require_checkpoint();
   // The recorded output_dir may be from before the folder moved. The user's own comes later, and
   // wins.
   std::vector<std::string> words{"--output_dir", trained.run.value_or(checkpoint).string()};
+  if (recipe_of_checkpoint(checkpoint).optimizer.state_precision == StatePrecision::fp32)
+    words.insert(words.end(), {"--optimizer.state_precision", "fp32"});
   words.insert(words.end(), overrides.begin(), overrides.end());
   Recipe recipe = load_recorded_recipe(checkpoint / kRecipeFile, words);
   if (recipe.output_dir == checkpoint) {
@@ -84,7 +96,8 @@ Ending train(const Recipe& recipe, const RunOptions& how) {
     RunFolder folder(recipe.output_dir);
     const auto checkpoint =
         path_from_leader(job.world(), [&] { return claim_to_train(folder, recipe, how.earlier); });
-    ending = run(job, with_first_batch(recipe, checkpoint), folder, checkpoint, how);
+    const Recipe going_on = with_saved_state(with_first_batch(recipe, checkpoint), checkpoint);
+    ending = run(job, going_on, folder, checkpoint, how);
   });
   return ending;
 }
