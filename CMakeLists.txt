@@ -7,7 +7,8 @@ option(FTUNE_UNITY "Compile sources in groups: quicker from scratch, slower afte
 if(SKBUILD)
   include(scripts/cmake/pip.cmake)
 endif()
-project(ftune VERSION 0.1.0 LANGUAGES CXX)  # pyproject.toml has the version too.
+project(ftune LANGUAGES CXX)
+set(FTUNE_VERSION 0.2.0.dev0)  # pyproject.toml has the version too.
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -42,5 +42,5 @@ ftune_layer(run TORCH USES gguf objectives)
 ftune_embed(ftune_run kTransformersBridge
             ${PROJECT_SOURCE_DIR}/scripts/bridges/transformers_logits.py)
 set_source_files_properties(run/continuity.cpp PROPERTIES
-                            COMPILE_DEFINITIONS FTUNE_VERSION="${PROJECT_VERSION}")
+                            COMPILE_DEFINITIONS FTUNE_VERSION="${FTUNE_VERSION}")
 ftune_layer(stages TORCH USES run)

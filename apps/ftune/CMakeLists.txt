@@ -7,7 +7,7 @@ if(FTUNE_WITH_CUDA)
   set(devices "CUDA ${CMAKE_CUDA_COMPILER_VERSION}, GPU architectures ${architectures}")
 endif()
 target_compile_definitions(ftune PRIVATE
-  FTUNE_VERSION="ftune ${PROJECT_VERSION}, LibTorch ${FTUNE_TORCH_VERSION}, ${devices}")
+  FTUNE_VERSION="ftune ${FTUNE_VERSION}, LibTorch ${FTUNE_TORCH_VERSION}, ${devices}")
 target_compile_options(ftune PRIVATE -O1)  # CLI11 is slow to optimise, and runs once.
 ftune_warnings(ftune)
 set_target_properties(ftune PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
