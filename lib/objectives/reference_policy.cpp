@@ -38,13 +38,16 @@ void ReferencePolicy::stand_in(const std::function<void()>& work) const {
   trade_places();
 }
 
+// By exclusive or, which needs no memory: running out of that halfway would leave a mix of both
+// models for the run to save.
 void ReferencePolicy::trade_places() const {
   for (std::size_t i = 0; i < live_.size(); ++i) {
-    for_each_slice(live_[i], [&](Tile rows) {
-      const Tensor held = rows.of(live_[i]).clone();
-      rows.of(live_[i]).copy_(rows.of(kept_[i].tensor));
-      rows.of(kept_[i].tensor).copy_(held);
-    });
+    const at::ScalarType bits = live_[i].element_size() == 2 ? at::kShort : at::kInt;
+    const Tensor live = live_[i].view(bits);
+    const Tensor kept = kept_[i].tensor.view(bits);
+    live.bitwise_xor_(kept);
+    kept.bitwise_xor_(live);
+    live.bitwise_xor_(kept);
   }
 }
 
