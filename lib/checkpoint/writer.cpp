@@ -25,6 +25,17 @@ using Entries = std::vector<ManifestEntry>;
 constexpr std::size_t kWriter = 0;
 constexpr std::size_t kHasher = 1;
 
+constexpr std::string_view kExport = "the step's export";
+
+void saving(std::string_view what, const std::function<void()>& write) {
+  try {
+    write();
+  } catch (const Error& error) {
+    throw Error("{} could not be saved: {}. Earlier checkpoints are whole; make room, and resume",
+                what, error.what());
+  }
+}
+
 Entries entries_of(const OutputFolder& files) {
   Entries entries;
   entries.reserve(files.size());
@@ -93,12 +104,8 @@ void CheckpointWriter::save(const Path& folder, const OutputFolder& all_files,
   const auto pipes = std::make_shared<Pipes>(files.size(), kHasher + 1);
   auto write = [folder, pipes, entries = entries_of(files), world = world_,
                 then = std::move(then)] {
-    try {
-      pipes->or_break([&] { write_checkpoint(folder, entries, *pipes, world); });
-    } catch (const Error& error) {
-      throw Error("{} could not be saved: {}. Earlier checkpoints are whole; make room, and resume",
-                  folder.filename().string(), error.what());
-    }
+    saving(folder.filename().string(),
+           [&] { pipes->or_break([&] { write_checkpoint(folder, entries, *pipes, world); }); });
     if (then && world.leads()) then();
   };
   writing_ = std::async(std::launch::async, std::move(write));
@@ -112,11 +119,13 @@ void CheckpointWriter::add_export(const Path& folder, const OutputFolder& files,
                 then = std::move(then)]() mutable {
     pipes->or_break([&] {
       if (checkpoint.valid()) checkpoint.get();
-      AtomicFolder output(folder);
-      drain(*pipes, output.draft(), entries);
-      output.commit();
+      saving(kExport, [&] {
+        AtomicFolder output(folder);
+        drain(*pipes, output.draft(), entries);
+        output.commit();
+      });
     });
-    then();
+    saving(kExport, then);
   };
   writing_ = std::async(std::launch::async, std::move(write));
   pipes->or_break([&] { pipes->fill(files, buffer_); });

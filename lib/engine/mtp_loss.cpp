@@ -7,6 +7,7 @@
 
 #include "model/blocks/mtp.hpp"
 #include "ops/rows.hpp"
+#include "support/random.hpp"
 #include "tensor/arena.hpp"
 
 namespace ftune::passes {
@@ -28,7 +29,9 @@ class Depth {
                    .clamp_max_(batch.tokens() - 1)),
         counts_(batch.positions.gather(0, batch.target_rows).ge(number).to(at::kLong)),
         rows_(batch.target_rows.sub(counts_, number)) {
-    batch_.row_keys = batch.row_keys.bitwise_xor(number);  // Each depth has its own dropout.
+    // Each depth has its own dropout. Keys that are close would give shifts of one mask.
+    const auto key = static_cast<std::int64_t>(RandomKey().with("depth").with(number).value());
+    batch_.row_keys = batch.row_keys.bitwise_xor(key);
   }
 
   // Returns the hidden state for the next depth.

@@ -63,7 +63,8 @@ class Staging {
   Tensor room_;
 };
 
-// As separate products. It is no fallback: at high ranks this is as fast as can be.
+// As separate products. At high ranks that is as fast as can be. It also stands in, more slowly,
+// where the fused kernels don't apply: on Turing, in fp32, and with format 1's dropout.
 void separately(const LowRank& one, const Staging& staging) {
   Trace::note({"low_rank", CodePath::separate_products});
   const LowRankProduct& across = one.across;

@@ -9,7 +9,7 @@ namespace ftune::ops {
 namespace {
 
 // By the rotation's angles if `direction` is 1, and back by them if it is -1.
-Tensor turned(const Tensor& x, const Rotation& rotation, double direction) {
+Tensor rotated(const Tensor& x, const Rotation& rotation, double direction) {
   const Tensor angles = rotation.positions.to(at::kFloat).outer(rotation.frequencies).unsqueeze(1);
   const Tensor cosine = angles.cos().mul_(rotation.amplitude);
   const Tensor sine = angles.sin().mul_(direction * rotation.amplitude);
@@ -22,12 +22,12 @@ Tensor turned(const Tensor& x, const Rotation& rotation, double direction) {
 Tensor reference(const Tensor& heads, const Rotation& rotation) {
   const Norm& norm = rotation.norm;
   const Tensor x = heads.to(at::kFloat);
-  return turned(norm.weight.defined() ? rms_norm_reference(x, norm.weight, norm) : x, rotation, 1);
+  return rotated(norm.weight.defined() ? rms_norm_reference(x, norm.weight, norm) : x, rotation, 1);
 }
 
 Tensor reference_backward(const Tensor& heads, const Rotation& rotation,
                           const Tensor& output_gradient) {
-  Tensor gradient = turned(output_gradient.to(at::kFloat), rotation, -1);
+  Tensor gradient = rotated(output_gradient.to(at::kFloat), rotation, -1);
   if (!rotation.norm.weight.defined()) return gradient;
   return rms_norm_reference_backward(heads, rotation.norm, gradient).input_gradient;
 }

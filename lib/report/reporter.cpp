@@ -57,7 +57,7 @@ void Reporter::add(std::string_view line) {
 }
 
 void Reporter::set_best(std::int64_t step) {
-  summary_.best_step = step;
+  best_step_ = step;
   record(RunState::training);
 }
 
@@ -85,7 +85,11 @@ void Reporter::end(RunState state) {
 }
 
 void Reporter::record(RunState state) const {
-  attempt("the summary", [&] { write_summary(run_.summary(), summary_, state, recipe_); });
+  attempt("the summary", [&] {
+    RunSummary summary = summary_;
+    summary.best_step = best_step_;
+    write_summary(run_.summary(), summary, state, recipe_);
+  });
 }
 
 }  // namespace ftune

@@ -30,6 +30,7 @@ class Reporter {
   // A table of the validation scores before training, at the best step and at the last, if any.
   std::string results() const;
   // The model card of `result`, which `metrics` led up to. `checks` is the text of verify.json.
+  // It reads only what never changes, so any thread may call it.
   std::optional<std::string> card(const Path& result, const Path& metrics,
                                   std::string_view checks = "{}") const;
   // May wait for loggers.
@@ -44,8 +45,9 @@ class Reporter {
   void record(RunState state) const;
 
   RunFiles run_;
-  Recipe recipe_;
-  RunSummary summary_;
+  const Recipe recipe_;
+  const RunSummary summary_;
+  std::int64_t best_step_ = 0;
   std::vector<NamedSink> sinks_;
   bool ended_ = false;
 };
