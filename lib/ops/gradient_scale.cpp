@@ -43,7 +43,8 @@ Tensor common_scale(const Tensor& gradient, const Tensor& scales) {
   Tensor scale = scratch_like(unscaled);
   if (scale.is_meta()) return scale;
   constexpr std::array<std::int64_t, 1> kColumns{1};
-  at::linalg_vector_norm_out(by_row, gradient, std::numeric_limits<double>::infinity(), at::IntArrayRef(kColumns),
+  at::linalg_vector_norm_out(by_row, gradient, std::numeric_limits<double>::infinity(),
+                             at::IntArrayRef(kColumns),
                              /*keepdim=*/true, at::kFloat);
   at::amax_out(scale, by_row, {0});
   at::amax_out(unscaled, by_row.div_(scales), {0});

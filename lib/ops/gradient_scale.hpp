@@ -20,8 +20,9 @@ inline constexpr double kNeverEnough = std::numeric_limits<double>::infinity();
 // 2^-10. It is 1 if that element is zero or NaN.
 Tensor scale_to_level(const Tensor& gradient, const Tensor& level, double enough = kNeverEnough);
 
-// One scale for the rows of `gradient`, which are multiplied by `scales` [rows, 1]: the power of two
-// at which the row that is truly largest is about as large as any is now. Rows of zeros have no say.
+// One scale for the rows of `gradient`, which are multiplied by `scales` [rows, 1]: the power of
+// two at which the row that is truly largest is about as large as any is now. Rows of zeros have no
+// say.
 Tensor common_scale(const Tensor& gradient, const Tensor& scales);
 
 // Runs `add`, which adds terms to `sums` that are `scale` times too large, and leaves the sums as

@@ -347,8 +347,7 @@ bool has_no_step_left(const Setup& setup, const Path& checkpoint) {
 
 void check_continuity(const Setup& setup, const Facts& inputs, const Path& checkpoint,
                       bool allow_changed_data) {
-  const Earlier earlier{checkpoint, recipe_of_checkpoint(checkpoint),
-                        read_record(checkpoint)};
+  const Earlier earlier{checkpoint, recipe_of_checkpoint(checkpoint), read_record(checkpoint)};
   const std::int64_t total = setup.schedule.total_steps();
   const bool no_step_left = has_no_step_left(setup, checkpoint);
   check_overrides(earlier.recipe, setup.recipe, no_step_left);

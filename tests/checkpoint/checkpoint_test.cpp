@@ -5,6 +5,8 @@
 #include <ATen/ops/arange.h>
 #include <catch2/catch_template_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <malloc.h>
+#include <unistd.h>
 
 #include "checkpoint/manifest.hpp"
 #include "checkpoint/record.hpp"
@@ -111,6 +113,26 @@ TEST_CASE("an export fails with its save, and the error is that of the file that
   CHECK_THROWS_WITH(writer.wait(), Catch::Matchers::ContainsSubstring("folder: can't write it"));
   CHECK_FALSE(followed);
   CHECK(is_empty(scratch.path()));
+}
+
+TEST_CASE("an export that fails by itself says how to go on") {
+  const Scratch scratch;
+  CheckpointWriter writer(1024, at::kCPU);
+  writer.add_export(scratch.path() / "best", {{"no/such/folder", "abc"}}, [] {});
+  CHECK_THROWS_WITH(writer.wait(), Catch::Matchers::EndsWith("make room, and resume"));
+}
+
+TEST_CASE("the save buffer takes its memory of the host at once") {
+  const auto resident_bytes = [] {
+    std::int64_t mapped = 0;
+    std::int64_t resident = 0;
+    std::ifstream("/proc/self/statm") >> mapped >> resident;
+    return resident * sysconf(_SC_PAGESIZE);
+  };
+  malloc_trim(0);  // Or it could take memory that earlier tests touched.
+  const std::int64_t before = resident_bytes();
+  const SaveBuffer buffer(64 << 20, at::kCPU);
+  CHECK(resident_bytes() - before > (48 << 20));
 }
 
 TEMPLATE_TEST_CASE("a device computes on a tensor that lies on the host", "", Cpu, Gpu) {

@@ -152,8 +152,8 @@ Saved MergedStreams::forward(Stream& stream, const Pass& pass) const {
   return saved;
 }
 
-// The gradient needs no scale to go into fp16: it is that of a mix of normed streams, which only the
-// last norm separates from the head.
+// The gradient needs no scale to go into fp16: it is that of a mix of normed streams, which only
+// the last norm separates from the head.
 void MergedStreams::backward(Saved saved, const Gradients& gradients, const Pass& pass) const {
   {
     const Tensor streams = std::move(saved.back());

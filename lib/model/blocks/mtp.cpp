@@ -67,8 +67,8 @@ Mtp::Inputs Mtp::backward(Kept kept, const Tensor& gradient, Pass pass) const {
     kept.blocks.pop_back();
   }
 
-  // This needs no scale to go into fp16. The stream is narrow again here, so what the last norm took
-  // from the gradient for a block's large output has come back through that block.
+  // This needs no scale to go into fp16. The stream is narrow again here, so what the last norm
+  // took from the gradient for a block's large output has come back through that block.
   const Tensor both = projection_.apply_backward(side_by_side(kept.inputs), stream.values(), pass);
   pass.show("projection", both);
   return {through_norm(kept.inputs.embedded, embedding_norm_, half_of(both, 0)),
