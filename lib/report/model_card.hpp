@@ -16,7 +16,8 @@ inline constexpr std::string_view kModelCardFile = "README.md";
 struct Merge {
   std::string type;       // "bf16"
   std::string quantized;  // "4-bit" or "FP8", if the base was dequantized from that.
-  double kl = 0;          // The largest, from the model with its adapter.
+  // The largest, from the model with its adapter. None if the merged one was too large to run.
+  std::optional<double> kl;
 };
 
 // README.md as the Hugging Face Hub reads it. `checks` is the text of verify.json, or "{}". What

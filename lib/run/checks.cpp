@@ -60,7 +60,7 @@ std::vector<Partition> partitions_for(const ModelSource& source, const Subject& 
 // What has to be split or streamed would not fit one GPU in transformers either.
 at::Device device_for_transformers(const ModelSource& source, const Subject& subject) {
   const bool fits = partitions_for(source, subject).empty() &&
-                    placement_for_inference(source, subject.recipe, subject.options).layers == 0;
+                    placement_for_inference(source, subject.recipe, subject.options) == Placement();
   return fits ? subject.options.device() : at::Device(at::kCPU);
 }
 
@@ -72,8 +72,10 @@ Tensor logits_in_ftune(const ModelSource& source, const Subject& subject, const 
   subject.world.together([&] {
     Parallelism parallelism{subject.world, sharded, partitions_for(source, subject),
                             expert_ranks(subject.recipe)};
-    if (!sharded && parallelism.partitions.empty())
-      parallelism.placement = placement_for_inference(source, subject.recipe, subject.options);
+    if (!sharded && parallelism.partitions.empty()) {
+      parallelism.placement = placement_for_inference(source, subject.recipe, subject.options,
+                                                      subject.world.rank_info().local_ranks);
+    }
     model =
         load_model(source, subject.options, Purpose::inference, subject.recipe.seed, parallelism);
   });

@@ -1,6 +1,7 @@
 #include "setup/devices.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <string>
 
@@ -115,42 +116,72 @@ std::vector<Partition> partitions_for_inference(const ModelSource& source, const
 }
 
 // The head stays, since every pass needs all of it at once.
-Placement placement_for_inference(const ModelSource& source, const Recipe& recipe,
-                                  const at::TensorOptions& opened, double share) {
-  if (const auto forced = forced_placement()) return *forced;
-  const at::Device device = opened.device();
-  if (!device.is_cuda()) return {};
-  constexpr std::int64_t kRuntime = std::int64_t{1} << 30;  // Half of it is taken already.
-  const std::int64_t memory = std::min(free_memory(device) + kRuntime / 2,
-                                       recipe.memory.budget.value_or(total_memory(device)));
-  const at::ScalarType type = opened.dtype().toScalarType();
+Placement placement_within(const ModelSource& source, at::ScalarType type, std::int64_t on_gpu,
+                           std::int64_t on_host) {
+  constexpr std::int64_t kLibraries = 256 << 20;
+  constexpr std::int64_t kForWork = 1 << 30;  // A KV cache, or merging.
   const Model resident = make_meta_model(source, type, Purpose::inference);
-  // Loading leaves gaps between the weights, and pinned memory takes page tables.
-  const std::int64_t room = memory - memory / 32 - kRuntime - bytes_for_a_pass(resident);
   const std::vector<std::int64_t> units = weights_by_unit(resident);
   const std::int64_t bytes = std::reduce(units.begin(), units.end());
-  if (bytes <= room) return {};
+  const std::int64_t room = on_gpu - kLibraries - bytes_for_a_pass(resident);
+  // Loading leaves gaps between the weights, and pinned memory takes page tables.
+  const auto spare = [&](const FrozenWeights::Moved& moved) {
+    return room - (bytes - moved.freed) / 64 * 65 - moved.on_host / 512;
+  };
+  if (spare({}) >= 0) return {};
 
   const FrozenWeights frozen(resident, make_meta_model(source, type, Purpose::inference,
                                                        {.placement = resident.movable()}));
-  const auto kept = static_cast<std::int64_t>(share * static_cast<double>(room));
   Placement placement{.embedding = true};
-  while (placement.layers < resident.layers() && bytes - frozen.moved_by(placement).freed > kept)
-    ++placement.layers;
-  return frozen.moved_by(placement).on_host < free_host_memory() ? placement : Placement();
+  const auto stream_until = [&](std::int64_t wanted, std::int64_t most_on_host) {
+    while (placement.layers < resident.layers() && spare(frozen.moved_by(placement)) < wanted &&
+           frozen.moved_by({.embedding = true, .layers = placement.layers + 1}).on_host <=
+               most_on_host)
+      ++placement.layers;
+  };
+  stream_until(0, std::numeric_limits<std::int64_t>::max());
+  const FrozenWeights::Moved least = frozen.moved_by(placement);
+  if (least.on_host > on_host) {
+    throw Error(
+        "the weights take {}, too much for the {} that the GPU has for them, and the host has room "
+        "for only {} of the {} that would have to live there. Close other programs, raise "
+        "memory.host_budget if it is set, or use a larger GPU or host",
+        human_bytes(bytes), human_bytes(std::max<std::int64_t>(room, 0)), human_bytes(on_host),
+        human_bytes(least.on_host));
+  }
+  if (placement.layers > 0) stream_until(std::max(kForWork, least.largest_layer), on_host);
+  return placement;
+}
+
+Placement placement_for_inference(const ModelSource& source, const Recipe& recipe,
+                                  const at::TensorOptions& opened, std::int64_t local_ranks) {
+  if (const auto forced = forced_placement()) return *forced;
+  const at::Device device = opened.device();
+  if (!device.is_cuda()) return {};
+  // A budget also covers these, which are taken already.
+  constexpr std::int64_t kContext = 512 << 20;
+  constexpr std::int64_t kProgram = std::int64_t{3} << 29;
+  std::int64_t on_gpu = free_memory(device);
+  if (recipe.memory.budget) on_gpu = std::min(on_gpu, *recipe.memory.budget - kContext);
+  // Pinned memory can't be swapped out, so the system is left some.
+  std::int64_t on_host = free_host_memory() / local_ranks / 16 * 15;
+  if (recipe.memory.host_budget)
+    on_host = std::clamp<std::int64_t>(*recipe.memory.host_budget - kProgram, 0, on_host);
+  return placement_within(source, opened.dtype().toScalarType(), on_gpu, on_host);
 }
 
 Parallelism parallelism_for_inference(const ModelSource& source, const Recipe& recipe,
                                       const at::TensorOptions& opened) {
-  constexpr double kShareForWeights = 0.75;
   Parallelism parallelism{.partitions = partitions_for_inference(source, recipe, opened)};
   if (parallelism.partitions.empty())
-    parallelism.placement = placement_for_inference(source, recipe, opened, kShareForWeights);
+    parallelism.placement = placement_for_inference(source, recipe, opened);
   if (const std::int64_t layers = parallelism.placement.layers; layers > 0) {
-    log::info("To fit the model, {} will be streamed from the host's memory",
-              count_of(std::min(layers, std::ssize(source.description.blocks) /
-                                            source.description.blocks_each_layer),
-                       "layer"));
+    log::info(
+        "To fit the model, {} will be streamed from the host's memory, which is slower. "
+        "FTUNE_ON_HOST=nothing turns that off",
+        count_of(std::min(layers, std::ssize(source.description.blocks) /
+                                      source.description.blocks_each_layer),
+                 "layer"));
   }
   return parallelism;
 }

@@ -32,12 +32,17 @@ std::vector<Partition> partitions_for_inference(const ModelSource& source, const
                                                 const at::TensorOptions& opened,
                                                 std::span<const std::int64_t> layers = {});
 
-// For such a model on one GPU: what must live on the host, if it doesn't fit. Its weights then take
-// no more than `share` of their room.
-Placement placement_for_inference(const ModelSource& source, const Recipe& recipe,
-                                  const at::TensorOptions& opened, double share = 1);
+// For such a model on one GPU: what must live on the host, given the bytes that are free on each.
+// Layers are streamed only if the embedding's room isn't enough, and then also make room for a KV
+// cache or for merging. Throws Error if the host is too small.
+Placement placement_within(const ModelSource& source, at::ScalarType type, std::int64_t on_gpu,
+                           std::int64_t on_host);
 
-// Both, for a single rank, with room for a KV cache or for merging.
+// The same, by the budgets and by what is free now. `local_ranks` share the host.
+Placement placement_for_inference(const ModelSource& source, const Recipe& recipe,
+                                  const at::TensorOptions& opened, std::int64_t local_ranks = 1);
+
+// Partitions or a placement, for a single rank.
 Parallelism parallelism_for_inference(const ModelSource& source, const Recipe& recipe,
                                       const at::TensorOptions& opened);
 

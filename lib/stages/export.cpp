@@ -17,9 +17,11 @@
 #include "setup/devices.hpp"
 #include "stages/commands.hpp"
 #include "support/error.hpp"
+#include "support/host.hpp"
 #include "support/log.hpp"
 #include "support/strings.hpp"
 #include "tensor/device.hpp"
+#include "tensor/storages.hpp"
 
 namespace ftune {
 namespace {
@@ -28,17 +30,38 @@ void write_into(const Path& folder, const OutputFolder& files) {
   for (const OutputFile& file : files) write_output(folder, file);
 }
 
-// A 16-bit model may not fit the GPU that its 4-bit base did.
-Tensor merged_logits(const Path& folder, const Example& example, at::TensorOptions options) {
-  const auto logits_on = [&](at::Device device) {
-    return probe_logits(
-        load_model(find_model({.name = folder}), options.device(device), Purpose::inference, 0),
-        example);
+// The kernel would kill a process that loads more than there is.
+void require_room_on_cpu(const Model& meta_model, const Recipe& recipe) {
+  Storages storages;
+  std::int64_t bytes = 0;
+  for (const Parameter& parameter : meta_model.parameters) bytes += storages.add(parameter.value);
+  const std::int64_t free = free_host_memory() / 8 * 7;
+  if (const std::int64_t room = std::min(free, recipe.memory.budget.value_or(free)); bytes > room)
+    throw Error("the weights take {}, and there is {}", human_bytes(bytes), human_bytes(room));
+}
+
+// None, if they don't fit: a 16-bit model may not, where its 4-bit base did.
+std::optional<Tensor> merged_logits(const Path& folder, const Example& example,
+                                    const Recipe& recipe, const at::TensorOptions& options) {
+  const auto skip = [](std::string_view cause) {
+    log::warn("the merged model is written, but too large to compare with the unmerged one: {}",
+              cause);
+    return std::nullopt;
   };
+  const ModelSource source = find_model({.name = folder});
+  const Model meta_model =
+      make_meta_model(source, options.dtype().toScalarType(), Purpose::inference);
+  Parallelism parallelism;
   try {
-    return logits_on(options.device());
+    parallelism = parallelism_for_inference(source, recipe, options);
+    if (!options.device().is_cuda()) require_room_on_cpu(meta_model, recipe);
+  } catch (const Error& shortage) {
+    return skip(shortage.what());
+  }
+  try {
+    return probe_logits(load_model(source, options, Purpose::inference, 0, parallelism), example);
   } catch (const c10::OutOfMemoryError&) {
-    return logits_on(at::kCPU);
+    return skip("the GPU ran out of memory");
   }
 }
 
@@ -94,8 +117,12 @@ Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& u
   const std::string quantized(source.quantized_as());
   log::info("Merged in {} into the {}weights of {}", type_name(type),
             quantized.empty() ? "" : fmt::format("dequantized {} ", quantized), source.base.name);
-  const double kl = largest_kl(unmerged, merged_logits(to, example, options));
-  log::info("The largest KL between the model with its adapter and the merged one is {:.3g}", kl);
+  std::optional<double> kl;
+  if (const auto merged = merged_logits(to, example, recipe, options)) {
+    kl = largest_kl(unmerged, *merged);
+    log::info("The largest KL between the model with its adapter and the merged one is {:.3g}",
+              *kl);
+  }
   return {.type = std::string(type_name(type)), .quantized = quantized, .kl = kl};
 }
 
