@@ -77,10 +77,11 @@ Fit make_fit(Starter& starter, const ModelSource& source, const Destination& des
   Starter packed = starter;
   for (const std::string& key : keys) {
     if (best.fits && !best.is_slow) break;
-    packed.choose(
-        key, "nf4",
-        "Frozen weights are held in 4 bits, as they don't fit otherwise. Remove this on a "
-        "larger device.");
+    packed.choose(key, "nf4",
+                  best.fits ? "Frozen weights are held in 4 bits for speed, which changes results. "
+                              "Without this they are streamed from the host, which is slow."
+                            : "Frozen weights are held in 4 bits, as they don't fit otherwise. "
+                              "Remove this on a larger device.");
     Fit smaller = try_plan(packed.recipe(), destination);
     if (!smaller.fits) continue;
     starter = packed;

@@ -153,7 +153,10 @@ def test_four_bits_are_chosen_only_if_needed(tmp_path):
     write_rows(tmp_path / "train.jsonl", rows_of_lengths([10] * 4))
     words = ["--model=model", "--data=train.jsonl", "--model.random_weights", "--memory.budget"]
     assert "quantization" not in init(tmp_path, *words, "12GiB")[0]["model"]
-    assert init(tmp_path, *words, "3GiB")[0]["model"]["quantization"] == "nf4"
+    for host, reason in [("3GiB", "fit otherwise"), ("16GiB", "for speed")]:
+        recipe, done = init(tmp_path, *words, "3GiB", f"--memory.host_budget={host}")
+        assert recipe["model"]["quantization"] == "nf4"
+        assert reason in " ".join(done.stdout.replace("#", "").split())
     assert json.loads(ftune("plan", "recipe.yaml", "--json", cwd=tmp_path).stdout)
     recipe, done = init(tmp_path, *words, "0.5GiB", status=2)
     assert "doesn't fit" in done.stderr and recipe["memory"]["budget"] == "0.5GiB"
