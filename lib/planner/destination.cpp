@@ -18,9 +18,10 @@ Destination destination_of(const Recipe& recipe) {
     Destination imagined;
     if (recipe.model.precision != Precision::automatic)
       imagined.type = scalar_type(recipe.model.precision);
+    const std::int64_t host =
+        std::max(host_memory() / neighbours, recipe.memory.host_budget.value_or(0));
     for (const at::Device device : listed.empty() ? std::vector{at::Device(at::kCUDA)} : listed)
-      imagined.targets.push_back({device, *recipe.memory.budget,
-                                  recipe.memory.host_budget.value_or(host_memory() / neighbours)});
+      imagined.targets.push_back({device, *recipe.memory.budget, host});
     imagined.device = fmt::format("a GPU in {}", type_name(imagined.type));
     return imagined;
   }

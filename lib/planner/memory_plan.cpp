@@ -5,6 +5,7 @@
 
 #include <fmt/ranges.h>
 
+#include "checkpoint/save_buffer.hpp"
 #include "planner/planner.hpp"
 #include "planner/refusal.hpp"
 #include "setup/devices.hpp"
@@ -22,7 +23,7 @@ std::int64_t sharers_of(at::Device gpu, const MemoryPlan& memory) {
                             [](const PartitionPlan& other) { return other.target.device; });
 }
 
-// Without the buffer for saves, which can do with less than it is planned to have.
+// Without the buffer for saves.
 std::int64_t pinned_bytes(const MemoryPlan& memory) {
   return memory.host_weights + memory.host_state + memory.offloaded;
 }
@@ -50,18 +51,24 @@ MemoryPlan claim_memory(const Setup& setup, MemoryPlan planned, const World& wor
     bytes = std::min(bytes, free_memory(gpu) / sharers_of(gpu, planned) + own);
     if (bytes < partition.peak()) lacking.emplace(partition).budget = bytes;
   }
-  // Pinned memory can't be swapped out, so the kernel would kill a process to find it.
-  const std::int64_t pinned = pinned_bytes(planned);
+  // Pinned memory can't be swapped out, so the kernel would kill a process to find it. Past its
+  // assured part, the buffer for saves takes only what is free.
+  const std::int64_t for_saves = planned.partitions.front().target.gpu()
+                                     ? std::min(planned.save_buffer, SaveBuffer::kAssuredBytes)
+                                     : 0;
+  const std::int64_t pinned = pinned_bytes(planned) + for_saves;
   const std::int64_t free_on_host = free_host_memory() / world.rank_info().local_ranks;
   if (!lacking && pinned <= free_on_host) return planned;
 
+  const auto leaner = Planner(setup, arrangement_of(planned))
+                          .fastest({planned.plan.chunking, available, free_on_host - for_saves});
+  const bool lacks_host = leaner && pinned_bytes(*leaner) + for_saves > free_on_host;
+  if (lacks_host) lacking.reset();
   const std::string shortage =
       lacking ? fmt::format("only {} of {} is free", human_bytes(lacking->budget),
                             planned.is_split() ? lacking->target.device.str() : "the GPU")
               : fmt::format("only {} of the host's memory is free", human_bytes(free_on_host));
-  const auto leaner = Planner(setup, arrangement_of(planned))
-                          .fastest({planned.plan.chunking, available, free_on_host});
-  if (!leaner) {
+  if (!leaner || lacks_host) {
     throw Error(
         "{}, and this run needs {}. Close the programs that use it, or set memory.{} to plan for "
         "less",
@@ -102,6 +109,25 @@ std::vector<Planner> planners_for(const Setup& setup, const std::vector<Target>&
   if (!must_spread) planners.emplace_back(setup, Arrangement{{targets.front()}});
   if (can_split || can_shard) planners.emplace_back(setup, Arrangement{targets, can_shard});
   return planners;
+}
+
+std::optional<MemoryPlan> best_of(const std::vector<Planner>& planners,
+                                  const std::optional<Chunking>& chunking) {
+  const auto plan_with = [&](const Planner& planner, bool resident) -> std::optional<MemoryPlan> {
+    if (chunking && !planner.allows(*chunking)) return std::nullopt;
+    return planner.fastest({.chunking = chunking, .resident = resident});
+  };
+  if (planners.size() > 1) {
+    for (const Planner& planner : planners) {
+      if (auto plan = plan_with(planner, /*resident=*/true)) return plan;
+    }
+  }
+  std::optional<MemoryPlan> best;
+  for (const Planner& planner : planners) {
+    const auto plan = plan_with(planner, /*resident=*/false);
+    if (plan && (!best || plan->extra_time < best->extra_time)) best = plan;
+  }
+  return best;
 }
 
 }  // namespace
@@ -160,23 +186,14 @@ MemoryPlan plan_memory(const Setup& setup, const std::vector<Target>& targets,
   }
   if (setup.recipe.distributed.strategy == Strategy::split_layers && targets.size() == 1)
     log::warn("distributed.strategy: split_layers has no effect, since there is one device");
+  if (const auto budget = setup.recipe.memory.host_budget;
+      budget && targets.front().gpu() && *budget > targets.front().host) {
+    log::warn("memory.host_budget is {}, but the host has only {} for each rank, so that counts",
+              human_bytes(*budget), human_bytes(targets.front().host));
+  }
   const std::vector<Planner> planners = planners_for(setup, targets);
-  const auto plan_with = [&](const Planner& planner, bool resident) {
-    if (chunking && planner.allows(*chunking)) {
-      if (auto plan = planner.fastest({.chunking = chunking, .resident = resident})) return plan;
-    }
-    return planner.fastest({.resident = resident});
-  };
-  if (planners.size() > 1) {
-    for (const Planner& planner : planners) {
-      if (auto plan = plan_with(planner, /*resident=*/true)) return *plan;
-    }
-  }
-  std::optional<MemoryPlan> best;
-  for (const Planner& planner : planners) {
-    const auto plan = plan_with(planner, /*resident=*/false);
-    if (plan && (!best || plan->extra_time < best->extra_time)) best = plan;
-  }
+  std::optional<MemoryPlan> best = best_of(planners, chunking);
+  if (!best && chunking) best = best_of(planners, std::nullopt);
   if (!best) refuse(setup, planners);
   return *best;
 }

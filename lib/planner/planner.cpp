@@ -67,6 +67,48 @@ std::int64_t staging_bytes(const Model& meta_model, bool draws_shards) {
   return elements * table.element_size();
 }
 
+// A file's pages are let go of after each tensor, of which this is the largest, even in fp32.
+std::int64_t host_staging_bytes(const Model& meta_model, const ModelSource& source) {
+  return source.random_weights ? 0
+                               : meta_model.embedding.value.numel() * std::int64_t{sizeof(float)};
+}
+
+// What a run on a GPU takes of the host, with nothing placed or offloaded there.
+std::int64_t least_of_host(const MemoryPlan& fixed) {
+  return fixed.host_runtime + fixed.host_weights + std::max(fixed.save_buffer, fixed.host_staging);
+}
+
+void require_host(const MemoryPlan& fixed, std::int64_t host, const Recipe& recipe) {
+  constexpr std::int64_t kGibibyte = 1024 * kMebibyte;
+  const std::int64_t need = least_of_host(fixed);
+  const std::optional<std::int64_t> budget = recipe.memory.host_budget;
+  // Unasked, only what is pinned is worth a refusal: the system can drop a file's pages.
+  if (fixed.host_runtime == 0 || need <= host || (!budget && fixed.host_weights == 0)) return;
+  const std::int64_t whole = fixed.partitions.front().target.host;
+  std::string_view limit = "memory.host_budget is";
+  if (budget != host) limit = budget ? "it has" : "its default share, seven eighths, is";
+  throw InputError(
+      "each rank needs at least {} of the host's memory{}, but {} {}. Set at least "
+      "memory.host_budget: {}GiB{}",
+      human_bytes(need),
+      fixed.host_weights > 0
+          ? fmt::format(", of which {} for per-layer embeddings", human_bytes(fixed.host_weights))
+          : "",
+      limit, human_bytes(host), round_up(need, kGibibyte) / kGibibyte,
+      need <= whole ? "" : " on a larger host");
+}
+
+// What is placed on the host is there while loading too, unlike what is offloaded.
+Workload within_host(Workload workload, const MemoryPlan& fixed, std::int64_t host) {
+  if (!workload.ladder) return workload;
+  workload.ladder = [all = workload.ladder, room = host - least_of_host(fixed)] {
+    std::vector<Relief> ladder = all();
+    std::erase_if(ladder, [&](const Relief& relief) { return relief.host > room; });
+    return ladder;
+  };
+  return workload;
+}
+
 // Adds to each room the bytes of its `counts` neighbouring layers, `times` over.
 void add_layers(std::vector<std::int64_t>& rooms, std::span<const std::int64_t> bytes,
                 const std::vector<std::int64_t>& counts, std::int64_t times) {
@@ -110,6 +152,25 @@ RolloutShape shape_of_replies(const Setup& setup) {
   return {.most_sequences = std::min(round_up(questions.size(), ranks) / ranks, kMostSequences),
           .longest_prompt = questions.longest(),
           .longest_completion = setup.max_new_tokens()};
+}
+
+// For each training step: those of its rollouts, and its share of the task metrics'.
+std::int64_t decoding_steps(const Setup& setup) {
+  const auto& rollouts = setup.objective.rollouts;
+  const std::int64_t own = rollouts ? rollouts->max_completion_length : 0;
+  if (!setup.data.questions) return own;
+  const auto pieces = [](std::int64_t whole, std::int64_t size) {
+    return size > 0 ? round_up(whole, size) / size : 1;
+  };
+  const Recipe& recipe = setup.recipe;
+  const std::int64_t steps = setup.schedule.total_steps();
+  const Interval every = recipe.step_scheduler.val_every_steps;
+  const std::int64_t validations =
+      pieces(steps, every.each_epoch ? setup.schedule.steps_per_epoch() : every.steps) +
+      (recipe.evaluation.on_start ? 1 : 0);
+  const std::int64_t batches = pieces(
+      setup.data.questions->size(), rollout_shape(setup).most_sequences * recipe.distributed.ranks);
+  return own + pieces(validations * batches * setup.max_new_tokens(), steps);
 }
 
 }  // namespace
@@ -169,13 +230,7 @@ Planner::Planner(const Setup& setup, const Variant& variant, const Model& meta_m
   const std::int64_t whole_host = arrangement.targets.front().host;
   host_ = std::min(whole_host, setup.recipe.memory.host_budget.value_or(whole_host / 8 * 7));
   if (arrangement.targets.front().gpu()) fixed_.host_runtime = kHostRuntime;
-  const std::int64_t host = std::max<std::int64_t>(host_ - kHostRuntime - fixed_.save_buffer, 0);
-  if (fixed_.host_weights > host) {
-    throw InputError(
-        "this model's per-layer embeddings take {} of the host's memory, but each rank has only {} "
-        "for them. Use a larger host, or a smaller model",
-        human_bytes(fixed_.host_weights), human_bytes(host));
-  }
+  require_host(fixed_, host_, setup.recipe);
   count_reliefs(variant, held);
 
   const StepSchedulerRecipe& steps = setup.recipe.step_scheduler;
@@ -192,11 +247,8 @@ Planner::Planner(const Setup& setup, const Variant& variant, const Model& meta_m
 }
 
 void Planner::count_whole_model() {
-  const Tensor& table = meta_model_.embedding.value;
   workload_.layer_weights = weights_for_a_token(meta_model_);
-  // A file's pages are let go of after each tensor, of which this is the largest, even in fp32.
-  if (!setup_->source.random_weights)
-    fixed_.host_staging = table.numel() * std::int64_t{sizeof(float)};
+  fixed_.host_staging = host_staging_bytes(meta_model_, setup_->source);
   fixed_.partitions.front().staging =
       staging_bytes(meta_model_, fixed_.sharded && setup_->source.random_weights);
   if (!meta_model_.tuning.training) return;
@@ -258,6 +310,7 @@ void Planner::count_teacher(const ModelSource& teacher) {
                      : whole);
   std::int64_t& staging = fixed_.partitions.front().staging;
   staging = std::max(staging, staging_bytes(whole, fixed_.sharded && teacher.random_weights));
+  fixed_.host_staging = std::max(fixed_.host_staging, host_staging_bytes(whole, teacher));
   workload_.teacher_weights = weights_for_a_token(whole);
 }
 
@@ -283,13 +336,12 @@ void Planner::count_reliefs(const Variant& variant, const Model& held) {
     reliefs.gradients[parameter.unit].freed += bytes.gradient;
     reliefs.gradients[parameter.unit].on_host += bytes.gradient_on_host;
   }
-  if (const auto& rollouts = setup_->objective.rollouts)
-    reliefs.decoding_steps = rollouts->max_completion_length;
+  reliefs.decoding_steps = decoding_steps(*setup_);
   reliefs_ = std::make_shared<const Reliefs>(std::move(reliefs));
 
   if (const auto forced = forced_placement()) {
     workload_.least = reliefs_->of(forced->within(reliefs_->movable));
-    if (const std::int64_t room = std::max<std::int64_t>(host_room(host_), 0);
+    if (const std::int64_t room = std::max<std::int64_t>(host_ - least_of_host(fixed_), 0);
         workload_.least.host > room) {
       throw InputError("FTUNE_ON_HOST asks for {} of the host's memory, but there is room for {}",
                        human_bytes(workload_.least.host), human_bytes(room));
@@ -428,7 +480,7 @@ std::optional<MemoryPlan> Planner::fastest(Limits limits) const {
   std::vector<std::int64_t>& memory = limits.memory;
   for (std::size_t i = memory.size(); i < fixed_.partitions.size(); ++i)
     memory.push_back(fixed_.partitions[i].budget);
-  Workload workload = workload_;
+  Workload workload = within_host(workload_, fixed_, host_);
   if (limits.resident) workload.ladder = nullptr;
   Room room{.host = host_room(host_), .staging = fixed_.partitions.front().staging};
   if (limits.pinned) room.host = std::min(room.host, *limits.pinned - fixed_.host_weights);
@@ -466,7 +518,8 @@ std::optional<MemoryPlan> Planner::fastest(Limits limits) const {
 }
 
 MemoryPlan Planner::leanest(std::optional<std::int64_t> host) const {
-  return completed(leanest_plan(workload_, host_room(host.value_or(host_))),
+  const std::int64_t bytes = host.value_or(host_);
+  return completed(leanest_plan(within_host(workload_, fixed_, bytes), host_room(bytes)),
                    rollouts_ ? rollouts_->least_pages : 0);
 }
 

@@ -113,14 +113,12 @@ std::string training(const Recipe& recipe, const RunSummary& summary, const Hist
 
 std::string merging(const Merge& merge) {
   return fmt::format(
-      "The adapter was merged in {} into {}, after any results were measured. {}\n\n",
-      merge.type,
+      "The adapter was merged in {} into {}, after any results were measured. {}\n\n", merge.type,
       merge.quantized.empty() ? "the base"
                               : fmt::format("the dequantized {} base", merge.quantized),
-      merge.kl
-          ? fmt::format("The largest KL between the two models, on a made-up text, is {:.3g}.",
-                        *merge.kl)
-          : "The two models were not compared, for lack of memory.");
+      merge.kl ? fmt::format("The largest KL between the two models, on a made-up text, is {:.3g}.",
+                             *merge.kl)
+               : "The two models were not compared, for lack of memory.");
 }
 
 std::string results(const Recipe& recipe, const History& history) {

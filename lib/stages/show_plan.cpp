@@ -64,13 +64,18 @@ std::vector<Table> device_tables(const Setup& setup, const PartitionPlan& partit
 }
 
 std::vector<Table> other_tables(const Setup& setup, const MemoryPlan& memory) {
+  const std::int64_t more_while_loading =
+      memory.host_runtime > 0
+          ? std::max<std::int64_t>(memory.host_staging - memory.offloaded - memory.save_buffer, 0)
+          : 0;
   std::vector<Table> all{{"host",
                           "On the host",
                           {{"runtime", "runtime", memory.host_runtime},
                            {"weights", "frozen weights", memory.host_weights},
                            {"training_state", "gradients and optimizer", memory.host_state},
                            {"offloaded", "offloaded activations", memory.offloaded},
-                           {"save_buffer", "buffer for saving", memory.save_buffer}},
+                           {"save_buffer", "buffer for saving", memory.save_buffer},
+                           {"loading", "more while loading", more_while_loading}},
                           /*shows_zeros=*/false},
                          {"disk",
                           "On disk",

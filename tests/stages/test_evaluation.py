@@ -120,6 +120,16 @@ def test_measuring_moves_no_line_and_no_weight(base, run, tmp_path):
     assert not (plain.path / "val_replies.jsonl").exists()
 
 
+def test_the_plan_counts_the_layers_that_replies_stream(run, monkeypatch):
+    monkeypatch.setenv("FTUNE_ON_HOST", "layers")
+
+    def sent(tokens):
+        done = ftune("plan", run.recipe, "--json", f"--evaluation.max_new_tokens={tokens}")
+        return json.loads(done.stdout)["bus"]["each_step"]
+
+    assert sent(60) == 2 * sent(30) > 0
+
+
 def test_eval_gives_the_runs_scores_and_replies(run):
     first, last = run.metrics()[0], run.metrics()[-1]
     for words, line, prefix, step in [

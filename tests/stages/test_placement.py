@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 import letters
 import peer
 import preferences
+from harness import probe
 from ranks import five_steps, layout
 from runs import DEVICES, Run, ftune, outcome, token_rows
 
@@ -191,6 +193,61 @@ def test_a_refusal_tries_the_host_the_rank_the_targets_and_the_optimizer(tmp_pat
     for change in changes:
         flag = "--" + change.removesuffix(" on a larger host").replace(": ", "=")
         assert plan(run, "--memory.host_budget=3GiB", flag)["peak_bytes"] <= 7 * GIB
+
+
+@without_gpu
+def test_the_advised_host_budget_holds_while_loading_too(tmp_path):
+    run = shaped(tmp_path, 32, 4096, 14_336, budget=5)
+    stored = "--model.random_weights=false"
+    for host, need in [("100MiB", "memory.host_budget is 100"), ("4GiB", "too little")]:
+        message = ftune("plan", run.recipe, stored, f"--memory.host_budget={host}", status=2).stderr
+        assert need in message
+        advised = int(re.search(r"memory.host_budget: (\d+)GiB", message)[1])
+    for budget, host in [(5, advised), (22, 4)]:
+        words = [f"--memory.budget={budget}GiB", f"--memory.host_budget={host}GiB"]
+        planned = plan(run, stored, *words)
+        assert sum(planned["host"].values()) == planned["host_peak_bytes"] <= host * GIB
+    assert planned["host"]["loading"] > 0
+
+
+def test_inference_streams_only_what_it_must(tmp_path):
+    shaped(tmp_path, 32, 4096, 14_336)  # 15,317 MiB: 1,002 in the embedding, and 416 in a layer.
+
+    def placed(gpu, host=20_000):
+        command = [probe("placement"), tmp_path, str(gpu), str(host)]
+        done = subprocess.run(command, capture_output=True, text=True)
+        return done.stderr or tuple(map(int, done.stdout.split()))
+
+    assert placed(15_317 + 800) == (0, 0)
+    assert placed(15_317) == (1, 0)
+    # Two layers make up for the buffers, three for what is missing, and two for a KV cache.
+    assert placed(14_000) == (1, 7)
+    assert placed(14_000, host=1002 + 5 * 416 + 100) == (1, 5)
+    assert "the host has room for only 1.95 GiB" in placed(14_000, host=2000)
+
+
+def test_a_resume_splits_the_model_rather_than_change_its_micro_batches(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
+    base = peer.save_random_model(tmp_path / "model", "llama", **sizes)
+    rows = [{"input_ids": [(row + i) % 50 for i in range(64)]} for row in range(32)]
+    run = Run(tmp_path, base, rows, step_scheduler={"ckpt_every_steps": 1}).train()
+    assert "up to 1,024 tokens" in run.log
+    refusal = ftune("plan", run.recipe, "--memory.budget=1536MiB", status=2).stderr
+    least = 1536 + float(re.search(r"which is ([\d.]+) MiB too little", refusal)[1])
+    words = [f"--memory.budget={least + 2:.0f}MiB", "--distributed.devices=cpu,cpu"]
+    anew = plan(run, *words)
+    assert anew["strategy"] != "split_layers" and anew["tokens_per_micro_batch"] < 1024
+    done = ftune("resume", "--ckpt", run.checkpoint(1), "--output_dir", tmp_path / "on", *words)
+    assert "up to 1,024 tokens" in done.stderr
+
+
+def test_a_merged_model_that_is_too_large_to_run_is_kept(model, tmp_path):
+    run = Run(tmp_path, model, ROWS, lora={}, device="cpu", step_scheduler={"max_steps": 1}).train()
+    merged = tmp_path / "merged"
+    done = ftune("export", "--ckpt", run.path, "--merge", "--to", merged, "--memory.budget=1000B")
+    assert "too large to compare" in done.stderr and "KL" not in done.stderr
+    assert load_file(merged / "model.safetensors")
+    assert "were not compared" in (merged / "README.md").read_text()
 
 
 @pytest.mark.gpu

@@ -231,7 +231,7 @@ class TestPlan:
         assert all(words in text for words in ["On cuda:1", "Peak on cuda:0", "between the dev"])
 
     def test_a_refusal_names_the_device_and_what_would_fit(self, plan):
-        refusal = plan("8GiB", "--memory.host_budget=2GiB", status=2)
+        refusal = plan("8GiB", "--memory.host_budget=2.5GiB", status=2)
         assert "split over 2 devices, the part on cuda:" in refusal
         assert "would fit with a lora section" in refusal
         assert len(plan("8GiB", "--json", gpus=4)["devices"]) == 4
