@@ -58,6 +58,16 @@ def outcome(folder):
     }
 
 
+def reseal(checkpoint):
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    for name in manifest["files"]:
+        content = (checkpoint / name).read_bytes()
+        manifest["files"][name] = {"bytes": len(content), "sha256": sha256(content).hexdigest()}
+    del manifest["sha256"]
+    manifest["sha256"] = sha256(json.dumps(manifest, indent=2).encode()).hexdigest()
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+
+
 def logits(model, ids, scratch, device="cpu"):
     output = scratch / "logits.safetensors"
     subprocess.run([probe("logits"), model, device, output, *map(str, ids)], check=True)

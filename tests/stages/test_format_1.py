@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from harness import ROOT
-from runs import ftune, read_rows, write_rows
+from runs import ftune, read_rows, reseal, write_rows
 
 FIXTURE = ROOT / "tests/stages/format_1"
 
@@ -134,3 +134,32 @@ def test_dropout_keeps_its_masks_through_checkpoints_of_a_later_format(tmp_path)
     assert column(released.path, "loss") == pytest.approx(
         column(released.original, "loss"), rel=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("command", "words", "kind"),
+    [
+        ("resume", [], torch.float32),
+        ("sft", [], torch.float32),
+        ("resume", ["--optimizer.state_precision=auto"], torch.bfloat16),
+    ],
+)
+def test_all_weights_keep_their_fp32_moments_unless_told(command, words, kind, tmp_path):
+    """The release's checkpoints held the same tensors in every precision."""
+    released = Released("sharded", tmp_path).stop_after_step_3()
+    saved = released.path / "checkpoints/step_000003"
+    for file in [released.path / "recipe.yaml", saved / "recipe.yaml"]:
+        file.write_text(file.read_text().replace("precision: fp32", "precision: bf16"))
+    reseal(saved)
+    recipe = shutil.copy(saved / "recipe.yaml", tmp_path)
+    start = {
+        "resume": ["--ckpt", released.path],
+        "sft": [recipe, "--resume", "--output_dir", released.path],
+    }[command]
+
+    log = ftune(command, *start, *released.inputs, *words).stderr
+    assert "ftune was 0.1.0 and is now" in log
+    assert ("moments are rounded" in log) == (kind == torch.bfloat16)
+    state = load_file(released.path / "checkpoints/step_000005/optimizer.part-00000.safetensors")
+    assert state["mean/model.embed_tokens.weight"].dtype == kind
+    assert "finished at step 5" in ftune(command, *start, *released.inputs).stderr

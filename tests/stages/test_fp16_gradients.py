@@ -7,10 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import peer
+import preferences
 from ranks import layout
 from runs import DEVICES, Run, token_rows
+from stages import mtp_peer
 
 ROWS = token_rows(6, peer.VOCABULARY)
+STILL = {"lr": 1e-30, "betas": [0, 0], "max_grad_norm": 0}
 STEPS = 10  # For the loss scale to settle.
 EVERY_EXPERT = {"num_experts_per_tok": 6}  # Or else rounding would choose between close ones.
 BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.02}
@@ -39,7 +42,10 @@ SETTINGS = {
 
 
 def planted_model(folder, family):
-    model = peer.save_random_model(folder, family, **SETTINGS.get(family, {}))
+    return plant(peer.save_random_model(folder, family, **SETTINGS.get(family, {})), family)
+
+
+def plant(model, family):
     weights = load_file(model / "model.safetensors")
     for name, weight in weights.items():
         for suffix, factor in (SMALL_TABLES | PLANTED[family]).items():
@@ -63,7 +69,7 @@ def standing_still(folder, family, method, device="cpu"):
         model,
         ROWS,
         device=device,
-        optimizer={"lr": 1e-30, "betas": [0, 0], "max_grad_norm": 0},
+        optimizer=STILL,
         step_scheduler={"global_batch_size": len(ROWS), "local_batch_size": 2, "max_steps": STEPS},
         **sections,
     )
@@ -120,3 +126,32 @@ def test_ranks_add_up_gradients_that_had_different_scales(family, words, tmp_pat
     run = standing_still(tmp_path, family, "full")
     exact = exact_gradients(run)
     assert_near(gradients(run, "--model.precision=fp16", *words), exact)
+
+
+def test_a_rank_without_a_gradient_leaves_the_experts_of_others_theirs(tmp_path):
+    """The model already wins one of the two pairs, by so much that its gradient is zero."""
+    family = "qwen3_5_moe"
+    size = len(preferences.make_model(tmp_path / "model", template=preferences.TEMPLATE).peer)
+    text = peer.FAMILIES[family]["text_config"] | EVERY_EXPERT | {"vocab_size": size}
+    model = plant(peer.save_random_model(tmp_path / "model", family, text_config=text), family)
+    (pair,) = preferences.pairs(1)
+    run = preferences.make_run(
+        "dpo",
+        tmp_path,
+        model,
+        [pair, pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]}],
+        dpo={"loss_type": ["simpo"], "beta": 1e5, "loss_weights": [1e-7]},
+        optimizer=STILL,
+        step_scheduler={"global_batch_size": 2, "local_batch_size": 1, "max_steps": 2},
+    )
+    exact = exact_gradients(run)
+    words = ["--model.precision=fp16", "--distributed.ranks=2", "--distributed.ep_size=2"]
+    assert_near(gradients(run, *words), exact)
+
+
+def test_the_gradients_of_an_mtp_module_are_those_of_fp32(tmp_path):
+    model = plant(mtp_peer.save_model(tmp_path, mtp_peer.KINDS["qwen3_5"]), "qwen3_5_text")
+    steps = {"global_batch_size": len(ROWS), "max_steps": STEPS}
+    run = Run(tmp_path, model, ROWS, mtp={"depth": 2}, optimizer=STILL, step_scheduler=steps)
+    exact = exact_gradients(run)
+    assert_near(gradients(run, "--model.precision=fp16"), exact)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from hashlib import sha256
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import peer
 from ranks import layout
-from runs import DEVICES, Run, ftune, outcome, token_rows
+from runs import DEVICES, Run, ftune, outcome, reseal, token_rows
 
 ROWS = token_rows(256, peer.VOCABULARY, longest=12)
 IN_FP32 = "--optimizer.state_precision=fp32"
@@ -31,8 +30,16 @@ def bf16_run(folder, model, device="cpu", rate=1e-3, **steps):
     )
 
 
+def joined(checkpoint, stem):
+    parts = [load_file(file) for file in sorted(checkpoint.glob(f"{stem}.*safetensors"))]
+    return {
+        name: torch.cat([part[name] for part in parts]) if first.dim() else first
+        for name, first in parts[0].items()
+    }
+
+
 def state_in(checkpoint):
-    return load_file(checkpoint / "optimizer.safetensors")
+    return joined(checkpoint, "optimizer")
 
 
 def masters_in(checkpoint):
@@ -40,7 +47,7 @@ def masters_in(checkpoint):
     state = state_in(checkpoint)
     return {
         name: (value.float().view(torch.int32) + state[f"remainder/{name}"]).view(torch.float32)
-        for name, value in load_file(checkpoint / "model.safetensors").items()
+        for name, value in joined(checkpoint, "model").items()
     }
 
 
@@ -120,14 +127,20 @@ def test_other_ranks_take_the_masters_and_the_moments_over(model, tmp_path):
     assert (alone - sharded).norm() < 0.1 * sharded.norm()
 
 
-def reseal(checkpoint):
-    manifest = json.loads((checkpoint / "manifest.json").read_text())
-    for name in manifest["files"]:
-        content = (checkpoint / name).read_bytes()
-        manifest["files"][name] = {"bytes": len(content), "sha256": sha256(content).hexdigest()}
-    del manifest["sha256"]
-    manifest["sha256"] = sha256(json.dumps(manifest, indent=2).encode()).hexdigest()
-    (checkpoint / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+@pytest.mark.parametrize("words", [[], layout(2, "shard")], ids=["whole", "in parts"])
+def test_exports_and_new_runs_take_a_checkpoints_whole_masters(model, words, tmp_path):
+    saved = bf16_run(tmp_path, model).train(*words).checkpoint(2)
+    masters = masters_in(saved)
+    assert any(not each.bfloat16().float().equal(each) for each in masters.values())
+    for precision, kind in [("fp32", torch.float32), ("fp16", torch.float16)]:
+        to = tmp_path / precision
+        ftune("export", "--ckpt", saved, "--to", to, f"--model.precision={precision}")
+        expected = {name: each.to(kind) for name, each in masters.items()}
+        torch.testing.assert_close(load_file(to / "model.safetensors"), expected, atol=0, rtol=0)
+
+    # A warm-up's first update has a rate of 0.
+    new = bf16_run(tmp_path / "new", saved, max_steps=1).train("--lr_scheduler.warmup_steps=1")
+    torch.testing.assert_close(masters_in(new.checkpoint(1)), masters, atol=0, rtol=0)
 
 
 def test_a_checkpoint_with_whole_masters_and_fp32_moments_resumes(model, tmp_path):
@@ -142,7 +155,8 @@ def test_a_checkpoint_with_whole_masters_and_fp32_moments_resumes(model, tmp_pat
     ftune("resume", "--ckpt", earlier, "--output_dir", tmp_path / "same")
     assert outcome(tmp_path / "same") == outcome(run.path)
     auto = "--optimizer.state_precision=auto"
-    ftune("resume", "--ckpt", earlier, "--output_dir", tmp_path / "lean", auto)
+    log = ftune("resume", "--ckpt", earlier, "--output_dir", tmp_path / "lean", auto).stderr
+    assert "fp32 moments are rounded to bf16" in log
     last = tmp_path / "lean/checkpoints/step_000004"
     assert state_in(last)["mean/model.embed_tokens.weight"].dtype == torch.bfloat16
     lean, exact = (moves(masters_in(folder), model) for folder in (last, run.checkpoint(4)))
