@@ -51,8 +51,8 @@ def test_the_kinds_add_up_to_the_step_and_no_bit_changes(model, device, tmp_path
         )
         # Each of two layers, there and back; the last norm too.
         assert kinds["norms"][1] == "10"
-        # In a layer: the gate both ways and three more gradients, each with its sums.
-        assert kinds["adapters, and gates with them"][1] == "20"
+        # In a layer: four projections forward, and four backward, each of those with its sums.
+        assert kinds["adapters, and gates with them"][1] == "24"
 
 
 def test_a_short_run_profiles_its_last_step(model, tmp_path):
