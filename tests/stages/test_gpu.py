@@ -89,10 +89,10 @@ def test_8_bit_moments_end_where_fp32_ones_do(model, tmp_path):
 def test_fp8_ends_where_bf16_does(model, tmp_path):
     """A base that has learnt half of the text is adapted to all of it."""
 
-    def run(name, method, *words):
-        return train(tmp_path / name, model, method, "cuda", "bf16", 200, *words)
+    def run(name, method, *words, steps=500):
+        return train(tmp_path / name, model, method, "cuda", "bf16", steps, *words)
 
-    base = run("base", "full", f"--dataset.limit={len(ROWS) // 2}")
+    base = run("base", "full", f"--dataset.limit={len(ROWS) // 2}", steps=200)
     words = [f"--model.name={base.final}", "--model.random_weights=false", "--lora.dropout=0"]
     bf16 = run("bf16", "lora", *words)
     fp8 = run("fp8", "lora", *words, "--model.quantization=fp8")
