@@ -67,7 +67,7 @@ std::int64_t staging_bytes(const Model& meta_model, bool draws_shards) {
   return elements * table.element_size();
 }
 
-// A file's pages are let go of after each tensor, of which this is the largest, even in fp32.
+// A file's pages are let go of as they are read. This is the most that is read at once, in fp32.
 std::int64_t host_staging_bytes(const Model& meta_model, const ModelSource& source) {
   return source.random_weights ? 0
                                : meta_model.embedding.value.numel() * std::int64_t{sizeof(float)};

@@ -143,6 +143,19 @@ def test_exports_and_new_runs_take_a_checkpoints_whole_masters(model, words, tmp
     torch.testing.assert_close(masters_in(new.checkpoint(1)), masters, atol=0, rtol=0)
 
 
+def test_an_adapter_on_a_checkpoint_has_the_base_that_other_programs_load(model, tmp_path):
+    saved = bf16_run(tmp_path, model).train().checkpoint(2)
+
+    def first_loss(name):
+        settings = {"lora": {}, "step_scheduler": {"max_steps": 1}}
+        run = Run(tmp_path / name, saved, token_rows(8, 50), **settings)
+        return run.train("--model.precision=fp32").metrics("loss")
+
+    beside_remainders = first_loss("beside")
+    (saved / "optimizer.safetensors").unlink()
+    assert first_loss("alone") == beside_remainders
+
+
 def test_a_checkpoint_with_whole_masters_and_fp32_moments_resumes(model, tmp_path):
     """0.1.0 wrote those."""
     run = bf16_run(tmp_path, model).train(IN_FP32)

@@ -116,8 +116,8 @@ void assign(const Parameter& parameter, Tile own, const Tensor& values, const Te
   parameter.assign(joins ? join_master(values, remainders) : values, own);
 }
 
-void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
-  const StoredRemainders remainders(files);
+void copy(const TensorFiles& files, const std::vector<Reading>& readings,
+          const std::optional<StoredRemainders>& remainders = std::nullopt) {
   for (std::size_t i = 0; i < readings.size(); ++i) {
     const Reading& reading = readings[i];
     log::status(fmt::format("Loading weights: {} of {} tensors", i + 1, readings.size()));
@@ -133,11 +133,13 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings) {
       if (const Tensor& scale = reading.fp8_scale; scale.defined()) {
         parameter.assign(rows.to(scale.device()) / scale, own);
       } else {
-        assign(parameter, own, rows, remainders.view(reading.stored_name, stored));
+        const Tensor rest = remainders ? remainders->view(reading.stored_name, stored) : Tensor();
+        assign(parameter, own, rows, rest);
       }
+      // Gemma 4's largest table would otherwise be in the host's memory twice.
+      if (remainders) remainders->release(reading.stored_name);
+      files.release(reading.stored_name);
     });
-    remainders.release(reading.stored_name);
-    files.release(reading.stored_name);
   }
   log::status("");
 }
@@ -202,7 +204,8 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied,
   }
   check(files, readings, also_expected);
   for (const Fp8Group& group : model.fp8_groups) find_scale(files, group);
-  copy(files, readings);
+  // An adapter's base is what other programs will load it on.
+  copy(files, readings, model.tuning.lora ? std::nullopt : std::optional(StoredRemainders(files)));
   if (replaced.empty()) return;
   const TensorFiles tables = open_adapter(adapter->folder, model.description);
   for (const Reading& reading : replaced)
