@@ -159,6 +159,7 @@ Tensor Engine::accumulate_jointly(const Batch& batch,
 }
 
 Tensor Engine::train_on(const Batch& batch, passes::Training training) const {
+  if (loss_scale_) training.loss_scale = loss_scale_();
   Tensor result;
   const auto pass = [&](Replay* replay) {
     training.replay = replay;

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "engine/passes.hpp"
@@ -30,6 +31,9 @@ class Engine {
   const Model& model() const { return *model_; }
   const World& world() const { return model_->world(); }
   const Chunking& chunking() const { return plan_.chunking; }
+
+  // In fp16, blocks that scale their own gradients do so in proportion to the loss scale.
+  void follow(std::function<Tensor()> loss_scale) { loss_scale_ = std::move(loss_scale); }
 
   // The plan's bytes for rollouts on each partition, which take turns with the passes in one arena.
   std::vector<Tensor> memory() const;
@@ -77,6 +81,7 @@ class Engine {
   Arena arena_;
   Tensor host_;
   mutable Replays replays_;
+  std::function<Tensor()> loss_scale_;
 };
 
 }  // namespace ftune

@@ -6,6 +6,7 @@
 #include <ATen/ops/arange.h>
 
 #include "model/blocks/mtp.hpp"
+#include "ops/gradient_scale.hpp"
 #include "ops/rows.hpp"
 #include "support/random.hpp"
 #include "tensor/arena.hpp"
@@ -47,8 +48,10 @@ class Depth {
   // From what later depths make of the output's gradient, to the gradient of `hidden`.
   Tensor backward(const Tensor& gradient, const Tensor& embedded_gradient) {
     ops::add_rows(gradient, rows_, std::exchange(at_targets_, {}));
-    const Mtp::Inputs inputs =
-        model_->mtp->backward(std::exchange(kept_, {}), gradient, pass_through(/*backward=*/true));
+    Pass pass = pass_through(/*backward=*/true);
+    if (model_->stream_type != gradient.scalar_type())
+      pass.gradient_level = ops::gradient_level(gradient, training_->loss_scale);
+    const Mtp::Inputs inputs = model_->mtp->backward(std::exchange(kept_, {}), gradient, pass);
     ops::add_rows(embedded_gradient, ahead_, inputs.embedded);
     return inputs.hidden;
   }

@@ -107,7 +107,8 @@ HeadResult backward_through_head(const Model& model, const Batch& batch, const L
   loop.show({model.description.head, "loss", /*backward=*/true}, normed_gradient);
 
   const bool stream_is_wider = model.stream_type != normed_gradient.scalar_type();
-  const Tensor level = stream_is_wider ? ops::largest_magnitude(normed_gradient) : Tensor();
+  const Tensor level =
+      stream_is_wider ? ops::gradient_level(normed_gradient, training.loss_scale) : Tensor();
   const Tensor at_targets = scratch_like(targets.sum).zero_();
   ops::add_norm_backward(targets.sum, model.final_norm, std::exchange(normed_gradient, {}),
                          at_targets);

@@ -45,7 +45,8 @@ struct Training {
   BalanceLoss* balance = nullptr;
   Replay* replay = nullptr;
   JointGradients joint;  // In place of `gradients`.
-  Tensor mtp_sum;  // Undefined, or an fp64 scalar that gets the MTP module's log-probabilities.
+  Tensor mtp_sum;     // Undefined, or an fp64 scalar that gets the MTP module's log-probabilities.
+  Tensor loss_scale;  // What `gradients` include: see `ops::gradient_level`.
 };
 struct Trained {
   Tensor log_probabilities;

@@ -51,8 +51,8 @@ struct Pass {
   Watch watch;
 
   // In a backward pass, if the stream outgrows fp16; see blocks/scaled_gradient.hpp. The first is
-  // the largest element of the head's gradient, which follows the loss scale. The second is what
-  // this block's gradients are multiplied by, and shared tensors' are not. Both are fp32 [1].
+  // from `ops::gradient_level`. The second is what this block's gradients are multiplied by, and
+  // shared tensors' are not. Both are fp32 [1].
   Tensor gradient_level;
   Tensor gradient_scale;
 

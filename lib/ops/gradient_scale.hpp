@@ -10,14 +10,16 @@
 
 namespace ftune::ops {
 
-// fp32 [1].
-Tensor largest_magnitude(const Tensor& matrix);
+// What blocks bring their gradients to: 1 at the first loss scale, and in proportion to it, so that
+// each overflow gives every block more room. It is less where the head's gradient is all but zero.
+// `loss_scale` is an fp32 scalar, or undefined for the first.
+Tensor gradient_level(const Tensor& head_gradient, const Tensor& loss_scale);
 
 inline constexpr double kNeverEnough = std::numeric_limits<double>::infinity();
 
 // The power of two that brings the largest element of `gradient` to between half of `level` and
-// `level`, but that enlarges it no further than to `enough`, and shrinks it no further than to
-// 2^-10. It is 1 if that element is zero or NaN.
+// `level`, but that enlarges it no further than to `enough` times that, and shrinks it no further
+// than to 2^-10. It is 1 if that element is zero or NaN.
 Tensor scale_to_level(const Tensor& gradient, const Tensor& level, double enough = kNeverEnough);
 
 // One scale for the rows of `gradient`, which are multiplied by `scales` [rows, 1]: the power of

@@ -56,6 +56,7 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const World& wor
       objective_(make_objective(setup, engine_, checkpoint)),
       probe_(std::async(std::launch::deferred, probe_example, std::cref(setup))),
       usage_(std::async(std::launch::deferred, usage_of, std::cref(setup))) {
+  engine_.follow([this] { return optimizer_.loss_scale(); });
   if (checkpoint) {
     restore(optimizer_, *checkpoint / kOptimizerFile);
   } else {

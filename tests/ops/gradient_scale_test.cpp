@@ -32,7 +32,7 @@ TEMPLATE_TEST_CASE("a gradient's scale is the power of two that brings it to the
 
 TEMPLATE_TEST_CASE("a gradient that is large enough is enlarged no further", "", Cpu, Gpu) {
   const auto [largest, level, expected] = GENERATE(table<double, double, double>(
-      {{0x1p-30, 8, 0x1p25}, {0x1p-30, 0x1p-8, 0x1p22}, {1, 8, 1}, {32, 8, 0.25}, {0, 8, 1}}));
+      {{0x1p-30, 1, 0x1p25}, {0x1p-30, 0x1p-8, 0x1p17}, {1, 8, 1}, {32, 8, 0.25}, {0, 8, 1}}));
   const at::TensorOptions options = TestType::open(Precision::fp32);
   const Tensor scale = ops::scale_to_level(at::full({2, 8}, largest, options),
                                            at::full({1}, level, options), /*enough=*/0x1p-5);

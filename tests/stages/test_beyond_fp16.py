@@ -70,7 +70,7 @@ def test_steps_are_those_of_fp32(family, method, device, tmp_path):
     assert largest_activation(peer.load(model)) > LARGEST
     sections = {"lora": {"rank": 4}} if method == "lora" else {}
     sections |= {"model": precision_for(device), "optimizer": {"lr": 1e-7}}
-    steps = {"global_batch_size": len(ROWS), "num_epochs": 8, "ckpt_every_steps": 4}
+    steps = {"global_batch_size": len(ROWS), "num_epochs": 12, "ckpt_every_steps": 6}
     run = Run(tmp_path, model, ROWS, device=device, step_scheduler=steps, **sections)
     exact = run.train("--model.precision=fp32", "--device=cpu").metrics()
 
@@ -81,8 +81,23 @@ def test_steps_are_those_of_fp32(family, method, device, tmp_path):
     # By then the loss scale has settled.
     assert run.metrics("grad_norm")[-1] == pytest.approx(exact[-1]["grad_norm"], rel=2e-2)
     assert run.checks()["reload"]["value"] == 0
-    ftune("resume", "--ckpt", run.checkpoint(4), "--output_dir", tmp_path / "again")
+    ftune("resume", "--ckpt", run.checkpoint(6), "--output_dir", tmp_path / "again")
     assert outcome(tmp_path / "again") == outcome(run.path)
+
+
+def test_each_overflow_gives_every_block_more_room(tmp_path):
+    """The head's gradient is large, as there are few targets, and the MLPs enlarge theirs by more
+    than they have room for at first."""
+    model = planted_model(tmp_path / "model", "gemma3_text")
+    weights = load_file(model / "model.safetensors")
+    for name, weight in weights.items():
+        if name.endswith("up_proj.weight"):
+            weight.mul_(32)
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    steps = {"global_batch_size": len(ROWS), "num_epochs": 8}
+    run = Run(tmp_path, model, ROWS, lora={}, model={"precision": "fp16"}, step_scheduler=steps)
+    skipped = run.train("--optimizer.lr=1e-7").metrics("skipped")
+    assert skipped[0] and not skipped[-1]
 
 
 def test_other_tools_are_told_to_use_bf16(tmp_path):
@@ -101,6 +116,7 @@ def test_four_bit_rollouts_sample_the_policy_that_is_trained(family, device, tmp
     model = planted_model(tmp_path / "model", family, **sizes)
     for file in letters.save_model(tmp_path / "letters").glob("tokenizer*"):
         shutil.copy(file, model)
-    run = letters.run(tmp_path, model, lora={}, device=device, step_scheduler={"max_steps": 2})
+    steps = {"max_steps": 10}  # The first may overflow.
+    run = letters.run(tmp_path, model, lora={}, device=device, step_scheduler=steps)
     run.train("--model.quantization=nf4", f"--model.precision={precision_for(device)['precision']}")
     assert max(run.metrics("logprob_gap")) < 5e-3

@@ -4,7 +4,6 @@
 #include <ranges>
 #include <utility>
 
-#include "ops/gradient_scale.hpp"
 #include "ops/rows.hpp"
 
 namespace ftune {
@@ -55,9 +54,7 @@ Mtp::Kept Mtp::forward(Inputs inputs, const Tensor& output, const Pass& pass) co
   return kept;
 }
 
-Mtp::Inputs Mtp::backward(Kept kept, const Tensor& gradient, Pass pass) const {
-  if (stream_type_ != gradient.scalar_type())
-    pass.gradient_level = ops::largest_magnitude(gradient);
+Mtp::Inputs Mtp::backward(Kept kept, const Tensor& gradient, const Pass& pass) const {
   const Activations stream(gradient.size(0), gradient.size(1), margin_,
                            gradient.options().dtype(stream_type_));
   ops::add_norm_backward(std::exchange(kept.last_stream, {}), final_norm_, gradient,

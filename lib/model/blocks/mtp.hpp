@@ -33,7 +33,7 @@ class Mtp {
   // Writes the next hidden state to `output`.
   Kept forward(Inputs inputs, const Tensor& output, const Pass& pass) const;
   // From the gradient of `output` to those of the inputs. It adds to the parameters' gradients.
-  Inputs backward(Kept kept, const Tensor& gradient, Pass pass) const;
+  Inputs backward(Kept kept, const Tensor& gradient, const Pass& pass) const;
 
  private:
   Tensor side_by_side(const Inputs& inputs) const;

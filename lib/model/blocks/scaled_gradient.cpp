@@ -6,7 +6,8 @@
 namespace ftune {
 namespace {
 
-// From here, fp16 reaches up by a factor of two million, and down by half a million.
+// Of the level. From here, fp16 at first reaches up by a factor of two million, and down by half a
+// million.
 constexpr double kMiddle = 0x1p-5;
 
 }  // namespace
