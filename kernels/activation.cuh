@@ -2,6 +2,8 @@
 // Squared ReLU is the one that has no gate.
 #pragma once
 
+#include <numbers>
+
 #include "kernels/gate.hpp"
 
 namespace ftune::kernels {
@@ -22,7 +24,7 @@ __device__ inline float falling_sigmoid(float exponent) {
 template <bool kGated>
 __device__ Curve activate(Activation activation, float g) {
   if constexpr (!kGated) return g < 0 ? Curve{0, 0} : Curve{g * g, 2 * g};  // NaN stays NaN.
-  constexpr float kToExponent = -1.4426950408889634F;
+  constexpr float kToExponent = -std::numbers::log2e_v<float>;
   constexpr float kLinear = 1.5957691216057308F;
   constexpr float kCubic = 0.044715F * kLinear;
   const bool silu = activation == Activation::silu;

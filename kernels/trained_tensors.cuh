@@ -1,8 +1,7 @@
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/rounding.cuh"
+#include "kernels/store_whole.cuh"
 #include "kernels/trained_tensors.hpp"
 
 namespace ftune::kernels {
@@ -56,15 +55,6 @@ struct OwnPack {
     } else {
       copy_pack<E>(&to, from);
     }
-  }
-
-  // By an intrinsic, because the compiler splits plain stores here into words.
-  template <typename E>
-  __device__ static void store_whole(E* to, const StoredPack<E>& from) {
-    using Piece = std::conditional_t<sizeof(E) == 1, uint2, uint4>;
-#pragma unroll
-    for (unsigned i = 0; i < sizeof(from.values) / sizeof(Piece); ++i)
-      __stwb(reinterpret_cast<Piece*>(to) + i, reinterpret_cast<const Piece*>(&from)[i]);
   }
 
   int64_t first;

@@ -37,7 +37,7 @@ class Descent {
         share_(job, own),
         band_(band),
         held_(*reinterpret_cast<Held*>(memory)),
-        ring_(reinterpret_cast<Stage*>(memory + kHeldBytes / sizeof(uint4))) {}
+        ring_(reinterpret_cast<Stage*>(reinterpret_cast<char*>(memory) + kHeldBytes)) {}
 
   __device__ void run(int first, int end, int slice) {
     for (int i = 0; i < job_.stages - 1; ++i) fetch(ring_[i], first + i, end);

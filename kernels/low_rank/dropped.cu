@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
     extern __shared__ __align__(128) uint4 memory[];
     const int warp = threadIdx.x / kWarp;
     WarpTile* const ring = reinterpret_cast<WarpTile*>(memory) + warp * kStages;
-    Chunk* const chunks = reinterpret_cast<Chunk*>(memory + kRingBytes / sizeof(uint4));
+    auto* const chunks = reinterpret_cast<Chunk*>(reinterpret_cast<char*>(memory) + kRingBytes);
     const int left = blockIdx.x * kBand + warp % 2 * kWarpColumns;
     const int first = blockIdx.y * slice_rows + warp / 2 * kStripRows;
     const int end =

@@ -47,7 +47,7 @@ class alignas(128) PackTile {
     static_assert(kThreads % kPacks == 0);
     constexpr unsigned kRowsAtOnce = kThreads / kPacks;
     const unsigned thread = threadIdx.x % kThreads;
-    if (kRowsAtOnce > kRows && thread >= kRows * kPacks) return;
+    if (kRowsAtOnce > unsigned{kRows} && thread >= kRows * kPacks) return;
 #pragma unroll
     for (unsigned i = 0; i * kRowsAtOnce < kRows; ++i)
       visit(i, thread / kPacks + i * kRowsAtOnce, thread % kPacks);
