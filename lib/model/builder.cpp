@@ -337,7 +337,7 @@ ops::Norm Builder::add_norm(const NormDescription& norm) {
                                 .role = Parameter::Role::norm,
                                 .tuned = tuning_.tunes(norm.module),
                                 .value = empty({norm.width}),
-                                .neutral = norm.neutral - norm.offset});
+                                .neutral = norm.neutral});
   return {weight.value, weight.gradient, norm.epsilon, norm.offset};
 }
 

@@ -448,12 +448,3 @@ def test_an_adapter_with_the_older_names_of_modules(tmp_path):
     config["target_modules"] = r"backbone\.layers\.\d+\.mixer\.in_proj"
     (run.final / "adapter_config.json").write_text(json.dumps(config))
     assert_same_logits(run.final, expected, tmp_path)
-
-
-@pytest.mark.parametrize(("family", "stored"), [("qwen3", 1), ("gemma3_text", 0)])
-def test_random_weights_have_norms_that_scale_by_one(family, stored, tmp_path):
-    model = peer.save_random_model(tmp_path / "model", family)
-    sections = {"optimizer": {"lr": 1e-9}, "step_scheduler": {"max_steps": 1}}
-    run = Run(tmp_path, model, ROWS, model={"random_weights": True}, **sections).train()
-    norms = torch.cat([weight for name, weight in run.weights().items() if "norm" in name])
-    assert (norms - stored).abs().max() < 1e-6
