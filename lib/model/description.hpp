@@ -25,7 +25,7 @@ struct NormDescription {
   double epsilon = 0;
   double offset = 0;  // Added to the weight.
   Kind kind = Kind::weighted;
-  double neutral = 1;  // Its weight with the offset, among random ones.
+  double neutral = 1;  // Its weight, among random ones.
 };
 
 struct Projection {
