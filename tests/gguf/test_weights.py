@@ -5,10 +5,10 @@ import random
 import re
 import shutil
 import subprocess
-from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import peer
@@ -95,30 +95,26 @@ def both_log_probabilities(result, file, scratch):
     return ours, torch.stack(theirs)
 
 
-def effect_of_gelu_in_fp16(model, adapter):
-    """On a CPU, ggml looks GELU up in a table of fp16, whatever the file's type."""
-    gelu = torch.nn.functional.gelu
-
-    def rounded(x, **options):
-        return gelu(x.half().float(), **options).half().float()
-
-    def log_probabilities():
-        return peer.logits(peer.load(model, adapter), IDS)[PLACES].log_softmax(1)
-
-    exact = log_probabilities()
-    with mock.patch("torch.nn.functional.gelu", rounded):
-        return log_probabilities() - exact
+def shrink_gelu_branches(model, family):
+    """On a CPU, ggml looks GELU up in a table of fp16, whatever the file's type. At a tenth of the
+    stream's size, that rounding stays below the tolerance, and a wrong weight far above it."""
+    weights = load_file(model / "model.safetensors")
+    offset = 1 if family.startswith("gemma3") else 0
+    for name, weight in weights.items():
+        if name.endswith(("post_feedforward_layernorm.weight", "post_per_layer_input_norm.weight")):
+            weights[name] = (weight + offset) / 10 - offset
+    save_file(weights, model / "model.safetensors", metadata={"format": "pt"})
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_llama_cpp_gives_the_trained_models_log_probabilities(variant, tmp_path):
     family, settings = VARIANTS[variant]
     model = save_model(tmp_path / "model", family, **settings)
+    if family.startswith("gemma"):
+        shrink_gelu_branches(model, family)
     run = Run(tmp_path, model, token_rows(4, peer.VOCABULARY), lora={}, optimizer={"lr": 3e-3})
     assert export(run.train().path, tmp_path / "m.gguf") < 1e-9
     ours, theirs = both_log_probabilities(run.final, tmp_path / "m.gguf", tmp_path)
-    if family.startswith("gemma"):
-        ours += effect_of_gelu_in_fp16(model, run.final)
     print(f"{variant}: {(ours - theirs).abs().max():.1e}")
     assert (ours - theirs).abs().max() < 1e-3
 
