@@ -124,7 +124,7 @@ def test_a_rank_that_hangs_runs_into_the_timeout(model, tmp_path):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_slow_disk_is_not_a_dead_rank(model, strategy, tmp_path):
-    """Each of rank 0's files of tensors takes longer than the timeout."""
+    """Rank 0's files of tensors, which are written side by side, take longer than the timeout."""
     library = tmp_path / "slow_disk.so"
     compile_it = ["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
     subprocess.run(compile_it, input=SLOW_DISK, text=True, check=True)
@@ -132,7 +132,7 @@ def test_a_slow_disk_is_not_a_dead_rank(model, strategy, tmp_path):
     words = ["--step_scheduler.ckpt_every_steps=1", *layout(2, strategy)]
     started = time.monotonic()
     run.train(*words, env=os.environ | {"LD_PRELOAD": str(library)})
-    assert run.saved_steps() == [1, 2] and time.monotonic() - started > 15
+    assert run.saved_steps() == [1, 2] and time.monotonic() - started > 2 * 3
 
 
 def test_bad_input_is_said_once_and_writes_nothing(model, tmp_path):

@@ -44,7 +44,7 @@ def test_the_kinds_add_up_to_the_step_and_no_bit_changes(model, device, tmp_path
     )
     if device == "cpu":
         assert "outside ATen" in kinds
-        assert "aten::addmm_" in names
+        assert {"aten::addmm_", "ftune::blocked_product"} & set(names)  # It depends on the CPU.
     else:
         assert {"attention", "rotary positions", "loss", "optimizer", "the device idle"} < set(
             kinds
