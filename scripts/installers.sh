@@ -9,13 +9,22 @@ mkdir -p "$FTUNE_CACHE/installed"
 exec {lock}>"$FTUNE_CACHE/installed/lock"
 flock "$lock"
 
+# expect_own FOLDER NAME...: a folder in the cache is changed only if a NAME was installed there.
+expect_own() {
+  local name
+  for name in "${@:2}"; do [[ ! -e $FTUNE_CACHE/installed/$name.txt ]] || return 0; done
+  [[ ! -e $FTUNE_CACHE/$1 ]] ||
+    fail "$FTUNE_CACHE/$1 isn't ftune's. Set FTUNE_CACHE to a folder of its own"
+}
+
 # when_changed COMMAND NAME [FILE...]: runs `COMMAND NAME`, unless the pins in NAME.txt and the
 # files are as they were the last time.
 when_changed() {
   local command=$1 name=$2 inputs=("$pins/$2.txt" "${@:3}") stamp=$FTUNE_CACHE/installed/$2.txt
   cmp -s <(cat "${inputs[@]}") "$stamp" && return
+  expect_own "$name" "$name"
   echo "Installing $name into $FTUNE_CACHE" >&2
-  rm -f "$stamp"
+  : >"$stamp" # Begun, and not finished.
   "$command" "$name"
   cat "${inputs[@]}" >"$stamp"
 }

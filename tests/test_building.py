@@ -1,5 +1,6 @@
 """What the scripts choose to compile, and how they group it."""
 
+import os
 import subprocess
 import sys
 
@@ -73,3 +74,13 @@ def test_no_source_sees_a_private_name_of_its_unity_group(private, later, groups
     (tmp_path / "b.cpp").write_text(later)
     command = [sys.executable, ROOT / "scripts/cmake/unity_groups.py", ".", "a.cpp", "b.cpp"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == groups
+
+
+@pytest.mark.parametrize("name", ["installer", "venv"])
+def test_setup_leaves_a_users_folder_of_the_same_name(name, tmp_path):
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "mine").touch()
+    variables = os.environ | {"FTUNE_CACHE": str(tmp_path)}
+    done = subprocess.run([ROOT / "scripts/setup"], env=variables, capture_output=True, text=True)
+    assert done.returncode == 1 and f"{tmp_path / name} isn't ftune's" in done.stderr
+    assert [file.name for file in (tmp_path / name).iterdir()] == ["mine"]

@@ -177,7 +177,9 @@ def score(completions):
     [("2.10.0", True), ("2.16.2", True), ("2.9.1", False), ("3.0.0", False)],
 )
 def test_pip_builds_against_the_environments_pytorch_if_it_can(version, is_taken, tmp_path):
-    site = make_torch(tmp_path / "user/lib/python3.11/site-packages", version)
+    site = make_torch(
+        tmp_path / f"user/lib/python3.{sys.version_info.minor}/site-packages", version
+    )
     pins = re.findall(r"^(\w+)==(.+)", (ROOT / "scripts/pins/python-build.txt").read_text(), re.M)
     own = {name: tmp_path / f"packages/{name}-{pin}/{name}" for name, pin in pins}
     for folder in own.values():
