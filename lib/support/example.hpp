@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "support/picture.hpp"
+
 namespace ftune {
 
 // What `labels` in a file hold where there is no target.
@@ -16,7 +18,8 @@ struct Example {
   // For each of `ids`, 1 if the model learns to predict it. Not shifted, so the first is always 0:
   // nothing comes before it.
   std::vector<std::uint8_t> is_target;
-  std::string source;  // "train.jsonl:12"
+  std::string source;             // "train.jsonl:12"
+  std::vector<Picture> pictures;  // In the order of their tokens.
 
   std::int64_t target_count() const { return std::count(is_target.begin(), is_target.end(), 1); }
 };
