@@ -5,8 +5,9 @@ target_link_libraries(ftune_support PUBLIC deps::fmt nlohmann_json::nlohmann_jso
 
 ftune_layer(hub USES support LINKS CURL::libcurl deps::yaml)
 ftune_layer(text USES support LINKS deps::pcre2 deps::utf8proc)
+ftune_layer(pictures USES support LINKS deps::jpeg deps::png deps::webp)
 ftune_layer(recipe USES text LINKS deps::yaml)
-ftune_layer(data USES hub recipe LINKS ZLIB::ZLIB)
+ftune_layer(data USES hub pictures recipe LINKS ZLIB::ZLIB)
 ftune_layer(rewards USES recipe LINKS deps::pcre2)
 ftune_embed(ftune_rewards kRewardWorker ${PROJECT_SOURCE_DIR}/scripts/bridges/reward_worker.py)
 ftune_embed(ftune_rewards kMathMatch ${PROJECT_SOURCE_DIR}/scripts/bridges/math_match.py)
@@ -21,7 +22,7 @@ ftune_embed(ftune_report kReportScript ${CMAKE_CURRENT_SOURCE_DIR}/report/page/s
 ftune_embed(ftune_report kWandbBridge ${PROJECT_SOURCE_DIR}/scripts/bridges/wandb_logger.py)
 ftune_layer(plan USES support)
 
-ftune_layer(tensor USES plan recipe)
+ftune_layer(tensor USES pictures plan recipe)
 target_link_libraries(ftune_tensor PUBLIC deps::torch)
 target_precompile_headers(ftune_tensor PRIVATE
   <ATen/core/Tensor.h> <ATen/TensorOperators.h> <filesystem> <fmt/format.h> <span>)

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -81,7 +82,9 @@ struct PictureProcessor {
 };
 
 // Nothing if the model takes no pictures that ftune knows how to give it. Throws InputError if it
-// does, and its processor's files are missing or ask for what ftune can't do.
-std::optional<PictureProcessor> read_picture_processor(const Path& model_folder);
+// does, and its processor's files are missing or ask for what ftune can't do. `processor_args` is
+// the recipe's JSON object, which overrules their sizes.
+std::optional<PictureProcessor> read_picture_processor(const Path& model_folder,
+                                                       std::string_view processor_args = "{}");
 
 }  // namespace ftune

@@ -9,11 +9,14 @@
 
 namespace ftune {
 
-void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
+std::size_t usable_cores() {
   cpu_set_t cores;
-  const int threads = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
   std::atomic<std::size_t> next = 0;
-  std::vector<std::future<void>> workers(std::min<std::size_t>(threads, count));
+  std::vector<std::future<void>> workers(std::min(usable_cores(), count));
   for (std::future<void>& worker : workers) {
     worker = std::async(std::launch::async, [&] {
       for (std::size_t index = next++; index < count; index = next++) work(index);
