@@ -31,7 +31,7 @@ function(ftune_tests layer)
   endforeach()
 endfunction()
 
-foreach(layer support recipe hub text data rewards tools report plan)
+foreach(layer support recipe hub text pictures data rewards tools report plan)
   ftune_tests(${layer})
 endforeach()
 foreach(layer ops weights engine rollout checkpoint stages)

@@ -4,6 +4,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include <arrow/array.h>
@@ -11,6 +12,7 @@
 #include <arrow/io/file.h>
 #include <arrow/record_batch.h>
 #include <arrow/scalar.h>
+#include <arrow/util/base64.h>
 #include <nlohmann/json.hpp>
 #include <parquet/arrow/reader.h>
 
@@ -55,11 +57,21 @@ Json map_to_json(const arrow::MapArray& maps, std::int64_t index) {
   return object;
 }
 
+// Only a picture's bytes are of use.
+Json binary_to_json(std::string_view bytes) {
+  Json binary{{"binary", true}};
+  if (bytes.starts_with("\xff\xd8\xff") || bytes.starts_with("\x89PNG") ||
+      (bytes.size() >= 12 && bytes.substr(8, 4) == "WEBP")) {
+    binary["base64"] = arrow::util::base64_encode(bytes);
+  }
+  return binary;
+}
+
 Json scalar_to_json(const arrow::Array& array, std::int64_t index) {
   const arrow::Type::type type = array.type_id();
-  // Images and sounds, which no format reads.
   if (arrow::is_binary(type) || type == arrow::Type::FIXED_SIZE_BINARY) {
-    return {{"binary", true}};
+    const auto scalar = unwrap(array.GetScalar(index));
+    return binary_to_json(static_cast<const arrow::BaseBinaryScalar&>(*scalar).view());
   }
   std::string text = unwrap(array.GetScalar(index))->ToString();
   if (!arrow::is_numeric(type) && type != arrow::Type::BOOL) return text;

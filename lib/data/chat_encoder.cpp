@@ -108,7 +108,14 @@ class ChatEncoder::Drafts {
       if (std::ranges::count(draft.is_target, 1) == 0) continue;
       note_spelled_token(conversation_.messages, draft.tokens.ids(), *encoder_.tokenizer_,
                          row_.remarks);
-      row_.examples.push_back({.ids = draft.tokens.ids(), .is_target = std::move(draft.is_target)});
+      Example example{.ids = draft.tokens.ids(), .is_target = std::move(draft.is_target)};
+      example.pictures =
+          writer_.pictures().find(example.ids, conversation_.messages, *encoder_.tokenizer_);
+      for (const Picture& picture : example.pictures) {
+        std::fill(example.is_target.begin() + picture.begin,
+                  example.is_target.begin() + picture.end, 0);
+      }
+      row_.examples.push_back(std::move(example));
     }
   }
 
@@ -120,9 +127,9 @@ class ChatEncoder::Drafts {
   };
 
   void open(const Conversation& written, const Passage& passage) {
-    Conversation marked = first_messages(marked_, written.messages.size(), written.arguments);
-    const std::string with_marks = passage.is_as_finished ? writer_.finished(std::move(marked))
-                                                          : writer_.unmasked_passage(marked).text;
+    const Conversation marked = first_messages(marked_, written.messages.size(), written.arguments);
+    const std::string with_marks =
+        passage.is_as_finished ? writer_.finished(marked) : writer_.unmasked_passage(marked).text;
     // The template writes whatever BOS the model wants, so none is added.
     TokenizedText tokens(passage.text, passage.prompt_size, *encoder_.tokenizer_,
                          encoder_.stop_ids_);
@@ -180,11 +187,12 @@ class ChatEncoder::Drafts {
 };
 
 ChatEncoder::ChatEncoder(const DatasetRecipe& recipe, const Tokenizer& tokenizer,
-                         ChatTemplate chat_template, std::vector<TokenId> stop_ids)
+                         ChatTemplate chat_template, std::vector<TokenId> stop_ids,
+                         PictureTokens pictures)
     : recipe_(&recipe),
       tokenizer_(&tokenizer),
       stop_ids_(std::move(stop_ids)),
-      writer_(std::move(chat_template), spell(stop_ids_, tokenizer)) {}
+      writer_(std::move(chat_template), spell(stop_ids_, tokenizer), std::move(pictures)) {}
 
 EncodedRow ChatEncoder::encode(Chat chat, std::int64_t max_length) const {
   EncodedRow row;
@@ -224,6 +232,7 @@ EncodedPrompt ChatEncoder::encode_prompt(Chat chat) const {
     if (!places[i] && !is_spare) account_for(pieces[i], messages, prompt.remarks);
   }
   prompt.ids = tokenizer_->encode(text, Tokenizer::Specials::none).ids;
+  prompt.pictures = writer_.pictures().find(prompt.ids, messages, *tokenizer_);
   note_spelled_token(messages, prompt.ids, *tokenizer_, prompt.remarks);
   return prompt;
 }

@@ -19,7 +19,7 @@ namespace ftune {
 class ChatEncoder {
  public:
   ChatEncoder(const DatasetRecipe& recipe, const Tokenizer& tokenizer, ChatTemplate chat_template,
-              std::vector<TokenId> stop_ids);
+              std::vector<TokenId> stop_ids, PictureTokens pictures);
 
   const ChatWriter& writer() const { return writer_; }
 

@@ -5,6 +5,7 @@
 
 #include "data/masks.hpp"
 #include "data/messages.hpp"
+#include "data/pictures/marks.hpp"
 #include "data/pieces.hpp"
 #include "data/thought.hpp"
 #include "support/error.hpp"
@@ -66,8 +67,12 @@ void close_thought(Passage& passage, const std::string& reasoning) {
 
 }  // namespace
 
-ChatWriter::ChatWriter(ChatTemplate chat_template, std::vector<std::string> stops)
-    : template_(std::move(chat_template)), dialect_(template_), stops_(std::move(stops)) {}
+ChatWriter::ChatWriter(ChatTemplate chat_template, std::vector<std::string> stops,
+                       PictureTokens pictures)
+    : template_(std::move(chat_template)),
+      dialect_(template_),
+      stops_(std::move(stops)),
+      pictures_(std::move(pictures)) {}
 
 bool ChatWriter::match_thinking(Conversation& conversation, const Json& reply) const {
   const bool thinks = !reasoning_of(reply).empty();
@@ -79,8 +84,8 @@ bool ChatWriter::match_thinking(Conversation& conversation, const Json& reply) c
   return thinks;
 }
 
-std::string ChatWriter::finished(Conversation conversation) const {
-  return template_.render(adapted(std::move(conversation)), false);
+std::string ChatWriter::finished(const Conversation& conversation) const {
+  return render(conversation, false);
 }
 
 WrittenPrompt ChatWriter::prompt(Conversation conversation) const {
@@ -95,7 +100,7 @@ WrittenPrompt ChatWriter::prompt(Conversation conversation) const {
     match_thinking(conversation, last);
   }
   const auto write = [&](const Conversation& some) {
-    return is_begun ? unmasked_passage(some).text : template_.render(adapted(some), true);
+    return is_begun ? unmasked_passage(some).text : render(some, true);
   };
   WrittenPrompt prompt{.text = write(conversation)};
   if (is_begun) {
@@ -126,8 +131,32 @@ std::size_t ChatWriter::closing_stop_size(std::string_view turn) const {
 }
 
 Conversation ChatWriter::adapted(Conversation conversation) const {
-  for (Json& message : conversation.messages) dialect_.adapt(message);
+  for (Json& message : conversation.messages) {
+    const bool has_picture = has_picture_mark(content_of(message));
+    if (has_picture && is_reply(message))
+      throw InputError("a reply has a picture, which no model can write; move it to a user's turn");
+    dialect_.adapt(message);
+    if (message["content"].is_string() && (has_picture || dialect_.wants_parts()))
+      message["content"] = as_content_parts(content_of(message));
+  }
   return conversation;
+}
+
+std::string ChatWriter::render(const Conversation& conversation, bool add_generation_prompt) const {
+  return pictures_.expand(template_.render(adapted(conversation), add_generation_prompt),
+                          conversation.messages);
+}
+
+// All pictures come before the reply, so it moves by as much as the text grows.
+RenderedReply ChatWriter::render_last_reply(const Conversation& conversation) const {
+  RenderedReply rendered = template_.render_last_reply(adapted(conversation));
+  const std::size_t size = rendered.text.size();
+  rendered.text = pictures_.expand(std::move(rendered.text), conversation.messages);
+  rendered.turn.begin += rendered.text.size() - size;
+  rendered.turn.end += rendered.text.size() - size;
+  if (rendered.prompt)
+    rendered.prompt = pictures_.expand(*std::move(rendered.prompt), conversation.messages);
+  return rendered;
 }
 
 std::size_t ChatWriter::count_stops(std::string_view text) const {
@@ -140,14 +169,14 @@ std::size_t ChatWriter::count_stops(std::string_view text) const {
 
 RenderedReply ChatWriter::render_turn(const Conversation& conversation,
                                       bool& is_as_finished) const {
-  RenderedReply rendered = template_.render_last_reply(adapted(conversation));
+  RenderedReply rendered = render_last_reply(conversation);
   const Json& reply = conversation.messages.back();
   // A prompt that has closed the thought leaves no place for reasoning.
   if (rendered.prompt && ends_with_thought(*rendered.prompt) && !reasoning_of(reply).empty()) {
     Conversation without = conversation;
     remove_reasoning(without.messages.back());
     is_as_finished = false;
-    return template_.render_last_reply(adapted(std::move(without)));
+    return render_last_reply(without);
   }
   // Nemotron Nano 2 stops between a reply's words and its calls, unless a result follows.
   const std::size_t stops = count_stops(rendered.turn.of(rendered.text));
@@ -155,7 +184,7 @@ RenderedReply ChatWriter::render_turn(const Conversation& conversation,
     Conversation answered = conversation;
     answered.messages.push_back(make_message("tool", ""));
     answered.messages.back()["tool_call_id"] = reply["tool_calls"].front()["id"];
-    RenderedReply other = template_.render_last_reply(adapted(std::move(answered)));
+    RenderedReply other = render_last_reply(answered);
     if (count_stops(other.turn.of(other.text)) < stops) {
       other.text.resize(other.turn.end);
       is_as_finished = false;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data/dialect.hpp"
+#include "data/pictures/tokens.hpp"
 #include "data/pieces.hpp"
 #include "text/chat_template.hpp"
 #include "text/span.hpp"
@@ -33,9 +34,11 @@ struct WrittenPrompt {
 class ChatWriter {
  public:
   // `stops` are the stop tokens as text spells them.
-  ChatWriter(ChatTemplate chat_template, std::vector<std::string> stops);
+  ChatWriter(ChatTemplate chat_template, std::vector<std::string> stops,
+             PictureTokens pictures = {});
 
   const ChatTemplate& chat_template() const { return template_; }
+  const PictureTokens& pictures() const { return pictures_; }
   const std::optional<ThinkingSwitch>& thinking_switch() const {
     return dialect_.thinking_switch();
   }
@@ -44,7 +47,7 @@ class ChatWriter {
   // conversation's arguments have decided. Returns whether it is on.
   bool match_thinking(Conversation& conversation, const Json& reply) const;
 
-  std::string finished(Conversation conversation) const;
+  std::string finished(const Conversation& conversation) const;
   // A reply that ends the conversation is left open, for the model to continue.
   WrittenPrompt prompt(Conversation conversation) const;
   // For a conversation that ends with the reply. The second pays no heed to its masks.
@@ -56,6 +59,8 @@ class ChatWriter {
 
  private:
   Conversation adapted(Conversation conversation) const;
+  std::string render(const Conversation& conversation, bool add_generation_prompt) const;
+  RenderedReply render_last_reply(const Conversation& conversation) const;
   std::size_t count_stops(std::string_view text) const;
   RenderedReply render_turn(const Conversation& conversation, bool& is_as_finished) const;
   void place_masks(const Conversation& conversation, Passage& passage) const;
@@ -63,6 +68,7 @@ class ChatWriter {
   ChatTemplate template_;
   Dialect dialect_;
   std::vector<std::string> stops_;
+  PictureTokens pictures_;
 };
 
 }  // namespace ftune

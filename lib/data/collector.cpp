@@ -7,6 +7,7 @@
 
 #include <fmt/ranges.h>
 
+#include "data/pictures/tokens.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -72,13 +73,9 @@ bool Collector::fit(Example& example) {
     if (recipe_->too_long == TooLong::drop || recipe_->too_long == TooLong::error) {
       return lose(too_long_, count_of(std::ssize(example.ids), "token"));
     }
-    if (recipe_->too_long == TooLong::truncate_left) {
-      example.ids.erase(example.ids.begin(), example.ids.end() - max_length_);
-      example.is_target.erase(example.is_target.begin(), example.is_target.end() - max_length_);
-      example.is_target.front() = 0;
-    }
-    example.ids.resize(max_length_);
-    example.is_target.resize(max_length_);
+    const std::int64_t begin =
+        recipe_->too_long == TooLong::truncate_left ? std::ssize(example.ids) - max_length_ : 0;
+    keep_tokens(example, begin, begin + max_length_);
     if (example.target_count() == 0) return lose(cut_to_nothing_);
     cut_.add(example.source);
   }

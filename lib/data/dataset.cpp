@@ -1,6 +1,7 @@
 // A data set's bytes, in the machine's own byte order:
 //
-//   each example    its row's size, its length in tokens, its ids, its targets, its row, its source
+//   each example    the sizes of its row and its pictures, its length in tokens, its ids, its
+//                   targets, its row, its pictures, its source
 //   the offsets     of each example, and of their end
 //   the fingerprint
 //   the totals
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "data/files/spool.hpp"
+#include "data/pictures/stored.hpp"
 #include "support/error.hpp"
 #include "support/hash.hpp"
 
@@ -62,6 +64,7 @@ struct Dataset::Stored {
   Length length = 0;
   std::string_view tokens;
   std::string_view row;
+  std::string_view pictures;
   std::string_view source;
 };
 
@@ -76,20 +79,24 @@ Dataset::Stored Dataset::stored(std::int64_t index) const {
 
   std::string_view bytes = examples_.substr(begin, end - begin);
   Length row_size = 0;
+  Offset pictures_size = 0;
   Length length = 0;
   take(bytes, &row_size);
+  take(bytes, &pictures_size);
   take(bytes, &length);
   const std::size_t token_bytes = length * (sizeof(std::int32_t) + sizeof(std::uint8_t));
-  check(token_bytes + row_size <= bytes.size());
+  check(pictures_size <= bytes.size() && token_bytes + row_size <= bytes.size() - pictures_size);
   return {length, bytes.substr(0, token_bytes), bytes.substr(token_bytes, row_size),
-          bytes.substr(token_bytes + row_size)};
+          bytes.substr(token_bytes + row_size, pictures_size),
+          bytes.substr(token_bytes + row_size + pictures_size)};
 }
 
 Example Dataset::operator[](std::int64_t index) const {
-  auto [length, tokens, row, source] = stored(index);
+  auto [length, tokens, row, pictures, source] = stored(index);
   Example example{.ids = std::vector<std::int32_t>(length),
                   .is_target = std::vector<std::uint8_t>(length),
-                  .source = std::string(source)};
+                  .source = std::string(source),
+                  .pictures = unpack_pictures(pictures)};
   take(tokens, example.ids.data(), length);
   take(tokens, example.is_target.data(), length);
   return example;
@@ -112,14 +119,30 @@ void DatasetWriter::add(const Example& example, std::string_view row) {
   auto& [spool, hash, offsets, totals] = *state_;
   const auto length = static_cast<Length>(example.ids.size());
   const auto row_size = static_cast<Length>(row.size());
+  const std::string pictures = pack_pictures(example.pictures);
+  const Offset pictures_size = pictures.size();
   spool.write(bytes_of(&row_size));
-  Offset end = offsets.back() + sizeof row_size + example.source.size();
+  spool.write(bytes_of(&pictures_size));
+  Offset end = offsets.back() + sizeof row_size + sizeof pictures_size + pictures_size +
+               example.source.size();
   for (const std::string_view part : {bytes_of(&length), bytes_of(example.ids.data(), length),
                                       bytes_of(example.is_target.data(), length), row}) {
     spool.write(part);
     hash.add(part);
     end += part.size();
   }
+  std::int64_t pixels = 0;
+  for (const Picture& picture : example.pictures) {
+    hash.add(picture.digest);
+    for (const PictureView& view : picture.views) {
+      hash.add(bytes_of(&view.size.height)).add(bytes_of(&view.size.width));
+      pixels += view.size.area();
+      totals.largest_view = std::max(totals.largest_view, view.size.area());
+    }
+  }
+  totals.pictures += std::ssize(example.pictures);
+  totals.most_picture_pixels = std::max(totals.most_picture_pixels, pixels);
+  spool.write(pictures);
   spool.write(example.source);
   offsets.push_back(end);
   ++totals.examples;

@@ -20,6 +20,9 @@ class Dataset {
     std::int64_t longest = 0;
     std::int64_t tokens = 0;
     std::int64_t targets = 0;
+    std::int64_t pictures = 0;
+    std::int64_t most_picture_pixels = 0;
+    std::int64_t largest_view = 0;
   };
 
   Dataset() = default;
@@ -35,8 +38,12 @@ class Dataset {
   std::int64_t longest() const { return totals_.longest; }
   std::int64_t token_count() const { return totals_.tokens; }
   std::int64_t target_count() const { return totals_.targets; }
+  std::int64_t picture_count() const { return totals_.pictures; }
+  // In pixels after resizing: of all the views of one example, and of one view.
+  std::int64_t most_picture_pixels() const { return totals_.most_picture_pixels; }
+  std::int64_t largest_view() const { return totals_.largest_view; }
 
-  // SHA-256 over every example's ids, targets and row, in order. File names play no part.
+  // SHA-256 over every example's ids, targets, row and pictures, in order. File names play no part.
   std::string fingerprint() const { return std::string(fingerprint_); }
 
   std::string_view bytes() const { return bytes_; }

@@ -6,6 +6,7 @@
 
 #include "data/json_text.hpp"
 #include "data/messages.hpp"
+#include "data/pictures/marks.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -80,6 +81,15 @@ bool wants_argument_text(const ChatTemplate& chat_template) {
   return holds(render(to_spaced_text(arguments)), to_spaced_text(arguments));
 }
 
+bool writes_only_parts(const ChatTemplate& chat_template) {
+  const auto writes = [&](Json content) {
+    Json message = make_message("user", "");
+    message["content"] = std::move(content);
+    return holds(try_render(chat_template, {.messages = Json::array({message})}, true), question);
+  };
+  return !writes(question) && writes(as_content_parts(question));
+}
+
 Json as_parts(std::string_view reasoning, const Json& answer) {
   return Json::array({Json{{"type", "thinking"}, {"thinking", reasoning}},
                       Json{{"type", "text"}, {"text", answer}}});
@@ -89,6 +99,7 @@ Json as_parts(std::string_view reasoning, const Json& answer) {
 
 Dialect::Dialect(const ChatTemplate& chat_template)
     : wants_argument_text_(wants_argument_text(chat_template)),
+      wants_parts_(writes_only_parts(chat_template)),
       switch_(find_switch(chat_template)) {
   for (const ThoughtTags& tags : thought_tags) {
     if (tags_ == nullptr && holds(chat_template.source(), tags.opening)) tags_ = &tags;

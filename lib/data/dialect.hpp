@@ -25,6 +25,8 @@ class Dialect {
   explicit Dialect(const ChatTemplate& chat_template);
 
   bool writes_reasoning() const { return reasoning_ != Reasoning::unwritten; }
+  // Whether it writes content only as a list of parts, as SmolVLM's does.
+  bool wants_parts() const { return wants_parts_; }
   // Nothing if there is none, or if the template's own arguments have set it.
   const std::optional<ThinkingSwitch>& thinking_switch() const { return switch_; }
 
@@ -38,6 +40,7 @@ class Dialect {
   void put_reasoning(Json& reply, const std::string& reasoning) const;
 
   bool wants_argument_text_ = false;
+  bool wants_parts_ = false;
   std::optional<ThinkingSwitch> switch_;
   Reasoning reasoning_ = Reasoning::unwritten;
   std::string field_;

@@ -26,6 +26,7 @@ struct EncodedRow {
 struct EncodedPrompt {
   std::vector<TokenId> ids;
   Remarks remarks;
+  std::vector<Picture> pictures;
 };
 
 }  // namespace ftune

@@ -33,23 +33,31 @@ std::optional<ChatTemplate> choose_template(const DatasetRecipe& recipe, const P
 }
 
 Encoder::Encoder(const DatasetRecipe& recipe, const Tokenizer& tokenizer,
-                 std::optional<ChatTemplate> chat_template, std::vector<TokenId> stop_ids)
+                 std::optional<ChatTemplate> chat_template, std::vector<TokenId> stop_ids,
+                 PictureTokens pictures)
     : recipe_(&recipe),
       tokenizer_(&tokenizer),
       start_ids_(find_start_ids(tokenizer)),
       stop_ids_(std::move(stop_ids)) {
   if (const auto eos = tokenizer.eos()) stop_ids_.insert(stop_ids_.begin(), *eos);
-  if (chat_template) chats_.emplace(recipe, tokenizer, *std::move(chat_template), stop_ids_);
+  if (chat_template)
+    chats_.emplace(recipe, tokenizer, *std::move(chat_template), stop_ids_, std::move(pictures));
 }
 
-EncodedRow Encoder::encode(Content content, std::int64_t max_length) const {
+EncodedRow Encoder::encode(Content content, std::int64_t max_length,
+                           const RowPictures& pictures) const {
+  pictures.check_shown(content);
   auto* chat = std::get_if<Chat>(&content);
   if (chat == nullptr) return encode_plain(std::get<PlainText>(content));
-  return recipe_->truncate_history ? encode_latest_exchanges(chats(), std::move(*chat), max_length)
-                                   : chats().encode(std::move(*chat), max_length);
+  EncodedRow row = recipe_->truncate_history
+                       ? encode_latest_exchanges(chats(), std::move(*chat), max_length)
+                       : chats().encode(std::move(*chat), max_length);
+  for (Example& example : row.examples) pictures.complete(example.pictures);
+  return row;
 }
 
-EncodedPrompt Encoder::encode_prompt(Content prompt) const {
+EncodedPrompt Encoder::encode_prompt(Content prompt, const RowPictures& pictures) const {
+  pictures.check_shown(prompt);
   auto* chat = std::get_if<Chat>(&prompt);
   EncodedPrompt encoded = chat != nullptr
                               ? chats().encode_prompt(std::move(*chat))
@@ -57,6 +65,7 @@ EncodedPrompt Encoder::encode_prompt(Content prompt) const {
   if (encoded.ids.empty()) {
     throw InputError("the prompt is empty; give the model some text to go on from");
   }
+  pictures.complete(encoded.pictures);
   return encoded;
 }
 

@@ -11,6 +11,8 @@
 #include "data/chat_encoder.hpp"
 #include "data/encoded.hpp"
 #include "data/formats.hpp"
+#include "data/pictures/rows.hpp"
+#include "data/pictures/tokens.hpp"
 #include "data/targets.hpp"
 #include "recipe/recipe.hpp"
 #include "text/chat_template.hpp"
@@ -29,14 +31,16 @@ std::optional<ChatTemplate> choose_template(const DatasetRecipe& recipe, const P
 class Encoder {
  public:
   Encoder(const DatasetRecipe& recipe, const Tokenizer& tokenizer,
-          std::optional<ChatTemplate> chat_template, std::vector<TokenId> stop_ids = {});
+          std::optional<ChatTemplate> chat_template, std::vector<TokenId> stop_ids = {},
+          PictureTokens pictures = {});
 
   // Null if there is no template.
   const ChatWriter* writer() const { return chats_ ? &chats_->writer() : nullptr; }
 
-  EncodedRow encode(Content content, std::int64_t max_length) const;
+  EncodedRow encode(Content content, std::int64_t max_length,
+                    const RowPictures& pictures = {}) const;
   // Never gives empty ids.
-  EncodedPrompt encode_prompt(Content prompt) const;
+  EncodedPrompt encode_prompt(Content prompt, const RowPictures& pictures = {}) const;
 
  private:
   const ChatEncoder& chats() const;

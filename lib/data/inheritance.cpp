@@ -182,6 +182,8 @@ Datasets load_inheriting(Recipe& recipe, const ModelText& model, const Inheritan
       adapt != nullptr && has_only_prompts(recipe.dataset))
     adapt(recipe);
   ResultSettings settings = inheritance.settings.value_or(ResultSettings());
+  recipe.model.processor_args =
+      merge_template_args(settings.processor_args, recipe.model.processor_args);
   const RowKind kind = objective_of(recipe).rows;
   auto& validation = recipe.validation_dataset;
   const bool validates_on_files = validation && !validation->fraction;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string>
 #include <vector>
@@ -44,6 +45,29 @@ std::vector<Run> split_into_runs(const Example& example,
   return runs;
 }
 
+// With one placeholder for each view, so that the text can be read.
+Example with_short_pictures(Example example) {
+  for (const Picture& picture : example.pictures | std::views::reverse) {
+    for (const PictureView& view : picture.views | std::views::reverse) {
+      const auto shorten = [&](auto& values) {
+        const auto first = values.begin() + view.first_token;
+        values.erase(first + 1, first + view.token_count);
+      };
+      shorten(example.ids);
+      shorten(example.is_target);
+    }
+  }
+  return example;
+}
+
+std::string describe_picture(const Picture& picture) {
+  const PictureSize seen = picture.views.front().size;
+  return fmt::format("{}: {} × {}, seen as {} of {} × {}, {}", printable(picture.name),
+                     picture.size.width, picture.size.height,
+                     count_of(std::ssize(picture.views), "view"), seen.width, seen.height,
+                     count_of(picture.token_count(), "token"));
+}
+
 // Empty unless it is a reply that was judged.
 std::string_view verdict_on(const Dataset& dataset, std::int64_t index) {
   return dataset.target_count() > 0 ? dataset.row(index) : "";
@@ -67,8 +91,10 @@ void print_examples(std::ostream& out, const Dataset& dataset, const Path& model
     out << fmt::format(
         "--- {}{}{}: {}, {}\n", printable(example.source), verdict.empty() ? "" : ", ", verdict,
         count_of(std::ssize(example.ids), "token"), count_of(example.target_count(), "target"));
+    for (const Picture& picture : example.pictures)
+      out << "--- " << describe_picture(picture) << '\n';
     std::string text;
-    for (const Run& run : split_into_runs(example, tokenizer)) {
+    for (const Run& run : split_into_runs(with_short_pictures(example), tokenizer)) {
       if (!tokenizer && !text.empty()) text += ' ';
       const std::string shown = printable(run.text);
       text += run.is_target ? fmt::format("{}{}{}", open, shown, close) : shown;
@@ -89,6 +115,12 @@ void print_examples_as_json(std::ostream& out, const Dataset& dataset) {
     Json line{{"source", example.source}, {"input_ids", example.ids}, {"labels", labels}};
     if (const std::string_view verdict = verdict_on(dataset, i); !verdict.empty())
       line["reply"] = verdict;
+    for (const Picture& picture : example.pictures) {
+      line["pictures"].push_back(Json{{"name", picture.name},
+                                      {"width", picture.size.width},
+                                      {"height", picture.size.height},
+                                      {"tokens", picture.token_count()}});
+    }
     out << line.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
   }
 }

@@ -279,4 +279,10 @@ std::vector<std::string> unread_keys(Json& row, const RowLayout& layout) {
   return unread;
 }
 
+bool is_unused(std::string_view key, const ColumnNames& columns) {
+  return std::ranges::any_of(unused_keys(columns), [&](const auto& unused) {
+    return lower_case(unused) == lower_case(trim(key));
+  });
+}
+
 }  // namespace ftune

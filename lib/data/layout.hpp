@@ -50,4 +50,7 @@ bool has_prompt_layout(Json row, const DatasetRecipe& recipe);
 // The keys of `row` that `layout` passes over, but for those that its columns call unused.
 std::vector<std::string> unread_keys(Json& row, const RowLayout& layout);
 
+// Whether `columns` lists the key as unused.
+bool is_unused(std::string_view key, const ColumnNames& columns);
+
 }  // namespace ftune

@@ -45,14 +45,15 @@ std::string with_defaults(const std::string& arguments, const Json& more) {
 
 Datasets make_datasets(const Recipe& recipe, const ModelText& model, const Sources& train_sources,
                        Sources validation_sources, Notes& notes) {
-  Preparer preparer(model, recipe.model.max_seq_length, notes);
+  const PictureTokens pictures = model.pictures(recipe);
+  Preparer preparer(model, pictures, recipe.model.max_seq_length, notes);
   const ObjectiveDeclaration objective = objective_of(recipe);
   const bool reads_prompts = objective.rows == RowKind::prompts;
   const auto prepare = [&](const Sources& sources, std::string_view section) {
     std::vector<PreparedSet> sets;
     for (const DataSource& source : sources) {
       sets.push_back(reads_prompts ? prepare_prompts(source, model, preparer.load_tokenizer(),
-                                                     objective, notes)
+                                                     pictures, objective, notes)
                                    : preparer.prepare(source, objective.rows));
     }
     PreparedSet all = join_sources(sets, section);
@@ -88,6 +89,9 @@ Datasets make_datasets(const Recipe& recipe, const ModelText& model, const Sourc
     validation_origin = own.origin;
   }
 
+  if (sets.train.picture_count() + sets.validation.value_or(Dataset()).picture_count() > 0)
+    sets.pictures = pictures.processor();
+
   summarize("dataset", sets.train, train.origin, notes);
   summarize_mixture(recipe, sets.train, notes);
   if (sets.validation) summarize("validation_dataset", *sets.validation, validation_origin, notes);
@@ -110,8 +114,10 @@ Datasets find_or_make(const Recipe& recipe, const ModelText& model, const Source
   }
   Notes notes;
   Datasets sets = make_datasets(recipe, model, train, validation, notes);
-  // A file that changed meanwhile would leave examples under the key of other rows.
-  if (key && key == cache_key(recipe, model, files)) store_in_cache(*key, sets, notes);
+  // A file that changed meanwhile would leave examples under the key of other rows, and no key
+  // covers the files of pictures.
+  if (key && !sets.pictures && key == cache_key(recipe, model, files))
+    store_in_cache(*key, sets, notes);
   return sets;
 }
 

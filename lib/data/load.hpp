@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "data/dataset.hpp"
+#include "data/pictures/tokens.hpp"
 #include "recipe/recipe.hpp"
 #include "support/files.hpp"
 
@@ -24,6 +25,11 @@ struct ModelText {
   std::vector<std::int32_t> stop_ids;  // From the model's configs; the tokenizer's EOS joins them.
   std::time_t now = 0;                 // Templates see the start of its day, in UTC.
   SplitBy split_by = SplitBy::content;
+  Path base_folder;  // Holds config.json and the image processor, if `folder` is an adapter's.
+
+  PictureTokens pictures(const Recipe& recipe) const {
+    return {base_folder.empty() ? folder : base_folder, recipe.model.processor_args};
+  }
 };
 
 struct Datasets {
@@ -41,7 +47,8 @@ struct Datasets {
   std::vector<std::int32_t> turn_end_ids;  // That end the trained replies, the most frequent first.
   // With task metrics, the validation rows as prompts to reply to; see data/questions.hpp.
   std::optional<Dataset> questions;
-  std::int64_t longest_reply = 0;  // Of the validation rows' own, in tokens.
+  std::int64_t longest_reply = 0;            // Of the validation rows' own, in tokens.
+  std::optional<PictureProcessor> pictures;  // Only if an example has one.
 };
 
 // Neither set is empty, and every example has a target and fits in model.max_seq_length. Logs each

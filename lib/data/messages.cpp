@@ -132,7 +132,7 @@ void join_parts(Json parts, Json& message, const char* key, const std::string& p
     const Json type = field(part, "type", where);
     const bool is_thought = type == "thinking";
     if (!is_thought && type != "text" && type != "input_text" && type != "output_text") {
-      refuse(where + ".type", type, "text or thinking: ftune trains on text alone");
+      refuse(where + ".type", type, "text, thinking or image: ftune trains on no video or audio");
     }
     const char* own = is_thought ? "thinking" : "text";
     append(message, is_thought ? "reasoning_content" : key,
@@ -194,7 +194,9 @@ void read_message(Json& message, const std::string& place) {
   message["role"] = role == caller ? "assistant" : role;
   for (const auto& [key, value] : message.get_ref<const Json::object_t&>()) {
     if (names_media(key) && !is_blank(value)) {
-      throw InputError("{} has {}, and ftune trains on text alone", place, show(key));
+      throw InputError(
+          "{} has {}. Give a picture as a part of its content; ftune trains on no video or audio",
+          place, show(key));
     }
   }
   if (!read_is_learnt(message, place)) message["weight"] = 0;

@@ -1,9 +1,11 @@
 #include "data/pieces.hpp"
 
 #include <charconv>
+#include <ranges>
 #include <utility>
 
 #include "data/messages.hpp"
+#include "data/pictures/marks.hpp"
 #include "data/thought.hpp"
 #include "text/utf8.hpp"
 
@@ -39,6 +41,12 @@ void mark_text(Json& message, std::size_t index, std::vector<Piece>& pieces) {
   };
   const std::optional<Thought> thought = find_thought(message);
   Json& content = message["content"];
+  // Each text between pictures is a part of its own, which a template may trim.
+  if (const std::vector<Span> parts = text_around_marks(content_of(message)); parts.size() > 1) {
+    for (const Span part : parts | std::views::reverse)
+      mark(content, part, piece(Kind::text, "content"), pieces);
+    return;
+  }
   // The answer comes first, because its marks don't move the reasoning.
   mark(content, {thought ? thought->answer_begin : 0, content.get_ref<std::string&>().size()},
        piece(Kind::text, "content"), pieces);

@@ -34,7 +34,8 @@ std::string describe_reading(const RowFile& file, Json row, const RowLayout& lay
   for (const auto& [column, key] : guessed) {
     text += fmt::format(", with \"{}\" as the {}", key, column);
   }
-  const std::vector<std::string> unread = unread_keys(row, layout);
+  std::vector<std::string> unread = unread_keys(row, layout);
+  std::erase_if(unread, is_picture_column);
   if (!unread.empty()) text += fmt::format("; columns not used: {}", fmt::join(unread, ", "));
   return text;
 }
@@ -105,18 +106,20 @@ struct RowEncoder {
   std::int64_t vocabulary;
   std::int64_t max_length;
   const Encoder* encoder;  // Null for `tokens` rows, which need none.
+  Path file;
 
   bool has_template() const { return encoder != nullptr && encoder->writer() != nullptr; }
 
-  EncodedRow encode(Json row, const RowLayout& laid_out) const {
+  EncodedRow encode(Json row, const RowLayout& laid_out, const RowPictures& pictures) const {
     const bool is_cut_off = laid_out.generated && laid_out.generated->was_cut_off(row);
     Content content = read_content(std::move(row), laid_out, has_template());
     Wording wording = wording_of(content, laid_out, *recipe);
     EncodedRow encoded;
     if (auto* example = std::get_if<Example>(&content)) {
+      pictures.check_shown(content);
       encoded.examples.push_back(std::move(*example));
     } else {
-      encoded = encoder->encode(std::move(content), max_length);
+      encoded = encoder->encode(std::move(content), max_length, pictures);
     }
     if (is_cut_off) remove_stop_token(encoded);
     for (const Example& example : encoded.examples) check_ids(example);
@@ -125,11 +128,11 @@ struct RowEncoder {
   }
 
   // It has no examples unless each reply has a target.
-  EncodedRow encode_judged(Json row) const {
+  EncodedRow encode_judged(Json row, const RowPictures& pictures) const {
     EncodedRow all;
     for (JudgedReply& reply : judged_replies(std::move(row), *recipe, kind, has_template())) {
       check_unread(reply.row, reply.layout, *recipe, is_table);
-      EncodedRow one = encode(std::move(reply.row), reply.layout);
+      EncodedRow one = encode(std::move(reply.row), reply.layout, pictures);
       if (one.examples.size() > 1) {
         throw InputError(
             "a reply has several turns, which the chat template can't write in one sequence. Set "
@@ -159,11 +162,15 @@ struct RowEncoder {
 
   std::vector<Outcome> operator()(const Row& row) const {
     std::vector<Json> parts;
+    RowPictures pictures;
     try {
       Json values = row.parse();
+      pictures = RowPictures(values, recipe->columns, file);
       if (is_judged(kind)) {
         const RowKey key = key_of_row(values);
-        return {{.source = row.source, .encoded = encode_judged(std::move(values)), .key = key}};
+        return {{.source = row.source,
+                 .encoded = encode_judged(std::move(values), pictures),
+                 .key = key}};
       }
       check_layout(values, layout, *recipe);
       check_unread(values, layout, *recipe, is_table);
@@ -177,7 +184,7 @@ struct RowEncoder {
       if (parts.size() > 1) outcomes[i].source += fmt::format("#{}", i + 1);
       outcomes[i].key = key_of_row(parts[i]);
       try {
-        outcomes[i].encoded = encode(std::move(parts[i]), layout);
+        outcomes[i].encoded = encode(std::move(parts[i]), layout, pictures);
       } catch (const InputError& error) {
         outcomes[i].problem = error.what();
       }
@@ -227,7 +234,8 @@ PreparedSet Preparer::prepare(const DataSource& source, RowKind kind) {
                     .is_table = file.is_table(),
                     .kind = kind,
                     .vocabulary = model_->vocabulary,
-                    .max_length = max_length_};
+                    .max_length = max_length_,
+                    .file = path};
     if (format != DatasetFormat::tokens) {
       const Tokenizer& tokenizer = load_tokenizer();
       if (!encoders.contains(format)) {
@@ -235,7 +243,7 @@ PreparedSet Preparer::prepare(const DataSource& source, RowKind kind) {
                              format == DatasetFormat::text
                                  ? std::nullopt
                                  : choose_template(recipe, model_->folder, tokenizer, model_->now),
-                             model_->stop_ids);
+                             model_->stop_ids, pictures_);
       }
       rows.encoder = &encoders.at(format);
     }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "data/dataset.hpp"
@@ -37,8 +38,8 @@ bool names_columns(const Json& row, const DatasetRecipe& recipe, RowKind kind);
 // Reads and tokenizes rows on every core. The model and the notes must outlive it.
 class Preparer {
  public:
-  Preparer(const ModelText& model, std::int64_t max_length, Notes& notes)
-      : model_(&model), max_length_(max_length), notes_(&notes) {}
+  Preparer(const ModelText& model, PictureTokens pictures, std::int64_t max_length, Notes& notes)
+      : model_(&model), pictures_(std::move(pictures)), max_length_(max_length), notes_(&notes) {}
 
   // `kind` is any but prompts.
   PreparedSet prepare(const DataSource& source, RowKind kind);
@@ -49,6 +50,7 @@ class Preparer {
 
  private:
   const ModelText* model_;
+  PictureTokens pictures_;
   std::int64_t max_length_;
   Notes* notes_;
   std::optional<Tokenizer> tokenizer_;

@@ -22,10 +22,11 @@ namespace ftune {
 
 // Never moved, because the encoder points at the two members before it.
 struct Prompter::Parts {
-  Parts(const Path& model_folder, DatasetRecipe settings, std::time_t now)
+  Parts(const Path& model_folder, DatasetRecipe settings, std::time_t now, PictureTokens pictures)
       : recipe(without_empty_wording(std::move(settings))),
         tokenizer(Tokenizer::load(model_folder)),
-        encoder(recipe, tokenizer, choose_template(recipe, model_folder, tokenizer, now)) {}
+        encoder(recipe, tokenizer, choose_template(recipe, model_folder, tokenizer, now), {},
+                std::move(pictures)) {}
 
   // The pattern with `text` as its field.
   std::string worded(std::string_view text) const {
@@ -53,8 +54,9 @@ struct Prompter::Parts {
   }
 
   // If only the recipe tells what the prompt of `given` is, it gets that as a column.
-  EncodedPrompt encode_row(Json& given, Json& passed) const {
+  EncodedPrompt encode_row(Json& given, Json& passed, const Path& file) const {
     Json row = given;
+    const RowPictures pictures(row, recipe.columns, file);
     const RowLayout layout = layout_of(row);
     check_unread_in_prompt(row, layout);
     const Columns columns(row, layout.columns);
@@ -66,7 +68,7 @@ struct Prompter::Parts {
     if (find_loosely(given, "prompt") == nullptr && !has_prompt_layout(given, {}))
       given["prompt"] = as_trl_passes_it(prompt, row, layout, {});
     passed = as_trl_passes_it(prompt, row, layout, recipe);
-    return encoder.encode_prompt(std::move(prompt));
+    return encoder.encode_prompt(std::move(prompt), pictures);
   }
 
   DatasetRecipe recipe;
@@ -74,8 +76,9 @@ struct Prompter::Parts {
   Encoder encoder;
 };
 
-Prompter::Prompter(const Path& model_folder, const DatasetRecipe& recipe, std::time_t now)
-    : parts_(std::make_unique<Parts>(model_folder, recipe, now)) {
+Prompter::Prompter(const Path& model_folder, const DatasetRecipe& recipe, std::time_t now,
+                   PictureTokens pictures)
+    : parts_(std::make_unique<Parts>(model_folder, recipe, now, std::move(pictures))) {
   if (parts_->recipe.system_prompt && !has_template()) {
     throw InputError("a system prompt needs a chat template, and there is none. Leave it out");
   }
@@ -126,14 +129,15 @@ std::vector<PromptRow> Prompter::read(const Path& file) const {
       Json values = row->parse();
       const std::size_t columns = values.size();
       Json passed;
-      EncodedPrompt prompt = parts_->encode_row(values, passed);
+      EncodedPrompt prompt = parts_->encode_row(values, passed, file);
       const bool is_json_line = row->value.is_null() && values.size() == columns &&
                                 row->text.find_first_of("\r\n") == std::string_view::npos;
       remarks.add(row->source, prompt.remarks);
       prompts.push_back({.source = row->source,
                          .json = is_json_line ? std::string(row->text) : to_spaced_text(values),
                          .ids = std::move(prompt.ids),
-                         .prompt = row_text(passed)});
+                         .prompt = row_text(passed),
+                         .pictures = std::move(prompt.pictures)});
     } catch (const InputError& error) {
       bad.add(row->source, error.what());
     }

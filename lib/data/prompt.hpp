@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "data/pictures/tokens.hpp"
 #include "recipe/recipe.hpp"
 #include "support/files.hpp"
 #include "support/json.hpp"
@@ -28,13 +29,15 @@ struct PromptRow {
   std::string json;
   std::vector<std::int32_t> ids;
   std::string prompt;  // As JSON, and as rewards and environments get it.
+  std::vector<Picture> pictures;
 };
 
 // Every method throws InputError for a prompt that it can't encode, and none gives empty ids.
 class Prompter {
  public:
   // Of `recipe`, it uses the keys that word a prompt, not those that find or pick rows.
-  Prompter(const Path& model_folder, const DatasetRecipe& recipe, std::time_t now);
+  Prompter(const Path& model_folder, const DatasetRecipe& recipe, std::time_t now,
+           PictureTokens pictures = {});
   Prompter(Prompter&& other) noexcept;
   Prompter& operator=(Prompter&& other) noexcept;
   ~Prompter();

@@ -66,11 +66,12 @@ RowLayout layout_of(Json& row, DatasetRecipe recipe) {
 class PromptReader {
  public:
   PromptReader(const DatasetRecipe& recipe, std::string section, const ModelText& model,
-               const Tokenizer& tokenizer, const ObjectiveDeclaration& objective)
+               const Tokenizer& tokenizer, const PictureTokens& pictures,
+               const ObjectiveDeclaration& objective)
       : recipe_(for_prompts(recipe)),
         section_(std::move(section)),
         encoder_(recipe_, tokenizer, choose_template(recipe_, model.folder, tokenizer, model.now),
-                 model.stop_ids),
+                 model.stop_ids, pictures),
         vocabulary_(model.vocabulary),
         max_length_(objective.rollouts.value().max_prompt_length),
         limit_(fmt::format("{}.max_prompt_length, {}", objective.name, max_length_)),
@@ -91,7 +92,7 @@ class PromptReader {
       }
       file.rewind();
       map_rows(
-          file, room_, [this](const Row& row) { return outcomes_of(row); },
+          file, room_, [&](const Row& row) { return outcomes_of(row, sliced.file.path); },
           [this](const Outcome& outcome) { add(outcome); });
     }
     std::string origin;
@@ -111,10 +112,13 @@ class PromptReader {
   }
 
  private:
-  std::vector<Outcome> outcomes_of(const Row& row) const {
+  std::vector<Outcome> outcomes_of(const Row& row, const Path& file) const {
     std::vector<Json> parts;
+    RowPictures pictures;
     try {
-      parts = parts_of(row.parse(), recipe_);
+      Json values = row.parse();
+      pictures = RowPictures(values, recipe_.columns, file);
+      parts = parts_of(std::move(values), recipe_);
     } catch (const InputError& error) {
       return {{.prompt = {.source = row.source}, .problem = error.what()}};
     }
@@ -122,7 +126,7 @@ class PromptReader {
     for (std::size_t i = 0; i < parts.size(); ++i) {
       try {
         const RowKey key = key_of_row(parts[i]);
-        outcomes[i] = outcome_of(std::move(parts[i]));
+        outcomes[i] = outcome_of(std::move(parts[i]), pictures);
         outcomes[i].key = key;
       } catch (const InputError& error) {
         outcomes[i].problem = error.what();
@@ -133,18 +137,18 @@ class PromptReader {
     return outcomes;
   }
 
-  Outcome outcome_of(Json row) const {
+  Outcome outcome_of(Json row, const RowPictures& pictures) const {
     const RowLayout layout = layout_of(row, recipe_);
     check_unread_in_prompt(row, layout);
     Content content = read_prompt(row, layout, has_template());
     row["prompt"] = as_trl_passes_it(content, row, layout, recipe_);
     Wording wording = wording_of(content, layout, recipe_);
-    auto [ids, remarks] = encoder_.encode_prompt(std::move(content));
+    auto [ids, remarks, shown] = encoder_.encode_prompt(std::move(content), pictures);
     if (const TokenId highest = std::ranges::max(ids); highest >= vocabulary_) {
       throw InputError("token id {} is outside the model's vocabulary of {}; use its tokenizer",
                        highest, human_count(vocabulary_));
     }
-    Example prompt{.ids = std::move(ids)};
+    Example prompt{.ids = std::move(ids), .pictures = std::move(shown)};
     prompt.is_target.resize(prompt.ids.size());
     return {std::move(prompt), layout.format, std::move(row), std::move(remarks),
             std::move(wording)};
@@ -202,9 +206,10 @@ class PromptReader {
 }  // namespace
 
 PreparedSet prepare_prompts(const DataSource& source, const ModelText& model,
-                            const Tokenizer& tokenizer, const ObjectiveDeclaration& objective,
-                            Notes& notes) {
-  return PromptReader(source.recipe, source.key, model, tokenizer, objective).read(source, notes);
+                            const Tokenizer& tokenizer, const PictureTokens& pictures,
+                            const ObjectiveDeclaration& objective, Notes& notes) {
+  return PromptReader(source.recipe, source.key, model, tokenizer, pictures, objective)
+      .read(source, notes);
 }
 
 }  // namespace ftune

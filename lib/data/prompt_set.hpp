@@ -10,7 +10,7 @@ namespace ftune {
 // gets null for those that only other rows of its set have. Its "prompt" is what TRL would pass:
 // text if that was all, and a list of messages if it was a conversation or has a system prompt.
 PreparedSet prepare_prompts(const DataSource& source, const ModelText& model,
-                            const Tokenizer& tokenizer, const ObjectiveDeclaration& objective,
-                            Notes& notes);
+                            const Tokenizer& tokenizer, const PictureTokens& pictures,
+                            const ObjectiveDeclaration& objective, Notes& notes);
 
 }  // namespace ftune

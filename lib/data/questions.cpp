@@ -100,14 +100,16 @@ class QuestionReader {
         examples_(sets.validation.value()),
         model_(model),
         kind_(objective_of(recipe).rows),
-        tokenizer_(Tokenizer::load(model.folder)) {}
+        tokenizer_(Tokenizer::load(model.folder)),
+        picture_tokens_(model.pictures(recipe)) {}
 
   // The examples from `first` up to `end` are those of `source`.
   void read(const DataSource& source, std::int64_t first, std::int64_t end) {
     DatasetRecipe recipe = source.recipe;
     recipe.template_args = merge_template_args(sets_.template_args, recipe.template_args);
     const Encoder encoder(recipe, tokenizer_,
-                          choose_template(recipe, model_.folder, tokenizer_, model_.now));
+                          choose_template(recipe, model_.folder, tokenizer_, model_.now), {},
+                          picture_tokens_);
     for (std::int64_t i = first; i < end; ++i) {
       Example example = examples_[i];
       Example& longest = wanted_[example.source];
@@ -117,7 +119,7 @@ class QuestionReader {
       RowFile file = open_rows(data, recipe,
                                [&](const Json& row) { return names_columns(row, recipe, kind_); });
       for (std::optional<Row> row; !wanted_.empty() && (row = file.next());) {
-        if (is_wanted(row->source)) read_row(*row, recipe, encoder);
+        if (is_wanted(row->source)) read_row(*row, data.path, recipe, encoder);
       }
     }
   }
@@ -145,14 +147,16 @@ class QuestionReader {
            (nested != wanted_.end() && nested->first.starts_with(source + '#'));
   }
 
-  void read_row(const Row& row, const DatasetRecipe& recipe, const Encoder& encoder) {
-    const Json values = row.parse();
+  void read_row(const Row& row, const Path& file, const DatasetRecipe& recipe,
+                const Encoder& encoder) {
+    Json values = row.parse();
+    const RowPictures pictures(values, recipe.columns, file);
     if (is_judged(kind_)) {
       const auto entry = wanted_.extract(row.source);
       const JudgedReply better =
           judged_replies(values, recipe, kind_, encoder.writer() != nullptr).front();
       if (better.verdict != kUndesirable)
-        ask(values, better.row, better.layout, entry.mapped(), recipe, encoder);
+        ask(values, better.row, better.layout, entry.mapped(), recipe, encoder, pictures);
       return;
     }
     const RowLayout layout = detect_layout(values, recipe);
@@ -162,7 +166,7 @@ class QuestionReader {
           wanted_.extract(parts.size() > 1 ? fmt::format("{}#{}", row.source, i + 1) : row.source);
       if (entry.empty()) continue;
       if (has_turns(layout.format)) {
-        ask(parts[i], parts[i], layout, entry.mapped(), recipe, encoder);
+        ask(parts[i], parts[i], layout, entry.mapped(), recipe, encoder, pictures);
       } else {
         ask_by_targets(parts[i], entry.mapped());
       }
@@ -170,14 +174,14 @@ class QuestionReader {
   }
 
   void ask(Json columns, Json row, const RowLayout& layout, const Example& example,
-           const DatasetRecipe& recipe, const Encoder& encoder) {
+           const DatasetRecipe& recipe, const Encoder& encoder, const RowPictures& pictures) {
     std::optional<Exchange> exchange = last_exchange(row, layout, encoder.writer() != nullptr);
     const auto* plain = exchange ? std::get_if<PlainText>(&exchange->prompt) : nullptr;
     if (!exchange || (plain != nullptr && plain->text.empty()))
       return passed_over_.add(example.source);
     columns["prompt"] = as_trl_passes_it(exchange->prompt, row, layout, recipe);
-    add(std::move(columns), encoder.encode_prompt(std::move(exchange->prompt)).ids, exchange->reply,
-        example);
+    add(std::move(columns), encoder.encode_prompt(std::move(exchange->prompt), pictures),
+        exchange->reply, example);
   }
 
   // Rendered text and ids have no turns, so the reply is the last run of targets.
@@ -190,16 +194,18 @@ class QuestionReader {
     const std::span ids(example.ids);
     if (tokenizer_.is_special(ids[end - 1])) --end;
     columns["prompt"] = tokenizer_.decode(ids.first(begin));
-    add(std::move(columns), {ids.begin(), ids.begin() + begin},
+    add(std::move(columns), {.ids = {ids.begin(), ids.begin() + begin}},
         tokenizer_.decode(ids.subspan(begin, end - begin)), example);
   }
 
-  void add(Json columns, std::vector<TokenId> ids, std::string_view reply, const Example& example) {
-    const std::int64_t rest = std::ssize(example.ids) - std::ssize(ids);
+  void add(Json columns, EncodedPrompt prompt, std::string_view reply, const Example& example) {
+    const std::int64_t rest = std::ssize(example.ids) - std::ssize(prompt.ids);
     if (rest < 1) return passed_over_.add(example.source);
     longest_reply_ = std::max(longest_reply_, rest);
     set_own_reply(columns, answer_of(reply), example.source);
-    Example question{.ids = std::move(ids), .source = example.source};
+    Example question{.ids = std::move(prompt.ids),
+                     .source = example.source,
+                     .pictures = std::move(prompt.pictures)};
     question.is_target.resize(question.ids.size());
     questions_.add(question, row_text(columns));
   }
@@ -209,6 +215,7 @@ class QuestionReader {
   const ModelText& model_;
   RowKind kind_;
   Tokenizer tokenizer_;
+  PictureTokens picture_tokens_;
   std::map<std::string, Example> wanted_;  // Each row's longest example, by its source.
   DatasetWriter questions_;
   std::int64_t longest_reply_ = 0;

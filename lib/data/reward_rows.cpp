@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "data/messages.hpp"
+#include "data/pictures/marks.hpp"
 
 namespace ftune {
 
@@ -14,6 +15,10 @@ Json as_trl_passes_it(const Content& prompt, Json& row, const RowLayout& layout,
   Json messages = std::get<Chat>(prompt).conversation.messages;
   if (recipe.system_prompt && messages.front()["role"] != "system") {
     messages.insert(messages.begin(), make_message("system", *recipe.system_prompt));
+  }
+  if (!marked_pictures(messages).empty()) {
+    for (Json& message : messages) message["content"] = as_content_parts(content_of(message));
+    return messages;
   }
   const Columns columns(row, layout.columns);
   const bool was_list =

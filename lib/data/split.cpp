@@ -19,6 +19,7 @@ using Lot = std::uint64_t;
 
 RandomKey with_ids(RandomKey key, const Example& example) {
   for (const std::int32_t id : example.ids) key = key.with(id);
+  for (const Picture& picture : example.pictures) key = key.with(picture.digest);
   return key;
 }
 

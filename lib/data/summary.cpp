@@ -14,8 +14,10 @@ namespace {
 
 // Among a hundred million examples, two that differ share one with a chance of 1 in 3,000.
 std::size_t hash_ids(const Example& example) {
-  return std::hash<std::string_view>()({reinterpret_cast<const char*>(example.ids.data()),
-                                        example.ids.size() * sizeof(std::int32_t)});
+  std::string bytes(reinterpret_cast<const char*>(example.ids.data()),
+                    example.ids.size() * sizeof(std::int32_t));
+  for (const Picture& picture : example.pictures) bytes += picture.digest;
+  return std::hash<std::string>()(bytes);
 }
 
 // The length that `percent` of the examples stay within.
@@ -50,6 +52,8 @@ void summarize(std::string_view section, const Dataset& dataset, std::string_vie
              count_of(dataset.size(), noun), origin, human_count(dataset.token_count()),
              share > 0 ? fmt::format(", {:.0f}% targets", 100 * share) : "", length(50), length(90),
              length(99), human_count(dataset.longest()));
+  if (dataset.picture_count() > 0)
+    notes.info("{}: {}", section, count_of(dataset.picture_count(), "picture"));
 
   std::ranges::sort(hashes);
   std::int64_t repeats = 0;

@@ -50,6 +50,9 @@ std::optional<Json> find_misfit(const DatasetRecipe& data) {
   int left = 1000;
   visit_rows(file, [&](Json& row) {
     try {
+      for (const char* name : {"image", "images"}) {
+        if (Json* pictures = find_loosely(row, name)) *pictures = nullptr;  // Loading reads them.
+      }
       check_unread(row, detect_layout(row, data), data, file.is_table());
     } catch (const InputError&) {
       misfit = row;

@@ -98,7 +98,8 @@ std::vector<std::string> filled_unread_keys(Json& row, const RowLayout& layout) 
 }
 
 void refuse_media(const std::string& key) {
-  if (names_media(key)) refuse_column(key, "and ftune reads text alone");
+  if (names_media(key))
+    refuse_column(key, "and ftune reads no video or audio, and pictures only from `images`");
 }
 
 }  // namespace

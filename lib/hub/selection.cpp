@@ -86,9 +86,10 @@ std::vector<std::string> select_files(const std::string& repository, const Listi
       }
     }
     paths.insert(paths.end(),
-                 {"preprocessor_config.json", "processor_config.json", "chat_template.jinja",
-                  "chat_template.json", "tokenizer_config.json", "special_tokens_map.json",
-                  "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", tokenizer});
+                 {"preprocessor_config.json", "processor_config.json",
+                  "video_preprocessor_config.json", "chat_template.jinja", "chat_template.json",
+                  "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                  "vocab.json", "merges.txt", "tokenizer.model", tokenizer});
   }
   if (wanted == ModelFiles::all) {
     paths.insert(paths.end(), {adapter_weights, is_sharded(listing) ? shard_index : whole_weights});

@@ -46,6 +46,8 @@ Section model_section() {
                   "otherwise none. nf4 and fp8 need LoRA."),
               key("max_seq_length", model, &ModelRecipe::max_seq_length, whole(2),
                   "The most tokens in one example; in GRPO, a prompt and its completion."),
+              key("processor_args", model, &ModelRecipe::processor_args, json_object(),
+                  "The image processor's settings that size pictures, as in {max_pixels: 802816}."),
               key("random_weights", model, &ModelRecipe::random_weights, boolean(),
                   "Start from random weights, which needs only config.json: for benchmarks."),
               key("add_tokens", model, &ModelRecipe::add_tokens, distinct_texts(),

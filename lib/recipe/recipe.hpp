@@ -25,6 +25,7 @@ struct ModelRecipe {
   std::int64_t max_seq_length = 4096;
   bool random_weights = false;
   std::vector<std::string> add_tokens;  // None is empty, and none is listed twice.
+  std::string processor_args = "{}";    // A JSON object.
 
   bool operator==(const ModelRecipe&) const = default;
 };

@@ -34,6 +34,7 @@ class SettingsReader {
     if (!std::ranges::all_of(ids, [](const Json& id) { return id.is_number_unsigned(); }))
       refuse("stop_ids", "a list of token ids");
     const Json args = value<Json>("template_args", &Json::is_object, "an object");
+    const Json sizes = value<Json>("processor_args", &Json::is_object, "an object");
     return {.base = text("base"),
             .revision = text("revision"),
             .quantization = static_cast<Quantization>(choice("quantization", kQuantizations)),
@@ -41,6 +42,7 @@ class SettingsReader {
             .plain_text = choice("chat_template", kTemplates) == 1,
             .system_prompt = text("system_prompt"),
             .template_args = args.is_null() ? "{}" : args.dump(),
+            .processor_args = sizes.is_null() ? "{}" : sizes.dump(),
             .prompt_pattern = text("prompt_pattern"),
             .stop_ids = {ids.begin(), ids.end()},
             .held_out_rows = text("held_out_rows"),
@@ -111,6 +113,8 @@ std::string settings_text(const ResultSettings& settings) {
             {"prompt_pattern", text_or_null(settings.prompt_pattern)},
             {"stop_ids", settings.stop_ids}};
   if (!settings.held_out_rows.empty()) json["held_out_rows"] = settings.held_out_rows;
+  if (settings.processor_args != "{}")
+    json["processor_args"] = Json::parse(settings.processor_args);
   if (settings.sees_images) json["sees_images"] = true;
   if (settings.outgrows_fp16) json["outgrows_fp16"] = true;
   if (settings.has_mamba) json["has_mamba"] = true;
@@ -121,7 +125,8 @@ std::string settings_text(const ResultSettings& settings) {
 
 ResultSettings settings_in(const Recipe& recipe) {
   ResultSettings settings{.quantization = recipe.model.quantization,
-                          .precision = recipe.model.precision};
+                          .precision = recipe.model.precision,
+                          .processor_args = recipe.model.processor_args};
   settings.overrule_by(recipe.dataset);
   return settings;
 }

@@ -23,7 +23,8 @@ struct ResultSettings {
 
   bool plain_text = false;  // Whether prompts go without the chat template beside the record.
   std::string system_prompt;
-  std::string template_args = "{}";  // A JSON object.
+  std::string template_args = "{}";   // A JSON object.
+  std::string processor_args = "{}";  // Another, which sizes pictures.
   std::string prompt_pattern;
   std::vector<std::int32_t> stop_ids;
   std::string

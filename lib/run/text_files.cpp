@@ -43,8 +43,17 @@ OutputFolder text_files(const Path& base_folder, const Path& text_folder, const 
   const auto copy = [&](const Path& file) {
     if (exists(file)) texts[file.filename()] = read_file(file);
   };
-  for (const char* name : {"preprocessor_config.json", "processor_config.json"})
+  for (const char* name : {"preprocessor_config.json", "processor_config.json"}) {
     copy(base_folder / name);
+    if (!texts.contains(name) || usage.settings.processor_args == "{}") continue;
+    Json config = read_json(base_folder / name);
+    Json& own = config.contains("image_processor") ? config["image_processor"] : config;
+    if (own.contains("image_processor_type"))
+      own.update(Json::parse(usage.settings.processor_args), /*merge_objects=*/true);
+    texts[name] = portable_text(std::move(config));
+  }
+  copy(base_folder /
+       "video_preprocessor_config.json");  // Qwen's processor doesn't load without it.
   for (const char* name : {"tokenizer.json", "special_tokens_map.json", "added_tokens.json",
                            "tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"})
     copy(text_folder / name);

@@ -21,7 +21,7 @@ if(TARGET ftune-parquet)
   install(FILES ${arrow_libraries} DESTINATION ${programs})
 endif()
 
-foreach(link ${utf8proc_LIBRARY} ${ggml_LIBRARY})
+foreach(link ${utf8proc_LIBRARY} ${ggml_LIBRARY} ${jpeg_LIBRARY} ${png_LIBRARY} ${webp_LIBRARY})
   file(REAL_PATH ${link} library)
   if(library MATCHES "/(lib[^/]+\\.so\\.[0-9]+)[^/]*$")
     install(FILES ${library} DESTINATION ${programs} RENAME ${CMAKE_MATCH_1})

@@ -180,7 +180,7 @@ def test_bad_messages_are_listed_together(model):
         ([*chat("a"), {**reply, "role": "bot2"}], '[1].role is "bot2"; expected system, user, '),
         ([{"content": "a"}], '[0] has no "role"'),
         (chat("a", None), "[1].content is null; expected a string"),
-        (chat([{"type": "image_url"}]), '[0].content[0].type is "image_url"; expected text'),
+        (chat([{"type": "video_url"}]), '[0].content[0].type is "video_url"; expected text'),
         (["a"], '[0] is "a"; expected an object'),
         ([], " is an empty list; expected a list of messages"),
         (tool_chat("{oops"), "[1].tool_calls[0].function.arguments should hold JSON"),

@@ -1,0 +1,42 @@
+// A picture's tokens in a chat's text and in its ids.
+#pragma once
+
+#include <cstdint>
+#include <future>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "pictures/processor.hpp"
+#include "support/example.hpp"
+#include "support/json.hpp"
+#include "text/tokenizer.hpp"
+
+namespace ftune {
+
+// A model's processor, which is read when a row first has a picture: rows of text need none of its
+// files. Methods throw InputError, and may be called from several threads at once.
+class PictureTokens {
+ public:
+  PictureTokens() = default;  // For a model that sees no pictures.
+  PictureTokens(const Path& model_folder, const std::string& processor_args);
+
+  const PictureProcessor& processor() const;
+
+  // `text` is the template's for `messages`. Each picture's token in it becomes what the processor
+  // writes. That is done before tokenizing, since its line ends may merge with their neighbours.
+  std::string expand(std::string text, const Json& messages) const;
+
+  // Finds the tokens of the first pictures of `messages` in `ids`, which may end before the others.
+  std::vector<Picture> find(std::span<const TokenId> ids, const Json& messages,
+                            const Tokenizer& tokenizer) const;
+
+ private:
+  std::shared_future<std::optional<PictureProcessor>> processor_;
+};
+
+// Leaves at most the ids from `begin` up to `end`, and less where that would cut a picture.
+void keep_tokens(Example& example, std::int64_t begin, std::int64_t end);
+
+}  // namespace ftune
