@@ -5,6 +5,19 @@
 #include "support/strings.hpp"
 
 namespace ftune {
+namespace {
+
+std::string content_text(const Json& content) {
+  if (!content.is_array()) return text_of(content);
+  std::string text;
+  for (const Json& part : content) {
+    const bool is_picture = part.contains("type") && part["type"] == "image";
+    text += is_picture ? "[picture]" : text_of(part.contains("text") ? part["text"] : part);
+  }
+  return text;
+}
+
+}  // namespace
 
 // Keeps both ends, since an answer comes last.
 std::string shortened(std::string text) {
@@ -31,7 +44,7 @@ std::string prompt_text(const Json& prompt) {
   for (const Json& message : prompt) {
     if (!text.empty()) text += "\n\n";
     text += message.contains("role") && message.contains("content")
-                ? text_of(message["role"]) + ": " + text_of(message["content"])
+                ? text_of(message["role"]) + ": " + content_text(message["content"])
                 : message.dump();
   }
   return text;

@@ -66,6 +66,15 @@ Json reply_to(const Json& row, const Replies& replies) {
           {"finished", found->value("finish_reason", Json()) != "length"}};
 }
 
+// Only what ftune itself would have written gets into the page.
+Json thumbnails_of(const Json& row) {
+  Json thumbnails = Json::array();
+  for (const Json& url : row.value("pictures", Json::array())) {
+    if (text_of(url).starts_with("data:image/jpeg;base64,")) thumbnails.push_back(url);
+  }
+  return thumbnails;
+}
+
 // A row for each expected label. Its last count is of the replies that are no label.
 Json confusion_of(const Replies& replies) {
   const auto label_of = [](const Json& cell) { return std::string(trim(text_of(cell))); };
@@ -114,6 +123,7 @@ Json describe_replies(const Path& file, std::int64_t best_step) {
          {"prompt", shortened(prompt_text(row["prompt"]))},
          {"expected", row["expected"].is_null() ? "" : shortened(text_of(row["expected"]))},
          {"replies", replies}});
+    if (row.contains("pictures")) rows.back()["pictures"] = thumbnails_of(row);
   }
   return {{"steps", steps}, {"rows", rows}, {"confusion", confusion}};
 }

@@ -4,6 +4,14 @@
 
 namespace ftune {
 
+std::string to_base64(std::string_view bytes) {
+  std::string text((bytes.size() + 2) / 3 * 4 + 1, '\0');
+  text.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                              reinterpret_cast<const unsigned char*>(bytes.data()),
+                              static_cast<int>(bytes.size())));
+  return text;
+}
+
 std::optional<std::string> from_base64(std::string_view text) {
   std::string digits(text);
   std::erase_if(digits, [](char one) { return one == '\n' || one == '\r' || one == ' '; });

@@ -551,7 +551,11 @@ function replies() {
     if (!run.replies) return [];
     const heads = ["Prompt", "Expected", ...run.replies.steps.map((step) => momentOf(run, step))];
     const rows = run.replies.rows.map((row) => [
-      [html("p", "soft", row.source), html("pre", "", row.prompt)],
+      [
+        html("p", "soft", row.source),
+        ...(row.pictures ?? []).map((src) => Object.assign(new Image(), { src, alt: "picture" })),
+        html("pre", "", row.prompt),
+      ],
       html("pre", "", row.expected),
       ...row.replies.map(showReply),
     ]);
