@@ -35,6 +35,7 @@ struct Attention {
   float scale;             // Positive.
   Matrix sinks;            // Optional: [1, heads], a logit that joins the sum of each softmax.
   std::int32_t* schedule;  // Scratch: [attention_schedule_size(keys)].
+  bool causal = true;      // Otherwise each query sees all of its segment's keys.
   int summed = group;      // How many heads add to one gradient of keys. Only kernels change it.
 };
 

@@ -75,6 +75,7 @@ __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number
   if constexpr (kSide == Side::queries) {
     const Rows rest = queries.after(depth * tile_rows);
     const int count = min(rest.count, tile_rows);
+    if (!job.causal) return {{rest.first, count}, keys, head, keys.count};
     const int position = keys.count - rest.count;
     const int lead = min(position, job.window - 1);
     return {{rest.first, count}, {keys.first + position - lead, lead + count}, head, lead};
@@ -82,6 +83,7 @@ __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number
     const int skipped = ((keys.count - 1) / tile_rows - depth) * tile_rows;
     const Rows rest = keys.after(skipped);
     const int count = min(rest.count, tile_rows);
+    if (!job.causal) return {{rest.first, count}, queries, head, keys.count};
     const int lead = max(rest.count - queries.count, 0);
     const Rows later = queries.after(queries.count - (rest.count - lead));
     // Keys that the window hides from every query still get one, masked, and so a gradient of 0.

@@ -33,6 +33,14 @@ __device__ float sink_exponent(const Attention& job, int head) {
 template <Side kSide, int kColumns>
 __device__ void mask(Strip<kColumns>& scores, const Attention& job, const Piece& piece, int row,
                      int column) {
+  if (!job.causal) {
+    const int left = piece.others.count - column;
+    if (left >= kColumns) return;
+    scores.update([&](float score, int i) {
+      return first_column() + column_of(i) < left ? score : -INFINITY;
+    });
+    return;
+  }
   constexpr int kSign = kSide == Side::queries ? 1 : -1;
   const auto visible = [&](int distance) { return static_cast<unsigned>(distance) < job.window; };
   const int corner = piece.lead + kSign * (row - column);

@@ -17,10 +17,12 @@ namespace {
 // On a GPU, LibTorch's attention in fp32 may hold all its scores, so it gets this many at a time.
 constexpr std::int64_t kMostScores = 1 << 24;
 
-// Some queries of one segment, and the keys that they see. The last of each line up.
+// Some queries of one segment, and the keys that they see. The last query lines up with the
+// last key but `ahead`.
 struct Piece {
   Tile rows;
   Tile keys;
+  std::int64_t ahead = 0;
 
   Heads of(const Heads& heads) const {
     return {rows.of(heads.queries), keys.of(heads.keys), keys.of(heads.values), heads.sinks};
@@ -41,24 +43,25 @@ std::vector<Piece> pieces_of(const Heads& heads, const AttentionMask& masking) {
       const std::int64_t reach = keys.rows - rows.rows + first + count;
       const std::int64_t seen =
           std::min(reach, count - 1 + std::min(masking.window.value_or(reach), reach));
-      pieces.push_back({{rows.first + first, count}, {keys.first + reach - seen, seen}});
+      const std::int64_t ahead = masking.looks_ahead() ? keys.rows - reach : 0;
+      pieces.push_back(
+          {{rows.first + first, count}, {keys.first + reach - seen, seen + ahead}, ahead});
     }
   }
   return pieces;
 }
 
-Tensor reference(const Heads& piece, const AttentionMask& masking) {
+Tensor reference(const Heads& piece, const Piece& place, const AttentionMask& masking) {
   const auto by_head = [](const Tensor& tensor) {  // [1, heads, length, head_size]
     return tensor.transpose(0, 1).unsqueeze(0);
   };
   const std::int64_t rows = piece.queries.size(0);
-  const std::int64_t earlier = piece.keys.size(0) - rows;
+  const std::int64_t earlier = piece.keys.size(0) - place.ahead - rows;
   std::optional<Tensor> mask;  // Left out when it would be the plain triangle.
   const Tensor sinks = piece.sinks.defined() ? piece.sinks.view({-1, 1, 1}) : Tensor();
-  if (earlier > 0 || masking.window.value_or(rows) < rows || sinks.defined()) {
-    mask = piece.queries.new_ones({rows, earlier + rows}, at::kBool).tril(earlier);
-    if (masking.window) mask = mask->triu(earlier - *masking.window + 1);
-  }
+  if (earlier > 0 || masking.window.value_or(rows) < rows || sinks.defined() ||
+      masking.looks_ahead())
+    mask = masking.visible(piece.queries, place.rows, earlier, place.keys.rows);
   const Tensor output = attention_reference(
       {by_head(piece.queries), by_head(piece.keys), by_head(piece.values), sinks}, mask,
       masking.scale);
@@ -72,7 +75,7 @@ void reference_backward(const Heads& heads, const AttentionMask& masking,
   for (const Piece& piece : pieces_of(heads, masking)) {
     const auto [queries, keys, values, sinks] = piece.of(heads);
     const auto found =
-        vjp([&](const auto& in) { return reference({in[0], in[1], in[2], in[3]}, masking); },
+        vjp([&](const auto& in) { return reference({in[0], in[1], in[2], in[3]}, piece, masking); },
             {queries, keys, values, sinks}, piece.rows.of(output_gradient));
     piece.rows.of(gradients.queries).copy_(found[0]);
     piece.keys.of(key_sums).add_(found[1]);
@@ -103,7 +106,7 @@ bool packable_heads(const Heads& heads) {
 bool kernel_fits(const Heads& heads, const AttentionMask& masking,
                  const AttentionOutput& attended) {
   const std::int64_t head_size = heads.queries.size(2);
-  return heads.queries.scalar_type() != at::kFloat && head_size % kernels::kPack == 0 &&
+  return !masking.bidirectional && heads.queries.scalar_type() != at::kFloat && head_size % kernels::kPack == 0 &&
          head_size <= kernels::kWidestAttentionHead && masking.scale > 0 && packable_heads(heads) &&
          packable({side_by_side(attended.output)});
 }
@@ -139,7 +142,8 @@ kernels::Attention job(const Heads& heads, const AttentionMask& masking,
           .window = static_cast<int>(std::min(masking.window.value_or(kWidest), kWidest)),
           .scale = static_cast<float>(masking.scale),
           .sinks = matrix(heads.sinks),
-          .schedule = schedule.data_ptr<std::int32_t>()};
+          .schedule = schedule.data_ptr<std::int32_t>(),
+          .causal = masking.causal};
 }
 
 void expect_shapes(const Heads& heads, const AttentionMask& masking,
@@ -167,7 +171,7 @@ void forward(const Heads& heads, const AttentionMask& masking, const AttentionOu
           return;
         }
         for (const Piece& piece : pieces_of(heads, masking))
-          piece.rows.of(attended.output).copy_(reference(piece.of(heads), masking));
+          piece.rows.of(attended.output).copy_(reference(piece.of(heads), piece, masking));
       },
       [&](kernels::Stream stream) {
         kernels::attention(job(heads, masking, attended, schedule),
@@ -226,6 +230,20 @@ void sum_by_source(const Tensor& gradient, const Tensor& sources, const Tensor& 
 }
 
 }  // namespace
+
+Tensor AttentionMask::visible(const Tensor& like, Tile queries, std::int64_t earlier,
+                              std::int64_t key_count) const {
+  Tensor seen = like.new_ones({queries.rows, key_count}, at::kBool);
+  if (!causal) return seen;
+  seen.tril_(earlier);
+  for (const Tile run : bidirectional.value_or(std::span<const Tile>())) {
+    const std::int64_t first = std::max<std::int64_t>(run.first - queries.first, 0);
+    const std::int64_t end = run.first + run.rows - queries.first;
+    if (end > 0) seen.slice(0, first, end).slice(1, earlier + first, earlier + end).fill_(true);
+  }
+  if (window) seen.triu_(earlier - *window + 1);
+  return seen;
+}
 
 // A sink becomes one more key, which meets the queries in one more element of their heads.
 Tensor attention_reference(Heads heads, std::optional<Tensor> mask, double scale) {

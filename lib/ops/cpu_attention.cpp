@@ -18,12 +18,13 @@ struct Segment {
   Tile rows;
   Tile keys;
 
-  // Added to the scores. It is left out when it would be the plain triangle.
-  std::optional<Tensor> mask(const Tensor& like, std::optional<std::int64_t> window) const {
+  // Added to the scores. It is left out when it would be the plain triangle, or hide nothing.
+  std::optional<Tensor> mask(const Tensor& like, const AttentionMask& masking) const {
     const std::int64_t earlier = keys.rows - rows.rows;
-    if (earlier == 0 && window.value_or(rows.rows) >= rows.rows) return std::nullopt;
-    const Tensor seen = like.new_ones({rows.rows, keys.rows}, at::kBool).tril_(earlier);
-    if (window) seen.triu_(earlier - *window + 1);
+    const bool is_triangle =
+        earlier == 0 && masking.window.value_or(rows.rows) >= rows.rows && !masking.looks_ahead();
+    if (is_triangle || !masking.causal) return std::nullopt;
+    const Tensor seen = masking.visible(like, rows, earlier, keys.rows);
     return like.new_full(seen.sizes(), -INFINITY, at::kFloat).masked_fill_(seen, 0);
   }
 };
@@ -46,10 +47,10 @@ void cpu_attention(const Heads& heads, const AttentionMask& masking,
                    const AttentionOutput& attended) {
   for (const Segment& segment : segments_of(masking)) {
     const auto& [rows, keys] = segment;
-    const std::optional<Tensor> mask = segment.mask(heads.queries, masking.window);
+    const std::optional<Tensor> mask = segment.mask(heads.queries, masking);
     const auto [output, of_keys] = at::_scaled_dot_product_flash_attention_for_cpu(
         by_head(rows.of(heads.queries)), by_head(keys.of(heads.keys)),
-        by_head(keys.of(heads.values)), /*dropout_p=*/0, /*is_causal=*/!mask, mask, masking.scale);
+        by_head(keys.of(heads.values)), /*dropout_p=*/0, /*is_causal=*/masking.causal && !mask, mask, masking.scale);
     const Tensor log_sum_exp = rows.of(attended.log_sum_exp).copy_(by_token(of_keys));
     if (heads.sinks.defined()) {
       log_sum_exp.copy_(log_sum_exp.logaddexp(heads.sinks.to(at::kFloat)));
@@ -64,7 +65,7 @@ void cpu_attention_backward(const Heads& heads, const AttentionMask& masking,
                             const Heads& gradients) {
   for (const Segment& segment : segments_of(masking)) {
     const auto& [rows, keys] = segment;
-    const std::optional<Tensor> mask = segment.mask(heads.queries, masking.window);
+    const std::optional<Tensor> mask = segment.mask(heads.queries, masking);
     const Tensor dy = by_head(rows.of(output_gradient));
     const Tensor output = by_head(rows.of(attended.output));
     const Tensor log_sum_exp = rows.of(attended.log_sum_exp);
@@ -76,7 +77,7 @@ void cpu_attention_backward(const Heads& heads, const AttentionMask& masking,
         at::_scaled_dot_product_flash_attention_for_cpu_backward(
             dy, by_head(rows.of(heads.queries)), by_head(keys.of(heads.keys)),
             by_head(keys.of(heads.values)), output, by_head(log_sum_exp), /*dropout_p=*/0,
-            /*is_causal=*/!mask, mask, masking.scale);
+            /*is_causal=*/masking.causal && !mask, mask, masking.scale);
     rows.of(gradients.queries).copy_(by_token(of_queries));
     keys.of(gradients.keys).copy_(by_token(of_keys));
     keys.of(gradients.values).copy_(by_token(of_values));

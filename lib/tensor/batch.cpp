@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "support/error.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -12,7 +13,7 @@ Segments::Segments(std::vector<std::int32_t> boundaries, at::Device device)
 Batch Batch::to(at::Device device) const {
   Batch copy = *this;
   move_to(device, {&copy.ids, &copy.positions, &copy.row_keys, &copy.rows.device_starts,
-                   &copy.keys.device_starts, &copy.keys.sources});
+                   &copy.keys.device_starts, &copy.keys.sources, &copy.pictures.grid_positions});
   return copy;
 }
 
@@ -24,6 +25,7 @@ Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
   std::vector<std::int64_t> target_rows;
   std::vector<std::int64_t> target_ids;
   std::vector<std::int32_t> starts{0};
+  PicturePacker pictures;
   for (const Example& example : examples) {
     const std::int64_t index = &example - examples.data();
     const RandomKey example_key = key.with(numbers.empty() ? index : numbers[index]);
@@ -36,6 +38,7 @@ Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
       positions.push_back(position);
       row_keys.push_back(static_cast<std::int64_t>(example_key.bits(position)));
     }
+    pictures.add(example.pictures, {0, std::ssize(example.ids)});
     starts.push_back(static_cast<std::int32_t>(ids.size()));
   }
   const Segments segments(std::move(starts), device);
@@ -45,7 +48,8 @@ Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
           .rows = segments,
           .keys = segments,
           .target_rows = upload(target_rows, device),
-          .target_ids = upload(target_ids, device)};
+          .target_ids = upload(target_ids, device),
+          .pictures = pictures.finish(device)};
 }
 
 Batch pack_shared(std::span<const Branch> branches, at::Device device) {
@@ -72,14 +76,21 @@ Batch pack_shared(std::span<const Branch> branches, at::Device device) {
 
   const std::int32_t* shared_prompt = nullptr;
   std::int64_t parent = 0;  // Its first row.
-  for (const auto& [prompt, targets, is_target] : branches) {
+  PicturePacker packer;
+  for (const auto& [prompt, targets, is_target, pictures] : branches) {
     const std::int64_t shared = std::ssize(prompt) - 1;
+    if (!pictures.empty()) {
+      const PictureView& last = pictures.back().views.back();
+      if (last.first_token + last.token_count > shared)
+        throw Error("a picture lies outside the part of a prompt that its replies share");
+    }
     if (std::exchange(shared_prompt, prompt.data()) != prompt.data() && shared > 0) {
       parent = std::ssize(ids);
       for (std::int64_t i = 0; i < shared; ++i) {
         add_row(prompt[i], i);
         if (!is_target.empty() && is_target[i + 1] != 0) predict(prompt[i + 1]);
       }
+      packer.add(pictures, {0, shared});
       end_segment();
     }
     for (std::int64_t i = 0; i < shared; ++i) sources.push_back(parent + i);
@@ -87,6 +98,7 @@ Batch pack_shared(std::span<const Branch> branches, at::Device device) {
       add_row(i == 0 ? prompt.back() : targets[i - 1], shared + i);
       if (is_target.empty() || is_target[shared + i + 1] != 0) predict(targets[i]);
     }
+    packer.add(pictures, {shared, std::ssize(targets)});
     end_segment();
   }
   Segments keys(std::move(key_starts), device);
@@ -96,7 +108,8 @@ Batch pack_shared(std::span<const Branch> branches, at::Device device) {
           .rows = Segments(std::move(row_starts), device),
           .keys = keys,
           .target_rows = upload(target_rows, device),
-          .target_ids = upload(target_ids, device)};
+          .target_ids = upload(target_ids, device),
+          .pictures = packer.finish(device)};
 }
 
 }  // namespace ftune

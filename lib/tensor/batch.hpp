@@ -7,6 +7,7 @@
 
 #include "support/example.hpp"
 #include "support/random.hpp"
+#include "tensor/batch_pictures.hpp"
 #include "tensor/tensor.hpp"
 
 namespace ftune {
@@ -34,6 +35,7 @@ struct Batch {
   Tensor target_ids;       // [targets]: and what each should predict.
   double temperature = 1;  // The targets' log-probabilities are those of logits / temperature.
   Tensor noise_bounds;     // For NEFTune, fp32 [tokens]: how far each embedding may stray.
+  BatchPictures pictures;
 
   std::int64_t tokens() const { return ids.size(0); }
   // A copy for blocks on `device`. Its targets stay where they are, with the loss.
@@ -51,6 +53,7 @@ struct Branch {
   // For both parts together, if other tokens than `targets` are to be predicted. The parent's rows
   // follow the first of its branches.
   std::span<const std::uint8_t> is_target;
+  std::span<const Picture> pictures;  // All within the prompt, and before its last token.
 };
 
 // One segment for each branch, with a row for each target. Neighbours whose prompt is the same span

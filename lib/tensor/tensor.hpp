@@ -69,6 +69,9 @@ class Activations {
               at::TensorOptions options)
       : width_(width), storage_(scratch({tokens, width + margin}, options)) {}
 
+  // These values, with no margin.
+  explicit Activations(const Tensor& values) : width_(values.size(1)), storage_(values) {}
+
   Activations rows(Tile tile) const {
     Activations part = *this;
     part.storage_ = tile.of(storage_);
