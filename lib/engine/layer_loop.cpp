@@ -3,10 +3,12 @@
 #include <utility>
 
 #include "model/blocks/balance_loss.hpp"
+#include "model/vision/tower.hpp"
 #include "ops/gradient_sum.hpp"
 #include "ops/noise.hpp"
 #include "ops/rows.hpp"
 #include "ops/token_rows.hpp"
+#include "support/error.hpp"
 #include "tensor/arena.hpp"
 #include "tensor/device.hpp"
 
@@ -91,10 +93,23 @@ Stream LayerLoop::embed() {
       ops::gather_rows(model_->embedding.value, given_->ids, description.embedding_scale);
   if (given_->noise_bounds.defined())
     ops::add_noise(embedded, given_->row_keys, given_->noise_bounds);
+  if (model_->tower && (given_cache_ == nullptr || !given_cache_->decoding)) {
+    taps_ = model_->tower->forward(*given_, embedded);
+  } else if (!given_->pictures.views.empty()) {
+    throw Error("a batch has pictures, but its model was made without a vision tower");
+  }
   if (model_->mtp && !stashes_.empty()) embedded_ = embedded;
   Stream stream{ops::as_type(embedded, model_->stream_type)};
   show({description.embedding, "embedding"}, stream.residual);
   return stream;
+}
+
+// No block keeps its branch, so this changes nothing that a backward pass reads.
+void LayerLoop::add_tap(std::int64_t layer, Stream& stream) {
+  if (layer >= std::ssize(taps_)) return;
+  Tensor tap = std::exchange(taps_[layer], {});
+  if (partition_ != 0) tap = scratch(tap.sizes(), stream.branch.options()).copy_(tap);
+  stream.branch.add_(tap);
 }
 
 Pass LayerLoop::pass_through(std::int64_t block, bool backward) {
@@ -156,6 +171,7 @@ Stream LayerLoop::infer(const Cache* cache) {
     pass.cache = cache_ ? &*cache_ : cache;
     pass.block = block;
     run_forward(block, stream, pass);
+    if ((block + 1) % each == 0) add_tap(block / each, stream);
   }
   shared_.clear();
   carry(stream, 0);
@@ -185,6 +201,7 @@ Stream LayerLoop::forward(const ActivationPolicy& policy, const Tensor& host,
         offloaded_bytes_ = stash.start_offload(host, offloaded_bytes_);
       }
     }
+    add_tap(layer, stream);
     for (Stash& stash : stashes_of(layer - 1)) stash.finish_offload();
   }
   carry(stream, 0);
@@ -213,9 +230,13 @@ void LayerLoop::backward(const Activations& last, const Tensor& level,
   embedded_.reset();
   gradient_level_ = level;
   Activations gradient = last;
+  const bool trains_tower = model_->tower && model_->tower->is_trained();
+  std::vector<Tensor> of_taps(trains_tower ? model_->tower->taps() : 0);
+  for (Tensor& each : of_taps) each = scratch_like(last.values()).zero_();
   model_->exchange->reduce(model_->units().head());
   std::int64_t block = std::ssize(model_->blocks);
   for (std::int64_t layer = model_->layers() - 1; layer >= 0; --layer) {
+    if (layer < std::ssize(of_taps)) of_taps[layer].copy_(gradient.values());
     start_return(layer - 1);
     carry(gradient, partition_of(layer), last);
     model_->exchange->fetch(Units::of_layer(layer));
@@ -227,6 +248,8 @@ void LayerLoop::backward(const Activations& last, const Tensor& level,
   carry(gradient, 0, last);
   const Tensor embedded = gradient.values().narrow(1, 0, model_->description.width);
   if (embedded_gradient.defined()) ops::scaled_sum(embedded, embedded_gradient, {}, embedded);
+  if (trains_tower) model_->tower->backward(*given_, embedded, of_taps);
+  for (const Tile run : given_->pictures.runs) run.of(embedded).zero_();
   const double scale = model_->description.embedding_scale;
   if (model_->embedding.gradient.defined())
     ops::add_to_rows(model_->embedding.gradient_sum(), given_->ids, embedded, scale);

@@ -62,6 +62,7 @@ class LayerLoop {
   void start_return(std::int64_t layer);
 
   Stream embed();
+  void add_tap(std::int64_t layer, Stream& stream);
   Pass pass_through(std::int64_t block, bool backward);
   Saved run_forward(std::int64_t block, Stream& stream, const Pass& pass);
   void run_backward(std::int64_t block, const Activations& gradient);
@@ -79,6 +80,7 @@ class LayerLoop {
   std::optional<Cache> cache_;
   SharedTensors shared_;
   Tensor embedded_;
+  std::vector<Tensor> taps_;  // What the tower adds to the stream after each of the first layers.
 
   ActivationPolicy policy_;
   BalanceLoss* balance_ = nullptr;

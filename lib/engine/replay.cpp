@@ -72,10 +72,10 @@ void Replay::run(std::optional<Captured>& captured, const std::function<void()>&
 }
 
 // Offloading and collectives keep state on the host, and an MTP module reads more of the forward
-// pass than a replay gives back.
+// pass than a replay gives back. The host decides what a vision tower does for each batch.
 Replays::Replays(const Model& model, const Plan& plan) : chunking_(plan.chunking) {
   if (model.device().is_cuda() && model.can_be_captured() && model.world().size() == 1 &&
-      plan.policy.offloaded == 0 && !model.mtp)
+      plan.policy.offloaded == 0 && !model.mtp && !model.tower)
     most_ = kMostBlocks / std::ssize(model.blocks);
 }
 

@@ -18,11 +18,33 @@
 
 namespace ftune {
 
+bool Tuning::is_in_tower(std::string_view module) const {
+  return std::ranges::any_of(
+      tower, [&](const std::string& root) { return module == root || module.starts_with(root + "."); });
+}
+
+// In the tower, a name also takes in all the modules beneath it.
+bool Tuning::reaches(const std::string& name, std::string_view module) const {
+  if (!is_in_tower(module)) return picks(name, module);
+  const auto is_named = [&](const std::string& root) {
+    return name.find(root.substr(root.rfind('.') + 1)) != std::string::npos;
+  };
+  return std::ranges::any_of(tower, is_named) && (picks(name, module) || picks(name + ".*", module));
+}
+
 bool Tuning::tunes(std::string_view module) const {
-  return !lora || any_picks(lora->also_train, module);
+  if (!lora) return !is_in_tower(module);
+  return std::ranges::any_of(lora->also_train,
+                             [&](const std::string& name) { return reaches(name, module); });
 }
 
 bool Tuning::adapts(std::string_view module) const {
+  if (lora && is_in_tower(module)) {
+    const auto reaches_it = [&](const std::string& name) { return reaches(name, module); };
+    return !tunes(module) && !any_picks(lora->exclude, module) &&
+           std::ranges::none_of(lora->exclude, reaches_it) &&
+           (sizes.contains(module) || std::ranges::any_of(lora->targets, reaches_it));
+  }
   return lora && !tunes(module) && !any_picks(lora->exclude, module) &&
          (lora->targets.empty() || any_picks(lora->targets, module));
 }
@@ -222,6 +244,12 @@ Tensor Builder::add_constant(const std::string& name, at::IntArrayRef shape, dou
       .value;
 }
 
+Tensor Builder::add_scalar(const std::string& name, double neutral) {
+  Tensor value = add_constant(name, {1}, neutral);
+  parameters_.back().stored_as_scalar = true;
+  return value;
+}
+
 std::optional<ops::FourBit> Builder::add_packed(const std::string& module, std::int64_t outputs,
                                                 std::int64_t inputs) {
   if (!quantizer_) return std::nullopt;
@@ -298,7 +326,7 @@ TokenDispatcher::Send Builder::add_service(TokenDispatcher::Service service) {
 }
 
 ops::Fp8 Builder::add_fp8(const LinearDescription& linear) {
-  if (!tuning_.fp8) return {};
+  if (!tuning_.fp8 || tuning_.is_in_tower(linear.parts.front().module)) return {};
   Fp8Group group;
   std::int64_t outputs = 0;
   for (const Projection& part : linear.parts) {

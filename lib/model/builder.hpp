@@ -36,7 +36,13 @@ struct Tuning {
   peft::LoraSizes sizes;
   peft::TrainableTokens tokens;  // Only of tables that aren't tuned whole.
   CompactState compact;
+  // The modules that hold the vision tower, if the model runs it. It is frozen unless a name in
+  // `targets` or `also_train` has the last part of one, as "visual.merger" has.
+  std::vector<std::string> tower;
 
+  bool is_in_tower(std::string_view module) const;
+  // Whether a name in a `lora` section means this module.
+  bool reaches(const std::string& name, std::string_view module) const;
   // Whether the module's own weights are tuned.
   bool tunes(std::string_view module) const;
   // Whether a projection gets an adapter.
@@ -154,6 +160,8 @@ class Builder {
   Parameter add_lookup_table(const std::string& module, at::IntArrayRef shape);
   // Lists a tensor that is always in fp32, and never trained.
   Tensor add_constant(const std::string& name, at::IntArrayRef shape, double neutral = 0);
+  // The same for a number, which files hold with no dimensions: [1].
+  Tensor add_scalar(const std::string& name, double neutral);
   // Lists a frozen projection's weight, if it is held in four bits.
   std::optional<ops::FourBit> add_packed(const std::string& module, std::int64_t outputs,
                                          std::int64_t inputs);

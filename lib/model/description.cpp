@@ -43,6 +43,21 @@ void ModelDescription::check_length(std::int64_t tokens, std::string_view way_on
       tokens, longest_sequence->feature, longest_sequence->tokens, way_on);
 }
 
+void ModelDescription::see_pictures(const PictureProcessor& processor, std::int64_t largest_view) {
+  if (!tower) {
+    throw InputError(
+        "ftune can't show pictures to this model. It can to Qwen3.5, Qwen3-VL, Gemma 3, Gemma 4 "
+        "with a vision tower, and SmolVLM");
+  }
+  if (!tower->processor) {
+    for (const std::string& root : tower->roots) std::erase(carried, root + ".");
+    renamed.insert(renamed.end(), tower->renamed.begin(), tower->renamed.end());
+  }
+  tower->processor = processor;
+  tower->most_patches =
+      std::max(tower->most_patches, largest_view / processor.patch / processor.patch);
+}
+
 bool ModelDescription::has_mamba() const {
   return std::ranges::any_of(blocks, [](const BlockDescription& block) {
     return std::holds_alternative<MambaDescription>(block);
@@ -88,6 +103,7 @@ Names projections(const ModelDescription& model) {
   for (const StreamMixerDescription& mixer : model.stream_mixers) list_projections(mixer, modules);
   if (const auto& per_layer = model.per_layer_embedding)
     modules.push_back(per_layer->projection.parts.front().module);
+  if (model.sees_pictures()) vision::list_projections(model.tower.value(), modules);
   return modules;
 }
 

@@ -10,37 +10,14 @@
 #include <vector>
 
 #include "kernels/gate.hpp"
+#include "model/parts.hpp"
+#include "model/vision/description.hpp"
 #include "ops/delta_net.hpp"
 #include "ops/mamba.hpp"
 #include "ops/rope.hpp"
 #include "ops/route.hpp"
 
 namespace ftune {
-
-struct NormDescription {
-  enum class Kind : std::uint8_t { weighted, weightless, none };
-
-  std::string module;
-  std::int64_t width = 0;
-  double epsilon = 0;
-  double offset = 0;  // Added to the weight.
-  Kind kind = Kind::weighted;
-  double neutral = 1;  // Its weight, among random ones.
-};
-
-struct Projection {
-  std::string module;
-  std::int64_t outputs = 0;
-  bool bias = false;
-  bool adaptable = true;
-};
-
-// Projections of one input, with their outputs side by side.
-struct LinearDescription {
-  std::int64_t inputs = 0;
-  std::vector<Projection> parts;
-  double scale = 1;  // Multiplies the whole output.
-};
 
 // A sigmoid gate on attention's result, and where the input projection has its logits.
 enum class OutputGate : std::uint8_t { none, after_each_query, after_values };
@@ -53,6 +30,7 @@ struct AttentionShape {
   OutputGate gate = OutputGate::none;
   bool sinks = false;  // Whether each head has a learned logit that joins its softmax's sum.
   bool values_are_keys = false;  // Before their norms. They have no projection of their own then.
+  bool bidirectional_pictures = false;  // Whether a picture's tokens all see one another.
 };
 
 struct AttentionDescription {
@@ -73,6 +51,7 @@ struct AttentionDescription {
   double scale = 1;
   std::optional<ops::QueryScaling> query_scaling;
   std::optional<NormDescription> branch_norm;  // Of its output.
+  std::vector<std::int64_t> rope_axes;  // For M-RoPE: whose position each pair takes in a picture.
 };
 
 struct MlpDescription {
@@ -160,6 +139,7 @@ struct PerLayerEmbeddingDescription {
   std::string table;
   LinearDescription projection;
   NormDescription norm;  // As wide as one layer's input.
+  std::int64_t picture_id = 0;  // The table's row for a picture's tokens.
 };
 
 struct PerLayerInputDescription {
@@ -200,13 +180,6 @@ struct MtpDescription {
   double loss_weight = 0;
 };
 
-// Where files spell the beginning of tensors' names otherwise than transformers' modules do.
-struct Renaming {
-  std::string stored;
-  std::string loaded;
-  bool exported = true;  // Or else it is only read.
-};
-
 struct ModelDescription {
   std::int64_t vocabulary = 0;
   std::int64_t width = 0;
@@ -225,6 +198,7 @@ struct ModelDescription {
   NormDescription final_norm;
   std::string head;
   std::optional<MtpDescription> mtp;
+  std::optional<vision::Description> tower;
   bool tied = false;  // Whether the head's weight is the embedding's.
   double logit_scale = 1;
   double logit_cap = 0;
@@ -245,6 +219,10 @@ struct ModelDescription {
   void check_length(std::int64_t tokens, std::string_view way_on) const;
   std::int64_t width_of_streams() const { return streams * width; }
   bool has_mamba() const;
+  bool sees_pictures() const { return tower && tower->processor; }
+  // Makes the tower part of the model, rather than something that it carries along, with room for
+  // views of up to `largest_view` pixels. Throws InputError if there is none.
+  void see_pictures(const PictureProcessor& processor, std::int64_t largest_view);
   bool trains_mtp() const { return mtp && mtp->depth > 0; }
   // Whether the module or tensor of this name is part of an MTP module that is trained.
   bool is_in_mtp(std::string_view name) const {

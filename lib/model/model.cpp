@@ -19,6 +19,7 @@
 #include "model/blocks/side_by_side.hpp"
 #include "model/blocks/wrappers.hpp"
 #include "model/targets.hpp"
+#include "model/vision/tower.hpp"
 #include "support/error.hpp"
 #include "tensor/transfer.hpp"
 
@@ -169,6 +170,23 @@ bool tunes_embedding(const ModelDescription& model, const Tuning& tuning) {
   return tuning.tunes(model.embedding) || (model.tied && tuning.tunes(model.head));
 }
 
+void check_trained_tower(const Model& model, bool widens_stream) {
+  const char* obstacle = nullptr;
+  const std::vector<std::string> modules = projections(model.description);
+  const bool is_adapted = std::ranges::any_of(modules, [&](const std::string& module) {
+    return model.tuning.is_in_tower(module) && model.tuning.adapts(module);
+  });
+  if (is_adapted && model.tuning.lora.value().dropout > 0) obstacle = "with lora.dropout";
+  if (widens_stream) obstacle = "of this model in fp16";
+  if (model.parallelism.sharded) obstacle = "of a sharded model";
+  if (obstacle != nullptr) {
+    throw InputError(
+        "ftune can't train the vision tower or projector {}. Leave them out of lora.targets and "
+        "lora.also_train",
+        obstacle);
+  }
+}
+
 }  // namespace
 
 Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
@@ -185,6 +203,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
         "this model's activations outgrow fp16, which is all that FP8 products give here. Set "
         "model.quantization to nf4 or none, or model.precision to bf16");
   }
+  if (description.sees_pictures()) tuning.tower = description.tower.value().roots;
   if (tuning.lora) {
     join_expert_targets(description, tuning.lora->targets);
     join_expert_targets(description, tuning.lora->exclude);
@@ -219,6 +238,10 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
                         tunes_embedding(description, tuning),
                         description.tied ? placement.head : placement.embedding);
   embedding_rows = add_token_rows(description.embedding, embedding, tuning.tokens, builder);
+  if (description.sees_pictures()) {
+    tower = std::make_shared<const vision::Tower>(description.tower.value(), builder);
+    if (tower->is_trained()) check_trained_tower(*this, widens_stream);
+  }
   for (std::int64_t index = 0; index < std::ssize(description.blocks); ++index) {
     enter(Units::of_layer(index / description.blocks_each_layer));
     blocks.push_back(make_block(description, index, builder));

@@ -13,6 +13,9 @@
 namespace ftune {
 
 class Mtp;
+namespace vision {
+class Tower;
+}  // namespace vision
 
 // A description made of tensors. It has no forward pass of its own: lib/engine runs it.
 struct Model {
@@ -61,6 +64,7 @@ struct Model {
   std::shared_ptr<Exchange> exchange;
   Parameter embedding;
   std::optional<ops::TokenRows> embedding_rows;
+  std::shared_ptr<const vision::Tower> tower;  // If it sees pictures. In the embedding's unit.
   std::vector<std::shared_ptr<const Block>> blocks;
   ops::Norm final_norm;
   ops::OutputLayer head;

@@ -95,9 +95,13 @@ void check_targets(const Model& model) {
   Names adaptable = in_blocks;
   adaptable.push_back(model.description.head);
   const Names trainable = modules_with_weights(model);
+  const auto is_among = [&](const std::string& name, const Names& modules) {
+    return std::ranges::any_of(
+        modules, [&](const std::string& module) { return model.tuning.reaches(name, module); });
+  };
   for (const std::string& name : lora.targets) {
-    if (reaches(name, adaptable) || model.tuning.sizes.contains(name)) continue;
-    if (!reaches(name, trainable)) refuse("lora.targets", name, adaptable);
+    if (is_among(name, adaptable) || model.tuning.sizes.contains(name)) continue;
+    if (!is_among(name, trainable)) refuse("lora.targets", name, adaptable);
     throw InputError(
         "lora.targets has \"{}\", which takes no adapter. List it in lora.also_train "
         "to train it whole",
@@ -105,11 +109,12 @@ void check_targets(const Model& model) {
   }
   // A pattern may be for what only some models have, such as experts.
   for (const std::string& name : lora.exclude) {
-    if (!has_wildcards(name) && !reaches(name, adaptable) && !reaches(name, trainable))
+    if (!has_wildcards(name) && !reaches(name, adaptable) && !reaches(name, trainable) &&
+        !is_among(name, trainable))
       refuse("lora.exclude", name, adaptable);
   }
   for (const std::string& name : lora.also_train) {
-    if (!reaches(name, trainable)) refuse("lora.also_train", name, trainable);
+    if (!is_among(name, trainable)) refuse("lora.also_train", name, trainable);
   }
   const Names reached = adapted(model, in_blocks);
   if (!reached.empty() && !model.head.adapter &&
@@ -192,7 +197,7 @@ LoraRecipe settings_for_peft(const Model& model) {
     const Names reached = adapted(model, kind.modules);
     // A last name alone could also reach into experts, or into what is only carried along.
     const bool is_plain = reached == kind.modules && model.description.carried.empty() &&
-                          !model.description.mtp &&
+                          !model.description.mtp && !model.description.tower &&
                           std::ranges::none_of(reached, peft::is_of_experts);
     const Names names = is_plain ? Names{kind.name} : reached;
     lora.targets.insert(lora.targets.end(), names.begin(), names.end());

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "model/vision/tower.hpp"
 #include "plan/balance.hpp"
 #include "tensor/device.hpp"
 
@@ -60,6 +61,14 @@ std::vector<Examples::Numbers> Examples::micro_batches(const Engine& engine) con
   for (const std::int64_t length : lengths_)
     costs.push_back(cost_of(length, 0, engine.model().description.width));
   const Numbers own = balance_over_ranks(costs, engine.world().rank_info());
+  if (const auto& tower = engine.model().tower) {
+    std::vector<Picture> upcoming;
+    for (const std::int64_t number : own) {
+      const std::vector<Picture>& pictures = examples_[number].pictures;
+      upcoming.insert(upcoming.end(), pictures.begin(), pictures.end());
+    }
+    tower->prefetch(upcoming);
+  }
   std::vector<Numbers> parts;
   for (const auto [first, count] : cut(picked(lengths_, own), engine.chunking()))
     parts.emplace_back(own.begin() + first, own.begin() + first + count);
@@ -74,7 +83,7 @@ Batch Examples::batch(const Numbers& numbers, const Engine& engine) const {
 Batch Examples::training_batch(const Numbers& numbers, const Engine& engine) const {
   const Model& model = engine.model();
   std::vector<Example> some = picked(examples_, numbers);
-  if (model.device().is_cuda() && model.description.balance_weight == 0)
+  if (model.device().is_cuda() && model.description.balance_weight == 0 && !model.tower)
     fill_up(some, engine.chunking());
   Batch batch = pack(some, model.device(), key_, numbers);
   if (noise_alpha_ > 0) {

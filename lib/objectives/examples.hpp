@@ -28,7 +28,7 @@ class Examples {
   // Has `training_batch` ask for NEFTune's noise, which `key` decides too.
   void add_noise(double alpha) { noise_alpha_ = alpha; }
 
-  // This rank's.
+  // This rank's. Their pictures start to be decoded.
   std::vector<Numbers> micro_batches(const Engine& engine) const;
 
   Batch batch(const Numbers& numbers, const Engine& engine) const;

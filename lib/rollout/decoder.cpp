@@ -23,7 +23,7 @@ constexpr std::int64_t kStepsOnGpu = 8;
 constexpr std::int64_t kMostBytesInAGraph = 32 << 20;
 
 // The state is these vectors, one after the other, and then the page table and its spans.
-enum Field : std::uint8_t { kIds, kPositions, kKeys, kStarts, kSlots, kFields };
+enum Field : std::uint8_t { kIds, kPositions, kKeys, kStarts, kSlots, kLagging, kFields };
 
 std::int64_t pages_that_fit(const Footprint& footprint, at::TensorList memory) {
   std::vector<std::int64_t> rooms;
@@ -56,6 +56,7 @@ struct ExtensionRows {
     if (index == 0 || ids.empty()) full_pages = (sequence.start + position) / kernels::kPageTokens;
     ids.push_back(sequence.ids[index]);
     positions.push_back(position);
+    lagging.push_back(position - sequence.lag);
     starts.push_back(sequence.start);
     pages.insert(pages.end(), sequence.pages.begin(), sequence.pages.end());
     pages.resize(ids.size() * table_width);
@@ -66,6 +67,7 @@ struct ExtensionRows {
 
   std::vector<std::int32_t> ids;
   std::vector<std::int64_t> positions;
+  std::vector<std::int64_t> lagging;
   std::vector<std::int64_t> starts;
   std::vector<std::int64_t> pages;
   std::vector<ops::Extent> extents;
@@ -98,6 +100,7 @@ void Decoder::prefill(std::span<const Prefill> sequences) const {
   std::vector<std::int64_t> slots;
   for (const Prefill& sequence : sequences) {
     examples.push_back(untargeted(sequence.ids));
+    examples.back().pictures = sequence.pictures;
     starts.insert(starts.end(), sequence.ids.size(),
                   std::ssize(pages) * kernels::kPageTokens + sequence.start);
     pages.insert(pages.end(), sequence.pages.begin(), sequence.pages.end());
@@ -129,6 +132,7 @@ void Decoder::extend(std::span<const Extension> sequences) const {
     const std::int64_t rows = std::ssize(pass.ids);
     Batch batch = pack(std::array{untargeted(pass.ids)}, device);
     batch.positions = upload(pass.positions, device);
+    if (model_->tower) batch.lagging_positions = upload(pass.lagging, device);
     const ops::PageTable table{upload(pass.pages, device).view({rows, -1}),
                                upload(pass.starts, device),
                                upload(ops::span_table(pass.extents, rows), device)};
@@ -162,7 +166,8 @@ Decoder::Rows Decoder::state_of(std::int64_t rows) const {
           field(kKeys),
           {state_.slice(0, kFields * rows, spans).view({rows, -1}), field(kStarts),
            state_.slice(0, spans, state_size(rows))},
-          field(kSlots)};
+          field(kSlots),
+          field(kLagging)};
 }
 
 // Rows beyond the cursors get zeros, which make a sequence that starts in the spare page. They are
@@ -174,6 +179,7 @@ void Decoder::load(std::span<const Cursor> cursors, std::int64_t rows, std::int6
   for (std::int64_t row = 0; const Cursor& cursor : cursors) {
     state[kIds * rows + row] = cursor.id;
     state[kPositions * rows + row] = cursor.position;
+    state[kLagging * rows + row] = cursor.position - cursor.lag;
     state[kKeys * rows + row] = static_cast<std::int64_t>(cursor.key.value());
     state[kStarts * rows + row] = cursor.start;
     state[kSlots * rows + row] = cursor.slot;
@@ -196,6 +202,7 @@ const std::function<void()>& Decoder::step_for(std::int64_t rows) {
   Batch batch = pack(std::array{untargeted(std::vector<std::int32_t>(rows))}, model_->device());
   batch.ids = state.ids;
   batch.positions = state.positions;
+  if (model_->tower) batch.lagging_positions = state.lagging_positions;
   const auto step = [this, batch, state] {
     const Cache cache{pages_, state.table, /*decoding=*/true, states_, state.slots};
     arena_.run(footprint_.step(batch.tokens()), [&] {
@@ -230,6 +237,7 @@ ops::Sampled Decoder::decode(std::span<const Cursor> cursors, std::int64_t steps
                 {used.of(state.keys), used.of(state.positions)}, sampled);
     used.of(state.ids).copy_(sampled.ids);
     used.of(state.positions).add_(1);
+    if (model_->tower) used.of(state.lagging_positions).add_(1);
   }
   const auto fetch = [&](const Tensor& all) {
     return all.cpu().narrow(0, 0, steps).narrow(1, 0, count);

@@ -28,6 +28,7 @@ struct Cursor {
   std::int64_t slot = 0;  // Of its recurrent states.
   std::int64_t prompt_pages =
       0;  // The first so many. Neighbours with the same first page share them.
+  std::int64_t lag = 0;  // See `grid_lag`.
 };
 
 // The beginning of a sequence, and where it is to be kept: as for a Cursor.
@@ -36,6 +37,7 @@ struct Prefill {
   std::vector<std::int64_t> pages;
   std::int64_t start = 0;
   std::int64_t slot = 0;
+  std::vector<Picture> pictures;
 };
 
 // Tokens that go into a sequence's pages from `position` on.
@@ -44,6 +46,7 @@ struct Extension {
   std::vector<std::int64_t> pages;
   std::int64_t start = 0;
   std::int64_t position = 0;
+  std::int64_t lag = 0;
 };
 
 class Decoder {
@@ -83,6 +86,7 @@ class Decoder {
     Tensor keys;
     ops::PageTable table;
     Tensor slots;
+    Tensor lagging_positions;
   };
 
   Rows state_of(std::int64_t rows) const;

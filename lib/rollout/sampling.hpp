@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "support/picture.hpp"
 #include "support/random.hpp"
 
 namespace ftune {
@@ -30,6 +31,7 @@ struct Request {
   std::int64_t count = 1;
   RandomKey key{0};
   std::int64_t first = 0;
+  std::vector<Picture> pictures;  // The prompt's. Its last token is of none.
 };
 
 struct Completion {

@@ -89,7 +89,8 @@ std::optional<Prefill> Schedule::start_next() {
                 .id = ids.back(),
                 .key = request.key.with(request.first + sequence.member),
                 .slot = kSpareSlots,
-                .prompt_pages = std::ssize(group.pages)};
+                .prompt_pages = std::ssize(group.pages),
+                .lag = grid_lag(request.pictures)};
   take_pages(pages_after(sequence, 0), cursor.pages);
   while (std::ranges::count(cursors_, cursor.slot, &Cursor::slot) > 0) ++cursor.slot;
   cursors_.push_back(cursor);
@@ -98,7 +99,8 @@ std::optional<Prefill> Schedule::start_next() {
   // A prompt that others are reading stays as it is, and is written to the spare page instead.
   std::fill_n(cursor.pages.begin(), cached_pages, 0);
   ids.pop_back();
-  return Prefill{std::move(ids), std::move(cursor.pages), cursor.start, cursor.slot};
+  return Prefill{std::move(ids), std::move(cursor.pages), cursor.start, cursor.slot,
+                 request.pictures};
 }
 
 // A member that has sampled nothing starts from its prompt's recurrent states. Those are in the
@@ -191,7 +193,7 @@ std::optional<Extension> Schedule::go_on(Paused paused) {
 
   Cursor& cursor = *paused.cursor;
   take_pages(pages, cursor.pages);
-  Extension extension{{cursor.id}, cursor.pages, cursor.start, cursor.position};
+  Extension extension{{cursor.id}, cursor.pages, cursor.start, cursor.position, cursor.lag};
   extension.ids.insert(extension.ids.end(), answer.begin(), answer.end() - 1);
   cursor.id = answer.back();
   cursor.position += std::ssize(answer);

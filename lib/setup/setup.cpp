@@ -133,7 +133,8 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
       meta_model(make_meta_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)})),
       started(date),
       data(load_inheriting(recipe,
-                           {source.text_folder, vocabulary(), source.stop_ids, started, split_by},
+                           {source.text_folder, vocabulary(), source.stop_ids, started, split_by,
+                            source.base_folder},
                            source.inheritance)),
       schedule(recipe, data.train, from) {
   objective = objective_of(recipe);  // The rows may have settled a key.
@@ -145,6 +146,15 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
     throw InputError(
         "4-bit weights can't be trained. Add a lora section to the recipe, or leave out "
         "model.quantization");
+  if (data.pictures) {
+    if (teacher || !objective.tools.empty() || objective.environment)
+      throw InputError("dataset: ftune takes no pictures with a teacher, tools or an environment");
+    source.description.see_pictures(
+        *data.pictures, std::max({data.train.largest_view(),
+                                  data.validation ? data.validation->largest_view() : 0,
+                                  data.questions ? data.questions->largest_view() : 0}));
+    meta_model = make_meta_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)});
+  }
   source.description.check_length(longest_example(), "Lower model.max_seq_length");
   if (teacher) teacher->description.check_length(longest_example(), "Lower model.max_seq_length");
   if (objective.rollouts &&

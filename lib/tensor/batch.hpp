@@ -36,6 +36,8 @@ struct Batch {
   double temperature = 1;  // The targets' log-probabilities are those of logits / temperature.
   Tensor noise_bounds;     // For NEFTune, fp32 [tokens]: how far each embedding may stray.
   BatchPictures pictures;
+  // While decoding after pictures, [tokens]: the positions for M-RoPE, on all its axes.
+  Tensor lagging_positions;
 
   std::int64_t tokens() const { return ids.size(0); }
   // A copy for blocks on `device`. Its targets stay where they are, with the loss.

@@ -43,6 +43,7 @@ struct Parameter {
   Tensor additions;             // See `GradientSum`.
   bool bf16_moments = false;    // Unless the optimizer's have 8 bits.
   bool offloads_state = false;  // Whether its training state may lie in host memory.
+  bool stored_as_scalar = false;  // Whether files hold its one element with no dimensions.
 
   GradientSum gradient_sum() const { return {gradient, additions}; }
   // The fp32 master, which is a copy if it is split.

@@ -22,6 +22,7 @@ PerLayerEmbedding::PerLayerEmbedding(std::unique_ptr<const Block> inner,
                                      std::int64_t vocabulary, Builder& builder)
     : Wrapper(std::move(inner)),
       name_(description.table),
+      picture_id_(description.picture_id),
       table_(builder.add_lookup_table(description.table,
                                       {vocabulary, description.projection.parts.front().outputs})),
       table_scale_(builder.rounded(std::sqrt(description.norm.width))),
@@ -36,13 +37,20 @@ Sharing PerLayerEmbedding::sharing() const {
   return all;
 }
 
+Tensor PerLayerEmbedding::ids_of(const Batch& batch) const {
+  if (batch.pictures.runs.empty()) return batch.ids;
+  Tensor ids = batch.ids.clone();
+  for (const Tile run : batch.pictures.runs) run.of(ids).fill_(picture_id_);
+  return ids;
+}
+
 Tensor PerLayerEmbedding::by_layer(const Tensor& side_by_side) const {
   return side_by_side.view({-1, norm_.weight.size(0)});
 }
 
 Saved PerLayerEmbedding::forward(Stream& stream, const Pass& whole) const {
   if (whole.repeats) return inner().forward(stream, whole);
-  const Tensor inputs = ops::gather_rows(table_.value, whole.batch.ids, table_scale_);
+  const Tensor inputs = ops::gather_rows(table_.value, ids_of(whole.batch), table_scale_);
   for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
     const Pass pass = whole.on(tile);
     const Tensor projected = projection_.new_output(pass);
@@ -61,7 +69,7 @@ void PerLayerEmbedding::backward(Saved saved, const Gradients& gradients, const 
   inner().backward(std::move(saved), gradients, whole);
   const Tensor gradient = whole.shared->at(name_).gradient.mul_(kHalfPower);
   if (table_.gradient.defined())
-    ops::add_to_rows(table_.gradient_sum(), whole.batch.ids, gradient, table_scale_);
+    ops::add_to_rows(table_.gradient_sum(), ids_of(whole.batch), gradient, table_scale_);
   const auto through_projection = [&] {
     project_backward(embedded, gradient, gradients.stream, whole);
   };

@@ -23,11 +23,13 @@ class PerLayerEmbedding final : public Wrapper {
   Sharing sharing() const override;
 
  private:
+  Tensor ids_of(const Batch& batch) const;
   Tensor by_layer(const Tensor& side_by_side) const;
   void project_backward(const Tensor& embedded, const Tensor& gradient, const Tensor& of_stream,
                         const Pass& whole) const;
 
   std::string name_;
+  std::int64_t picture_id_;
   Parameter table_;
   double table_scale_;
   std::size_t first_gradient_;

@@ -19,6 +19,7 @@ ModelDescription describe_model(const Config& config) {
       {"gpt_oss", families::gpt_oss},
       {"granite", families::granite},
       {"granitemoehybrid", families::granite4},
+      {"idefics3", families::smolvlm},
       {"lfm2", families::lfm2},
       {"llama", families::llama},
       {"ministral3", families::ministral3},
@@ -42,6 +43,7 @@ ModelDescription describe_model(const Config& config) {
       {"qwen4_moe_text", families::qwen4_moe},
       {"qwen4_text", families::qwen4},
       {"smollm3", families::smollm3},
+      {"smolvlm", families::smolvlm},
   };
   const auto family = known.find(config.text("model_type"));
   if (family == known.end()) {

@@ -35,6 +35,7 @@ ModelDescription qwen3_vl_moe(const Config& whole);
 ModelDescription qwen4(const Config& whole);
 ModelDescription qwen4_moe(const Config& whole);
 ModelDescription smollm3(const Config& given);
+ModelDescription smolvlm(const Config& whole);
 
 }  // namespace families
 }  // namespace ftune

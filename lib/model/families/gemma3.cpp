@@ -3,6 +3,7 @@
 #include "model/families/decoder.hpp"
 #include "model/families/families.hpp"
 #include "model/families/rope.hpp"
+#include "model/families/towers.hpp"
 #include "model/families/wrapper.hpp"
 
 namespace ftune::families {
@@ -56,7 +57,7 @@ ModelDescription gemma3(const Config& whole) {
   model.outgrows_fp16 = true;
   // The wrapper's own head has no cap.
   if (!whole.has("text_config")) model.logit_cap = config.number("final_logit_softcapping", 0);
-  return as_wrapped(std::move(model), whole);
+  return with_gemma3_tower(as_wrapped(std::move(model), whole), whole);
 }
 
 }  // namespace ftune::families

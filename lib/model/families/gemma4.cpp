@@ -10,6 +10,7 @@
 #include "model/families/decoder.hpp"
 #include "model/families/families.hpp"
 #include "model/families/moe.hpp"
+#include "model/families/towers.hpp"
 #include "model/families/wrapper.hpp"
 #include "support/json.hpp"
 
@@ -190,7 +191,7 @@ ModelDescription describe(const Config& whole, const TextHalf& text) {
 }  // namespace
 
 ModelDescription gemma4(const Config& whole) {
-  return describe(whole, text_half(whole, {"gemma4_text"}));
+  return with_gemma4_tower(describe(whole, text_half(whole, {"gemma4_text"})), whole);
 }
 
 ModelDescription gemma4_unified(const Config& whole) {

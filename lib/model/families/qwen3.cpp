@@ -1,6 +1,7 @@
 // Qwen3, alone or as the text half of Qwen3-VL, whose three positions are equal for text.
 #include "model/families/decoder.hpp"
 #include "model/families/families.hpp"
+#include "model/families/towers.hpp"
 #include "model/families/wrapper.hpp"
 
 namespace ftune::families {
@@ -26,8 +27,8 @@ ModelDescription qwen3_vl(const Config& whole) {
   const auto [text, root] = text_half(whole, {"qwen3_vl_text"});
   Decoder decoder = decoder_for(text);
   decoder.root = root;
-  return as_wrapped_by_qwen(
-      describe_decoder(text.with_defaults(R"({"rope_theta": 500000})"), decoder), whole);
+  const Config config = text.with_defaults(R"({"rope_theta": 500000})");
+  return with_qwen_tower(as_wrapped_by_qwen(describe_decoder(config, decoder), whole), whole);
 }
 
 }  // namespace ftune::families

@@ -6,6 +6,7 @@
 #include "model/families/decoder.hpp"
 #include "model/families/families.hpp"
 #include "model/families/moe.hpp"
+#include "model/families/towers.hpp"
 #include "model/families/wrapper.hpp"
 #include "support/json.hpp"
 
@@ -71,7 +72,7 @@ ModelDescription describe(const Config& whole, bool has_experts) {
   ModelDescription model = describe_qwen_hybrid(text, {root, has_experts});
   if (text.is_set("mtp_num_hidden_layers") && !text.flag("mtp_use_dedicated_embeddings"))
     model.mtp = mtp_of(text, has_experts);
-  return as_wrapped_by_qwen(std::move(model), whole);
+  return with_qwen_tower(as_wrapped_by_qwen(std::move(model), whole), whole);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "model/families/decoder.hpp"
 #include "model/families/families.hpp"
 #include "model/families/moe.hpp"
+#include "model/families/towers.hpp"
 #include "model/families/wrapper.hpp"
 
 namespace ftune::families {
@@ -56,7 +57,7 @@ ModelDescription qwen3_vl_moe(const Config& whole) {
       experts->in.stored = experts->out.stored = ExpertProjection::Stored::told_by_shape;
     }
   }
-  return as_wrapped_by_qwen(std::move(model), whole);
+  return with_qwen_tower(as_wrapped_by_qwen(std::move(model), whole), whole);
 }
 
 }  // namespace ftune::families

@@ -1,5 +1,5 @@
-// A model that also sees images has the config of its text half inside its own. ftune trains that
-// half, and carries the rest along.
+// A model that also sees images has the config of its text half inside its own. A run
+// without pictures has only that half, and carries the rest along. For the rest, see towers.hpp.
 #pragma once
 
 #include <string>

@@ -34,6 +34,7 @@ struct Reading {
   std::int64_t added_rows = 0;  // How many of its last rows the files lack.
 
   std::vector<std::int64_t> stored_shape() const {
+    if (parameter->stored_as_scalar) return {};
     std::vector<std::int64_t> shape = parameter->shape();
     shape.front() -= added_rows;
     return shape;
@@ -122,6 +123,10 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings,
     const Reading& reading = readings[i];
     log::status(fmt::format("Loading weights: {} of {} tensors", i + 1, readings.size()));
     const Parameter& parameter = *reading.parameter;
+    if (parameter.stored_as_scalar) {
+      parameter.value.copy_(files.view(reading.stored_name));
+      continue;
+    }
     const Tile all = parameter.own_rows();
     const Tile read{0,
                     std::clamp<std::int64_t>(reading.stored_shape()[0] - all.first, 0, all.rows)};

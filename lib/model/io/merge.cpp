@@ -28,7 +28,8 @@ std::vector<OutputTensor> merged_weights(const Model& model, std::optional<at::S
   };
   for (const Parameter& parameter : model.parameters) {
     if (parameter.role == Parameter::Role::constant) {
-      weights.push_back({parameter.name, parameter.value});
+      weights.push_back(
+          {parameter.name, parameter.stored_as_scalar ? parameter.value[0] : parameter.value});
     } else if (!parameter.is_of_adapter()) {
       add(parameter.name, parameter.value.sizes(), [=, fp8_scale = model.fp8_scale(parameter)] {
         return fp8_scale.defined() ? parameter.value.to(at::kFloat) * fp8_scale : parameter.value;

@@ -188,7 +188,7 @@ Batch PolicyLoss::batch_of(Members members) const {
     const Sample& sample = *member.sample;
     auto& mask = masks.emplace_back(sample.is_target.empty() ? 0 : member.group->prompt.size());
     append(mask, sample.is_target);
-    branches.push_back({member.group->prompt, sample.ids, mask});
+    branches.push_back({member.group->prompt, sample.ids, mask, member.group->pictures});
   }
   Batch batch = pack_shared(branches, engine_->model().device());
   batch.temperature = recipe_->temperature;

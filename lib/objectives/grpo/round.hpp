@@ -11,6 +11,7 @@
 
 #include "report/metrics.hpp"
 #include "support/files.hpp"
+#include "support/picture.hpp"
 
 namespace ftune {
 
@@ -38,6 +39,7 @@ struct Group {
   std::string source;  // "train.jsonl:12"
   std::vector<std::int32_t> prompt;
   std::vector<Sample> samples;
+  std::vector<Picture> pictures;  // The prompt's.
 };
 
 // What a step adds to its line of metrics. Whatever wasn't measured is NaN.

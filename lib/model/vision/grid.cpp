@@ -1,0 +1,78 @@
+#include "model/vision/grid.hpp"
+
+#include <algorithm>
+
+#include "support/error.hpp"
+#include "tensor/device.hpp"
+
+namespace ftune::vision {
+namespace {
+
+using Weighted = std::pair<std::int64_t, float>;
+
+// One of the two rows between which `index` of `count` falls. In fp32, as transformers has it.
+Weighted neighbour(std::int64_t index, std::int64_t count, std::int64_t side, bool upper) {
+  const float place = static_cast<float>(index * (side - 1)) /
+                      static_cast<float>(std::max<std::int64_t>(count - 1, 1));
+  const auto lower = static_cast<std::int64_t>(place);
+  const float beyond = place - static_cast<float>(lower);
+  return upper ? Weighted{std::min(lower + 1, side - 1), beyond} : Weighted{lower, 1 - beyond};
+}
+
+Weighted term_of(const Positions& table, const Grid& grid, std::int64_t patch, int term) {
+  const auto [row, column] = grid.place_of(patch);
+  if (table.kind == Positions::Kind::grid) return {row * table.side + column, 1.0F};
+  if (table.kind == Positions::Kind::by_axis) return {term == 0 ? column : table.side + row, 1.0F};
+  const Weighted down = neighbour(row, grid.rows, table.side, term / 2 == 1);
+  const Weighted across = neighbour(column, grid.columns, table.side, term % 2 == 1);
+  return {down.first * table.side + across.first, down.second * across.second};
+}
+
+}  // namespace
+
+std::pair<std::int64_t, std::int64_t> Grid::place_of(std::int64_t patch) const {
+  if (!by_token) return {patch / columns, patch % columns};
+  const std::int64_t token = patch / (merge * merge);
+  const std::int64_t across = columns / merge;
+  return {token / across * merge + patch / merge % merge, token % across * merge + patch % merge};
+}
+
+Tensor Grid::places(at::Device device) const {
+  std::vector<std::int64_t> both(2 * patches());
+  for (std::int64_t patch = 0; patch < patches(); ++patch) {
+    const auto [row, column] = place_of(patch);
+    both[patch] = row;
+    both[patches() + patch] = column;
+  }
+  return upload(both, device).view({2, -1});
+}
+
+Tensor Grid::squares(const Tensor& matrix) const {
+  if (by_token) return matrix.view({rows / merge, columns / merge, merge, merge, -1});
+  return matrix.view({rows / merge, merge, columns / merge, merge, -1}).transpose(1, 2);
+}
+
+std::vector<TableTerm> table_terms(const Positions& table, const Grid& grid, at::Device device) {
+  const bool stretches = table.kind == Positions::Kind::interpolated;
+  if (!stretches && !device.is_meta() && std::max(grid.rows, grid.columns) > table.side) {
+    throw InputError(
+        "the processor makes a picture {} by {} patches, but {} has positions for {} by {}. Check "
+        "that the processor's files and the config belong together",
+        grid.columns, grid.rows, table.module, table.side, table.side);
+  }
+  const int unstretched = table.kind == Positions::Kind::by_axis ? 2 : 1;
+  std::vector<TableTerm> terms;
+  for (int term = 0; term < (stretches ? 4 : unstretched); ++term) {
+    std::vector<std::int64_t> rows;
+    std::vector<float> weights;
+    for (std::int64_t patch = 0; patch < grid.patches(); ++patch) {
+      const auto [row, weight] = term_of(table, grid, patch, term);
+      rows.push_back(row);
+      weights.push_back(weight);
+    }
+    terms.push_back({upload(rows, device), upload(weights, device).unsqueeze(1)});
+  }
+  return terms;
+}
+
+}  // namespace ftune::vision

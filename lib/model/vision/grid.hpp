@@ -1,0 +1,35 @@
+// Where a view's patches lie, and the tensors that follow from that alone.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "model/vision/description.hpp"
+#include "tensor/tensor.hpp"
+
+namespace ftune::vision {
+
+struct Grid {
+  std::int64_t rows = 0;  // In patches.
+  std::int64_t columns = 0;
+  std::int64_t merge = 1;
+  bool by_token = false;  // Whether each token's patches come together, rather than row by row.
+
+  std::int64_t patches() const { return rows * columns; }
+  // The row and the column of a patch.
+  std::pair<std::int64_t, std::int64_t> place_of(std::int64_t patch) const;
+  // int64 [2, patches]: those of all.
+  Tensor places(at::Device device) const;
+  // `matrix`, with a row for each patch, as [token rows, token columns, merge, merge, width].
+  Tensor squares(const Tensor& matrix) const;
+};
+
+// A patch's learned position is a weighted sum of rows of the table. This is one term of each sum.
+struct TableTerm {
+  Tensor rows;     // int64 [patches]
+  Tensor weights;  // fp32 [patches, 1]
+};
+std::vector<TableTerm> table_terms(const Positions& table, const Grid& grid, at::Device device);
+
+}  // namespace ftune::vision

@@ -1,0 +1,41 @@
+// The steps of model/vision/description.hpp, made of tensors.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "model/builder.hpp"
+#include "model/pass.hpp"
+#include "model/vision/description.hpp"
+#include "model/vision/grid.hpp"
+
+namespace ftune::vision {
+
+// One view's trip through the tower.
+struct Trip {
+  const Batch& batch;
+  Grid grid;
+  Segments segments;  // One, of all patches.
+  Tensor places;      // See `Grid::places`.
+
+  Pass pass_of(const Tensor& input) const { return {.batch = batch, .tile = {0, input.size(0)}}; }
+};
+
+// A step keeps nothing: its backward pass starts from its input again. All matrices are contiguous
+// scratch memory. Neither pass changes its arguments, and what it returns is the caller's to change.
+class Step {
+ public:
+  virtual ~Step() = default;
+
+  virtual Tensor forward(const Tensor& input, const Trip& trip) const = 0;
+  // Returns the input's gradient, and adds to the parameters'.
+  virtual Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& trip) const = 0;
+  // How wide the output is, for an input of this width. No `Parallel` has a `Merge`.
+  virtual std::int64_t outputs(std::int64_t inputs) const { return inputs; }
+};
+
+std::unique_ptr<const Step> make_step(const StepDescription& step, Builder& builder);
+// `chain` is not empty.
+std::unique_ptr<const Step> make_chain(const Chain& chain, Builder& builder);
+
+}  // namespace ftune::vision
