@@ -18,6 +18,12 @@
 
 namespace ftune {
 
+bool names_tower(std::string_view name, const std::vector<std::string>& roots) {
+  return std::ranges::any_of(roots, [&](const std::string& root) {
+    return name.find(root.substr(root.rfind('.') + 1)) != std::string_view::npos;
+  });
+}
+
 bool Tuning::is_in_tower(std::string_view module) const {
   return std::ranges::any_of(
       tower, [&](const std::string& root) { return module == root || module.starts_with(root + "."); });
@@ -26,10 +32,7 @@ bool Tuning::is_in_tower(std::string_view module) const {
 // In the tower, a name also takes in all the modules beneath it.
 bool Tuning::reaches(const std::string& name, std::string_view module) const {
   if (!is_in_tower(module)) return picks(name, module);
-  const auto is_named = [&](const std::string& root) {
-    return name.find(root.substr(root.rfind('.') + 1)) != std::string::npos;
-  };
-  return std::ranges::any_of(tower, is_named) && (picks(name, module) || picks(name + ".*", module));
+  return names_tower(name, tower) && (picks(name, module) || picks(name + ".*", module));
 }
 
 bool Tuning::tunes(std::string_view module) const {

@@ -53,6 +53,9 @@ struct Tuning {
   peft::LoraSize size(std::string_view module) const;
 };
 
+// Whether a name in a `lora` section has the last part of one of a tower's roots.
+bool names_tower(std::string_view name, const std::vector<std::string>& roots);
+
 // Gives the projection's weight `name` in four bits, or nothing if it is to stay dense.
 using Quantizer = std::function<std::optional<ops::FourBit>(
     const std::string& name, std::int64_t rows, std::int64_t columns)>;

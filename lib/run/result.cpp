@@ -58,6 +58,7 @@ ResultSettings settings_of(const ModelSource& source, const Recipe& recipe, cons
     settings = source.inheritance.settings.value_or(ResultSettings());
     settings.precision = recipe.model.precision;
     settings.overrule_by(recipe.dataset);
+    if (data.pictures) settings.processor_args = recipe.model.processor_args;
   }
   settings.held_out_rows = data.held_out_rows;
   describe_source(settings, source);

@@ -7,6 +7,7 @@
 #include "data/files/column_profile.hpp"
 #include "data/generated.hpp"
 #include "data/questions.hpp"
+#include "pictures/thumbnail.hpp"
 #include "planner/planner.hpp"
 #include "recipe/scores.hpp"
 #include "support/log.hpp"
@@ -14,6 +15,8 @@
 
 namespace ftune {
 namespace {
+
+constexpr std::int64_t kRepliesWithThumbnails = 64;  // So that memory doesn't grow with the rows.
 
 // As `ftune generate` samples from the result.
 Sampling greedy(const Setup& setup, const Tokenizer& tokenizer) {
@@ -102,7 +105,10 @@ std::vector<Played> TaskMetrics::reply(std::int64_t first, std::int64_t end, con
   std::vector<Request> requests;
   for (std::int64_t i = start_of(world.rank()); i < start_of(world.rank() + 1); ++i) {
     indices.push_back(i);
-    requests.push_back({.prompt = (*questions_)[i].ids, .key = key.with(i)});
+    Example question = (*questions_)[i];
+    requests.push_back({.prompt = std::move(question.ids),
+                        .key = key.with(i),
+                        .pictures = std::move(question.pictures)});
   }
   std::vector<Played> own;
   engine_->together([&] {
@@ -131,6 +137,11 @@ void TaskMetrics::score(std::span<const Played> completions, const Step& step,
     replies.push_back({{"source", (*questions_)[index].source},
                        {"prompt", episode ? episode->prompt : columns["prompt"]},
                        {"expected", expected(columns)}});
+    const Example question = (*questions_)[index];
+    if (index < kRepliesWithThumbnails) {
+      for (const Picture& picture : question.pictures)
+        replies.back()["pictures"].push_back(thumbnail_url(picture));
+    }
     const std::vector<TokenId>& ids = completion.ids;
     if (episode) {
       answers.push_back(whole.emplace_back(episode->attempt(row, ids)));

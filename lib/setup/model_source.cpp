@@ -180,6 +180,20 @@ void ModelSource::settle_tie(bool fetch) {
             description.head, description.embedding);
 }
 
+void ModelSource::see_pictures(const PictureProcessor& processor, std::int64_t largest_view) {
+  const bool saw = description.sees_pictures();
+  description.see_pictures(processor, largest_view);
+  if (saw || !first_adapter) return;
+  ModelDescription of_base = describe_model(Config(base_folder / "config.json"));
+  of_base.mtp = description.mtp;
+  of_base.carried = description.carried;
+  of_base.see_pictures(processor, largest_view);
+  StoredAdapter whole = read_adapter(first_adapter->folder, of_base);
+  lora.value().targets = whole.lora.targets;
+  lora.value().also_train = whole.lora.also_train;
+  first_adapter = std::move(whole);
+}
+
 ModelSource ModelSource::with_weights_of(const Path& checkpoint) const {
   ModelSource source = *this;
   if (lora) {

@@ -54,7 +54,7 @@ struct ModelSource {
     return fp8 ? "FP8" : "";
   }
   ModelText text(std::time_t now) const {
-    return {text_folder, description.vocabulary, stop_ids, now};
+    return {text_folder, description.vocabulary, stop_ids, now, SplitBy::content, base_folder};
   }
 
   // What tools that have no fp32 residual stream must compute in, where ftune does in `type`.
@@ -70,6 +70,9 @@ struct ModelSource {
   // Unties the head if the base stores one that differs from its embedding. That takes the weights:
   // without `fetch`, it does nothing unless they are on this machine.
   void settle_tie(bool fetch);
+
+  // See ModelDescription::see_pictures. An adapter's tensors for the tower then apply too.
+  void see_pictures(const PictureProcessor& processor, std::int64_t largest_view);
 
   // The same model, with the tuned weights that a checkpoint of it holds.
   ModelSource with_weights_of(const Path& checkpoint) const;

@@ -29,6 +29,23 @@ ModelSource with_state_for(const Recipe& recipe, ModelSource source) {
   return source;
 }
 
+bool names_tower(const ModelSource& source) {
+  if (!source.lora || source.adapter || !source.description.tower) return false;
+  const auto names_it = [&](const std::string& name) {
+    return ftune::names_tower(name, source.description.tower->roots);
+  };
+  return std::ranges::any_of(source.lora->targets, names_it) ||
+         std::ranges::any_of(source.lora->also_train, names_it);
+}
+
+// The lora section is checked before any row is read, so a tower that it names must be there.
+ModelSource with_tower_for(const Recipe& recipe, ModelSource source) {
+  if (!names_tower(source)) return source;
+  if (const auto processor = read_picture_processor(source.base_folder, recipe.model.processor_args))
+    source.see_pictures(*processor, 0);
+  return source;
+}
+
 Rewards::Rows rows_of(const Dataset& prompts) {
   return {.count = prompts.size(),
           .at = [&](std::int64_t index) { return prompts.row(index); },
@@ -128,7 +145,7 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
              bool fetches)
     : recipe(std::move(given)),
       objective(objective_of(recipe)),
-      source(with_state_for(recipe, with_dropout_for(objective, std::move(model)))),
+      source(with_state_for(recipe, with_dropout_for(objective, with_tower_for(recipe, std::move(model))))),
       teacher(find_teacher(objective, source)),
       meta_model(make_meta_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)})),
       started(date),
@@ -149,11 +166,15 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
   if (data.pictures) {
     if (teacher || !objective.tools.empty() || objective.environment)
       throw InputError("dataset: ftune takes no pictures with a teacher, tools or an environment");
-    source.description.see_pictures(
+    source.see_pictures(
         *data.pictures, std::max({data.train.largest_view(),
                                   data.validation ? data.validation->largest_view() : 0,
                                   data.questions ? data.questions->largest_view() : 0}));
     meta_model = make_meta_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)});
+  } else if (names_tower(source) && purpose == Purpose::training) {
+    throw InputError(
+        "the lora section names the vision tower or its projector, but no row has a picture to "
+        "train it on. Leave it out");
   }
   source.description.check_length(longest_example(), "Lower model.max_seq_length");
   if (teacher) teacher->description.check_length(longest_example(), "Lower model.max_seq_length");

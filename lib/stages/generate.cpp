@@ -131,11 +131,7 @@ ReplyColumns reply_columns_for(std::span<const PromptRow> rows) {
 
 std::vector<Played> reply_to(Generator& generator, const Agent* agent,
                              std::span<const PromptRow> rows) {
-  if (agent == nullptr) {
-    std::vector<std::vector<TokenId>> prompts(rows.size());
-    std::ranges::transform(rows, prompts.begin(), &PromptRow::ids);
-    return generator.reply(std::move(prompts));
-  }
+  if (agent == nullptr) return generator.reply(rows);
   std::vector<tools::Opening> openings;
   for (const PromptRow& row : rows) {
     openings.push_back({Json::parse(row.json), RandomKey()});
@@ -254,10 +250,19 @@ void generate(const GenerateRequest& request) {
       trained ? find_result(*trained, run.model) : find_model({.name = request.model});
   const DatasetRecipe wording = wording_for(request, source, reading_for(request, run.dataset));
   const ModelText text{.folder = source.text_folder, .now = std::time(nullptr)};
-  const Prompter prompter(text.folder, wording, text.now);
+  const PictureTokens pictures(source.base_folder,
+                               source.inheritance.settings.value_or(ResultSettings()).processor_args);
+  const Prompter prompter(text.folder, wording, text.now, pictures);
   const auto rows =
       request.input ? read_prompts(prompter, *request.input) : std::vector<PromptRow>();
   const std::unique_ptr<Agent> agent = agent_for(request, run, wording, text);
+  for (const PromptRow& row : rows) {
+    for (const Picture& picture : row.pictures) {
+      if (agent) throw InputError("{}: ftune takes no pictures with tools", row.source);
+      for (const PictureView& view : picture.views)
+        source.see_pictures(pictures.processor(), view.size.area());
+    }
+  }
 
   const Recipe where = recipe_for(request);
   const at::TensorOptions options = open_devices(where);

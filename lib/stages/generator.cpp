@@ -43,6 +43,14 @@ std::vector<Played> Generator::reply(std::vector<std::vector<TokenId>> prompts,
   return play(rollout, requests, sampling_, {}, listener);
 }
 
+std::vector<Played> Generator::reply(std::span<const PromptRow> rows) {
+  std::vector<Request> requests;
+  for (const PromptRow& row : rows) requests.emplace_back(ask(row.ids)).pictures = row.pictures;
+  const RolloutShape shape = shape_of(requests);
+  Rollout rollout(model_, meta_model_, shape, memory_for(shape), tokenizer_);
+  return play(rollout, requests, sampling_, {});
+}
+
 std::vector<Played> Generator::reply(const Agent& agent, std::vector<tools::Opening> openings,
                                      const Episodes::Witness& witness) {
   const std::size_t count = openings.size();

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "data/prompt.hpp"
 #include "objectives/play.hpp"
 #include "setup/model_source.hpp"
 
@@ -21,6 +22,7 @@ class Generator {
   // Each throws InputError for prompts that the model or the memory can't take.
   std::vector<Played> reply(std::vector<std::vector<TokenId>> prompts,
                             const Listener& listener = {});
+  std::vector<Played> reply(std::span<const PromptRow> rows);
   // It gives the openings their keys.
   std::vector<Played> reply(const Agent& agent, std::vector<tools::Opening> openings,
                             const Episodes::Witness& witness = {});

@@ -112,7 +112,7 @@ struct Description {
   std::int64_t merge = 1;         // A token's side, in patches.
   bool centres_pixels = false;    // Whether it turns 0 to 1 into −1 to 1 itself.
   std::vector<Renaming> renamed;  // They come into force with the tower.
-  // These are the run's. Without a processor the tower is only carried along.
+  // These two are the run's. Without a processor the tower is only carried along.
   std::optional<PictureProcessor> processor;
   std::int64_t most_patches = 0;  // In one view.
 };

@@ -25,6 +25,7 @@ Grpo::Grpo(const Setup& setup, const Engine& engine, const std::optional<Path>& 
   if (saved && exists(*saved / kRolloutsFile) &&
       samples_alike(read_recorded_recipe(*saved / kRecipeFile).grpo.value(), *recipe_))
     round_ = read_round(*saved / kRolloutsFile);
+  find_pictures(round_, setup_->data.train);
 }
 
 StepLoss Grpo::accumulate(const Engine& engine, const Step& step) {

@@ -117,8 +117,10 @@ std::vector<Played> RolloutCollector::sample(const Order& order, const Step& ste
        next += requests.back().count) {
     const std::int64_t index = order.indices[next / order.count];
     const std::int64_t member = next % order.count;
-    requests.push_back({order.prompts[index].ids, std::min(order.count - member, end - next),
-                        key_for_row(order.key, order.indices, next / order.count), member});
+    Example prompt = order.prompts[index];
+    requests.push_back({std::move(prompt.ids), std::min(order.count - member, end - next),
+                        key_for_row(order.key, order.indices, next / order.count), member,
+                        std::move(prompt.pictures)});
     indices.insert(indices.end(), requests.back().count, index);
   }
   std::vector<Played> own;
@@ -191,6 +193,7 @@ RolloutCollector::Found RolloutCollector::collect(const Step& step) {
     return round_bytes(found.round);
   });
   if (!engine_->world().leads()) found.round = parse_round(round);
+  find_pictures(found.round, order.prompts);
   return found;
 }
 
@@ -230,7 +233,8 @@ RolloutCollector::Found RolloutCollector::judge(const Order& order, std::vector<
 
       const std::vector<TokenId>& ids = episode ? episode->prompt_ids : example.ids;
       if (number % order.count == 0 || ids != groups.back().prompt)
-        groups.push_back({example.source, ids});
+        groups.push_back(
+            {.source = example.source, .prompt = ids, .example = example.pictures.empty() ? -1 : index});
       groups.back().samples.push_back({.ids = std::move(completion.ids),
                                        .finished = completion.finished,
                                        .advantage = gains[number++],

@@ -9,7 +9,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PolicyMetrics, reward, by_name, completion_le
                                    truncated_share, flat_group_share, logprob_gap)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Sample, ids, finished, advantage, sampled, old,
                                                 reference, is_target)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Group, source, prompt, samples)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Group, source, prompt, samples, example)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Round, groups, metrics)
 
 std::vector<NamedValue> PolicyMetrics::listed() const {
@@ -37,6 +37,18 @@ Round read_round(const Path& file) {
     return parse_round(read_file(file));
   } catch (const nlohmann::json::exception& error) {
     throw InputError("{}: {}", file.string(), describe(error));
+  }
+}
+
+void find_pictures(Round& round, const Dataset& prompts) {
+  for (Group& group : round.groups) {
+    if (group.example < 0) continue;
+    Example example = group.example < prompts.size() ? prompts[group.example] : Example();
+    if (example.ids != group.prompt || example.source != group.source) {
+      round = {};  // The data has changed, so the step samples anew.
+      return;
+    }
+    group.pictures = std::move(example.pictures);
   }
 }
 

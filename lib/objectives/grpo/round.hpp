@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "data/dataset.hpp"
 #include "report/metrics.hpp"
 #include "support/files.hpp"
 #include "support/picture.hpp"
@@ -39,7 +40,8 @@ struct Group {
   std::string source;  // "train.jsonl:12"
   std::vector<std::int32_t> prompt;
   std::vector<Sample> samples;
-  std::vector<Picture> pictures;  // The prompt's.
+  std::vector<Picture> pictures;  // The prompt's. They aren't stored: see `find_pictures`.
+  std::int64_t example = -1;      // The prompt's index, if it has any.
 };
 
 // What a step adds to its line of metrics. Whatever wasn't measured is NaN.
@@ -66,5 +68,7 @@ struct Round {
 std::string round_bytes(const Round& round);
 Round parse_round(std::string_view bytes);
 Round read_round(const Path& file);
+// Gives the groups of a round that was read their pictures again.
+void find_pictures(Round& round, const Dataset& prompts);
 
 }  // namespace ftune
