@@ -262,7 +262,7 @@ def loader_for(config):
 
 def save_random_model(folder, family="llama", shard_size="1GB", **settings):
     torch.manual_seed(0)
-    keys = copy.deepcopy(FAMILIES[family] | settings)
+    keys = copy.deepcopy(FAMILIES.get(family, {}) | settings)
     config = AutoConfig.for_model(family, **keys if "text_config" in keys else SIZES | keys)
     model = loader_for(config).from_config(config)
     with torch.no_grad():
