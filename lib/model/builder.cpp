@@ -25,8 +25,9 @@ bool names_tower(std::string_view name, const std::vector<std::string>& roots) {
 }
 
 bool Tuning::is_in_tower(std::string_view module) const {
-  return std::ranges::any_of(
-      tower, [&](const std::string& root) { return module == root || module.starts_with(root + "."); });
+  return std::ranges::any_of(tower, [&](const std::string& root) {
+    return module == root || module.starts_with(root + ".");
+  });
 }
 
 // In the tower, a name also takes in all the modules beneath it.

@@ -138,7 +138,7 @@ struct ShortConvolutionDescription : RecurrentDescription {
 struct PerLayerEmbeddingDescription {
   std::string table;
   LinearDescription projection;
-  NormDescription norm;  // As wide as one layer's input.
+  NormDescription norm;         // As wide as one layer's input.
   std::int64_t picture_id = 0;  // The table's row for a picture's tokens.
 };
 

@@ -106,9 +106,9 @@ bool packable_heads(const Heads& heads) {
 bool kernel_fits(const Heads& heads, const AttentionMask& masking,
                  const AttentionOutput& attended) {
   const std::int64_t head_size = heads.queries.size(2);
-  return !masking.bidirectional && heads.queries.scalar_type() != at::kFloat && head_size % kernels::kPack == 0 &&
-         head_size <= kernels::kWidestAttentionHead && masking.scale > 0 && packable_heads(heads) &&
-         packable({side_by_side(attended.output)});
+  return !masking.bidirectional && heads.queries.scalar_type() != at::kFloat &&
+         head_size % kernels::kPack == 0 && head_size <= kernels::kWidestAttentionHead &&
+         masking.scale > 0 && packable_heads(heads) && packable({side_by_side(attended.output)});
 }
 
 Tensor new_schedule(const Tensor& keys) {

@@ -10,7 +10,8 @@ struct AxialRotation {
   Tensor positions;    // Contiguous int64 [axes, tokens]
   Tensor axes;         // int64 [pairs]: whose position each pair takes.
   Tensor frequencies;  // fp32 [pairs]. With fewer than fill a head, its last elements stay.
-  // What is rotated is cut into this many parts, each of which pairs its first half with its second.
+  // What is rotated is cut into this many parts, each of which pairs its first half with its
+  // second.
   std::int64_t parts = 1;
   double amplitude = 1;
 };

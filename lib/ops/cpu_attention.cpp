@@ -50,7 +50,8 @@ void cpu_attention(const Heads& heads, const AttentionMask& masking,
     const std::optional<Tensor> mask = segment.mask(heads.queries, masking);
     const auto [output, of_keys] = at::_scaled_dot_product_flash_attention_for_cpu(
         by_head(rows.of(heads.queries)), by_head(keys.of(heads.keys)),
-        by_head(keys.of(heads.values)), /*dropout_p=*/0, /*is_causal=*/masking.causal && !mask, mask, masking.scale);
+        by_head(keys.of(heads.values)), /*dropout_p=*/0, /*is_causal=*/masking.causal && !mask,
+        mask, masking.scale);
     const Tensor log_sum_exp = rows.of(attended.log_sum_exp).copy_(by_token(of_keys));
     if (heads.sinks.defined()) {
       log_sum_exp.copy_(log_sum_exp.logaddexp(heads.sinks.to(at::kFloat)));

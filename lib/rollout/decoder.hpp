@@ -27,7 +27,7 @@ struct Cursor {
   RandomKey key;
   std::int64_t slot = 0;  // Of its recurrent states.
   std::int64_t prompt_pages =
-      0;  // The first so many. Neighbours with the same first page share them.
+      0;                 // The first so many. Neighbours with the same first page share them.
   std::int64_t lag = 0;  // See `grid_lag`.
 };
 

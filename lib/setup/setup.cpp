@@ -41,7 +41,8 @@ bool names_tower(const ModelSource& source) {
 // The lora section is checked before any row is read, so a tower that it names must be there.
 ModelSource with_tower_for(const Recipe& recipe, ModelSource source) {
   if (!names_tower(source)) return source;
-  if (const auto processor = read_picture_processor(source.base_folder, recipe.model.processor_args))
+  if (const auto processor =
+          read_picture_processor(source.base_folder, recipe.model.processor_args))
     source.see_pictures(*processor, 0);
   return source;
 }
@@ -145,7 +146,8 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
              bool fetches)
     : recipe(std::move(given)),
       objective(objective_of(recipe)),
-      source(with_state_for(recipe, with_dropout_for(objective, with_tower_for(recipe, std::move(model))))),
+      source(with_state_for(recipe,
+                            with_dropout_for(objective, with_tower_for(recipe, std::move(model))))),
       teacher(find_teacher(objective, source)),
       meta_model(make_meta_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)})),
       started(date),
@@ -167,9 +169,9 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
     if (teacher || !objective.tools.empty() || objective.environment)
       throw InputError("dataset: ftune takes no pictures with a teacher, tools or an environment");
     source.see_pictures(
-        *data.pictures, std::max({data.train.largest_view(),
-                                  data.validation ? data.validation->largest_view() : 0,
-                                  data.questions ? data.questions->largest_view() : 0}));
+        *data.pictures,
+        std::max({data.train.largest_view(), data.validation ? data.validation->largest_view() : 0,
+                  data.questions ? data.questions->largest_view() : 0}));
     meta_model = make_meta_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)});
   } else if (names_tower(source) && purpose == Purpose::training) {
     throw InputError(

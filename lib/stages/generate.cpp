@@ -250,8 +250,8 @@ void generate(const GenerateRequest& request) {
       trained ? find_result(*trained, run.model) : find_model({.name = request.model});
   const DatasetRecipe wording = wording_for(request, source, reading_for(request, run.dataset));
   const ModelText text{.folder = source.text_folder, .now = std::time(nullptr)};
-  const PictureTokens pictures(source.base_folder,
-                               source.inheritance.settings.value_or(ResultSettings()).processor_args);
+  const PictureTokens pictures(
+      source.base_folder, source.inheritance.settings.value_or(ResultSettings()).processor_args);
   const Prompter prompter(text.folder, wording, text.now, pictures);
   const auto rows =
       request.input ? read_prompts(prompter, *request.input) : std::vector<PromptRow>();

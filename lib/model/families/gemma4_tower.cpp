@@ -46,8 +46,8 @@ Chain layer_of(const Config& config, const std::string& name) {
     const std::string module = name + last;
     Chain plain = only(LinearDescription{inputs, {{module + ".linear", outputs}}});
     if (!config.flag("use_clipped_linears")) return plain;
-    return joined({only(vision::Clamp{module + ".input"}), plain,
-                   only(vision::Clamp{module + ".output"})});
+    return joined(
+        {only(vision::Clamp{module + ".input"}), plain, only(vision::Clamp{module + ".output"})});
   };
   const auto heads = [&](const char* module, std::int64_t count, const NormDescription& norm) {
     return joined({linear(module, width, count * shape.head_size), only(norm)});

@@ -60,7 +60,8 @@ Chain merger(const Config& config, const std::string& name, std::int64_t outputs
 
 // The pairs take time, row and column in turn, until the last two have had their sections.
 void add_axes(ModelDescription& model, const Config& text, bool is_qwen3_vl) {
-  const Config rope = text.section(text.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const Config rope =
+      text.section(text.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
   std::vector<double> sections =
       is_qwen3_vl ? std::vector<double>{24, 20, 20} : std::vector<double>{11, 11, 10};
   if (rope.has("mrope_section")) sections = rope.numbers("mrope_section");
@@ -83,7 +84,8 @@ ModelDescription with_qwen_tower(ModelDescription model, const Config& whole) {
   const Config config = whole.section("vision_config")
                             .with_defaults(kDefaults)
                             .with_defaults(R"({"deepstack_visual_indexes": [8, 16, 24]})");
-  if (const std::string act = config.text("hidden_act"); act != "gelu_pytorch_tanh" && act != "gelu")
+  if (const std::string act = config.text("hidden_act");
+      act != "gelu_pytorch_tanh" && act != "gelu")
     config.refuse("hidden_act", "ftune supports gelu_pytorch_tanh and gelu");
   const std::string root = "model.visual";
   const std::int64_t width = config.size("hidden_size");

@@ -33,13 +33,13 @@ Chain siglip(const Config& config, const std::string& root) {
     return {vision::LayerNorm{module, width, config.number("layer_norm_eps")}};
   };
 
-  Chain steps{{vision::Product{.module = root + ".embeddings.patch_embedding",
-                               .weight = "weight",
-                               .shape = {width, 3, patch, patch},
-                               .bias = true}},
-              {vision::Positions{vision::Positions::Kind::grid,
-                                 root + ".embeddings.position_embedding", "weight", side_of(config),
-                                 width}}};
+  Chain steps{
+      {vision::Product{.module = root + ".embeddings.patch_embedding",
+                       .weight = "weight",
+                       .shape = {width, 3, patch, patch},
+                       .bias = true}},
+      {vision::Positions{vision::Positions::Kind::grid, root + ".embeddings.position_embedding",
+                         "weight", side_of(config), width}}};
   for (std::int64_t layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
     const std::string name = fmt::format("{}.encoder.layers.{}.", root, layer);
     const auto part = [&](const char* module, std::int64_t outputs) {
@@ -53,10 +53,11 @@ Chain siglip(const Config& config, const std::string& root) {
               {qkv},
               {vision::SelfAttention{heads, heads, head_size, 1 / std::sqrt(head_size)}},
               {LinearDescription{width, {part("self_attn.out_proj", width)}}}}}});
-    steps.push_back({vision::Residual{Chain{norm(name + "layer_norm2"),
-                                            {LinearDescription{width, {part("mlp.fc1", inner)}}},
-                                            {vision::Gelu{}},
-                                            {LinearDescription{inner, {part("mlp.fc2", width)}}}}}});
+    steps.push_back(
+        {vision::Residual{Chain{norm(name + "layer_norm2"),
+                                {LinearDescription{width, {part("mlp.fc1", inner)}}},
+                                {vision::Gelu{}},
+                                {LinearDescription{inner, {part("mlp.fc2", width)}}}}}});
   }
   steps.push_back(norm(root + ".post_layernorm"));
   return steps;
@@ -73,14 +74,13 @@ ModelDescription with_gemma3_tower(ModelDescription model, const Config& whole) 
   const auto tokens_a_side =
       static_cast<std::int64_t>(std::sqrt(whole.size("mm_tokens_per_image", 256)));
 
-  vision::Description tower{
-      .roots = {root, projector},
-      .steps = siglip(config, root),
-      .merge = side_of(config) / tokens_a_side,
-      .renamed = {{"vision_tower.vision_model.", root + "."},
-                  {"multi_modal_projector.", projector + "."},
-                  {root + ".vision_model.", root + ".", /*exported=*/false},
-                  {"vision_tower.", root + ".", /*exported=*/false}}};
+  vision::Description tower{.roots = {root, projector},
+                            .steps = siglip(config, root),
+                            .merge = side_of(config) / tokens_a_side,
+                            .renamed = {{"vision_tower.vision_model.", root + "."},
+                                        {"multi_modal_projector.", projector + "."},
+                                        {root + ".vision_model.", root + ".", /*exported=*/false},
+                                        {"vision_tower.", root + ".", /*exported=*/false}}};
   tower.steps.push_back({vision::Merge{/*averages=*/true}});
   tower.steps.push_back({NormDescription{projector + ".mm_soft_emb_norm", width,
                                          config.number("layer_norm_eps"), /*offset=*/1}});

@@ -84,7 +84,8 @@ class ProductStep final : public Step {
     ops::matmul(output, input, matrix().t(), {.keep = bias_.value.defined() ? 1.0 : 0.0});
     return output;
   }
-  Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& /*trip*/) const override {
+  Tensor backward(const Tensor& input, const Tensor& gradient,
+                  const Trip& /*trip*/) const override {
     if (const Tensor& sum = weight_.gradient; sum.defined()) {
       ops::matmul(sum.flatten(1), (transposed_ ? input : gradient).t(),
                   transposed_ ? gradient : input, {.keep = 1});
@@ -149,7 +150,8 @@ class LayerNormStep final : public Step {
   Tensor forward(const Tensor& input, const Trip& /*trip*/) const override {
     return ops::layer_norm(input, norm_);
   }
-  Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& /*trip*/) const override {
+  Tensor backward(const Tensor& input, const Tensor& gradient,
+                  const Trip& /*trip*/) const override {
     return ops::layer_norm_backward(input, norm_, gradient);
   }
 
@@ -166,7 +168,8 @@ class RmsNormStep final : public Step {
     ops::add_norm(by_head(input), {}, norm_, by_head(output));
     return output;
   }
-  Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& /*trip*/) const override {
+  Tensor backward(const Tensor& input, const Tensor& gradient,
+                  const Trip& /*trip*/) const override {
     Tensor sum = scratch_like(input).zero_();
     ops::add_norm_backward(by_head(input), norm_, by_head(copy_of(gradient)), by_head(sum));
     return sum;
@@ -185,7 +188,8 @@ class GeluStep final : public Step {
   Tensor forward(const Tensor& input, const Trip& /*trip*/) const override {
     return ops::gelu(input, tanh_);
   }
-  Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& /*trip*/) const override {
+  Tensor backward(const Tensor& input, const Tensor& gradient,
+                  const Trip& /*trip*/) const override {
     return ops::gelu(input, tanh_, gradient);
   }
 
@@ -202,7 +206,8 @@ class GatedGeluStep final : public Step {
     ops::gate(ops::Activation::gelu_tanh, input, output);
     return output;
   }
-  Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& /*trip*/) const override {
+  Tensor backward(const Tensor& input, const Tensor& gradient,
+                  const Trip& /*trip*/) const override {
     Tensor input_gradient = scratch_like(input);
     ops::gate_backward(ops::Activation::gelu_tanh, input, gradient, input_gradient, {});
     return input_gradient;
@@ -218,10 +223,12 @@ class ClampStep final : public Step {
 
   Tensor forward(const Tensor& input, const Trip& /*trip*/) const override {
     Tensor output = scratch_like(input);
-    in_aten("clamp", input, [&] { output.copy_(input.to(at::kFloat).clamp_min(least_).clamp_max(most_)); });
+    in_aten("clamp", input,
+            [&] { output.copy_(input.to(at::kFloat).clamp_min(least_).clamp_max(most_)); });
     return output;
   }
-  Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& /*trip*/) const override {
+  Tensor backward(const Tensor& input, const Tensor& gradient,
+                  const Trip& /*trip*/) const override {
     Tensor result = copy_of(gradient);
     in_aten("clamp", input, [&] { result.masked_fill_((input < least_) | (input > most_), 0); });
     return result;
@@ -245,7 +252,8 @@ class StandardizeStep final : public Step {
             [&] { output.copy_((input.to(at::kFloat) * factor_ - bias_) * scale_); });
     return output;
   }
-  Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& /*trip*/) const override {
+  Tensor backward(const Tensor& input, const Tensor& gradient,
+                  const Trip& /*trip*/) const override {
     Tensor result = scratch_like(input);
     in_aten("standardize", input, [&] { result.copy_(gradient * (scale_ * factor_)); });
     return result;
@@ -267,8 +275,9 @@ class AttentionStep final : public Step {
     std::vector<float> frequencies;
     for (std::int64_t pair = 0; pair < 2 * each; ++pair) {
       axes.push_back((pair < each) == columns_first ? 1 : 0);
-      frequencies.push_back(1 / std::pow(static_cast<float>(shape.theta),
-                                         static_cast<float>(pair % each) / static_cast<float>(each)));
+      frequencies.push_back(1 /
+                            std::pow(static_cast<float>(shape.theta),
+                                     static_cast<float>(pair % each) / static_cast<float>(each)));
     }
     const at::Device device = builder.options().device();
     rotation_ = {.axes = upload(axes, device),

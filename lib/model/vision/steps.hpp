@@ -22,7 +22,8 @@ struct Trip {
 };
 
 // A step keeps nothing: its backward pass starts from its input again. All matrices are contiguous
-// scratch memory. Neither pass changes its arguments, and what it returns is the caller's to change.
+// scratch memory. Neither pass changes its arguments, and what it returns is the caller's to
+// change.
 class Step {
  public:
   virtual ~Step() = default;

@@ -88,7 +88,8 @@ void Tower::for_each_view(const Batch& batch, const Visit& visit) const {
       pixels = patches_of(picture, view.index);
       uses = view.uses;
     }
-    Tensor patches = scratch({grid.patches(), processor_.patch_width()}, options_.dtype(at::kFloat));
+    Tensor patches =
+        scratch({grid.patches(), processor_.patch_width()}, options_.dtype(at::kFloat));
     pixels.defined() ? patches.copy_(pixels) : patches.zero_();
     if (centres_pixels_) patches.sub_(0.5).mul_(2);
     patches = ops::as_type(patches, options_.dtype().toScalarType());

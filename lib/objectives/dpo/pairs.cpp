@@ -62,8 +62,8 @@ Batch Pairs::batch(const Numbers& numbers) const {
     const std::span chosen(pair.chosen.ids);
     const std::span rejected(pair.rejected.ids);
     const std::int64_t prompt = pair.shape.prompt;
-    branches.push_back({chosen.first(prompt), chosen.subspan(prompt), pair.is_scored,
-                        pair.chosen.pictures});
+    branches.push_back(
+        {chosen.first(prompt), chosen.subspan(prompt), pair.is_scored, pair.chosen.pictures});
     branches.push_back({(prompt > 1 ? chosen : rejected).first(prompt), rejected.subspan(prompt),
                         pair.rejected.is_target, pair.rejected.pictures});
   }

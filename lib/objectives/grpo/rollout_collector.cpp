@@ -233,8 +233,9 @@ RolloutCollector::Found RolloutCollector::judge(const Order& order, std::vector<
 
       const std::vector<TokenId>& ids = episode ? episode->prompt_ids : example.ids;
       if (number % order.count == 0 || ids != groups.back().prompt)
-        groups.push_back(
-            {.source = example.source, .prompt = ids, .example = example.pictures.empty() ? -1 : index});
+        groups.push_back({.source = example.source,
+                          .prompt = ids,
+                          .example = example.pictures.empty() ? -1 : index});
       groups.back().samples.push_back({.ids = std::move(completion.ids),
                                        .finished = completion.finished,
                                        .advantage = gains[number++],
