@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from card import Card, NoCard
+from pictures import picture_rows, write_model
 from rows import Row, gsm8k_rows, random_rows
 from workloads import RATE, WORKLOADS, Workload
 
@@ -79,7 +80,10 @@ class Bench:
     def write_recipe(self) -> Path:
         """Every setting that the workload doesn't fix keeps its default."""
         workload, folder = self.workload, self.folder
-        (folder / "config.json").write_text(json.dumps(workload.shape.config()))
+        if workload.picture_side:
+            write_model(workload, folder)
+        else:
+            (folder / "config.json").write_text(json.dumps(workload.shape.config()))
         (folder / "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in self.rows))
         targets = {"targets": workload.targets} if workload.targets else {}
         lora = {"rank": workload.rank, "dropout": workload.dropout} | targets
@@ -109,14 +113,18 @@ class Bench:
             command: list[str | Path] = [ftune, "sft", self.write_recipe(), *flags]
             return self.measure(command, self.folder / "run/metrics.jsonl")
 
+    def run_script(self, python: str | Path, name: str, *arguments: str | Path) -> Result:
+        script = Path(__file__).with_name(name)
+        return self.measure([python, script, *arguments], self.folder / "output")
+
     def run_peer(self, name: str, peer: str) -> Result:
-        script = Path(__file__).with_name("peer.py")
-        steps = str(self.workload.steps)
-        return self.measure([sys.executable, script, name, steps, peer], self.folder / "output")
+        if self.workload.picture_side:
+            return self.run_script(sys.executable, "pictures_peer.py", self.folder, peer)
+        return self.run_script(sys.executable, "peer.py", name, str(self.workload.steps), peer)
 
     def run_unsloth(self, python: Path) -> Result:
-        script = Path(__file__).with_name("unsloth_peer.py")
-        return self.measure([python, script, self.folder], self.folder / "output")
+        name = "pictures_unsloth.py" if self.workload.picture_side else "unsloth_peer.py"
+        return self.run_script(python, name, self.folder)
 
 
 def logged(pattern: str, result: Result) -> str:
@@ -145,6 +153,12 @@ def compare(name: str, bench: Bench, options: argparse.Namespace) -> None:
         show_peer("unsloth", bench.run_unsloth(options.unsloth), ours)
 
 
+def rows_of(workload: Workload, folder: Path, options: argparse.Namespace) -> list[Row]:
+    if workload.gsm8k:
+        return gsm8k_rows(workload, options.gsm8k, options.tokenizer)
+    return picture_rows(workload, folder) if workload.picture_side else random_rows(workload)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; else all")
@@ -171,15 +185,12 @@ def main() -> None:
     print(f"{card.name()}; memory in GiB\n{HEADER}")
     for name in names:
         workload = replace(WORKLOADS[name], timed=min(WORKLOADS[name].timed, options.steps))
-        if not workload.gsm8k:
-            rows = random_rows(workload)
-        elif options.gsm8k and options.tokenizer:
-            rows = gsm8k_rows(workload, options.gsm8k, options.tokenizer)
-        else:
+        if workload.gsm8k and not (options.gsm8k and options.tokenizer):
             print(f"{name:22}skipped: it needs --gsm8k and --tokenizer")
             continue
         model = options.models / name if options.models else None
         with tempfile.TemporaryDirectory() as folder:
+            rows = rows_of(workload, Path(folder), options)
             compare(name, Bench(card, workload, Path(folder), rows, model), options)
 
 

@@ -3,10 +3,11 @@
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 from workloads import Workload
 
-Row = dict[str, list[int]]
+Row = dict[str, list[Any]]
 NO_TARGET = -100
 
 

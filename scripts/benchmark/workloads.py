@@ -35,7 +35,7 @@ class Workload:
 
     shape: Shape
     rank: int | None = 16  # Of LoRA on every projection; None trains all weights.
-    targets: tuple[str, ...] = ()  # If not all projections. The peer takes no such workload.
+    targets: tuple[str, ...] = ()  # If not all projections. The peer takes them only with pictures.
     dropout: float = 0  # Of the adapters. Neither peer takes any.
     rows: int = 4
     length: int = 2048
@@ -44,6 +44,7 @@ class Workload:
     optimizer: str = "adamw"
     budget_gib: float | None = None  # Ballast then leaves only that much of the card free.
     gsm8k: bool = False
+    picture_side: int = 0  # Of one picture in each example, whose tokens `length` counts.
     finishes: bool = True  # Or else it is stopped before its last save, which would take minutes.
     device: str = "cuda"
     warm_up: int = 3
@@ -58,7 +59,7 @@ class Workload:
     def has_peer(self) -> bool:
         """The peer is always in 16 bits, also beside FP8."""
         unlike = self.budget_gib or self.gsm8k or self.targets or self.saves or self.dropout
-        return not (self.quantization == "nf4" or unlike)
+        return self.picture_side > 0 or not (self.quantization == "nf4" or unlike)
 
     @property
     def suits_unsloth(self) -> bool:
@@ -187,6 +188,9 @@ WORKLOADS = {
     "ministral3-3b-lora": Workload(MINISTRAL3_3B),
     "qwen3.5-4b-lora": Workload(QWEN3_5_4B),
     "qwen3.5-4b-lora-usual": Workload(QWEN3_5_4B, targets=USUAL_TARGETS),
+    "qwen3.5-4b-pictures": Workload(
+        QWEN3_5_4B, targets=USUAL_TARGETS, rows=8, length=28**2 + 256, picture_side=896
+    ),
     "gemma4-e4b-lora": Workload(GEMMA4_E4B),
     # These four are cut short, as the peer can't hold them whole.
     "gpt-oss-cut-lora": Workload(gpt_oss_20b(layers=12)),
