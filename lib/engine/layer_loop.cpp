@@ -248,7 +248,10 @@ void LayerLoop::backward(const Activations& last, const Tensor& level,
   carry(gradient, 0, last);
   const Tensor embedded = gradient.values().narrow(1, 0, model_->description.width);
   if (embedded_gradient.defined()) ops::scaled_sum(embedded, embedded_gradient, {}, embedded);
-  if (trains_tower) model_->tower->backward(*given_, embedded, of_taps);
+  if (trains_tower) {
+    model_->exchange->fetch(Units::kEmbedding);
+    model_->tower->backward(*given_, embedded, of_taps);
+  }
   for (const Tile run : given_->pictures.runs) run.of(embedded).zero_();
   const double scale = model_->description.embedding_scale;
   if (model_->embedding.gradient.defined())

@@ -343,19 +343,19 @@ ops::Fp8 Builder::add_fp8(const LinearDescription& linear) {
   return {empty_frozen({outputs, linear.inputs}, at::kFloat8_e4m3fn), group.scale};
 }
 
-std::unique_ptr<Exchange> Builder::make_exchange() {
-  if (!streamer_) return exchange_between_ranks();
-  streamer_->wrap(exchange_between_ranks());
+std::unique_ptr<Exchange> Builder::make_exchange(bool trains_tower) {
+  if (!streamer_) return exchange_between_ranks(trains_tower);
+  streamer_->wrap(exchange_between_ranks(trains_tower));
   return std::move(streamer_);
 }
 
-std::unique_ptr<Exchange> Builder::exchange_between_ranks() {
+std::unique_ptr<Exchange> Builder::exchange_between_ranks(bool trains_tower) {
   if (dispatcher_ && dispatcher_->idle()) {
     throw InputError(
         "distributed.ep_size spreads experts over ranks, but this model has none. Leave it out");
   }
   if (buffers_ != nullptr)
-    return std::make_unique<FullySharded>(world_, units_, std::move(all_buffers_), dispatcher_,
+    return std::make_unique<FullySharded>(world_, units_, trains_tower, std::move(all_buffers_), dispatcher_,
                                           options_.device());
   if (world_.size() > 1) return std::make_unique<DataParallel>(world_, units_, parameters_);
   return std::make_unique<Exchange>();

@@ -187,7 +187,7 @@ class Builder {
   const std::vector<Fp8Group>& fp8_groups() const { return fp8_groups_; }
   const Updates& updates() const { return updates_; }
   // Comes last.
-  std::unique_ptr<Exchange> make_exchange();
+  std::unique_ptr<Exchange> make_exchange(bool trains_tower);
 
  private:
   Tensor empty(at::IntArrayRef shape, at::ScalarType type);
@@ -196,7 +196,7 @@ class Builder {
   Tensor empty_frozen(at::IntArrayRef shape, at::ScalarType type);
   bool is_streamed() const;
   void move_unit_to_host();
-  std::unique_ptr<Exchange> exchange_between_ranks();
+  std::unique_ptr<Exchange> exchange_between_ranks(bool trains_tower);
 
   Tuning tuning_;
   at::TensorOptions options_;

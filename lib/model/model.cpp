@@ -178,7 +178,6 @@ void check_trained_tower(const Model& model, bool widens_stream) {
   });
   if (is_adapted && model.tuning.lora.value().dropout > 0) obstacle = "with lora.dropout";
   if (widens_stream) obstacle = "of this model in fp16";
-  if (model.parallelism.sharded) obstacle = "of a sharded model";
   if (obstacle != nullptr) {
     throw InputError(
         "ftune can't train the vision tower or projector {}. Leave them out of lora.targets and "
@@ -263,7 +262,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   absent = builder.absent();
   fp8_groups = builder.fp8_groups();
   updates = builder.updates();
-  exchange = builder.make_exchange();
+  exchange = builder.make_exchange(tower && tower->is_trained());
   check_targets(*this);
 }
 

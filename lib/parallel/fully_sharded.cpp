@@ -51,9 +51,9 @@ void FullySharded::Collective::finish_scatter() {
   buffer.add_shard(unit, shard_buffer());
 }
 
-FullySharded::FullySharded(World world, Units units, std::vector<Buffers> buffers,
+FullySharded::FullySharded(World world, Units units, bool trains_tower, std::vector<Buffers> buffers,
                            std::shared_ptr<const TokenDispatcher> dispatcher, at::Device device)
-    : world_(std::move(world)), units_(units), dispatcher_(std::move(dispatcher)) {
+    : world_(std::move(world)), units_(units), trains_tower_(trains_tower), dispatcher_(std::move(dispatcher)) {
   for (auto& [group, weights, gradients] : buffers) {
     weights_.emplace_back(std::move(weights), group, device);
     gradients_.emplace_back(std::move(gradients), group, device);
@@ -74,6 +74,7 @@ std::vector<FullySharded::Stop> FullySharded::route_of(PassKind pass) const {
     route.push_back({Stop::fetch, Units::of_layer(layer)});
     route.push_back({Stop::reduce, Units::of_layer(layer)});
   }
+  if (trains_tower_) route.push_back({Stop::fetch, Units::kEmbedding});
   route.push_back({Stop::reduce, Units::kEmbedding});
   return route;
 }

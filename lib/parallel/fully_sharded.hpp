@@ -24,8 +24,9 @@ class FullySharded final : public Exchange {
     AllGatherBuffer weights;
     AllGatherBuffer gradients;
   };
-  // `dispatcher` may be null.
-  FullySharded(World world, Units units, std::vector<Buffers> buffers,
+  // `dispatcher` may be null. A vision tower lies in the embedding's unit, so if it is trained, the
+  // backward pass needs that unit's weights too.
+  FullySharded(World world, Units units, bool trains_tower, std::vector<Buffers> buffers,
                std::shared_ptr<const TokenDispatcher> dispatcher, at::Device device);
 
   void begin(PassKind pass) override;
@@ -67,6 +68,7 @@ class FullySharded final : public Exchange {
 
   World world_;
   Units units_;
+  bool trains_tower_;
   std::vector<Collective> weights_;
   std::vector<Collective> gradients_;
   std::shared_ptr<const TokenDispatcher> dispatcher_;
