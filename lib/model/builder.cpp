@@ -355,8 +355,8 @@ std::unique_ptr<Exchange> Builder::exchange_between_ranks(bool trains_tower) {
         "distributed.ep_size spreads experts over ranks, but this model has none. Leave it out");
   }
   if (buffers_ != nullptr)
-    return std::make_unique<FullySharded>(world_, units_, trains_tower, std::move(all_buffers_), dispatcher_,
-                                          options_.device());
+    return std::make_unique<FullySharded>(world_, units_, trains_tower, std::move(all_buffers_),
+                                          dispatcher_, options_.device());
   if (world_.size() > 1) return std::make_unique<DataParallel>(world_, units_, parameters_);
   return std::make_unique<Exchange>();
 }

@@ -51,9 +51,13 @@ void FullySharded::Collective::finish_scatter() {
   buffer.add_shard(unit, shard_buffer());
 }
 
-FullySharded::FullySharded(World world, Units units, bool trains_tower, std::vector<Buffers> buffers,
+FullySharded::FullySharded(World world, Units units, bool trains_tower,
+                           std::vector<Buffers> buffers,
                            std::shared_ptr<const TokenDispatcher> dispatcher, at::Device device)
-    : world_(std::move(world)), units_(units), trains_tower_(trains_tower), dispatcher_(std::move(dispatcher)) {
+    : world_(std::move(world)),
+      units_(units),
+      trains_tower_(trains_tower),
+      dispatcher_(std::move(dispatcher)) {
   for (auto& [group, weights, gradients] : buffers) {
     weights_.emplace_back(std::move(weights), group, device);
     gradients_.emplace_back(std::move(gradients), group, device);

@@ -83,8 +83,24 @@ std::vector<std::int32_t> stop_ids(const ModelSource& source) {
   return ids;
 }
 
+// Without its tower, the model would have nothing that such an adapter applies to.
+bool adapts_only_tower(const Path& adapter, const ModelDescription& description) {
+  if (!description.tower) return false;
+  std::vector<std::string> factors = open_adapter(adapter, description).names();
+  std::erase_if(factors, [](const std::string& name) {
+    return !name.starts_with(peft::kTensorPrefix) || !name.ends_with(".lora_A.weight");
+  });
+  return !factors.empty() && std::ranges::all_of(factors, [&](const std::string& name) {
+    return description.carries(name.substr(peft::kTensorPrefix.size()));
+  });
+}
+
 void apply_adapter(ModelSource& source) {
   ModelDescription& description = source.description;
+  if (adapts_only_tower(source.adapter.value(), description)) {
+    if (const auto processor = read_picture_processor(source.base_folder))
+      description.see_pictures(*processor, 0);
+  }
   const StoredAdapter& adapter =
       source.first_adapter.emplace(read_adapter(source.adapter.value(), description));
   source.lora = adapter.lora;

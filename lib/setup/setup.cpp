@@ -47,6 +47,25 @@ ModelSource with_tower_for(const Recipe& recipe, ModelSource source) {
   return source;
 }
 
+// For a run whose training rows have no picture. An adapter that has other parts too goes on with
+// those.
+void refuse_idle_tower(const Setup& setup) {
+  if (names_tower(setup.source)) {
+    throw InputError(
+        "the lora section names the vision tower or its projector, but no training row has a "
+        "picture to train it on. Leave it out");
+  }
+  const Model& model = setup.meta_model;
+  const auto learns_from_text = [&](const Parameter& parameter) {
+    return parameter.tuned && !model.tuning.is_in_tower(parameter.name);
+  };
+  if (model.tower && std::ranges::none_of(model.parameters, learns_from_text)) {
+    throw InputError(
+        "the adapter tunes only the vision tower, but no training row has a picture. Merge it with "
+        "`ftune export --merge`, and train a new adapter on the result");
+  }
+}
+
 Rewards::Rows rows_of(const Dataset& prompts) {
   return {.count = prompts.size(),
           .at = [&](std::int64_t index) { return prompts.row(index); },
@@ -173,11 +192,8 @@ Setup::Setup(Recipe given, at::ScalarType type, ModelSource model, Purpose purpo
         std::max({data.train.largest_view(), data.validation ? data.validation->largest_view() : 0,
                   data.questions ? data.questions->largest_view() : 0}));
     meta_model = make_meta_model(source, type, purpose, {.expert_ranks = expert_ranks(recipe)});
-  } else if (names_tower(source) && purpose == Purpose::training) {
-    throw InputError(
-        "the lora section names the vision tower or its projector, but no row has a picture to "
-        "train it on. Leave it out");
   }
+  if (purpose == Purpose::training && data.train.picture_count() == 0) refuse_idle_tower(*this);
   source.description.check_length(longest_example(), "Lower model.max_seq_length");
   if (teacher) teacher->description.check_length(longest_example(), "Lower model.max_seq_length");
   if (objective.rollouts &&
