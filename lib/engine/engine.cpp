@@ -30,6 +30,7 @@ Batch largest_batch(const Chunking& chunking, at::Device device) {
   }
   Batch batch = pack(examples, device);
   batch.target_rows = batch.target_ids = batch.ids;
+  batch.pictures.is_trial = true;
   if (chunking.most_keys > 0) {
     std::vector<std::int32_t> starts = batch.rows.starts;
     for (std::int32_t& start : starts)

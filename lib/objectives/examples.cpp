@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -55,20 +56,25 @@ Examples::Examples(std::vector<Example> examples, RandomKey key)
 
 std::int64_t Examples::tokens() const { return std::reduce(lengths_.begin(), lengths_.end()); }
 
-std::vector<Examples::Numbers> Examples::micro_batches(const Engine& engine) const {
+Examples::Numbers Examples::own_share(const Engine& engine) const {
   std::vector<double> costs;
   costs.reserve(lengths_.size());
   for (const std::int64_t length : lengths_)
     costs.push_back(cost_of(length, 0, engine.model().description.width));
-  const Numbers own = balance_over_ranks(costs, engine.world().rank_info());
-  if (const auto& tower = engine.model().tower) {
-    std::vector<Picture> upcoming;
-    for (const std::int64_t number : own) {
-      const std::vector<Picture>& pictures = examples_[number].pictures;
-      upcoming.insert(upcoming.end(), pictures.begin(), pictures.end());
-    }
-    tower->prefetch(upcoming);
-  }
+  return balance_over_ranks(costs, engine.world().rank_info());
+}
+
+void Examples::prefetch(const Engine& engine, Needed when) const {
+  if (!engine.model().tower) return;
+  std::vector<Picture> pictures;
+  for (const std::int64_t number : own_share(engine))
+    std::ranges::copy(examples_[number].pictures, std::back_inserter(pictures));
+  engine.model().tower->prefetch(std::move(pictures), when);
+}
+
+std::vector<Examples::Numbers> Examples::micro_batches(const Engine& engine) const {
+  prefetch(engine, Needed::now);
+  const Numbers own = own_share(engine);
   std::vector<Numbers> parts;
   for (const auto [first, count] : cut(picked(lengths_, own), engine.chunking()))
     parts.emplace_back(own.begin() + first, own.begin() + first + count);

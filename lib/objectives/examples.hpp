@@ -7,6 +7,7 @@
 
 #include "data/dataset.hpp"
 #include "engine/engine.hpp"
+#include "tensor/picture_loader.hpp"
 #include "support/random.hpp"
 
 namespace ftune {
@@ -28,7 +29,9 @@ class Examples {
   // Has `training_batch` ask for NEFTune's noise, which `key` decides too.
   void add_noise(double alpha) { noise_alpha_ = alpha; }
 
-  // This rank's. Their pictures start to be decoded.
+  // Starts to decode this rank's pictures, if the model sees any.
+  void prefetch(const Engine& engine, Needed when) const;
+  // This rank's. Their pictures are needed now.
   std::vector<Numbers> micro_batches(const Engine& engine) const;
 
   Batch batch(const Numbers& numbers, const Engine& engine) const;
@@ -36,6 +39,8 @@ class Examples {
   Batch training_batch(const Numbers& numbers, const Engine& engine) const;
 
  private:
+  Numbers own_share(const Engine& engine) const;
+
   RandomKey key_;
   double noise_alpha_ = 0;
   std::vector<Example> examples_;

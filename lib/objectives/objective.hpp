@@ -41,6 +41,10 @@ class Objective {
  public:
   virtual ~Objective() = default;
 
+  // For a model that sees pictures: starts to decode this rank's of `step`, which comes after the
+  // one that is about to be taken.
+  virtual void look_ahead(const Engine& /*engine*/, std::int64_t /*step*/) const {}
+
   // Runs the batches of `step`, and adds the gradient of its loss to the model's.
   virtual StepLoss accumulate(const Engine& engine, const Step& step) = 0;
 

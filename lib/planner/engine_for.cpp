@@ -2,6 +2,9 @@
 
 #include <utility>
 
+#include "model/vision/tower.hpp"
+#include "planner/picture_memory.hpp"
+
 namespace ftune {
 
 passes::Teacher make_meta_teacher(const Setup& setup, const ModelSource& source,
@@ -13,6 +16,7 @@ passes::Teacher make_meta_teacher(const Setup& setup, const ModelSource& source,
 }
 
 Engine engine_for(const Setup& setup, const Model& model, const MemoryPlan& memory) {
+  if (model.tower) model.tower->keep_tokens(kept_token_bytes(setup));
   if (!setup.teacher) return {model, setup.meta_model, memory.plan};
   passes::Teacher meta_teacher = make_meta_teacher(setup, *setup.teacher);
   // Random weights are to differ from the student's.

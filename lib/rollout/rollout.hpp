@@ -7,6 +7,7 @@
 #include <span>
 
 #include "model/model.hpp"
+#include "tensor/picture_loader.hpp"
 #include "rollout/decoder.hpp"
 #include "rollout/sampling.hpp"
 #include "rollout/schedule.hpp"
@@ -25,6 +26,9 @@ class Rollout {
   Rollout(const Model& model, const Model& meta_model, const RolloutShape& shape,
           at::TensorList memory, const Tokenizer* tokenizer);
 
+  // Starts to decode their pictures, as `generate` does with its own.
+  void prefetch(std::span<const Request> requests, Needed when) const;
+
   // Gives nothing if `abandon`, which is asked every few tokens, says so. Throws Error if the
   // model's logits aren't finite, unless the sampling survives that. A partner needs a shape for
   // one.
@@ -35,6 +39,7 @@ class Rollout {
  private:
   void check(std::span<const Request> requests, const Sampling& sampling) const;
 
+  const vision::Tower* tower_;  // May be null.
   std::int64_t vocabulary_;
   RolloutShape shape_;
   const Tokenizer* tokenizer_;

@@ -66,6 +66,8 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const World& wor
 
 Trainer::Outcome Trainer::step(std::int64_t number, const std::function<bool()>& abandon) const {
   const double rate = learning_rate(setup_->recipe, number, setup_->schedule.total_steps());
+  if (model_.tower && number < setup_->schedule.total_steps())
+    objective_->look_ahead(engine_, number + 1);
   StepLoss loss = objective_->accumulate(engine_, {number, optimizer_.loss_scale(), abandon});
   const optim::Verdict verdict = optimizer_.update(rate, loss.loss);
   // In one copy, since the device is idle until the host has them.

@@ -10,6 +10,7 @@
 #include <fmt/ranges.h>
 
 #include "checkpoint/manifest.hpp"
+#include "model/vision/tower.hpp"
 #include "recipe/scores.hpp"
 #include "report/completions.hpp"
 #include "report/progress.hpp"
@@ -43,6 +44,16 @@ std::int64_t largest_peak(const Model& model) {
   for (const Partition& partition : model.partitions())
     bytes = std::max(bytes, peak_memory(partition.device));
   return bytes;
+}
+
+std::string profile_with_pictures(const Engine& engine, const std::function<void()>& step) {
+  const Model& model = engine.model();
+  if (!model.tower) return profile(model.device(), step);
+  model.tower->take_tally();
+  const std::string tables = profile(model.device(), step);
+  const auto [trips, waited] = model.tower->take_tally();
+  return fmt::format("{}\nThe vision tower made {}, and waited {:.2f} ms for decoding.", tables,
+                     count_of(trips, "trip"), 1e3 * waited);
 }
 
 // What rank 0 writes down of each step.
@@ -164,7 +175,7 @@ class Loop {
     Trainer::Outcome outcome;
     const auto take = [&] { outcome = trainer_.step(step, latest_step().abandon); };
     if (profiles(step)) {
-      log::info("Profile of step {}. {}", step, profile(trainer_.engine().model().device(), take));
+      log::info("Profile of step {}. {}", step, profile_with_pictures(trainer_.engine(), take));
       start_.profile = false;
     } else {
       take();

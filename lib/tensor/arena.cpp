@@ -27,6 +27,8 @@ class Source {
   virtual void* take(std::int64_t bytes, at::Device device) = 0;
   virtual void give_back(std::int64_t number) = 0;
   virtual bool computes() const = 0;
+  // Goes on from the time at which that tensor was gone in the recording.
+  virtual void skip_past(std::int64_t /*number*/) {}
 
   static inline thread_local Source* current = nullptr;
   std::int64_t time = 0;
@@ -67,6 +69,7 @@ class Player final : public Source {
   }
   void give_back(std::int64_t number) override { std::erase(alive_, number); }
   bool computes() const override { return true; }
+  void skip_past(std::int64_t number) override { time = layout_->lifetimes[number].end; }
 
  private:
   const Layout* layout_;
@@ -98,6 +101,14 @@ void for_each_tile(std::int64_t rows, std::int64_t tile_rows,
     body({first, std::min(tile_rows, rows - first)});
     if (source != nullptr && !source->computes()) break;
   }
+}
+
+// A tensor that lives as long as the part marks its end in the recording.
+void run_or_skip(bool is_needed, at::Device device, const std::function<void()>& part) {
+  Source* source = Source::current;
+  const Tensor mark = scratch({1}, at::dtype(at::kByte).device(device));
+  if (is_needed || (source != nullptr && !source->computes())) return part();
+  if (source != nullptr) source->skip_past(source->time - 1);
 }
 
 void outside_arena(const std::function<void()>& work) {

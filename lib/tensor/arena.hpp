@@ -25,6 +25,10 @@ void use_scratch_of(std::int64_t partition);
 std::int64_t scratch_count();
 void skip_scratch_to(std::int64_t drawn);
 
+// For a part of a pass that only some batches need. A recording always runs it. None of its scratch
+// memory, which starts on `device`, may outlive it.
+void run_or_skip(bool is_needed, at::Device device, const std::function<void()>& part);
+
 // Runs `work` with `scratch` drawing on the allocator, whatever pass is running.
 void outside_arena(const std::function<void()>& work);
 

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "support/error.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -80,11 +79,6 @@ Batch pack_shared(std::span<const Branch> branches, at::Device device) {
   PicturePacker packer;
   for (const auto& [prompt, targets, is_target, pictures] : branches) {
     const std::int64_t shared = std::ssize(prompt) - 1;
-    if (!pictures.empty()) {
-      const PictureView& last = pictures.back().views.back();
-      if (last.first_token + last.token_count > shared)
-        throw Error("a picture lies outside the part of a prompt that its replies share");
-    }
     if (std::exchange(shared_prompt, prompt.data()) != prompt.data() && shared > 0) {
       parent = std::ssize(ids);
       for (std::int64_t i = 0; i < shared; ++i) {

@@ -55,7 +55,7 @@ struct Branch {
   // For both parts together, if other tokens than `targets` are to be predicted. The parent's rows
   // follow the first of its branches.
   std::span<const std::uint8_t> is_target;
-  std::span<const Picture> pictures;  // All within the prompt, and before its last token.
+  std::span<const Picture> pictures;  // Of both parts. None lies across the parent's end.
 };
 
 // One segment for each branch, with a row for each target. Neighbours whose prompt is the same span

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "support/error.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune {
@@ -30,7 +31,7 @@ std::int64_t grid_lag(std::span<const Picture> pictures) {
   return lag;
 }
 
-void PicturePacker::add_use(const Picture& picture, std::int64_t index, BatchPictures::Use use) {
+void PicturePacker::add_use(const Picture& picture, std::int64_t index, Tile rows) {
   std::vector<Picture>& distinct = packed_.distinct;
   const std::int64_t number =
       std::ranges::find(distinct, picture.digest, &Picture::digest) - distinct.begin();
@@ -39,8 +40,8 @@ void PicturePacker::add_use(const Picture& picture, std::int64_t index, BatchPic
     return known.picture == number && known.index == index;
   });
   if (view == packed_.views.end()) view = packed_.views.insert(view, {number, index, {}});
-  view->uses.push_back(use);
-  packed_.runs.push_back(use.rows);
+  view->uses.push_back(rows);
+  packed_.runs.push_back(rows);
 }
 
 void PicturePacker::add(std::span<const Picture> pictures, Tile tokens) {
@@ -58,9 +59,11 @@ void PicturePacker::add(std::span<const Picture> pictures, Tile tokens) {
       const PictureView& view = picture.views[index];
       add_text(view.first_token);
       const std::int64_t until = std::min<std::int64_t>(view.first_token + view.token_count, end);
-      if (next < until)
-        add_use(picture, index,
-                {{std::ssize(positions_[0]), until - next}, next - view.first_token});
+      if (next < until) {
+        if (until - next < view.token_count)
+          throw Error("a segment cuts through {}. This is a fault in ftune", picture.name);
+        add_use(picture, index, {std::ssize(positions_[0]), view.token_count});
+      }
       const std::int64_t start = view.first_token - lag;
       const std::int64_t columns = token_columns(view);
       for (; next < until; ++next) {

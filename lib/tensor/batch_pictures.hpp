@@ -12,16 +12,10 @@
 namespace ftune {
 
 struct BatchPictures {
-  // The batch's `rows` take a view's tokens from `first_token` on. Only a prompt that is read in
-  // pieces has fewer than all.
-  struct Use {
-    Tile rows;
-    std::int64_t first_token = 0;
-  };
   struct View {
     std::int64_t picture = 0;
     std::int64_t index = 0;  // Among that picture's views.
-    std::vector<Use> uses;
+    std::vector<Tile> uses;  // The runs of the batch's rows that take its tokens.
   };
 
   std::vector<Picture> distinct;
@@ -29,6 +23,7 @@ struct BatchPictures {
   std::vector<Tile> runs;   // The rows of every use.
   // For M-RoPE, int64 [3, tokens]: time, row and column. Undefined if they are `Batch::positions`.
   Tensor grid_positions;
+  bool is_trial = false;  // Whether the tower is to show that it can take the largest view.
 };
 
 // Under M-RoPE a picture takes as many positions as its longer side has tokens. This is how far the
@@ -37,12 +32,12 @@ std::int64_t grid_lag(std::span<const Picture> pictures);
 
 class PicturePacker {
  public:
-  // The batch's next rows are these `tokens` of a sequence with these pictures.
+  // The batch's next rows are these `tokens` of a sequence with these pictures. They cut no view.
   void add(std::span<const Picture> pictures, Tile tokens);
   BatchPictures finish(at::Device device);
 
  private:
-  void add_use(const Picture& picture, std::int64_t index, BatchPictures::Use use);
+  void add_use(const Picture& picture, std::int64_t index, Tile rows);
 
   BatchPictures packed_;
   std::array<std::vector<std::int64_t>, 3> positions_;

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include "model/vision/kept_tokens.hpp"
+#include "model/vision/patches.hpp"
 #include "model/vision/steps.hpp"
-#include "pictures/loader.hpp"
+#include "tensor/picture_loader.hpp"
 
 namespace ftune::vision {
 
@@ -18,11 +22,18 @@ class Tower {
   // `described` has its processor.
   Tower(const Description& described, Builder& builder);
 
+  // Whether it has gradients; and whether its weights are the base model's for good, as those of an
+  // adapter aren't while a reference policy can stand in for them.
   bool is_trained() const { return first_trained_.has_value(); }
+  bool is_frozen() const { return is_frozen_; }
   std::int64_t taps() const { return std::ssize(taps_); }
+  // The most tokens that views of so many pixels become.
+  std::int64_t tokens_for(std::int64_t pixels) const;
 
+  // From now on a frozen tower keeps so many bytes of its latest results. That changes no bit.
+  void keep_tokens(std::int64_t bytes) const;
   // See PictureLoader::prefetch.
-  void prefetch(std::span<const Picture> upcoming) const;
+  void prefetch(std::vector<Picture> pictures, Needed when = Needed::now) const;
 
   // Writes the pictures' rows of `embedded`. Returns what each tap adds to the stream, which is as
   // large, and zero in the other rows.
@@ -31,28 +42,39 @@ class Tower {
   void backward(const Batch& batch, const Tensor& of_embedded,
                 std::span<const Tensor> of_taps) const;
 
+  struct Tally {
+    std::int64_t trips = 0;     // Of one view each.
+    double seconds_waited = 0;  // By the host, for pictures to be decoded.
+  };
+  // Since the last call.
+  Tally take_tally() const { return std::exchange(tally_, {}); }
+
  private:
-  using Uses = std::span<const BatchPictures::Use>;
-  using Visit = std::function<void(Tensor patches, const Trip& trip, Uses uses)>;
+  using View = BatchPictures::View;
+  using Visit = std::function<void(Tensor patches, const Trip& trip, const View& view)>;
   struct BuiltTap {
     std::int64_t after;
     std::unique_ptr<const Step> chain;
   };
 
-  void for_each_view(const Batch& batch, const Visit& visit) const;
-  Grid grid_of(PictureSize size) const;
-  Tensor patches_of(const Picture& picture, std::int64_t view) const;
-  Tensor summed(const Tensor& gradient, const Trip& trip, Uses uses) const;
+  void for_each_view(const Batch& batch, std::span<const View> views, const Visit& visit) const;
+  Grid grid_of(const Picture& picture, std::int64_t view) const;
+  Grid largest_grid() const;
+  Tensor summed(const Tensor& gradient, const Trip& trip, const View& view) const;
 
   at::TensorOptions options_;
-  PictureProcessor processor_;
-  std::int64_t merge_;
-  std::int64_t most_patches_;
-  bool centres_pixels_;
-  std::unique_ptr<PictureLoader> loader_;  // None on the meta device.
+  std::int64_t patch_;
+  Grid one_token_;
+  std::int64_t most_tokens_;  // In one view.
+  Patcher patcher_;
   std::vector<std::unique_ptr<const Step>> steps_;
   std::vector<BuiltTap> taps_;
   std::optional<std::int64_t> first_trained_;  // The backward pass goes no further than this step.
+  bool is_frozen_ = true;
+
+  std::unique_ptr<PictureLoader> loader_;  // None on the meta device.
+  mutable KeptTokens kept_;  // For each view [taps + 1, tokens, width]: the tower's own come last.
+  mutable Tally tally_;
 };
 
 }  // namespace ftune::vision

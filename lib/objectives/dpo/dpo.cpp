@@ -18,6 +18,12 @@ Pairs Dpo::with_reference(const Dataset& dataset, std::span<const std::int64_t> 
   return pairs;
 }
 
+void Dpo::look_ahead(const Engine& engine, std::int64_t step) const {
+  Pairs(setup_->data.train, setup_->schedule.examples_of(step), PairLoss::reads_whole(*recipe_),
+        engine)
+      .prefetch(Needed::next_step);
+}
+
 StepLoss Dpo::accumulate(const Engine& engine, const Step& step) {
   Pairs pairs =
       with_reference(setup_->data.train, setup_->schedule.examples_of(step.number), engine);

@@ -14,6 +14,7 @@ class Dpo final : public Objective {
  public:
   Dpo(const Setup& setup, const Engine& engine, const std::optional<Path>& saved);
 
+  void look_ahead(const Engine& engine, std::int64_t step) const override;
   StepLoss accumulate(const Engine& engine, const Step& step) override;
   std::vector<Fault> find_faults(const Engine& engine, const Step& step) override;
   std::vector<std::string> sources(std::int64_t step) const override;

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <ranges>
 #include <utility>
 
 #include "engine/faults.hpp"
+#include "model/vision/tower.hpp"
 #include "plan/balance.hpp"
 
 namespace ftune {
@@ -38,13 +40,28 @@ std::int64_t Pairs::targets() const {
   return static_cast<std::int64_t>(targets);
 }
 
-// A pair has fewer than three keys for each token, so the limit on keys never binds.
-std::vector<Pairs::Numbers> Pairs::micro_batches() const {
+Pairs::Numbers Pairs::own_share() const {
   std::vector<double> costs;
   costs.reserve(pairs_.size());
   for (const Pair& pair : pairs_)
     costs.push_back(cost_of(pair.shape.tokens, 0, engine_->model().description.width));
-  const Numbers own = balance_over_ranks(costs, engine_->world().rank_info());
+  return balance_over_ranks(costs, engine_->world().rank_info());
+}
+
+void Pairs::prefetch(Needed when) const {
+  if (!engine_->model().tower) return;
+  std::vector<Picture> pictures;
+  for (const std::int64_t number : own_share()) {
+    for (const Example* example : {&pairs_[number].chosen, &pairs_[number].rejected})
+      std::ranges::copy(example->pictures, std::back_inserter(pictures));
+  }
+  engine_->model().tower->prefetch(std::move(pictures), when);
+}
+
+// A pair has fewer than three keys for each token, so the limit on keys never binds.
+std::vector<Pairs::Numbers> Pairs::micro_batches() const {
+  prefetch(Needed::now);
+  const Numbers own = own_share();
   std::vector<std::int64_t> lengths;
   for (const std::int64_t number : own) lengths.push_back(pairs_[number].shape.tokens);
   Chunking in_pairs = engine_->chunking();

@@ -8,6 +8,7 @@
 #include "data/replies.hpp"
 #include "objectives/dpo/pair_loss.hpp"
 #include "objectives/objective.hpp"
+#include "tensor/picture_loader.hpp"
 
 namespace ftune {
 
@@ -23,6 +24,9 @@ class Pairs {
   const std::vector<ScoredPair>& scored() const { return scored_; }
   std::int64_t tokens() const;
   std::int64_t targets() const;
+
+  // Starts to decode this rank's pictures, if the model sees any.
+  void prefetch(Needed when) const;
 
   // A forward pass. Returns the sum for each example.
   std::vector<double> score();
@@ -41,6 +45,7 @@ class Pairs {
     std::vector<std::uint8_t> is_scored;  // In `chosen`: its targets, or all but its first token.
   };
 
+  Numbers own_share() const;
   std::vector<Numbers> micro_batches() const;
   Batch batch(const Numbers& numbers) const;
   void take_scores(const Numbers& numbers, const Tensor& log_probabilities);

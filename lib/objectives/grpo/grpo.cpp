@@ -28,6 +28,10 @@ Grpo::Grpo(const Setup& setup, const Engine& engine, const std::optional<Path>& 
   find_pictures(round_, setup_->data.train);
 }
 
+void Grpo::look_ahead(const Engine& /*engine*/, std::int64_t step) const {
+  collector_.look_ahead(step);
+}
+
 StepLoss Grpo::accumulate(const Engine& engine, const Step& step) {
   RolloutCollector::Found found = setup_->schedule.repeats(step.number) && !round_.groups.empty()
                                       ? RolloutCollector::Found{round_}

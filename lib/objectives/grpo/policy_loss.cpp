@@ -10,6 +10,7 @@
 #include <ATen/ops/full_like.h>
 
 #include "engine/faults.hpp"
+#include "model/vision/tower.hpp"
 #include "plan/balance.hpp"
 #include "tensor/device.hpp"
 
@@ -202,6 +203,16 @@ ops::TokenGradients PolicyLoss::gradients_of(Members members, const Tensor& loss
   };
 }
 
+void PolicyLoss::prefetch(Members members) const {
+  if (!engine_->model().tower) return;
+  std::vector<Picture> pictures;
+  const Group* latest = nullptr;
+  for (const Member& member : members) {
+    if (std::exchange(latest, member.group) != member.group) append(pictures, latest->pictures);
+  }
+  engine_->model().tower->prefetch(std::move(pictures));
+}
+
 std::vector<PolicyLoss::Members> PolicyLoss::own_micro_batches(Members members) const {
   std::vector<SharedLength> lengths;
   std::vector<double> costs;
@@ -215,6 +226,7 @@ std::vector<PolicyLoss::Members> PolicyLoss::own_micro_batches(Members members) 
                         static_cast<double>(member.group->samples.size()));
   }
   const MicroBatch own = balance_in_order(costs, engine_->world().rank_info());
+  prefetch(members.subspan(own.first, own.count));
   std::vector<Members> parts;
   for (const MicroBatch part :
        cut_shared(std::span(lengths).subspan(own.first, own.count), engine_->chunking()))

@@ -47,6 +47,7 @@ class PolicyLoss {
   struct Terms;
   class Targets;
 
+  void prefetch(Members members) const;
   Batch batch_of(Members members) const;
   ops::TokenGradients gradients_of(Members members, const Tensor& loss_scale) const;
   std::vector<Members> own_micro_batches(Members members) const;

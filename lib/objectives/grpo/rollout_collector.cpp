@@ -107,7 +107,16 @@ RolloutCollector::RolloutCollector(const Setup& setup, const Engine& engine)
       rollout_(engine.model(), setup.meta_model, rollout_shape(setup), engine.memory(),
                &tokenizer_) {}
 
-std::vector<Played> RolloutCollector::sample(const Order& order, const Step& step) {
+RolloutCollector::Order RolloutCollector::order_of(std::int64_t step,
+                                                   std::span<const std::int64_t> indices) const {
+  return {.prompts = setup_->data.train,
+          .indices = indices,
+          .count = setup_->recipe.grpo.value().num_generations,
+          .key = RandomKey(setup_->recipe.seed).with("rollouts").with(step),
+          .updates = step - 1};
+}
+
+RolloutCollector::Share RolloutCollector::own_share(const Order& order) const {
   const World& world = engine_->world();
   const std::int64_t total = std::ssize(order.indices) * order.count;
   const std::int64_t end = total * (world.rank() + 1) / world.size();
@@ -123,12 +132,22 @@ std::vector<Played> RolloutCollector::sample(const Order& order, const Step& ste
                         std::move(prompt.pictures)});
     indices.insert(indices.end(), requests.back().count, index);
   }
+  return {std::move(requests), std::move(indices)};
+}
+
+void RolloutCollector::look_ahead(std::int64_t step) const {
+  const std::vector<std::int64_t> indices = setup_->schedule.examples_of(step);
+  rollout_.prefetch(own_share(order_of(step, indices)).requests, Needed::next_step);
+}
+
+std::vector<Played> RolloutCollector::sample(const Order& order, const Step& step) {
+  const Share share = own_share(order);
   std::vector<Played> own;
   engine_->together([&] {
-    own = setup_->agent ? play_episodes(order, requests, indices, step)
-                        : play(rollout_, requests, sampling_, step.abandon);
+    own = setup_->agent ? play_episodes(order, share.requests, share.indices, step)
+                        : play(rollout_, share.requests, sampling_, step.abandon);
   });
-  return all_gather(world, own);
+  return all_gather(engine_->world(), own);
 }
 
 std::vector<Played> RolloutCollector::play_episodes(const Order& order,
@@ -181,11 +200,7 @@ RolloutCollector::Rewarded RolloutCollector::reward(const Order& order,
 
 RolloutCollector::Found RolloutCollector::collect(const Step& step) {
   const std::vector<std::int64_t> indices = setup_->schedule.examples_of(step.number);
-  const Order order{.prompts = setup_->data.train,
-                    .indices = indices,
-                    .count = setup_->recipe.grpo.value().num_generations,
-                    .key = RandomKey(setup_->recipe.seed).with("rollouts").with(step.number),
-                    .updates = step.number - 1};
+  const Order order = order_of(step.number, indices);
   std::vector<Played> sampled = sample(order, step);
   Found found;
   const std::string round = engine_->world().from_leader([&] {
@@ -235,7 +250,8 @@ RolloutCollector::Found RolloutCollector::judge(const Order& order, std::vector<
       if (number % order.count == 0 || ids != groups.back().prompt)
         groups.push_back({.source = example.source,
                           .prompt = ids,
-                          .example = example.pictures.empty() ? -1 : index});
+                          .pictures = example.pictures,
+                          .example = index});
       groups.back().samples.push_back({.ids = std::move(completion.ids),
                                        .finished = completion.finished,
                                        .advantage = gains[number++],

@@ -25,6 +25,8 @@ class RolloutCollector {
     std::string lines;  // For completions.jsonl, on rank 0.
   };
   Found collect(const Step& step);
+  // See Objective::look_ahead.
+  void look_ahead(std::int64_t step) const;
 
   // The mean reward of one completion of each validation prompt. The random numbers are the same
   // every time, so only the model makes a difference. Only rank 0 learns it.
@@ -42,6 +44,12 @@ class RolloutCollector {
     RandomKey key;
     std::int64_t updates;
   };
+  Order order_of(std::int64_t step, std::span<const std::int64_t> indices) const;
+  struct Share {
+    std::vector<Request> requests;
+    std::vector<std::int64_t> indices;  // The prompt of each completion.
+  };
+  Share own_share(const Order& order) const;
   // Those of all ranks, prompt by prompt.
   std::vector<Played> sample(const Order& order, const Step& step);
   // This rank's. `indices` has the prompt of each completion.

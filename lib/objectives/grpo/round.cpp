@@ -9,7 +9,23 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PolicyMetrics, reward, by_name, completion_le
                                    truncated_share, flat_group_share, logprob_gap)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Sample, ids, finished, advantage, sampled, old,
                                                 reference, is_target)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Group, source, prompt, samples, example)
+
+void to_json(nlohmann::json& json, const Group& group) {
+  json = {{"source", group.source}, {"prompt", group.prompt}, {"samples", group.samples}};
+  if (!group.pictures.empty()) json["example"] = group.example;
+  for (const Picture& picture : group.pictures) json["pictures"].push_back(picture.digest);
+}
+
+void from_json(const nlohmann::json& json, Group& group) {
+  json.at("source").get_to(group.source);
+  json.at("prompt").get_to(group.prompt);
+  json.at("samples").get_to(group.samples);
+  if (!json.contains("pictures")) return;
+  json.at("example").get_to(group.example);
+  for (const nlohmann::json& digest : json.at("pictures"))
+    digest.get_to(group.pictures.emplace_back().digest);
+}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Round, groups, metrics)
 
 std::vector<NamedValue> PolicyMetrics::listed() const {
@@ -42,9 +58,12 @@ Round read_round(const Path& file) {
 
 void find_pictures(Round& round, const Dataset& prompts) {
   for (Group& group : round.groups) {
-    if (group.example < 0) continue;
-    Example example = group.example < prompts.size() ? prompts[group.example] : Example();
-    if (example.ids != group.prompt || example.source != group.source) {
+    if (group.pictures.empty()) continue;
+    const bool exists = group.example >= 0 && group.example < prompts.size();
+    Example example = exists ? prompts[group.example] : Example();
+    if (example.ids != group.prompt ||
+        !std::ranges::equal(example.pictures, group.pictures, {}, &Picture::digest,
+                            &Picture::digest)) {
       round = {};  // The data has changed, so the step samples anew.
       return;
     }

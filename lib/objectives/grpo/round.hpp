@@ -40,8 +40,8 @@ struct Group {
   std::string source;  // "train.jsonl:12"
   std::vector<std::int32_t> prompt;
   std::vector<Sample> samples;
-  std::vector<Picture> pictures;  // The prompt's. They aren't stored: see `find_pictures`.
-  std::int64_t example = -1;      // The prompt's index, if it has any.
+  std::vector<Picture> pictures;  // The prompt's. Only their digests are stored,
+  std::int64_t example = -1;      // and then the prompt's index: see `find_pictures`.
 };
 
 // What a step adds to its line of metrics. Whatever wasn't measured is NaN.
@@ -68,7 +68,7 @@ struct Round {
 std::string round_bytes(const Round& round);
 Round parse_round(std::string_view bytes);
 Round read_round(const Path& file);
-// Gives the groups of a round that was read their pictures again.
+// Gives the groups of a round that was read their pictures again, or empties it if they are gone.
 void find_pictures(Round& round, const Dataset& prompts);
 
 }  // namespace ftune

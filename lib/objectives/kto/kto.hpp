@@ -20,6 +20,9 @@ class Kto final : public Objective {
  public:
   Kto(const Setup& setup, const Engine& engine, const std::optional<Path>& saved);
 
+  void look_ahead(const Engine& engine, std::int64_t step) const override {
+    replies_.look_ahead(engine, step);
+  }
   StepLoss accumulate(const Engine& engine, const Step& step) override;
   std::vector<Fault> find_faults(const Engine& engine, const Step& step) override {
     return replies_.find_faults(engine, step);

@@ -10,6 +10,10 @@ Examples Sft::examples_of(std::int64_t step) const {
   return examples;
 }
 
+void Sft::look_ahead(const Engine& engine, std::int64_t step) const {
+  examples_of(step).prefetch(engine, Needed::next_step);
+}
+
 StepLoss Sft::accumulate(const Engine& engine, const Step& step) {
   return accumulate_token_loss(examples_of(step.number), engine, step);
 }

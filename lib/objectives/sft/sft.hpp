@@ -18,6 +18,7 @@ class Sft final : public Objective {
         dropout_key_(RandomKey(seed).with("dropout")),
         noise_alpha_(neftune ? neftune->noise_alpha : 0) {}
 
+  void look_ahead(const Engine& engine, std::int64_t step) const override;
   StepLoss accumulate(const Engine& engine, const Step& step) override;
   std::vector<Fault> find_faults(const Engine& engine, const Step& step) override;
   std::vector<std::string> sources(std::int64_t step) const override;

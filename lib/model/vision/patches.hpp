@@ -1,0 +1,32 @@
+// The device's share of an image processor. Pixels cross the bus as bytes, which for Qwen is an
+// eighth of what its patches take in fp32.
+#pragma once
+
+#include <cstdint>
+
+#include "model/vision/grid.hpp"
+#include "pictures/processor.hpp"
+#include "tensor/tensor.hpp"
+
+namespace ftune::vision {
+
+class Patcher {
+ public:
+  // See Description::centres_pixels.
+  Patcher(const PictureProcessor& processor, bool centres_pixels, at::TensorOptions options);
+
+  // The view's normalized patches, in scratch memory: [patches, patch_width]. Without a view, those
+  // of a black one. The host doesn't wait for the device.
+  Tensor cut(const Pixels* view, const Grid& grid) const;
+
+ private:
+  Tensor normalized(const Pixels* view, const Grid& grid) const;
+
+  PictureProcessor processor_;
+  bool centres_pixels_;
+  at::TensorOptions options_;
+  Tensor mean_;  // fp32 [3], as is the next.
+  Tensor deviation_;
+};
+
+}  // namespace ftune::vision
