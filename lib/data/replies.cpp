@@ -5,12 +5,24 @@
 namespace ftune {
 namespace {
 
+// Equal ids may stand for different pictures. Nor can a picture be parted where sharing ends.
+std::int64_t before_own_picture(std::int64_t prompt, const Example& one, const Example& other) {
+  for (std::size_t i = 0; i < one.pictures.size() && one.pictures[i].begin < prompt; ++i) {
+    const Picture& picture = one.pictures[i];
+    const bool is_shared = i < other.pictures.size() && picture.digest == other.pictures[i].digest &&
+                           picture.views == other.pictures[i].views;
+    if (!is_shared || picture.end >= prompt) return std::max(picture.begin, 1);
+  }
+  return prompt;
+}
+
 // A template may word one prompt in two ways, as when only one of the replies has reasoning.
 std::int64_t shared_prompt(const Example& chosen, const Example& rejected) {
   const std::int64_t equal =
       std::ranges::mismatch(chosen.ids, rejected.ids).in1 - chosen.ids.begin();
-  return std::clamp<std::int64_t>(equal, 1,
-                                  std::min(prompt_length(chosen), prompt_length(rejected)));
+  const std::int64_t in_ids =
+      std::clamp<std::int64_t>(equal, 1, std::min(prompt_length(chosen), prompt_length(rejected)));
+  return before_own_picture(before_own_picture(in_ids, chosen, rejected), rejected, chosen);
 }
 
 }  // namespace

@@ -34,6 +34,23 @@ std::vector<double> score(const Examples& examples, const Engine& engine) {
   return sums;
 }
 
+// A reply of several turns may have pictures between them. Gives `joined`, from `prompt` on, those
+// of `other` from `first` up to `end`. Returns an end that cuts none.
+std::int64_t take_pictures(Example& joined, std::int64_t prompt, const Example& other,
+                           std::int64_t first, std::int64_t end) {
+  std::erase_if(joined.pictures, [&](const Picture& picture) { return picture.begin >= prompt; });
+  const auto shift = static_cast<std::int32_t>(prompt - first);
+  for (const Picture& picture : other.pictures) {
+    if (picture.begin < first) continue;
+    if (picture.end > end) return std::min<std::int64_t>(end, picture.begin);
+    Picture& moved = joined.pictures.emplace_back(picture);
+    moved.begin += shift;
+    moved.end += shift;
+    for (PictureView& view : moved.views) view.first_token += shift;
+  }
+  return end;
+}
+
 // Each prompt with the reply before its own, as in TRL; but not with the other one of its pair.
 Examples with_swapped_replies(const std::vector<Example>& examples, std::int64_t max_length) {
   const std::size_t count = examples.size();
@@ -44,7 +61,8 @@ Examples with_swapped_replies(const std::vector<Example>& examples, std::int64_t
     const Example& other = examples[(i + 2 * count - (follows_twin ? 2 : 1)) % count];
     const std::int64_t prompt = prompt_length(joined);
     const std::int64_t first = prompt_length(other);
-    const std::int64_t end = std::min(std::ssize(other.ids), first + max_length - prompt);
+    const std::int64_t end = take_pictures(joined, prompt, other, first,
+                                           std::min(std::ssize(other.ids), first + max_length - prompt));
     const auto replace_reply = [&](auto& own, const auto& others) {
       own.resize(prompt);
       own.insert(own.end(), others.begin() + first, others.begin() + end);
