@@ -235,6 +235,12 @@ class CommandLine {
     auto* input = command->add_option("--input", generate_.input, "Answer each row of this file")
                       ->excludes(prompt);
     command
+        ->add_option("--image", generate_.images,
+                     "A picture for the prompt or a chat's first message; repeat it for more")
+        ->allow_extra_args(false)
+        ->default_str("")
+        ->excludes(input);
+    command
         ->add_option("--column_names", generate_.column_names,
                      "For a table with no header, as in label,text")
         ->delimiter(',')

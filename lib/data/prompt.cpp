@@ -100,13 +100,25 @@ std::vector<std::int32_t> Prompter::encode(std::string_view prompt) const {
 }
 
 std::vector<std::int32_t> Prompter::encode(std::span<const Turn> turns) const {
+  return encode(turns, {}).ids;
+}
+
+PromptRow Prompter::encode(std::span<const Turn> turns, std::span<const Path> images) const {
   Json messages = Json::array();
   for (const auto& [role, content] : turns) {
     messages.push_back(make_message(role, role == "user" ? parts_->worded(content) : content));
   }
+  RowPictures pictures;
+  if (!images.empty()) {
+    Json first{{"messages", Json::array({messages.at(0)})}};
+    for (const Path& image : images) first["images"].push_back(image.string());
+    pictures = RowPictures(first, {}, std::filesystem::current_path() / "prompt");
+    messages[0] = first["messages"][0];
+  }
   Chat chat;
   chat.conversation.messages = read_messages(std::move(messages), "messages");
-  return parts_->encoder.encode_prompt(std::move(chat)).ids;
+  EncodedPrompt prompt = parts_->encoder.encode_prompt(std::move(chat), pictures);
+  return {.ids = std::move(prompt.ids), .pictures = std::move(prompt.pictures)};
 }
 
 Json Prompter::messages_for(std::string_view prompt) const {

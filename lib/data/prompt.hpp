@@ -50,7 +50,10 @@ class Prompter {
   std::vector<std::int32_t> encode(std::string_view prompt) const;
   // A conversation and the generation prompt. Needs a template.
   std::vector<std::int32_t> encode(std::span<const Turn> turns) const;
-  // The messages that the first of those two encodes, with any system prompt.
+  // The same, where the first turn has these pictures, as a row's `images` column would give them.
+  // Only the ids and the pictures are set.
+  PromptRow encode(std::span<const Turn> turns, std::span<const Path> images) const;
+  // The messages that the first of those encodes, with any system prompt.
   Json messages_for(std::string_view prompt) const;
 
   // The prompt of each row of a file, in any format that has one, less a conversation's last

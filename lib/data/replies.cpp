@@ -9,7 +9,8 @@ namespace {
 std::int64_t before_own_picture(std::int64_t prompt, const Example& one, const Example& other) {
   for (std::size_t i = 0; i < one.pictures.size() && one.pictures[i].begin < prompt; ++i) {
     const Picture& picture = one.pictures[i];
-    const bool is_shared = i < other.pictures.size() && picture.digest == other.pictures[i].digest &&
+    const bool is_shared = i < other.pictures.size() &&
+                           picture.digest == other.pictures[i].digest &&
                            picture.views == other.pictures[i].views;
     if (!is_shared || picture.end >= prompt) return std::max(picture.begin, 1);
   }

@@ -7,8 +7,8 @@
 
 #include "data/dataset.hpp"
 #include "engine/engine.hpp"
-#include "tensor/picture_loader.hpp"
 #include "support/random.hpp"
+#include "tensor/picture_loader.hpp"
 
 namespace ftune {
 

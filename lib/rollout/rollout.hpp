@@ -7,10 +7,10 @@
 #include <span>
 
 #include "model/model.hpp"
-#include "tensor/picture_loader.hpp"
 #include "rollout/decoder.hpp"
 #include "rollout/sampling.hpp"
 #include "rollout/schedule.hpp"
+#include "tensor/picture_loader.hpp"
 #include "text/tokenizer.hpp"
 
 namespace ftune {

@@ -56,6 +56,7 @@ struct GenerateRequest {
   std::optional<Path> trained;
   std::string model;  // Used without `trained`.
   std::optional<std::string> prompt;
+  std::vector<Path> images;               // For the prompt, or a chat's first message.
   std::optional<Path> input;              // With neither this nor a prompt, it is a chat.
   std::vector<std::string> column_names;  // Of `input`, in place of the run's.
   std::optional<std::string> system_prompt;

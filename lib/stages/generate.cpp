@@ -3,6 +3,7 @@
 #include <iostream>
 #include <map>
 #include <memory>
+#include <system_error>
 #include <vector>
 
 #include <fmt/ranges.h>
@@ -95,6 +96,26 @@ std::vector<PromptRow> read_prompts(const Prompter& prompter, const Path& file) 
   }
 }
 
+// What is known of a dialogue's first prompt before the model is loaded, if it has pictures.
+std::vector<PromptRow> opening_of(const GenerateRequest& request, const Prompter& prompter,
+                                  const ModelDescription& model) {
+  if (request.images.empty()) return {};
+  if (!model.tower)
+    throw InputError("--image: this model has no vision tower that ftune can run. Leave it out");
+  for (const Path& image : request.images) {
+    if (std::error_code unreadable; !is_regular_file(image, unreadable))
+      throw InputError("--image: there is no file {}", printable(image.string()));
+  }
+  try {
+    const Turn turn{"user", request.prompt.value_or("")};
+    PromptRow row = prompter.encode({&turn, 1}, request.images);
+    row.source = "--image";
+    return {std::move(row)};
+  } catch (const InputError& error) {
+    throw InputError("--image: {}", error.what());
+  }
+}
+
 // Null unless the run had tools. They get prompts that are put as `wording` says.
 std::unique_ptr<Agent> agent_for(const GenerateRequest& request, Recipe run,
                                  const DatasetRecipe& wording, const ModelText& model) {
@@ -180,8 +201,9 @@ void log_message(const Json& message) {
 // What was said so far, and the model's side of what comes next.
 class Dialogue {
  public:
-  Dialogue(Generator& generator, const Prompter& prompter, const Agent* agent)
-      : generator_(&generator), prompter_(&prompter), agent_(agent) {}
+  Dialogue(Generator& generator, const Prompter& prompter, const Agent* agent,
+           std::span<const Path> images)
+      : generator_(&generator), prompter_(&prompter), agent_(agent), images_(images) {}
 
   // The reply goes to standard output; without tools, as it is made.
   void say(const std::string& text) { agent_ != nullptr ? play_episode(text) : stream_reply(text); }
@@ -191,9 +213,9 @@ class Dialogue {
     turns_.push_back({"user", text});
     const auto print = [](std::int64_t /*request*/, std::int64_t /*member*/,
                           std::string_view part) { std::cout << printable(part) << std::flush; };
-    std::vector<std::vector<TokenId>> prompts{prompter_->has_template() ? prompter_->encode(turns_)
-                                                                        : prompter_->encode(text)};
-    const Completion reply = generator_->reply(std::move(prompts), print).front().completion;
+    const PromptRow prompt = prompter_->has_template() ? prompter_->encode(turns_, images_)
+                                                       : PromptRow{.ids = prompter_->encode(text)};
+    const Completion reply = generator_->reply({&prompt, 1}, print).front().completion;
     std::cout << '\n' << std::flush;
     if (!reply.finished) note_cut_off();
     turns_.push_back({"assistant", reply.text});
@@ -227,6 +249,7 @@ class Dialogue {
   Generator* generator_;
   const Prompter* prompter_;
   const Agent* agent_;
+  std::span<const Path> images_;                 // Of the first message.
   std::vector<Turn> turns_;                      // Without tools,
   Json messages_ = Json::array();                // and with them.
   std::map<std::size_t, std::size_t> observed_;  // As in tools::Opening.
@@ -253,8 +276,8 @@ void generate(const GenerateRequest& request) {
   const PictureTokens pictures(
       source.base_folder, source.inheritance.settings.value_or(ResultSettings()).processor_args);
   const Prompter prompter(text.folder, wording, text.now, pictures);
-  const auto rows =
-      request.input ? read_prompts(prompter, *request.input) : std::vector<PromptRow>();
+  const auto rows = request.input ? read_prompts(prompter, *request.input)
+                                  : opening_of(request, prompter, source.description);
   const std::unique_ptr<Agent> agent = agent_for(request, run, wording, text);
   for (const PromptRow& row : rows) {
     for (const Picture& picture : row.pictures) {
@@ -272,7 +295,7 @@ void generate(const GenerateRequest& request) {
                       source, prompter.tokenizer(), sampling_for(request, agent.get()),
                       request.seed);
   if (request.input) return answer_rows(generator, agent.get(), rows);
-  Dialogue dialogue(generator, prompter, agent.get());
+  Dialogue dialogue(generator, prompter, agent.get(), request.images);
   request.prompt ? dialogue.say(*request.prompt) : chat(dialogue);
 }
 

@@ -33,22 +33,12 @@ Request Generator::ask(std::vector<TokenId> prompt) {
   return {.prompt = std::move(prompt), .key = key_.with(asked_++)};
 }
 
-std::vector<Played> Generator::reply(std::vector<std::vector<TokenId>> prompts,
-                                     const Listener& listener) {
-  std::vector<Request> requests;
-  requests.reserve(prompts.size());
-  for (std::vector<TokenId>& prompt : prompts) requests.push_back(ask(std::move(prompt)));
-  const RolloutShape shape = shape_of(requests);
-  Rollout rollout(model_, meta_model_, shape, memory_for(shape), tokenizer_);
-  return play(rollout, requests, sampling_, {}, listener);
-}
-
-std::vector<Played> Generator::reply(std::span<const PromptRow> rows) {
+std::vector<Played> Generator::reply(std::span<const PromptRow> rows, const Listener& listener) {
   std::vector<Request> requests;
   for (const PromptRow& row : rows) requests.emplace_back(ask(row.ids)).pictures = row.pictures;
   const RolloutShape shape = shape_of(requests);
   Rollout rollout(model_, meta_model_, shape, memory_for(shape), tokenizer_);
-  return play(rollout, requests, sampling_, {});
+  return play(rollout, requests, sampling_, {}, listener);
 }
 
 std::vector<Played> Generator::reply(const Agent& agent, std::vector<tools::Opening> openings,

@@ -20,9 +20,7 @@ class Generator {
   std::int64_t max_new_tokens() const { return sampling_.max_new_tokens; }
 
   // Each throws InputError for prompts that the model or the memory can't take.
-  std::vector<Played> reply(std::vector<std::vector<TokenId>> prompts,
-                            const Listener& listener = {});
-  std::vector<Played> reply(std::span<const PromptRow> rows);
+  std::vector<Played> reply(std::span<const PromptRow> rows, const Listener& listener = {});
   // It gives the openings their keys.
   std::vector<Played> reply(const Agent& agent, std::vector<tools::Opening> openings,
                             const Episodes::Witness& witness = {});

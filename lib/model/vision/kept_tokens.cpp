@@ -7,8 +7,8 @@
 namespace ftune::vision {
 
 KeptTokens::KeptTokens(std::int64_t bytes, const at::TensorOptions& options)
-    : ring_(
-          empty_on_host({bytes / static_cast<std::int64_t>(options.dtype().itemsize())}, options)) {}
+    : ring_(empty_on_host({bytes / static_cast<std::int64_t>(options.dtype().itemsize())},
+                          options)) {}
 
 Tensor KeptTokens::find(const Key& key) const {
   const auto found = kept_.find(key);

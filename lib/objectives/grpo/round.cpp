@@ -61,9 +61,8 @@ void find_pictures(Round& round, const Dataset& prompts) {
     if (group.pictures.empty()) continue;
     const bool exists = group.example >= 0 && group.example < prompts.size();
     Example example = exists ? prompts[group.example] : Example();
-    if (example.ids != group.prompt ||
-        !std::ranges::equal(example.pictures, group.pictures, {}, &Picture::digest,
-                            &Picture::digest)) {
+    if (example.ids != group.prompt || !std::ranges::equal(example.pictures, group.pictures, {},
+                                                           &Picture::digest, &Picture::digest)) {
       round = {};  // The data has changed, so the step samples anew.
       return;
     }

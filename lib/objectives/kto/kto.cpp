@@ -61,8 +61,8 @@ Examples with_swapped_replies(const std::vector<Example>& examples, std::int64_t
     const Example& other = examples[(i + 2 * count - (follows_twin ? 2 : 1)) % count];
     const std::int64_t prompt = prompt_length(joined);
     const std::int64_t first = prompt_length(other);
-    const std::int64_t end = take_pictures(joined, prompt, other, first,
-                                           std::min(std::ssize(other.ids), first + max_length - prompt));
+    const std::int64_t end = take_pictures(
+        joined, prompt, other, first, std::min(std::ssize(other.ids), first + max_length - prompt));
     const auto replace_reply = [&](auto& own, const auto& others) {
       own.resize(prompt);
       own.insert(own.end(), others.begin() + first, others.begin() + end);
