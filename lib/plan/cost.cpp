@@ -17,6 +17,14 @@ double attention_forward(const Workload& workload) {
   return kForward * ratio(workload.attention_weights, workload.layer_weights);
 }
 
+double time_in_layers(const Workload& workload) {
+  return 1 + (1 + kAttentionBackward) * attention_forward(workload);
+}
+
+double time_in_tower(const Workload& workload) {
+  return kForward * ratio(workload.tower_weights, workload.layer_weights);
+}
+
 // A shared prompt is computed again in each micro-batch that its group reaches into.
 double cost_of_repeats(const Workload& workload, const Chunking& chunking) {
   const std::int64_t own = workload.longest_example - workload.shared_tokens;
@@ -87,7 +95,11 @@ double cost(const Workload& workload, const Plan& plan, const Relief& relief,
   const double added = cost_of_chunking(workload, plan.chunking) +
                        cost_of_policy(workload, plan.policy) +
                        cost_of_bus(workload, plan, relief, offloaded);
-  return added / (1 + (1 + kAttentionBackward) * attention_forward(workload));
+  return added / (time_in_layers(workload) + time_in_tower(workload));
+}
+
+double share_of_tower(const Workload& workload) {
+  return time_in_tower(workload) / (time_in_layers(workload) + time_in_tower(workload));
 }
 
 }  // namespace ftune

@@ -14,4 +14,7 @@ namespace ftune {
 double cost(const Workload& workload, const Plan& plan, const Relief& relief,
             std::int64_t offloaded);
 
+// The vision tower's share of such a step. No plan changes the tower's time.
+double share_of_tower(const Workload& workload);
+
 }  // namespace ftune

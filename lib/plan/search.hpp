@@ -43,6 +43,8 @@ struct Workload {
   std::int64_t teacher_weights = 0;
   // As many weights as would cost a token what attention does, in an example of the mean length.
   std::int64_t attention_weights = 0;
+  // Likewise for a token's share of its example's pictures, in a whole step.
+  std::int64_t tower_weights = 0;
   bool quantized = false;
   bool on_gpu = false;
 

@@ -6,6 +6,7 @@
 #include "ops/trace.hpp"
 #include "optim/optimizer.hpp"
 #include "planner/engine_for.hpp"
+#include "planner/picture_memory.hpp"
 #include "planner/planner.hpp"
 #include "tensor/storages.hpp"
 
@@ -82,7 +83,9 @@ std::vector<Planner::Held> Planner::count_held(const Model& held) {
   for (const Parameter& parameter : held.parameters) {
     Held& unit = units[parameter.unit];
     const bool off_device = parameter.on_host && fixed_.partitions.front().target.gpu();
-    (off_device ? fixed_.host_weights : unit.weights) += storages.add(parameter.value);
+    const std::int64_t bytes = storages.add(parameter.value);
+    (off_device ? fixed_.host_weights : unit.weights) += bytes;
+    if (held.tuning.is_in_tower(parameter.name)) fixed_.tower += bytes;
     unit.training_state += storages.add(parameter.master) + storages.add(parameter.remainder) +
                            storages.add(parameter.additions) + storages.add(parameter.gradient);
     const State state = state_of({&parameter, 1}, *setup_, optimizer_);
@@ -90,8 +93,10 @@ std::vector<Planner::Held> Planner::count_held(const Model& held) {
     saved += state.masters + state.others;
     exported += state.exported;
   }
-  for (const PackedWeight& packed : held.packed)
+  for (const PackedWeight& packed : held.packed) {
     units[packed.unit].weights += packed.weight.bytes();
+    if (held.tuning.is_in_tower(packed.name)) fixed_.tower += packed.weight.bytes();
+  }
   Traffic own;
   exchange_references_ = std::max(
       exchange_references_, ops::most_reference_bytes([&] { own = held.exchange->traffic(); }));
@@ -119,5 +124,18 @@ void Planner::count_teacher(const ModelSource& teacher) {
   workload_.teacher_weights = weights_for_a_token(whole);
 }
 
-// `held` is the model as rank 0 has it. A split model has no placements.
+// The tower's weights, state and scratch memory are counted with the rest of the model's.
+void Planner::count_pictures() {
+  fixed_.kept_tokens = kept_token_bytes(*setup_);
+  fixed_.decoded_pictures = picture_host_bytes(*setup_) - fixed_.kept_tokens;
+
+  constexpr std::int64_t kMostSampled = 256;
+  const Dataset& examples = setup_->data.train;
+  const std::int64_t sampled = std::min(examples.size(), kMostSampled);
+  for (std::int64_t i = 0; i < sampled; ++i) {
+    const Example example = examples[i * examples.size() / sampled];
+    picture_weights_ += weights_for_pictures(meta_model_, example.pictures) / sampled;
+  }
+}
+
 }  // namespace ftune

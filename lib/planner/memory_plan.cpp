@@ -25,7 +25,8 @@ std::int64_t sharers_of(at::Device gpu, const MemoryPlan& memory) {
 
 // Without the buffer for saves.
 std::int64_t pinned_bytes(const MemoryPlan& memory) {
-  return memory.host_weights + memory.host_state + memory.offloaded;
+  const std::int64_t kept = memory.partitions.front().target.gpu() ? memory.kept_tokens : 0;
+  return memory.host_weights + memory.host_state + memory.offloaded + kept;
 }
 
 void enforce_budgets(const MemoryPlan& memory) {
@@ -147,7 +148,7 @@ Parallelism MemoryPlan::parallelism(const World& world) const {
 
 std::int64_t MemoryPlan::host_peak() const {
   std::int64_t bytes = host_weights + host_state;
-  if (host_runtime > 0) bytes += host_runtime + std::max(offloaded + save_buffer, host_staging);
+  if (host_runtime > 0) bytes += host_runtime + for_pictures() + std::max(offloaded + save_buffer, host_staging);
   for (const PartitionPlan& partition : partitions) {
     if (!partition.target.gpu()) bytes += partition.peak();
   }

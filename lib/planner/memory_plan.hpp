@@ -56,10 +56,13 @@ struct MemoryPlan {
   std::int64_t expert_ranks = 1;
   std::vector<PartitionPlan> partitions;
   Traffic traffic;
+  std::int64_t tower = 0;  // Among the first partition's weights.
 
   // On the host. On the CPU the partitions have all but the first of these already.
   std::int64_t offloaded = 0;
   std::int64_t save_buffer = 0;
+  std::int64_t decoded_pictures = 0;
+  std::int64_t kept_tokens = 0;  // Of pictures, so that they go through the tower once.
   std::int64_t host_runtime = 0;
   std::int64_t host_weights = 0;
   std::int64_t host_state = 0;    // The optimizer's, and gradients.
@@ -70,10 +73,12 @@ struct MemoryPlan {
   std::int64_t moved_each_step = 0;
   // How much longer a step is expected to take than with no limit on memory: 0.25 is a quarter.
   double extra_time = 0;
+  double tower_share = 0;  // Of the work of a step whose pictures are new.
 
   std::int64_t checkpoint = 0;  // On disk: one of them,
   std::int64_t disk = 0;        // and the most that the run holds at once.
 
+  std::int64_t for_pictures() const { return decoded_pictures + kept_tokens; }
   bool is_split() const { return partitions.size() > 1; }
   Parallelism parallelism(const World& world) const;
   // A teacher is sharded or split whenever the model is.

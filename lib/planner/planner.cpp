@@ -7,6 +7,7 @@
 #include "model/token_work.hpp"
 #include "optim/optimizer.hpp"
 #include "plan/balance.hpp"
+#include "plan/cost.hpp"
 #include "planner/engine_for.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
@@ -35,7 +36,7 @@ std::int64_t bytes_between_partitions(const Model& meta_model, std::int64_t toke
 
 // What a run on a GPU takes of the host, with nothing placed or offloaded there.
 std::int64_t least_of_host(const MemoryPlan& fixed) {
-  return fixed.host_runtime + fixed.host_weights + std::max(fixed.save_buffer, fixed.host_staging);
+  return fixed.host_runtime + fixed.host_weights + fixed.for_pictures() + std::max(fixed.save_buffer, fixed.host_staging);
 }
 
 void require_host(const MemoryPlan& fixed, std::int64_t host, const Recipe& recipe) {
@@ -170,6 +171,7 @@ Planner::Planner(const Setup& setup, const Variant& variant, const Model& meta_m
       optimizer_(variant.optimizer),
       meta_model_(meta_model),
       fixed_{.sharded = arrangement.sharded, .expert_ranks = meta_model.parallelism.expert_ranks},
+      longest_example_(variant.longest_example),
       longest_row_(setup.longest_row()) {
   for (const Target& target : arrangement.targets) {
     const std::int64_t wanted = setup.recipe.memory.budget.value_or(target.memory);
@@ -185,6 +187,7 @@ Planner::Planner(const Setup& setup, const Variant& variant, const Model& meta_m
                 {World({.ranks = ranks}), arrangement.sharded, {}, fixed_.expert_ranks});
   units_ = count_held(held);
   if (variant.teacher) count_teacher(*variant.teacher);
+  if (meta_model.tower) count_pictures();
   workload_.on_gpu = std::ranges::all_of(arrangement.targets, &Target::gpu);
   // Pinned memory can't be swapped out, so the system is left some.
   const std::int64_t whole_host = arrangement.targets.front().host;
@@ -203,7 +206,7 @@ Planner::Planner(const Setup& setup, const Variant& variant, const Model& meta_m
       setup.objective.examples_per_row *
       steps.local_batch_size.value_or(std::min(batch, 2 * round_up(batch, ranks) / ranks));
   const auto& rollouts = setup.objective.rollouts;
-  limit_length(rollouts ? rollouts->max_completion_length : setup.longest_example());
+  limit_length(rollouts ? rollouts->max_completion_length : longest_example_);
 }
 
 void Planner::count_reliefs(const Variant& variant, const Model& held) {
@@ -245,11 +248,12 @@ void Planner::count_reliefs(const Variant& variant, const Model& held) {
 void Planner::count_runtime() {
   for (PartitionPlan& partition : fixed_.partitions) {
     if (!partition.target.gpu()) {
-      partition.runtime = kHostRuntime + fixed_.save_buffer;
+      partition.runtime = kHostRuntime + fixed_.save_buffer + fixed_.for_pictures();
       continue;
     }
-    partition.runtime = kContext + kLooseTensors + nccl_bytes(setup_->recipe) +
-                        (fixed_.host_weights + fixed_.save_buffer) / kPinnedPerPageTableByte;
+    const std::int64_t pinned = fixed_.host_weights + fixed_.save_buffer + fixed_.kept_tokens;
+    partition.runtime =
+        kContext + kLooseTensors + nccl_bytes(setup_->recipe) + pinned / kPinnedPerPageTableByte;
     if (setup_->objective.rollouts) partition.runtime += kRollouts;
     if (setup_->data.questions) partition.runtime += kRollouts;
   }
@@ -258,10 +262,9 @@ void Planner::count_runtime() {
 void Planner::limit_length(std::int64_t tokens) {
   length_limit_ = workload_.longest_example = tokens;
   if (setup_->objective.rollouts) {
-    const RolloutShape shape = rollout_shape(*setup_);
-    workload_.shared_tokens = shape.longest_prompt;
+    workload_.shared_tokens = longest_example_;
     workload_.group = setup_->objective.rollouts->group_size;
-    workload_.longest_example += shape.longest_prompt;
+    workload_.longest_example += longest_example_;
     workload_.most_tokens = longest() * workload_.most_examples;
   } else {
     const std::int64_t each = setup_->objective.examples_per_row;
@@ -282,6 +285,7 @@ void Planner::limit_length(std::int64_t tokens) {
   workload_.step_tokens = usual * in_step / setup_->recipe.distributed.ranks;
   workload_.usual_tokens = std::min(usual * workload_.most_examples, workload_.step_tokens);
   workload_.attention_weights = attention_as_weights(meta_model_.description, usual);
+  workload_.tower_weights = picture_weights_ / std::max<std::int64_t>(usual * workload_.group, 1);
   count_runtime();
   split_by_memory();
 }
@@ -312,6 +316,7 @@ void Planner::split(const std::vector<std::int64_t>& layers,
   if (setup_->generates()) {
     RolloutShape shape = rollout_shape(*setup_);
     if (setup_->objective.rollouts) {
+      shape.longest_prompt = longest_example_;
       shape.longest_completion = length_limit_;
     } else {
       shape.longest_prompt = std::min(shape.longest_prompt, length_limit_);
@@ -364,7 +369,8 @@ bool Planner::allows(const Chunking& chunking) const {
 
 // What is left of that much for offloading and for placements.
 std::int64_t Planner::host_room(std::int64_t host) const {
-  return workload_.on_gpu ? host - kHostRuntime - fixed_.save_buffer - fixed_.host_weights : 0;
+  if (!workload_.on_gpu) return 0;
+  return host - kHostRuntime - fixed_.save_buffer - fixed_.host_weights - fixed_.for_pictures();
 }
 
 std::optional<MemoryPlan> Planner::fastest(Limits limits) const {
@@ -374,7 +380,7 @@ std::optional<MemoryPlan> Planner::fastest(Limits limits) const {
   Workload workload = within_host(workload_, fixed_, host_);
   if (limits.resident) workload.ladder = nullptr;
   Room room{.host = host_room(host_), .staging = fixed_.partitions.front().staging};
-  if (limits.pinned) room.host = std::min(room.host, *limits.pinned - fixed_.host_weights);
+  if (limits.pinned) room.host = std::min(room.host, *limits.pinned - fixed_.host_weights - fixed_.kept_tokens);
   for (std::size_t i = 0; i < memory.size(); ++i)
     room.arenas.push_back(memory[i] - fixed_.partitions[i].resident());
 
@@ -452,6 +458,7 @@ MemoryPlan Planner::completed(Plan plan, std::int64_t pages) const {
                                  pieces(chunking.loss_chunk) * relief.each_loss_chunk;
   whole.moved_each_step = relief.each_step;
   whole.extra_time = extra_time(workload_, plan, relief, whole.offloaded);
+  whole.tower_share = share_of_tower(workload_);
   whole.traffic.sent_each_micro_batch +=
       bytes_between_partitions(meta_model_, plan.chunking.most_tokens) +
       whole.traffic.sent_each_token * plan.chunking.most_tokens;

@@ -36,9 +36,10 @@ struct Variant {
   ModelSource source;
   std::optional<ModelSource> teacher;
   OptimizerRecipe optimizer;
+  std::int64_t longest_example = 0;  // As `Setup`'s.
 };
 inline Variant variant_of(const Setup& setup) {
-  return {setup.source, setup.teacher, setup.recipe.optimizer};
+  return {setup.source, setup.teacher, setup.recipe.optimizer, setup.longest_example()};
 }
 
 // What a plan must keep to, besides the budgets.
@@ -82,6 +83,7 @@ class Planner {
   void count_whole_model();
   std::vector<Held> count_held(const Model& held);
   void count_teacher(const ModelSource& teacher);
+  void count_pictures();
   void count_reliefs(const Variant& variant, const Model& held);
   void count_runtime();
   std::int64_t host_room(std::int64_t host) const;
@@ -103,6 +105,8 @@ class Planner {
   std::int64_t host_ = 0;                 // A rank's memory there.
   std::int64_t ample_save_buffer_ = 0;    // It takes a whole save at once.
   std::int64_t exchange_references_ = 0;  // For experts that work for other ranks.
+  std::int64_t picture_weights_ = 0;      // The tower's work for the mean example.
+  std::int64_t longest_example_;
   std::int64_t longest_row_;
   std::int64_t length_limit_ = 0;
   std::optional<Footprint> rollouts_;

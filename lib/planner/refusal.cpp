@@ -10,6 +10,7 @@
 #include <fmt/ranges.h>
 
 #include "model/targets.hpp"
+#include "planner/smaller_pictures.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -34,7 +35,9 @@ std::optional<std::string> shorter_examples(const Setup& setup, Planner planner)
     planner.limit_length(n * kLengthStep);
     return fits(planner.leanest());
   });
-  if (steps == 0) return std::nullopt;
+  const bool loses_pictures =
+      !setup.objective.rollouts && steps * kLengthStep <= end_of_pictures(setup);
+  if (steps == 0 || loses_pictures) return std::nullopt;
   return setup.objective.rollouts ? fmt::format("{}.max_completion_length: {}",
                                                 setup.objective.name, steps * kLengthStep)
                                   : fmt::format("model.max_seq_length: {}", steps * kLengthStep);
@@ -116,9 +119,19 @@ Changes attention_only(const Setup& /*setup*/, Variant variant) {
   return {{fmt::format("lora.targets: [{}]", fmt::join(names, ", ")), std::move(variant)}};
 }
 
+Changes resized_pictures(const Setup& setup, Variant variant) {
+  Changes changes;
+  for (const SmallerPictures& smaller : smaller_pictures(setup)) {
+    variant.source.description.tower.value().most_patches = smaller.most_patches;
+    variant.longest_example = smaller.longest_example;
+    changes.push_back({fmt::format("model.processor_args: {{{}}}", smaller.setting), variant});
+  }
+  return changes;
+}
+
 // In the order in which they are added up, if none will do alone.
 constexpr std::array kKindsOfChange{quantized_teacher, with_adapter, quantized_base,
-                                    smaller_moments,   lower_ranks,  attention_only};
+                                    smaller_moments,   lower_ranks,  attention_only, resized_pictures};
 
 std::vector<std::string> other_recipes(const Setup& setup, const Arrangement& arrangement) {
   const auto will_do = [&](const Change& change) {
@@ -187,16 +200,20 @@ void refuse(const Setup& setup, const std::vector<Planner>& planners) {
           ? fmt::format("No model would fit, as the libraries alone take {}",
                         human_bytes(partition.runtime))
           : "Choose a smaller model";
+  const std::int64_t pixels =
+      std::max(setup.data.train.most_picture_pixels(),
+               setup.data.validation ? setup.data.validation->most_picture_pixels() : 0);
   const std::int64_t placed = leanest.host_weights + leanest.host_state;
   throw InputError(
       "{} needs at least {}, of which {} for weights{} and {} for gradients and the optimizer, "
-      "with examples of up to {} tokens{}, but {} {}, which is {} too little. {}",
+      "with examples of up to {} tokens{}{}, but {} {}, which is {} too little. {}",
       leanest.is_split() ? fmt::format("split over {} devices, the part on {}",
                                        leanest.partitions.size(), partition.target.device.str())
                          : "this",
       human_bytes(partition.peak()), human_bytes(partition.weights),
       setup.teacher ? fmt::format(", {} for the teacher", human_bytes(partition.teacher)) : "",
       human_bytes(partition.training_state), human_count(planner.longest()),
+      pixels > 0 ? fmt::format(" and {} pixels", human_count(pixels)) : "",
       placed > 0 ? fmt::format(" and another {} on the host", human_bytes(placed)) : "",
       setup.recipe.memory.budget == partition.budget
           ? "memory.budget is"

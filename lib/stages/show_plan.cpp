@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "model/targets.hpp"
+#include "model/vision/tower.hpp"
 #include "planner/destination.hpp"
 #include "planner/memory_plan.hpp"
 #include "stages/commands.hpp"
@@ -81,6 +82,11 @@ std::vector<Table> other_tables(const Setup& setup, const MemoryPlan& memory) {
                           "On disk",
                           {{"checkpoint", "one checkpoint", memory.checkpoint},
                            {"most", "the run at most", memory.disk}}}};
+  if (setup.meta_model.tower) {
+    std::vector<Row>& host = all.front().rows;
+    host.insert(host.end() - 1, {{"decoded_pictures", "decoded pictures", memory.decoded_pictures},
+                                 {"picture_tokens", "pictures' tokens", memory.kept_tokens}});
+  }
   if (memory.moved_each_micro_batch + memory.moved_each_step > 0) {
     all.push_back({"bus",
                    "Sent between the device and the host",
@@ -119,6 +125,13 @@ std::string to_text(const std::vector<Table>& tables) {
   return text;
 }
 
+// In pixels.
+std::int64_t largest_view(const Setup& setup) {
+  const vision::Description& tower = setup.source.description.tower.value();
+  const std::int64_t side = tower.processor.value().patch;
+  return tower.most_patches * side * side;
+}
+
 Json to_json(const Setup& setup, const MemoryPlan& memory) {
   const Chunking& chunking = memory.plan.chunking;
   const ActivationPolicy& policy = memory.plan.policy;
@@ -151,6 +164,12 @@ Json to_json(const Setup& setup, const MemoryPlan& memory) {
                         {"max_result_length", needs->max_result_length},
                         {"longest_prompt", setup.longest_example()}};
   }
+  if (const auto& tower = setup.meta_model.tower) {
+    json["pictures"] = {{"largest_view_pixels", largest_view(setup)},
+                        {"tower_is_trained", tower->is_trained()},
+                        {"tower_bytes", memory.tower},
+                        {"tower_share", memory.tower_share}};
+  }
   add_tables(json, device_tables(setup, memory.largest()));
   add_tables(json, other_tables(setup, memory));
   if (!memory.is_split()) return json;
@@ -178,6 +197,14 @@ std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::str
         "up to {}\n",
         human_count(setup.longest_example()), human_count(needs->max_completion_length),
         count_of(needs->max_turns, "turn"), human_count(needs->max_result_length));
+  }
+  if (const auto& tower = setup.meta_model.tower) {
+    text += fmt::format(
+        "Pictures: views of up to {} pixels; the {} tower has {} of the weights, and about "
+        "{:.0f}% of the work\n",
+        human_count(largest_view(setup)),
+        tower->is_trained() ? "trained" : "frozen", human_bytes(memory.tower),
+        100 * memory.tower_share);
   }
   std::string peaks;
   for (const PartitionPlan& partition : memory.partitions) {
