@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "model/vision/tower.hpp"
+#include "model/token_work.hpp"
 #include "plan/balance.hpp"
 #include "tensor/device.hpp"
 
@@ -59,8 +60,10 @@ std::int64_t Examples::tokens() const { return std::reduce(lengths_.begin(), len
 Examples::Numbers Examples::own_share(const Engine& engine) const {
   std::vector<double> costs;
   costs.reserve(lengths_.size());
-  for (const std::int64_t length : lengths_)
-    costs.push_back(cost_of(length, 0, engine.model().description.width));
+  for (const Example& example : examples_) {
+    costs.push_back(cost_of(std::ssize(example.ids), 0, engine.model().description.width) +
+                    cost_of_pictures(engine.model(), example.pictures));
+  }
   return balance_over_ranks(costs, engine.world().rank_info());
 }
 

@@ -8,6 +8,7 @@
 
 #include "engine/faults.hpp"
 #include "model/vision/tower.hpp"
+#include "model/token_work.hpp"
 #include "plan/balance.hpp"
 
 namespace ftune {
@@ -43,8 +44,10 @@ std::int64_t Pairs::targets() const {
 Pairs::Numbers Pairs::own_share() const {
   std::vector<double> costs;
   costs.reserve(pairs_.size());
-  for (const Pair& pair : pairs_)
-    costs.push_back(cost_of(pair.shape.tokens, 0, engine_->model().description.width));
+  for (const Pair& pair : pairs_) {
+    costs.push_back(cost_of(pair.shape.tokens, 0, engine_->model().description.width) +
+                    cost_of_pictures(engine_->model(), pair.chosen.pictures));
+  }
   return balance_over_ranks(costs, engine_->world().rank_info());
 }
 

@@ -11,6 +11,7 @@
 
 #include "engine/faults.hpp"
 #include "model/vision/tower.hpp"
+#include "model/token_work.hpp"
 #include "plan/balance.hpp"
 #include "tensor/device.hpp"
 
@@ -221,8 +222,10 @@ std::vector<PolicyLoss::Members> PolicyLoss::own_micro_batches(Members members) 
     const SharedLength length{member.group - round_->groups.data(),
                               std::ssize(member.group->prompt) - 1, std::ssize(member.sample->ids)};
     lengths.push_back(length);
+    const double of_prompt = cost_of(length.shared, 0, width) +
+                             cost_of_pictures(engine_->model(), member.group->pictures);
     costs.push_back(cost_of(length.own, length.shared, width) +
-                    cost_of(length.shared, 0, width) /
+                    of_prompt /
                         static_cast<double>(member.group->samples.size()));
   }
   const MicroBatch own = balance_in_order(costs, engine_->world().rank_info());
