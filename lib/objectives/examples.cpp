@@ -6,8 +6,8 @@
 #include <numeric>
 #include <utility>
 
-#include "model/vision/tower.hpp"
 #include "model/token_work.hpp"
+#include "model/vision/tower.hpp"
 #include "plan/balance.hpp"
 #include "tensor/device.hpp"
 

@@ -148,7 +148,8 @@ Parallelism MemoryPlan::parallelism(const World& world) const {
 
 std::int64_t MemoryPlan::host_peak() const {
   std::int64_t bytes = host_weights + host_state;
-  if (host_runtime > 0) bytes += host_runtime + for_pictures() + std::max(offloaded + save_buffer, host_staging);
+  if (host_runtime > 0)
+    bytes += host_runtime + for_pictures() + std::max(offloaded + save_buffer, host_staging);
   for (const PartitionPlan& partition : partitions) {
     if (!partition.target.gpu()) bytes += partition.peak();
   }

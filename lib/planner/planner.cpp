@@ -36,7 +36,8 @@ std::int64_t bytes_between_partitions(const Model& meta_model, std::int64_t toke
 
 // What a run on a GPU takes of the host, with nothing placed or offloaded there.
 std::int64_t least_of_host(const MemoryPlan& fixed) {
-  return fixed.host_runtime + fixed.host_weights + fixed.for_pictures() + std::max(fixed.save_buffer, fixed.host_staging);
+  return fixed.host_runtime + fixed.host_weights + fixed.for_pictures() +
+         std::max(fixed.save_buffer, fixed.host_staging);
 }
 
 void require_host(const MemoryPlan& fixed, std::int64_t host, const Recipe& recipe) {
@@ -380,7 +381,8 @@ std::optional<MemoryPlan> Planner::fastest(Limits limits) const {
   Workload workload = within_host(workload_, fixed_, host_);
   if (limits.resident) workload.ladder = nullptr;
   Room room{.host = host_room(host_), .staging = fixed_.partitions.front().staging};
-  if (limits.pinned) room.host = std::min(room.host, *limits.pinned - fixed_.host_weights - fixed_.kept_tokens);
+  if (limits.pinned)
+    room.host = std::min(room.host, *limits.pinned - fixed_.host_weights - fixed_.kept_tokens);
   for (std::size_t i = 0; i < memory.size(); ++i)
     room.arenas.push_back(memory[i] - fixed_.partitions[i].resident());
 

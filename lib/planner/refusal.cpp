@@ -131,7 +131,8 @@ Changes resized_pictures(const Setup& setup, Variant variant) {
 
 // In the order in which they are added up, if none will do alone.
 constexpr std::array kKindsOfChange{quantized_teacher, with_adapter, quantized_base,
-                                    smaller_moments,   lower_ranks,  attention_only, resized_pictures};
+                                    smaller_moments,   lower_ranks,  attention_only,
+                                    resized_pictures};
 
 std::vector<std::string> other_recipes(const Setup& setup, const Arrangement& arrangement) {
   const auto will_do = [&](const Change& change) {

@@ -202,9 +202,8 @@ std::string to_text(const Setup& setup, const MemoryPlan& memory, const std::str
     text += fmt::format(
         "Pictures: views of up to {} pixels; the {} tower has {} of the weights, and about "
         "{:.0f}% of the work\n",
-        human_count(largest_view(setup)),
-        tower->is_trained() ? "trained" : "frozen", human_bytes(memory.tower),
-        100 * memory.tower_share);
+        human_count(largest_view(setup)), tower->is_trained() ? "trained" : "frozen",
+        human_bytes(memory.tower), 100 * memory.tower_share);
   }
   std::string peaks;
   for (const PartitionPlan& partition : memory.partitions) {

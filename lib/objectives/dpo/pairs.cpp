@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "engine/faults.hpp"
-#include "model/vision/tower.hpp"
 #include "model/token_work.hpp"
+#include "model/vision/tower.hpp"
 #include "plan/balance.hpp"
 
 namespace ftune {

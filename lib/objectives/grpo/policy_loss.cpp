@@ -10,8 +10,8 @@
 #include <ATen/ops/full_like.h>
 
 #include "engine/faults.hpp"
-#include "model/vision/tower.hpp"
 #include "model/token_work.hpp"
+#include "model/vision/tower.hpp"
 #include "plan/balance.hpp"
 #include "tensor/device.hpp"
 
@@ -225,8 +225,7 @@ std::vector<PolicyLoss::Members> PolicyLoss::own_micro_batches(Members members) 
     const double of_prompt = cost_of(length.shared, 0, width) +
                              cost_of_pictures(engine_->model(), member.group->pictures);
     costs.push_back(cost_of(length.own, length.shared, width) +
-                    of_prompt /
-                        static_cast<double>(member.group->samples.size()));
+                    of_prompt / static_cast<double>(member.group->samples.size()));
   }
   const MicroBatch own = balance_in_order(costs, engine_->world().rank_info());
   prefetch(members.subspan(own.first, own.count));
