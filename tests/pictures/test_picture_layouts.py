@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 
 import pytest
 
+import letters
 from data.probed_model import chat
 from pictures.seeing_models import MODELS, noise, seeing_model
 from ranks import DEVICES, STRATEGIES, assert_same_steps, layout
@@ -88,6 +90,16 @@ def test_pairs_on_two_ranks_take_the_steps_of_one(trains_tower, tmp_path):
     assert_same_on_two_ranks(run, ["shard"])
 
 
+def test_grpo_on_two_ranks_draws_and_learns_as_one(tmp_path):
+    (tmp_path / "rewards.py").write_text(letters.REWARDS)
+    reward = {"type": "python", "file": str(tmp_path / "rewards.py"), "function": "brevity"}
+    grpo = {"num_generations": 3, "max_completion_length": 8, "beta": 0.1, "rewards": [reward]}
+    steps = {"global_batch_size": 6, "max_steps": 2}
+    run = three_steps(tmp_path, "qwen3_vl", grpo=grpo, step_scheduler=steps)
+    assert_same_on_two_ranks(run)
+    assert all(run.metrics("grad_norm"))
+
+
 @pytest.mark.parametrize("devices", ["cpu,cpu", pytest.param("cuda:0,cpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4_small"])
 def test_a_split_model_takes_the_steps_of_one_device(family, devices, tmp_path):
@@ -118,6 +130,26 @@ def test_micro_batches_change_only_rounding(tmp_path):
     run = three_steps(tmp_path, "qwen3_vl")
     together = run.train().metrics()
     assert_same_steps(run.train("--overwrite", "--step_scheduler.local_batch_size=1"), together)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_least_budget_gives_the_same_bytes_for_a_long_row(device, tmp_path):
+    """One of its pictures lies across the end of an MLP's tile."""
+    words = "<image>" + "?" * 440 + "<image>" + "?" * 600
+    rows = [{"messages": chat(words, "yes"), "images": ["a.png", "c.png"]}, *TEXT[:2]] * 3
+    run = three_steps(tmp_path, "qwen3_vl", rows=rows, device=device)
+    refusal = ftune("plan", run.recipe, "--memory.budget=512MiB", status=2).stderr
+    count, unit = re.search(r"which is ([\d.]+) ([MG])iB too little", refusal).groups()
+    budget = 512 + int(float(count) * (1024 if unit == "G" else 1)) - 8
+    refusal = ftune("plan", run.recipe, f"--memory.budget={budget}MiB", status=2).stderr
+    budget += float(re.search(r"which is ([\d.]+) MiB too little", refusal)[1]) + 0.1
+    run.train(f"--memory.budget={int(1024 * budget)}KiB")
+    assert "512 in an MLP" in run.log and "recompute" in run.log
+    tight, lines = outcome(run.path), run.metrics()
+    ample = ftune("resume", "--ckpt", run.checkpoint(1), "--overwrite", "--memory.budget=4GiB")
+    assert "all activations are kept" in ample.stderr
+    assert outcome(run.path) == tight
+    assert_same_steps(run.train("--overwrite"), lines)
 
 
 def go_on_with_text(run, status=0):
