@@ -31,15 +31,16 @@ function(ftune_tests layer)
   endforeach()
 endfunction()
 
-foreach(layer support recipe hub text pictures data rewards tools report plan)
+foreach(layer support recipe hub text data rewards tools report plan)
   ftune_tests(${layer})
 endforeach()
-foreach(layer ops weights engine rollout checkpoint stages)
+foreach(layer pictures ops weights engine rollout checkpoint stages)
   ftune_tests(${layer} TORCH)
 endforeach()
 foreach(program ops_test adamw_probe engine_test)
   target_link_libraries(${program} PRIVATE ftune_optim)
 endforeach()
+target_link_libraries(pictures_probe PRIVATE ftune_model)
 
 # The fuzz targets run briefly here, on seeded mutations. tests/fuzz/run gives them to libFuzzer.
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.cpp)

@@ -75,7 +75,7 @@ def test_it_brings_the_libraries_that_neither_the_system_nor_pytorch_has(prefix)
     own = prefix / "libexec/ftune"
     variables = {"LD_LIBRARY_PATH": str(Path(torch.__file__).parent / "lib")}
     found = subprocess.check_output(["ldd", own / "ftune"], env=os.environ | variables, text=True)
-    for library in ("libggml-base", "libutf8proc"):
+    for library in ("libggml-base", "libjpeg", "libutf8proc", "libwebpdecoder"):
         assert f"=> {own / library}.so" in found
     assert "not found" not in found
 

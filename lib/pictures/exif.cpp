@@ -1,13 +1,14 @@
 #include "pictures/exif.hpp"
 
-#include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <utility>
 
 namespace ftune {
 namespace {
 
 constexpr std::string_view kExifHeader("Exif\0\0", 6);
+constexpr int kFirstTransposed = 5;
 
 // 0 if it lies outside `bytes`.
 std::size_t number_at(std::string_view bytes, std::size_t at, std::size_t size,
@@ -20,7 +21,9 @@ std::size_t number_at(std::string_view bytes, std::size_t at, std::size_t size,
   return number;
 }
 
-std::size_t orientation_in(std::string_view exif) {
+}  // namespace
+
+int exif_orientation(std::string_view exif) {
   constexpr std::size_t orientation_tag = 0x112;
   constexpr std::size_t entry_size = 12;
   if (exif.starts_with(kExifHeader)) exif.remove_prefix(kExifHeader.size());
@@ -32,27 +35,12 @@ std::size_t orientation_in(std::string_view exif) {
   const std::size_t table = number(4, 4);
   for (std::size_t i = 0; i < number(table, 2); ++i) {
     const std::size_t entry = table + 2 + i * entry_size;
+    if (number(entry, 2) != orientation_tag) continue;
     const bool is_long = number(entry + 2, 2) == 4;
-    if (number(entry, 2) == orientation_tag) return number(entry + 8, is_long ? 4 : 2);
+    const std::size_t orientation = number(entry + 8, is_long ? 4 : 2);
+    if (orientation >= 1 && orientation <= 8) return static_cast<int>(orientation);
   }
   return 1;
-}
-
-}  // namespace
-
-std::string_view exif_of_jpeg(std::string_view file) {
-  constexpr std::size_t app1 = 0xe1;
-  constexpr std::size_t start_of_scan = 0xda;
-  for (std::size_t at = file.find('\xff', 2); at < file.size() && file.size() - at >= 4;) {
-    const std::size_t marker = number_at(file, at + 1, 1, true);
-    if (marker == start_of_scan) break;
-    const std::string_view rest = file.substr(at + 4);
-    const std::size_t size = std::max<std::size_t>(number_at(file, at + 2, 2, true), 2);
-    if (marker == app1 && rest.starts_with(kExifHeader)) return rest.substr(0, size - 2);
-    const bool is_filler = marker == 0xff || marker == 0;
-    at = file.find('\xff', is_filler ? at + 1 : at + 2 + size);
-  }
-  return {};
 }
 
 std::string_view exif_of_webp(std::string_view file) {
@@ -64,24 +52,25 @@ std::string_view exif_of_webp(std::string_view file) {
   return {};
 }
 
-Pixels upright(Pixels pixels, std::string_view exif) {
-  const std::size_t orientation = orientation_in(exif);
-  if (orientation < 2 || orientation > 8) return pixels;
+PictureSize upright(PictureSize stored, int orientation) {
+  return orientation >= kFirstTransposed ? PictureSize{stored.width, stored.height} : stored;
+}
+
+Pixels upright(Pixels stored, int orientation) {
+  if (orientation == 1) return stored;
   // What is done to the stored picture: the flips come first.
   const bool flips_columns = orientation == 2 || orientation == 3 || orientation >= 7;
   const bool flips_rows =
       orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
-  const bool transposes = orientation >= 5;
-  const auto [height, width] = pixels.size;
-  Pixels turned{transposes ? PictureSize{width, height} : pixels.size,
-                std::vector<std::uint8_t>(pixels.rgb.size())};
+  const auto [height, width] = stored.size;
+  Pixels turned = black_pixels(upright(stored.size, orientation));
   for (std::int64_t y = 0; y < height; ++y) {
     for (std::int64_t x = 0; x < width; ++x) {
       std::int64_t row = flips_rows ? height - 1 - y : y;
       std::int64_t column = flips_columns ? width - 1 - x : x;
-      if (transposes) std::swap(row, column);
-      std::copy_n(pixels.rgb.begin() + 3 * (y * width + x), 3,
-                  turned.rgb.begin() + 3 * (row * turned.size.width + column));
+      if (orientation >= kFirstTransposed) std::swap(row, column);
+      std::memcpy(&turned.rgb[3 * (row * turned.size.width + column)],
+                  &stored.rgb[3 * (y * width + x)], 3);
     }
   }
   return turned;

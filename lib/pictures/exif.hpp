@@ -1,4 +1,4 @@
-// The one tag of EXIF that changes pixels: the orientation. Damaged EXIF counts as none.
+// The one tag of EXIF that changes pixels: the orientation.
 #pragma once
 
 #include <string_view>
@@ -7,10 +7,13 @@
 
 namespace ftune {
 
-// Empty if the file has none.
-std::string_view exif_of_jpeg(std::string_view file);
+// 1 to 8. It is 1, which is upright, if `exif` is empty or damaged.
+int exif_orientation(std::string_view exif);
+
+// Empty if the file has none. The other formats' decoders find theirs.
 std::string_view exif_of_webp(std::string_view file);
 
-Pixels upright(Pixels pixels, std::string_view exif);
+PictureSize upright(PictureSize stored, int orientation);
+Pixels upright(Pixels stored, int orientation);
 
 }  // namespace ftune

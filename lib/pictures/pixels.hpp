@@ -12,11 +12,13 @@ struct Pixels {
   std::vector<std::uint8_t> rgb;  // [height, width, 3]
 };
 
-// The values are Pillow's, as a processor's `resample` has them.
-enum class Filter : std::uint8_t { lanczos = 1, bilinear = 2, bicubic = 3 };
+inline Pixels black_pixels(PictureSize size) {
+  return {size, std::vector<std::uint8_t>(3 * size.area())};
+}
 
-// With antialiasing, and rounded as Pillow rounds.
-Pixels resize(Pixels pixels, PictureSize size, Filter filter);
+// From [height, width, 4]. The inks are CMYK as files store it, where 255 is none.
+Pixels on_white(PictureSize size, std::vector<std::uint8_t> rgba);
+Pixels from_inks(PictureSize size, std::vector<std::uint8_t> inks);
 
 // The part must lie inside the picture.
 Pixels crop(const Pixels& pixels, std::int32_t top, std::int32_t left, PictureSize size);

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "support/error.hpp"
 
@@ -26,9 +25,10 @@ PictureLayout in_tokens(std::int32_t rows, std::int32_t columns, std::int32_t si
 PictureLayout lay_out(const NativeResolution& range, PictureSize size, std::int32_t side) {
   const double height = size.height;
   const double width = size.width;
-  if (std::max(height, width) / std::min(height, width) > 200)
+  if (std::max(height, width) / std::min(height, width) > 200) {
     throw InputError(
         "has one side over 200 times the other, which the model doesn't take; crop it");
+  }
   const double rows = std::nearbyint(height / side);  // Halves go to the even number.
   const double columns = std::nearbyint(width / side);
   const auto most = static_cast<double>(range.max_pixels);
@@ -91,14 +91,19 @@ PictureLayout lay_out(const Tiling& tiling, PictureSize size, std::int32_t /*sid
 }  // namespace
 
 PictureLayout PictureProcessor::layout(PictureSize size) const {
-  return std::visit([&](const auto& rule) { return lay_out(rule, size, patch * merge); }, sizing);
+  PictureLayout found =
+      std::visit([&](const auto& rule) { return lay_out(rule, size, patch * merge); }, sizing);
+  found.untrimmed = found.views.back().size;
+  for (PictureView& view : found.views)
+    view.size = {view.size.height / patch * patch, view.size.width / patch * patch};
+  return found;
 }
 
 std::string PictureProcessor::text(const PictureLayout& layout) const {
   std::string tokens;
   for (std::int32_t i = 0; i < layout.views.front().token_count; ++i) tokens += placeholder;
-  if (std::holds_alternative<NativeResolution>(sizing))
-    return tokens;  // Its template does the rest.
+  // Qwen's template writes the opening and the closing.
+  if (std::holds_alternative<NativeResolution>(sizing)) return tokens;
   if (std::holds_alternative<TokenBudget>(sizing)) return opening + tokens + closing;
   if (std::holds_alternative<FixedResolution>(sizing))
     return "\n\n" + opening + tokens + closing + "\n\n";
@@ -110,54 +115,6 @@ std::string PictureProcessor::text(const PictureLayout& layout) const {
   }
   if (!tiles.empty()) tiles += '\n';
   return tiles + opening + "<global-img>" + tokens + closing;
-}
-
-std::vector<Pixels> PictureProcessor::views(Pixels picture) const {
-  const PictureLayout plan = layout(picture.size);
-  for (const PictureSize size : plan.resizes) picture = resize(std::move(picture), size, filter);
-  const PictureSize size = plan.views.back().size;
-  std::vector<Pixels> all;
-  all.reserve(plan.views.size());
-  for (std::int32_t i = 0; i + 1 < std::ssize(plan.views); ++i) {
-    all.push_back(crop(picture, i / plan.tile_columns * size.height,
-                       i % plan.tile_columns * size.width, size));
-  }
-  all.push_back(resize(std::move(picture), size, filter));
-  return all;
-}
-
-void PictureProcessor::write_patches(const Pixels& view, std::span<float> out) const {
-  if (std::ssize(out) != patch_count(view.size) * patch_width())
-    throw Error("a view has {} patches, and room for {} values", patch_count(view.size),
-                out.size());
-  std::array<std::array<float, 256>, 3> values{};
-  for (int channel = 0; channel < 3; ++channel) {
-    for (int level = 0; level < 256; ++level) {
-      values[channel][level] =
-          (static_cast<float>(level * rescale) - mean[channel]) / deviation[channel];
-    }
-  }
-  const std::int64_t area = std::int64_t{patch} * patch;
-  const bool is_interleaved = order == PatchOrder::channels_last;
-  const std::int64_t pixel_step = is_interleaved ? 3 : 1;
-  const std::int64_t channel_step = is_interleaved ? 1 : frames * area;
-  const std::int64_t group = order == PatchOrder::merged ? merge : 1;
-  const std::int64_t groups_across = view.size.width / patch / group;
-  for (std::int64_t index = 0; index < patch_count(view.size); ++index) {
-    const std::int64_t token = index / (group * group);
-    const std::int64_t top = (token / groups_across * group + index / group % group) * patch;
-    const std::int64_t left = (token % groups_across * group + index % group) * patch;
-    for (int channel = 0; channel < 3; ++channel) {
-      float* const plane = out.data() + index * patch_width() + channel * channel_step;
-      for (std::int64_t y = 0; y < patch; ++y) {
-        const std::uint8_t* in = view.rgb.data() + 3 * ((top + y) * view.size.width + left);
-        for (std::int64_t x = 0; x < patch; ++x)
-          plane[(y * patch + x) * pixel_step] = values[channel][in[3 * x + channel]];
-      }
-      for (std::int64_t frame = 1; frame < frames; ++frame)
-        std::copy_n(plane, area, plane + frame * area);
-    }
-  }
 }
 
 }  // namespace ftune

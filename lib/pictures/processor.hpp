@@ -4,7 +4,6 @@
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -38,6 +37,9 @@ struct Tiling {
   bool splits = true;
 };
 
+// The values are Pillow's, as a processor's `resample` has them.
+enum class Filter : std::uint8_t { lanczos = 1, bilinear = 2, bicubic = 3 };
+
 // How the values of one patch are ordered, and the patches of one view.
 enum class PatchOrder : std::uint8_t {
   channels_first,  // [3, patch, patch], as a convolution's weight; patches row by row.
@@ -50,6 +52,8 @@ struct PictureLayout {
   std::vector<PictureSize> resizes;  // One after another.
   std::vector<PictureView> views;    // Without their first_token.
   std::int32_t tile_columns = 0;     // 0 unless it is split.
+  // A view's size before the margin that fills no patch is cut off, as a convolution would.
+  PictureSize untrimmed;
 };
 
 struct PictureProcessor {
@@ -72,13 +76,9 @@ struct PictureProcessor {
   PictureLayout layout(PictureSize size) const;
   // What the processor writes in place of the mark.
   std::string text(const PictureLayout& layout) const;
-  // The pixels of each of the layout's views.
-  std::vector<Pixels> views(Pixels picture) const;
 
   std::int64_t patch_width() const { return std::int64_t{3} * frames * patch * patch; }
   std::int64_t patch_count(PictureSize view) const { return view.area() / patch / patch; }
-  // out: [patch_count, patch_width], normalized, with no padding.
-  void write_patches(const Pixels& view, std::span<float> out) const;
 };
 
 // Nothing if the model takes no pictures that ftune knows how to give it. Throws InputError if it

@@ -16,6 +16,7 @@
 #include "support/hash.hpp"
 #include "support/strings.hpp"
 #include "support/threads.hpp"
+#include "tensor/picture_views.hpp"
 
 namespace ftune {
 namespace {
@@ -39,7 +40,7 @@ std::vector<Pixels> load_views(const Picture& picture, const PictureProcessor& p
     throw InputError("{}: the picture has changed since the run began. Put the old one back",
                      printable(picture.path));
   }
-  std::vector<Pixels> views = processor.views(decode_picture(bytes));
+  std::vector<Pixels> views = views_of(decode_picture(bytes), processor);
   if (!std::ranges::equal(views, picture.views, {}, &Pixels::size, &PictureView::size))
     throw Error("{} got its tokens from another processor than its pixels", picture.name);
   return views;

@@ -29,7 +29,7 @@ ftune_import(pcre2 pcre2.h libpcre2-8.a pcre2-8)
 ftune_import(utf8proc utf8proc.h libutf8proc.a utf8proc)
 ftune_import(ggml gguf.h ggml-base)  # Its quantizers and its file format; none of its back ends.
 ftune_import(yaml yaml-cpp/yaml.h libyaml-cpp.a yaml-cpp)
-ftune_import(jpeg turbojpeg.h libturbojpeg.a turbojpeg)
+ftune_import(libjpeg jpeglib.h libjpeg.a jpeg)
 ftune_import(png png.h libpng16.a png16)
 ftune_import(webp webp/decode.h libwebpdecoder.a webpdecoder)
 target_link_libraries(deps::png INTERFACE ZLIB::ZLIB)

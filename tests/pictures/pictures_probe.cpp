@@ -1,39 +1,58 @@
-// Writes a picture to standard output as raw values.
+// Writes each FILE's values to FILE.raw, and prints a line of JSON: its sizes, or its error.
 //
-//   pictures_probe pixels FILE          its height and width as int32, then its bytes of RGB
-//   pictures_probe patches FILE MODEL   its patches as float32, through a loader with no room
+//   pictures_probe pixels FILE...                         bytes of RGB
+//   pictures_probe patches MODEL PROCESSOR_ARGS FILE...   float32, as the vision tower gets them
+#include <fstream>
 #include <iostream>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "model/vision/patches.hpp"
 #include "pictures/decode.hpp"
-#include "pictures/loader.hpp"
 #include "support/error.hpp"
-#include "support/hash.hpp"
+#include "support/json.hpp"
+#include "tensor/picture_views.hpp"
 
 namespace ftune {
 namespace {
 
-template <typename Value>
-void print_raw(const std::vector<Value>& values) {
-  std::cout.write(reinterpret_cast<const char*>(values.data()),
-                  static_cast<std::streamsize>(values.size() * sizeof(Value)));
+Json write_pixels(const std::string& bytes, std::ostream& out) {
+  const PictureSize checked = check_picture(bytes);
+  const Pixels pixels = decode_picture(bytes);
+  if (pixels.size != checked) throw Error("the check and the decoder give different sizes");
+  out.write(reinterpret_cast<const char*>(pixels.rgb.data()), std::ssize(pixels.rgb));
+  return {{"height", checked.height}, {"width", checked.width}};
 }
 
-void run(const std::vector<std::string>& words) {
-  const std::string& file = words.at(1);
-  const Pixels pixels = decode_picture(read_file(file));
-  if (words.at(0) == "pixels") {
-    print_raw(std::vector{pixels.size.height, pixels.size.width});
-    return print_raw(pixels.rgb);
+Json write_patches(const std::string& bytes, const PictureProcessor& processor, std::ostream& out) {
+  const vision::Patcher patcher(processor, /*centres_pixels=*/false, at::TensorOptions(at::kFloat));
+  Json grids = Json::array();
+  for (const Pixels& view : views_of(decode_picture(bytes), processor)) {
+    const vision::Grid grid{view.size.height / processor.patch, view.size.width / processor.patch,
+                            processor.merge, processor.order == PatchOrder::merged};
+    const Tensor patches = patcher.cut(&view, grid);
+    out.write(static_cast<const char*>(patches.data_ptr()),
+              static_cast<std::streamsize>(patches.nbytes()));
+    grids.push_back(Json::array({grid.rows, grid.columns}));
   }
-  PictureLoader loader(read_picture_processor(words.at(2)).value(), /*budget=*/0);
-  const Picture picture{.digest = hash_file(file),
-                        .path = file,
-                        .size = pixels.size,
-                        .views = loader.processor().layout(pixels.size).views};
-  loader.prefetch(std::vector{picture, picture});
-  print_raw(*loader.get(picture));
+  return {{"grids", grids}};
+}
+
+void run(std::span<const std::string> words) {
+  std::optional<PictureProcessor> processor;
+  if (words.front() == "patches") processor = read_picture_processor(words[1], words[2]).value();
+  for (const std::string& file : words.subspan(processor ? 3 : 1)) {
+    std::ofstream out(file + ".raw");
+    try {
+      const std::string bytes = read_file(file);
+      std::cout << (processor ? write_patches(bytes, *processor, out) : write_pixels(bytes, out));
+    } catch (const InputError& error) {
+      std::cout << Json{{"error", error.what()}};
+    }
+    std::cout << '\n';
+  }
 }
 
 }  // namespace
@@ -41,7 +60,7 @@ void run(const std::vector<std::string>& words) {
 
 int main(int count, char** words) {
   try {
-    ftune::run({words + 1, words + count});
+    ftune::run(std::vector<std::string>(words + 1, words + count));
   } catch (const ftune::InputError& error) {
     std::cerr << error.what() << '\n';
     return 2;
