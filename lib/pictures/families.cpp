@@ -30,30 +30,26 @@ PictureProcessor qwen_processor(const ProcessorSettings& settings) {
   if (range.min_pixels > kMostPicturePixels)
     settings.refuse(settings.has(keys[0]) ? keys[0] : keys[1], "a size that a picture may have");
   settings.let_recipes_set(keys);
-  return {
-      .sizing = range,
-      .patch = settings.count("patch_size", 14, kLargestPatch),
-      .merge =
-          settings.count("merge_size", 2, kLargestMerge),
-      .frames = settings.count("temporal_patch_size", 2,
-                                      kLargestMerge),
-      .order = PatchOrder::merged,
-      .mean = {0.48145466F, 0.4578275F, 0.40821073F},
-      .deviation = {0.26862954F, 0.26130258F, 0.27577711F},
-      .mark = "<|image_pad|>",
-      .placeholder = "<|image_pad|>",
-      .opening = "<|vision_start|>",
-      .closing = "<|vision_end|>"};
+  return {.sizing = range,
+          .patch = settings.count("patch_size", 14, kLargestPatch),
+          .merge = settings.count("merge_size", 2, kLargestMerge),
+          .frames = settings.count("temporal_patch_size", 2, kLargestMerge),
+          .order = PatchOrder::merged,
+          .mean = {0.48145466F, 0.4578275F, 0.40821073F},
+          .deviation = {0.26862954F, 0.26130258F, 0.27577711F},
+          .mark = "<|image_pad|>",
+          .placeholder = "<|image_pad|>",
+          .opening = "<|vision_start|>",
+          .closing = "<|vision_end|>"};
 }
 
 PictureProcessor gemma3_processor(const ProcessorSettings& settings) {
   settings.let_recipes_set({});
   if (settings.flag("do_pan_and_scan", false))
     settings.refuse("do_pan_and_scan", "false, since ftune doesn't pan and scan");
-  const PictureSize size{settings.count("size.height", 224),
-                         settings.count("size.width", 224)};
-  const std::int32_t tokens =
-      settings.count("processor.image_seq_length", settings.count("config.mm_tokens_per_image", 256));
+  const PictureSize size{settings.count("size.height", 224), settings.count("size.width", 224)};
+  const std::int32_t tokens = settings.count("processor.image_seq_length",
+                                             settings.count("config.mm_tokens_per_image", 256));
   return {.sizing = FixedResolution{size, tokens},
           .filter = Filter::bilinear,
           .patch = settings.count("config.vision_config.patch_size", 16, size.height),
@@ -71,22 +67,19 @@ PictureProcessor gemma4_processor(const ProcessorSettings& settings) {
   constexpr std::array budgets{70, 140, 280, 560, 1120};
   if (std::ranges::count(budgets, tokens) == 0)
     settings.refuse("max_soft_tokens", "70, 140, 280, 560 or 1120");
-  return {
-      .sizing = TokenBudget{tokens},
-      .patch = settings.count("patch_size", 16, kLargestPatch),
-      .merge = settings.count("pooling_kernel_size", 3,
-                                     kLargestMerge),
-      .order = PatchOrder::channels_last,
-      .mark = "<|image|>",
-      .placeholder = "<|image|>",
-      .opening = "<|image>",
-      .closing = "<image|>"};
+  return {.sizing = TokenBudget{tokens},
+          .patch = settings.count("patch_size", 16, kLargestPatch),
+          .merge = settings.count("pooling_kernel_size", 3, kLargestMerge),
+          .order = PatchOrder::channels_last,
+          .mark = "<|image|>",
+          .placeholder = "<|image|>",
+          .opening = "<|image>",
+          .closing = "<image|>"};
 }
 
 PictureProcessor smolvlm_processor(const ProcessorSettings& settings) {
   settings.let_recipes_set({"size.longest_edge", "do_image_splitting"});
-  const std::int32_t tile =
-      settings.count("max_image_size.longest_edge", 364);
+  const std::int32_t tile = settings.count("max_image_size.longest_edge", 364);
   const std::int32_t patch = settings.count("config.vision_config.patch_size", 32, tile);
   const std::int32_t side = tile / patch / settings.count("config.scale_factor", 2, tile / patch);
   return {.sizing = Tiling{.longest_edge = settings.count("size.longest_edge", 4 * 364),

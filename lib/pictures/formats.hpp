@@ -1,4 +1,5 @@
-// Each format's reader, over the library that Pillow uses for it. They throw as decode_picture does.
+// Each format's reader, over the library that Pillow uses for it. They throw as decode_picture
+// does.
 #pragma once
 
 #include <cstdint>

@@ -100,8 +100,8 @@ ProcessorSettings::Colour ProcessorSettings::colour(const std::string& key,
 void ProcessorSettings::refuse(const std::string& key, const std::string& expected) const {
   std::string place = file_.string() + ": " + key;
   if (overrides_.contains(pointer_to(key))) place = "model.processor_args." + key;
-  for (const auto& [prefix, name] : {std::pair{"config.", "config.json"},
-                                     std::pair{"processor.", "processor_config.json"}}) {
+  for (const auto& [prefix, name] :
+       {std::pair{"config.", "config.json"}, std::pair{"processor.", "processor_config.json"}}) {
     if (key.starts_with(prefix))
       place = (folder_ / name).string() + ": " + key.substr(key.find('.') + 1);
   }

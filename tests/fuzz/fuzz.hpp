@@ -9,6 +9,7 @@
 
 namespace ftune::fuzz {
 
+void picture(std::string_view input);
 void rows(std::string_view input);
 void safetensors(std::string_view input);
 void chat_template(std::string_view input);

@@ -57,6 +57,10 @@ TEST_CASE("a damaged data file gives sound rows or a message") {
   check_mutations(fuzz::rows, "tests/fuzz/seeds/rows");
 }
 
+TEST_CASE("a damaged picture gives sound pixels or a message") {
+  check_mutations(fuzz::picture, "tests/fuzz/seeds/picture");
+}
+
 TEST_CASE("a damaged safetensors file gives sound tensors or a message") {
   check_mutations(fuzz::safetensors, "tests/fuzz/seeds/safetensors");
 }

@@ -11,6 +11,7 @@
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t size) {
   using namespace ftune;
   static const std::map<std::string_view, void (*)(std::string_view)> targets{
+      {"picture", fuzz::picture},
       {"rows", fuzz::rows},
       {"safetensors", fuzz::safetensors},
       {"template", fuzz::chat_template},
