@@ -268,7 +268,7 @@ def save_random_model(folder, family="llama", shard_size="1GB", **settings):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             adds_one = family.startswith(("gemma3", "qwen3_5", "qwen4"))
-            adds_one &= "linear_attn.norm" not in name
+            adds_one &= not any(part in name for part in ("linear_attn.norm", "visual", "tower"))
             adds_one |= family == "muse_glimmer" and "layernorm" in name
             scales = ("norm" in name and not adds_one) or name.endswith("scale")
             weight.normal_(1.0 if scales else 0.0, 0.1)
@@ -283,6 +283,10 @@ def save_random_model(folder, family="llama", shard_size="1GB", **settings):
                 buffer.normal_(0.0, 0.1)
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.2)
+            if name.endswith(("std_bias", "std_scale")):
+                buffer.uniform_(0.5, 1.5)
+            if name.endswith(("put_min", "put_max")):  # Near enough to clamp some values.
+                buffer.uniform_(0.8, 1.5).mul_(-1.0 if name.endswith("min") else 1.0)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
