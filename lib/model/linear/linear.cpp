@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "ops/gradient_sum.hpp"
+#include "ops/matmul.hpp"
+#include "ops/rows.hpp"
 
 namespace ftune {
 
@@ -91,6 +93,16 @@ void Linear::apply(const Tensor& input, const Tensor& output, const Pass& pass) 
   const Activations with_margin = new_input(pass);
   with_margin.values().copy_(input);
   forward(fetch(pass), with_margin, output, {}, pass);
+}
+
+Tensor Linear::apply_onto(const Tensor& input, const Tensor& addend, const Pass& pass) const {
+  const Activations x = margin() > 0 ? new_input(pass) : Activations(input);
+  if (margin() > 0) ops::copy_rows(x.values(), input);
+  lora_.project_down(x, {}, pass);
+  Tensor output = new_output(pass);
+  ops::biased_matmul(output, x.with_margin(margin()), fetch(pass).narrow(0, 0, outputs_).t(),
+                     biases_, addend);
+  return output;
 }
 
 Tensor Linear::apply_backward(const Tensor& input, const Tensor& gradient, const Pass& pass) const {

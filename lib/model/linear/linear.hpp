@@ -63,6 +63,9 @@ class Linear {
 
   // Each pass as a whole, on plain tensors and with nothing kept, at the price of copies.
   void apply(const Tensor& input, const Tensor& output, const Pass& pass) const;
+  // y + `addend`, which may be undefined. That and the biases ride in the product's epilogue, so it
+  // is only for a layer with no scale, and not in FP8.
+  Tensor apply_onto(const Tensor& input, const Tensor& addend, const Pass& pass) const;
   Tensor apply_backward(const Tensor& input, const Tensor& gradient, const Pass& pass) const;
 
  private:

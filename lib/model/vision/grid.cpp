@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "support/error.hpp"
 #include "tensor/device.hpp"
 
 namespace ftune::vision {
@@ -54,12 +53,6 @@ Tensor Grid::squares(const Tensor& matrix) const {
 
 std::vector<TableTerm> table_terms(const Positions& table, const Grid& grid, at::Device device) {
   const bool stretches = table.kind == Positions::Kind::interpolated;
-  if (!stretches && !device.is_meta() && std::max(grid.rows, grid.columns) > table.side) {
-    throw InputError(
-        "the processor makes a picture {} by {} patches, but {} has positions for {} by {}. Check "
-        "that the processor's files and the config belong together",
-        grid.columns, grid.rows, table.module, table.side, table.side);
-  }
   const int unstretched = table.kind == Positions::Kind::by_axis ? 2 : 1;
   std::vector<TableTerm> terms;
   for (int term = 0; term < (stretches ? 4 : unstretched); ++term) {

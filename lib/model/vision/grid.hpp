@@ -16,6 +16,7 @@ struct Grid {
   std::int64_t merge = 1;
   bool by_token = false;  // Whether each token's patches come together, rather than row by row.
 
+  bool operator==(const Grid&) const = default;
   std::int64_t patches() const { return rows * columns; }
   // The row and the column of a patch.
   std::pair<std::int64_t, std::int64_t> place_of(std::int64_t patch) const;

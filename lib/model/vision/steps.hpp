@@ -17,8 +17,11 @@ struct Trip {
   Grid grid;
   Segments segments;  // One, of all patches.
   Tensor places;      // See `Grid::places`.
+  bool drops = false;  // Whether dropout applies. `batch` then has a row key for each patch.
 
-  Pass pass_of(const Tensor& input) const { return {.batch = batch, .tile = {0, input.size(0)}}; }
+  Pass pass_of(const Tensor& input) const {
+    return {.batch = batch, .tile = {0, input.size(0)}, .training = drops};
+  }
 };
 
 // A step keeps nothing: its backward pass starts from its input again. All matrices are contiguous
@@ -29,14 +32,20 @@ class Step {
   virtual ~Step() = default;
 
   virtual Tensor forward(const Tensor& input, const Trip& trip) const = 0;
+  // The output plus `addend`, which a product can add on its way out.
+  virtual Tensor forward_onto(const Tensor& input, const Tensor& addend, const Trip& trip) const {
+    return forward(input, trip).add_(addend);
+  }
   // Returns the input's gradient, and adds to the parameters'.
   virtual Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& trip) const = 0;
   // How wide the output is, for an input of this width. No `Parallel` has a `Merge`.
   virtual std::int64_t outputs(std::int64_t inputs) const { return inputs; }
 };
 
-std::unique_ptr<const Step> make_step(const StepDescription& step, Builder& builder);
+using StepPointer = std::unique_ptr<const Step>;
+
+StepPointer make_step(const StepDescription& step, Builder& builder);
 // `chain` is not empty.
-std::unique_ptr<const Step> make_chain(const Chain& chain, Builder& builder);
+StepPointer make_chain(const Chain& chain, Builder& builder);
 
 }  // namespace ftune::vision
