@@ -47,15 +47,16 @@ void ModelDescription::see_pictures(const PictureProcessor& processor, std::int6
   if (!tower) {
     throw InputError(
         "ftune can't show pictures to this model. It can to Qwen3.5, Qwen3-VL, Gemma 3, Gemma 4 "
-        "with a vision tower, and SmolVLM");
+        "but for gemma4_unified (12B), and SmolVLM");
   }
   if (!tower->processor) {
     for (const std::string& root : tower->roots) std::erase(carried, root + ".");
-    renamed.insert(renamed.end(), tower->renamed.begin(), tower->renamed.end());
+    describe_tower(*this);
   }
   tower->processor = processor;
   tower->most_patches =
       std::max(tower->most_patches, largest_view / processor.patch / processor.patch);
+  vision::check_processor(*tower);
 }
 
 bool ModelDescription::has_mamba() const {

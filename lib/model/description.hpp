@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -199,6 +200,9 @@ struct ModelDescription {
   std::string head;
   std::optional<MtpDescription> mtp;
   std::optional<vision::Description> tower;
+  // Fills that in, with what pictures change in the decoder. Only `see_pictures` calls it, so that
+  // a run without any depends on nothing in the tower's config.
+  std::function<void(ModelDescription&)> describe_tower;
   bool tied = false;  // Whether the head's weight is the embedding's.
   double logit_scale = 1;
   double logit_cap = 0;

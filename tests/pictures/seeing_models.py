@@ -59,11 +59,12 @@ FAMILIES = {
         "text": peer.GEMMA4_MOE | {"use_bidirectional_attention": "vision"},
         "vision": TOWER
         | LAYERS
-        | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 64}
+        | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
         | {"standardize": True},
     },
     "idefics3": {  # SmolVLM
         "class": "Idefics3ImageProcessor",
+        "backend": "Pil",  # Before 0.27, torchvision has no Lanczos filter.
         "settings": {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}},
         "processor_class": "Idefics3Processor",
         "processor": {"image_seq_len": 4},
@@ -111,8 +112,9 @@ def seeing_model(folder, family, text=None, vision=None):
     parts = {
         name: getattr(transformers, kind)() for name, kind in own.get("other_parts", {}).items()
     }
+    images = getattr(transformers, own["class"] + own.get("backend", ""))
     processor = getattr(transformers, own["processor_class"])(
-        image_processor=getattr(transformers, own["class"])(**own["settings"]),
+        image_processor=images(**own["settings"]),
         tokenizer=tokenizer,
         chat_template=template,
         **parts | own.get("processor", {}),

@@ -1,6 +1,7 @@
 // Gemma 4's tower: Gemma's layers with 2D RoPE. In the small models each projection's input and
 // output are clamped.
 #include <cmath>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -58,41 +59,48 @@ Chain layer_of(const Config& config, const std::string& name) {
        heads("self_attn.k_proj", shape.kv_heads, rms("self_attn.k_norm", shape.head_size)),
        heads("self_attn.v_proj", shape.kv_heads,
              weightless(rms("self_attn.v_norm", shape.head_size)))}};
-  const vision::Parallel gate_up{
-      {linear("mlp.gate_proj", width, inner), linear("mlp.up_proj", width, inner)}};
+  // Without clamps of their own, the two are one product.
+  const Chain gate_up =
+      config.flag("use_clipped_linears")
+          ? only(vision::Parallel{
+                {linear("mlp.gate_proj", width, inner), linear("mlp.up_proj", width, inner)}})
+          : only(LinearDescription{width,
+                                   {{name + "mlp.gate_proj.linear", inner},
+                                    {name + "mlp.up_proj.linear", inner}}});
   const Chain attention = joined({only(rms("input_layernorm", width)), only(qkv), only(shape),
                                   linear("self_attn.o_proj", shape.heads * shape.head_size, width),
                                   only(rms("post_attention_layernorm", width))});
-  const Chain mlp = joined({only(rms("pre_feedforward_layernorm", width)), only(gate_up),
+  const Chain mlp = joined({only(rms("pre_feedforward_layernorm", width)), gate_up,
                             only(vision::GatedGelu{}), linear("mlp.down_proj", inner, width),
                             only(rms("post_feedforward_layernorm", width))});
   return joined({only(vision::Residual{attention}), only(vision::Residual{mlp})});
 }
 
-}  // namespace
-
-ModelDescription with_gemma4_tower(ModelDescription model, const Config& whole) {
-  if (!whole.has("vision_config")) return model;
+void describe(const Config& whole, ModelDescription& model) {
   const Config config = whole.section("vision_config").with_defaults(kDefaults);
   if (config.text("hidden_activation") != "gelu_pytorch_tanh")
     config.refuse("hidden_activation", "ftune supports gelu_pytorch_tanh");
-  const std::string root = "model.vision_tower";
-  const std::string projector = "model.embed_vision";
+  require_multiple(config, "head_dim", 4, "for RoPE on two axes");
+  require_multiple(config, "num_attention_heads", config.size("num_key_value_heads"),
+                   "num_key_value_heads");
   const std::int64_t width = config.size("hidden_size");
-  const std::int64_t patch = config.size("patch_size");
 
-  vision::Description tower{.roots = {root, projector},
-                            .merge = config.size("pooling_kernel_size"),
-                            .centres_pixels = true};
+  vision::Description& tower = model.tower.value();
+  const std::string& root = tower.roots.front();
+  const std::string& projector = tower.roots.back();
+  tower.patch_width = 3 * config.size("patch_size") * config.size("patch_size");
+  tower.merge = config.size("pooling_kernel_size");
+  tower.centres_pixels = true;
   Chain& steps = tower.steps;
-  steps.push_back({vision::Product{.module = root + ".patch_embedder.input_proj",
-                                   .weight = "weight",
-                                   .shape = {width, 3 * patch * patch}}});
+  steps.push_back(
+      {LinearDescription{tower.patch_width, {{root + ".patch_embedder.input_proj", width}}}});
   steps.push_back({vision::Positions{vision::Positions::Kind::by_axis, root + ".patch_embedder",
                                      "position_embedding_table",
                                      config.size("position_embedding_size"), width}});
-  for (std::int64_t layer = 0; layer < config.size("num_hidden_layers"); ++layer)
-    steps = joined({steps, layer_of(config, fmt::format("{}.encoder.layers.{}.", root, layer))});
+  for (std::int64_t layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
+    const Chain both = layer_of(config, fmt::format("{}.encoder.layers.{}.", root, layer));
+    steps.insert(steps.end(), both.begin(), both.end());
+  }
   steps.push_back({vision::Merge{/*averages=*/true}});
   // The means are multiplied by √width, which may overflow fp16. A norm sees that only in its ε.
   double epsilon = config.number("rms_norm_eps");
@@ -104,16 +112,20 @@ ModelDescription with_gemma4_tower(ModelDescription model, const Config& whole) 
   }
   steps.push_back({weightless({projector + ".embedding_pre_projection_norm", width, epsilon})});
   steps.push_back({LinearDescription{width, {{projector + ".embedding_projection", model.width}}}});
-  model.tower = std::move(tower);
 
   const Config text = whole.section("text_config");
   if (model.per_layer_embedding) model.per_layer_embedding->picture_id = text.count("pad_token_id");
-  if (!text.has("use_bidirectional_attention")) return model;
+  if (!text.has("use_bidirectional_attention")) return;
   for (BlockDescription& block : model.blocks) {
     if (auto* const attention = std::get_if<AttentionDescription>(&block))
       attention->shape.bidirectional_pictures = attention->shape.window.has_value();
   }
-  return model;
+}
+
+}  // namespace
+
+ModelDescription with_gemma4_tower(ModelDescription model, const Config& whole) {
+  return with_tower(std::move(model), whole, {"model.vision_tower", "model.embed_vision"}, describe);
 }
 
 }  // namespace ftune::families

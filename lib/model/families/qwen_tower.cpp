@@ -1,5 +1,8 @@
 // The tower of Qwen3-VL and Qwen3.5, and the M-RoPE of their decoders.
+#include <algorithm>
 #include <cmath>
+#include <functional>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -14,7 +17,7 @@ constexpr double kEpsilon = 1e-6;
 constexpr std::string_view kDefaults = R"({
   "depth": 27, "hidden_size": 1152, "hidden_act": "gelu_pytorch_tanh", "intermediate_size": 4304,
   "num_heads": 16, "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2,
-  "num_position_embeddings": 2304})";
+  "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24]})";
 
 vision::StepDescription linear(const std::string& module, std::int64_t inputs,
                                std::int64_t outputs) {
@@ -59,16 +62,17 @@ Chain merger(const Config& config, const std::string& name, std::int64_t outputs
 }
 
 // The pairs take time, row and column in turn, until the last two have had their sections.
-void add_axes(ModelDescription& model, const Config& text, bool is_qwen3_vl) {
+void add_axes(std::vector<BlockDescription>& blocks, const Config& text, bool is_qwen3_vl) {
   const Config rope =
       text.section(text.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
   std::vector<double> sections =
       is_qwen3_vl ? std::vector<double>{24, 20, 20} : std::vector<double>{11, 11, 10};
   if (rope.has("mrope_section")) sections = rope.numbers("mrope_section");
   if (sections.size() != 3) rope.refuse("mrope_section", "expected three sizes");
-  for (BlockDescription& block : model.blocks) {
+  for (BlockDescription& block : blocks) {
     auto* const attention = std::get_if<AttentionDescription>(&block);
     if (attention == nullptr) continue;
+    attention->rope_axes.clear();
     for (std::int64_t pair = 0; pair < std::ssize(attention->frequencies); ++pair) {
       const std::int64_t axis = pair % 3;
       attention->rope_axes.push_back(static_cast<double>(pair) < 3 * sections[axis] ? axis : 0);
@@ -76,44 +80,61 @@ void add_axes(ModelDescription& model, const Config& text, bool is_qwen3_vl) {
   }
 }
 
-}  // namespace
+// The blocks whose outputs DeepStack takes, in order.
+std::vector<std::int32_t> tapped_blocks(const Config& config, const ModelDescription& model) {
+  const std::string key = "deepstack_visual_indexes";
+  std::vector<std::int32_t> blocks = config.ids(key);
+  if (blocks.empty()) return blocks;
+  if (blocks.front() < 0 || blocks.back() >= config.size("depth") ||
+      std::ranges::adjacent_find(blocks, std::greater_equal()) != blocks.end())
+    config.refuse(key, "expected numbers of the tower's blocks, in rising order");
+  if (std::ssize(blocks) > std::ssize(model.blocks) / model.blocks_each_layer)
+    config.refuse(key, "expected no more than the text model has layers");
+  return blocks;
+}
 
-ModelDescription with_qwen_tower(ModelDescription model, const Config& whole) {
-  if (!whole.has("vision_config")) return model;
+void describe(const Config& whole, ModelDescription& model) {
   const bool is_qwen3_vl = whole.text("model_type").starts_with("qwen3_vl");
-  const Config config = whole.section("vision_config")
-                            .with_defaults(kDefaults)
-                            .with_defaults(R"({"deepstack_visual_indexes": [8, 16, 24]})");
+  const Config config = whole.section("vision_config").with_defaults(kDefaults);
   if (const std::string act = config.text("hidden_act");
       act != "gelu_pytorch_tanh" && act != "gelu")
     config.refuse("hidden_act", "ftune supports gelu_pytorch_tanh and gelu");
-  const std::string root = "model.visual";
+  require_multiple(config, "hidden_size", 4 * config.size("num_heads"), "four times num_heads");
   const std::int64_t width = config.size("hidden_size");
   const std::int64_t patch = config.size("patch_size");
-
-  vision::Description tower{.roots = {root}, .merge = config.size("spatial_merge_size")};
-  tower.steps.push_back(
-      {vision::Product{.module = root + ".patch_embed.proj",
-                       .weight = "weight",
-                       .shape = {width, 3, config.size("temporal_patch_size"), patch, patch},
-                       .bias = true}});
+  const std::int64_t frames = config.size("temporal_patch_size");
   const auto side = static_cast<std::int64_t>(std::sqrt(config.size("num_position_embeddings")));
+
+  vision::Description& tower = model.tower.value();
+  const std::string& root = tower.roots.front();
+  tower.patch_width = 3 * frames * patch * patch;
+  tower.merge = config.size("spatial_merge_size");
+  tower.steps.push_back({vision::Product{.module = root + ".patch_embed.proj",
+                                         .weight = "weight",
+                                         .shape = {width, 3, frames, patch, patch},
+                                         .bias = true}});
   tower.steps.push_back({vision::Positions{vision::Positions::Kind::interpolated,
                                            root + ".pos_embed", "weight", side, width}});
-  for (std::int64_t block = 0; block < config.size("depth"); ++block)
+  std::vector<std::int32_t> tapped;
+  if (is_qwen3_vl) tapped = tapped_blocks(config, model);
+  for (std::int64_t block = 0; block < config.size("depth"); ++block) {
     add_block(tower.steps, config, fmt::format("{}.blocks.{}", root, block));
-  if (is_qwen3_vl) {
-    for (const std::int32_t block : config.ids("deepstack_visual_indexes")) {
-      const std::string name = fmt::format("{}.deepstack_merger_list.{}", root, tower.taps.size());
-      tower.taps.push_back({2 + 2 * (std::int64_t{block} + 1),
-                            merger(config, name, model.width, /*norms_merged=*/true)});
-    }
+    if (std::ranges::count(tapped, block) == 0) continue;
+    const std::string name = fmt::format("{}.deepstack_merger_list.{}", root, tower.taps.size());
+    tower.taps.push_back(
+        {std::ssize(tower.steps), merger(config, name, model.width, /*norms_merged=*/true)});
   }
   const Chain last = merger(config, root + ".merger", model.width, /*norms_merged=*/false);
   tower.steps.insert(tower.steps.end(), last.begin(), last.end());
-  model.tower = std::move(tower);
-  add_axes(model, whole.section("text_config"), is_qwen3_vl);
-  return model;
+
+  add_axes(model.blocks, whole.section("text_config"), is_qwen3_vl);
+  if (model.mtp) add_axes(model.mtp->blocks, whole.section("text_config"), is_qwen3_vl);
+}
+
+}  // namespace
+
+ModelDescription with_qwen_tower(ModelDescription model, const Config& whole) {
+  return with_tower(std::move(model), whole, {"model.visual"}, describe);
 }
 
 }  // namespace ftune::families

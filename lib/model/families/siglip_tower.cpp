@@ -1,5 +1,6 @@
 // SigLIP, which Gemma 3 and SmolVLM see through, and the projector of each.
 #include <cmath>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -18,12 +19,16 @@ constexpr std::string_view kSmolVlmDefaults =
     R"({"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32})";
 
 std::int64_t side_of(const Config& config) {
+  if (config.size("image_size") < config.size("patch_size"))
+    config.refuse("image_size", "expected at least patch_size");
   return config.size("image_size") / config.size("patch_size");
 }
 
-Chain siglip(const Config& config, const std::string& root) {
+void add_siglip(const Config& config, vision::Description& tower) {
   if (config.text("hidden_act") != "gelu_pytorch_tanh")
     config.refuse("hidden_act", "ftune supports gelu_pytorch_tanh");
+  require_multiple(config, "hidden_size", config.size("num_attention_heads"), "num_attention_heads");
+  const std::string& root = tower.roots.front();
   const std::int64_t width = config.size("hidden_size");
   const std::int64_t inner = config.size("intermediate_size");
   const std::int64_t heads = config.size("num_attention_heads");
@@ -60,27 +65,23 @@ Chain siglip(const Config& config, const std::string& root) {
                                 {LinearDescription{inner, {part("mlp.fc2", width)}}}}}});
   }
   steps.push_back(norm(root + ".post_layernorm"));
-  return steps;
+  tower.steps = std::move(steps);
+  tower.patch_width = 3 * patch * patch;
 }
 
-}  // namespace
-
-ModelDescription with_gemma3_tower(ModelDescription model, const Config& whole) {
-  if (!whole.has("vision_config")) return model;
+void describe_gemma3(const Config& whole, ModelDescription& model) {
   const Config config = whole.section("vision_config").with_defaults(kDefaults);
-  const std::string root = "model.vision_tower";
-  const std::string projector = "model.multi_modal_projector";
   const std::int64_t width = config.size("hidden_size");
   const auto tokens_a_side =
       static_cast<std::int64_t>(std::sqrt(whole.size("mm_tokens_per_image", 256)));
+  if (side_of(config) % tokens_a_side != 0)
+    whole.refuse("mm_tokens_per_image", "expected a square whose side divides the tower's");
 
-  vision::Description tower{.roots = {root, projector},
-                            .steps = siglip(config, root),
-                            .merge = side_of(config) / tokens_a_side,
-                            .renamed = {{"vision_tower.vision_model.", root + "."},
-                                        {"multi_modal_projector.", projector + "."},
-                                        {root + ".vision_model.", root + ".", /*exported=*/false},
-                                        {"vision_tower.", root + ".", /*exported=*/false}}};
+  vision::Description& tower = model.tower.value();
+  const std::string& root = tower.roots.front();
+  const std::string& projector = tower.roots.back();
+  add_siglip(config, tower);
+  tower.merge = side_of(config) / tokens_a_side;
   tower.steps.push_back({vision::Merge{/*averages=*/true}});
   tower.steps.push_back({NormDescription{projector + ".mm_soft_emb_norm", width,
                                          config.number("layer_norm_eps"), /*offset=*/1}});
@@ -88,30 +89,44 @@ ModelDescription with_gemma3_tower(ModelDescription model, const Config& whole) 
                                          .weight = "mm_input_projection_weight",
                                          .shape = {width, model.width},
                                          .transposed = true}});
-  model.tower = std::move(tower);
-  // SigLIP's pooling head takes no part.
-  model.carried.push_back(root + ".head.");
+
+  // The releases have the first two spellings.
+  model.renamed.insert(model.renamed.end(),
+                       {{"vision_tower.vision_model.", root + "."},
+                        {"multi_modal_projector.", projector + "."},
+                        {root + ".vision_model.", root + ".", /*exported=*/false},
+                        {"vision_tower.", root + ".", /*exported=*/false}});
+  model.carried.push_back(root + ".head.");  // SigLIP's pooling head takes no part.
   for (BlockDescription& block : model.blocks) {
     if (auto* const attention = std::get_if<AttentionDescription>(&block))
       attention->shape.bidirectional_pictures = true;
   }
-  return model;
 }
 
-ModelDescription with_smolvlm_tower(ModelDescription model, const Config& whole) {
+void describe_smolvlm(const Config& whole, ModelDescription& model) {
   const Config config =
       whole.section("vision_config").with_defaults(kSmolVlmDefaults).with_defaults(kDefaults);
-  const std::string root = "model.vision_model";
-  const std::string connector = "model.connector";
-  vision::Description tower{.roots = {root, connector},
-                            .steps = siglip(config, root),
-                            .merge = whole.size("scale_factor", 2)};
+  vision::Description& tower = model.tower.value();
+  add_siglip(config, tower);
+  tower.merge = whole.size("scale_factor", 2);
+  if (side_of(config) % tower.merge != 0)
+    whole.refuse("scale_factor", "expected a divisor of the patches on the tower's side");
   tower.steps.push_back({vision::Merge{}});
   tower.steps.push_back(
       {LinearDescription{config.size("hidden_size") * tower.merge * tower.merge,
-                         {{connector + ".modality_projection.proj", model.width}}}});
-  model.tower = std::move(tower);
-  return model;
+                         {{tower.roots.back() + ".modality_projection.proj", model.width}}}});
+}
+
+}  // namespace
+
+ModelDescription with_gemma3_tower(ModelDescription model, const Config& whole) {
+  return with_tower(std::move(model), whole, {"model.vision_tower", "model.multi_modal_projector"},
+                    describe_gemma3);
+}
+
+ModelDescription with_smolvlm_tower(ModelDescription model, const Config& whole) {
+  return with_tower(std::move(model), whole, {"model.vision_model", "model.connector"},
+                    describe_smolvlm);
 }
 
 }  // namespace ftune::families

@@ -107,15 +107,18 @@ struct Tap {
 
 struct Description {
   std::vector<std::string> roots;  // The modules that hold all the others.
+  // The rest is empty until ModelDescription::see_pictures.
+  std::int64_t patch_width = 0;
   Chain steps;
   std::vector<Tap> taps;
   std::int64_t merge = 1;         // A token's side, in patches.
   bool centres_pixels = false;    // Whether it turns 0 to 1 into −1 to 1 itself.
-  std::vector<Renaming> renamed;  // They come into force with the tower.
-  // These two are the run's. Without a processor the tower is only carried along.
   std::optional<PictureProcessor> processor;
   std::int64_t most_patches = 0;  // In one view.
 };
+
+// Throws InputError unless the tower can take what its processor gives.
+void check_processor(const Description& tower);
 
 // Appends the modules that can take a LoRA adapter, in order.
 void list_projections(const Description& tower, std::vector<std::string>& modules);
