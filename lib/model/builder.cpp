@@ -37,8 +37,8 @@ bool Tuning::reaches(const std::string& name, std::string_view module) const {
 }
 
 bool Tuning::tunes(std::string_view module) const {
-  if (!lora) return !is_in_tower(module);
-  return std::ranges::any_of(lora->also_train,
+  if (!lora && !is_in_tower(module)) return true;
+  return std::ranges::any_of(lora ? lora->also_train : unfreeze,
                              [&](const std::string& name) { return reaches(name, module); });
 }
 

@@ -36,9 +36,10 @@ struct Tuning {
   peft::LoraSizes sizes;
   peft::TrainableTokens tokens;  // Only of tables that aren't tuned whole.
   CompactState compact;
-  // The modules that hold the vision tower, if the model runs it. It is frozen unless a name in
-  // `targets` or `also_train` has the last part of one, as "visual.merger" has.
+  // The modules that hold the vision tower, if the model runs it. It is frozen unless a name has
+  // the last part of one, as "visual.merger" has.
   std::vector<std::string> tower;
+  std::vector<std::string> unfreeze;  // Such names, for a model without `lora`.
 
   bool is_in_tower(std::string_view module) const;
   // Whether a name in a `lora` section means this module.

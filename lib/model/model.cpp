@@ -204,6 +204,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   }
   if (description.sees_pictures()) tuning.tower = description.tower.value().roots;
   if (tuning.lora) {
+    expand_all(description, tuning);
     join_expert_targets(description, tuning.lora->targets);
     join_expert_targets(description, tuning.lora->exclude);
     // Whoever merges the adapter only carries the module along, and so knows none of its experts.

@@ -1,6 +1,7 @@
 #include "model/targets.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <vector>
 
@@ -57,11 +58,92 @@ bool reaches(const std::string& name, const Names& modules) {
                              [&](const std::string& module) { return picks(name, module); });
 }
 
-[[noreturn]] void refuse(std::string_view key, const std::string& name, const Names& modules) {
-  Names known;
-  for (const Kind& kind : by_kind(modules)) known.push_back(kind.name);
+bool is_among(const Model& model, const std::string& name, const Names& modules) {
+  return std::ranges::any_of(
+      modules, [&](const std::string& module) { return model.tuning.reaches(name, module); });
+}
+
+std::string last_part(const std::string& module) { return module.substr(module.rfind('.') + 1); }
+
+Names tower_names(const Model& model) {
+  Names names;
+  if (const auto& tower = model.description.tower)
+    std::ranges::transform(tower->roots, std::back_inserter(names), last_part);
+  return names;
+}
+
+// A module of the tower is told by the name that would reach it, such as "visual.*.qkv".
+Names names_for(const Model& model, const Names& modules) {
+  Names names;
+  for (const std::string& module : modules) {
+    std::string name = last_part(module);
+    for (const std::string& root : model.tuning.tower) {
+      if (module == root || !module.starts_with(root + ".")) continue;
+      const std::string inner = module.substr(root.size() + 1);
+      const bool is_child = inner.find('.') == std::string::npos;
+      // Each of Gemma 4's projections wraps a module named "linear".
+      if (name == "linear") name = last_part(module.substr(0, module.rfind('.')));
+      name = fmt::format("{}.{}{}", last_part(root), is_child ? "" : "*.", name);
+    }
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  }
+  return names;
+}
+
+[[noreturn]] void refuse(const Model& model, std::string_view key, const std::string& name,
+                         const Names& modules) {
+  Names known = names_for(model, modules);
+  for (const std::string& root : tower_names(model)) {
+    if (std::ranges::count(known, root) == 0) known.push_back(root);
+  }
   throw InputError("{} has \"{}\", which matches nothing in this model; expected any of {}.{}", key,
                    name, fmt::join(known, ", "), did_you_mean(name, known));
+}
+
+void check_unfreeze(const Model& model) {
+  if (!model.description.tower && !model.tuning.unfreeze.empty()) {
+    throw InputError(
+        "model.unfreeze names parts of a vision tower, but ftune runs none in this model. Leave it "
+        "out");
+  }
+  Names in_tower = modules_with_weights(model);
+  std::erase_if(in_tower, [&](const std::string& module) { return !model.tuning.is_in_tower(module); });
+  for (const std::string& name : model.tuning.unfreeze) {
+    if (!is_among(model, name, in_tower)) refuse(model, "model.unfreeze", name, in_tower);
+  }
+}
+
+Names outside_tower(const Tuning& tuning, Names modules) {
+  std::erase_if(modules, [&](const std::string& module) { return tuning.is_in_tower(module); });
+  return modules;
+}
+
+// "98 projections of visual", "27,271,680 weights of visual"
+Names tower_coverage(const Model& model) {
+  Names coverage;
+  for (const std::string& root : model.tuning.tower) {
+    std::int64_t adapters = 0;
+    std::int64_t weights = 0;
+    for (const Parameter& parameter : model.parameters) {
+      if (!parameter.tuned || !parameter.name.starts_with(root + ".")) continue;
+      if (parameter.role == Parameter::Role::lora_a) ++adapters;
+      if (!parameter.is_lora()) weights += parameter.value.numel();
+    }
+    if (adapters > 0)
+      coverage.push_back(fmt::format("{} of {}", count_of(adapters, "projection"), last_part(root)));
+    if (weights > 0)
+      coverage.push_back(fmt::format("{} weights of {}", human_count(weights), last_part(root)));
+  }
+  return coverage;
+}
+
+// The whole modules to list for PEFT, which saves all that lies beneath each.
+void drop_children(Names& modules) {
+  const Names all = modules;
+  std::erase_if(modules, [&](const std::string& module) {
+    return std::ranges::any_of(
+        all, [&](const std::string& parent) { return module.starts_with(parent + "."); });
+  });
 }
 
 }  // namespace
@@ -88,20 +170,22 @@ void join_expert_targets(const ModelDescription& model, Names& targets) {
   targets.insert(targets.end(), joined.begin(), joined.end());
 }
 
+void expand_all(const ModelDescription& model, Tuning& tuning) {
+  Names& targets = tuning.lora.value().targets;
+  if (std::erase(targets, "all") == 0) return;
+  std::ranges::copy(outside_tower(tuning, projections(model)), std::back_inserter(targets));
+}
+
 void check_targets(const Model& model) {
-  if (!model.tuning.lora) return;
+  if (!model.tuning.lora) return check_unfreeze(model);
   const LoraRecipe& lora = model.tuning.lora.value();
   const Names in_blocks = projections(model.description);
   Names adaptable = in_blocks;
   adaptable.push_back(model.description.head);
   const Names trainable = modules_with_weights(model);
-  const auto is_among = [&](const std::string& name, const Names& modules) {
-    return std::ranges::any_of(
-        modules, [&](const std::string& module) { return model.tuning.reaches(name, module); });
-  };
   for (const std::string& name : lora.targets) {
-    if (is_among(name, adaptable) || model.tuning.sizes.contains(name)) continue;
-    if (!is_among(name, trainable)) refuse("lora.targets", name, adaptable);
+    if (is_among(model, name, adaptable) || model.tuning.sizes.contains(name)) continue;
+    if (!is_among(model, name, trainable)) refuse(model, "lora.targets", name, adaptable);
     throw InputError(
         "lora.targets has \"{}\", which takes no adapter. List it in lora.also_train "
         "to train it whole",
@@ -110,11 +194,11 @@ void check_targets(const Model& model) {
   // A pattern may be for what only some models have, such as experts.
   for (const std::string& name : lora.exclude) {
     if (!has_wildcards(name) && !reaches(name, adaptable) && !reaches(name, trainable) &&
-        !is_among(name, trainable))
-      refuse("lora.exclude", name, adaptable);
+        !is_among(model, name, trainable))
+      refuse(model, "lora.exclude", name, adaptable);
   }
   for (const std::string& name : lora.also_train) {
-    if (!is_among(name, trainable)) refuse("lora.also_train", name, trainable);
+    if (!is_among(model, name, trainable)) refuse(model, "lora.also_train", name, trainable);
   }
   const Names reached = adapted(model, in_blocks);
   if (!reached.empty() && !model.head.adapter &&
@@ -156,11 +240,17 @@ std::string describe_tuning(const Model& model) {
     if (parameter.tuned) tuned += parameter.value.numel();
   }
   for (const PackedWeight& packed : model.packed) all += packed.weight.rows * packed.weight.columns;
-  if (!model.tuning.lora) return fmt::format("all {} weights", human_count(all));
+  const Names of_tower = tower_coverage(model);
+  if (!model.tuning.lora) {
+    if (!model.tower || tuned == all) return fmt::format("all {} weights", human_count(all));
+    return fmt::format("{} of {} weights: the text model{}{}", human_count(tuned), human_count(all),
+                       of_tower.empty() ? "; the vision tower is frozen" : ", ",
+                       fmt::join(of_tower, ", "));
+  }
 
   Names coverage;
   Names left_out;
-  for (const Kind& kind : by_kind(projections(model.description))) {
+  for (const Kind& kind : by_kind(outside_tower(model.tuning, projections(model.description)))) {
     const std::size_t reached = adapted(model, kind.modules).size();
     if (reached == 0) {
       left_out.push_back(kind.name);
@@ -175,9 +265,10 @@ std::string describe_tuning(const Model& model) {
                              : fmt::format(" ({} for routed experts)", sizes.begin()->second.rank);
   }
   if (model.head.adapter) coverage.push_back(model.description.head);
-  for (const std::string& name : settings_for_peft(model).also_train) {
+  for (const std::string& name : outside_tower(model.tuning, settings_for_peft(model).also_train))
     coverage.push_back("all of " + name);
-  }
+  coverage.insert(coverage.end(), of_tower.begin(), of_tower.end());
+  if (model.tower && of_tower.empty()) left_out.emplace_back("the vision tower");
   for (const auto& [table, ids] : model.tuning.tokens) {
     coverage.push_back(fmt::format("{} of {}", count_of(std::ssize(ids), "row"),
                                    table.substr(table.rfind('.') + 1)));
@@ -217,6 +308,7 @@ LoraRecipe settings_for_peft(const Model& model) {
         lora.also_train.push_back(module);
     }
   }
+  drop_children(lora.also_train);
   return lora;
 }
 

@@ -48,6 +48,9 @@ Section model_section() {
                   "The most tokens in one example; in GRPO, a prompt and its completion."),
               key("processor_args", model, &ModelRecipe::processor_args, json_object(),
                   "The image processor's settings that size pictures, as in {max_pixels: 802816}."),
+              key("unfreeze", model, &ModelRecipe::unfreeze, names(),
+                  "Without LoRA, the parts of the vision tower and its projector to train too, as "
+                  "in [visual.merger]."),
               key("random_weights", model, &ModelRecipe::random_weights, boolean(),
                   "Start from random weights, which needs only config.json: for benchmarks."),
               key("add_tokens", model, &ModelRecipe::add_tokens, distinct_texts(),

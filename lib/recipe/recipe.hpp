@@ -26,6 +26,7 @@ struct ModelRecipe {
   bool random_weights = false;
   std::vector<std::string> add_tokens;  // None is empty, and none is listed twice.
   std::string processor_args = "{}";    // A JSON object.
+  std::vector<std::string> unfreeze;
 
   bool operator==(const ModelRecipe&) const = default;
 };

@@ -166,7 +166,7 @@ void check_overrides(const Recipe& before, const Recipe& after, bool no_step_lef
         key == "lora" || key == "mtp" || key.starts_with("embedding_row_repair") ||
         is_under(key, {"lora.rank", "lora.targets", "lora.exclude", "lora.also_train",
                        "lora.moe_rank_scaling", "model.add_tokens", "optimizer.name",
-                       "model.precision", "model.random_weights"}) ||
+                       "model.precision", "model.random_weights", "model.unfreeze"}) ||
         (key == "seed" && after.model.random_weights);
     if (shapes_state) {
       throw InputError(

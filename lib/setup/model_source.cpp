@@ -155,7 +155,13 @@ Tuning tuning_of(const ModelSource& source, Purpose purpose) {
   Tuning tuning{source.lora, purpose == Purpose::training, source.fp8};
   if (!source.lora) {
     tuning.compact = source.compact;
+    tuning.unfreeze = source.unfreeze;
     return tuning;
+  }
+  if (!source.unfreeze.empty()) {
+    throw InputError(
+        "model.unfreeze is for a run that trains all weights. With an adapter, name the vision "
+        "tower in lora.targets or lora.also_train");
   }
   if (source.first_adapter) {
     tuning.sizes = source.first_adapter->sizes;
@@ -247,7 +253,8 @@ ModelSource find_model(const ModelRecipe& recipe, const std::optional<LoraRecipe
       .base_folder = locate_model(recipe.name, recipe.revision, ModelFiles::tokenizer),
       .adapter = recipe.adapter,
       .random_weights = recipe.random_weights,
-      .lora = lora};
+      .lora = lora,
+      .unfreeze = recipe.unfreeze};
   if (peft::is_adapter(source.base_folder)) {
     if (lora || recipe.adapter) {
       throw InputError(

@@ -46,6 +46,7 @@ struct ModelSource {
   std::optional<LoraRecipe> lora;  // The adapter's, or else the recipe's.
   std::vector<std::int32_t> stop_ids;
   CompactState compact;  // For when all weights are trained.
+  std::vector<std::string> unfreeze;  // The recipe's.
 
   bool four_bit() const { return stored_in_four_bits || quantize; }
   // "4-bit" or "FP8", for messages. Empty if frozen weights are held in the run's precision.

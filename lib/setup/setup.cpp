@@ -30,10 +30,11 @@ ModelSource with_state_for(const Recipe& recipe, ModelSource source) {
 }
 
 bool names_tower(const ModelSource& source) {
-  if (!source.lora || source.adapter || !source.description.tower) return false;
+  if (source.adapter || !source.description.tower) return false;
   const auto names_it = [&](const std::string& name) {
     return ftune::names_tower(name, source.description.tower->roots);
   };
+  if (!source.lora) return std::ranges::any_of(source.unfreeze, names_it);
   return std::ranges::any_of(source.lora->targets, names_it) ||
          std::ranges::any_of(source.lora->also_train, names_it);
 }
@@ -52,8 +53,9 @@ ModelSource with_tower_for(const Recipe& recipe, ModelSource source) {
 void refuse_idle_tower(const Setup& setup) {
   if (names_tower(setup.source)) {
     throw InputError(
-        "the lora section names the vision tower or its projector, but no training row has a "
-        "picture to train it on. Leave it out");
+        "{} names the vision tower or its projector, but no training row has a picture to train it "
+        "on. Leave it out",
+        setup.source.lora ? "the lora section" : "model.unfreeze");
   }
   const Model& model = setup.meta_model;
   const auto learns_from_text = [&](const Parameter& parameter) {

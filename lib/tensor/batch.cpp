@@ -49,7 +49,8 @@ Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
           .keys = segments,
           .target_rows = upload(target_rows, device),
           .target_ids = upload(target_ids, device),
-          .pictures = pictures.finish(device)};
+          .pictures = pictures.finish(device),
+          .key = key};
 }
 
 Batch pack_shared(std::span<const Branch> branches, at::Device device) {

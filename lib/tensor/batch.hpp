@@ -38,6 +38,7 @@ struct Batch {
   BatchPictures pictures;
   // While decoding after pictures, [tokens]: the positions for M-RoPE, on all its axes.
   Tensor lagging_positions;
+  RandomKey key{0};  // What `row_keys` follow from.
 
   std::int64_t tokens() const { return ids.size(0); }
   // A copy for blocks on `device`. Its targets stay where they are, with the loss.
