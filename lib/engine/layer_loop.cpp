@@ -94,7 +94,7 @@ Stream LayerLoop::embed() {
   if (given_->noise_bounds.defined())
     ops::add_noise(embedded, given_->row_keys, given_->noise_bounds);
   if (model_->tower && (given_cache_ == nullptr || !given_cache_->decoding)) {
-    taps_ = model_->tower->forward(*given_, embedded);
+    taps_ = model_->tower->forward(*given_, embedded, /*training=*/!stashes_.empty());
   } else if (!given_->pictures.views.empty()) {
     throw Error("a batch has pictures, but its model was made without a vision tower");
   }
@@ -250,7 +250,7 @@ void LayerLoop::backward(const Activations& last, const Tensor& level,
   if (embedded_gradient.defined()) ops::scaled_sum(embedded, embedded_gradient, {}, embedded);
   if (trains_tower) {
     model_->exchange->fetch(Units::kEmbedding);
-    model_->tower->backward(*given_, embedded, of_taps);
+    model_->tower->backward(*given_, embedded, of_taps, level);
   }
   for (const Tile run : given_->pictures.runs) run.of(embedded).zero_();
   const double scale = model_->description.embedding_scale;

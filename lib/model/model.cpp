@@ -170,22 +170,6 @@ bool tunes_embedding(const ModelDescription& model, const Tuning& tuning) {
   return tuning.tunes(model.embedding) || (model.tied && tuning.tunes(model.head));
 }
 
-void check_trained_tower(const Model& model, bool widens_stream) {
-  const char* obstacle = nullptr;
-  const std::vector<std::string> modules = projections(model.description);
-  const bool is_adapted = std::ranges::any_of(modules, [&](const std::string& module) {
-    return model.tuning.is_in_tower(module) && model.tuning.adapts(module);
-  });
-  if (is_adapted && model.tuning.lora.value().dropout > 0) obstacle = "with lora.dropout";
-  if (widens_stream) obstacle = "of this model in fp16";
-  if (obstacle != nullptr) {
-    throw InputError(
-        "ftune can't train the vision tower or projector {}. Leave them out of lora.targets and "
-        "lora.also_train",
-        obstacle);
-  }
-}
-
 }  // namespace
 
 Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options,
@@ -238,10 +222,8 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
                         tunes_embedding(description, tuning),
                         description.tied ? placement.head : placement.embedding);
   embedding_rows = add_token_rows(description.embedding, embedding, tuning.tokens, builder);
-  if (description.sees_pictures()) {
+  if (description.sees_pictures())
     tower = std::make_shared<const vision::Tower>(description.tower.value(), builder);
-    if (tower->is_trained()) check_trained_tower(*this, widens_stream);
-  }
   for (std::int64_t index = 0; index < std::ssize(description.blocks); ++index) {
     enter(Units::of_layer(index / description.blocks_each_layer));
     blocks.push_back(make_block(description, index, builder));

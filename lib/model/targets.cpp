@@ -107,7 +107,8 @@ void check_unfreeze(const Model& model) {
         "out");
   }
   Names in_tower = modules_with_weights(model);
-  std::erase_if(in_tower, [&](const std::string& module) { return !model.tuning.is_in_tower(module); });
+  std::erase_if(in_tower,
+                [&](const std::string& module) { return !model.tuning.is_in_tower(module); });
   for (const std::string& name : model.tuning.unfreeze) {
     if (!is_among(model, name, in_tower)) refuse(model, "model.unfreeze", name, in_tower);
   }
@@ -130,7 +131,8 @@ Names tower_coverage(const Model& model) {
       if (!parameter.is_lora()) weights += parameter.value.numel();
     }
     if (adapters > 0)
-      coverage.push_back(fmt::format("{} of {}", count_of(adapters, "projection"), last_part(root)));
+      coverage.push_back(
+          fmt::format("{} of {}", count_of(adapters, "projection"), last_part(root)));
     if (weights > 0)
       coverage.push_back(fmt::format("{} weights of {}", human_count(weights), last_part(root)));
   }

@@ -15,7 +15,8 @@ void join_expert_targets(const ModelDescription& model, std::vector<std::string>
 // Beside other names, as in [all, visual], `all` is every projection of the text model.
 void expand_all(const ModelDescription& model, Tuning& tuning);
 
-// Throws InputError if a name in `targets`, `exclude`, `also_train` or `unfreeze` matches no module.
+// Throws InputError if a name in `targets`, `exclude`, `also_train` or `unfreeze` matches no
+// module.
 void check_targets(const Model& model);
 
 // "LoRA of rank 16 on q_proj ×30, v_proj ×30: 921,600 of 135,436,608 weights (0.68%)"

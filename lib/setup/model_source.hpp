@@ -45,7 +45,7 @@ struct ModelSource {
   bool tie_is_settled = false;
   std::optional<LoraRecipe> lora;  // The adapter's, or else the recipe's.
   std::vector<std::int32_t> stop_ids;
-  CompactState compact;  // For when all weights are trained.
+  CompactState compact;               // For when all weights are trained.
   std::vector<std::string> unfreeze;  // The recipe's.
 
   bool four_bit() const { return stored_in_four_bits || quantize; }

@@ -60,13 +60,12 @@ Chain layer_of(const Config& config, const std::string& name) {
        heads("self_attn.v_proj", shape.kv_heads,
              weightless(rms("self_attn.v_norm", shape.head_size)))}};
   // Without clamps of their own, the two are one product.
-  const Chain gate_up =
-      config.flag("use_clipped_linears")
-          ? only(vision::Parallel{
-                {linear("mlp.gate_proj", width, inner), linear("mlp.up_proj", width, inner)}})
-          : only(LinearDescription{width,
-                                   {{name + "mlp.gate_proj.linear", inner},
-                                    {name + "mlp.up_proj.linear", inner}}});
+  const Chain gate_up = config.flag("use_clipped_linears")
+                            ? only(vision::Parallel{{linear("mlp.gate_proj", width, inner),
+                                                     linear("mlp.up_proj", width, inner)}})
+                            : only(LinearDescription{width,
+                                                     {{name + "mlp.gate_proj.linear", inner},
+                                                      {name + "mlp.up_proj.linear", inner}}});
   const Chain attention = joined({only(rms("input_layernorm", width)), only(qkv), only(shape),
                                   linear("self_attn.o_proj", shape.heads * shape.head_size, width),
                                   only(rms("post_attention_layernorm", width))});
@@ -125,7 +124,8 @@ void describe(const Config& whole, ModelDescription& model) {
 }  // namespace
 
 ModelDescription with_gemma4_tower(ModelDescription model, const Config& whole) {
-  return with_tower(std::move(model), whole, {"model.vision_tower", "model.embed_vision"}, describe);
+  return with_tower(std::move(model), whole, {"model.vision_tower", "model.embed_vision"},
+                    describe);
 }
 
 }  // namespace ftune::families

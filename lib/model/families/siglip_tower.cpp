@@ -27,7 +27,8 @@ std::int64_t side_of(const Config& config) {
 void add_siglip(const Config& config, vision::Description& tower) {
   if (config.text("hidden_act") != "gelu_pytorch_tanh")
     config.refuse("hidden_act", "ftune supports gelu_pytorch_tanh");
-  require_multiple(config, "hidden_size", config.size("num_attention_heads"), "num_attention_heads");
+  require_multiple(config, "hidden_size", config.size("num_attention_heads"),
+                   "num_attention_heads");
   const std::string& root = tower.roots.front();
   const std::int64_t width = config.size("hidden_size");
   const std::int64_t inner = config.size("intermediate_size");

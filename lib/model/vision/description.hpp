@@ -111,8 +111,8 @@ struct Description {
   std::int64_t patch_width = 0;
   Chain steps;
   std::vector<Tap> taps;
-  std::int64_t merge = 1;         // A token's side, in patches.
-  bool centres_pixels = false;    // Whether it turns 0 to 1 into −1 to 1 itself.
+  std::int64_t merge = 1;       // A token's side, in patches.
+  bool centres_pixels = false;  // Whether it turns 0 to 1 into −1 to 1 itself.
   std::optional<PictureProcessor> processor;
   std::int64_t most_patches = 0;  // In one view.
 };

@@ -15,8 +15,8 @@ namespace ftune::vision {
 struct Trip {
   const Batch& batch;
   Grid grid;
-  Segments segments;  // One, of all patches.
-  Tensor places;      // See `Grid::places`.
+  Segments segments;   // One, of all patches.
+  Tensor places;       // See `Grid::places`.
   bool drops = false;  // Whether dropout applies. `batch` then has a row key for each patch.
 
   Pass pass_of(const Tensor& input) const {

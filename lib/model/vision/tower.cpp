@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/gradient_scale.hpp"
 #include "ops/rows.hpp"
 #include "support/error.hpp"
 #include "support/stopwatch.hpp"
 #include "tensor/arena.hpp"
+#include "tensor/device.hpp"
 
 namespace ftune::vision {
 namespace {
@@ -17,6 +19,18 @@ void place(const Tensor& tokens, const BatchPictures::View& view, const Tensor& 
 
 KeptTokens::Key key_of(const BatchPictures::View& view, const Batch& batch) {
   return {batch.pictures.distinct[view.picture].digest, view.index};
+}
+
+// A view's dropout follows the step and the picture, whichever examples have it.
+Batch with_patch_keys(Batch batch, const BatchPictures::View& view, std::int64_t patches) {
+  RandomKey key = batch.key;
+  if (!view.uses.empty())
+    key = key.with(batch.pictures.distinct[view.picture].digest).with(view.index);
+  std::vector<std::int64_t> keys(patches);
+  for (std::int64_t patch = 0; patch < patches; ++patch)
+    keys[patch] = static_cast<std::int64_t>(key.bits(patch));
+  batch.row_keys = upload(keys, batch.ids.device());
+  return batch;
 }
 
 }  // namespace
@@ -32,6 +46,7 @@ Tower::Tower(const Description& described, Builder& builder)
       patcher_(described.processor.value(), described.centres_pixels, options_) {
   if (!options_.device().is_meta())
     loader_ = std::make_unique<PictureLoader>(described.processor.value());
+  const std::size_t first_gradient = builder.unclaimed_gradients();
   std::size_t seen = builder.parameters().size();
   const auto note_parameters = [&](std::int64_t step) {
     for (; seen < builder.parameters().size(); ++seen) {
@@ -48,6 +63,8 @@ Tower::Tower(const Description& described, Builder& builder)
     taps_.push_back({tap.after, make_chain(tap.chain, builder)});
     note_parameters(tap.after);
   }
+  gradients_ = builder.claim_gradients(first_gradient);
+  has_dropout_ = is_trained() && builder.tuning().lora && builder.tuning().lora->dropout > 0;
 }
 
 std::int64_t Tower::tokens_for(std::int64_t pixels) const {
@@ -90,12 +107,15 @@ Grid Tower::largest_grid() const {
 }
 
 // A pass that is being recorded or tried has the largest view, which no row uses.
-void Tower::for_each_view(const Batch& batch, std::span<const View> views,
+void Tower::for_each_view(const Batch& batch, std::span<const View> views, bool training,
                           const Visit& visit) const {
   const at::Device device = options_.device();
   const auto take_trip = [&](const Pixels* pixels, const Grid& grid, const View& view) {
-    const Trip trip{batch, grid, Segments({0, static_cast<std::int32_t>(grid.patches())}, device),
-                    grid.places(device)};
+    std::optional<Batch> keyed;
+    if (training && has_dropout_) keyed = with_patch_keys(batch, view, grid.patches());
+    const Trip trip{keyed ? *keyed : batch, grid,
+                    Segments({0, static_cast<std::int32_t>(grid.patches())}, device),
+                    grid.places(device), keyed.has_value()};
     visit(patcher_.cut(pixels, grid), trip, view);
   };
   const bool is_trial = device.is_meta() || batch.pictures.is_trial;
@@ -116,7 +136,8 @@ void Tower::for_each_view(const Batch& batch, std::span<const View> views,
   });
 }
 
-std::vector<Tensor> Tower::forward(const Batch& batch, const Tensor& embedded) const {
+std::vector<Tensor> Tower::forward(const Batch& batch, const Tensor& embedded,
+                                   bool training) const {
   std::vector<Tensor> outputs(taps_.size());
   for (Tensor& each : outputs) each = scratch_like(embedded).zero_();
   outputs.push_back(embedded);
@@ -127,7 +148,7 @@ std::vector<Tensor> Tower::forward(const Batch& batch, const Tensor& embedded) c
     if (!kept.defined()) unseen.push_back(view);
     for (std::int64_t i = 0; kept.defined() && i <= taps(); ++i) place(kept[i], view, outputs[i]);
   }
-  for_each_view(batch, unseen, [&](Tensor x, const Trip& trip, const View& view) {
+  for_each_view(batch, unseen, training, [&](Tensor x, const Trip& trip, const View& view) {
     const Tensor room =
         view.uses.empty() ? Tensor()
                           : kept_.make_room({taps() + 1, view.uses.front().rows, embedded.size(1)});
@@ -148,34 +169,49 @@ std::vector<Tensor> Tower::forward(const Batch& batch, const Tensor& embedded) c
   return outputs;
 }
 
-// The gradient of a view's tokens: the sum over the rows that took them.
+// The gradient of a view's tokens, in fp32: the sum over the rows that took them.
 Tensor Tower::summed(const Tensor& gradient, const Trip& trip, const View& view) const {
   const std::int64_t tokens = trip.grid.patches() / one_token_.patches();
-  const Tensor sum = scratch({tokens, gradient.size(1)}, options_.dtype(at::kFloat)).zero_();
+  Tensor sum = scratch({tokens, gradient.size(1)}, options_.dtype(at::kFloat)).zero_();
   for (const Tile rows : view.uses) sum.add_(rows.of(gradient));
-  return ops::as_type(sum, options_.dtype().toScalarType());
+  return sum;
 }
 
-void Tower::backward(const Batch& batch, const Tensor& of_embedded,
-                     std::span<const Tensor> of_taps) const {
+// In the tower's type, and times `scale` if there is one.
+Tensor Tower::narrowed(const Tensor& gradient, const Tensor& scale) const {
+  if (!scale.defined()) return ops::as_type(gradient, options_.dtype().toScalarType());
+  Tensor scaled = scratch(gradient.sizes(), options_);
+  ops::scaled_sum(gradient, {}, scale, scaled);
+  return scaled;
+}
+
+void Tower::backward(const Batch& batch, const Tensor& of_embedded, std::span<const Tensor> of_taps,
+                     const Tensor& level) const {
   if (!first_trained_) return;
   const std::int64_t first = *first_trained_;
-  for_each_view(batch, batch.pictures.views, [&](Tensor x, const Trip& trip, const View& view) {
+  const Visit go_back = [&](Tensor x, const Trip& trip, const View& view) {
     std::vector<Tensor> inputs(steps_.size());
     for (std::int64_t step = 0; step < std::ssize(steps_); ++step) {
       if (step >= first) inputs[step] = x;
       x = step + 1 < std::ssize(steps_) ? steps_[step]->forward(x, trip) : Tensor();
     }
     Tensor gradient = summed(of_embedded, trip, view);
-    for (std::int64_t step = std::ssize(steps_) - 1; step >= first; --step) {
-      const Tensor input = std::exchange(inputs[step], {});
-      gradient = steps_[step]->backward(input, gradient, trip);
-      for (std::size_t i = 0; i < taps_.size(); ++i) {
-        if (taps_[i].after == step)
-          gradient.add_(taps_[i].chain->backward(input, summed(of_taps[i], trip, view), trip));
+    const Tensor scale = level.defined() ? ops::scale_to_level(gradient, level) : Tensor();
+    gradient = narrowed(gradient, scale);
+    const auto through_steps = [&] {
+      for (std::int64_t step = std::ssize(steps_) - 1; step >= first; --step) {
+        const Tensor input = std::exchange(inputs[step], {});
+        gradient = steps_[step]->backward(input, gradient, trip);
+        for (std::size_t i = 0; i < taps_.size(); ++i) {
+          if (taps_[i].after != step) continue;
+          const Tensor of_tap = narrowed(summed(of_taps[i], trip, view), scale);
+          gradient.add_(taps_[i].chain->backward(input, of_tap, trip));
+        }
       }
-    }
-  });
+    };
+    scale.defined() ? ops::while_scaled(gradients_, scale, through_steps) : through_steps();
+  };
+  for_each_view(batch, batch.pictures.views, /*training=*/true, go_back);
 }
 
 }  // namespace ftune::vision

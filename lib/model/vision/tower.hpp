@@ -37,10 +37,11 @@ class Tower {
 
   // Writes the pictures' rows of `embedded`. Returns what each tap adds to the stream, which is as
   // large, and zero in the other rows.
-  std::vector<Tensor> forward(const Batch& batch, const Tensor& embedded) const;
-  // From the gradients of those, which are in the stream's type. It runs the tower again.
-  void backward(const Batch& batch, const Tensor& of_embedded,
-                std::span<const Tensor> of_taps) const;
+  std::vector<Tensor> forward(const Batch& batch, const Tensor& embedded, bool training) const;
+  // From the gradients of those, which are in the stream's type. It runs the tower again. For
+  // `level`, see `Pass::gradient_level`.
+  void backward(const Batch& batch, const Tensor& of_embedded, std::span<const Tensor> of_taps,
+                const Tensor& level) const;
 
   struct Tally {
     std::int64_t trips = 0;     // Of one view each.
@@ -57,10 +58,12 @@ class Tower {
     std::unique_ptr<const Step> chain;
   };
 
-  void for_each_view(const Batch& batch, std::span<const View> views, const Visit& visit) const;
+  void for_each_view(const Batch& batch, std::span<const View> views, bool training,
+                     const Visit& visit) const;
   Grid grid_of(const Picture& picture, std::int64_t view) const;
   Grid largest_grid() const;
   Tensor summed(const Tensor& gradient, const Trip& trip, const View& view) const;
+  Tensor narrowed(const Tensor& gradient, const Tensor& scale) const;
 
   at::TensorOptions options_;
   std::int64_t patch_;
@@ -71,6 +74,8 @@ class Tower {
   std::vector<BuiltTap> taps_;
   std::optional<std::int64_t> first_trained_;  // The backward pass goes no further than this step.
   bool is_frozen_ = true;
+  bool has_dropout_ = false;
+  std::vector<Tensor> gradients_;  // Of its parameters.
 
   std::unique_ptr<PictureLoader> loader_;  // None on the meta device.
   mutable KeptTokens kept_;  // For each view [taps + 1, tokens, width]: the tower's own come last.
