@@ -1,4 +1,4 @@
-// FlashAttention-style causal attention within packed segments (varlen), in bf16 or fp16.
+// FlashAttention-style attention within packed segments (varlen), in bf16 or fp16.
 // kernels/attention/ has the kernels.
 #pragma once
 
@@ -31,12 +31,17 @@ struct Attention {
   int heads;
   int group;  // How many neighbouring heads share their keys and values (GQA).
   int head_size;
-  int window;              // How many keys a query sees, its own included.
+  int window;              // How many keys a query sees up to its own.
   float scale;             // Positive.
   Matrix sinks;            // Optional: [1, heads], a logit that joins the sum of each softmax.
   std::int32_t* schedule;  // Scratch: [attention_schedule_size(keys)].
-  bool causal = true;      // Otherwise each query sees all of its segment's keys.
-  int summed = group;      // How many heads add to one gradient of keys. Only kernels change it.
+  // Optional: [tokens, 2]. Each row is in a run of rows that all see one another, and this is how
+  // many of those come before it and after it. No run leaves its segment.
+  const std::int32_t* reach = nullptr;
+  bool causal = true;  // Otherwise each segment's rows are one run.
+  int summed = group;  // How many heads add to one gradient of keys. Only kernels change it.
+
+  bool looks_ahead() const { return !causal || reach != nullptr; }
 };
 
 // `capability` picks the kernels: 75 for Turing's, which take only fp16, and so on. It may be lower

@@ -1,7 +1,8 @@
 // The per-head RMSNorm of queries or keys, if there is one, and RoPE, in one pass.
 //
 // Of the d elements that rotate, i pairs with i + d/2, and the pair rotates by position ·
-// frequency[i]. The rest of a head is paired up likewise, and stays as it is.
+// frequency[i]; in M-RoPE, by the position on its own axis. The rest of a head is paired up
+// likewise, and stays as it is.
 // The backward pass rotates the gradient the other way, then goes through the norm as in norm.cu.
 //
 // A warp takes a token. A lane holds one pack of pairs, so a few neighbouring
@@ -128,12 +129,17 @@ __device__ float reduced(float angle) {
   return fmaf(circles, -kLow, fmaf(circles, -kHigh, angle));
 }
 
+template <bool kByAxis>
 class Rotator {
  public:
   __device__ Rotator(const Rotation& rotation, const Lane& lane, int64_t row, float direction) {
-    const float position = direction * static_cast<float>(rotation.positions[row]);
+    const auto position_on = [&](int64_t axis) {
+      return direction * static_cast<float>(rotation.positions[axis * rotation.tokens + row]);
+    };
+    float position = position_on(0);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
+      if (kByAxis && lane.rotates) position = position_on(rotation.axes[lane.offset + i]);
       const float angle =
           lane.rotates ? reduced(position * rotation.frequencies[lane.offset + i]) : 0;
       sine_[i] = lane.rotates ? rotation.amplitude * __sinf(angle) : 0;
@@ -153,12 +159,12 @@ class Rotator {
 
 __device__ int64_t warp_index() { return int64_t{blockIdx.x} * kWarpsEach + threadIdx.x / kWarp; }
 
-template <typename T, bool kNormed>
+template <typename T, bool kByAxis, bool kNormed>
 __global__ void __launch_bounds__(kWarpsEach* kWarp) rope_kernel(const Rope job) {
   const int64_t row = warp_index();
   if (row >= job.input.rows) return;
   const Lane lane(job.rotation);
-  const Rotator rotate(job.rotation, lane, row, 1);
+  const Rotator<kByAxis> rotate(job.rotation, lane, row, 1);
   const Halves w = kNormed ? read_weight<T>(job.rotation, lane) : Halves{};
 
   const auto fetch = [&](int head) { return lane.fetch<T>(job.input, row, head); };
@@ -179,7 +185,7 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
   const int64_t output_row = blockIdx.z == 0 ? row : all.paged.slot_of(row);
   const bool normed = job.rotation.norm_weight.data != nullptr;
   const Lane lane(job.rotation);
-  const Rotator rotate(job.rotation, lane, row, 1);
+  const Rotator<false> rotate(job.rotation, lane, row, 1);
   const Halves w = normed ? read_weight<T>(job.rotation, lane) : Halves{};
   await_earlier_kernels();
 
@@ -192,7 +198,7 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
 }
 
 // Warp n takes tokens n, n + warps, and so on.
-template <typename T, bool kNormed, bool kTrained = false>
+template <typename T, bool kByAxis, bool kNormed, bool kTrained = false>
 __global__ void __launch_bounds__(kWarpsEach* kWarp)
     rope_backward_kernel(const RopeBackward job, int64_t warps) {
   if (warp_index() >= warps) return;
@@ -201,7 +207,7 @@ __global__ void __launch_bounds__(kWarpsEach* kWarp)
   Halves dw{};
 
   for (int64_t row = warp_index(); row < job.output_gradient.rows; row += warps) {
-    const Rotator rotate_back(job.rotation, lane, row, -1);
+    const Rotator<kByAxis> rotate_back(job.rotation, lane, row, -1);
     const auto fetch = [&](int head) {
       return std::pair(lane.fetch<T>(job.output_gradient, row, head),
                        kNormed ? lane.fetch<T>(job.input, row, head) : FetchedHalves<T>{});
@@ -241,12 +247,21 @@ dim3 blocks_for(const Matrix& heads) {
               std::clamp<int64_t>(kEnoughWarps / heads.rows, 1, rounds));
 }
 
+// Calls `start<T, kByAxis>()`.
+template <typename Start>
+void launch_for(const char* name, const Rotation& rotation, Type type, Start start) {
+  launch(name, type, [&]<typename T> {
+    if (rotation.axes != nullptr) return start.template operator()<T, true>();
+    start.template operator()<T, false>();
+  });
+}
+
 }  // namespace
 
 void rope(const Rope& job, Stream stream) {
-  launch("rope", job.input.type, [&]<typename T> {
+  launch_for("rope", job.rotation, job.input.type, [&]<typename T, bool kByAxis> {
     const bool normed = job.rotation.norm_weight.data != nullptr;
-    const auto kernel = normed ? rope_kernel<T, true> : rope_kernel<T, false>;
+    const auto kernel = normed ? rope_kernel<T, kByAxis, true> : rope_kernel<T, kByAxis, false>;
     kernel<<<blocks_for(job.input), kWarpsEach * kWarp, 0, stream>>>(job);
   });
 }
@@ -264,11 +279,11 @@ void rope_backward(const RopeBackward& job, Stream stream) {
   const bool trained = job.weight_partials.data != nullptr;
   const int64_t warps = trained ? job.weight_partials.rows : job.output_gradient.rows;
   const dim3 blocks = trained ? divide_up(warps, kWarpsEach) : blocks_for(job.output_gradient);
-  launch("rope_backward", job.output_gradient.type, [&]<typename T> {
+  launch_for("rope_backward", job.rotation, job.output_gradient.type, [&]<typename T, bool kByAxis> {
     const bool normed = job.rotation.norm_weight.data != nullptr;
-    const auto kernel = trained  ? rope_backward_kernel<T, true, true>
-                        : normed ? rope_backward_kernel<T, true>
-                                 : rope_backward_kernel<T, false>;
+    const auto kernel = trained  ? rope_backward_kernel<T, kByAxis, true, true>
+                        : normed ? rope_backward_kernel<T, kByAxis, true>
+                                 : rope_backward_kernel<T, kByAxis, false>;
     kernel<<<blocks, kWarpsEach * kWarp, 0, stream>>>(job, warps);
   });
 }

@@ -9,7 +9,9 @@ namespace ftune::kernels {
 inline constexpr int kWidestHead = 512;
 
 struct Rotation {
-  const std::int64_t* positions;  // [tokens]
+  const std::int64_t* positions;  // [tokens], or with `axes`, [axes, tokens]
+  const std::int64_t* axes;       // Optional. [rotated / 2]: whose position each pair takes.
+  std::int64_t tokens;
   const float* frequencies;       // [rotated / 2]
   int head_size;
   int rotated;  // The first so many of a head's elements.
@@ -28,6 +30,7 @@ struct Rope {
 void rope(const Rope& job, Stream stream);
 
 // Queries, keys and values. The outputs of the last two are the KV cache, with a row for each slot.
+// No rotation has axes.
 struct RopeIntoCache {
   Rope parts[3];
   PagedKv paged;

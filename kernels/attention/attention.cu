@@ -11,7 +11,9 @@ template <typename Job>
 void start_fastest(const Job& job, int capability, Stream stream) {
   // Later cards don't have wgmma, even when they are asked to act as Hopper.
   const bool hopper = capability == 90 && card_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
-  if (hopper && (job.head_size == 64 || job.head_size == 128 || job.head_size == 256)) {
+  const bool whole = job.head_size == 64 || job.head_size == 128 || job.head_size == 256;
+  // Runs have no say, or one example's picture would change its neighbours' bits.
+  if (hopper && (whole || (!job.causal && job.head_size < 256))) {
     hopper_attention(job, stream);
     path_taken = CodePath::hopper;
   } else if (job.head_size > kWidestPortableHead) {

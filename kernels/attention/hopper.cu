@@ -22,7 +22,8 @@ template <int kRows, int kSize>
 struct KeysAndValues {
   PanelTile<kRows, kSize> keys, values;
 
-  __device__ void fetch(const Attention& /*job*/, const TensorMaps& maps, Rows rows, int head,
+  template <typename Maps>
+  __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
                         Barrier& filled) {
     keys.fetch(maps.keys, rows, head, filled);
     values.fetch(maps.values, rows, head, filled);
@@ -56,8 +57,9 @@ class PingPong {
   int group_;
 };
 
-template <typename T, int kSize>
+template <typename T, int kSize, bool kAhead>
 struct Forward {
+  static constexpr bool kLooksAhead = kAhead;
   static constexpr Side kSide = Side::queries;
   static constexpr int kGroups = kSize == 64 ? 3 : 2;
   static constexpr int kRows = kGroups * kGroupRows;
@@ -67,27 +69,45 @@ struct Forward {
   struct Own {
     PanelTile<kRows, kSize> queries;
 
-    __device__ void fetch(const Attention& /*job*/, const TensorMaps& maps, Rows rows, int head,
+    __device__ void fetch(const Attention& /*job*/, const TensorMaps<kAhead>& maps, Rows rows, int head,
                           Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
     }
   };
 
-  static TensorMaps maps(const Attention& job) {
-    return {.queries = map_tiles(job.queries, kRows),
-            .keys = map_tiles(job.keys, kStep),
-            .values = map_tiles(job.values, kStep)};
+  static TensorMaps<kAhead> maps(const Attention& job) {
+    return {.queries = map_of<kAhead>(job, job.queries, kRows),
+            .keys = map_of<kAhead>(job, job.keys, kStep),
+            .values = map_of<kAhead>(job, job.values, kStep)};
   }
 
   __device__ static void run(const Attention& job, Reader<Forward>& reader) {
     const PingPong<kGroups> turns(reader.group);
-    while (reader.next_piece()) run_piece(job, reader, turns);
+    while (reader.next_piece()) {
+      if (kAhead && uniform(reader.group * kGroupRows >= reader.piece.own.count)) {
+        sit_out(job, reader, turns);
+      } else {
+        run_piece(job, reader, turns);
+      }
+    }
+  }
+
+  // For a group with no rows. A picture has few pieces, all long, so its short ones are better
+  // over soon.
+  __device__ static void sit_out(const Attention& job, Reader<Forward>& reader,
+                                 const PingPong<kGroups>& turns) {
+    reader.release_own();
+    for (Walk<kSide, kStep> walk(reader.piece); !walk.done(); walk.advance(job)) {
+      reader.release_step(reader.next_step());
+      turns.take([] {});
+    }
   }
 
   // A step's weights meet their values one step late, during the next one's softmax.
   __device__ static void run_piece(const Attention& job, Reader<Forward>& reader,
                                    const PingPong<kGroups>& turns) {
     const Piece& piece = reader.piece;
+    const Mask<kSide, kAhead> mask(job, piece, reader.row);
     const Place queries = reader.share_of(reader.own().queries);
     Walk<kSide, kStep> walk(piece);
     RunningSoftmax softmax;
@@ -97,7 +117,7 @@ struct Forward {
     int slot = reader.next_step();
     turns.take([&] { start_scores<T>(scores, queries, reader.step(slot).keys); });
     await_products<0>(scores);
-    mask<kSide>(scores, job, piece, reader.row, walk.offset);
+    mask.apply(scores, walk.offset);
     softmax.absorb(scores, job);
     Operand<kStep> weights = round_to<T>(scores);
 
@@ -109,7 +129,7 @@ struct Forward {
         start_mix<T>(output, weights, reader.step(earlier).values);
       });
       await_products<1>(scores);
-      mask<kSide>(scores, job, piece, reader.row, walk.offset);
+      mask.apply(scores, walk.offset);
       const ByRow correction = softmax.absorb(scores, job);
       reader.complete(scores);
       await_products<0>(output);
@@ -140,8 +160,9 @@ __device__ ByRow dot_rows(const Operand<kSize>& left, const Operand<kSize>& righ
   return {lane_sum(sums.halves[0], kQuad), lane_sum(sums.halves[1], kQuad)};
 }
 
-template <typename T, int kSize>
+template <typename T, int kSize, bool kAhead>
 struct QueryGradient {
+  static constexpr bool kLooksAhead = kAhead;
   static constexpr Side kSide = Side::queries;
   static constexpr int kGroups = kBackwardGroups;
   static constexpr int kStep = kSize == kWidest ? kShortStep : 128;
@@ -153,7 +174,7 @@ struct QueryGradient {
   struct Own {
     PanelTile<kBackwardRows, kSize> queries, outputs[kHoldsOutput ? 2 : 1];  // dO, and O.
 
-    __device__ void fetch(const Attention& /*job*/, const TensorMaps& maps, Rows rows, int head,
+    __device__ void fetch(const Attention& /*job*/, const TensorMaps<kAhead>& maps, Rows rows, int head,
                           Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
       outputs[0].fetch(maps.output_gradient, rows, head, filled);
@@ -161,12 +182,12 @@ struct QueryGradient {
     }
   };
 
-  static TensorMaps maps(const AttentionBackward& job) {
-    return {.queries = map_tiles(job.queries, kBackwardRows),
-            .keys = map_tiles(job.keys, kStep),
-            .values = map_tiles(job.values, kStep),
-            .output = map_tiles(job.output, kBackwardRows),
-            .output_gradient = map_tiles(job.output_gradient, kBackwardRows)};
+  static TensorMaps<kAhead> maps(const AttentionBackward& job) {
+    return {.queries = map_of<kAhead>(job, job.queries, kBackwardRows),
+            .keys = map_of<kAhead>(job, job.keys, kStep),
+            .values = map_of<kAhead>(job, job.values, kStep),
+            .output = map_of<kAhead>(job, job.output, kBackwardRows),
+            .output_gradient = map_of<kAhead>(job, job.output_gradient, kBackwardRows)};
   }
 
   __device__ static void run(const AttentionBackward& job, Reader<QueryGradient>& reader) {
@@ -176,6 +197,7 @@ struct QueryGradient {
   // A step's last product is waited for only once the next step's first has been started.
   __device__ static void run_piece(const AttentionBackward& job, Reader<QueryGradient>& reader) {
     const Piece& piece = reader.piece;
+    const Mask<kSide, kAhead> mask(job, piece, reader.row);
     const Rows rows = piece.own.after(reader.row);
     const Own& own = reader.own();
     const ByRow log_sum_exp = read_log_normalizers(job, rows, piece.head);
@@ -202,7 +224,7 @@ struct QueryGradient {
       if (earlier >= 0) reader.release_step(earlier);
       start_scores<T>(gradient, output_gradient, step.values);
       await_products<1>(weights);
-      mask<kSide>(weights, job, piece, reader.row, walk.offset);
+      mask.apply(weights, walk.offset);
       exponentiate(weights, job, log_sum_exp);
       reader.complete(weights);
       await_products<0>(gradient);
@@ -216,14 +238,16 @@ struct QueryGradient {
 
     write_statistics(job, rows, piece.head, log_sum_exp, deltas);
     multiply(sums, {job.scale, job.scale});
-    store_strip<T>(job.query_gradient, rows, piece.head * kSize, kSize, sums);
+    const int size = kAhead ? job.head_size : kSize;
+    store_strip<T>(job.query_gradient, rows, piece.head * size, size, sums);
   }
 };
 
 // Works on the transposes of S and dP, so that a warp's rows are keys. Registers can't hold both dK
 // and dV of the widest heads, so those take a pass for each.
-template <typename T, int kSize, bool kOfKeys = true, bool kOfValues = true>
+template <typename T, int kSize, bool kAhead, bool kOfKeys, bool kOfValues>
 struct KeyGradient {
+  static constexpr bool kLooksAhead = kAhead;
   static constexpr Side kSide = Side::keys;
   static constexpr int kGroups = kBackwardGroups;
   // What the registers that dK and dV leave can hold.
@@ -234,7 +258,7 @@ struct KeyGradient {
     PanelTile<kStep, kSize> queries, output_gradient;
     float statistics[kStatistics][kStep];
 
-    __device__ void fetch(const AttentionBackward& job, const TensorMaps& maps, Rows rows, int head,
+    __device__ void fetch(const AttentionBackward& job, const TensorMaps<kAhead>& maps, Rows rows, int head,
                           Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
       output_gradient.fetch(maps.output_gradient, rows, head, filled);
@@ -249,25 +273,26 @@ struct KeyGradient {
     }
   };
 
-  static TensorMaps maps(const AttentionBackward& job) {
-    return {.queries = map_tiles(job.queries, kStep),
-            .keys = map_tiles(job.keys, kBackwardRows),
-            .values = map_tiles(job.values, kBackwardRows),
-            .output_gradient = map_tiles(job.output_gradient, kStep)};
+  static TensorMaps<kAhead> maps(const AttentionBackward& job) {
+    return {.queries = map_of<kAhead>(job, job.queries, kStep),
+            .keys = map_of<kAhead>(job, job.keys, kBackwardRows),
+            .values = map_of<kAhead>(job, job.values, kBackwardRows),
+            .output_gradient = map_of<kAhead>(job, job.output_gradient, kStep)};
   }
 
   __device__ static void run(const AttentionBackward& job, Reader<KeyGradient>& reader) {
     while (reader.next_piece()) run_piece(job, reader);
   }
 
-  // Whether a group has keys, and the step at `offset` has a query that comes after the first.
+  // Whether a group has keys, and the step at `offset` has a query that may see the first.
   __device__ static bool is_seen(const Piece& piece, int group, int offset) {
     const int first_key = group * kGroupRows;
-    return uniform(first_key < piece.own.count && first_key < piece.lead + offset + kStep);
+    return uniform(first_key < piece.own.count && (kAhead || first_key < piece.lead + offset + kStep));
   }
 
   __device__ static void run_piece(const AttentionBackward& job, Reader<KeyGradient>& reader) {
     const Piece& piece = reader.piece;
+    const Mask<kSide, kAhead> mask(job, piece, reader.row);
     const Place keys = reader.share_of(reader.own().keys);
     const Place values = reader.share_of(reader.own().values);
 
@@ -285,7 +310,7 @@ struct KeyGradient {
       start_scores<T>(weights, keys, step.queries);
       if constexpr (kOfKeys) start_scores<T>(gradient, values, step.output_gradient);
       await_products<kOfKeys ? 1 : 0>(weights);
-      mask<kSide>(weights, job, piece, reader.row, walk.offset);
+      mask.apply(weights, walk.offset);
       exponentiate(weights, job, ByColumn{step.statistics[kLogNormalizer]});
       Operand<kStep> rounded_gradient;
       if constexpr (kOfKeys) {
@@ -306,42 +331,49 @@ struct KeyGradient {
 
     const Rows rows = piece.own.after(reader.row);
     multiply(key_sums, {job.scale, job.scale});
+    const int size = kAhead ? job.head_size : kSize;
     if constexpr (kOfKeys)
-      store_strip<T>(job.key_gradient, rows, piece.head * kSize, kSize, key_sums);
+      store_strip<T>(job.key_gradient, rows, piece.head * size, size, key_sums);
     if constexpr (kOfValues)
-      store_strip<T>(job.value_gradient, rows, piece.head * kSize, kSize, value_sums);
+      store_strip<T>(job.value_gradient, rows, piece.head * size, size, value_sums);
   }
 };
 
-// Calls `body<T, kSize>()` with the type and the head size of `job`.
+template <bool kLooksAhead, typename T, typename Body>
+void with_size(const Attention& job, Body body) {
+  if (job.head_size <= 64) return body.template operator()<T, 64, kLooksAhead>();
+  if (job.head_size <= 128) return body.template operator()<T, 128, kLooksAhead>();
+  body.template operator()<T, kWidest, kLooksAhead>();
+}
+
+// Calls `body<T, kSize, kLooksAhead>()` with those of `job`.
 template <typename Body>
 void with_shape(const Attention& job, Body body) {
-  const auto with_size = [&]<typename T>(T /*type*/) {
-    if (job.head_size == 64) return body.template operator()<T, 64>();
-    if (job.head_size == 128) return body.template operator()<T, 128>();
-    body.template operator()<T, kWidest>();
+  const auto with_type = [&]<typename T>(T /*type*/) {
+    if (job.looks_ahead()) return with_size<true, T>(job, body);
+    with_size<false, T>(job, body);
   };
-  if (job.queries.type == Type::bf16) return with_size(__nv_bfloat16());
-  with_size(__half());
+  if (job.queries.type == Type::bf16) return with_type(__nv_bfloat16());
+  with_type(__half());
 }
 
 }  // namespace
 
 void hopper_attention(const Attention& job, Stream stream) {
-  with_shape(job, [&]<typename T, int kSize> {
-    using Pass = Forward<T, kSize>;
+  with_shape(job, [&]<typename T, int kSize, bool kAhead> {
+    using Pass = Forward<T, kSize, kAhead>;
     start_blocks<Pass>(job, make_schedule(job, Side::queries, Pass::kRows, stream), stream);
   });
 }
 
 void hopper_attention(const AttentionBackward& job, Stream stream) {
   const int64_t tiles = make_schedule(job, Side::queries, kBackwardRows, stream);
-  with_shape(job, [&]<typename T, int kSize> {
-    start_blocks<QueryGradient<T, kSize>>(job, tiles, stream);
+  with_shape(job, [&]<typename T, int kSize, bool kAhead> {
+    start_blocks<QueryGradient<T, kSize, kAhead>>(job, tiles, stream);
     const int64_t key_tiles = turn_to_keys(job, tiles, kBackwardRows, stream);
-    start_blocks<KeyGradient<T, kSize, true, kSize != kWidest>>(job, key_tiles, stream);
+    start_blocks<KeyGradient<T, kSize, kAhead, true, kSize != kWidest>>(job, key_tiles, stream);
     if constexpr (kSize == kWidest) {
-      start_blocks<KeyGradient<T, kSize, false, true>>(
+      start_blocks<KeyGradient<T, kSize, kAhead, false, true>>(
           job, make_schedule(job, Side::keys, kBackwardRows, stream), stream);
     }
   });

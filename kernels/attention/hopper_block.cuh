@@ -4,13 +4,15 @@
 //
 // A Pass says what to compute:
 //   kSide, kGroups, kStep  whose rows a piece owns; in how many groups; how many others in a step
+//   kLooksAhead            see schedule.cuh
 //   Own, Step              the tiles of a piece and of a step, each with a `fetch` for one warp
-//   maps(job)              the Maps that those use
+//   maps(job)              the TensorMaps that those use
 //   run(job, reader)       a computing warp's work, piece after piece
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
+#include <type_traits>
 
 #include "kernels/attention/softmax.cuh"
 #include "kernels/tiles/wgmma.cuh"
@@ -19,9 +21,21 @@ namespace ftune::kernels {
 
 inline constexpr int kHopperSharedBytes = 227 << 10;
 
+// Only the kernels that look ahead take heads that are narrower than their tiles.
+template <bool kLooksAhead>
 struct TensorMaps {
-  CUtensorMap queries, keys, values, output, output_gradient;
+  using Map = std::conditional_t<kLooksAhead, HeadMap, CUtensorMap>;
+  Map queries, keys, values, output, output_gradient;
 };
+
+template <bool kLooksAhead>
+auto map_of(const Attention& job, const Matrix& matrix, int tile_rows) {
+  if constexpr (kLooksAhead) {
+    return map_heads(matrix, job.head_size, tile_rows);
+  } else {
+    return map_tiles(matrix, tile_rows);
+  }
+}
 
 // As many slots as fit, steps first.
 template <typename Pass>
@@ -90,7 +104,7 @@ class Reader {
 };
 
 template <typename Pass, typename Job>
-__device__ void feed(const Job& job, const TensorMaps& maps, BlockMemory<Pass>& memory) {
+__device__ void feed(const Job& job, const TensorMaps<Pass::kLooksAhead>& maps, BlockMemory<Pass>& memory) {
   Cursor own(memory.own_ring);
   Cursor steps(memory.step_ring);
   const auto publish = [&](const Piece& piece) {
@@ -105,7 +119,7 @@ __device__ void feed(const Job& job, const TensorMaps& maps, BlockMemory<Pass>& 
 
   int* const claimed = &schedule_of(job).claimed[static_cast<int>(Pass::kSide)];
   for (int number = blockIdx.x;;) {
-    const Piece piece = find_piece<Pass::kSide>(job, Pass::kGroups * kGroupRows, number);
+    const Piece piece = find_piece<Pass::kSide, Pass::kLooksAhead>(job, Pass::kGroups * kGroupRows, number);
     if (piece.own.count == 0) break;
     bool first = true;
     for (Walk<Pass::kSide, Pass::kStep> walk(piece); !walk.done(); walk.advance(job)) {
@@ -129,7 +143,7 @@ __device__ void feed(const Job& job, const TensorMaps& maps, BlockMemory<Pass>& 
 
 template <typename Pass, typename Job>
 __global__ void __launch_bounds__((Pass::kGroups + 1) * kGroupThreads, 1)
-    hopper_kernel(const __grid_constant__ Job job, const __grid_constant__ TensorMaps maps) {
+    hopper_kernel(const __grid_constant__ Job job, const __grid_constant__ TensorMaps<Pass::kLooksAhead> maps) {
   constexpr int kComputingWarps = Pass::kGroups * kGroupWarps;
   extern __shared__ __align__(1024) std::byte bytes[];
   auto& memory = *reinterpret_cast<BlockMemory<Pass>*>(bytes);

@@ -14,10 +14,11 @@ namespace ftune::kernels {
 namespace {
 
 // The largest tiles that fit the card's shared memory and registers.
-template <typename CardType, typename Type, int kPaddedSize>
+template <typename CardType, typename Type, bool kAhead, int kPaddedSize>
 struct Shape {
   using Card = CardType;
   using T = Type;
+  static constexpr bool kLooksAhead = kAhead;
   static constexpr bool kTuring = std::is_same_v<Card, Turing>;
   static constexpr int kSize = kPaddedSize;
   static constexpr int kWarps = kTuring ? (kSize == 256 ? 2 : 4) : (kSize == 128 ? 8 : 4);
@@ -44,10 +45,11 @@ struct Forward {
     fetch_head<S>(queries, job, job.queries, piece.own, piece.head);
     RunningSoftmax softmax;
     Strip<S::kSize> output{};
+    const ScoreMask<kSide, S::kLooksAhead> mask(job, piece, row);
     for_each_step<typename S::Card, kSide, kStep>(
         job, piece, row, stages, [&](const Stage& stage, int offset) {
           Strip<kStep> weights = stage.keys.scores(queries, row);
-          mask<kSide>(weights, job, piece, row, offset);
+          mask.apply(weights, offset);
           multiply(output, softmax.absorb(weights, job));
           stage.values.mix(output, weights);
         });
@@ -75,10 +77,11 @@ struct QueryGradient {
     write_statistics(job, rows, piece.head, log_sum_exp, deltas);
 
     Strip<S::kSize> sums{};
+    const ScoreMask<kSide, S::kLooksAhead> mask(job, piece, row);
     for_each_step<typename S::Card, kSide, kStep>(
         job, piece, row, stages, [&](const Stage& stage, int offset) {
           Strip<kStep> weights = stage.keys.scores(queries, row);
-          mask<kSide>(weights, job, piece, row, offset);
+          mask.apply(weights, offset);
           exponentiate(weights, job, log_sum_exp);
           Strip<kStep> gradient = stage.values.scores(output_gradient, row);
           through_softmax(gradient, weights, deltas);
@@ -111,10 +114,11 @@ struct KeyGradient {
 
     Strip<kColumns> key_sums{};
     Strip<kColumns> value_sums{};
+    const ScoreMask<kSide, S::kLooksAhead> mask(job, piece, row);
     for_each_step<typename S::Card, kSide, kStep>(
         job, piece, row, stages, [&](const Stage& stage, int offset) {
           Strip<kStep> weights = stage.queries.scores(keys, row);
-          mask<kSide>(weights, job, piece, row, offset);
+          mask.apply(weights, offset);
           exponentiate(weights, job, ByColumn{stage.statistics[kLogNormalizer]});
           stage.output_gradient.mix(value_sums, weights, slice);
           Strip<kStep> gradient = stage.output_gradient.scores(values, row);
@@ -132,10 +136,10 @@ struct KeyGradient {
 // Calls `body<S>()` with the Shape for `job`.
 template <typename Body>
 void with_shape(const Attention& job, int capability, Body body) {
-  with_card(job, capability, [&]<typename Card, typename T> {
-    if (job.head_size <= 64) return body.template operator()<Shape<Card, T, 64>>();
-    if (job.head_size <= 128) return body.template operator()<Shape<Card, T, 128>>();
-    body.template operator()<Shape<Card, T, kWidestPortableHead>>();
+  with_card(job, capability, [&]<typename Card, typename T, bool kAhead> {
+    if (job.head_size <= 64) return body.template operator()<Shape<Card, T, kAhead, 64>>();
+    if (job.head_size <= 128) return body.template operator()<Shape<Card, T, kAhead, 128>>();
+    body.template operator()<Shape<Card, T, kAhead, kWidestPortableHead>>();
   });
 }
 

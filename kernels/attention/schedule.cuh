@@ -4,6 +4,9 @@
 // results: that is why nothing depends on the order in which pieces run. The forward pass and the
 // queries' gradient own queries, and go through the keys that those see. The gradients of keys and
 // values own keys, and go through the queries that see those.
+//
+// Each kernel exists twice. With kLooksAhead, queries may see later keys; the other has no trace of
+// that, and where none does, both give the same bits.
 #pragma once
 
 #include "kernels/attention.hpp"
@@ -50,7 +53,7 @@ struct Piece {
   Rows own;  // None, when the schedule has run out.
   Rows others;
   int head;
-  int lead;  // By how many positions the first query comes after the first key.
+  int lead;  // By how many positions the first query comes after the first key. It may be < 0.
 };
 
 // Which head of the queries, or of the keys and values, a piece reads for its own rows.
@@ -59,7 +62,18 @@ __device__ int own_head(const Attention& job, const Piece& piece) {
   return kSide == Side::queries ? piece.head : piece.head * job.summed / job.group;
 }
 
+// How many rows of its run come after the query in `row`; or for the keys' side, before it. Unless
+// the job is causal, `queries` reach as far as their segment does in that direction.
 template <Side kSide>
+__device__ int reach_of(const Attention& job, Rows queries, int row) {
+  if constexpr (kSide == Side::queries) {
+    return job.causal ? job.reach[2 * row + 1] : queries.first + queries.count - 1 - row;
+  } else {
+    return job.causal ? job.reach[2 * row] : row - queries.first;
+  }
+}
+
+template <Side kSide, bool kLooksAhead>
 __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number) {
   const unsigned heads = heads_on(kSide, job);
   Schedule& schedule = schedule_of(job);
@@ -75,20 +89,20 @@ __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number
   if constexpr (kSide == Side::queries) {
     const Rows rest = queries.after(depth * tile_rows);
     const int count = min(rest.count, tile_rows);
-    if (!job.causal) return {{rest.first, count}, keys, head, keys.count};
     const int position = keys.count - rest.count;
     const int lead = min(position, job.window - 1);
-    return {{rest.first, count}, {keys.first + position - lead, lead + count}, head, lead};
+    const int ahead = kLooksAhead ? reach_of<kSide>(job, queries, rest.first + count - 1) : 0;
+    return {{rest.first, count}, {keys.first + position - lead, lead + count + ahead}, head, lead};
   } else {
     const int skipped = ((keys.count - 1) / tile_rows - depth) * tile_rows;
     const Rows rest = keys.after(skipped);
     const int count = min(rest.count, tile_rows);
-    if (!job.causal) return {{rest.first, count}, queries, head, keys.count};
     const int lead = max(rest.count - queries.count, 0);
     const Rows later = queries.after(queries.count - (rest.count - lead));
     // Keys that the window hides from every query still get one, masked, and so a gradient of 0.
     const int seen_by = max(min(later.count, count + job.window - 1 - lead), 1);
-    return {{rest.first, count}, {later.first, seen_by}, head, lead};
+    const int behind = kLooksAhead ? reach_of<kSide>(job, queries, later.first) : 0;
+    return {{rest.first, count}, {later.first - behind, seen_by + behind}, head, lead - behind};
   }
 }
 

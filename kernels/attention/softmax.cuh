@@ -13,7 +13,7 @@
 
 #include <numbers>
 
-#include "kernels/attention/schedule.cuh"
+#include "kernels/attention/mask.cuh"
 #include "kernels/tiles/strip.cuh"
 
 namespace ftune::kernels {
@@ -26,30 +26,6 @@ __device__ inline float exponent_scale(const Attention& job) {
 template <typename T>
 __device__ float sink_exponent(const Attention& job, int head) {
   return static_cast<float>(*element<T>(job.sinks, 0, head)) * std::numbers::log2e_v<float>;
-}
-
-// Sets the scores that causality or the window hides to −∞. The strip starts `row` rows into the
-// piece's own, and `column` rows into the others.
-template <Side kSide, int kColumns>
-__device__ void mask(Strip<kColumns>& scores, const Attention& job, const Piece& piece, int row,
-                     int column) {
-  if (!job.causal) {
-    const int left = piece.others.count - column;
-    if (left >= kColumns) return;
-    scores.update([&](float score, int i) {
-      return first_column() + column_of(i) < left ? score : -INFINITY;
-    });
-    return;
-  }
-  constexpr int kSign = kSide == Side::queries ? 1 : -1;
-  const auto visible = [&](int distance) { return static_cast<unsigned>(distance) < job.window; };
-  const int corner = piece.lead + kSign * (row - column);
-  if (visible(corner + kSign * (kStripRows - 1)) && visible(corner - kSign * (kColumns - 1)))
-    return;
-  const int first = corner + kSign * (strip_row(0) - first_column());
-  scores.update([&](float score, int i) {
-    return visible(first + kSign * (half_of(i) * 8 - column_of(i))) ? score : -INFINITY;
-  });
 }
 
 // S becomes P.

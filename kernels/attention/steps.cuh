@@ -2,8 +2,9 @@
 // shared memory, a step at a time; from Ampere on, the next step's arrive during this one's
 // products.
 //
-// A shape `S` has a `Card`, a type `T`, the padded head size `kSize`, `kThreads`, and the `kRows`
-// of a piece. A pass is the contents of a thread block's shared memory, and the work on them.
+// A shape `S` has a `Card`, a type `T`, `kLooksAhead`, the padded head size `kSize`, `kThreads`, and
+// the `kRows` of a piece. A pass is the contents of a thread block's shared memory, and the work on
+// them.
 #pragma once
 
 #include "kernels/attention/softmax.cuh"
@@ -74,7 +75,7 @@ template <typename S, typename Pass, typename Job>
 __global__ void __launch_bounds__(S::kThreads) attention_kernel(const __grid_constant__ Job job) {
   if constexpr (kCompiledCapability >= S::Card::kCapability) {
     extern __shared__ uint4 memory[];
-    const Piece piece = find_piece<Pass::kSide>(job, S::kRows, blockIdx.x);
+    const Piece piece = find_piece<Pass::kSide, S::kLooksAhead>(job, S::kRows, blockIdx.x);
     if (piece.own.count > 0) reinterpret_cast<Pass*>(memory)->run(job, piece);
   } else {
     __trap();
@@ -92,12 +93,16 @@ void start_pass(const Job& job, int64_t tiles, Stream stream) {
   check_launch("attention");
 }
 
-// Calls `body<Card, T>()`.
+// Calls `body<Card, T, kLooksAhead>()`.
 template <typename Body>
 void with_card(const Attention& job, int capability, Body body) {
-  if (job.queries.type == Type::bf16) return body.template operator()<Ampere, __nv_bfloat16>();
-  if (capability >= Ampere::kCapability) return body.template operator()<Ampere, __half>();
-  body.template operator()<Turing, __half>();
+  const auto with = [&]<typename Card, typename T>(Card /*card*/, T /*type*/) {
+    if (job.looks_ahead()) return body.template operator()<Card, T, true>();
+    body.template operator()<Card, T, false>();
+  };
+  if (job.queries.type == Type::bf16) return with(Ampere(), __nv_bfloat16());
+  if (capability >= Ampere::kCapability) return with(Ampere(), __half());
+  with(Turing(), __half());
 }
 
 }  // namespace ftune::kernels

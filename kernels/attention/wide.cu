@@ -16,10 +16,11 @@ constexpr int kStrips = 2;
 constexpr int kColumns = kWidestAttentionHead / kSharers;
 constexpr int kStep = 16;
 
-template <typename CardType, typename Type>
+template <typename CardType, typename Type, bool kAhead>
 struct WideShape {
   using Card = CardType;
   using T = Type;
+  static constexpr bool kLooksAhead = kAhead;
   static constexpr int kSize = kWidestAttentionHead;
   static constexpr int kThreads = kStrips * kSharers * kWarp;
   static constexpr int kRows = kStrips * kStripRows;
@@ -103,11 +104,12 @@ struct WideForward {
     const Operand<kColumns> queries = load_own<T>(job, job.queries, piece, piece.head);
     RunningSoftmax softmax;
     Strip<kColumns> output{};
+    const ScoreMask<kSide, S::kLooksAhead> mask(job, piece, own_row());
     for_each_step<typename S::Card, kSide, kStep>(
         job, piece, own_row(), stages, [&](const Stage& stage, int offset) {
           Strip<kStep> weights[]{stage.keys.partial_scores(queries, own_column())};
           quarters.add_up(weights);
-          mask<kSide>(weights[0], job, piece, own_row(), offset);
+          mask.apply(weights[0], offset);
           multiply(output, softmax.absorb(weights[0], job));
           stage.values.mix(output, weights[0], own_column());
         });
@@ -135,13 +137,14 @@ struct WideQueryGradient {
         load_own<T>(job, job.output_gradient, piece, piece.head);
 
     Strip<kColumns> sums{};
+    const ScoreMask<kSide, S::kLooksAhead> mask(job, piece, own_row());
     for_each_step<typename S::Card, kSide, kStep>(
         job, piece, own_row(), stages, [&](const Stage& stage, int offset) {
           Strip<kStep> both[]{stage.keys.partial_scores(queries, own_column()),
                               stage.values.partial_scores(output_gradient, own_column())};
           quarters.add_up(both);
           auto& [weights, gradient] = both;
-          mask<kSide>(weights, job, piece, own_row(), offset);
+          mask.apply(weights, offset);
           exponentiate(weights, job, log_sum_exp);
           through_softmax(gradient, weights, deltas);
           stage.keys.mix(sums, gradient, own_column());
@@ -169,13 +172,14 @@ struct WideKeyGradient {
 
     Strip<kColumns> key_sums{};
     Strip<kColumns> value_sums{};
+    const ScoreMask<kSide, S::kLooksAhead> mask(job, piece, own_row());
     for_each_step<typename S::Card, kSide, kStep>(
         job, piece, own_row(), stages, [&](const Stage& stage, int offset) {
           Strip<kStep> both[]{stage.queries.partial_scores(keys, own_column()),
                               stage.output_gradient.partial_scores(values, own_column())};
           quarters.add_up(both);
           auto& [weights, gradient] = both;
-          mask<kSide>(weights, job, piece, own_row(), offset);
+          mask.apply(weights, offset);
           exponentiate(weights, job, ByColumn{stage.statistics[kLogNormalizer]});
           stage.output_gradient.mix(value_sums, weights, own_column());
           through_softmax(gradient, weights, ByColumn{stage.statistics[kDelta]});
@@ -190,15 +194,15 @@ struct WideKeyGradient {
 }  // namespace
 
 void wide_attention(const Attention& job, int capability, Stream stream) {
-  with_card(job, capability, [&]<typename Card, typename T> {
-    using S = WideShape<Card, T>;
+  with_card(job, capability, [&]<typename Card, typename T, bool kAhead> {
+    using S = WideShape<Card, T, kAhead>;
     start_pass<WideForward, S>(job, make_schedule(job, Side::queries, S::kRows, stream), stream);
   });
 }
 
 void wide_attention(const AttentionBackward& job, int capability, Stream stream) {
-  with_card(job, capability, [&]<typename Card, typename T> {
-    using S = WideShape<Card, T>;
+  with_card(job, capability, [&]<typename Card, typename T, bool kAhead> {
+    using S = WideShape<Card, T, kAhead>;
     const int64_t tiles = make_schedule(job, Side::queries, S::kRows, stream);
     start_pass<WideQueryGradient, S>(job, tiles, stream);
     start_pass<WideKeyGradient, S>(job, turn_to_keys(job, tiles, S::kRows, stream), stream);

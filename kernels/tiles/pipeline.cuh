@@ -13,7 +13,7 @@ __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 
 // TMA moves tiles in panels of 128 bytes a row, and swizzles each as wgmma expects.
 inline constexpr int kPanelColumns = 64;
 
-// Describes up to four dimensions, the innermost first, to TMA.
+// Describes up to five dimensions, the innermost first, to TMA.
 template <int kRank>
 CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (&sizes)[kRank],
                        const cuuint64_t* strides, const cuuint32_t* box,
@@ -24,7 +24,7 @@ CUtensorMap encode_map(CUtensorMapDataType type, void* start, const cuuint64_t (
     if (function == nullptr) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint32_t steps[]{1, 1, 1, 1};
+  const cuuint32_t steps[]{1, 1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
       encode(&map, type, kRank, start, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -53,6 +53,21 @@ inline CUtensorMap map_tiles(const Matrix& matrix, int tile_rows) {
   const cuuint64_t strides[]{row_bytes, row_bytes, UINT64_MAX / kFar + 1 - row_bytes};
   const cuuint32_t box[]{kPanelColumns, static_cast<cuuint32_t>(tile_rows), 1, 1};
   return encode_map(CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix.data, sizes, strides, box);
+}
+
+// The same with a dimension for heads, so that a tile also ends in zeros where its head does.
+struct HeadMap {
+  CUtensorMap map;
+};
+inline HeadMap map_heads(const Matrix& matrix, int head_size, int tile_rows) {
+  const cuuint64_t row_bytes = matrix.stride * sizeof(std::uint16_t);
+  const cuuint64_t sizes[]{static_cast<cuuint64_t>(head_size),
+                           static_cast<cuuint64_t>(matrix.columns / head_size), kFar,
+                           static_cast<cuuint64_t>(matrix.rows + 1), kFar + 1};
+  const cuuint64_t strides[]{head_size * sizeof(std::uint16_t), row_bytes, row_bytes,
+                             UINT64_MAX / kFar + 1 - row_bytes};
+  const cuuint32_t box[]{kPanelColumns, 1, static_cast<cuuint32_t>(tile_rows), 1, 1};
+  return {encode_map(CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix.data, sizes, strides, box)};
 }
 
 // Opens each time that it has had its count of arrivals, and all the bytes that were announced.
@@ -108,6 +123,21 @@ struct alignas(1024) PanelTile {
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
           "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(packs[panel])),
           "l"(&map), "r"(head * kSize + panel * kPanelColumns), "r"(kFar - count),
+          "r"(rows.first + count), "r"(kFar), "r"(filled.address())
+          : "memory");
+    }
+  }
+
+  __device__ void fetch(const HeadMap& heads, Rows rows, int head, Barrier& filled) {
+    if (lane_index() != 0) return;
+    const int count = min(rows.count, kRows);
+    filled.announce(sizeof(packs));
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+          "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(packs[panel])),
+          "l"(&heads.map), "r"(panel * kPanelColumns), "r"(head), "r"(kFar - count),
           "r"(rows.first + count), "r"(kFar), "r"(filled.address())
           : "memory");
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
@@ -43,7 +44,7 @@ std::vector<Piece> pieces_of(const Heads& heads, const AttentionMask& masking) {
       const std::int64_t reach = keys.rows - rows.rows + first + count;
       const std::int64_t seen =
           std::min(reach, count - 1 + std::min(masking.window.value_or(reach), reach));
-      const std::int64_t ahead = masking.looks_ahead() ? keys.rows - reach : 0;
+      const std::int64_t ahead = masking.looks_ahead({rows.first + first, count}) ? keys.rows - reach : 0;
       pieces.push_back(
           {{rows.first + first, count}, {keys.first + reach - seen, seen + ahead}, ahead});
     }
@@ -60,7 +61,7 @@ Tensor reference(const Heads& piece, const Piece& place, const AttentionMask& ma
   std::optional<Tensor> mask;  // Left out when it would be the plain triangle.
   const Tensor sinks = piece.sinks.defined() ? piece.sinks.view({-1, 1, 1}) : Tensor();
   if (earlier > 0 || masking.window.value_or(rows) < rows || sinks.defined() ||
-      masking.looks_ahead())
+      masking.looks_ahead(place.rows))
     mask = masking.visible(piece.queries, place.rows, earlier, place.keys.rows);
   const Tensor output = attention_reference(
       {by_head(piece.queries), by_head(piece.keys), by_head(piece.values), sinks}, mask,
@@ -106,7 +107,7 @@ bool packable_heads(const Heads& heads) {
 bool kernel_fits(const Heads& heads, const AttentionMask& masking,
                  const AttentionOutput& attended) {
   const std::int64_t head_size = heads.queries.size(2);
-  return !masking.bidirectional && heads.queries.scalar_type() != at::kFloat &&
+  return heads.queries.scalar_type() != at::kFloat &&
          head_size % kernels::kPack == 0 && head_size <= kernels::kWidestAttentionHead &&
          masking.scale > 0 && packable_heads(heads) && packable({side_by_side(attended.output)});
 }
@@ -143,6 +144,7 @@ kernels::Attention job(const Heads& heads, const AttentionMask& masking,
           .scale = static_cast<float>(masking.scale),
           .sinks = matrix(heads.sinks),
           .schedule = schedule.data_ptr<std::int32_t>(),
+          .reach = masking.reach.defined() ? masking.reach.const_data_ptr<std::int32_t>() : nullptr,
           .causal = masking.causal};
 }
 
@@ -156,6 +158,7 @@ void expect_shapes(const Heads& heads, const AttentionMask& masking,
   expect_shape(heads.values, heads.keys.sizes());
   expect_shape(attended.output, heads.queries.sizes());
   expect_shape(attended.log_sum_exp, {tokens, heads.queries.size(1)});
+  if (masking.reach.defined()) expect_shape(masking.reach, {tokens, 2});
 }
 
 // Here and in `backward`, the keys lie as `masking.keys` has them.
@@ -231,15 +234,19 @@ void sum_by_source(const Tensor& gradient, const Tensor& sources, const Tensor& 
 
 }  // namespace
 
+bool AttentionMask::looks_ahead(Tile queries) const {
+  return !causal || (reach.defined() && queries.of(reach).any().item<bool>());
+}
+
 Tensor AttentionMask::visible(const Tensor& like, Tile queries, std::int64_t earlier,
                               std::int64_t key_count) const {
   Tensor seen = like.new_ones({queries.rows, key_count}, at::kBool);
-  if (!causal) return seen;
-  seen.tril_(earlier);
-  for (const Tile run : bidirectional.value_or(std::span<const Tile>())) {
-    const std::int64_t first = std::max<std::int64_t>(run.first - queries.first, 0);
-    const std::int64_t end = run.first + run.rows - queries.first;
-    if (end > 0) seen.slice(0, first, end).slice(1, earlier + first, earlier + end).fill_(true);
+  if (causal && reach.defined()) {
+    const Tensor places = at::arange(key_count, reach.options());
+    const Tensor last = places.narrow(0, earlier, queries.rows) + queries.of(reach).select(1, 1);
+    seen = places <= last.unsqueeze(1);
+  } else if (causal) {
+    seen.tril_(earlier);
   }
   if (window) seen.triu_(earlier - *window + 1);
   return seen;

@@ -1,8 +1,7 @@
-// Causal attention within segments, FlashAttention-style. It repeats bit for bit, backward too.
+// Attention within segments, FlashAttention-style. It repeats bit for bit, backward too.
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include "tensor/batch.hpp"
 #include "tensor/tensor.hpp"
@@ -22,17 +21,18 @@ struct AttentionMask {
   const Segments& rows;
   const Segments& keys;
   double scale;
-  std::optional<std::int64_t> window;  // Sliding: how many keys a query sees, its own included.
-  bool causal = true;                  // Otherwise a query sees all of its segment's keys.
-  // Runs of rows whose queries also see the run's later keys. No kernel has that, so it is set, if
-  // only to none, for every batch of a model that can have them.
-  std::optional<std::span<const Tile>> bidirectional;
+  std::optional<std::int64_t> window;  // Sliding: how many keys a query sees up to its own.
+  bool causal = true;                  // Otherwise a query also sees all later keys of its segment.
+  // Optional: `reach_within` runs of rows, whose queries also see their run's later keys. No run
+  // leaves its segment.
+  Tensor reach;
 
+  // Whether any of these queries may see a later key. On a GPU it waits for the answer.
+  bool looks_ahead(Tile queries) const;
   // Which of `key_count` keys the queries in `queries` see, if the first lines up with the key
   // `earlier`: bool [queries.rows, key_count].
   Tensor visible(const Tensor& like, Tile queries, std::int64_t earlier,
                  std::int64_t key_count) const;
-  bool looks_ahead() const { return !causal || (bidirectional && !bidirectional->empty()); }
 };
 
 struct AttentionOutput {

@@ -21,9 +21,9 @@ struct Segment {
   // Added to the scores. It is left out when it would be the plain triangle, or hide nothing.
   std::optional<Tensor> mask(const Tensor& like, const AttentionMask& masking) const {
     const std::int64_t earlier = keys.rows - rows.rows;
-    const bool is_triangle =
-        earlier == 0 && masking.window.value_or(rows.rows) >= rows.rows && !masking.looks_ahead();
-    if (is_triangle || !masking.causal) return std::nullopt;
+    const bool is_triangle = earlier == 0 && !masking.looks_ahead(rows);
+    if (masking.window.value_or(keys.rows) >= keys.rows && (is_triangle || !masking.causal))
+      return std::nullopt;
     const Tensor seen = masking.visible(like, rows, earlier, keys.rows);
     return like.new_full(seen.sizes(), -INFINITY, at::kFloat).masked_fill_(seen, 0);
   }

@@ -10,7 +10,10 @@ namespace {
 
 // By the rotation's angles if `direction` is 1, and back by them if it is -1.
 Tensor rotated(const Tensor& x, const Rotation& rotation, double direction) {
-  const Tensor angles = rotation.positions.to(at::kFloat).outer(rotation.frequencies).unsqueeze(1);
+  const Tensor positions = rotation.axes.defined()
+                               ? rotation.positions.t().index_select(1, rotation.axes)
+                               : rotation.positions.unsqueeze(1);
+  const Tensor angles = (positions.to(at::kFloat) * rotation.frequencies).unsqueeze(1);
   const Tensor cosine = angles.cos().mul_(rotation.amplitude);
   const Tensor sine = angles.sin().mul_(direction * rotation.amplitude);
   const std::int64_t pairs = rotation.frequencies.size(0);
@@ -39,6 +42,8 @@ bool kernel_fits(const Rotation& rotation, std::int64_t head_size) {
 
 kernels::Rotation for_kernel(const Rotation& rotation, std::int64_t head_size) {
   return {.positions = rotation.positions.const_data_ptr<std::int64_t>(),
+          .axes = rotation.axes.defined() ? rotation.axes.const_data_ptr<std::int64_t>() : nullptr,
+          .tokens = rotation.positions.size(-1),
           .frequencies = rotation.frequencies.const_data_ptr<float>(),
           .head_size = static_cast<int>(head_size),
           .rotated = static_cast<int>(2 * rotation.frequencies.size(0)),
@@ -58,7 +63,7 @@ Rotation without_norm(Rotation rotation) {
 }
 
 Tensor rotate(const Tensor& heads, const Rotation& rotation) {
-  expect_shape(heads, {rotation.positions.size(0), heads.size(1), heads.size(2)});
+  expect_shape(heads, {rotation.positions.size(-1), heads.size(1), heads.size(2)});
   Tensor output = rotation.norm.weight.defined() ? scratch_like(heads) : heads;
   dispatch(
       "rope", heads,
@@ -107,6 +112,7 @@ Tensor rope_into_cache(const Unrotated& queries, const Unrotated& keys, const Un
                        const PagedKv& paged) {
   Tensor rotated = scratch_like(queries.heads);
   const std::int64_t size = rotated.size(2);
+  expect_shape(queries.rotation.positions, {rotated.size(0)});
   const auto rotate = [](const Unrotated& part) {
     return reference(part.heads, part.rotation).to(part.heads.dtype());
   };

@@ -7,10 +7,11 @@
 namespace ftune::ops {
 
 struct Rotation {
-  Tensor positions;      // int64 [tokens]
+  Tensor positions;      // int64 [tokens], or with `axes`, contiguous [axes, tokens]
   Tensor frequencies;    // fp32 [pairs]. With fewer than fill a head, its last elements stay.
   Norm norm;             // Optional, and comes first. It is as wide as a head, or as all of them.
   double amplitude = 1;  // Multiplies what is rotated.
+  Tensor axes;           // For M-RoPE, int64 [pairs]: whose position each pair takes.
 };
 
 // Rotary positions (RoPE) for `heads`: [tokens, heads, head_size]. With no norm, the backward pass
@@ -22,7 +23,7 @@ void rope_backward(const Tensor& heads, const Rotation& rotation, const Tensor& 
                    const Tensor& input_gradient);
 
 // For a decoding step: `rope` of all three, with the keys and values stored in the KV cache.
-// Returns the queries. No norm may be wider than a head.
+// Returns the queries. No norm may be wider than a head, and no rotation have axes.
 struct Unrotated {
   Tensor heads;
   Rotation rotation;

@@ -13,7 +13,7 @@ Batch Batch::to(at::Device device) const {
   Batch copy = *this;
   move_to(device, {&copy.ids, &copy.positions, &copy.row_keys, &copy.rows.device_starts,
                    &copy.keys.device_starts, &copy.keys.sources, &copy.pictures.grid_positions,
-                   &copy.lagging_positions});
+                   &copy.pictures.reach, &copy.lagging_positions});
   return copy;
 }
 

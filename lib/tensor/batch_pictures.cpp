@@ -31,6 +31,17 @@ std::int64_t grid_lag(std::span<const Picture> pictures) {
   return lag;
 }
 
+Tensor reach_within(std::span<const Tile> runs, std::int64_t tokens, at::Device device) {
+  std::vector<std::int32_t> reach(2 * tokens);
+  for (const Tile run : runs) {
+    for (std::int64_t i = 0; i < run.rows; ++i) {
+      reach[2 * (run.first + i)] = static_cast<std::int32_t>(i);
+      reach[2 * (run.first + i) + 1] = static_cast<std::int32_t>(run.rows - 1 - i);
+    }
+  }
+  return upload(reach, device).view({tokens, 2});
+}
+
 void PicturePacker::add_use(const Picture& picture, std::int64_t index, Tile rows) {
   std::vector<Picture>& distinct = packed_.distinct;
   const std::int64_t number =
@@ -83,6 +94,8 @@ BatchPictures PicturePacker::finish(at::Device device) {
     for (const auto& axis : positions_) all.insert(all.end(), axis.begin(), axis.end());
     packed_.grid_positions = upload(all, device).view({3, -1});
   }
+  if (!packed_.runs.empty())
+    packed_.reach = reach_within(packed_.runs, std::ssize(positions_[0]), device);
   return std::move(packed_);
 }
 

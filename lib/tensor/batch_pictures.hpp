@@ -23,8 +23,12 @@ struct BatchPictures {
   std::vector<Tile> runs;   // The rows of every use.
   // For M-RoPE, int64 [3, tokens]: time, row and column. Undefined if they are `Batch::positions`.
   Tensor grid_positions;
+  Tensor reach;  // `reach_within` the runs. Undefined if there are none.
   bool is_trial = false;  // Whether the tower is to show that it can take the largest view.
 };
+
+// int32 [tokens, 2]: how many rows of its run come before each row, and how many after it.
+Tensor reach_within(std::span<const Tile> runs, std::int64_t tokens, at::Device device);
 
 // Under M-RoPE a picture takes as many positions as its longer side has tokens. This is how far the
 // positions after all of these lag behind the count of tokens.

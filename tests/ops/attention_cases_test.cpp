@@ -1,5 +1,6 @@
 #include <limits>
 #include <optional>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -22,6 +23,9 @@ struct AttentionShape {
   bool poisoned = false;    // Whether the second segment is all NaN, and left out of the results.
   bool shared = false;      // Whether the first segment is the parent of all the others.
   bool sinks = false;
+  bool causal = true;
+  std::vector<Tile> runs;
+  bool backward = true;
 };
 
 // Segments of lengths 1, 2, ... `longest`, `rounds` times over.
@@ -52,10 +56,11 @@ Segments keys_of(const AttentionShape& shape, at::Device device) {
 
 Case attention(const AttentionShape& shape) {
   return {
-      fmt::format(
-          "attention {} in {} segments {}/{}x{} window={} cached={} poisoned={} shared={} sinks={}",
-          shape.starts.back(), shape.starts.size() - 1, shape.heads, shape.kv_heads, shape.size,
-          shape.window.value_or(0), shape.cached, shape.poisoned, shape.shared, shape.sinks),
+      fmt::format("attention {} in {} segments {}/{}x{} window={} cached={} poisoned={} shared={} "
+                  "sinks={} causal={} runs={} backward={}",
+                  shape.starts.back(), shape.starts.size() - 1, shape.heads, shape.kv_heads,
+                  shape.size, shape.window.value_or(0), shape.cached, shape.poisoned, shape.shared,
+                  shape.sinks, shape.causal, shape.runs.size(), shape.backward),
       [=](Inputs& in) -> Run {
         const Segments rows(shape.starts, in.options().device());
         const Segments keys = keys_of(shape, in.options().device());
@@ -80,9 +85,14 @@ Case attention(const AttentionShape& shape) {
                                      in.accumulator({shape.starts.back(), shape.heads})};
         const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values),
                            shape.sinks ? in.accumulator({shape.heads}) : Tensor()};
+        const Tensor reach =
+            shape.runs.empty()
+                ? Tensor()
+                : reach_within(shape.runs, shape.starts.back(), in.options().device());
         return [=, dy = draw(rows, shape.heads).contiguous()] {
-          const ops::AttentionMask masking{rows, keys, 0.11, shape.window};
+          const ops::AttentionMask masking{rows, keys, 0.11, shape.window, shape.causal, reach};
           ops::attention(heads, masking, y);
+          if (!shape.backward) return Results{{"y", y.output}};
           ops::attention_backward(heads, masking, y, dy, d);
           Results results{{"y", y.output}, {"dq", d.queries}, {"dk", d.keys}, {"dv", d.values}};
           for (const NamedTensor& result : results) fill_poisoned(result.tensor, 0);
@@ -96,6 +106,68 @@ Case with_sinks(AttentionShape shape) {
   shape.sinks = true;
   return attention(shape);
 }
+
+Case among_all(AttentionShape shape, bool backward = true) {
+  shape.causal = false;
+  shape.backward = backward;
+  return attention(shape);
+}
+
+Case with_runs(AttentionShape shape, std::vector<Tile> runs) {
+  shape.runs = std::move(runs);
+  return attention(shape);
+}
+
+// Among others: one that starts a segment, one that ends it, one of one row, and two that meet.
+Case with_awkward_runs(int64_t size, std::optional<int64_t> window, bool shared = false) {
+  return with_runs({{0, 430, 431, 800}, 4, 2, size, window, 0, false, shared},
+                   {{0, 17}, {100, 280}, {380, 3}, {400, 1}, {440, 129}, {736, 64}});
+}
+
+const Cases looking_ahead(
+    {.awkward = {{{{"attention", takes::hopper_in_16_bits}},
+                  {
+                      among_all({{0, 3136}, 2, 2, 64}),
+                      among_all({{0, 2521}, 3, 3, 72}),
+                      among_all({{0, 1, 32, 65, 257, 450, 900}, 4, 2, 64}),
+                      among_all({staircase(12, 4), 8, 8, 72}),
+                      among_all({{0, 150, 171, 300}, 2, 2, 64, {}, 0, true}),
+                      among_all({{0, 150, 171, 300}, 2, 2, 72, {}, 0, true}),
+                      among_all({{0, 40, 240}, 2, 1, 128, 150, 333}),
+                      among_all({{0, 77, 170}, 3, 3, 16}),
+                      among_all({{0, 77, 170}, 2, 1, 136}),
+                      with_awkward_runs(64, {}),
+                      with_awkward_runs(64, 70, true),
+                      with_awkward_runs(128, 150),
+                      with_awkward_runs(128, {}, true),
+                      with_awkward_runs(256, {}),
+                      with_awkward_runs(256, 70, true),
+                      with_runs({{0, 40, 240}, 2, 1, 256, 150, 333}, {{40, 70}, {150, 80}}),
+                      with_runs({{0, 150, 171, 300}, 2, 2, 256, {}, 0, true}, {{90, 60}, {171, 50}}),
+                      with_runs({{0, 700, 2100}, 2, 1, 256, 512}, {{5, 256}, {900, 1120}}),
+                  }},
+                 {{{"attention", takes::kernel_in_16_bits}},
+                  {
+                      among_all({{0, 1, 18, 51, 300}, 2, 1, 264}),
+                      with_awkward_runs(32, 70),
+                      with_awkward_runs(72, {}, true),
+                      with_awkward_runs(200, 150),
+                      with_awkward_runs(512, 70, true),
+                  }},
+                 {{{"attention", takes::reference}},
+                  {
+                      among_all({{0, 40, 2600}, 4, 2, 20}),
+                      with_runs({{0, 2300}, 4, 4, 20, 700, 333}, {{0, 9}, {1400, 800}}),
+                  }}},
+     .large = {
+         among_all({{0, 3136}, 16, 16, 64}, /*backward=*/false),
+         among_all({{0, 3136, 6272, 9408, 12544}, 16, 16, 64}, /*backward=*/false),
+         among_all({{0, 3136}, 16, 16, 64}),
+         among_all({{0, 4096}, 16, 16, 72}, /*backward=*/false),
+         among_all({{0, 4096}, 16, 16, 72}),
+         with_runs({{0, 2048, 4096, 6144, 8192}, 16, 4, 256},
+                   {{9, 256}, {2100, 256}, {4500, 256}, {7000, 256}}),
+     }});
 
 const Cases cases({.awkward =
                        {

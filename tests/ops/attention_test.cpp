@@ -1,6 +1,9 @@
 #include "ops/attention.hpp"
 
+#include <array>
+
 #include <ATen/ops/empty.h>
+#include <catch2/catch_template_test_macros.hpp>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
@@ -58,6 +61,38 @@ TEST_CASE("attention is right at the end of 100,000 tokens, more than 2^31 eleme
   for (std::size_t i = 0; i < expected.size(); ++i) {
     INFO("head size " << size << ", result " << i);
     CHECK(relative_error(last(actual[i]), last(expected[i])) < 2.5e-3);
+  }
+}
+
+TEMPLATE_TEST_CASE("a run of rows that see one another changes no bit of another segment", "", Cpu,
+                   Gpu) {
+  const std::int64_t size = GENERATE(32, 64, 128, 256, 512);
+  const std::int64_t window = GENERATE(1000, 70);
+  CAPTURE(size, window);
+  Inputs in(TestType::open(Precision::automatic));
+  const Segments rows({0, 300, 400}, in.options().device());
+  const auto draw = [&](std::int64_t heads) {
+    return in.matrix(400, heads * size, 2).unflatten(1, {heads, size});
+  };
+  const ops::Heads heads{draw(2), draw(1), draw(1)};
+  const Tensor dy = draw(2);
+  const auto results = [&](const Tensor& reach) {
+    const ops::AttentionMask masking{rows, rows, 0.25, window, /*causal=*/true, reach};
+    const ops::AttentionOutput y{draw(2), in.accumulator({400, 2})};
+    const ops::Heads d{draw(2), draw(1), draw(1)};
+    ops::attention(heads, masking, y);
+    ops::attention_backward(heads, masking, y, dy, d);
+    return std::array{y.output, d.queries, d.keys, d.values};
+  };
+
+  const Tile text{0, 300};
+  const Tile picture{310, 64};
+  const auto without = results({});
+  const auto with = results(reach_within(std::array{picture}, 400, in.options().device()));
+  for (std::size_t i = 0; i < with.size(); ++i) {
+    INFO("result " << i);
+    CHECK(text.of(with[i]).equal(text.of(without[i])));
+    CHECK_FALSE(picture.of(with[i]).equal(picture.of(without[i])));
   }
 }
 

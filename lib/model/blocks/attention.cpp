@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "ops/axial_rope.hpp"
 #include "ops/output_gate.hpp"
 #include "support/error.hpp"
 #include "tensor/device.hpp"
@@ -51,9 +50,7 @@ Attention::Attention(const AttentionDescription& description, Builder& builder)
       rope_amplitude_(description.rope_amplitude),
       scale_(description.scale),
       query_scaling_(description.query_scaling) {
-  const bool sees_pictures = !builder.tuning().tower.empty();
-  shape_.bidirectional_pictures = shape_.bidirectional_pictures && sees_pictures;
-  if (sees_pictures && !description.rope_axes.empty())
+  if (!description.rope_axes.empty())
     rope_axes_ = upload(description.rope_axes, builder.options().device());
   if (!has_head_norms() && (is_gated() || borrows_kv_ || lends_kv_ || description.value_norm))
     throw Error("gated attention, KV sharing and normed values need norms of the queries' heads");
@@ -97,29 +94,15 @@ Tensor Attention::by_head(const Tensor& flat) const {
   return flat.unflatten(1, {-1, shape_.head_size});
 }
 
+// A token with the same position on every axis gets the bits of plain RoPE.
 ops::Rotation Attention::rotation(const ops::Norm& head_norm, const Pass& pass) const {
   const Batch& batch = pass.batch;
-  if (rotates_by_grid(pass)) return {batch.positions, frequencies_.narrow(0, 0, 0), head_norm};
+  const Tensor& grid = batch.pictures.grid_positions;
+  if (rope_axes_.defined() && grid.defined())
+    return {grid, frequencies_, head_norm, rope_amplitude_, rope_axes_};
   const bool lags = rope_axes_.defined() && batch.lagging_positions.defined();
   return {lags ? batch.lagging_positions : batch.positions, frequencies_, head_norm,
           rope_amplitude_};
-}
-
-// `rotation` is then only the norm. In a model that sees pictures it holds for every batch but a
-// decoding step's, so that a neighbour's picture changes no bit of an example that has none.
-bool Attention::rotates_by_grid(const Pass& pass) const {
-  return rope_axes_.defined() && !pass.decodes();
-}
-
-void Attention::rotate_by_grid(const Parts& parts, const Pass& pass, bool backward) const {
-  if (!rotates_by_grid(pass)) return;
-  const Tensor& grid = pass.batch.pictures.grid_positions;
-  const ops::AxialRotation by_grid{
-      .positions = grid.defined() ? grid : pass.batch.positions.repeat({3, 1}),
-      .axes = rope_axes_,
-      .frequencies = frequencies_,
-      .amplitude = rope_amplitude_};
-  for (const Tensor& heads : {parts.queries, parts.keys}) ops::axial_rope(heads, by_grid, backward);
 }
 
 ops::Rotation Attention::value_norm_alone(const Pass& pass) const {
@@ -128,7 +111,7 @@ ops::Rotation Attention::value_norm_alone(const Pass& pass) const {
 
 ops::AttentionMask Attention::masking(const Pass& pass) const {
   ops::AttentionMask mask{pass.batch.rows, pass.batch.keys, scale_, shape_.window};
-  if (shape_.bidirectional_pictures) mask.bidirectional = std::span(pass.batch.pictures.runs);
+  if (shape_.bidirectional_pictures) mask.reach = pass.batch.pictures.reach;
   return mask;
 }
 
@@ -172,7 +155,6 @@ void Attention::rotate(Saved& saved, const Pass& pass) const {
   } else {
     ops::rope(queries_and_keys(saved[kProjected]), rotation({}, pass));
   }
-  rotate_by_grid(parts, pass, /*backward=*/false);
   if (query_scaling_) ops::scale_queries(parts.queries, pass.batch.positions, *query_scaling_);
   saved[kQueries] = parts.queries;
   saved[kKeys] = parts.keys;
@@ -186,7 +168,6 @@ void Attention::rotate_backward(const Tensor& projected, const Tensor& gradient,
   const Parts into = split(gradient);
   const Tensor& of_queries = of_rotated.queries;
   if (query_scaling_) ops::scale_queries(of_queries, pass.batch.positions, *query_scaling_);
-  rotate_by_grid(of_rotated, pass, /*backward=*/true);
   if (has_head_norms()) {
     const Parts parts = split(projected);
     ops::rope_backward(parts.queries, rotation(query_norm_, pass), of_queries, into.queries);

@@ -46,8 +46,6 @@ class Attention final : public Block {
   Tensor by_head(const Tensor& flat) const;
   ops::Rotation rotation(const ops::Norm& head_norm, const Pass& pass) const;
   ops::Rotation value_norm_alone(const Pass& pass) const;
-  bool rotates_by_grid(const Pass& pass) const;
-  void rotate_by_grid(const Parts& parts, const Pass& pass, bool backward) const;
   bool is_gated() const { return shape_.gate != OutputGate::none; }
   bool rotates_into_cache(const Pass& pass) const;
   ops::AttentionMask masking(const Pass& pass) const;
