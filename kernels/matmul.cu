@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include <cublasLt.h>
 #include <cublas_v2.h>
 
 #include "kernels/device.cuh"
@@ -38,6 +39,11 @@ class Handle {
     return handle_;
   }
 
+  // A handle of cuBLAS has one of cuBLASLt within it.
+  cublasLtHandle_t light() const { return reinterpret_cast<cublasLtHandle_t>(handle_); }
+  void* workspace() const { return workspace_; }
+  std::size_t workspace_bytes() const { return bytes_; }
+
  private:
   cublasHandle_t handle_ = nullptr;
   std::optional<Stream> stream_;
@@ -46,11 +52,11 @@ class Handle {
   std::size_t bytes_ = (card_attribute(cudaDevAttrComputeCapabilityMajor) >= 9 ? 32 : 4) << 20;
 };
 
-cublasHandle_t handle_for(Stream stream) {
+Handle& current_handle() {
   thread_local std::map<int, Handle> handles;
   int device = 0;
   cudaGetDevice(&device);
-  return handles[device].on(stream);
+  return handles[device];
 }
 
 cudaDataType type_of(const Matrix& matrix) {
@@ -62,6 +68,46 @@ cublasOperation_t operation(const Factor& factor) {
   return factor.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
 }
 
+// By columns, as cuBLAS sees it: the transpose.
+cublasLtMatrixLayoutOpaque_t layout_of(const Matrix& matrix) {
+  cublasLtMatrixLayoutOpaque_t layout;
+  check(cublasLtMatrixLayoutInit(&layout, type_of(matrix), matrix.columns, matrix.rows,
+                                 matrix.stride));
+  return layout;
+}
+
+cublasLtMatmulDescOpaque_t description_of(const BiasedMatmul& job) {
+  cublasLtMatmulDescOpaque_t product;
+  check(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+    check(cublasLtMatmulDescSetAttribute(&product, attribute, &value, sizeof(value)));
+  };
+  set(CUBLASLT_MATMUL_DESC_TRANSA, operation(job.right));
+  set(CUBLASLT_MATMUL_DESC_TRANSB, operation(job.left));
+  if (job.bias.data != nullptr) {
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, job.bias.data);
+  }
+  return product;
+}
+
+// It promises the least alignment, so that no bit depends on where the matrices lie.
+cublasLtMatmulPreferenceOpaque_t preference_for(std::size_t workspace_bytes) {
+  cublasLtMatmulPreferenceOpaque_t preference;
+  check(cublasLtMatmulPreferenceInit(&preference));
+  const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)));
+  };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_bytes});
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  for (const auto matrix :
+       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES})
+    set(matrix, std::uint32_t{16});
+  return preference;
+}
+
 }  // namespace
 
 // cuBLAS is column-major, so it is asked for outputᵀ = rightᵀ · leftᵀ.
@@ -70,12 +116,34 @@ void matmul(const Matmul& job, Stream stream) {
   const Matrix& right = job.right.stored;
   const Matrix& output = job.output;
   const int64_t inner = job.left.transposed ? left.rows : left.columns;
-  check(cublasGemmEx_64(handle_for(stream), operation(job.right), operation(job.left),
+  check(cublasGemmEx_64(current_handle().on(stream), operation(job.right), operation(job.left),
                         output.columns, output.rows, inner, &job.scale,  //
                         right.data, type_of(right), right.stride,        //
                         left.data, type_of(left), left.stride, &job.keep, output.data,
                         type_of(output), output.stride,  //
                         CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+}
+
+void biased_matmul(const BiasedMatmul& job, Stream stream) {
+  const Handle& handle = current_handle();
+  const bool adds = job.addend.data != nullptr;
+  const Matrix& start = adds ? job.addend : job.output;
+  const float scale = 1;
+  const float keep = adds ? 1 : 0;
+  auto product = description_of(job);
+  auto preference = preference_for(handle.workspace_bytes());
+  auto left = layout_of(job.left.stored);
+  auto right = layout_of(job.right.stored);
+  auto addend = layout_of(start);
+  auto output = layout_of(job.output);
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  check(cublasLtMatmulAlgoGetHeuristic(handle.light(), &product, &right, &left, &addend, &output,
+                                       &preference, 1, &best, &found));
+  if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
+  check(cublasLtMatmul(handle.light(), &product, &scale, job.right.stored.data, &right,
+                       job.left.stored.data, &left, &keep, start.data, &addend, job.output.data,
+                       &output, &best.algo, handle.workspace(), handle.workspace_bytes(), stream));
 }
 
 }  // namespace ftune::kernels

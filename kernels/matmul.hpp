@@ -20,4 +20,14 @@ struct Matmul {
 };
 void matmul(const Matmul& job, Stream stream);
 
+// output = left · right + bias + addend. All are of one type, and their rows start on 16 bytes.
+struct BiasedMatmul {
+  Factor left;
+  Factor right;
+  Matrix bias;    // Optional: [1, columns]
+  Matrix addend;  // Optional. It may be the output.
+  Matrix output;
+};
+void biased_matmul(const BiasedMatmul& job, Stream stream);
+
 }  // namespace ftune::kernels

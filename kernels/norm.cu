@@ -10,26 +10,10 @@
 #include "kernels/mixed.cuh"
 #include "kernels/norm.hpp"
 #include "kernels/overlap.cuh"
+#include "kernels/row_packs.cuh"
 
 namespace ftune::kernels {
 namespace {
-
-constexpr int kPacksEach = 2;
-constexpr int kMostThreads = kWidestNorm / (kPack * kPacksEach);
-
-int threads_for(int64_t width) {
-  return static_cast<int>(divide_up(width, int64_t{kPack} * kPacksEach * kWarp) * kWarp);
-}
-
-// Calls `visit(slot, column)` for each of this thread's packs.
-template <typename Visit>
-__device__ void for_own_packs(int64_t width, Visit visit) {
-#pragma unroll
-  for (int slot = 0; slot < kPacksEach; ++slot) {
-    const int64_t column = int64_t{kPack} * (slot * blockDim.x + threadIdx.x);
-    if (column < width) visit(slot, column);
-  }
-}
 
 template <typename T, typename Job>
 __device__ Pack load_weight(const Job& job, int64_t column) {

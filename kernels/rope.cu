@@ -279,13 +279,14 @@ void rope_backward(const RopeBackward& job, Stream stream) {
   const bool trained = job.weight_partials.data != nullptr;
   const int64_t warps = trained ? job.weight_partials.rows : job.output_gradient.rows;
   const dim3 blocks = trained ? divide_up(warps, kWarpsEach) : blocks_for(job.output_gradient);
-  launch_for("rope_backward", job.rotation, job.output_gradient.type, [&]<typename T, bool kByAxis> {
-    const bool normed = job.rotation.norm_weight.data != nullptr;
-    const auto kernel = trained  ? rope_backward_kernel<T, kByAxis, true, true>
-                        : normed ? rope_backward_kernel<T, kByAxis, true>
-                                 : rope_backward_kernel<T, kByAxis, false>;
-    kernel<<<blocks, kWarpsEach * kWarp, 0, stream>>>(job, warps);
-  });
+  launch_for("rope_backward", job.rotation, job.output_gradient.type,
+             [&]<typename T, bool kByAxis> {
+               const bool normed = job.rotation.norm_weight.data != nullptr;
+               const auto kernel = trained  ? rope_backward_kernel<T, kByAxis, true, true>
+                                   : normed ? rope_backward_kernel<T, kByAxis, true>
+                                            : rope_backward_kernel<T, kByAxis, false>;
+               kernel<<<blocks, kWarpsEach * kWarp, 0, stream>>>(job, warps);
+             });
 }
 
 }  // namespace ftune::kernels

@@ -12,7 +12,7 @@ struct Rotation {
   const std::int64_t* positions;  // [tokens], or with `axes`, [axes, tokens]
   const std::int64_t* axes;       // Optional. [rotated / 2]: whose position each pair takes.
   std::int64_t tokens;
-  const float* frequencies;       // [rotated / 2]
+  const float* frequencies;  // [rotated / 2]
   int head_size;
   int rotated;  // The first so many of a head's elements.
   float amplitude;

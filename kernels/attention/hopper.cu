@@ -69,8 +69,8 @@ struct Forward {
   struct Own {
     PanelTile<kRows, kSize> queries;
 
-    __device__ void fetch(const Attention& /*job*/, const TensorMaps<kAhead>& maps, Rows rows, int head,
-                          Barrier& filled) {
+    __device__ void fetch(const Attention& /*job*/, const TensorMaps<kAhead>& maps, Rows rows,
+                          int head, Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
     }
   };
@@ -107,7 +107,7 @@ struct Forward {
   __device__ static void run_piece(const Attention& job, Reader<Forward>& reader,
                                    const PingPong<kGroups>& turns) {
     const Piece& piece = reader.piece;
-    const Mask<kSide, kAhead> mask(job, piece, reader.row);
+    const ScoreMask<kSide, kAhead> mask(job, piece, reader.row);
     const Place queries = reader.share_of(reader.own().queries);
     Walk<kSide, kStep> walk(piece);
     RunningSoftmax softmax;
@@ -174,8 +174,8 @@ struct QueryGradient {
   struct Own {
     PanelTile<kBackwardRows, kSize> queries, outputs[kHoldsOutput ? 2 : 1];  // dO, and O.
 
-    __device__ void fetch(const Attention& /*job*/, const TensorMaps<kAhead>& maps, Rows rows, int head,
-                          Barrier& filled) {
+    __device__ void fetch(const Attention& /*job*/, const TensorMaps<kAhead>& maps, Rows rows,
+                          int head, Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
       outputs[0].fetch(maps.output_gradient, rows, head, filled);
       if constexpr (kHoldsOutput) outputs[1].fetch(maps.output, rows, head, filled);
@@ -197,7 +197,7 @@ struct QueryGradient {
   // A step's last product is waited for only once the next step's first has been started.
   __device__ static void run_piece(const AttentionBackward& job, Reader<QueryGradient>& reader) {
     const Piece& piece = reader.piece;
-    const Mask<kSide, kAhead> mask(job, piece, reader.row);
+    const ScoreMask<kSide, kAhead> mask(job, piece, reader.row);
     const Rows rows = piece.own.after(reader.row);
     const Own& own = reader.own();
     const ByRow log_sum_exp = read_log_normalizers(job, rows, piece.head);
@@ -258,8 +258,8 @@ struct KeyGradient {
     PanelTile<kStep, kSize> queries, output_gradient;
     float statistics[kStatistics][kStep];
 
-    __device__ void fetch(const AttentionBackward& job, const TensorMaps<kAhead>& maps, Rows rows, int head,
-                          Barrier& filled) {
+    __device__ void fetch(const AttentionBackward& job, const TensorMaps<kAhead>& maps, Rows rows,
+                          int head, Barrier& filled) {
       queries.fetch(maps.queries, rows, head, filled);
       output_gradient.fetch(maps.output_gradient, rows, head, filled);
       // TMA would need these to start on 16 bytes, and segments start anywhere.
@@ -287,12 +287,13 @@ struct KeyGradient {
   // Whether a group has keys, and the step at `offset` has a query that may see the first.
   __device__ static bool is_seen(const Piece& piece, int group, int offset) {
     const int first_key = group * kGroupRows;
-    return uniform(first_key < piece.own.count && (kAhead || first_key < piece.lead + offset + kStep));
+    return uniform(first_key < piece.own.count &&
+                   (kAhead || first_key < piece.lead + offset + kStep));
   }
 
   __device__ static void run_piece(const AttentionBackward& job, Reader<KeyGradient>& reader) {
     const Piece& piece = reader.piece;
-    const Mask<kSide, kAhead> mask(job, piece, reader.row);
+    const ScoreMask<kSide, kAhead> mask(job, piece, reader.row);
     const Place keys = reader.share_of(reader.own().keys);
     const Place values = reader.share_of(reader.own().values);
 

@@ -104,7 +104,8 @@ class Reader {
 };
 
 template <typename Pass, typename Job>
-__device__ void feed(const Job& job, const TensorMaps<Pass::kLooksAhead>& maps, BlockMemory<Pass>& memory) {
+__device__ void feed(const Job& job, const TensorMaps<Pass::kLooksAhead>& maps,
+                     BlockMemory<Pass>& memory) {
   Cursor own(memory.own_ring);
   Cursor steps(memory.step_ring);
   const auto publish = [&](const Piece& piece) {
@@ -119,7 +120,8 @@ __device__ void feed(const Job& job, const TensorMaps<Pass::kLooksAhead>& maps, 
 
   int* const claimed = &schedule_of(job).claimed[static_cast<int>(Pass::kSide)];
   for (int number = blockIdx.x;;) {
-    const Piece piece = find_piece<Pass::kSide, Pass::kLooksAhead>(job, Pass::kGroups * kGroupRows, number);
+    const Piece piece =
+        find_piece<Pass::kSide, Pass::kLooksAhead>(job, Pass::kGroups * kGroupRows, number);
     if (piece.own.count == 0) break;
     bool first = true;
     for (Walk<Pass::kSide, Pass::kStep> walk(piece); !walk.done(); walk.advance(job)) {
@@ -143,7 +145,8 @@ __device__ void feed(const Job& job, const TensorMaps<Pass::kLooksAhead>& maps, 
 
 template <typename Pass, typename Job>
 __global__ void __launch_bounds__((Pass::kGroups + 1) * kGroupThreads, 1)
-    hopper_kernel(const __grid_constant__ Job job, const __grid_constant__ TensorMaps<Pass::kLooksAhead> maps) {
+    hopper_kernel(const __grid_constant__ Job job,
+                  const __grid_constant__ TensorMaps<Pass::kLooksAhead> maps) {
   constexpr int kComputingWarps = Pass::kGroups * kGroupWarps;
   extern __shared__ __align__(1024) std::byte bytes[];
   auto& memory = *reinterpret_cast<BlockMemory<Pass>*>(bytes);

@@ -2,9 +2,9 @@
 // shared memory, a step at a time; from Ampere on, the next step's arrive during this one's
 // products.
 //
-// A shape `S` has a `Card`, a type `T`, `kLooksAhead`, the padded head size `kSize`, `kThreads`, and
-// the `kRows` of a piece. A pass is the contents of a thread block's shared memory, and the work on
-// them.
+// A shape `S` has a `Card`, a type `T`, `kLooksAhead`, the padded head size `kSize`, `kThreads`,
+// and the `kRows` of a piece. A pass is the contents of a thread block's shared memory, and the
+// work on them.
 #pragma once
 
 #include "kernels/attention/softmax.cuh"

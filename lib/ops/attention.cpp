@@ -44,7 +44,8 @@ std::vector<Piece> pieces_of(const Heads& heads, const AttentionMask& masking) {
       const std::int64_t reach = keys.rows - rows.rows + first + count;
       const std::int64_t seen =
           std::min(reach, count - 1 + std::min(masking.window.value_or(reach), reach));
-      const std::int64_t ahead = masking.looks_ahead({rows.first + first, count}) ? keys.rows - reach : 0;
+      const std::int64_t ahead =
+          masking.looks_ahead({rows.first + first, count}) ? keys.rows - reach : 0;
       pieces.push_back(
           {{rows.first + first, count}, {keys.first + reach - seen, seen + ahead}, ahead});
     }
@@ -107,9 +108,9 @@ bool packable_heads(const Heads& heads) {
 bool kernel_fits(const Heads& heads, const AttentionMask& masking,
                  const AttentionOutput& attended) {
   const std::int64_t head_size = heads.queries.size(2);
-  return heads.queries.scalar_type() != at::kFloat &&
-         head_size % kernels::kPack == 0 && head_size <= kernels::kWidestAttentionHead &&
-         masking.scale > 0 && packable_heads(heads) && packable({side_by_side(attended.output)});
+  return heads.queries.scalar_type() != at::kFloat && head_size % kernels::kPack == 0 &&
+         head_size <= kernels::kWidestAttentionHead && masking.scale > 0 && packable_heads(heads) &&
+         packable({side_by_side(attended.output)});
 }
 
 Tensor new_schedule(const Tensor& keys) {

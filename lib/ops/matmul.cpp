@@ -7,9 +7,20 @@
 namespace ftune::ops {
 namespace {
 
+Tensor as_stored(const Tensor& tensor) { return tensor.stride(1) == 1 ? tensor : tensor.t(); }
+
 kernels::Factor factor(const Tensor& tensor) {
-  const bool transposed = tensor.stride(1) != 1;
-  return {matrix(transposed ? tensor.t() : tensor), transposed};
+  return {matrix(as_stored(tensor)), tensor.stride(1) != 1};
+}
+
+// Puts bias + addend in `output`, for a product to keep.
+Blend start_from(const Tensor& bias, const Tensor& addend, const Tensor& output) {
+  if (!bias.defined() && !addend.defined()) return {};
+  if (!output.is_meta()) {
+    output.copy_(addend.defined() ? addend : bias);
+    if (addend.defined() && bias.defined()) output.add_(bias);
+  }
+  return {.keep = 1};
 }
 
 }  // namespace
@@ -24,6 +35,27 @@ void matmul(const Tensor& output, const Tensor& left, const Tensor& right, Blend
         kernels::matmul({factor(left), factor(right), static_cast<float>(blend.scale),
                          static_cast<float>(blend.keep), matrix(output)},
                         stream);
+      });
+}
+
+void biased_matmul(const Tensor& output, const Tensor& left, const Tensor& right,
+                   const Tensor& bias, const Tensor& addend) {
+  expect_shape(left, {output.size(0), right.size(0)});
+  expect_shape(right, {left.size(1), output.size(1)});
+  if (bias.defined()) expect_shape(bias, {output.size(1)});
+  if (addend.defined()) expect_shape(addend, output.sizes());
+  const bool one_type =
+      output.dtype() == left.dtype() && (!addend.defined() || addend.dtype() == left.dtype());
+  if (!one_type || !packable({output, as_stored(left), as_stored(right), bias, addend})) {
+    matmul(output, left, right, start_from(bias, addend, output));
+    return;
+  }
+  dispatch(
+      "biased_matmul", output, kAllInputs,
+      [&] { plain_matmul(output, left, right, start_from(bias, addend, output)); },
+      [&](kernels::Stream stream) {
+        kernels::biased_matmul(
+            {factor(left), factor(right), matrix(bias), matrix(addend), matrix(output)}, stream);
       });
 }
 

@@ -34,7 +34,7 @@ std::string kind_of(std::string signature) {
       {"matrix products",
        {"product", "nvjet", "gemm", "gemv", "cublas", "cutlass", "aten::mm", "addmm", "bmm"}},
       {"rotary positions", {"rope"}},
-      {"norms", {"addnorm", "streams", "inject"}},
+      {"norms", {"addnorm", "layernorm", "streams", "inject"}},
       {"activations", {"gate_", "silu", "gelu", "swiglu"}},
       {"loss", {"crossentropy", "log_softmax"}},
       {"optimizer", {"adamw", "guard"}},

@@ -23,7 +23,7 @@ struct BatchPictures {
   std::vector<Tile> runs;   // The rows of every use.
   // For M-RoPE, int64 [3, tokens]: time, row and column. Undefined if they are `Batch::positions`.
   Tensor grid_positions;
-  Tensor reach;  // `reach_within` the runs. Undefined if there are none.
+  Tensor reach;           // `reach_within` the runs. Undefined if there are none.
   bool is_trial = false;  // Whether the tower is to show that it can take the largest view.
 };
 

@@ -51,7 +51,7 @@ if(FTUNE_WITH_CUDA)
     list(TRANSFORM wheels APPEND /include OUTPUT_VARIABLE wheel_headers)
     target_include_directories(deps::cuda INTERFACE ${wheel_headers})
   endif()
-  foreach(name cudart cublas)
+  foreach(name cudart cublas cublasLt)
     find_library(${name}_LIBRARY lib${name}.so.${cuda_major} REQUIRED
                  HINTS ${wheels} ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} PATH_SUFFIXES lib)
     target_link_libraries(deps::cuda INTERFACE ${${name}_LIBRARY})

@@ -85,10 +85,9 @@ Case attention(const AttentionShape& shape) {
                                      in.accumulator({shape.starts.back(), shape.heads})};
         const ops::Heads d{room(heads.queries), room(heads.keys), room(heads.values),
                            shape.sinks ? in.accumulator({shape.heads}) : Tensor()};
-        const Tensor reach =
-            shape.runs.empty()
-                ? Tensor()
-                : reach_within(shape.runs, shape.starts.back(), in.options().device());
+        const Tensor reach = shape.runs.empty() ? Tensor()
+                                                : reach_within(shape.runs, shape.starts.back(),
+                                                               in.options().device());
         return [=, dy = draw(rows, shape.heads).contiguous()] {
           const ops::AttentionMask masking{rows, keys, 0.11, shape.window, shape.causal, reach};
           ops::attention(heads, masking, y);
@@ -143,7 +142,8 @@ const Cases looking_ahead(
                       with_awkward_runs(256, {}),
                       with_awkward_runs(256, 70, true),
                       with_runs({{0, 40, 240}, 2, 1, 256, 150, 333}, {{40, 70}, {150, 80}}),
-                      with_runs({{0, 150, 171, 300}, 2, 2, 256, {}, 0, true}, {{90, 60}, {171, 50}}),
+                      with_runs({{0, 150, 171, 300}, 2, 2, 256, {}, 0, true},
+                                {{90, 60}, {171, 50}}),
                       with_runs({{0, 700, 2100}, 2, 1, 256, 512}, {{5, 256}, {900, 1120}}),
                   }},
                  {{{"attention", takes::kernel_in_16_bits}},

@@ -2,14 +2,18 @@
 // turn the oracles of the kernels' backward passes.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/layer_norm.h>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
 #include "ops/attention.hpp"
+#include "ops/axial_rope.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/divergence.hpp"
+#include "ops/elementwise.hpp"
 #include "ops/gate.hpp"
 #include "ops/hyper_connection.hpp"
+#include "ops/layer_norm.hpp"
 #include "ops/output_gate.hpp"
 #include "ops/rope.hpp"
 #include "ops/route.hpp"
@@ -52,6 +56,72 @@ TEST_CASE("the norm's backward pass is autograd's") {
     return ops::rms_norm_reference(of[0], of[1], norm);
   };
   check_all({dx, norm.weight_gradient}, ops::vjp(forward, {x, norm.weight}, dy));
+}
+
+TEST_CASE("LayerNorm's backward pass is autograd's") {
+  Inputs in(at::kFloat);
+  const Tensor x = in.matrix(kRows, 50) + 0.5;
+  const Tensor dy = in.matrix(kRows, 50);
+  const auto parameter = [&] {
+    return Parameter{.value = in.vector(50), .gradient = zeros_for(x[0])};
+  };
+  const ops::LayerNorm norm{parameter(), parameter(), 1e-2};
+  const Tensor dx = zeros_for(x);
+  ops::add_layer_norm_backward(x, norm, dy, dx);
+  const auto forward = [](const Tensors& of) {
+    return at::layer_norm(of[0], {50}, of[1], of[2], 1e-2);
+  };
+  check_all({dx, norm.weight.gradient, norm.bias.gradient},
+            ops::vjp(forward, {x, norm.weight.value, norm.bias.value}, dy));
+}
+
+TEST_CASE("the elementwise ops' backward passes are autograd's") {
+  Inputs in(at::kFloat);
+  const Tensor x = in.matrix(kRows, 50, 4);
+  const Tensor dy = in.matrix(kRows, 50);
+  const Tensor dx = zeros_for(x);
+  const auto check = [&](const auto& op, const auto& settings) {
+    const auto forward = [&](const Tensors& of) {
+      Tensor output = zeros_for(x);
+      op(of[0], settings, output);
+      return output;
+    };
+    check_all({dx}, ops::vjp(forward, {x}, dy));
+  };
+  for (const bool tanh : {false, true}) {
+    ops::gelu_backward(x, tanh, dy, dx);
+    check(ops::gelu, tanh);
+  }
+  const ops::Bounds bounds{-x[0][0].abs().view({1}), x[0][0].abs().view({1})};
+  ops::clamp_backward(x, bounds, dy, dx);
+  check(ops::clamp, bounds);
+  const ops::Standardization standardization{3, in.vector(50), in.vector(50)};
+  ops::standardize_backward(standardization, dy, dx);
+  check(ops::standardize, standardization);
+}
+
+TEST_CASE("axial RoPE is RoPE of each part of a head, and its backward pass is autograd's") {
+  const int64_t parts = GENERATE(1, 2);
+  Inputs in(at::kFloat);
+  const Tensor x = in.matrix(kRows, 60).unflatten(1, {3, 20});
+  const Tensor dy = in.matrix(kRows, 60).unflatten(1, {3, 20});
+  const ops::AxialRotation rotation{in.integers(2 * kRows, 100).view({2, kRows}),
+                                    in.integers(10, 2), in.vector(10), parts};
+  const auto forward = [&](const Tensors& of) {
+    Tensors rotated;
+    for (int64_t part = 0; part < parts; ++part) {
+      rotated.push_back(ops::rope(of[0].chunk(parts, 2)[part].clone(),
+                                  {.positions = rotation.positions,
+                                   .frequencies = rotation.frequencies.chunk(parts)[part],
+                                   .axes = rotation.axes.chunk(parts)[part]}));
+    }
+    return at::cat(rotated, 2);
+  };
+  const Tensor y = zeros_for(x);
+  const Tensor dx = dy.contiguous();
+  ops::axial_rope(x, rotation, y);
+  ops::axial_rope_backward(dx, rotation);
+  check_all({y, dx}, {forward({x}), ops::vjp(forward, {x}, dy)[0]});
 }
 
 TEST_CASE("RoPE's backward pass is autograd's") {
@@ -185,7 +255,11 @@ TEST_CASE("the CPU's attention is the reference, and its backward pass is autogr
   const int64_t window = GENERATE(1000, 50);
   const std::int32_t cached = GENERATE(0, 21);
   const bool has_sinks = GENERATE(false, true);
-  CAPTURE(window, cached, has_sinks);
+  const std::string seen = GENERATE(as<std::string>{}, "earlier keys", "runs", "whole segments");
+  CAPTURE(window, cached, has_sinks, seen);
+  std::vector<Tile> runs;
+  if (seen == "runs") runs = {{3, 31}, {34, 90}, {124, 5}};
+  if (seen == "whole segments") runs = {{0, 1}, {1, 33}, {34, 600}};
   Inputs in(at::kFloat);
   const Segments rows({0, 1, 34, 634}, at::kCPU);
   const Segments keys({0, 1, 34, 634 + cached}, at::kCPU);
@@ -201,7 +275,9 @@ TEST_CASE("the CPU's attention is the reference, and its backward pass is autogr
   own_key.slice(0, 34).add_(cached);
   const Tensor first_key = (own_key >= 1) + (own_key >= 34) * 33;
   const Tensor key = at::arange(634 + cached, at::kLong);
-  const Tensor mask = (key <= own_key) & (key >= first_key) & (key > own_key - window);
+  const Tensor last_key = own_key.clone();
+  for (const Tile run : runs) run.of(last_key).fill_(run.of(own_key).max());
+  const Tensor mask = (key <= last_key) & (key >= first_key) & (key > own_key - window);
   const auto forward = [&](const Tensors& of) {
     const auto by_head = [&](int i) { return of[i].transpose(0, 1).unsqueeze(0); };
     const Tensor sinks = has_sinks ? of[3].view({-1, 1, 1}) : Tensor();
@@ -209,7 +285,8 @@ TEST_CASE("the CPU's attention is the reference, and its backward pass is autogr
         .transpose(0, 1);
   };
 
-  const ops::AttentionMask masking{rows, keys, 0.3, window};
+  ops::AttentionMask masking{rows, keys, 0.3, window, /*causal=*/seen != "whole segments"};
+  if (seen == "runs") masking.reach = reach_within(runs, 634, at::kCPU);
   const ops::AttentionOutput y{draw(rows, 4), in.accumulator({634, 4})};
   const ops::Heads found{draw(rows, 4), draw(keys, 2), draw(keys, 2), zeros_for(heads.sinks)};
   ops::attention(heads, masking, y);
