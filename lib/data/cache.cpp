@@ -61,8 +61,9 @@ std::string shaping_keys(const Recipe& recipe) {
 // The text of the recipe's keys, and of every file that the tokenizer and templates come from.
 std::vector<std::string> wording(const Recipe& recipe, const Path& model_folder) {
   std::vector<Path> files;
-  for (const char* name : {"config.json", "tokenizer.json", "tokenizer_config.json",
-                           "special_tokens_map.json", "chat_template.jinja"}) {
+  for (const char* name :
+       {"config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+        "chat_template.jinja", "chat_template.json"}) {
     files.push_back(model_folder / name);
   }
   for (const DatasetRecipe& source : all_sources(recipe)) files.emplace_back(source.chat_template);

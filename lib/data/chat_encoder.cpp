@@ -9,6 +9,7 @@
 
 #include "data/masks.hpp"
 #include "data/messages.hpp"
+#include "data/pictures/seams.hpp"
 #include "data/thought.hpp"
 #include "support/error.hpp"
 
@@ -197,6 +198,7 @@ ChatEncoder::ChatEncoder(const DatasetRecipe& recipe, const Tokenizer& tokenizer
 EncodedRow ChatEncoder::encode(Chat chat, std::int64_t max_length) const {
   EncodedRow row;
   add_system_prompt(chat, row.remarks);
+  writer_.pictures().keep_spelled_tokens_as_text(chat.conversation);
   const Json& messages = chat.conversation.messages;
   const std::size_t last = messages.size() - 1;
   Drafts drafts(*this, chat.conversation, row);
@@ -224,6 +226,7 @@ EncodedRow ChatEncoder::encode(Chat chat, std::int64_t max_length) const {
 EncodedPrompt ChatEncoder::encode_prompt(Chat chat) const {
   EncodedPrompt prompt;
   add_system_prompt(chat, prompt.remarks);
+  writer_.pictures().keep_spelled_tokens_as_text(chat.conversation);
   const Json& messages = chat.conversation.messages;
   const std::size_t last = messages.size() - 1;
   const auto [text, pieces, places] = writer_.prompt(chat.conversation);
@@ -231,7 +234,7 @@ EncodedPrompt ChatEncoder::encode_prompt(Chat chat) const {
     const bool is_spare = pieces[i].kind == Piece::Kind::reasoning && pieces[i].message != last;
     if (!places[i] && !is_spare) account_for(pieces[i], messages, prompt.remarks);
   }
-  prompt.ids = tokenizer_->encode(text, Tokenizer::Specials::none).ids;
+  prompt.ids = encode_between_seams(text, *tokenizer_).ids;
   prompt.pictures = writer_.pictures().find(prompt.ids, messages, *tokenizer_);
   note_spelled_token(messages, prompt.ids, *tokenizer_, prompt.remarks);
   return prompt;

@@ -133,8 +133,6 @@ std::size_t ChatWriter::closing_stop_size(std::string_view turn) const {
 Conversation ChatWriter::adapted(Conversation conversation) const {
   for (Json& message : conversation.messages) {
     const bool has_picture = has_picture_mark(content_of(message));
-    if (has_picture && is_reply(message))
-      throw InputError("a reply has a picture, which no model can write; move it to a user's turn");
     dialect_.adapt(message);
     if (message["content"].is_string() && (has_picture || dialect_.wants_parts()))
       message["content"] = as_content_parts(content_of(message));

@@ -75,8 +75,10 @@ bool Collector::fit(Example& example) {
     }
     const std::int64_t begin =
         recipe_->too_long == TooLong::truncate_left ? std::ssize(example.ids) - max_length_ : 0;
+    const std::size_t pictures = example.pictures.size();
     keep_tokens(example, begin, begin + max_length_);
     if (example.target_count() == 0) return lose(cut_to_nothing_);
+    if (example.pictures.size() < pictures) pictures_cut_.add(example.source);
     cut_.add(example.source);
   }
   return true;
@@ -122,6 +124,7 @@ Dataset Collector::finish(Notes& notes) && {
   };
   const std::string limit = fmt::format("model.max_seq_length, {}", max_length_);
   note("cut", cut_, "to " + limit);
+  note("cut whole pictures off", pictures_cut_, "");
   note("dropped", too_long_, "longer than " + limit);
   note("dropped", cut_to_nothing_, "with no target within " + limit);
   note("dropped", without_target_,

@@ -52,6 +52,7 @@ class Collector {
   Tally bad_;
   Tally too_long_;  // Dropped or refused.
   Tally cut_;
+  Tally pictures_cut_;
   Tally cut_to_nothing_;
   Tally without_target_;
   Tally split_;

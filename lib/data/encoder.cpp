@@ -46,7 +46,6 @@ Encoder::Encoder(const DatasetRecipe& recipe, const Tokenizer& tokenizer,
 
 EncodedRow Encoder::encode(Content content, std::int64_t max_length,
                            const RowPictures& pictures) const {
-  pictures.check_shown(content);
   auto* chat = std::get_if<Chat>(&content);
   if (chat == nullptr) return encode_plain(std::get<PlainText>(content));
   EncodedRow row = recipe_->truncate_history
@@ -57,7 +56,6 @@ EncodedRow Encoder::encode(Content content, std::int64_t max_length,
 }
 
 EncodedPrompt Encoder::encode_prompt(Content prompt, const RowPictures& pictures) const {
-  pictures.check_shown(prompt);
   auto* chat = std::get_if<Chat>(&prompt);
   EncodedPrompt encoded = chat != nullptr
                               ? chats().encode_prompt(std::move(*chat))

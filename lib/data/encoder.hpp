@@ -37,6 +37,7 @@ class Encoder {
   // Null if there is no template.
   const ChatWriter* writer() const { return chats_ ? &chats_->writer() : nullptr; }
 
+  // `pictures` must have been placed in the content.
   EncodedRow encode(Content content, std::int64_t max_length,
                     const RowPictures& pictures = {}) const;
   // Never gives empty ids.

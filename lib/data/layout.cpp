@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "data/json_text.hpp"
+#include "data/pictures/column.hpp"
 #include "support/error.hpp"
 #include "support/split.hpp"
 #include "support/strings.hpp"
@@ -263,6 +264,7 @@ std::vector<std::string> unread_keys(Json& row, const RowLayout& layout) {
   }
   if (!format.prompt.empty()) keys.emplace_back("chat_template_kwargs");
   std::ranges::copy(unused_keys(layout.columns), std::back_inserter(keys));
+  std::ranges::copy(picture_column_names(layout.columns), std::back_inserter(keys));
   if (const auto& generated = layout.generated)
     keys.insert(keys.end(), {generated->reply, generated->finish_reason});
   const Columns columns(row, layout.columns);

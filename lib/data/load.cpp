@@ -44,8 +44,7 @@ std::string with_defaults(const std::string& arguments, const Json& more) {
 }
 
 Datasets make_datasets(const Recipe& recipe, const ModelText& model, const Sources& train_sources,
-                       Sources validation_sources, Notes& notes) {
-  const PictureTokens pictures = model.pictures(recipe);
+                       Sources validation_sources, const PictureTokens& pictures, Notes& notes) {
   Preparer preparer(model, pictures, recipe.model.max_seq_length, notes);
   const ObjectiveDeclaration objective = objective_of(recipe);
   const bool reads_prompts = objective.rows == RowKind::prompts;
@@ -113,10 +112,11 @@ Datasets find_or_make(const Recipe& recipe, const ModelText& model, const Source
     if (std::optional<Datasets> cached = load_cached(*key)) return *std::move(cached);
   }
   Notes notes;
-  Datasets sets = make_datasets(recipe, model, train, validation, notes);
+  const PictureTokens pictures = model.pictures(recipe);
+  Datasets sets = make_datasets(recipe, model, train, validation, pictures, notes);
   // A file that changed meanwhile would leave examples under the key of other rows, and no key
-  // covers the files of pictures.
-  if (key && !sets.pictures && key == cache_key(recipe, model, files))
+  // covers the files of pictures, not even of those whose rows were left out.
+  if (key && !pictures.was_needed() && key == cache_key(recipe, model, files))
     store_in_cache(*key, sets, notes);
   return sets;
 }
@@ -131,6 +131,9 @@ Datasets load_datasets(const Recipe& recipe, const ModelText& model) {
   Datasets sets = find_or_make(recipe, model, train, validation);
   if (!recipe.evaluation.metrics.empty())
     add_questions(sets, validation.empty() ? train : validation, recipe, model);
+  // A question may have a picture that its example lost to truncation.
+  if (!sets.pictures && sets.questions && sets.questions->picture_count() > 0)
+    sets.pictures = model.pictures(recipe).processor();
   return sets;
 }
 

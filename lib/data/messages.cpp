@@ -7,6 +7,7 @@
 
 #include "data/json_text.hpp"
 #include "data/masks.hpp"
+#include "data/pictures/marks.hpp"
 #include "data/turns.hpp"
 #include "data/unread.hpp"
 #include "support/error.hpp"
@@ -123,13 +124,18 @@ void append(Json& message, const char* key, const std::string& text, bool is_lea
   if (!is_learnt) mask(message, key, {begin, begin + text.size()});
 }
 
-// Adds the text among `parts` to the message's `key`, and their thinking to its reasoning.
+// Adds the text and pictures among `parts` to the message's `key`, and their thinking to its
+// reasoning.
 void join_parts(Json parts, Json& message, const char* key, const std::string& place) {
   for (std::size_t i = 0; i < parts.size(); ++i) {
     Json& part = parts[i];
     const std::string where = fmt::format("{}[{}]", place, i);
     if (part.is_string()) part = Json{{"type", "text"}, {"text", part}};
     const Json type = field(part, "type", where);
+    if (is_picture_part(part) && std::string_view(key) == "content") {
+      append(message, key, mark_of_part(part), /*is_learnt=*/true);
+      continue;
+    }
     const bool is_thought = type == "thinking";
     if (!is_thought && type != "text" && type != "input_text" && type != "output_text") {
       refuse(where + ".type", type, "text, thinking or image: ftune trains on no video or audio");

@@ -35,7 +35,6 @@ std::string describe_reading(const RowFile& file, Json row, const RowLayout& lay
     text += fmt::format(", with \"{}\" as the {}", key, column);
   }
   std::vector<std::string> unread = unread_keys(row, layout);
-  std::erase_if(unread, is_picture_column);
   if (!unread.empty()) text += fmt::format("; columns not used: {}", fmt::join(unread, ", "));
   return text;
 }
@@ -107,16 +106,17 @@ struct RowEncoder {
   std::int64_t max_length;
   const Encoder* encoder;  // Null for `tokens` rows, which need none.
   Path file;
+  const PictureTokens* picture_tokens;
 
   bool has_template() const { return encoder != nullptr && encoder->writer() != nullptr; }
 
-  EncodedRow encode(Json row, const RowLayout& laid_out, const RowPictures& pictures) const {
+  EncodedRow encode(Json row, const RowLayout& laid_out, RowPictures& pictures) const {
     const bool is_cut_off = laid_out.generated && laid_out.generated->was_cut_off(row);
     Content content = read_content(std::move(row), laid_out, has_template());
+    pictures.place(content);
     Wording wording = wording_of(content, laid_out, *recipe);
     EncodedRow encoded;
     if (auto* example = std::get_if<Example>(&content)) {
-      pictures.check_shown(content);
       encoded.examples.push_back(std::move(*example));
     } else {
       encoded = encoder->encode(std::move(content), max_length, pictures);
@@ -128,7 +128,7 @@ struct RowEncoder {
   }
 
   // It has no examples unless each reply has a target.
-  EncodedRow encode_judged(Json row, const RowPictures& pictures) const {
+  EncodedRow encode_judged(Json row, RowPictures& pictures) const {
     EncodedRow all;
     for (JudgedReply& reply : judged_replies(std::move(row), *recipe, kind, has_template())) {
       check_unread(reply.row, reply.layout, *recipe, is_table);
@@ -165,7 +165,7 @@ struct RowEncoder {
     RowPictures pictures;
     try {
       Json values = row.parse();
-      pictures = RowPictures(values, recipe->columns, file);
+      pictures = RowPictures(values, *recipe, file, *picture_tokens);
       if (is_judged(kind)) {
         const RowKey key = key_of_row(values);
         return {{.source = row.source,
@@ -235,7 +235,8 @@ PreparedSet Preparer::prepare(const DataSource& source, RowKind kind) {
                     .kind = kind,
                     .vocabulary = model_->vocabulary,
                     .max_length = max_length_,
-                    .file = path};
+                    .file = path,
+                    .picture_tokens = &pictures_};
     if (format != DatasetFormat::tokens) {
       const Tokenizer& tokenizer = load_tokenizer();
       if (!encoders.contains(format)) {
@@ -267,6 +268,7 @@ PreparedSet Preparer::prepare(const DataSource& source, RowKind kind) {
       set.row_keys.resize(collector.example_count(), outcome.key);
     });
   }
+  pictures_.check();
   set.turn_end_ids = collector.turn_end_ids();
   set.shared_wording = collector.shared_wording();
   const std::optional<bool> thinks = collector.thinks();

@@ -20,13 +20,14 @@
 
 namespace ftune {
 
-// Never moved, because the encoder points at the two members before it.
+// Never moved, because the encoder points at the members before it.
 struct Prompter::Parts {
   Parts(const Path& model_folder, DatasetRecipe settings, std::time_t now, PictureTokens pictures)
       : recipe(without_empty_wording(std::move(settings))),
         tokenizer(Tokenizer::load(model_folder)),
+        picture_tokens(std::move(pictures)),
         encoder(recipe, tokenizer, choose_template(recipe, model_folder, tokenizer, now), {},
-                std::move(pictures)) {}
+                picture_tokens) {}
 
   // The pattern with `text` as its field.
   std::string worded(std::string_view text) const {
@@ -56,7 +57,7 @@ struct Prompter::Parts {
   // If only the recipe tells what the prompt of `given` is, it gets that as a column.
   EncodedPrompt encode_row(Json& given, Json& passed, const Path& file) const {
     Json row = given;
-    const RowPictures pictures(row, recipe.columns, file);
+    RowPictures pictures(row, recipe, file, picture_tokens);
     const RowLayout layout = layout_of(row);
     check_unread_in_prompt(row, layout);
     const Columns columns(row, layout.columns);
@@ -65,6 +66,7 @@ struct Prompter::Parts {
       columns["prompt"] = worded(columns.take_text("prompt"));
     }
     Content prompt = read_prompt(row, layout, encoder.writer() != nullptr);
+    pictures.place(prompt);
     if (find_loosely(given, "prompt") == nullptr && !has_prompt_layout(given, {}))
       given["prompt"] = as_trl_passes_it(prompt, row, layout, {});
     passed = as_trl_passes_it(prompt, row, layout, recipe);
@@ -73,6 +75,7 @@ struct Prompter::Parts {
 
   DatasetRecipe recipe;
   Tokenizer tokenizer;
+  PictureTokens picture_tokens;
   Encoder encoder;
 };
 
@@ -108,15 +111,12 @@ PromptRow Prompter::encode(std::span<const Turn> turns, std::span<const Path> im
   for (const auto& [role, content] : turns) {
     messages.push_back(make_message(role, role == "user" ? parts_->worded(content) : content));
   }
-  RowPictures pictures;
-  if (!images.empty()) {
-    Json first{{"messages", Json::array({messages.at(0)})}};
-    for (const Path& image : images) first["images"].push_back(image.string());
-    pictures = RowPictures(first, {}, std::filesystem::current_path() / "prompt");
-    messages[0] = first["messages"][0];
-  }
-  Chat chat;
-  chat.conversation.messages = read_messages(std::move(messages), "messages");
+  Json row = Json::object();
+  for (const Path& image : images) row["images"].push_back(image.string());
+  const Path in_working_folder = "prompt";
+  RowPictures pictures(row, {}, in_working_folder, parts_->picture_tokens);
+  Content chat = Chat{.conversation = {.messages = read_messages(std::move(messages), "messages")}};
+  pictures.place(chat);
   EncodedPrompt prompt = parts_->encoder.encode_prompt(std::move(chat), pictures);
   return {.ids = std::move(prompt.ids), .pictures = std::move(prompt.pictures)};
 }
@@ -154,6 +154,7 @@ std::vector<PromptRow> Prompter::read(const Path& file) const {
       bad.add(row->source, error.what());
     }
   }
+  parts_->picture_tokens.check();
   if (!bad.empty()) throw InputError("{}\nEach row needs a prompt or messages", bad.list());
   if (prompts.empty()) {
     throw InputError("{}: the file has no rows. Write one JSON object a line", file.string());

@@ -48,7 +48,7 @@ std::vector<Json> parts_of(Json row, const DatasetRecipe& recipe) {
 RowLayout layout_of(Json& row, DatasetRecipe recipe) {
   // As in TRL, a "prompt" comes before the conversation that some data sets keep beside it.
   if (recipe.format == DatasetFormat::automatic &&
-      recipe.columns.size() == recipe.columns.count("unused")) {
+      recipe.columns.size() == recipe.columns.count("unused") + recipe.columns.count("images")) {
     recipe.format = DatasetFormat::prompt;
   }
   // Throws for a row that lacks one of the pattern's columns, whatever else it could be read as.
@@ -72,6 +72,7 @@ class PromptReader {
         section_(std::move(section)),
         encoder_(recipe_, tokenizer, choose_template(recipe_, model.folder, tokenizer, model.now),
                  model.stop_ids, pictures),
+        picture_tokens_(pictures),
         vocabulary_(model.vocabulary),
         max_length_(objective.rollouts.value().max_prompt_length),
         limit_(fmt::format("{}.max_prompt_length, {}", objective.name, max_length_)),
@@ -101,6 +102,7 @@ class PromptReader {
       origin += fmt::format("{}{} rows", origin.empty() ? "" : " and ",
                             format == DatasetFormat::completion ? "prompt" : format_name(format));
     }
+    picture_tokens_.check();
     account_for_losses(notes);
     return {.dataset = with_all_columns(std::move(prompts_).finish()),
             .origin = origin,
@@ -117,7 +119,7 @@ class PromptReader {
     RowPictures pictures;
     try {
       Json values = row.parse();
-      pictures = RowPictures(values, recipe_.columns, file);
+      pictures = RowPictures(values, recipe_, file, picture_tokens_);
       parts = parts_of(std::move(values), recipe_);
     } catch (const InputError& error) {
       return {{.prompt = {.source = row.source}, .problem = error.what()}};
@@ -137,11 +139,13 @@ class PromptReader {
     return outcomes;
   }
 
-  Outcome outcome_of(Json row, const RowPictures& pictures) const {
+  Outcome outcome_of(Json row, RowPictures& pictures) const {
     const RowLayout layout = layout_of(row, recipe_);
     check_unread_in_prompt(row, layout);
     Content content = read_prompt(row, layout, has_template());
+    pictures.place(content);
     row["prompt"] = as_trl_passes_it(content, row, layout, recipe_);
+    pictures.name_in(row);
     Wording wording = wording_of(content, layout, recipe_);
     auto [ids, remarks, shown] = encoder_.encode_prompt(std::move(content), pictures);
     if (const TokenId highest = std::ranges::max(ids); highest >= vocabulary_) {
@@ -189,6 +193,7 @@ class PromptReader {
   DatasetRecipe recipe_;
   std::string section_;
   Encoder encoder_;
+  PictureTokens picture_tokens_;
   std::int64_t vocabulary_;
   std::int64_t max_length_;
   std::string limit_;  // The same, for messages.

@@ -31,9 +31,12 @@ struct Exchange {
   std::string reply;
 };
 
-// Of a row that has turns. Nothing if none of its replies is trained on.
-std::optional<Exchange> last_exchange(const Json& row, const RowLayout& layout, bool has_template) {
+// Of a row that has turns. Nothing if none of its replies is trained on. Without `pictures`, only
+// the reply is of use.
+std::optional<Exchange> last_exchange(const Json& row, const RowLayout& layout, bool has_template,
+                                      RowPictures* pictures = nullptr) {
   Content whole = read_content(row, layout, has_template);
+  if (pictures != nullptr) pictures->place(whole);
   if (const auto* plain = std::get_if<PlainText>(&whole)) {
     return Exchange{PlainText{.text = plain->text.substr(0, plain->prompt_size)},
                     plain->text.substr(plain->prompt_size)};
@@ -48,6 +51,7 @@ std::optional<Exchange> last_exchange(const Json& row, const RowLayout& layout, 
     if (const Json& asked = std::get<Chat>(own).conversation.messages;
         asked.size() == messages.size()) {
       reply.erase(0, content_of(asked.back()).size());
+      if (pictures != nullptr) pictures->place(own);
       return Exchange{std::move(own), std::move(reply)};
     }
   }
@@ -120,6 +124,7 @@ class QuestionReader {
                                [&](const Json& row) { return names_columns(row, recipe, kind_); });
       for (std::optional<Row> row; !wanted_.empty() && (row = file.next());) {
         if (is_wanted(row->source)) read_row(*row, data.path, recipe, encoder);
+        if (sets_.pictures) file.release();  // Its rows may hold them.
       }
     }
   }
@@ -150,7 +155,7 @@ class QuestionReader {
   void read_row(const Row& row, const Path& file, const DatasetRecipe& recipe,
                 const Encoder& encoder) {
     Json values = row.parse();
-    const RowPictures pictures(values, recipe.columns, file);
+    RowPictures pictures(values, recipe, file, picture_tokens_);
     if (is_judged(kind_)) {
       const auto entry = wanted_.extract(row.source);
       const JudgedReply better =
@@ -174,12 +179,14 @@ class QuestionReader {
   }
 
   void ask(Json columns, Json row, const RowLayout& layout, const Example& example,
-           const DatasetRecipe& recipe, const Encoder& encoder, const RowPictures& pictures) {
-    std::optional<Exchange> exchange = last_exchange(row, layout, encoder.writer() != nullptr);
+           const DatasetRecipe& recipe, const Encoder& encoder, RowPictures& pictures) {
+    std::optional<Exchange> exchange =
+        last_exchange(row, layout, encoder.writer() != nullptr, &pictures);
     const auto* plain = exchange ? std::get_if<PlainText>(&exchange->prompt) : nullptr;
     if (!exchange || (plain != nullptr && plain->text.empty()))
       return passed_over_.add(example.source);
     columns["prompt"] = as_trl_passes_it(exchange->prompt, row, layout, recipe);
+    pictures.name_in(columns);
     add(std::move(columns), encoder.encode_prompt(std::move(exchange->prompt), pictures),
         exchange->reply, example);
   }

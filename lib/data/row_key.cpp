@@ -20,9 +20,6 @@ bool names_id(const std::string& key) {
 RowKey key_of_row(const Json& row) {
   RandomKey key;
   if (row.is_object()) {
-    // Parquet's bytes have no say. A picture that is used has left its digest in the text.
-    if (row.contains("binary") && row.contains("base64"))
-      return key_of_row(Json::object({{"binary", true}}));
     RowKey sum = 0;
     for (const auto& item : row.items()) {
       if (!item.value().is_null() && !names_id(item.key())) sum += key_of_row(item.value());

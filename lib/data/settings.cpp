@@ -60,7 +60,7 @@ void mention_idle(const DatasetRecipe& recipe, std::string_view section, Dataset
     mention("template_args", "go through no template");
   }
   for (const auto& [column, key] : recipe.columns) {
-    if (column == "unused" || format_reads(format, column)) continue;
+    if (column == "unused" || column == "images" || format_reads(format, column)) continue;
     mention("columns." + column, "have no such column");
   }
 }

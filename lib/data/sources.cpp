@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "data/files/parquet.hpp"
+#include "data/pictures/column.hpp"
 #include "data/settings.hpp"
 #include "hub/datasets.hpp"
 #include "recipe/slice.hpp"
@@ -86,7 +87,8 @@ DataFile first_file(const DatasetRecipe& source) {
 RowFile open_rows(const DataFile& file, const DatasetRecipe& source, HeaderTest is_header) {
   return {file.path,
           file.name,
-          {std::move(is_header), source.column_names, source.format == DatasetFormat::text}};
+          {std::move(is_header), source.column_names, source.format == DatasetFormat::text,
+           columns_with_pictures(source.columns)}};
 }
 
 }  // namespace ftune

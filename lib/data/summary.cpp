@@ -36,9 +36,15 @@ void summarize(std::string_view section, const Dataset& dataset, std::string_vie
                Notes& notes) {
   std::vector<std::int64_t> count_by_length(dataset.longest() + 1);
   std::vector<std::pair<std::size_t, std::int64_t>> hashes(dataset.size());
+  std::int64_t fewest = dataset.longest();  // Tokens of one picture.
+  std::int64_t most = 0;
   for (std::int64_t i = 0; i < dataset.size(); ++i) {
     const Example example = dataset[i];
     ++count_by_length[example.ids.size()];
+    for (const Picture& picture : example.pictures) {
+      fewest = std::min(fewest, picture.token_count());
+      most = std::max(most, picture.token_count());
+    }
     hashes[i] = {hash_ids(example), i};
   }
   const auto length = [&](std::int64_t percent) {
@@ -52,8 +58,10 @@ void summarize(std::string_view section, const Dataset& dataset, std::string_vie
              count_of(dataset.size(), noun), origin, human_count(dataset.token_count()),
              share > 0 ? fmt::format(", {:.0f}% targets", 100 * share) : "", length(50), length(90),
              length(99), human_count(dataset.longest()));
-  if (dataset.picture_count() > 0)
-    notes.info("{}: {}", section, count_of(dataset.picture_count(), "picture"));
+  if (dataset.picture_count() > 0) {
+    notes.info("{}: {}, with {}{} each", section, count_of(dataset.picture_count(), "picture"),
+               fewest < most ? human_count(fewest) + " to " : "", count_of(most, "token"));
+  }
 
   std::ranges::sort(hashes);
   std::int64_t repeats = 0;

@@ -9,6 +9,8 @@
 #include "data/files/headerless.hpp"
 #include "data/json_text.hpp"
 #include "data/pairs.hpp"
+#include "data/pictures/column.hpp"
+#include "data/pictures/marks.hpp"
 #include "data/replies.hpp"
 #include "data/settings.hpp"
 #include "data/sources.hpp"
@@ -50,9 +52,6 @@ std::optional<Json> find_misfit(const DatasetRecipe& data) {
   int left = 1000;
   visit_rows(file, [&](Json& row) {
     try {
-      for (const char* name : {"image", "images"}) {
-        if (Json* pictures = find_loosely(row, name)) *pictures = nullptr;  // Loading reads them.
-      }
       check_unread(row, detect_layout(row, data), data, file.is_table());
     } catch (const InputError&) {
       misfit = row;
@@ -60,6 +59,22 @@ std::optional<Json> find_misfit(const DatasetRecipe& data) {
     return !misfit && --left > 0;
   });
   return misfit;
+}
+
+// Empty if it lists no picture.
+std::string filled_picture_column(Json& row, const DatasetRecipe& data) {
+  for (const std::string& name : picture_column_names(data.columns)) {
+    for (const auto& item : row.items()) {
+      if (lower_case(trim(item.key())) == lower_case(name) && !is_blank(item.value()))
+        return item.key();
+    }
+  }
+  return "";
+}
+
+bool holds_picture_part(const Json& value) {
+  return is_picture_part(value) ||
+         (value.is_structured() && std::ranges::any_of(value, holds_picture_part));
 }
 
 // Unlike other notes on a row, a title or a comment may be the very text to classify.
@@ -132,23 +147,38 @@ RowKind kind_of_rows(const DatasetRecipe& given) {
   }
 }
 
+bool has_pictures(const DatasetRecipe& given) {
+  const DatasetRecipe data = without_empty_wording(given);
+  RowFile file = open_any(first_file(data), data);
+  bool has_one = false;
+  int left = 1000;
+  visit_rows(file, [&](Json& row) {
+    has_one = !filled_picture_column(row, data).empty() || holds_picture_part(row);
+    return !has_one && --left > 0;
+  });
+  return has_one;
+}
+
 std::optional<Classification> find_classification(const DatasetRecipe& given) {
   const DatasetRecipe data = without_empty_wording(given);
-  const std::optional<Json> row = find_misfit(data);
+  std::optional<Json> row = find_misfit(data);
   if (!row || (has_layout(*row, data) && detect_layout(*row, data).format != DatasetFormat::text))
     return std::nullopt;
   std::vector<NamedProfile> columns = profile_columns(*row, data);
-  if (columns.size() < 2) return std::nullopt;
+  const std::string pictures = filled_picture_column(*row, data);
+  std::erase_if(columns, [&](const NamedProfile& column) { return column.name == pictures; });
+  if (columns.size() < (pictures.empty() ? 2U : 1U)) return std::nullopt;
   const auto best = std::ranges::max_element(columns, {}, rank_as_label);
   const int rank = rank_as_label(*best);
   if (rank == 0 || std::ranges::count(columns, rank, rank_as_label) > 1) return std::nullopt;
 
-  Classification found{.label = best->name};
+  Classification found{.label = best->name, .is_of_pictures = !pictures.empty()};
+  if (found.is_of_pictures) found.inputs.push_back(pictures);
   for (const auto& [value, count] : best->profile.values()) found.classes.push_back(value);
   columns.erase(best);
   for (const NamedProfile& column : columns) {
     const bool is_text = column.profile.is_prose() || lower_case(column.name) == "text";
-    if (columns.size() == 1 || (is_text && rank_as_label(column) < 2)) {
+    if ((columns.size() == 1 && !found.is_of_pictures) || (is_text && rank_as_label(column) < 2)) {
       found.inputs.push_back(column.name);
     } else if (rank_as_label(column) > 0) {
       found.unused.push_back(column.name);

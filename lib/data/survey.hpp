@@ -18,11 +18,15 @@ std::vector<std::string> suggest_column_names(const DatasetRecipe& data);
 // Pairs or labelled rows, if they judge their replies; else examples.
 RowKind kind_of_rows(const DatasetRecipe& data);
 
+// Whether any of the first rows has one.
+bool has_pictures(const DatasetRecipe& data);
+
 struct Classification {
   std::string label;                // The column to learn,
   std::vector<std::string> inputs;  // and those to learn it from.
   std::vector<std::string> unused;  // Other columns of labels.
   std::vector<std::string> classes;
+  bool is_of_pictures = false;  // Then they are the first input.
 };
 
 // For rows that can't be trained on as they are, and in which one column stands out as a label.

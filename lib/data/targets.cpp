@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "data/pictures/seams.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -21,7 +22,7 @@ Span without_final_blanks(std::string_view text, Span bytes) {
 TokenizedText::TokenizedText(std::string text, std::size_t prompt_size, const Tokenizer& tokenizer,
                              std::span<const TokenId> stop_ids)
     : text_(std::move(text)),
-      encoding_(tokenizer.encode(text_, Tokenizer::Specials::none)),
+      encoding_(encode_between_seams(text_, tokenizer)),
       tokenizer_(&tokenizer),
       stop_ids_(stop_ids) {
   if (!starts_with_prompt(prompt_size)) tokenize_apart(prompt_size);
@@ -30,10 +31,9 @@ TokenizedText::TokenizedText(std::string text, std::size_t prompt_size, const To
 // Alone, the rest might get the blank that some tokenizers put before a text. So it is tokenized
 // after a character that it doesn't merge with, which is then left off.
 void TokenizedText::tokenize_apart(std::size_t prompt_size) {
-  encoding_ = tokenizer_->encode(text().substr(0, prompt_size), Tokenizer::Specials::none);
+  encoding_ = encode_between_seams(text().substr(0, prompt_size), *tokenizer_);
   for (const char before : {'\n', '0', '~'}) {
-    const auto [ids, spans] =
-        tokenizer_->encode(before + text_.substr(prompt_size), Tokenizer::Specials::none);
+    const auto [ids, spans] = encode_between_seams(before + text_.substr(prompt_size), *tokenizer_);
     const auto merges = [](Span span) { return span.begin == 0 && span.end > 1; };
     if (std::ranges::any_of(spans, merges)) continue;
     for (std::size_t i = 0; i < ids.size(); ++i) {
@@ -91,7 +91,7 @@ bool TokenizedText::starts_with_prompt(std::size_t size) const {
   const auto matches_from = [&](std::size_t first) {
     const Span bytes{first == 0 ? 0 : spans[first].begin, size};
     return std::ranges::equal(std::span(ids).subspan(first, count - first),
-                              tokenizer_->encode(bytes.of(text_), Tokenizer::Specials::none).ids);
+                              encode_between_seams(bytes.of(text_), *tokenizer_).ids);
   };
   if (count == 0) return true;
   // Tokenizing starts afresh at an added token, so what is before the last one needs no look.

@@ -98,8 +98,12 @@ std::vector<std::string> filled_unread_keys(Json& row, const RowLayout& layout) 
 }
 
 void refuse_media(const std::string& key) {
-  if (names_media(key))
-    refuse_column(key, "and ftune reads no video or audio, and pictures only from `images`");
+  if (!names_media(key)) return;
+  refuse_column(key, has_word(key, {"video", "videos", "audio", "audios"})
+                         ? "and ftune trains on no video or audio"
+                         : fmt::format("which would be left out. If it holds the row's pictures, "
+                                       "set `columns: {{images: {}}}`",
+                                       show(key)));
 }
 
 }  // namespace

@@ -129,7 +129,7 @@ void check_room(const Cache& cache, const std::vector<RemoteFile>& files,
 }  // namespace
 
 void fetch_files(Client& client, const Cache& cache, const std::string& commit,
-                 const std::vector<std::string>& paths) {
+                 const std::vector<std::string>& paths, bool shows_progress) {
   std::vector<RemoteFile> files;
   std::int64_t total_bytes = 0;
   for (const std::string& path : paths) {
@@ -141,7 +141,7 @@ void fetch_files(Client& client, const Cache& cache, const std::string& commit,
   fs::create_directories(cache.blob(files.front()).parent_path());
   check_room(cache, files, client.repository());
 
-  Progress progress(client.repository(), total_bytes);
+  Progress progress(client.repository(), total_bytes, shows_progress);
   for (const RemoteFile& file : files) {
     const FileLock lock(cache.lock(file), file.path);
     const bool found = cache.holds(file) || size_of(cache.blob(file)) == file.size;

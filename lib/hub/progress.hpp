@@ -9,7 +9,7 @@ namespace ftune::hub {
 // Shows how far a download is: a live line on a terminal, else a plain line now and then.
 class Progress {
  public:
-  Progress(std::string subject, std::int64_t total_bytes);
+  Progress(std::string subject, std::int64_t total_bytes, bool is_shown);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
@@ -28,6 +28,7 @@ class Progress {
   std::int64_t total_;
   std::int64_t done_ = 0;
   std::int64_t received_ = 0;
+  bool is_shown_;
   bool on_terminal_;
   Clock::time_point start_ = Clock::now();
   double last_shown_ = 0;

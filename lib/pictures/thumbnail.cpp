@@ -13,7 +13,7 @@ namespace ftune {
 
 std::string thumbnail_url(const Picture& picture) {
   constexpr std::int32_t longest = 192;
-  Pixels pixels = decode_picture(picture.path.empty() ? picture.bytes : read_file(picture.path));
+  Pixels pixels = decode_picture(picture.read_bytes());
   const auto [height, width] = pixels.size;
   const std::int64_t side = std::max({height, width, longest});
   const auto scaled = [&](std::int64_t one) {

@@ -68,7 +68,7 @@ std::vector<Key> row_keys(Pick data) {
       key("columns", data, &DatasetRecipe::columns,
           text_by_name({"text", "prompt", "completion", "messages", "tools", "system",
                         "instruction", "input", "output", "input_ids", "labels", "chosen",
-                        "rejected", "label", "unused"}),
+                        "rejected", "label", "images", "unused"}),
           "The rows' own names for columns, as in {prompt: question, completion: answer}. unused "
           "names those that have no bearing, with commas between."),
       key("system_prompt", data, &DatasetRecipe::system_prompt, wording(),

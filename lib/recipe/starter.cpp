@@ -126,8 +126,26 @@ bool Starter::is_left_open(std::string_view key) const {
 }
 
 void Starter::choose(const std::string& key, std::string value, std::string reason) {
+  if (!is_left_open(key)) return;
   std::erase_if(choices_, [&](const Choice& choice) { return choice.key == key; });
-  if (is_left_open(key)) choices_.push_back({key, std::move(value), std::move(reason)});
+  choices_.push_back({key, std::move(value), std::move(reason)});
+}
+
+void Starter::choose_prompt_length(std::int64_t length, std::string reason) {
+  const std::string whole = "model.max_seq_length";
+  const Recipe now = recipe();
+  const ObjectiveDeclaration objective = objective_of(now);
+  const std::string key = fmt::format("{}.max_prompt_length", objective.name);
+  if (!is_left_open(key)) return;
+  const std::int64_t completion = objective.rollouts.value().max_completion_length;
+  if (std::ranges::any_of(recipe::read_overrides(overrides_),
+                          [&](const auto& word) { return word.name == whole; })) {
+    length = std::min(length, now.model.max_seq_length - completion);
+  } else {
+    std::erase_if(choices_, [&](const Choice& choice) { return choice.key == whole; });
+    choices_.push_back({whole, std::to_string(length + completion)});
+  }
+  choose(key, std::to_string(length), std::move(reason));
 }
 
 const Starter::Choice* Starter::find(std::string_view key) const {

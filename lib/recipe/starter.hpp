@@ -23,6 +23,9 @@ class Starter {
   void choose(const std::string& key, std::string value, std::string reason = {});
   bool is_left_open(std::string_view key) const;
 
+  // Room for prompts of up to `length` tokens and their completions, within any
+  // model.max_seq_length that the overrides give. The objective must read prompts.
+  void choose_prompt_length(std::int64_t length, std::string reason = {});
   void choose_lora();
   // Chooses lengths, batches, epochs and validation for examples of these lengths, in tokens. They
   // were cut at `limit`, the most that the model takes.

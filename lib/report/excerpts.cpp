@@ -1,5 +1,7 @@
 #include "report/excerpts.hpp"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "support/strings.hpp"
@@ -7,12 +9,13 @@
 namespace ftune {
 namespace {
 
+bool is_picture(const Json& part) { return part.contains("type") && part["type"] == "image"; }
+
 std::string content_text(const Json& content) {
   if (!content.is_array()) return text_of(content);
   std::string text;
   for (const Json& part : content) {
-    const bool is_picture = part.contains("type") && part["type"] == "image";
-    text += is_picture ? "[picture]" : text_of(part.contains("text") ? part["text"] : part);
+    text += is_picture(part) ? "[picture]" : text_of(part.contains("text") ? part["text"] : part);
   }
   return text;
 }
@@ -48,6 +51,21 @@ std::string prompt_text(const Json& prompt) {
                 : message.dump();
   }
   return text;
+}
+
+Json thumbnails_in(const Json& line) {
+  Json thumbnails = Json::array();
+  for (const Json& url : line.value("pictures", Json::array())) {
+    if (text_of(url).starts_with("data:image/jpeg;base64,")) thumbnails.push_back(url);
+  }
+  return thumbnails;
+}
+
+bool lacks_thumbnails(const Json& line) {
+  const auto has_picture = [](const Json& message) {
+    return message.contains("content") && std::ranges::any_of(message["content"], is_picture);
+  };
+  return !line.contains("pictures") && std::ranges::any_of(line["prompt"], has_picture);
 }
 
 }  // namespace ftune

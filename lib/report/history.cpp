@@ -79,6 +79,19 @@ bool in_one_group(const Json& first, const Json& other) {
   return !other.is_null() && other["step"] == first["step"] && other["source"] == first["source"];
 }
 
+// Of a step's groups with pictures, the first has thumbnails, in its first line.
+std::size_t with_thumbnails(const Lines& lines, std::size_t offset) {
+  const Json member = lines.parse(offset);
+  if (member.is_null() || !lacks_thumbnails(member)) return offset;
+  for (std::size_t at = lines.start(offset); at > 0;) {
+    at = lines.start(at - 1);
+    const Json line = lines.parse(at);
+    if (line.is_null() || line["step"] != member["step"]) break;
+    if (line.contains("pictures")) return at;
+  }
+  return offset;
+}
+
 Json group_at(const Lines& lines, std::size_t offset, const Json& member) {
   offset = lines.start(offset);
   while (offset > 0 && in_one_group(member, lines.parse(offset - 1)))
@@ -94,10 +107,12 @@ Json group_at(const Lines& lines, std::size_t offset, const Json& member) {
                            {"finished", line["finished"]}});
     if (line["messages"].is_array()) completions.back()["turns"] = turns_of(line["messages"]);
   }
-  return {{"step", member["step"]},
-          {"source", printable(text_of(member["source"]))},
-          {"prompt", shortened(prompt_text(member["prompt"]))},
-          {"completions", std::move(completions)}};
+  Json group{{"step", member["step"]},
+             {"source", printable(text_of(member["source"]))},
+             {"prompt", shortened(prompt_text(member["prompt"]))},
+             {"completions", std::move(completions)}};
+  if (member.contains("pictures")) group["pictures"] = thumbnails_in(member);
+  return group;
 }
 
 }  // namespace
@@ -131,7 +146,8 @@ Json sample_completions(const Path& completions) {
   const MappedFile file(completions);
   const Lines lines{file.bytes().substr(0, file.bytes().rfind('\n') + 1)};
   for (std::size_t i = 0; i < kGroupsShown && !lines.text.empty(); ++i) {
-    const std::size_t offset = (lines.text.size() - 1) * i / (kGroupsShown - 1);
+    const std::size_t offset =
+        with_thumbnails(lines, (lines.text.size() - 1) * i / (kGroupsShown - 1));
     const Json member = lines.parse(offset);
     if (!member.is_null() && (groups.empty() || groups.back()["step"] != member["step"]))
       groups.push_back(group_at(lines, offset, member));

@@ -38,20 +38,24 @@ Replies parse(const std::vector<std::string_view>& lines) {
   return replies;
 }
 
-// Some are spread evenly, and some are those that the first metric scores worst in the end.
+// Some are spread evenly, and some are those that the first metric scores worst in the end. Of
+// rows with pictures, only a sample has thumbnails, and the choice is among those.
 std::set<std::size_t> choose_rows(const Replies& last) {
   constexpr std::size_t kOfEachKind = 5;
   std::set<std::size_t> chosen;
   std::multimap<double, std::size_t> by_score;
+  std::vector<std::size_t> candidates;
   for (std::size_t i = 0; i < last.size(); ++i) {
+    if (lacks_thumbnails(last[i])) continue;
+    candidates.push_back(i);
     const Json& scores = last[i]["scores"];
     if (!scores.empty() && scores.front().is_number()) by_score.emplace(scores.front(), i);
   }
   for (const auto& [score, index] : by_score) {
     if (chosen.size() < kOfEachKind && score < by_score.rbegin()->first) chosen.insert(index);
   }
-  for (std::size_t i = 0; i < kOfEachKind && !last.empty(); ++i)
-    chosen.insert(last.size() * i / kOfEachKind);
+  for (std::size_t i = 0; i < kOfEachKind && !candidates.empty(); ++i)
+    chosen.insert(candidates[candidates.size() * i / kOfEachKind]);
   return chosen;
 }
 
@@ -64,15 +68,6 @@ Json reply_to(const Json& row, const Replies& replies) {
   return {{"text", shortened(text_of((*found)["reply"]))},
           {"scores", (*found)["scores"]},
           {"finished", found->value("finish_reason", Json()) != "length"}};
-}
-
-// Only what ftune itself would have written gets into the page.
-Json thumbnails_of(const Json& row) {
-  Json thumbnails = Json::array();
-  for (const Json& url : row.value("pictures", Json::array())) {
-    if (text_of(url).starts_with("data:image/jpeg;base64,")) thumbnails.push_back(url);
-  }
-  return thumbnails;
 }
 
 // A row for each expected label. Its last count is of the replies that are no label.
@@ -123,7 +118,7 @@ Json describe_replies(const Path& file, std::int64_t best_step) {
          {"prompt", shortened(prompt_text(row["prompt"]))},
          {"expected", row["expected"].is_null() ? "" : shortened(text_of(row["expected"]))},
          {"replies", replies}});
-    if (row.contains("pictures")) rows.back()["pictures"] = thumbnails_of(row);
+    if (row.contains("pictures")) rows.back()["pictures"] = thumbnails_in(row);
   }
   return {{"steps", steps}, {"rows", rows}, {"confusion", confusion}};
 }

@@ -6,8 +6,8 @@
 
 #include "data/files/column_profile.hpp"
 #include "data/generated.hpp"
+#include "data/pictures/thumbnails.hpp"
 #include "data/questions.hpp"
-#include "pictures/thumbnail.hpp"
 #include "planner/planner.hpp"
 #include "recipe/scores.hpp"
 #include "support/log.hpp"
@@ -16,7 +16,7 @@
 namespace ftune {
 namespace {
 
-constexpr std::int64_t kRepliesWithThumbnails = 64;  // So that memory doesn't grow with the rows.
+constexpr std::int64_t kRepliesWithThumbnails = 64;  // Spread evenly over the rows.
 
 // As `ftune generate` samples from the result.
 Sampling greedy(const Setup& setup, const Tokenizer& tokenizer) {
@@ -137,11 +137,8 @@ void TaskMetrics::score(std::span<const Played> completions, const Step& step,
     replies.push_back({{"source", (*questions_)[index].source},
                        {"prompt", episode ? episode->prompt : columns["prompt"]},
                        {"expected", expected(columns)}});
-    const Example question = (*questions_)[index];
-    if (index < kRepliesWithThumbnails) {
-      for (const Picture& picture : question.pictures)
-        replies.back()["pictures"].push_back(thumbnail_url(picture));
-    }
+    if (index * kRepliesWithThumbnails % questions_->size() < kRepliesWithThumbnails)
+      add_thumbnails(replies.back(), (*questions_)[index].pictures);
     const std::vector<TokenId>& ids = completion.ids;
     if (episode) {
       answers.push_back(whole.emplace_back(episode->attempt(row, ids)));

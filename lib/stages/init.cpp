@@ -7,6 +7,7 @@
 #include "recipe/load.hpp"
 #include "recipe/starter.hpp"
 #include "stages/commands.hpp"
+#include "stages/init_pictures.hpp"
 #include "stages/init_rows.hpp"
 #include "support/error.hpp"
 #include "support/log.hpp"
@@ -17,14 +18,16 @@ namespace ftune {
 namespace {
 
 constexpr const char* kSmallModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
+constexpr const char* kSmallSeeingModel = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
-void look_at_data(Starter& starter, const ModelSource& source) {
+void look_at_data(Starter& starter, const ModelSource& source, bool with_pictures) {
   constexpr std::int64_t kLongest = 32768;
   const std::int64_t limit = std::min(
       kLongest,
       Config(source.base_folder / "config.json").size("max_position_embeddings", kLongest));
   starter.choose("model.max_seq_length", std::to_string(limit));
   suit_rows(starter, source);
+  if (with_pictures) admit_pictures(starter, source, limit);
   Recipe recipe = starter.recipe();
   const Datasets data =
       load_inheriting(recipe, source.text(std::time(nullptr)), source.inheritance);
@@ -37,6 +40,7 @@ void look_at_data(Starter& starter, const ModelSource& source) {
   std::vector<std::int64_t> lengths(data.train.size(), sampled);
   for (std::int64_t i = 0; i < data.train.size(); ++i) lengths[i] += std::ssize(data.train[i].ids);
   starter.suit(std::move(lengths), limit);
+  if (with_pictures) hold_pictures(starter, data, limit);
   suit_evaluation(starter, data);
 }
 
@@ -96,6 +100,8 @@ void init(const std::optional<std::string>& model, const std::optional<std::stri
           Overrides overrides) {
   Starter starter(model.value_or(kSmallModel), data, overrides);
   const bool has_data = data || !starter.is_left_open("dataset.path");
+  const bool with_pictures = has_data && names_pictures(starter);
+  if (with_pictures && !model) starter = Starter(kSmallSeeingModel, data, overrides);
   const bool looks = has_data || model;
   const ModelRecipe named = starter.recipe().model;
   if (!looks || !find_model(named).lora) starter.choose_lora();
@@ -106,7 +112,7 @@ void init(const std::optional<std::string>& model, const std::optional<std::stri
   }
 
   const ModelSource source = find_model(named, starter.recipe().lora);
-  look_at_data(starter, source);
+  look_at_data(starter, source, with_pictures);
   const Destination destination = destination_of(starter.recipe());
   log::quieten();  // Each plan reads the data again, and would repeat all that was said of it.
   const Fit fit = make_fit(starter, source, destination);

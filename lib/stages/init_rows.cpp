@@ -24,11 +24,14 @@ std::string as_yaml(const std::string& text) {
 }
 
 // A long list would cost more tokens than the text itself.
-std::string instruction_for(std::span<const std::string> classes) {
+std::string instruction_for(const Classification& task) {
   constexpr std::size_t kMostListed = 20;
-  if (classes.size() > kMostListed) return "Classify the text. Reply with its label alone.";
-  return fmt::format("Classify the text. Reply with its label alone: {} or {}.",
-                     fmt::join(classes.first(classes.size() - 1), ", "), classes.back());
+  const std::span<const std::string> classes = task.classes;
+  const std::string start = fmt::format("Classify the {}. Reply with its label alone",
+                                        task.is_of_pictures ? "picture" : "text");
+  if (classes.size() > kMostListed) return start + '.';
+  return fmt::format("{}: {} or {}.", start, fmt::join(classes.first(classes.size() - 1), ", "),
+                     classes.back());
 }
 
 // The text that a prompt pattern turns into `text`.
@@ -64,7 +67,7 @@ void word_task(Starter& starter, const Classification& task, const ModelSource& 
   const ResultSettings earlier = source.inheritance.settings.value_or(ResultSettings());
   if (data.prompt_pattern || !earlier.prompt_pattern.empty()) return;
   constexpr const char* kReason = "It states the task, so that the untrained model has a chance.";
-  const std::string instruction = instruction_for(task.classes);
+  const std::string instruction = instruction_for(task);
   const bool is_told = data.system_prompt || !earlier.system_prompt.empty();
   if (!is_told && !takes_system_prompt(source, data)) {
     return starter.choose(

@@ -35,7 +35,7 @@ std::size_t bytes_to_decode(const Picture& picture) { return 5 * picture.size.ar
 }  // namespace
 
 std::vector<Pixels> load_views(const Picture& picture, const PictureProcessor& processor) {
-  const std::string bytes = picture.path.empty() ? picture.bytes : read_file(picture.path);
+  const std::string bytes = picture.read_bytes();
   if (Hash().add(bytes).hex() != picture.digest) {
     throw InputError("{}: the picture has changed since the run began. Put the old one back",
                      printable(picture.path));

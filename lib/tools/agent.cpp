@@ -42,6 +42,9 @@ Agent::Agent(const Recipe& recipe, const ModelText& model)
 Conversation Agent::conversation_of(const Json& row) const {
   constexpr const char* kArguments = "chat_template_kwargs";
   const Json& prompt = row.at("prompt");
+  if (prompt.is_array() && prompt.front().at("content").is_array())
+    throw InputError(
+        "ftune takes no pictures with tools or an environment; leave out one of the two");
   return {.messages = prompt.is_array()
                           ? prompt
                           : Json::array({make_message("user", prompt.get<std::string>())}),

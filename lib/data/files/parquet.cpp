@@ -5,6 +5,7 @@
 #include <sstream>
 #include <string>
 #include <system_error>
+#include <vector>
 
 #include <unistd.h>
 
@@ -34,7 +35,7 @@ std::optional<Path> find_converter() {
 
 bool can_read_parquet() { return find_converter().has_value(); }
 
-MappedFile parquet_as_jsonl(const Path& path) {
+MappedFile parquet_as_jsonl(const Path& path, std::span<const std::string> binary_columns) {
   const std::optional<Path> converter = find_converter();
   if (!converter) {
     throw InputError(
@@ -42,9 +43,11 @@ MappedFile parquet_as_jsonl(const Path& path) {
         "nor on the PATH. Build ftune with pyarrow installed, or convert the file to JSONL",
         path.string());
   }
+  std::vector<std::string> command{converter->string(), path.string()};
+  command.insert(command.end(), binary_columns.begin(), binary_columns.end());
   Spool rows;
   Spool errors;
-  if (!run_program({*converter, path}, rows.descriptor(), errors.descriptor())) {
+  if (!run_program(command, rows.descriptor(), errors.descriptor())) {
     const MappedFile reason = errors.map();
     throw InputError("{}: can't read it as Parquet: {}", path.string(),
                      reason.bytes().empty() ? "ftune-parquet was stopped" : trim(reason.bytes()));

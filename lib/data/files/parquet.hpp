@@ -1,6 +1,9 @@
 // Parquet is read by the program ftune-parquet, which lies beside this one or on the PATH.
 #pragma once
 
+#include <span>
+#include <string>
+
 #include "support/files.hpp"
 
 namespace ftune {
@@ -8,6 +11,7 @@ namespace ftune {
 bool can_read_parquet();
 
 // The file's rows as JSONL. Throws InputError if it is damaged, or if that program is missing.
-MappedFile parquet_as_jsonl(const Path& path);
+// Bytes become {"binary": true}, which in `binary_columns` also has them under "base64".
+MappedFile parquet_as_jsonl(const Path& path, std::span<const std::string> binary_columns);
 
 }  // namespace ftune

@@ -15,7 +15,9 @@ std::vector<Row> next_rows(RowFile& file, std::int64_t most) {
   for (std::size_t bytes = 0; bytes < most_bytes && std::ssize(rows) < std::min(most, most_rows);) {
     std::optional<Row> row = file.next();
     if (!row) break;
-    bytes += row->text.size();
+    // A picture's bytes give few tokens, and every core needs a picture to decode.
+    const bool holds_picture = row->text.find("base64") != std::string_view::npos;
+    bytes += row->text.size() / (holds_picture ? usable_cores() : 1);
     rows.push_back(std::move(*row));
   }
   return rows;

@@ -88,7 +88,7 @@ RowFile::RowFile(Path path, std::string name, TableHints hints)
     : path_(std::move(path)),
       name_(std::move(name)),
       hints_(std::move(hints)),
-      file_(open_text(path_)) {
+      file_(open_text(path_, hints_.binary_columns)) {
   rewind();
 }
 

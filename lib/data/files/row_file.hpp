@@ -17,6 +17,7 @@ struct TableHints {
   HeaderTest is_header;
   std::vector<std::string> column_names;  // For a table that has no header.
   bool wants_lines = false;  // A .txt is plain text, even if it looks like such a table.
+  std::vector<std::string> binary_columns;  // Those of a Parquet file whose bytes are wanted.
 };
 
 // The rows of a file of any kind that ftune reads. Its name and its start tell the kind.

@@ -17,14 +17,14 @@ class Spool {
   ~Spool();
 
   void write(std::string_view bytes);
+  // Puts all that was written into the file.
+  void flush();
   // For a child process to write to, in place of `write`.
   int descriptor() const { return descriptor_; }
   // All that was written. It outlasts the spool.
   MappedFile map();
 
  private:
-  void flush();
-
   int descriptor_;
   std::string buffer_;
 };

@@ -90,9 +90,9 @@ void refuse_other_kinds(std::string_view bytes, const Path& path) {
 
 }  // namespace
 
-MappedFile open_text(const Path& path) {
+MappedFile open_text(const Path& path, std::span<const std::string> binary_columns) {
   MappedFile file(path);
-  if (file.bytes().starts_with("PAR1\x15")) return parquet_as_jsonl(path);
+  if (file.bytes().starts_with("PAR1\x15")) return parquet_as_jsonl(path, binary_columns);
   if (file.bytes().starts_with("\x1f\x8b")) file = gunzip(file, path);
   const std::string_view bytes = file.bytes();
   refuse_other_kinds(bytes, path);

@@ -1,9 +1,13 @@
 #include "data/pictures/reading.hpp"
 
+#include <map>
+#include <mutex>
 #include <optional>
 #include <utility>
 
+#include "data/files/spool.hpp"
 #include "data/json_text.hpp"
+#include "hub/loose_files.hpp"
 #include "pictures/decode.hpp"
 #include "support/base64.hpp"
 #include "support/error.hpp"
@@ -13,44 +17,43 @@
 namespace ftune {
 namespace {
 
-// The data set's own folder, if `file` is in the Hub's cache: datasets--NAME/snapshots/COMMIT.
-std::optional<Path> hub_snapshot_of(const Path& file) {
-  for (Path folder = file.parent_path(); folder.has_relative_path();
-       folder = folder.parent_path()) {
-    const Path above = folder.parent_path();
-    if (above.filename() == "snapshots" &&
-        above.parent_path().filename().string().starts_with("datasets--"))
-      return folder;
+// The pictures that rows hold, each once, in a file that lasts as long as the process.
+class InlinePictures {
+ public:
+  void keep(Picture& picture, std::string_view bytes) {
+    const std::scoped_lock lock(mutex_);
+    if (!offsets_.contains(picture.digest)) {
+      spool_.write(bytes);
+      spool_.flush();
+      offsets_[picture.digest] = std::exchange(size_, size_ + std::ssize(bytes));
+    }
+    picture.path = fmt::format("/proc/self/fd/{}", spool_.descriptor());
+    picture.offset = offsets_.at(picture.digest);
+    picture.byte_count = std::ssize(bytes);
   }
-  return std::nullopt;
-}
 
-// A snapshot's files are links to blobs beside it, so it is the name that must stay inside.
-Path locate_picture(const std::string& name, const std::string& place, const Path& data_file) {
-  if (name.find('\0') != std::string::npos) refuse(place, name, "a file's name");
-  const Path file = std::filesystem::absolute(data_file);
-  const std::optional<Path> snapshot = hub_snapshot_of(file.lexically_normal());
-  if (!snapshot) return file.parent_path() / name;
-  Path path = (file.parent_path() / name).lexically_normal();
-  const Path inside = path.lexically_relative(*snapshot);
-  if (Path(name).is_absolute() || inside.empty() || *inside.begin() == "..") {
-    throw InputError("{} is {}, and a data set from the Hub can't name a file outside itself",
-                     place, show(name));
-  }
-  return path;
-}
+ private:
+  std::mutex mutex_;
+  Spool spool_;
+  std::int64_t size_ = 0;
+  std::map<std::string, std::int64_t> offsets_;
+};
 
-Picture checked_picture(Picture picture, std::string_view bytes) {
+Picture checked_picture(const std::string& name, std::string_view bytes,
+                        const PictureProcessor& processor) {
+  Picture picture{.digest = Hash().add(bytes).hex(), .name = name};
   try {
-    picture.size = decode_picture(bytes).size;
+    picture.size = check_picture(bytes);
+    processor.layout(picture.size);
   } catch (const InputError& error) {
-    throw InputError("the picture {} {}", printable(picture.name), error.what());
+    throw InputError("the picture {} {}", printable(name), error.what());
   }
-  picture.digest = Hash().add(bytes).hex();
   return picture;
 }
 
-Picture picture_in_file(const std::string& name, const Path& path) {
+Picture picture_in_file(const std::string& name, const Path& data_file,
+                        const PictureProcessor& processor) {
+  const Path path = locate_loose_file(data_file, name);
   std::error_code error;
   const std::uintmax_t size = std::filesystem::file_size(path, error);  // Fails for a pipe, too.
   if (error) {
@@ -61,40 +64,59 @@ Picture picture_in_file(const std::string& name, const Path& path) {
     throw InputError("the picture {} is larger than {}; scale it down", printable(name),
                      human_bytes(kMostPictureBytes));
   }
-  return checked_picture({.name = name, .path = path.string()}, MappedFile(path).bytes());
+  Picture picture = checked_picture(name, MappedFile(path).bytes(), processor);
+  picture.path = path.string();
+  return picture;
 }
 
-Picture picture_in_text(std::string_view base64, const std::string& place) {
+Picture picture_in_text(std::string_view base64, const std::string& place,
+                        const PictureProcessor& processor) {
+  static InlinePictures kept;
   const std::optional<std::string> bytes = from_base64(base64);
-  if (!bytes) throw InputError("{} is not valid base64", place);
-  return checked_picture({.name = place, .bytes = *bytes}, *bytes);
+  if (!bytes) throw InputError("the picture {} is not valid base64", place);
+  Picture picture = checked_picture(place, *bytes, processor);
+  kept.keep(picture, *bytes);
+  return picture;
+}
+
+// Null if it has none. A table gives each part the keys of all the others, as nulls. Beside
+// Parquet's bytes, a path only says where they once came from.
+const char* key_of_source(const Json& value) {
+  for (const char* key : {"base64", "bytes", "image", "image_url", "url", "path"}) {
+    if (value.contains(key) && !is_blank(value[key])) return key;
+  }
+  return nullptr;
 }
 
 }  // namespace
 
-Picture read_picture(const Json& value, const std::string& place, const Path& data_file) {
-  if (value.contains("binary")) {
-    const Json base64 = value.value("base64", Json());
-    return picture_in_text(base64.is_string() ? base64.get<std::string>() : "", place);
+bool names_source(const Json& part) { return key_of_source(part) != nullptr; }
+
+Picture read_picture(const Json& value, const std::string& place, const Path& data_file,
+                     const PictureProcessor& processor) {
+  if (const char* key = key_of_source(value)) {
+    const Json& source = value[key];
+    if (std::string_view(key) == "base64" && source.is_string())
+      return picture_in_text(source.get_ref<const std::string&>(), place, processor);
+    return read_picture(source, place, data_file, processor);
   }
-  // Beside Parquet's bytes, a path only says where they once came from.
-  for (const char* key : {"bytes", "image", "image_url", "url", "path"}) {
-    if (value.contains(key) && !is_blank(value[key]))
-      return read_picture(value[key], place, data_file);
-  }
-  if (!value.is_string() || is_blank(value)) refuse(place, value, "a picture's path or its data");
+  if (!value.is_string() || is_blank(value) ||
+      value.get_ref<const std::string&>().find('\0') != std::string::npos)
+    refuse(place, value, "a picture's path or its data");
   const std::string_view text = value.get_ref<const std::string&>();
   if (text.starts_with("data:")) {
     constexpr std::string_view coding = ";base64,";
     const std::size_t at = text.find(coding);
     if (at == std::string_view::npos) refuse(place, value, "data:image/...;base64,...");
-    return picture_in_text(text.substr(at + coding.size()), place);
+    return picture_in_text(text.substr(at + coding.size()), place, processor);
   }
   constexpr std::string_view scheme = "file://";
   const std::string name(text.starts_with(scheme) ? text.substr(scheme.size()) : text);
-  if (name.find("://") != std::string::npos)
-    throw InputError("{} is a URL, and ftune fetches none. Download it, and give its path", place);
-  return picture_in_file(name, locate_picture(name, place, data_file));
+  if (name.find("://") != std::string::npos) {
+    throw InputError(
+        "the picture {} is a URL, and ftune fetches none. Download it, and give its path", place);
+  }
+  return picture_in_file(name, data_file, processor);
 }
 
 }  // namespace ftune

@@ -6,7 +6,8 @@ namespace ftune {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PictureSize, height, width)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PictureView, size, first_token, token_count)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Picture, digest, name, path, bytes, size, begin, end, views)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Picture, digest, name, path, offset, byte_count, size, begin,
+                                   end, views)
 
 // MessagePack's strings hold any bytes.
 std::string pack_pictures(std::span<const Picture> pictures) {

@@ -1,9 +1,14 @@
 #include "data/pictures/tokens.hpp"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <future>
+#include <optional>
 #include <utility>
 
 #include "data/pictures/marks.hpp"
+#include "data/pictures/seams.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -17,25 +22,49 @@ TokenId id_of(const std::string& token, const Tokenizer& tokenizer) {
 }
 
 [[noreturn]] void refuse_stray(const std::string& token) {
-  throw InputError("the text spells {}, which stands for a picture's pixels; remove it", token);
+  throw InputError("the chat template writes {} where there is no picture; use the model's own",
+                   token);
 }
 
 }  // namespace
 
+struct PictureTokens::Lazy {
+  std::shared_future<std::optional<PictureProcessor>> processor;
+  std::atomic<bool> was_read = false;
+
+  // Each thread waits through its own copy. The value lasts as long as `processor`.
+  const PictureProcessor* get() {
+    was_read = true;
+    const auto own = processor;
+    const std::optional<PictureProcessor>& found = own.get();
+    return found ? &*found : nullptr;
+  }
+};
+
 PictureTokens::PictureTokens(const Path& model_folder, const std::string& processor_args)
-    : processor_(std::async(std::launch::deferred, [model_folder, processor_args] {
-        return read_picture_processor(model_folder, processor_args);
-      })) {}
+    : lazy_(std::make_shared<Lazy>()) {
+  lazy_->processor = std::async(std::launch::deferred, [model_folder, processor_args] {
+    return read_picture_processor(model_folder, processor_args);
+  });
+}
 
 const PictureProcessor& PictureTokens::processor() const {
-  // Each thread waits through its own copy. The value lasts as long as `processor_`.
-  if (const auto own = processor_; own.valid()) {
-    if (const std::optional<PictureProcessor>& found = own.get()) return *found;
-  }
+  if (const PictureProcessor* found = lazy_ ? lazy_->get() : nullptr) return *found;
   throw InputError(
-      "the row has a picture, and ftune can give pictures only to Qwen3.5, Qwen3-VL, Gemma 3, "
-      "Gemma 4 and SmolVLM with their vision towers. Use one of those, or set `columns: {{unused: "
-      "images}}`");
+      "the row has a picture, and this model takes none from ftune. Qwen3.5, Qwen3-VL, Gemma 3, "
+      "Gemma 4 and SmolVLM do, if they have their vision towers; gemma4_unified doesn't. To train "
+      "on the text alone, list "
+      "the pictures' column as unused, as in `columns: {{unused: images}}`");
+}
+
+bool PictureTokens::was_needed() const {
+  return lazy_ && lazy_->was_read && lazy_->get() != nullptr;
+}
+
+void PictureTokens::keep_spelled_tokens_as_text(Conversation& conversation) const {
+  if (marked_pictures(conversation.messages).empty()) return;
+  const PictureProcessor& own = processor();
+  add_seams(conversation, std::array{own.mark, own.placeholder, own.opening, own.closing});
 }
 
 std::string PictureTokens::expand(std::string text, const Json& messages) const {
@@ -86,8 +115,8 @@ std::vector<Picture> PictureTokens::find(std::span<const TokenId> ids, const Jso
     for (PictureView& view : picture.views) {
       seek();
       view.first_token = at;
-      for (std::int32_t i = 0; i < view.token_count; ++i) {
-        if (at == size || ids[at++] != placeholder) refuse_stray(own.placeholder);
+      for (std::int32_t i = 0; i < view.token_count; ++i, ++at) {
+        if (at == size || ids[at] != placeholder) refuse_stray(own.placeholder);
       }
     }
     if (at < size && ids[at] == closing) ++at;

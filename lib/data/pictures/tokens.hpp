@@ -2,8 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <future>
-#include <optional>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,6 +14,8 @@
 
 namespace ftune {
 
+struct Conversation;
+
 // A model's processor, which is read when a row first has a picture: rows of text need none of its
 // files. Methods throw InputError, and may be called from several threads at once.
 class PictureTokens {
@@ -23,6 +24,13 @@ class PictureTokens {
   PictureTokens(const Path& model_folder, const std::string& processor_args);
 
   const PictureProcessor& processor() const;
+  // Whether the model sees pictures and a row has named one, whatever became of that row.
+  bool was_needed() const;
+  // Throws if the processor couldn't be read for that row, which is no fault of the row's.
+  void check() const { was_needed(); }
+
+  // Does nothing unless the conversation has a picture; see seams.hpp.
+  void keep_spelled_tokens_as_text(Conversation& conversation) const;
 
   // `text` is the template's for `messages`. Each picture's token in it becomes what the processor
   // writes. That is done before tokenizing, since its line ends may merge with their neighbours.
@@ -33,7 +41,8 @@ class PictureTokens {
                             const Tokenizer& tokenizer) const;
 
  private:
-  std::shared_future<std::optional<PictureProcessor>> processor_;
+  struct Lazy;
+  std::shared_ptr<Lazy> lazy_;  // Copies share it.
 };
 
 // Leaves at most the ids from `begin` up to `end`, and less where that would cut a picture.

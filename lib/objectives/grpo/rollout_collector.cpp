@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "data/pictures/thumbnails.hpp"
 #include "objectives/grpo/advantages.hpp"
 #include "planner/planner.hpp"
 #include "rewards/rewards.hpp"
@@ -223,6 +224,7 @@ RolloutCollector::Found RolloutCollector::judge(const Order& order, std::vector<
   Found found;
   std::vector<Group>& groups = found.round.groups;
   EpisodeTally tally;
+  bool has_thumbnails = false;  // One group's are enough for the report.
   std::size_t number = 0;
   for (const std::int64_t index : order.indices) {
     const Example example = order.prompts[index];
@@ -244,6 +246,8 @@ RolloutCollector::Found RolloutCollector::judge(const Order& order, std::vector<
         line.update(episode->summary());
         tally.add(*episode);
       }
+      if (!example.pictures.empty() && !std::exchange(has_thumbnails, true))
+        add_thumbnails(line, example.pictures);
       found.lines += line.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
 
       const std::vector<TokenId>& ids = episode ? episode->prompt_ids : example.ids;

@@ -481,6 +481,10 @@ function severalRuns() {
 
 // Completions, checks and recipes
 
+function thumbnails({ pictures = [] }) {
+  return pictures.map((src) => Object.assign(html("img", "thumbnail"), { src, alt: "picture" }));
+}
+
 function showGroup(group) {
   const sample = ({ text, turns, reward, rewards, finished }) => {
     const parts = Object.entries(rewards ?? {}).map(([name, value]) =>
@@ -501,6 +505,7 @@ function showGroup(group) {
   };
   return [
     html("p", "soft", `Prompt, from ${group.source}`),
+    thumbnails(group),
     html("pre", "prompt", group.prompt),
     group.completions.map(sample),
   ].flat();
@@ -553,7 +558,7 @@ function replies() {
     const rows = run.replies.rows.map((row) => [
       [
         html("p", "soft", row.source),
-        ...(row.pictures ?? []).map((src) => Object.assign(new Image(), { src, alt: "picture" })),
+        ...thumbnails(row),
         html("pre", "", row.prompt),
       ],
       html("pre", "", row.expected),
