@@ -256,7 +256,7 @@ Tensor Builder::add_scalar(const std::string& name, double neutral) {
 
 std::optional<ops::FourBit> Builder::add_packed(const std::string& module, std::int64_t outputs,
                                                 std::int64_t inputs) {
-  if (!quantizer_) return std::nullopt;
+  if (!quantizer_ || tuning_.is_in_tower(module)) return std::nullopt;
   const std::string name = module + ".weight";
   std::optional<ops::FourBit> weight = quantizer_(name, outputs, inputs);
   if (!weight) return std::nullopt;

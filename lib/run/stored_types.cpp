@@ -5,6 +5,8 @@
 #include <memory>
 #include <string>
 
+#include "weights/bitsandbytes.hpp"
+
 namespace ftune {
 namespace {
 
@@ -34,7 +36,7 @@ void keep_stored_types(std::vector<OutputTensor>& weights, const Model& model,
   std::map<std::string, const Parameter*> plain;  // Neither in FP8 nor in four bits.
   std::map<at::ScalarType, std::int64_t> elements;
   for (const Parameter& parameter : model.parameters) {
-    if (!files->contains(parameter.name)) continue;
+    if (!files->contains(parameter.name) || is_four_bit(*files, parameter.name)) continue;
     const Tensor stored = files->meta_tensor(parameter.name);
     if (!stored.is_floating_point() || stored.element_size() == 1) continue;
     plain[parameter.name] = &parameter;

@@ -149,6 +149,15 @@ void copy(const TensorFiles& files, const std::vector<Reading>& readings,
   log::status("");
 }
 
+// A vision tower is held unquantized, however it is stored.
+void unpack(const TensorFiles& files, const Parameter& parameter) {
+  const std::vector<std::int64_t> shape = parameter.shape();
+  const Tensor whole = at::empty({shape.at(0), shape.at(1)}, at::kFloat);
+  ops::dequantize(read_four_bit(files, parameter.name, shape[0], shape[1], at::kCPU), whole);
+  parameter.assign(parameter.own_rows().of(whole));
+  files.release(parameter.name);
+}
+
 // Which of the adapter's tensors takes the place of a parameter of the base, if any.
 std::optional<std::string> replacement(const ModelDescription& model, const Parameter& parameter,
                                        const StoredAdapter& adapter) {
@@ -181,11 +190,17 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied,
   const std::string embedding = embedding_weight(model.description);
   std::vector<Reading> readings;
   std::vector<Reading> replaced;
+  std::vector<const Parameter*> unpacked;
   for (const Parameter& parameter : model.parameters) {
     if (parameter.is_of_adapter()) continue;
     if (const auto own =
             adapter ? replacement(model.description, parameter, *adapter) : std::nullopt) {
       replaced.push_back({*own, &parameter});
+      continue;
+    }
+    if (model.tuning.is_in_tower(parameter.name) && parameter.value.dim() == 2 &&
+        is_four_bit(files, parameter.name)) {
+      unpacked.push_back(&parameter);
       continue;
     }
     std::string name = parameter.name;
@@ -203,12 +218,14 @@ void load_base(const Model& model, const TensorFiles& files, bool stored_tied,
     for (std::string& name : four_bit_tensors(files, weight)) also_expected.insert(std::move(name));
   };
   for (const PackedWeight& packed : model.packed) expect(packed.name);
+  for (const Parameter* parameter : unpacked) expect(parameter->name);
   std::ranges::for_each(model.absent, expect);
   for (const std::string& name : files.names()) {
     if (model.description.carries(name)) also_expected.insert(name);
   }
   check(files, readings, also_expected);
   for (const Fp8Group& group : model.fp8_groups) find_scale(files, group);
+  for (const Parameter* parameter : unpacked) unpack(files, *parameter);
   // An adapter's base is what other programs will load it on.
   copy(files, readings, model.tuning.lora ? std::nullopt : std::optional(StoredRemainders(files)));
   if (replaced.empty()) return;
@@ -297,6 +314,9 @@ void load_adapter(const Model& model, const TensorFiles& files, std::set<std::st
   std::vector<Reading> readings;
   for (const Parameter& parameter : model.parameters) {
     if (parameter.tuned) readings.push_back({peft::tensor_name(parameter.name), &parameter});
+    // PEFT saves a whole module's buffers too.
+    if (parameter.role == Parameter::Role::constant && model.tuning.is_in_tower(parameter.name))
+      frozen.insert(peft::tensor_name(parameter.name));
   }
   const ModelDescription& description = model.description;
   if (description.tied && model.embedding.tuned)

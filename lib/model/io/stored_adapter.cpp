@@ -38,6 +38,7 @@ class AdapterReader {
     find_whole_modules();
     refuse_other_tensors();
     find_targets();
+    refuse_other_factors();
     find_carried();
     find_tokens();
     find_tables();
@@ -47,6 +48,12 @@ class AdapterReader {
 
  private:
   bool has(const std::string& name) const { return files_.contains(peft::tensor_name(name)); }
+
+  bool is_in_tower(const std::string& name) const {
+    return base_->sees_pictures() &&
+           std::ranges::any_of(base_->tower.value().roots,
+                               [&](const std::string& root) { return name.starts_with(root + '.'); });
+  }
 
   // An adapter's config spells modules as its tensors do.
   std::string in_config(const std::string& module) const {
@@ -62,7 +69,8 @@ class AdapterReader {
     return std::ranges::count(adapter_.lora.also_train, module) > 0;
   }
 
-  // Before 0.22, PEFT matched `modules_to_save` by any tail, even inside a word.
+  // Before 0.22, PEFT matched `modules_to_save` by any tail, even inside a word. In a tower they may
+  // hold other modules, as a projector does.
   void find_whole_modules() {
     Names& whole = adapter_.lora.also_train;
     for (const std::string& name : std::exchange(whole, {})) {
@@ -71,8 +79,10 @@ class AdapterReader {
       });
       if (found) adapter_.carried_modules.push_back(name);
       for (const std::string& tensor : own_) {
-        if (!tensor.ends_with(name + ".weight")) continue;
-        whole.push_back(module_of(tensor));
+        const bool is_beneath =
+            is_in_tower(tensor) && ('.' + tensor).find('.' + name + '.') != std::string::npos;
+        if (!tensor.ends_with(name + ".weight") && !is_beneath) continue;
+        if (!tunes(module_of(tensor))) whole.push_back(module_of(tensor));
         found = true;
       }
       if (!found) whole.push_back(name);  // Building or loading the model says what is wrong.
@@ -101,9 +111,11 @@ class AdapterReader {
     Names& targets = adapter_.lora.targets;
     std::ranges::copy_if(
         projections(*base_), std::back_inserter(targets), [&](const std::string& module) {
-          // transformers has no MTP module, so PEFT's targets may match more than it adapted.
+          // PEFT's targets may match more than it adapted: transformers has no MTP module, and can
+          // load a model without its tower.
+          const bool is_optional = base_->is_in_mtp(module) || is_in_tower(module);
           return config_.targets(in_config(module)) &&
-                 (!base_->is_in_mtp(module) || has(module + std::string(kFactorA)));
+                 (!is_optional || has(module + std::string(kFactorA)));
         });
     if (has(base_->head + std::string(kFactorA))) targets.push_back(base_->head);
     if (targets.empty()) {
@@ -112,6 +124,17 @@ class AdapterReader {
     }
     for (const std::string& module : targets)
       adapter_.sizes[module] = config_.size(in_config(module));
+  }
+
+  void refuse_other_factors() const {
+    for (const std::string& name : own_) {
+      if (!is_in_tower(name) || !name.ends_with(kFactorA)) continue;
+      const std::string module = name.substr(0, name.size() - kFactorA.size());
+      if (adapter_.sizes.contains(module)) continue;
+      config_.keys().refuse(
+          "target_modules",
+          fmt::format("ftune runs no LoRA on {}. Use `ftune export --merge` first", module));
+    }
   }
 
   void find_carried() {
