@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "data/columns.hpp"
+#include "data/dialect.hpp"
 #include "support/log.hpp"
 #include "text/template_defaults.hpp"
 
@@ -81,7 +82,8 @@ ChatTemplate whole_template(const Path& text_folder, const Tokenizer& tokenizer,
   std::string text = pattern_lines(settings.prompt_pattern);
   if (source && !settings.plain_text) {
     text += argument_lines(*source);
-    text += with_defaults(*source, settings.system_prompt, settings.template_args);
+    text += with_defaults(*source, settings.system_prompt, settings.template_args,
+ settings.sees_images && Dialect(ChatTemplate(*source, "the chat template", {})).wants_parts());
   } else {
     const std::vector<TokenId> start = tokenizer.encode("", Tokenizer::Specials::add).ids;
     if (!start.empty() && start.front() == tokenizer.bos()) text += "{{- bos_token }}";

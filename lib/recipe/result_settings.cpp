@@ -35,6 +35,9 @@ class SettingsReader {
       refuse("stop_ids", "a list of token ids");
     const Json args = value<Json>("template_args", &Json::is_object, "an object");
     const Json sizes = value<Json>("processor_args", &Json::is_object, "an object");
+    const Json modules = value<Json>("vision_modules", &Json::is_array, "a list of names");
+    if (!std::ranges::all_of(modules, [](const Json& name) { return name.is_string(); }))
+      refuse("vision_modules", "a list of names");
     return {.base = text("base"),
             .revision = text("revision"),
             .quantization = static_cast<Quantization>(choice("quantization", kQuantizations)),
@@ -46,6 +49,9 @@ class SettingsReader {
             .prompt_pattern = text("prompt_pattern"),
             .stop_ids = {ids.begin(), ids.end()},
             .held_out_rows = text("held_out_rows"),
+            .vision_modules = modules.is_null() ? std::vector<std::string>()
+                                                : modules.get<std::vector<std::string>>(),
+            .trained_tower = value<bool>("trained_tower", &Json::is_boolean, "true or false"),
             .sees_images = value<bool>("sees_images", &Json::is_boolean, "true or false"),
             .outgrows_fp16 = value<bool>("outgrows_fp16", &Json::is_boolean, "true or false"),
             .has_mamba = value<bool>("has_mamba", &Json::is_boolean, "true or false"),
@@ -115,6 +121,8 @@ std::string settings_text(const ResultSettings& settings) {
   if (!settings.held_out_rows.empty()) json["held_out_rows"] = settings.held_out_rows;
   if (settings.processor_args != "{}")
     json["processor_args"] = Json::parse(settings.processor_args);
+  if (!settings.vision_modules.empty()) json["vision_modules"] = settings.vision_modules;
+  if (settings.trained_tower) json["trained_tower"] = true;
   if (settings.sees_images) json["sees_images"] = true;
   if (settings.outgrows_fp16) json["outgrows_fp16"] = true;
   if (settings.has_mamba) json["has_mamba"] = true;

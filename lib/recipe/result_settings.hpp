@@ -30,6 +30,11 @@ struct ResultSettings {
   std::string
       held_out_rows;  // Tells the run's validation fraction from others; see data/split.hpp.
 
+  // Of a model that was trained on pictures, in this run or an earlier one: the modules that hold
+  // its tower and its projector, and whether any of their weights were trained.
+  std::vector<std::string> vision_modules;
+  bool trained_tower = false;
+
   // What transformers has to be told.
   bool sees_images = false;
   bool outgrows_fp16 = false;

@@ -37,13 +37,14 @@ std::string block(std::string_view language, std::string_view lines) {
 }
 
 // Without a recipe, it says nothing of the training.
-std::string front_matter(const Recipe* recipe, const RunSummary& summary, bool adapter) {
+std::string front_matter(const Recipe* recipe, const RunSummary& summary, const ResultSettings& settings, bool adapter) {
   std::vector<std::string_view> tags{"ftune"};
   if (recipe != nullptr) tags.push_back(objective_of(*recipe).name);
   if (summary.adapter) tags.emplace_back("lora");
   std::string yaml =
-      fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\ntags: [{}]\n",
-                  adapter ? "peft" : "transformers", fmt::join(tags, ", "));
+      fmt::format("---\nlibrary_name: {}\npipeline_tag: {}\ntags: [{}]\n",
+                  adapter ? "peft" : "transformers",
+                  settings.vision_modules.empty() ? "text-generation" : "image-text-to-text", fmt::join(tags, ", "));
   // The Hub refuses a card that names a local folder here.
   if (const std::string id = hub_id_of(summary.base_model);
       !id.empty() && (recipe == nullptr || !recipe->model.random_weights))
@@ -174,6 +175,13 @@ std::string usage(const Path& result, const ResultSettings& settings, bool adapt
         "The chat template has the system prompt and the arguments that the model was trained with "
         "as its defaults.\n\n";
   }
+  if (!settings.vision_modules.empty()) {
+    notes += fmt::format(
+        "It was trained on pictures, {}. Load the processor from this folder, which sizes them as "
+        "in training.\n\n",
+        settings.trained_tower ? "and so were weights of its vision tower or projector"
+                               : "with its vision tower and projector frozen");
+  }
   if (adapter && settings.quantization == Quantization::fp8) {
     notes +=
         "The adapter was trained on its base in FP8, which transformers can't repeat. "
@@ -194,7 +202,7 @@ std::string model_card(const Path& result, const Recipe& recipe, const RunSummar
       "{}\n# {}\n\n{} {}, trained with ftune on {} ({}).\n\n"
       "## Training\n\n{}\n## Results\n\n{}\n{}{}## Use\n\n{}\n"
       "## Recipe\n\nLocal paths are cut to their last names.\n\n{}",
-      printable(front_matter(&recipe, summary, adapter)), code(RunFiles(recipe.output_dir).name()),
+      printable(front_matter(&recipe, summary, settings, adapter)), code(RunFiles(recipe.output_dir).name()),
       adapter ? "A LoRA adapter for" : "A fine-tuned", code(shareable_name(summary.base_model)),
       objective.learns_from, objective.title, training(recipe, summary, history),
       results(recipe, history), verdicts(Json::parse(checks)), merge ? merging(*merge) : "",
@@ -204,12 +212,13 @@ std::string model_card(const Path& result, const Recipe& recipe, const RunSummar
 std::string short_model_card(const Path& result, const RunSummary& summary,
                              const std::optional<Merge>& merge) {
   const bool adapter = summary.adapter && !merge;
+  const ResultSettings settings = read_result_settings(result).value();
   return utf8::repair(fmt::format(
       "{}\n# {} {}\n\nIt was exported with ftune.\n\n{}## Use\n\n{}",
-      printable(front_matter(nullptr, summary, adapter)),
+      printable(front_matter(nullptr, summary, settings, adapter)),
       adapter ? "A LoRA adapter for" : "A fine-tuned",
       summary.base_model.empty() ? "model" : code(shareable_name(summary.base_model)),
-      merge ? merging(*merge) : "", usage(result, read_result_settings(result).value(), adapter)));
+      merge ? merging(*merge) : "", usage(result, settings, adapter)));
 }
 
 }  // namespace ftune

@@ -18,10 +18,21 @@ std::string literal(std::string_view text) {
   return Json(text).dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
+bool takes_pictures(const ResultSettings& settings) { return !settings.vision_modules.empty(); }
+
+// ftune doesn't quantize a vision tower. A list of such modules replaces the one with the head.
+std::string unquantized_modules(const ResultSettings& settings) {
+  if (!takes_pictures(settings)) return "";
+  std::string names;
+  for (const std::string& module : settings.vision_modules) names += literal(module) + ", ";
+  return fmt::format("        llm_int8_skip_modules=[{}\"lm_head\"],\n", names);
+}
+
 std::string imports(const ResultSettings& settings, bool adapter, std::string_view loader) {
   return fmt::format(
-      "import torch\n{}from transformers import {}, AutoTokenizer{}{}\n",
+      "import torch\n{}from transformers import {}, {}{}{}\n",
       adapter ? "from peft import PeftConfig, PeftModel\n" : "", loader,
+      takes_pictures(settings) ? "AutoProcessor" : "AutoTokenizer",
       adapter && settings.quantization == Quantization::nf4 ? ", BitsAndBytesConfig" : "",
       adapter && settings.has_mxfp4 ? ", Mxfp4Config" : "");
 }
@@ -43,9 +54,9 @@ std::string loading(const ResultSettings& settings, bool adapter, std::string_vi
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.{},
-    ),
+{}    ),
 )",
-                        type);
+                        type, unquantized_modules(settings));
   }
   // PEFT has no adapters for experts that stay packed.
   if (adapter && settings.has_mxfp4)
@@ -61,7 +72,8 @@ std::string loading(const ResultSettings& settings, bool adapter, std::string_vi
   if (adapter && settings.resized_to > 0)
     code += fmt::format("model.resize_token_embeddings({})\n", settings.resized_to);
   if (adapter) code += "model = PeftModel.from_pretrained(model, folder)\n";
-  return code + "tokenizer = AutoTokenizer.from_pretrained(folder)\n";
+  if (!takes_pictures(settings)) return code + "tokenizer = AutoTokenizer.from_pretrained(folder)\n";
+  return code + "processor = AutoProcessor.from_pretrained(folder)\ntokenizer = processor.tokenizer\n";
 }
 
 struct PatternPiece {
@@ -116,7 +128,23 @@ std::string replying(const ResultSettings& settings, bool has_template) {
         messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     ))";
   constexpr std::string_view kPlain = R"(inputs = tokenizer(prompt, return_tensors="pt"))";
-  const auto [parameter, prompt, example] = asking(settings.prompt_pattern);
+  constexpr std::string_view kPictures =
+      R"(content = [{"type": "image", "image": picture} for picture in pictures]
+    messages = [{"role": "user", "content": [*content, {"type": "text", "text": prompt}]}]
+    inputs = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    ))";
+  constexpr std::string_view kIds = R"(input_ids=inputs["input_ids"].to(model.device),
+        attention_mask=inputs["attention_mask"].to(model.device))";
+  auto [parameter, prompt, example] = asking(settings.prompt_pattern);
+  std::string_view encoding = has_template && !settings.plain_text ? kChat : kPlain;
+  std::string_view inputs = kIds;
+  if (takes_pictures(settings) && encoding == kChat) {
+    parameter += ", pictures";
+    example += ", pictures=[]";
+    encoding = kPictures;
+    inputs = "**inputs.to(model.device, dtype=model.dtype)";
+  }
   return fmt::format(R"(stop_ids = [{}]
 
 
@@ -124,8 +152,7 @@ def reply({}):
     prompt = {}
     {}
     ids = model.generate(
-        input_ids=inputs["input_ids"].to(model.device),
-        attention_mask=inputs["attention_mask"].to(model.device),
+        {},
         max_new_tokens=256,
         do_sample=False,
         repetition_penalty=1.0,
@@ -140,7 +167,7 @@ print(reply({}))
 )",
                      settings.stop_ids.empty() ? "tokenizer.eos_token_id"
                                                : fmt::to_string(fmt::join(settings.stop_ids, ", ")),
-                     parameter, prompt, has_template && !settings.plain_text ? kChat : kPlain,
+                     parameter, prompt, encoding, inputs,
                      example);
 }
 

@@ -79,7 +79,8 @@ Tensor logits_in_ftune(const ModelSource& source, const Subject& subject, const 
     model =
         load_model(source, subject.options, Purpose::inference, subject.recipe.seed, parallelism);
   });
-  return probe_logits(model.value(), probe.example);
+  if (probe.example.pictures.empty()) return probe_logits(model.value(), probe.example);
+  return probe_logits(model.value(), probe.example, read_record(subject.checkpoint).chunking.tile);
 }
 
 std::string last_line(std::string text) {
@@ -105,8 +106,9 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
   Json new_tokens = Json::array();
   for (const NewToken& token : untrained.new_tokens)
     new_tokens.push_back({{"id", token.id}, {"pieces", token.pieces}});
+  const ModelDescription& model = untrained.description;
   const Json request{
-      {"vocabulary", untrained.description.vocabulary},
+      {"vocabulary", model.vocabulary},
       {"new_tokens", new_tokens},
       {"base", untrained.base_weights().folder()},
       {"trained", trained},
@@ -114,13 +116,17 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
       {"output", folder.path() / "logits.safetensors"},
       {"device", device.str()},
       {"precision", type_name(untrained.type_for_others(subject.options.dtype().toScalarType()))},
-      {"quantize", untrained.quantize}};
+      {"processor", subject.exported},
+      {"quantize", untrained.quantize},
+      {"vision_modules",
+       model.sees_pictures() ? model.tower.value().roots : std::vector<std::string>()}};
   const std::string python = python_program();
   release_spare_memory(subject.options.device());
   if (!run_program(python_command(python, kTransformersBridge, {request.dump()}),
                    folder.path() / "log")) {
-    throw Error("{} failed: {}. FTUNE_PYTHON names a Python that has transformers and PEFT", python,
-                last_line(read_file(folder.path() / "log")));
+    throw Error("{} failed: {}. FTUNE_PYTHON names a Python that has transformers and PEFT{}", python,
+                last_line(read_file(folder.path() / "log")),
+                model.sees_pictures() ? ", with Pillow and torchvision" : "");
   }
   const TensorFiles logits(folder.path() / "logits.safetensors");
   return {logits.view("trained").clone(), logits.view("untrained").clone()};
@@ -135,7 +141,10 @@ void compare_with_transformers(const Subject& subject, Check& check) {
     untrained = find_model(subject.recipe.model);
     if (untrained.random_weights)
       throw Error("with model.random_weights, transformers has no base to load");
-    if (untrained.fp8) trained = find_trained_model(subject.exported, subject.recipe.model);
+    if (!untrained.fp8 && live.example.pictures.empty()) return;
+    trained = find_trained_model(subject.exported, subject.recipe.model);
+    trained = ready_for(live.example, trained, trained);
+    untrained = ready_for(live.example, untrained, trained);
   });
   // Transformers has no products that round as these do, and their noise would hide a fault.
   if (untrained.fp8) {
@@ -198,6 +207,7 @@ Check check_reload(const Subject& subject) {
     subject.world.together([&] {
       live = read_probe(subject.checkpoint);
       source = find_trained_model(subject.exported, subject.recipe.model);
+      source = ready_for(live.example, source, source);
     });
     judge(check, largest_kl(live.logits, logits_in_ftune(source, subject, live)),
           subject.recipe.verify.value_or(VerifyRecipe()).kl_threshold);

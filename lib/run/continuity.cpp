@@ -32,6 +32,7 @@ namespace {
 constexpr const char* kTemplateFact = "chat template";
 constexpr const char* kTrainingFact = "training examples";
 constexpr const char* kAdapterFact = "adapter that the run began with";
+constexpr const char* kProcessorFact = "image processor";
 constexpr const char* kMetricFact = "task metric that chooses the best step";
 constexpr std::string_view kRewardFile = "reward file ";
 constexpr std::string_view kToolFile = "tool file ";
@@ -192,7 +193,7 @@ std::string why_examples_changed(const Earlier& earlier, const Setup& setup) {
   std::vector<std::string> keys;
   for (const RecipeChange& change : differences(earlier.recipe, setup.recipe)) {
     if (is_under(change.key,
-                 {"dataset.", "validation_dataset.fraction", "model.max_seq_length", "seed"}) ||
+                 {"dataset.", "validation_dataset.fraction", "model.max_seq_length", "model.processor_args", "seed"}) ||
         change.key.ends_with(".max_prompt_length"))
       keys.push_back(change.key);
   }
@@ -310,6 +311,10 @@ std::shared_future<Facts> hash_inputs(const Setup& setup) {
               {kTemplateFact, data.chat_template ? Hash().add(*data.chat_template).hex() : "none"},
               {kTrainingFact, training_fingerprint(setup)},
               {kValidationFact, data.validation ? data.validation->fingerprint() : "none"}};
+  if (data.pictures) {
+    facts.emplace_back(kProcessorFact, hash_of({source.base_folder / "preprocessor_config.json",
+                                                   source.base_folder / "processor_config.json"}));
+  }
   if (const auto hash = metric_fingerprint(setup)) facts.emplace_back(kMetricFact, *hash);
   const auto add_files = [&](std::string_view kind,
                              const std::map<std::string, std::string>& hashes) {
@@ -353,7 +358,7 @@ void check_continuity(const Setup& setup, const Facts& inputs, const Path& check
   check_overrides(earlier.recipe, setup.recipe, no_step_left);
   for (const auto& [name, hash] : inputs) {
     const bool is_unknown =
-        name == kAdapterFact &&
+        (name == kAdapterFact || name == kProcessorFact) &&
         std::ranges::count(earlier.record.inputs, name, &Facts::value_type::first) == 0;
     if (is_unknown || hash == value_of(earlier.record.inputs, name)) continue;
     if (no_step_left) refuse_finished(fmt::format("the {} changed", name));

@@ -34,9 +34,21 @@ OutputTensor output_of(const Parameter& parameter, std::string name, Copy copy) 
 std::vector<OutputTensor> all_weights(const Model& model, Copy copy) {
   std::vector<OutputTensor> tensors;
   tensors.reserve(model.parameters.size());
-  for (const Parameter& parameter : model.parameters)
-    tensors.push_back(output_of(parameter, parameter.name, copy));
+  for (const Parameter& parameter : model.parameters) {
+    OutputTensor& output = tensors.emplace_back(output_of(parameter, parameter.name, copy));
+    if (parameter.stored_as_scalar && !parameter.shard) output.tensor = parameter.value[0];
+  }
   return tensors;
+}
+
+// What is frozen of a tower is exported as the base stores it, as if the model had never run it.
+ModelDescription carrying_frozen_tower(const Model& model) {
+  ModelDescription description = model.description;
+  for (const Parameter& parameter : model.parameters) {
+    if (!model.tuning.lora && !parameter.tuned && model.tuning.is_in_tower(parameter.name))
+      description.carried.push_back(parameter.name);
+  }
+  return description;
 }
 
 std::vector<OutputTensor> as_stored(TensorFiles stored, const auto& names) {
@@ -91,11 +103,12 @@ OutputFolder model_files(const Model& model, const ModelSource& source,
   config.erase("auto_map");  // It names Python files, which stay with the source.
 
   stack_experts(tensors, model.description);
-  for (OutputTensor& output : tensors) output.name = model.description.stored_name(output.name);
-  if (!source.random_weights && !model.description.carried.empty()) {
-    append(tensors,
-           carried_weights(model.description, source.base_weights(), source.first_adapter, type));
+  if (const ModelDescription carrying = carrying_frozen_tower(model);
+      !source.random_weights && !carrying.carried.empty()) {
+    std::erase_if(tensors, [&](const OutputTensor& own) { return carrying.carries(own.name); });
+    append(tensors, carried_weights(carrying, source.base_weights(), source.first_adapter, type));
   }
+  for (OutputTensor& output : tensors) output.name = model.description.stored_name(output.name);
   OutputFolder files = model_weight_files(tensors);
   files.push_back({"config.json", portable_text(std::move(config))});
   return files;

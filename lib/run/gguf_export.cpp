@@ -74,12 +74,29 @@ Tokenizer tokenizer_of(const ModelSource& source) {
   return Tokenizer::load(source.text_folder);
 }
 
+// llama.cpp keeps a tower and its projector in a second file, and with the base's it would not run
+// the model that was trained.
+gguf::Layout text_layout(const ModelSource& source, const ResultSettings& settings) {
+  if (settings.trained_tower || source.description.sees_pictures()) {
+    throw InputError(
+        "--to: this model's vision tower or projector was trained, and ftune writes only the text "
+        "half as GGUF. Export it to a folder, with --merge, and give that to llama.cpp's "
+        "convert_hf_to_gguf.py, once as it is and once with --mmproj");
+  }
+  if (!settings.vision_modules.empty()) {
+    log::warn(
+        "the file has only the text half. To take pictures, llama-server also needs --mmproj with "
+        "the base model's file, since the tower is unchanged. It sizes pictures in its own way");
+  }
+  return gguf::layout_of(Config(source.base_folder / "config.json"), source.description);
+}
+
 }  // namespace
 
 GgufExport::GgufExport(const ModelSource& source, const Usage& usage, std::int64_t longest,
                        const Path& to)
     : path_(to),
-      layout_(gguf::layout_of(Config(source.base_folder / "config.json"), source.description)) {
+      layout_(text_layout(source, usage.settings)) {
   gguf::Metadata& keys = layout_.keys;
   const std::string architecture = std::get<std::string>(keys.at("general.architecture"));
 

@@ -3,12 +3,16 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
+#include <utility>
 
 #include "checkpoint/record.hpp"
 #include "data/prompt.hpp"
 #include "engine/passes.hpp"
+#include "pictures/decode.hpp"
+#include "pictures/test_card.hpp"
 #include "setup/setup.hpp"
 #include "support/error.hpp"
+#include "support/hash.hpp"
 #include "tensor/device.hpp"
 #include "weights/safetensors.hpp"
 
@@ -49,23 +53,108 @@ std::vector<std::int32_t> made_up_ids(const Setup& setup) {
   }
 }
 
+Picture probe_picture(const std::string& file, std::vector<PictureView> views) {
+  return {.digest = Hash().add(file).hex(),
+          .name = "the probe's picture",
+          .bytes = file,
+          .size = check_picture(file),
+          .begin = views.front().first_token - 1,
+          .end = views.back().first_token + views.back().token_count + 1,
+          .views = std::move(views)};
+}
+
+// A small one, unless the processor makes more of that than of a picture that the plan has room for.
+PictureSize size_of_test_card(const Dataset& train, const PictureProcessor& processor) {
+  constexpr PictureSize kSmall{48, 64};
+  std::int64_t row = 0;
+  while (train[row].pictures.empty()) ++row;
+  const Picture known = train[row].pictures.front();
+  const Picture small{.views = processor.layout(kSmall).views};
+  return small.token_count() <= known.token_count() ? kSmall : known.size;
+}
+
+// A test card's tokens, and the picture as it is once they follow an example's first id.
+Example test_card_example(const Setup& setup) {
+  const PictureProcessor& processor = setup.data.pictures.value();
+  const Tokenizer tokenizer = Tokenizer::load(setup.source.text_folder);
+  const PictureSize size = size_of_test_card(setup.data.train, processor);
+  std::vector<PictureView> views = processor.layout(size).views;
+  Example card;
+  for (PictureView& view : views) {
+    card.ids.push_back(tokenizer.find(processor.opening).value());
+    view.first_token = 1 + static_cast<std::int32_t>(card.ids.size());
+    card.ids.insert(card.ids.end(), view.token_count, tokenizer.find(processor.placeholder).value());
+  }
+  card.ids.push_back(tokenizer.find(processor.closing).value());
+  card.pictures = {probe_picture(test_card(size), std::move(views))};
+  return card;
+}
+
+// A picture is stored as its file, and a row of four numbers for each view.
+std::vector<OutputTensor> picture_tensors(const Picture& picture) {
+  const std::string& file = picture.bytes;
+  std::vector<std::int32_t> views;
+  for (const auto& [size, first_token, token_count] : picture.views)
+    views.insert(views.end(), {size.height, size.width, first_token, token_count});
+  return {{"picture", upload(std::vector<std::uint8_t>(file.begin(), file.end()), at::kCPU)},
+          {"views", upload(views, at::kCPU).view({-1, 4})}};
+}
+
+Picture stored_picture(const TensorFiles& file) {
+  std::vector<PictureView> views;
+  for (const Tensor& row : file.view("views").unbind()) {
+    const auto number = [&](std::int64_t i) { return row[i].item<std::int32_t>(); };
+    views.push_back({{number(0), number(1)}, number(2), number(3)});
+  }
+  const Tensor bytes = file.view("picture");
+  return probe_picture({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()},
+                       std::move(views));
+}
+
 }  // namespace
 
 Example probe_example(const Setup& setup) {
   const std::vector<std::int32_t> ids = made_up_ids(setup);
+  const Example card = setup.data.train.picture_count() > 0 ? test_card_example(setup) : Example();
   // The plan has room for the longest example, and with rollouts for a completion after it.
-  const std::int64_t room = std::max<std::int64_t>(2, setup.data.train.longest());
+  const std::int64_t room =
+      std::max<std::int64_t>(2, setup.data.train.longest() - std::ssize(card.ids));
   const std::int64_t length = std::min({std::ssize(ids), room, kMostTokens});
-  Example example{{ids.end() - length, ids.end()}, std::vector<std::uint8_t>(length)};
+  Example example{.ids = {ids.end() - length, ids.end()}, .pictures = card.pictures};
+  example.ids.insert(example.ids.begin() + 1, card.ids.begin(), card.ids.end());
+  example.is_target.resize(example.ids.size());
   std::fill_n(example.is_target.rbegin(), std::min(kMostTargets, length - 1), 1);
   return example;
 }
 
+ModelSource ready_for(const Example& example, ModelSource source, const ModelSource& trained) {
+  for (const Picture& picture : example.pictures) {
+    const ResultSettings settings = trained.inheritance.settings.value_or(ResultSettings());
+    const PictureTokens tokens(trained.base_folder, settings.processor_args);
+    source.see_pictures(tokens.processor(), picture.views.front().size.area());
+  }
+  return source;
+}
+
+Example without_pictures(Example example) {
+  for (const Picture& picture : std::exchange(example.pictures, {})) {
+    const auto cut = [&](auto& values) {
+      values.erase(values.begin() + picture.begin, values.begin() + picture.end);
+    };
+    cut(example.ids);
+    cut(example.is_target);
+  }
+  return example;
+}
+
 OutputFile probe_file(const Probe& probe) {
-  return {.name = std::string(kProbeFile),
-          .tensors = {{"ids", upload(probe.example.ids, at::kCPU).to(at::kLong)},
-                      {"is_target", upload(probe.example.is_target, at::kCPU)},
-                      {"logits", probe.logits}}};
+  OutputFile file{.name = std::string(kProbeFile),
+                  .tensors = {{"ids", upload(probe.example.ids, at::kCPU).to(at::kLong)},
+                              {"is_target", upload(probe.example.is_target, at::kCPU)},
+                              {"logits", probe.logits}}};
+  for (const Picture& picture : probe.example.pictures)
+    std::ranges::copy(picture_tensors(picture), std::back_inserter(file.tensors));
+  return file;
 }
 
 Probe read_probe(const Path& checkpoint) {
@@ -77,12 +166,13 @@ Probe read_probe(const Path& checkpoint) {
     probe.example.ids.push_back(ids[i].item<std::int32_t>());
     probe.example.is_target.push_back(is_target[i].item<std::uint8_t>());
   }
+  if (file.contains("picture")) probe.example.pictures = {stored_picture(file)};
   return probe;
 }
 
-Tensor probe_logits(const Model& model, const Example& example) {
+Tensor probe_logits(const Model& model, const Example& example, std::optional<std::int64_t> tile) {
   const Batch batch = pack({&example, 1}, model.device());
-  return passes::logits(model, batch, {.tile = batch.tokens()}).cpu();
+  return passes::logits(model, batch, {.tile = tile.value_or(batch.tokens())}).cpu();
 }
 
 double largest_kl(const Tensor& reference, const Tensor& other) {

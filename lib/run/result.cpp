@@ -61,9 +61,20 @@ ResultSettings settings_of(const ModelSource& source, const Recipe& recipe, cons
     if (data.pictures) settings.processor_args = recipe.model.processor_args;
   }
   settings.held_out_rows = data.held_out_rows;
+  if (const auto& earlier = source.inheritance.settings) {
+    settings.vision_modules = earlier->vision_modules;
+    settings.trained_tower = earlier->trained_tower;
+  }
+  if (data.pictures) settings.vision_modules = source.description.tower.value().roots;
   describe_source(settings, source);
   for (const std::int32_t id : data.turn_end_ids) add_stop(settings, id);
   return settings;
+}
+
+bool tunes_tower(const Model& model) {
+  return std::ranges::any_of(model.parameters, [&](const Parameter& parameter) {
+    return parameter.tuned && model.tuning.is_in_tower(parameter.name);
+  });
 }
 
 ResultSettings settings_of(const Trained& trained) {

@@ -15,6 +15,9 @@ namespace ftune {
 // Of what `recipe` trains from `source` on `data`.
 ResultSettings settings_of(const ModelSource& source, const Recipe& recipe, const Datasets& data);
 
+// Whether it trains any of a vision tower or its projector.
+bool tunes_tower(const Model& model);
+
 // Its record. For a result from before there were any, what its run's recipe and its base tell.
 ResultSettings settings_of(const Trained& trained);
 

@@ -14,6 +14,7 @@
 #include "run/continuity.hpp"
 #include "run/publish.hpp"
 #include "run/ranks.hpp"
+#include "run/result.hpp"
 #include "run/training_loop.hpp"
 #include "setup/devices.hpp"
 #include "support/error.hpp"
@@ -52,6 +53,8 @@ void mention_idle_gpus(const Recipe& recipe, const MemoryPlan& memory, const Wor
 
 void announce(const Setup& setup, const MemoryPlan& memory, const at::TensorOptions& options) {
   log::info("Training {}", describe_tuning(setup.meta_model));
+  if (tunes_tower(setup.meta_model))
+    log::info("With a trained tower or projector, the result can't be exported as a GGUF file");
   if (setup.teacher) log::info("The teacher is {}", setup.objective.teacher.value().model.name);
   const StepSchedulerRecipe& steps = setup.recipe.step_scheduler;
   log::info("{} of {} on {}", count_of(setup.schedule.total_steps(), "step"),

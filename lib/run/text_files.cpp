@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "data/dialect.hpp"
 #include "support/config_json.hpp"
 #include "text/chat_template.hpp"
 #include "text/template_defaults.hpp"
@@ -16,11 +17,26 @@ constexpr const char* kGenerationFile = "generation_config.json";
 std::optional<std::string> exported_template(const Path& text_folder, const Usage& usage) {
   const ResultSettings& settings = usage.settings;
   std::optional<std::string> source = usage.chat_template;
-  if (!source && (!settings.system_prompt.empty() || settings.template_args != "{}")) {
+  // A processor doesn't look for its template in the tokenizer's config.
+  if (!source &&
+      (settings.sees_images || !settings.system_prompt.empty() || settings.template_args != "{}")) {
     if (const auto own = ChatTemplate::load(text_folder, {})) source = own->source();
   }
   if (!source) return std::nullopt;
-  return with_defaults(*source, settings.system_prompt, settings.template_args);
+  const bool wants_parts =
+      settings.sees_images && Dialect(ChatTemplate(*source, "the chat template", {})).wants_parts();
+  return with_defaults(*source, settings.system_prompt, settings.template_args, wants_parts);
+}
+
+// With the run's sizes, and without a chat template, which would overrule the result's.
+std::string processor_text(const Path& file, const std::string& processor_args) {
+  const Json stored = read_config_json(file);
+  Json config = stored;
+  config.erase("chat_template");
+  Json& images = config.contains("image_processor") ? config["image_processor"] : config;
+  if (&images != &config || file.filename() == "preprocessor_config.json")
+    images.update(Json::parse(processor_args), /*merge_objects=*/true);
+  return config == stored ? read_file(file) : portable_text(std::move(config));
 }
 
 Json generation_config(const Path& base_folder, const Path& text_folder,
@@ -44,16 +60,11 @@ OutputFolder text_files(const Path& base_folder, const Path& text_folder, const 
     if (exists(file)) texts[file.filename()] = read_file(file);
   };
   for (const char* name : {"preprocessor_config.json", "processor_config.json"}) {
-    copy(base_folder / name);
-    if (!texts.contains(name) || usage.settings.processor_args == "{}") continue;
-    Json config = read_json(base_folder / name);
-    Json& own = config.contains("image_processor") ? config["image_processor"] : config;
-    if (own.contains("image_processor_type"))
-      own.update(Json::parse(usage.settings.processor_args), /*merge_objects=*/true);
-    texts[name] = portable_text(std::move(config));
+    if (exists(base_folder / name))
+      texts[name] = processor_text(base_folder / name, usage.settings.processor_args);
   }
-  copy(base_folder /
-       "video_preprocessor_config.json");  // Qwen's processor doesn't load without it.
+  // Qwen's processor doesn't load without it.
+  copy(base_folder / "video_preprocessor_config.json");
   for (const char* name : {"tokenizer.json", "special_tokens_map.json", "added_tokens.json",
                            "tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"})
     copy(text_folder / name);

@@ -20,7 +20,9 @@ namespace {
 
 Usage usage_of(const Setup& setup) {
   const Datasets& data = setup.data;
-  return {settings_of(setup.source, setup.recipe, data),
+  ResultSettings settings = settings_of(setup.source, setup.recipe, data);
+  if (tunes_tower(setup.meta_model)) settings.trained_tower = true;
+  return {std::move(settings),
           data.chat_template ? data.chat_template : setup.source.inheritance.chat_template};
 }
 

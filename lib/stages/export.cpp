@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "checkpoint/record.hpp"
+#include "pictures/processor.hpp"
 #include "recipe/load.hpp"
 #include "report/model_card.hpp"
 #include "report/run_files.hpp"
@@ -41,14 +42,13 @@ void require_room_on_cpu(const Model& meta_model, const Recipe& recipe) {
 }
 
 // None, if they don't fit: a 16-bit model may not, where its 4-bit base did.
-std::optional<Tensor> merged_logits(const Path& folder, const Example& example,
+std::optional<Tensor> merged_logits(const ModelSource& source, const Example& example,
                                     const Recipe& recipe, const at::TensorOptions& options) {
   const auto skip = [](std::string_view cause) {
     log::warn("the merged model is written, but too large to compare with the unmerged one: {}",
               cause);
     return std::nullopt;
   };
-  const ModelSource source = find_model({.name = folder});
   const Model meta_model =
       make_meta_model(source, options.dtype().toScalarType(), Purpose::inference);
   Parallelism parallelism;
@@ -98,7 +98,7 @@ void write_gguf(const Trained& trained, const Recipe& recipe, const Usage& usage
   file.write(
       source, [&] { return load_trained(source, recipe, options); },
       request.gguf_type.value_or(unrounded.at(merged_type(source, options))),
-      example_for(trained, source.description.vocabulary));
+      without_pictures(example_for(trained, source.description.vocabulary)));
 }
 
 Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& usage,
@@ -108,6 +108,7 @@ Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& u
   source.settle_tie(/*fetch=*/true);
   const at::ScalarType type = merged_type(source, options);
   const Example example = example_for(trained, source.description.vocabulary);
+  source = ready_for(example, source, source);
   Tensor unmerged;
   {
     const Model model = load_trained(source, recipe, options);
@@ -118,7 +119,8 @@ Merge merge_adapter(const Trained& trained, const Recipe& recipe, const Usage& u
   log::info("Merged in {} into the {}weights of {}", type_name(type),
             quantized.empty() ? "" : fmt::format("dequantized {} ", quantized), source.base.name);
   std::optional<double> kl;
-  if (const auto merged = merged_logits(to, example, recipe, options)) {
+  const ModelSource written = ready_for(example, find_model({.name = to}), source);
+  if (const auto merged = merged_logits(written, example, recipe, options)) {
     kl = largest_kl(unmerged, *merged);
     log::info("The largest KL between the model with its adapter and the merged one is {:.3g}",
               *kl);
@@ -180,6 +182,13 @@ Usage usage_for(const Trained& trained, const Recipe& told) {
   if (told.model.quantization != run.model.quantization)
     usage.settings.quantization = told.model.quantization;
   if (told.model.precision != run.model.precision) usage.settings.precision = told.model.precision;
+  if (told.model.processor_args != run.model.processor_args) {
+    usage.settings.processor_args =
+        merge_template_args(usage.settings.processor_args, told.model.processor_args);
+    // Refuses what the processor wouldn't take.
+    read_picture_processor(find_result(trained, told.model).base_folder,
+                           usage.settings.processor_args);
+  }
   if (told.dataset != run.dataset) usage.settings.overrule_by(told.dataset);
   const std::string& choice = told.dataset.chat_template;
   if (choice != run.dataset.chat_template && choice != "auto" && choice != "none")

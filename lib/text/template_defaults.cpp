@@ -16,6 +16,17 @@ namespace {
 constexpr std::string_view kStart = "{#- The defaults that this model was trained with. -#}\n";
 constexpr std::string_view kEnd = "\n{#- End of the defaults. #}\n";
 
+constexpr std::string_view kTextAsParts = R"({%- set ftune = namespace(in_parts=[]) %}
+{%- for message in messages %}
+    {%- if message["content"] is string %}
+        {%- set parts = [{"type": "text", "text": message["content"]}] %}
+        {%- set ftune.in_parts = ftune.in_parts + [{"role": message["role"], "content": parts}] %}
+    {%- else %}
+        {%- set ftune.in_parts = ftune.in_parts + [message] %}
+    {%- endif %}
+{%- endfor %}
+{%- set messages = ftune.in_parts %})";
+
 // Jinja spells strings, numbers and booleans as JSON does.
 std::string literal(const Json& value) {
   if (value.is_null()) return "none";
@@ -61,13 +72,14 @@ std::string default_system_prompt(const std::string& text) {
 }  // namespace
 
 std::string with_defaults(const std::string& source, const std::string& system_prompt,
-                          const std::string& arguments) {
+                          const std::string& arguments, bool wants_parts) {
   std::vector<std::string> lines;
   const Json values = Json::parse(arguments);
   for (const auto& item : values.items()) {
     if (is_variable(item.key())) lines.push_back(default_argument(item.key(), item.value()));
   }
   if (!system_prompt.empty()) lines.push_back(default_system_prompt(system_prompt));
+  if (wants_parts) lines.emplace_back(kTextAsParts);
   // A template that came with such lines must keep them when the outermost are taken off.
   if (lines.empty() && !source.starts_with(kStart)) return source;
   return fmt::format("{}{}{}{}", kStart, fmt::join(lines, "\n"), kEnd, source);

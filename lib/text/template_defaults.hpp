@@ -8,9 +8,9 @@
 namespace ftune {
 
 // `arguments` is a JSON object. With none, and an empty `system_prompt`, it may be `source` as it
-// is.
+// is. With `wants_parts`, messages' plain text is turned into the parts that the template reads.
 std::string with_defaults(const std::string& source, const std::string& system_prompt,
-                          const std::string& arguments);
+                          const std::string& arguments, bool wants_parts = false);
 
 // The `source` that `with_defaults` was given.
 std::string_view without_defaults(std::string_view exported);

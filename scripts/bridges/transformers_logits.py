@@ -3,6 +3,8 @@
 The one argument is a JSON request. The build puts this file's text into the program.
 """
 
+import inspect
+import io
 import json
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoProcessor,
     BitsAndBytesConfig,
     Mxfp4Config,
 )
@@ -26,11 +29,13 @@ def load(folder: str, request: dict[str, Any]) -> Any:
     dtype = TYPES[request["precision"]]
     settings: dict[str, Any] = {"dtype": dtype, "device_map": request["device"]}
     if request["quantize"]:
+        unquantized = request["vision_modules"]
         settings["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=[*unquantized, "lm_head"] if unquantized else None,
         )
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
@@ -50,10 +55,26 @@ def load(folder: str, request: dict[str, Any]) -> Any:
     return model
 
 
-def logits(model: Any, request: dict[str, Any]) -> Any:
-    probe = load_file(request["probe"], device=request["device"])
+def inputs_for(model: Any, probe: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
+    """A picture goes through the result's own processor, which is checked that way too."""
+    ids = probe["ids"][None]
+    if "picture" not in probe:
+        return {"input_ids": ids}
+    from PIL import Image
+
+    picture = Image.open(io.BytesIO(probe["picture"].cpu().numpy().tobytes())).convert("RGB")
+    processor = AutoProcessor.from_pretrained(request["processor"], trust_remote_code=False)
+    pixels = processor.image_processor([[picture]], return_tensors="pt")
+    in_picture = (ids == model.config.image_token_id).long()
+    inputs = {"input_ids": ids, "token_type_ids": in_picture, "mm_token_type_ids": in_picture}
+    inputs |= pixels.to(ids.device, dtype=TYPES[request["precision"]])
+    taken = inspect.signature(model.forward).parameters
+    return {name: value for name, value in inputs.items() if name in taken}
+
+
+def logits(model: Any, probe: dict[str, Any], inputs: dict[str, Any]) -> Any:
     with torch.no_grad():
-        everywhere = model.eval()(probe["ids"][None]).logits[0]
+        everywhere = model.eval()(**inputs).logits[0]
     return everywhere[:-1][probe["is_target"][1:] == 1].float().cpu()
 
 
@@ -93,7 +114,9 @@ def main(request: dict[str, Any]) -> None:
     if adapter.exists() and not request["new_tokens"]:
         take_resized_tables(model, adapter)
     add_tokens(model, request)
-    untrained = logits(model, request)
+    probe = load_file(request["probe"], device=request["device"])
+    inputs = inputs_for(model, probe, request)
+    untrained = logits(model, probe, inputs)
     if adapter.exists():
         from peft import PeftModel
 
@@ -101,7 +124,7 @@ def main(request: dict[str, Any]) -> None:
     else:
         del model
         model = load(request["trained"], request)
-    save_file({"trained": logits(model, request), "untrained": untrained}, request["output"])
+    save_file({"trained": logits(model, probe, inputs), "untrained": untrained}, request["output"])
 
 
 if __name__ == "__main__":

@@ -53,6 +53,10 @@ VARIANTS = {
         "smollm3",
         {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_sliding_window": False},
     ),
+    "smolvlm": (
+        "idefics3",
+        {"text_config": peer.SIZES, "vision_config": peer.VISION, "pad_token_id": None},
+    ),
     "phi3": ("phi3", {"sliding_window": None}),
     "gpt_oss": ("gpt_oss", {"rope_parameters": GPT_OSS_ROPE}),
     "olmo3": ("olmo3", {}),

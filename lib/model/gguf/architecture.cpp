@@ -77,7 +77,8 @@ Architecture of_family(std::string_view model_type, const ModelDescription& mode
                                                               {"gpt_oss", kGptOss},
                                                               {"granite", kGranite},
                                                               {"granitemoehybrid", kGranite},
-                                                              {"lfm2", kLfm2},
+                                                              {"idefics3", kLlama},
+{"lfm2", kLfm2},
                                                               {"llama", kLlama},
                                                               {"ministral3", kLlama},
                                                               {"mistral", kLlama},
@@ -93,7 +94,8 @@ Architecture of_family(std::string_view model_type, const ModelDescription& mode
                                                               {"qwen3_moe", kQwen3},
                                                               {"qwen3_vl", kQwen3},
                                                               {"qwen3_vl_moe", kQwen3},
-                                                              {"smollm3", kSmolLm3}};
+                                                              {"smollm3", kSmolLm3},
+{"smolvlm", kLlama}};
   const auto found = known.find(model_type.substr(0, model_type.rfind("_text")));
   if (found == known.end()) {
     throw InputError(
