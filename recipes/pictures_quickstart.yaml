@@ -25,7 +25,7 @@ evaluation:
 step_scheduler:
   global_batch_size: 4
   num_epochs: 3
-  val_every_steps: 18
+  val_every_steps: 8
   log_every_steps: 4
 
 optimizer:

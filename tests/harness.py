@@ -8,6 +8,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("FTUNE_BUILD", ROOT / "build"))
 CACHE = Path(os.environ.get("FTUNE_CACHE", Path.home() / ".cache/ftune"))  # Of scripts/setup.
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def probe(name):

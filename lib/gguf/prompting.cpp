@@ -82,8 +82,10 @@ ChatTemplate whole_template(const Path& text_folder, const Tokenizer& tokenizer,
   std::string text = pattern_lines(settings.prompt_pattern);
   if (source && !settings.plain_text) {
     text += argument_lines(*source);
-    text += with_defaults(*source, settings.system_prompt, settings.template_args,
- settings.sees_images && Dialect(ChatTemplate(*source, "the chat template", {})).wants_parts());
+    text +=
+        with_defaults(*source, settings.system_prompt, settings.template_args,
+                      settings.sees_images &&
+                          Dialect(ChatTemplate(*source, "the chat template", {})).wants_parts());
   } else {
     const std::vector<TokenId> start = tokenizer.encode("", Tokenizer::Specials::add).ids;
     if (!start.empty() && start.front() == tokenizer.bos()) text += "{{- bos_token }}";

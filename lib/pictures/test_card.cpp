@@ -33,7 +33,8 @@ std::string test_card(PictureSize size) {
   image.colormap_entries = kColours;
   png_alloc_size_t length = 0;
   const auto write = [&](void* memory) {
-    if (png_image_write_to_memory(&image, memory, &length, 0, colours.data(), 0, palette.data()) == 0)
+    if (png_image_write_to_memory(&image, memory, &length, 0, colours.data(), 0, palette.data()) ==
+        0)
       throw Error("libpng can't write a test card: {}", std::string(image.message));
   };
   write(nullptr);  // Only measures it.

@@ -37,14 +37,15 @@ std::string block(std::string_view language, std::string_view lines) {
 }
 
 // Without a recipe, it says nothing of the training.
-std::string front_matter(const Recipe* recipe, const RunSummary& summary, const ResultSettings& settings, bool adapter) {
+std::string front_matter(const Recipe* recipe, const RunSummary& summary,
+                         const ResultSettings& settings, bool adapter) {
   std::vector<std::string_view> tags{"ftune"};
   if (recipe != nullptr) tags.push_back(objective_of(*recipe).name);
   if (summary.adapter) tags.emplace_back("lora");
-  std::string yaml =
-      fmt::format("---\nlibrary_name: {}\npipeline_tag: {}\ntags: [{}]\n",
-                  adapter ? "peft" : "transformers",
-                  settings.vision_modules.empty() ? "text-generation" : "image-text-to-text", fmt::join(tags, ", "));
+  std::string yaml = fmt::format(
+      "---\nlibrary_name: {}\npipeline_tag: {}\ntags: [{}]\n", adapter ? "peft" : "transformers",
+      settings.vision_modules.empty() ? "text-generation" : "image-text-to-text",
+      fmt::join(tags, ", "));
   // The Hub refuses a card that names a local folder here.
   if (const std::string id = hub_id_of(summary.base_model);
       !id.empty() && (recipe == nullptr || !recipe->model.random_weights))
@@ -202,23 +203,24 @@ std::string model_card(const Path& result, const Recipe& recipe, const RunSummar
       "{}\n# {}\n\n{} {}, trained with ftune on {} ({}).\n\n"
       "## Training\n\n{}\n## Results\n\n{}\n{}{}## Use\n\n{}\n"
       "## Recipe\n\nLocal paths are cut to their last names.\n\n{}",
-      printable(front_matter(&recipe, summary, settings, adapter)), code(RunFiles(recipe.output_dir).name()),
-      adapter ? "A LoRA adapter for" : "A fine-tuned", code(shareable_name(summary.base_model)),
-      objective.learns_from, objective.title, training(recipe, summary, history),
-      results(recipe, history), verdicts(Json::parse(checks)), merge ? merging(*merge) : "",
-      usage(result, settings, adapter), block("yaml", shareable_yaml(recipe))));
+      printable(front_matter(&recipe, summary, settings, adapter)),
+      code(RunFiles(recipe.output_dir).name()), adapter ? "A LoRA adapter for" : "A fine-tuned",
+      code(shareable_name(summary.base_model)), objective.learns_from, objective.title,
+      training(recipe, summary, history), results(recipe, history), verdicts(Json::parse(checks)),
+      merge ? merging(*merge) : "", usage(result, settings, adapter),
+      block("yaml", shareable_yaml(recipe))));
 }
 
 std::string short_model_card(const Path& result, const RunSummary& summary,
                              const std::optional<Merge>& merge) {
   const bool adapter = summary.adapter && !merge;
   const ResultSettings settings = read_result_settings(result).value();
-  return utf8::repair(fmt::format(
-      "{}\n# {} {}\n\nIt was exported with ftune.\n\n{}## Use\n\n{}",
-      printable(front_matter(nullptr, summary, settings, adapter)),
-      adapter ? "A LoRA adapter for" : "A fine-tuned",
-      summary.base_model.empty() ? "model" : code(shareable_name(summary.base_model)),
-      merge ? merging(*merge) : "", usage(result, settings, adapter)));
+  return utf8::repair(
+      fmt::format("{}\n# {} {}\n\nIt was exported with ftune.\n\n{}## Use\n\n{}",
+                  printable(front_matter(nullptr, summary, settings, adapter)),
+                  adapter ? "A LoRA adapter for" : "A fine-tuned",
+                  summary.base_model.empty() ? "model" : code(shareable_name(summary.base_model)),
+                  merge ? merging(*merge) : "", usage(result, settings, adapter)));
 }
 
 }  // namespace ftune

@@ -72,8 +72,10 @@ std::string loading(const ResultSettings& settings, bool adapter, std::string_vi
   if (adapter && settings.resized_to > 0)
     code += fmt::format("model.resize_token_embeddings({})\n", settings.resized_to);
   if (adapter) code += "model = PeftModel.from_pretrained(model, folder)\n";
-  if (!takes_pictures(settings)) return code + "tokenizer = AutoTokenizer.from_pretrained(folder)\n";
-  return code + "processor = AutoProcessor.from_pretrained(folder)\ntokenizer = processor.tokenizer\n";
+  if (!takes_pictures(settings))
+    return code + "tokenizer = AutoTokenizer.from_pretrained(folder)\n";
+  return code +
+         "processor = AutoProcessor.from_pretrained(folder)\ntokenizer = processor.tokenizer\n";
 }
 
 struct PatternPiece {
@@ -167,8 +169,7 @@ print(reply({}))
 )",
                      settings.stop_ids.empty() ? "tokenizer.eos_token_id"
                                                : fmt::to_string(fmt::join(settings.stop_ids, ", ")),
-                     parameter, prompt, encoding, inputs,
-                     example);
+                     parameter, prompt, encoding, inputs, example);
 }
 
 }  // namespace

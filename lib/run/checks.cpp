@@ -124,8 +124,8 @@ PeerLogits logits_in_transformers(const Subject& subject, const ModelSource& unt
   release_spare_memory(subject.options.device());
   if (!run_program(python_command(python, kTransformersBridge, {request.dump()}),
                    folder.path() / "log")) {
-    throw Error("{} failed: {}. FTUNE_PYTHON names a Python that has transformers and PEFT{}", python,
-                last_line(read_file(folder.path() / "log")),
+    throw Error("{} failed: {}. FTUNE_PYTHON names a Python that has transformers and PEFT{}",
+                python, last_line(read_file(folder.path() / "log")),
                 model.sees_pictures() ? ", with Pillow and torchvision" : "");
   }
   const TensorFiles logits(folder.path() / "logits.safetensors");

@@ -192,8 +192,8 @@ bool is_unchanged_since(const Path& file, std::time_t date) {
 std::string why_examples_changed(const Earlier& earlier, const Setup& setup) {
   std::vector<std::string> keys;
   for (const RecipeChange& change : differences(earlier.recipe, setup.recipe)) {
-    if (is_under(change.key,
-                 {"dataset.", "validation_dataset.fraction", "model.max_seq_length", "model.processor_args", "seed"}) ||
+    if (is_under(change.key, {"dataset.", "validation_dataset.fraction", "model.max_seq_length",
+                              "model.processor_args", "seed"}) ||
         change.key.ends_with(".max_prompt_length"))
       keys.push_back(change.key);
   }
@@ -313,7 +313,7 @@ std::shared_future<Facts> hash_inputs(const Setup& setup) {
               {kValidationFact, data.validation ? data.validation->fingerprint() : "none"}};
   if (data.pictures) {
     facts.emplace_back(kProcessorFact, hash_of({source.base_folder / "preprocessor_config.json",
-                                                   source.base_folder / "processor_config.json"}));
+                                                source.base_folder / "processor_config.json"}));
   }
   if (const auto hash = metric_fingerprint(setup)) facts.emplace_back(kMetricFact, *hash);
   const auto add_files = [&](std::string_view kind,

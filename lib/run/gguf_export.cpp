@@ -95,8 +95,7 @@ gguf::Layout text_layout(const ModelSource& source, const ResultSettings& settin
 
 GgufExport::GgufExport(const ModelSource& source, const Usage& usage, std::int64_t longest,
                        const Path& to)
-    : path_(to),
-      layout_(text_layout(source, usage.settings)) {
+    : path_(to), layout_(text_layout(source, usage.settings)) {
   gguf::Metadata& keys = layout_.keys;
   const std::string architecture = std::get<std::string>(keys.at("general.architecture"));
 

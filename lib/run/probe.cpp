@@ -63,27 +63,29 @@ Picture probe_picture(const std::string& file, std::vector<PictureView> views) {
           .views = std::move(views)};
 }
 
-// A small one, unless the processor makes more of that than of a picture that the plan has room for.
-PictureSize size_of_test_card(const Dataset& train, const PictureProcessor& processor) {
+// A small one, unless the processor makes more of that than of a picture that the plan has room
+// for.
+PictureSize size_of_test_card(const Dataset& rows, const PictureProcessor& processor) {
   constexpr PictureSize kSmall{48, 64};
   std::int64_t row = 0;
-  while (train[row].pictures.empty()) ++row;
-  const Picture known = train[row].pictures.front();
+  while (rows[row].pictures.empty()) ++row;
+  const Picture known = rows[row].pictures.front();
   const Picture small{.views = processor.layout(kSmall).views};
   return small.token_count() <= known.token_count() ? kSmall : known.size;
 }
 
 // A test card's tokens, and the picture as it is once they follow an example's first id.
-Example test_card_example(const Setup& setup) {
+Example test_card_example(const Setup& setup, const Dataset& rows) {
   const PictureProcessor& processor = setup.data.pictures.value();
   const Tokenizer tokenizer = Tokenizer::load(setup.source.text_folder);
-  const PictureSize size = size_of_test_card(setup.data.train, processor);
+  const PictureSize size = size_of_test_card(rows, processor);
   std::vector<PictureView> views = processor.layout(size).views;
   Example card;
   for (PictureView& view : views) {
     card.ids.push_back(tokenizer.find(processor.opening).value());
     view.first_token = 1 + static_cast<std::int32_t>(card.ids.size());
-    card.ids.insert(card.ids.end(), view.token_count, tokenizer.find(processor.placeholder).value());
+    card.ids.insert(card.ids.end(), view.token_count,
+                    tokenizer.find(processor.placeholder).value());
   }
   card.ids.push_back(tokenizer.find(processor.closing).value());
   card.pictures = {probe_picture(test_card(size), std::move(views))};
@@ -93,7 +95,7 @@ Example test_card_example(const Setup& setup) {
 // A picture is stored as its file, and a row of four numbers for each view.
 std::vector<OutputTensor> picture_tensors(const Picture& picture) {
   const std::string& file = picture.bytes;
-  std::vector<std::int32_t> views;
+  std::vector<std::int64_t> views;
   for (const auto& [size, first_token, token_count] : picture.views)
     views.insert(views.end(), {size.height, size.width, first_token, token_count});
   return {{"picture", upload(std::vector<std::uint8_t>(file.begin(), file.end()), at::kCPU)},
@@ -115,10 +117,13 @@ Picture stored_picture(const TensorFiles& file) {
 
 Example probe_example(const Setup& setup) {
   const std::vector<std::int32_t> ids = made_up_ids(setup);
-  const Example card = setup.data.train.picture_count() > 0 ? test_card_example(setup) : Example();
+  const Datasets& data = setup.data;
+  const bool only_validation_sees =
+      data.train.picture_count() == 0 && data.validation && data.validation->picture_count() > 0;
+  const Dataset& rows = only_validation_sees ? *data.validation : data.train;
+  const Example card = rows.picture_count() > 0 ? test_card_example(setup, rows) : Example();
   // The plan has room for the longest example, and with rollouts for a completion after it.
-  const std::int64_t room =
-      std::max<std::int64_t>(2, setup.data.train.longest() - std::ssize(card.ids));
+  const std::int64_t room = std::max<std::int64_t>(2, rows.longest() - std::ssize(card.ids));
   const std::int64_t length = std::min({std::ssize(ids), room, kMostTokens});
   Example example{.ids = {ids.end() - length, ids.end()}, .pictures = card.pictures};
   example.ids.insert(example.ids.begin() + 1, card.ids.begin(), card.ids.end());

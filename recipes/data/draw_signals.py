@@ -47,7 +47,7 @@ def draw(order: str, chance: random.Random) -> Image.Image:
 def main() -> None:
     chance = random.Random(0)
     (HERE / "signals").mkdir(exist_ok=True)
-    for split, each in {"train": 12, "validation": 4}.items():
+    for split, each in {"train": 8, "validation": 4}.items():
         orders = list(SIGNALS) * each
         chance.shuffle(orders)
         with (HERE / f"pictures_quickstart_{split}.jsonl").open("w") as rows:

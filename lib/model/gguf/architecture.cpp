@@ -78,7 +78,7 @@ Architecture of_family(std::string_view model_type, const ModelDescription& mode
                                                               {"granite", kGranite},
                                                               {"granitemoehybrid", kGranite},
                                                               {"idefics3", kLlama},
-{"lfm2", kLfm2},
+                                                              {"lfm2", kLfm2},
                                                               {"llama", kLlama},
                                                               {"ministral3", kLlama},
                                                               {"mistral", kLlama},
@@ -95,7 +95,7 @@ Architecture of_family(std::string_view model_type, const ModelDescription& mode
                                                               {"qwen3_vl", kQwen3},
                                                               {"qwen3_vl_moe", kQwen3},
                                                               {"smollm3", kSmolLm3},
-{"smolvlm", kLlama}};
+                                                              {"smolvlm", kLlama}};
   const auto found = known.find(model_type.substr(0, model_type.rfind("_text")));
   if (found == known.end()) {
     throw InputError(

@@ -51,8 +51,9 @@ class AdapterReader {
 
   bool is_in_tower(const std::string& name) const {
     return base_->sees_pictures() &&
-           std::ranges::any_of(base_->tower.value().roots,
-                               [&](const std::string& root) { return name.starts_with(root + '.'); });
+           std::ranges::any_of(base_->tower.value().roots, [&](const std::string& root) {
+             return name.starts_with(root + '.');
+           });
   }
 
   // An adapter's config spells modules as its tensors do.
@@ -69,8 +70,8 @@ class AdapterReader {
     return std::ranges::count(adapter_.lora.also_train, module) > 0;
   }
 
-  // Before 0.22, PEFT matched `modules_to_save` by any tail, even inside a word. In a tower they may
-  // hold other modules, as a projector does.
+  // Before 0.22, PEFT matched `modules_to_save` by any tail, even inside a word. In a tower they
+  // may hold other modules, as a projector does.
   void find_whole_modules() {
     Names& whole = adapter_.lora.also_train;
     for (const std::string& name : std::exchange(whole, {})) {
@@ -109,14 +110,14 @@ class AdapterReader {
 
   void find_targets() {
     Names& targets = adapter_.lora.targets;
-    std::ranges::copy_if(
-        projections(*base_), std::back_inserter(targets), [&](const std::string& module) {
-          // PEFT's targets may match more than it adapted: transformers has no MTP module, and can
-          // load a model without its tower.
-          const bool is_optional = base_->is_in_mtp(module) || is_in_tower(module);
-          return config_.targets(in_config(module)) &&
-                 (!is_optional || has(module + std::string(kFactorA)));
-        });
+    std::ranges::copy_if(projections(*base_), std::back_inserter(targets),
+                         [&](const std::string& module) {
+                           // PEFT's targets may match more than it adapted: transformers has no MTP
+                           // module, and can load a model without its tower.
+                           const bool is_optional = base_->is_in_mtp(module) || is_in_tower(module);
+                           return config_.targets(in_config(module)) &&
+                                  (!is_optional || has(module + std::string(kFactorA)));
+                         });
     if (has(base_->head + std::string(kFactorA))) targets.push_back(base_->head);
     if (targets.empty()) {
       config_.keys().refuse("target_modules",
