@@ -42,6 +42,12 @@ def save_model(folder, kind):
     """The model, as it is published, is `folder / "model"`."""
     model = peer.save_random_model(folder / "model", kind["family"])
     layers = peer.save_random_model(folder / "layers", kind["family"], **kind["layers"])
+    add_module(model, layers, kind)
+    return model
+
+
+def add_module(model, layers, kind):
+    """Returns all the weights."""
     weights = load_file(model / "model.safetensors")
     for name, tensor in load_file(layers / "model.safetensors").items():
         for old, new in kind["renamed"].items():
@@ -56,7 +62,7 @@ def save_model(folder, kind):
     config = json.loads((model / "config.json").read_text())
     config.get("text_config", config).update(kind["config"])
     (model / "config.json").write_text(json.dumps(config))
-    return model
+    return weights
 
 
 def with_stacked_experts(weights):
