@@ -2,6 +2,10 @@
 //
 //   pictures_probe pixels FILE...                         bytes of RGB
 //   pictures_probe patches MODEL PROCESSOR_ARGS FILE...   float32, as the vision tower gets them
+//
+// Or it prints M-RoPE's positions, for TOKENS tokens with each FILE's placeholders from FIRST on.
+//
+//   pictures_probe positions MODEL TOKENS (FIRST FILE)...
 #include <fstream>
 #include <iostream>
 #include <optional>
@@ -13,6 +17,7 @@
 #include "pictures/decode.hpp"
 #include "support/error.hpp"
 #include "support/json.hpp"
+#include "tensor/batch.hpp"
 #include "tensor/picture_views.hpp"
 
 namespace ftune {
@@ -40,7 +45,25 @@ Json write_patches(const std::string& bytes, const PictureProcessor& processor, 
   return {{"grids", grids}};
 }
 
+void print_positions(std::span<const std::string> words) {
+  const PictureProcessor processor = read_picture_processor(words[1]).value();
+  Example example;
+  example.ids.resize(std::stoi(words[2]));
+  example.is_target.resize(example.ids.size(), 1);
+  example.is_target.front() = 0;
+  for (std::size_t i = 3; i < words.size(); i += 2) {
+    Picture& picture = example.pictures.emplace_back();
+    picture.digest = words[i + 1];
+    picture.views = processor.layout(check_picture(read_file(words[i + 1]))).views;
+    picture.views.front().first_token = std::stoi(words[i]);
+  }
+  const Tensor positions = pack(std::span(&example, 1), at::kCPU).pictures.grid_positions;
+  const auto* const first = positions.data_ptr<std::int64_t>();
+  std::cout << Json(std::vector<std::int64_t>(first, first + positions.numel())) << '\n';
+}
+
 void run(std::span<const std::string> words) {
+  if (words.front() == "positions") return print_positions(words);
   std::optional<PictureProcessor> processor;
   if (words.front() == "patches") processor = read_picture_processor(words[1], words[2]).value();
   for (const std::string& file : words.subspan(processor ? 3 : 1)) {

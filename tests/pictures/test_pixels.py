@@ -1,98 +1,87 @@
-"""Decoding against Pillow, and patches against each family's image processor."""
+"""Decoding, against Pillow."""
 
-import struct
-import subprocess
-import zlib
+import io
 
 import numpy as np
-import pytest
-from PIL import Image, ImageOps
 from transformers.image_transforms import convert_to_rgb
 
-from harness import probe
-from pictures.seeing_models import FAMILIES, noise, seeing_model
+from pictures.picture_files import every_kind, opened, png
+from pictures.probing import decoded
+from pictures.seeing_models import noise
 
 
-def run(*words):
-    return subprocess.run([probe("pictures"), *words], capture_output=True)
+def saved(kind, **options):
+    file = io.BytesIO()
+    noise(64, 64).save(file, kind, **options)
+    return file.getvalue()
 
 
-def output(*words):
-    result = run(*words)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+def decoded_bytes(folder, files):
+    paths = [folder / str(i) for i in range(len(files))]
+    for path, data in zip(paths, files, strict=True):
+        path.write_bytes(data)
+    return decoded(paths)
 
 
-def assert_decoded_as_by_pillow(path):
-    raw = output("pixels", path)
-    ours = np.frombuffer(raw[8:], np.uint8).reshape(*struct.unpack("ii", raw[:8]), 3)
-    theirs = convert_to_rgb(ImageOps.exif_transpose(Image.open(path)), return_numpy=True)
-    assert ours.shape == theirs.shape
-    assert np.abs(ours.astype(int) - theirs).max() <= 1
+def with_zero_scan_parameters(jpeg):
+    """As some phones write them."""
+    assert jpeg.count(b"\x03\x11\x00\x3f\x00") == 1
+    return jpeg.replace(b"\x03\x11\x00\x3f\x00", b"\x03\x11\x00\x00\x00")
 
 
-@pytest.mark.parametrize(
-    ("ending", "mode", "options"),
-    [
-        *[("jpg", mode, {}) for mode in ["RGB", "L", "CMYK"]],
-        ("jpg", "RGB", {"progressive": True}),
-        *[("png", mode, {}) for mode in ["RGB", "RGBA", "L", "LA", "P", "1"]],
-        ("png", "P", {"transparency": 3}),
-        ("webp", "RGB", {}),
-        ("webp", "RGBA", {"lossless": True}),
-    ],
-)
-def test_each_kind_of_file_gives_pillows_pixels(tmp_path, ending, mode, options):
-    path = tmp_path / f"a.{ending}"
-    noise(37, 53, channels=4 if "A" in mode else 3).convert(mode).save(path, **options)
-    assert_decoded_as_by_pillow(path)
+def test_each_kind_of_file_gives_the_very_levels_that_a_processor_starts_from(tmp_path):
+    paths = every_kind(tmp_path)
+    for path, ours in zip(paths, decoded(paths), strict=True):
+        assert np.array_equal(ours, convert_to_rgb(opened(path), return_numpy=True)), path.name
 
 
-@pytest.mark.parametrize("ending", ["jpg", "png", "webp"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_picture_is_turned_upright(tmp_path, ending, orientation):
-    exif = Image.Exif()
-    exif[0x112] = orientation
-    noise(17, 29).save(tmp_path / f"a.{ending}", exif=exif)
-    assert_decoded_as_by_pillow(tmp_path / f"a.{ending}")
+def test_sixteen_bit_grey_keeps_its_shades(tmp_path):
+    shades = np.arange(0, 65536, 256, dtype=">u2").reshape(16, 16)
+    (ours,) = decoded_bytes(tmp_path, [png(16, 16, 16, 0, shades)])
+    assert ours[..., 1].ravel().tolist() == list(range(256))
 
 
-@pytest.mark.parametrize("ending", ["jpg", "png", "webp"])
-def test_half_a_file_is_damaged(tmp_path, ending):
-    path = tmp_path / f"a.{ending}"
-    noise(64, 64).save(path)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    result = run("pixels", path)
-    assert result.returncode == 2
-    assert b"is damaged" in result.stderr
+def test_a_cameras_oddities_change_nothing(tmp_path):
+    clean = saved("jpeg")
+    odd = [
+        clean.replace(b"\xff\xdb", b"stray\xff\xdb", 1),
+        clean.replace(b"JFIF\0\x01", b"JFIF\0\x02"),
+        with_zero_scan_parameters(clean) + b"a film after the picture",
+        saved("jpeg", exif=b"Exif\0\0MM\0*\xff\xff\xff\xff"),
+    ]
+    first, *others = decoded_bytes(tmp_path, [clean, *odd])
+    assert first.shape == (64, 64, 3)
+    assert all(np.array_equal(first, other) for other in others)
+
+
+def test_a_part_of_a_file_is_damaged(tmp_path):
+    whole = [saved("jpeg"), saved("jpeg", progressive=True), saved("png"), saved("webp")]
+    whole += [saved("webp", lossless=True), with_zero_scan_parameters(whole[0])]
+    files = [data[:end] for data in whole for end in [14, len(data) // 2, -20]]
+    files.append(whole[-1][:1500] + b"\xff\xd9")
+    assert all(levels.shape == (64, 64, 3) for levels in decoded_bytes(tmp_path, whole))
+    for error in decoded_bytes(tmp_path, files):
+        assert error.startswith("is damaged: ")
 
 
 def test_a_huge_picture_is_refused_from_its_header(tmp_path):
-    path = tmp_path / "a.png"
-    noise(4, 4).save(path)
-    small = path.read_bytes()
-    header = b"IHDR" + struct.pack(">II", 90_000, 80_000) + small[24:29]
-    path.write_bytes(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:])
-    assert "90000 × 80000 pixels" in run("pixels", path).stderr.decode()
+    jpeg, webp = saved("jpeg"), saved("webp")
+    files = {
+        "90000 × 80000": png(80_000, 90_000, 8, 2, []),
+        "2000000 × 1": png(1, 2_000_000, 8, 2, []),
+        "16384 × 8192": jpeg.replace(b"\x08\x00\x40\x00\x40\x03", b"\x08\x20\x00\x40\x00\x03"),
+        "16383 × 16383": webp[:26] + b"\xff\x3f\xff\x3f" + webp[30:],
+    }
+    for size, error in zip(files, decoded_bytes(tmp_path, files.values()), strict=True):
+        assert f"has {size} pixels, and the limit is 67,108,864 in all" in error
 
 
-def patches_of(family, given):
-    values = np.asarray(given["pixel_values"])
-    if family == "qwen3_5":
-        return values
-    if family == "gemma4":
-        return values[0][np.asarray(given["image_position_ids"])[0, :, 0] >= 0]
-    return values.reshape(-1, 3, 8, 4, 8, 4).transpose(0, 2, 4, 1, 3, 5)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("size", [(5, 7), (36, 44), (97, 211), (300, 130), (900, 8), (8, 900)])
-def test_patches_are_the_processors_within_one_level(tmp_path, family, size):
-    model = seeing_model(tmp_path, family)
-    picture = noise(*size)
-    picture.save(tmp_path / "a.png")
-    ours = np.frombuffer(output("patches", tmp_path / "a.png", tmp_path), np.float32)
-    theirs = patches_of(family, model.images(picture, return_tensors="np")).ravel()
-    level = 1 / 255 if family == "gemma4" else 2 / 255
-    assert ours.shape == theirs.shape
-    assert np.abs(ours - theirs).max() <= level + 1e-6
+def test_another_kind_of_file_is_named_for_what_it_is(tmp_path):
+    files = {
+        "is empty": b"",
+        "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
+        "not a JPEG, PNG or WebP": saved("gif"),
+        "is animated": saved("webp", save_all=True, append_images=[noise(64, 64, seed=1)]),
+    }
+    for words, error in zip(files, decoded_bytes(tmp_path, files.values()), strict=True):
+        assert words in error
