@@ -138,6 +138,10 @@ Saved LayerLoop::run_forward(std::int64_t block, Stream& stream, const Pass& pas
 }
 
 void LayerLoop::run_backward(std::int64_t block, const Activations& gradient) {
+  if (block < model_->frozen_blocks) {
+    stashes_[block].take();  // No gradient is wanted from here on.
+    return;
+  }
   const Sharing sharing = model_->blocks[block]->sharing();
   for (const std::string& name : sharing.reads) {
     SharedTensor& shared = bring(name);

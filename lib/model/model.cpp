@@ -227,6 +227,8 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
   for (std::int64_t index = 0; index < std::ssize(description.blocks); ++index) {
     enter(Units::of_layer(index / description.blocks_each_layer));
     blocks.push_back(make_block(description, index, builder));
+    if (frozen_blocks == index && std::ranges::none_of(builder.parameters(), &Parameter::tuned))
+      ++frozen_blocks;
   }
   enter(units().head());
   final_norm = builder.add_norm(description.final_norm);

@@ -66,6 +66,7 @@ struct Model {
   std::optional<ops::TokenRows> embedding_rows;
   std::shared_ptr<const vision::Tower> tower;  // If it sees pictures. In the embedding's unit.
   std::vector<std::shared_ptr<const Block>> blocks;
+  std::int64_t frozen_blocks = 0;  // The first ones, if nothing in or before them is tuned.
   ops::Norm final_norm;
   ops::OutputLayer head;
   std::shared_ptr<const Mtp> mtp;  // If it is trained. It is in the head's unit.
