@@ -37,6 +37,9 @@ Chunking chunking_for(const Workload& workload, std::int64_t tokens, std::int64_
 std::vector<Chunking> candidate_chunkings(const Workload& workload) {
   const std::int64_t ample = (workload.on_gpu ? kAmpleOnGpu : kAmpleOnCpu).tokens;
   std::vector<Chunking> candidates;
+  // A step of just over `ample` tokens would leave a second micro-batch too small to fill a GPU.
+  if (workload.on_gpu && workload.usual_tokens > ample && workload.most_tokens <= ample + ample / 4)
+    candidates.push_back(chunking_for(workload, workload.most_tokens, workload.most_tokens));
   for (std::int64_t wanted = ample; wanted >= kSmallestTile / 2; wanted /= 2) {
     const std::int64_t tokens = std::clamp(wanted, workload.longest_example, workload.most_tokens);
     for (std::int64_t tile = ample; tile >= kSmallestTile; tile /= 2) {

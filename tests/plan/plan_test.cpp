@@ -61,6 +61,15 @@ TEST_CASE("with room to spare, everything is kept, in pieces no larger than help
   CHECK(fastest_plan(toy(10), {{1 << 30}})->chunking.most_tokens == 160);
 }
 
+TEST_CASE("a step just over the largest piece stays whole, if there is room") {
+  Workload workload = toy(520);
+  workload.usual_tokens = workload.most_tokens;
+  CHECK(fastest_plan(workload, {{1 << 30}})->chunking == Chunking{8320, 16, 8320, 2048});
+  CHECK(fastest_plan(workload, {{108 * 8192}})->chunking.most_tokens == 8192);
+  workload.usual_tokens = 4000;
+  CHECK(fastest_plan(workload, {{1 << 30}})->chunking.most_tokens == 8192);
+}
+
 TEST_CASE("smaller micro-batches come before recomputing, which goes only as far as it must") {
   const Plan smaller = fastest_plan(toy(2048), {{108 * 2048}}).value();
   CHECK(smaller.chunking.most_tokens == 2048);
