@@ -18,9 +18,10 @@ MARKS = {
 }
 END = "<|im_end|>"
 TEMPLATE = (
-    "{% for message in messages %}{% for part in message.content %}"
+    "{% for message in messages %}{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}"
     "{% if part.type == 'image' %}" + "".join(MARKS.values()) + "{% else %}{{ part.text }}"
-    "{% endif %}{% endfor %}" + END + "{% endfor %}"
+    "{% endif %}{% endfor %}{% endif %}" + END + "{% endfor %}"
 )
 TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
 PROCESSOR = {

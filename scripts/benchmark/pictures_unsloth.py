@@ -1,17 +1,23 @@
-"""pictures_unsloth.py FOLDER: as pictures_peer.py, with Unsloth's model and no recomputation."""
+"""pictures_unsloth.py FOLDER: trains as pictures_peer.py does, with SFTTrainer on Unsloth.
 
-import os
+Against Unsloth's defaults, it has eight worker processes, recomputes nothing, leaves the vision
+tower frozen, and doesn't shrink the pictures.
+"""
+
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
-os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
+from unsloth_peer import InOrder, Meter, settings  # isort: skip  # Unsloth patches TRL as that loads.
 
-from unsloth import FastVisionModel  # isort: skip  # It patches the others as they load.
-
+import torch
 from transformers import AutoProcessor
+from trl import SFTConfig
+from unsloth import FastVisionModel
+from unsloth.trainer import UnslothVisionDataCollator
 
-from pictures_peer import random_model, read_recipe, train
+from pictures_peer import random_model, read_recipe
 
 
 def with_unsloth(folder: Path) -> Any:
@@ -32,6 +38,33 @@ def with_unsloth(folder: Path) -> Any:
         finetune_vision_layers=False,
         use_gradient_checkpointing=False,
     )
+
+
+def train(model: Any, folder: Path) -> None:
+    recipe, processor = read_recipe(folder), AutoProcessor.from_pretrained(folder)
+    rows = []
+    for line in (folder / "train.jsonl").read_text().splitlines():
+        asked, answered = json.loads(line)["messages"]
+        pictures = [asked["content"][0].pop("path")]
+        rows.append({"images": pictures, "prompt": [asked], "completion": [answered]})
+    arguments = SFTConfig(
+        **settings(recipe, folder),
+        gradient_checkpointing=False,
+        dataloader_num_workers=8,
+        remove_unused_columns=False,
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
+    each = arguments.per_device_train_batch_size
+    meter = Meter([each * recipe["model"]["max_seq_length"]] * (len(rows) // each))
+    torch.cuda.reset_peak_memory_stats()
+    InOrder(
+        model,
+        args=arguments,
+        train_dataset=rows,
+        processing_class=processor,
+        data_collator=UnslothVisionDataCollator(model, processor, resize="max"),
+        callbacks=[meter],
+    ).train()
 
 
 if __name__ == "__main__":

@@ -56,6 +56,24 @@ class InOrder(SFTTrainer):  # type: ignore[misc]
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
+def settings(recipe: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """For SFTConfig."""
+    return {
+        "output_dir": str(folder / "unsloth"),
+        "per_device_train_batch_size": recipe["step_scheduler"]["global_batch_size"],
+        "gradient_accumulation_steps": 1,
+        "num_train_epochs": 1,
+        "learning_rate": recipe["optimizer"]["lr"],
+        "optim": "adamw_torch_fused",
+        "max_length": recipe["model"]["max_seq_length"],
+        "bf16": True,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "logging_strategy": "no",
+    }
+
+
 def train(folder: Path) -> None:
     recipe = json.loads((folder / "recipe.yaml").read_text())
     rows = [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
@@ -74,20 +92,9 @@ def train(folder: Path) -> None:
         model, r=rank, lora_alpha=2 * rank, use_gradient_checkpointing=recomputes
     )
     arguments = SFTConfig(
-        output_dir=str(folder / "unsloth"),
-        per_device_train_batch_size=each,
-        gradient_accumulation_steps=1,
+        **settings(recipe, folder),
         gradient_checkpointing=bool(recomputes),
         padding_free=False if len(set(lengths)) == 1 else None,
-        num_train_epochs=1,
-        learning_rate=recipe["optimizer"]["lr"],
-        optim="adamw_torch_fused",
-        max_length=length,
-        bf16=True,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        logging_strategy="no",
     )
     meter = Meter([sum(lengths[first : first + each]) for first in range(0, len(rows), each)])
     dataset = Dataset.from_list([{"labels": row["input_ids"]} | row for row in rows])
