@@ -93,7 +93,7 @@ def test_a_prompt_loses_neither_text_nor_pictures_nor_template_arguments(model):
     )
     assert prompts(model, rows, chat_template=last_only, unwritten_text="drop")
     rows = [{"prompt": "What is this?", "image": "a.png"}]
-    assert "a.png can't be read" in refusal(model, rows)
+    assert "this model takes none" in refusal(model, rows)
     assert prompts(model, rows, columns={"unused": "image"})[0]["row"] == rows[0]
 
 

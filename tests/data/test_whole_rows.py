@@ -41,7 +41,7 @@ PAIR = {"prompt": "a", "completion": "b"}
         ),
         ({"messages": chat("a", "b"), "rejected_response": "c"}, "preference", {"format": "chat"}),
         (PAIR | {"label": False}, "mark its reply as bad", {"columns": {"unused": "label"}}),
-        (PAIR | {"images": ["a.png"]}, "a.png can't be read", {"columns": {"unused": "images"}}),
+        (PAIR | {"images": ["a.png"]}, "takes none", {"columns": {"unused": "images"}}),
         (
             {"text": "a", "label": "b"},
             'has "label", which would be left out',
@@ -78,7 +78,7 @@ def test_only_replies_that_are_labelled_good_are_taught(model):
     assert [example["source"][-1] for example in examples] == ["1", "5", "6"]
 
 
-def test_a_picture_that_cant_be_read_is_refused_wherever_it_is(model):
+def test_a_model_without_a_tower_refuses_a_picture_wherever_it_is(model):
     image = [{"type": "image_url", "image_url": {"url": "data:"}}]
     turns = [
         {"role": "user", "content": "a", "images": ["a.png"]},
@@ -86,7 +86,7 @@ def test_a_picture_that_cant_be_read_is_refused_wherever_it_is(model):
     ]
     message = model.refusal([{"messages": [turn, *chat("a", "b")]} for turn in turns])
     assert "as a part of its content" in message
-    assert "expected data:image" in message
+    assert "takes none" in message
 
 
 def test_a_tables_label_is_not_left_out_under_any_name(model):

@@ -1,159 +1,385 @@
 """Rows with pictures, as examples."""
 
 import base64
+import csv
+import io
 import json
+import subprocess
+import sys
 
 import pytest
-import transformers
 
 from data.probed_model import chat
-from pictures.seeing_models import FAMILIES, noise, seeing_model
+from data.small_model import make_model
+from harness import probe
+from pictures.seeing_models import FAMILIES, noise, processed, seeing_model
+from runs import write_rows
 
 BARE = {"type": "image"}
-PROCESSORS = {
-    "qwen3_5": transformers.Qwen3VLProcessor,
-    "gemma3": transformers.Gemma3Processor,
-    "gemma4": transformers.Gemma4Processor,
-    "idefics3": transformers.Idefics3Processor,
-}
+SIZES = [(40, 56), (150, 31), (9, 9)]
+GRPO = {"grpo": {"rewards": [{"type": "exact_match", "column": "answer"}]}}
 
 
 def text(words):
     return {"type": "text", "text": words}
 
 
+def reply(words):
+    return [{"role": "assistant", "content": [text(words)]}]
+
+
 def asking(*parts, **columns):
     return {"messages": chat([*parts, text("What?")], "yes")} | columns
 
 
-@pytest.fixture
-def model(tmp_path, monkeypatch):
+def png(picture):
+    file = io.BytesIO()
+    picture.save(file, "png", compress_level=0)
+    return file.getvalue()
+
+
+def as_url(content):
+    return "data:image/png;base64," + base64.b64encode(content).decode()
+
+
+def save_parquet(path, rows):
+    table = pytest.importorskip("pyarrow").Table.from_pylist(rows)
+    pytest.importorskip("pyarrow.parquet").write_table(table, path, row_group_size=8)
+    return path
+
+
+def save_pictures(folder):
+    pictures = [noise(*size) for size in SIZES]
+    for name, picture in zip("abc", pictures, strict=True):
+        picture.save(folder / f"{name}.png")
+    return pictures
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    model = seeing_model(tmp_path_factory.mktemp("model"), "qwen3_5")
+    model.pictures = save_pictures(model.folder)
+    return model
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FTUNE_CACHE", str(tmp_path / "cache"))
-    noise(40, 56).save(tmp_path / "a.png")
-    return seeing_model(tmp_path, "qwen3_5")
+
+
+def peer_ids(model, messages, pictures, **options):
+    return processed(model.processor, messages, pictures, **options)["input_ids"][0].tolist()
 
 
 def refusal(model, rows, **settings):
     result = model.run("examples", rows, **settings)
-    assert result.returncode != 0
+    assert result.returncode == 2, result.stderr
     return result.stderr
 
 
-def expansions(model, family, pictures):
-    """What the processor writes for each. It is made without its video and audio halves, which
-    need torchvision."""
-    processor = object.__new__(PROCESSORS[family])
-    opening, placeholder, closing, *_ = FAMILIES[family]["marks"]
-    vars(processor).update(
-        image_processor=model.images,
-        image_token=placeholder,
-        boi_token=opening,
-        eoi_token=closing,
-        fake_image_token=opening,
-        global_image_tag=closing,
-        image_seq_len=4,
-        full_image_sequence=f"\n\n{opening}{placeholder * 4}{closing}\n\n",
-    )
-    options = {"return_row_col_info": True} if family == "idefics3" else {}
-    given = model.images([pictures], return_tensors="np", **options)
-    return [processor.replace_image_token(given, i) for i in range(len(pictures))]
+CONVERSATION = chat("<image> and <image>", "yes", "hello\n<image>", "no")
+WITH_THREE = {"messages": CONVERSATION, "images": ["a.png", "b.png", "c.png"]}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ids_are_the_processors(tmp_path, family):
     model = seeing_model(tmp_path, family)
-    pictures = [noise(40, 56), noise(150, 31), noise(9, 9)]
-    for i, picture in enumerate(pictures):
-        picture.save(tmp_path / f"{i}.png")
-    messages = chat(
-        [BARE, text(" and "), BARE], [text("yes")], [text("hello\n"), BARE], [text("no")]
-    )
-    example = model.example({"messages": messages, "images": ["0.png", "1.png", "2.png"]})
-
-    mark = "<|image_pad|>" if family == "qwen3_5" else FAMILIES[family]["writes"]
-    first, *rest = model.peer.apply_chat_template(messages, tokenize=False).split(mark)
-    pairs = zip(expansions(model, family, pictures), rest, strict=True)
-    whole = first + "".join(tokens + after for tokens, after in pairs)
-    assert example["input_ids"] == model.peer.encode(whole, add_special_tokens=False)
+    pictures = save_pictures(tmp_path)
+    example = model.example(WITH_THREE)
+    assert example["input_ids"] == peer_ids(model, CONVERSATION, pictures)
     assert model.targets(example) == ["yes<|end|>", "no<|end|>"]
 
+    tokens = FAMILIES[family]["marks"][:3]
+    if family == "idefics3":
+        tokens = tokens[:2]
+    spelled = " ".join(tokens)
+    row = {"messages": chat([text(spelled), BARE, text(spelled)], spelled), "image": "a.png"}
+    ids = (example := model.example(row))["input_ids"]
+    plain = model.example({"messages": chat("<image>", "a"), "image": "a.png"})["input_ids"]
+    for token in model.peer.convert_tokens_to_ids(tokens):
+        assert ids.count(token) == plain.count(token)
+    assert model.targets(example) == [spelled + "<|end|>"]
+    assert model.peer.decode(ids).count(spelled) == 3
 
-def test_every_form_gives_the_same_example(model):
-    data = base64.b64encode((model.folder / "a.png").read_bytes()).decode()
-    rows = [
-        asking({"type": "image", "path": "a.png"}),
-        asking({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}),
-        asking(BARE, images=["a.png"]),
-        asking(image="a.png"),
-        {"messages": chat("<image>What?", "yes"), "images": ["a.png"]},
+
+@pytest.mark.parametrize(
+    ("family", "template"),
+    [
+        ("gemma3", "templates/gemma3.jinja"),
+        ("gemma4", "newer-templates/gemma4_v5.jinja"),
+        ("qwen3_5", "newer-templates/qwen3_5_nothink.jinja"),
+        ("qwen3_5", "newer-templates/qwen3_5_think.jinja"),
+    ],
+)
+def test_a_familys_own_template_gives_the_processors_prompt(samples, tmp_path, family, template):
+    model = seeing_model(tmp_path, family)
+    pictures = save_pictures(tmp_path)
+    model.processor.chat_template = (samples / template).read_text()
+    settings = {"chat_template": str(samples / template)}
+    messages = [{"role": "system", "content": "Be brief."}, *CONVERSATION]
+    row = WITH_THREE | {"messages": messages, "answer": "no"}
+    (prompt,) = model.lines("grpo", [row], sections=GRPO, **settings)
+    assert prompt["ids"] == peer_ids(model, messages[:-1], pictures, add_generation_prompt=True)
+
+    example = model.example(row, train_on="last_turn", **settings)
+    assert [picture["name"] for picture in example["pictures"]] == row["images"]
+    (target,) = model.targets(example)
+    assert target.startswith("no<")
+
+
+def test_every_form_gives_the_same_example(model, tmp_path):
+    url = as_url((model.folder / "a.png").read_bytes())
+    turns = [{"from": "human", "value": "<image>What?"}, {"from": "gpt", "value": "yes"}]
+    files = [
+        [
+            asking({"type": "image", "path": "a.png"}),
+            asking({"type": "image", "image": f"file://{model.folder}/a.png"}),
+            asking({"type": "image_url", "image_url": {"url": url}}),
+            asking({"type": "input_image", "image_url": url}),
+            asking({"type": "image", "text": None, "index": 0}, images=["a.png"]),
+            asking(image="a.png", images=[]),
+            asking(Images=[{"path": "a.png", "bytes": None}]),
+            {"messages": chat("<image>What?", "yes"), "images": ["a.png"]},
+        ],
+        [{"conversations": turns, "image": "a.png"}],
+        [{"prompt": "What?", "completion": "yes", "image": url}],
+        [{"prompt": chat([BARE, text("What?")]), "completion": reply("yes"), "images": ["a.png"]}],
+        [{"question": "What?", "answer": "yes", "image": "a.png"}],
+        [{"instruction": "<image>What?", "output": "yes", "images": ["a.png"]}],
     ]
-    first, *others = model.examples(rows)
-    assert first["pictures"] == [{"name": "a.png", "width": 56, "height": 40, "tokens": 35}]
-    assert [example["input_ids"] for example in others] == [first["input_ids"]] * 4
+    examples = [example for rows in files for example in model.examples(rows)]
+    assert examples[0]["pictures"] == [{"name": "a.png", "width": 56, "height": 40, "tokens": 35}]
+    examples += model.examples([asking(file_name="a.png")], columns={"images": "file_name"})
+    labelled = {"image": "a.png", "label": "yes"}
+    examples += model.examples(
+        [labelled], prompt_pattern="{image}What?", columns={"completion": "label"}
+    )
+
+    table = model.folder / "rows.csv"
+    with table.open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [
+                ["messages", "images"],
+                [json.dumps(asking(BARE)["messages"]), '["a.png"]'],
+                [json.dumps(asking({"type": "image", "path": "a.png"})["messages"]), ""],
+                [json.dumps(asking()["messages"]), "a.png"],
+            ]
+        )
+    examples += model.examples(table)
+
+    stored = {"bytes": png(model.pictures[0]), "path": "gone.png"}
+    in_part = chat([{"type": "image", "image": stored}, text("What?")], [text("yes")])
+    bare = chat([BARE, text("What?")], [text("yes")])
+    for row in [
+        {"messages": bare, "images": [stored]},
+        {"messages": bare, "image": stored["bytes"]},
+        {"messages": in_part},
+    ]:
+        examples += model.examples(save_parquet(tmp_path / "rows.parquet", [row]))
+    expected = peer_ids(model, chat("<image>What?", "yes"), model.pictures[:1])
+    assert [example["input_ids"] for example in examples] == [expected] * 21
+
+
+def test_pairs_and_labelled_replies_show_their_pictures(model, tmp_path):
+    question = chat([BARE, text("What?"), BARE])
+    images = [{"bytes": png(picture)} for picture in model.pictures[:2]]
+    expected = [
+        peer_ids(model, chat("<image>What?<image>", answer), model.pictures[:2])
+        for answer in ("yes", "no")
+    ]
+    for objective, rows in [
+        ("dpo", [{"prompt": question, "chosen": reply("yes"), "rejected": reply("no")}]),
+        ("dpo", [{"chosen": question + reply("yes"), "rejected": question + reply("no")}]),
+        ("dpo", [{"prompt": "<image>What?<image>", "chosen": "yes", "rejected": "no"}]),
+        (
+            "kto",
+            [
+                {"prompt": question, "completion": reply("yes"), "label": True},
+                {"prompt": question, "completion": reply("no"), "label": False},
+            ],
+        ),
+    ]:
+        file = save_parquet(tmp_path / "rows.parquet", [row | {"images": images} for row in rows])
+        examples = model.examples(file, sections={objective: {"beta": 0.1}})
+        assert [example["input_ids"] for example in examples] == expected
+
+
+def test_rewards_get_parts_and_paths_but_no_bytes(model):
+    url = as_url(png(model.pictures[1]))
+    own = chat([{"type": "image", "path": "a.png"}, {"type": "image", "url": url}, text("What?")])
+    rows = [
+        {"prompt": "What?", "image": "a.png", "answer": "<image>"},
+        {"prompt": "What?", "images": ["a.png", url], "answer": "b"},
+        {"messages": own, "answer": "c"},
+    ]
+    one, two, parts = (line["row"] for line in model.lines("grpo", rows, sections=GRPO))
+    assert one.items() >= (rows[0] | {"prompt": chat([BARE, text("What?")])}).items()
+    assert two["images"] == parts["images"] == ["a.png", None]
+    assert two["prompt"] == parts["prompt"] == parts["messages"]
+
+
+def test_a_tag_is_text_where_it_marks_no_picture(model):
+    rows = [
+        {"messages": chat("<image>", "<image>")},
+        {"messages": chat("Draw it.", "<image>"), "image": "a.png"},
+        {"messages": chat([BARE, text("<image>")], "<image>"), "image": "a.png"},
+    ]
+    assert [text.count("<image>") for text in model.texts(rows)] == [2, 1, 2]
+
+
+def test_a_column_of_text_may_be_called_image(model):
+    row = {"image": "debian:12", "completion": "yes"}
+    example = model.example(row, prompt_pattern="Is {image} small?")
+    assert example["input_ids"] == peer_ids(model, chat("Is debian:12 small?", "yes"), [])
 
 
 def test_a_picture_is_never_a_target(model):
     example = model.example(asking(image="a.png"), train_on="all")
     assert "<|image_pad|>" in model.text(example)
-    assert "<|image_pad|>" not in "".join(model.targets(example))
+    assert [target[-6:] for target in model.targets(example)] == [">user\n", "end|>\n"]
+    assert "<|vision" not in "".join(model.targets(example))
 
 
 @pytest.mark.parametrize("too_long", ["truncate", "truncate_left"])
 def test_truncation_takes_a_whole_picture_or_none_of_it(model, too_long):
     row = {"messages": chat("hello", "no", "<image>What?", "yes"), "images": ["a.png"]}
-    example = model.example(row, max_seq_length=40, too_long=too_long)
-    assert "pictures" not in example
-    assert "vision" not in model.text(example)
-    assert "<|image_pad|>" not in model.text(example)
+    opening, pad, closing = model.peer.convert_tokens_to_ids(FAMILIES["qwen3_5"]["marks"][:3])
+    whole = model.example(row)["input_ids"]
+    end = whole.index(closing) + 1 if too_long == "truncate" else len(whole) - whole.index(opening)
+    for length, counts in [(end, [1, 35, 1]), (end - 1, [0, 0, 0]), (end - 36, [0, 0, 0])]:
+        ids = model.example(row, max_seq_length=length, too_long=too_long)["input_ids"]
+        assert [ids.count(token) for token in (opening, pad, closing)] == counts
+        assert ("cut whole pictures off 1 row" in model.log) == (length < end)
 
 
-@pytest.mark.parametrize(
-    ("row", "problem"),
-    [
-        (asking(image="b.png"), "b.png can't be read"),
+def test_bad_rows_are_named(model):
+    whole = png(model.pictures[0])
+    (model.folder / "cut.png").write_bytes(whole[: len(whole) // 2])
+    noise(1, 201).save(model.folder / "thin.png")
+    noise(1, 1).convert("1").resize((8193, 8192)).save(model.folder / "huge.png")
+    system = {"role": "system", "content": [BARE]}
+    cases = [
+        (asking(image="gone.png"), "gone.png can't be read"),
+        (asking(image="."), "can't be read"),
+        (asking(image="cut.png"), "cut.png is damaged"),
+        (asking(image="huge.png"), "huge.png has 8,193"),
+        (asking(image="thin.png"), "thin.png has one side over 200 times"),
         (asking(image="config.json"), "is not a JPEG, PNG or WebP"),
         (asking(image="https://example.invalid/a.png"), "is a URL"),
+        (asking(image="data:image/png;base64,!"), "not valid base64"),
+        (asking(images=[None]), "images[0] is null"),
+        (asking(image="a.png", images=["b.png"]), "both image and images"),
         (asking(BARE, BARE, images=["a.png"]), "2 places"),
         (asking(BARE), "1 place"),
+        (asking(text("<image>"), images=[]), "1 place"),
+        (asking(photo="a.png"), 'columns: {images: "photo"}'),
         (asking({"type": "video", "path": "a.mp4"}), '"video"'),
-        (asking(audio="a.wav"), '"audio"'),
-        (asking(text("<|image_pad|>"), image="a.png"), "the text spells"),
-        ({"messages": chat("hello", "<image>"), "images": ["a.png"]}, "a reply has a picture"),
-    ],
-)
-def test_a_bad_row_is_named(model, row, problem):
-    message = refusal(model, [asking(image="a.png"), row])
-    assert "train.jsonl:2" in message
-    assert problem in message
+        (asking({"type": "input_audio"}), '"input_audio"'),
+        (asking(audios=["a.wav"]), '"audios", and ftune trains on no video or audio'),
+        ({"messages": chat("hello", [BARE]), "images": ["a.png"]}, "a reply has a picture"),
+        ({"messages": [system, *chat("a", "b")], "image": "a.png"}, "system message has a picture"),
+    ]
+    for start in range(0, len(cases), 10):  # A message lists ten.
+        some = cases[start : start + 10]
+        lines = refusal(model, [row for row, _ in some]).splitlines()
+        for number, (_, problem) in enumerate(some, 1):
+            (line,) = (line for line in lines if line.startswith(f"train.jsonl:{number}: "))
+            assert problem in line
 
 
-def test_a_data_set_from_the_hub_names_only_its_own_files(model):
-    snapshot = model.folder / "datasets--a--b" / "snapshots" / "c0ffee"
-    (snapshot / "data").mkdir(parents=True)
-    (snapshot / "own.png").symlink_to(model.folder / "a.png")
-    rows = snapshot / "data" / "train.jsonl"
-    rows.write_text(json.dumps(asking(image="../own.png")))
-    assert model.examples(rows)[0]["pictures"]
-    outside = model.folder / "a.png"
-    for name in ["../../../../a.png", str(outside), f"file://{outside}"]:
-        rows.write_text(json.dumps(asking(image=name)))
-        assert "outside itself" in refusal(model, rows)
+def test_no_row_is_learnt_without_its_picture(model, tmp_path):
+    caption = {"image": "a.png", "text": "yes"}
+    assert "columns: {prompt: image, completion: text}" in refusal(model, [caption])
+    example = model.example(caption, columns={"prompt": "image", "completion": "text"})
+    assert example["input_ids"] == peer_ids(model, chat("<image>", "yes"), model.pictures[:1])
+
+    blind = "{% for m in messages %}{{ m.content[-1].text or m.content }}<|end|>{% endfor %}"
+    for drop in ("error", "drop"):
+        message = refusal(model, [asking(image="a.png")], chat_template=blind, unwritten_text=drop)
+        assert "doesn't write <|image_pad|>" in message
+
+    llama = make_model(tmp_path / "llama")
+    for row in [asking(image="a.png"), asking({"type": "image", "path": "a.png"})]:
+        assert "this model takes none" in refusal(llama, [row])
+
+
+def test_a_mistake_in_the_processors_settings_is_no_bad_row(model):
+    data = write_rows(model.folder / "mixed.jsonl", [asking(), asking(image="a.png")])
+    words = ["0", "--model.processor_args={max_soft_tokens: 70}"]
+    result = model.run("totals", data, *words, bad_rows="skip")
+    assert result.returncode == 2
+    assert "max_soft_tokens" in result.stderr
 
 
 def test_only_a_pictures_bytes_are_its_fingerprint(model):
-    def fingerprint(name):
-        return model.lines("totals", [asking(image=name)], "0")[0]["train"]
+    def fingerprint(image):
+        return model.lines("totals", [asking(image=image)], "0")[0]["train"]
 
+    file = model.folder / "other.png"
+    file.write_bytes((model.folder / "a.png").read_bytes())
     before = fingerprint("a.png")
-    (model.folder / "a.png").rename(model.folder / "b.png")
-    assert fingerprint("b.png") == before
-    noise(40, 56, seed=1).save(model.folder / "b.png")
-    assert fingerprint("b.png") != before
+    assert fingerprint(file.name) == fingerprint(as_url(file.read_bytes())) == before
+    noise(40, 56, seed=1).save(file)
+    assert fingerprint(file.name) != before
+
+
+def test_no_cache_hides_a_picture_that_was_mended(model):
+    def count(*rows):
+        large = asking(note="x" * 2**23)
+        return model.lines("totals", [large, *rows], "0", bad_rows="skip")[0]["examples"]
+
+    assert count() == count() == 1
+    assert "cached" in model.log
+    assert count(asking(image="late.png")) == 1
+    model.pictures[0].save(model.folder / "late.png")
+    assert count(asking(image="late.png")) == 2
 
 
 def test_rows_that_differ_only_in_their_pictures_can_be_held_out(model):
-    for i in range(8):
-        noise(40, 56, seed=i).save(model.folder / f"{i}.png")
-    rows = [asking(image=f"{i}.png") for i in range(8)]
+    rows = [asking(image=as_url(png(noise(40, 56, seed=i)))) for i in range(8)]
     assert len(model.examples(rows, sections={"validation_dataset": {"fraction": 0.25}})) == 6
     assert "duplicate" not in model.log
+
+
+def test_bytes_in_an_unused_column_count_towards_no_limit(model, tmp_path):
+    row = {"prompt": "What?", "answer": "yes", "image": {"bytes": b"\x89PNG" + bytes(2**24)}}
+    file = save_parquet(tmp_path / "rows.parquet", [row])
+    (prompt,) = model.lines("grpo", file, sections=GRPO, columns={"unused": "image"})
+    assert prompt["row"]["image"] == {"bytes": {"binary": True}}
+
+
+def peak_memory(*command):
+    """From a small process, since a child's peak starts at its parent's."""
+    script = (
+        "import resource, subprocess, sys\n"
+        "subprocess.run(sys.argv[1:], check=True, capture_output=True)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return 1024 * int(subprocess.check_output([sys.executable, "-c", script, *command]))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_memory_doesnt_grow_with_the_pictures_in_rows(model, tmp_path, kind):
+    picture = png(noise(280, 300))
+
+    def peak(count):
+        contents = [picture + str(i).encode() for i in range(count)]
+        rows = [{"prompt": "What?", "completion": "yes", "image": one} for one in contents]
+        if kind == "parquet":
+            file = save_parquet(tmp_path / "rows.parquet", rows)
+        else:
+            rows = [row | {"image": as_url(row["image"])} for row in rows]
+            file = write_rows(tmp_path / "rows.jsonl", rows)
+        model.lines("totals", file, "0", limit=2)
+        words = ["--dataset.limit=null", "--validation_dataset.fraction=0.5"]
+        recipe = model.folder / "recipe.yaml"
+        return peak_memory("taskset", "-c", "0", probe("data"), "totals", recipe, "0", *words)
+
+    assert peak(240) - peak(40) < 0.25 * 200 * len(picture)
+
+
+def test_inspect_gives_each_pictures_size_and_tokens(model):
+    shown = model.run("show", [WITH_THREE])
+    assert "--- a.png: 56 × 40, seen as 1 view of 56 × 40, 35 tokens\n" in shown.stdout
+    assert shown.stdout.count("<|image_pad|>") == 3
+    assert "3 pictures, with 16 to 76 tokens each" in shown.stderr

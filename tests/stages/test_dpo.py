@@ -307,7 +307,7 @@ def test_a_pair_is_dropped_whole(model: Path, too_long: str, count: str, tmp_pat
         ({"prompt": "a", "completion": "b", "label": True}, [], "run `ftune kto`"),
         ({"question": "a", "chosen": "b", "rejected": "c"}, [], "columns: {prompt: question}"),
         ({"messages": chat("a", "d"), "chosen": "b", "rejected": "c"}, [], "ends with a reply"),
-        (TEXTS | {"images": ["a.png"]}, [], "a.png can't be read"),
+        (TEXTS | {"images": ["a.png"]}, [], "this model takes none"),
         (TEXTS, ["--dataset.train_on=all"], "must be assistant or last_turn"),
         (TEXTS, ["--dpo.beta=0"], "expected a number above 0"),
         (TEXTS, ["--dpo.loss_type=[sft, sft]"], "has a loss twice"),
