@@ -18,6 +18,24 @@ std::vector<TokenId> find_start_ids(const Tokenizer& tokenizer) {
   return ids;
 }
 
+// Older processors keep their template in JSON.
+ChatTemplate read_template(const Path& file, TemplateContext context) {
+  if (file.extension() != ".json") return {read_file(file), file.string(), std::move(context)};
+  const Json saved = read_json(file);
+  if (!saved.contains("chat_template") || !saved["chat_template"].is_string()) {
+    throw InputError("{}: it has no chat_template that is text. Save the template as a .jinja file",
+                     file.string());
+  }
+  return {saved["chat_template"].get<std::string>(), file.string(), std::move(context)};
+}
+
+std::optional<ChatTemplate> own_template(const Path& model_folder, TemplateContext context) {
+  if (auto tokenizers = ChatTemplate::load(model_folder, context)) return tokenizers;
+  const Path processors = model_folder / "chat_template.json";
+  if (!exists(processors) || !read_picture_processor(model_folder)) return std::nullopt;
+  return read_template(processors, std::move(context));
+}
+
 }  // namespace
 
 std::optional<ChatTemplate> choose_template(const DatasetRecipe& recipe, const Path& model_folder,
@@ -27,9 +45,9 @@ std::optional<ChatTemplate> choose_template(const DatasetRecipe& recipe, const P
   TemplateContext context{.special_tokens = tokenizer.special_tokens(),
                           .arguments = Json::parse(recipe.template_args),
                           .now = start_of_day(now)};
-  if (choice == "auto") return ChatTemplate::load(model_folder, std::move(context));
+  if (choice == "auto") return own_template(model_folder, std::move(context));
   if (is_template_text(choice)) return ChatTemplate(choice, "chat_template", std::move(context));
-  return ChatTemplate(read_file(choice), choice, std::move(context));
+  return read_template(choice, std::move(context));
 }
 
 Encoder::Encoder(const DatasetRecipe& recipe, const Tokenizer& tokenizer,

@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 
 from data.probed_model import chat
 from data.small_model import make_model
-from harness import probe
+from harness import BUILD
 from pictures.seeing_models import FAMILIES, noise, processed, seeing_model
 from runs import write_rows
 
@@ -55,20 +56,30 @@ def save_pictures(folder):
     return pictures
 
 
+def probed(folder, family):
+    """With the two keys that data_probe reads at the top of its config."""
+    model = seeing_model(folder, family)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {key: config["text_config"][key] for key in ("vocab_size", "eos_token_id")}
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    model = seeing_model(tmp_path_factory.mktemp("model"), "qwen3_5")
+    model = probed(tmp_path_factory.mktemp("model"), "qwen3_5")
     model.pictures = save_pictures(model.folder)
     return model
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def environment(tmp_path, monkeypatch):
     monkeypatch.setenv("FTUNE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PATH", str(BUILD), prepend=":")  # For ftune-parquet.
 
 
-def peer_ids(model, messages, pictures, **options):
-    return processed(model.processor, messages, pictures, **options)["input_ids"][0].tolist()
+def peer_ids(model, messages, pictures):
+    return processed(model.processor, messages, pictures)["input_ids"][0].tolist()
 
 
 def refusal(model, rows, **settings):
@@ -83,7 +94,7 @@ WITH_THREE = {"messages": CONVERSATION, "images": ["a.png", "b.png", "c.png"]}
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ids_are_the_processors(tmp_path, family):
-    model = seeing_model(tmp_path, family)
+    model = probed(tmp_path, family)
     pictures = save_pictures(tmp_path)
     example = model.example(WITH_THREE)
     assert example["input_ids"] == peer_ids(model, CONVERSATION, pictures)
@@ -112,19 +123,33 @@ def test_ids_are_the_processors(tmp_path, family):
     ],
 )
 def test_a_familys_own_template_gives_the_processors_prompt(samples, tmp_path, family, template):
-    model = seeing_model(tmp_path, family)
+    model = probed(tmp_path, family)
     pictures = save_pictures(tmp_path)
     model.processor.chat_template = (samples / template).read_text()
     settings = {"chat_template": str(samples / template)}
-    messages = [{"role": "system", "content": "Be brief."}, *CONVERSATION]
+    system = {"role": "system", "content": "Be brief."}
+    messages = [system, *chat([BARE, text(" and "), BARE], "yes", [text("hello\n"), BARE], "no")]
     row = WITH_THREE | {"messages": messages, "answer": "no"}
     (prompt,) = model.lines("grpo", [row], sections=GRPO, **settings)
-    assert prompt["ids"] == peer_ids(model, messages[:-1], pictures, add_generation_prompt=True)
+    written = model.processor.apply_chat_template(messages[:-1], add_generation_prompt=True)
+    inputs = model.processor(text=[written], images=[pictures], add_special_tokens=False)
+    assert prompt["ids"] == list(inputs["input_ids"][0])
 
     example = model.example(row, train_on="last_turn", **settings)
     assert [picture["name"] for picture in example["pictures"]] == row["images"]
     (target,) = model.targets(example)
     assert target.startswith("no<")
+
+
+def test_a_template_may_be_only_in_the_processors_older_file(tmp_path):
+    model = probed(tmp_path, "idefics3")
+    save_pictures(tmp_path)
+    expected = model.example(WITH_THREE)
+    (tmp_path / "chat_template.jinja").unlink()
+    older = tmp_path / "chat_template.json"
+    older.write_text(json.dumps({"chat_template": model.processor.chat_template}))
+    assert model.example(WITH_THREE) == expected
+    assert model.example(WITH_THREE, chat_template=str(older)) == expected
 
 
 def test_every_form_gives_the_same_example(model, tmp_path):
@@ -262,7 +287,7 @@ def test_bad_rows_are_named(model):
         (asking(image="gone.png"), "gone.png can't be read"),
         (asking(image="."), "can't be read"),
         (asking(image="cut.png"), "cut.png is damaged"),
-        (asking(image="huge.png"), "huge.png has 8,193"),
+        (asking(image="huge.png"), "huge.png has 8193 × 8192"),
         (asking(image="thin.png"), "thin.png has one side over 200 times"),
         (asking(image="config.json"), "is not a JPEG, PNG or WebP"),
         (asking(image="https://example.invalid/a.png"), "is a URL"),
@@ -326,7 +351,7 @@ def test_only_a_pictures_bytes_are_its_fingerprint(model):
 def test_no_cache_hides_a_picture_that_was_mended(model):
     def count(*rows):
         large = asking(note="x" * 2**23)
-        return model.lines("totals", [large, *rows], "0", bad_rows="skip")[0]["examples"]
+        return len(model.lines("inspect", [large, *rows], bad_rows="skip"))
 
     assert count() == count() == 1
     assert "cached" in model.log
@@ -370,12 +395,15 @@ def test_memory_doesnt_grow_with_the_pictures_in_rows(model, tmp_path, kind):
         else:
             rows = [row | {"image": as_url(row["image"])} for row in rows]
             file = write_rows(tmp_path / "rows.jsonl", rows)
-        model.lines("totals", file, "0", limit=2)
-        words = ["--dataset.limit=null", "--validation_dataset.fraction=0.5"]
-        recipe = model.folder / "recipe.yaml"
-        return peak_memory("taskset", "-c", "0", probe("data"), "totals", recipe, "0", *words)
+        recipe = {"model": {"name": str(model.folder)}, "dataset": {"path": str(file)}}
+        recipe["validation_dataset"] = {"fraction": 0.5}
+        (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+        core = str(min(os.sched_getaffinity(0)))  # Each core has its own pictures in hand.
+        return peak_memory(
+            "taskset", "-c", core, BUILD / "ftune", "inspect", tmp_path / "recipe.yaml"
+        )
 
-    assert peak(240) - peak(40) < 0.25 * 200 * len(picture)
+    assert peak(140) - peak(20) < 0.25 * 120 * len(picture)
 
 
 def test_inspect_gives_each_pictures_size_and_tokens(model):
