@@ -5,7 +5,7 @@ target_link_libraries(ftune_support PUBLIC deps::fmt nlohmann_json::nlohmann_jso
 
 ftune_layer(hub USES support LINKS CURL::libcurl deps::yaml)
 ftune_layer(text USES support LINKS deps::pcre2 deps::utf8proc)
-ftune_layer(pictures USES support LINKS deps::libjpeg deps::png deps::webp)
+ftune_layer(pictures USES support LINKS deps::jpeg_turbo deps::png deps::webp)
 ftune_layer(recipe USES text LINKS deps::yaml)
 ftune_layer(data USES hub pictures recipe LINKS ZLIB::ZLIB)
 ftune_layer(rewards USES recipe LINKS deps::pcre2)

@@ -21,7 +21,7 @@ if(TARGET ftune-parquet)
   install(FILES ${arrow_libraries} DESTINATION ${programs})
 endif()
 
-foreach(link ${utf8proc_LIBRARY} ${ggml_LIBRARY} ${libjpeg_LIBRARY} ${png_LIBRARY} ${webp_LIBRARY})
+foreach(link ${utf8proc_LIBRARY} ${ggml_LIBRARY} ${jpeg_turbo_LIBRARY} ${png_LIBRARY} ${webp_LIBRARY})
   file(REAL_PATH ${link} library)
   if(library MATCHES "/(lib[^/]+\\.so\\.[0-9]+)[^/]*$")
     install(FILES ${library} DESTINATION ${programs} RENAME ${CMAKE_MATCH_1})
@@ -33,7 +33,7 @@ install(FILES LICENSE DESTINATION ${notices}/ftune)
 install(DIRECTORY ${ggml_INCLUDE_DIR}/../share/licenses/ DESTINATION ${notices} OPTIONAL
         PATTERN catch2 EXCLUDE PATTERN pcre2* EXCLUDE)  # PCRE2's only refer to the file below.
 install(FILES ${pcre2_INCLUDE_DIR}/../share/doc/pcre2/LICENCE.md DESTINATION ${notices}/pcre2 OPTIONAL)
-install(FILES ${libjpeg_INCLUDE_DIR}/../share/doc/libjpeg-turbo/README.ijg
+install(FILES ${jpeg_turbo_INCLUDE_DIR}/../share/doc/libjpeg-turbo/README.ijg
         DESTINATION ${notices}/libjpeg-turbo OPTIONAL)
 foreach(package IN LISTS torch_root arrow_root)
   cmake_path(GET package FILENAME name)
