@@ -92,8 +92,8 @@ struct Forward {
     }
   }
 
-  // For a group with no rows. A picture has few pieces, all long, so its short ones are better
-  // over soon.
+  // For a group with no rows. A picture has few pieces, all long, and its short ones fill the
+  // gaps at the end.
   __device__ static void sit_out(const Attention& job, Reader<Forward>& reader,
                                  const PingPong<kGroups>& turns) {
     reader.release_own();

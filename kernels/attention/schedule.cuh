@@ -87,7 +87,9 @@ __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number
   const int head = static_cast<int>(number % heads);
 
   if constexpr (kSide == Side::queries) {
-    const Rows rest = queries.after(depth * tile_rows);
+    // Where all see as many keys, the last tile has the least to do, as it may be short.
+    const int tile = kLooksAhead && !job.causal ? (queries.count - 1) / tile_rows - depth : depth;
+    const Rows rest = queries.after(tile * tile_rows);
     const int count = min(rest.count, tile_rows);
     const int position = keys.count - rest.count;
     const int lead = min(position, job.window - 1);
