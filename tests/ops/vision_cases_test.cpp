@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "ops/axial_rope.hpp"
+#include "ops/blend_rows.hpp"
 #include "ops/elementwise.hpp"
 #include "ops/layer_norm.hpp"
 #include "ops/matmul.hpp"
@@ -127,6 +128,19 @@ Case m_rope(int64_t rows, int64_t heads, int64_t size, int64_t pairs, bool norme
           }};
 }
 
+Case blend_rows(int64_t rows, int64_t width, int64_t terms) {
+  constexpr int64_t kTable = 50;
+  return {fmt::format("blend rows {}x{} terms={}", rows, width, terms), [=](Inputs& in) -> Run {
+            const ops::RowBlend blend{in.integers(terms * rows, kTable).view({terms, rows}),
+                                      draw_floats(in, terms * rows).view({terms, rows})};
+            return [blend, x = in.matrix(rows, width), table = in.matrix(kTable, width),
+                    dw = in.accumulator({kTable, width})] {
+              ops::blend_rows_backward(x, blend, dw);
+              return Results{{"y", ops::blend_rows(x, table, blend)}, {"dw", dw}};
+            };
+          }};
+}
+
 Case biased_matmul(int64_t rows, int64_t inner, int64_t columns) {
   return {fmt::format("biased matmul {}x{}x{}", rows, inner, columns), [=](Inputs& in) -> Run {
             return [x = in.matrix(rows, inner), w = in.matrix(columns, inner),
@@ -220,6 +234,9 @@ const Cases cases(
               {m_rope(1, 1, 16, 8, false), m_rope(33, 5, 256, 32, true),
                m_rope(2100, 3, 128, 64, true)}},
              {{{"rope", takes::reference}}, {m_rope(2100, 5, 20, 6, true)}},
+             {{{"blend_rows", takes::kernel}},
+              {blend_rows(1, 8, 4), blend_rows(33, 1152, 1), blend_rows(700, 72, 4)}},
+             {{{"blend_rows", takes::reference}}, {blend_rows(700, 333, 2)}},
              {{{"biased_matmul", takes::kernel}},
               {biased_matmul(1, 8, 8), biased_matmul(33, 4304, 72), biased_matmul(2100, 64, 1032)}},
              {{{"matmul", takes::kernel}}, {biased_matmul(31, 588, 7)}},

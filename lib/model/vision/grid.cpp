@@ -1,6 +1,7 @@
 #include "model/vision/grid.hpp"
 
 #include <algorithm>
+#include <vector>
 
 #include "tensor/device.hpp"
 
@@ -51,21 +52,19 @@ Tensor Grid::squares(const Tensor& matrix) const {
   return matrix.view({rows / merge, merge, columns / merge, merge, -1}).transpose(1, 2);
 }
 
-std::vector<TableTerm> table_terms(const Positions& table, const Grid& grid, at::Device device) {
-  const bool stretches = table.kind == Positions::Kind::interpolated;
+ops::RowBlend blend_for(const Positions& table, const Grid& grid, at::Device device) {
   const int unstretched = table.kind == Positions::Kind::by_axis ? 2 : 1;
-  std::vector<TableTerm> terms;
-  for (int term = 0; term < (stretches ? 4 : unstretched); ++term) {
-    std::vector<std::int64_t> rows;
-    std::vector<float> weights;
+  const int terms = table.kind == Positions::Kind::interpolated ? 4 : unstretched;
+  std::vector<std::int64_t> rows;
+  std::vector<float> weights;
+  for (int term = 0; term < terms; ++term) {
     for (std::int64_t patch = 0; patch < grid.patches(); ++patch) {
       const auto [row, weight] = term_of(table, grid, patch, term);
       rows.push_back(row);
       weights.push_back(weight);
     }
-    terms.push_back({upload(rows, device), upload(weights, device).unsqueeze(1)});
   }
-  return terms;
+  return {upload(rows, device).view({terms, -1}), upload(weights, device).view({terms, -1})};
 }
 
 }  // namespace ftune::vision

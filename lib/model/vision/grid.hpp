@@ -3,9 +3,9 @@
 
 #include <cstdint>
 #include <utility>
-#include <vector>
 
 #include "model/vision/description.hpp"
+#include "ops/blend_rows.hpp"
 #include "tensor/tensor.hpp"
 
 namespace ftune::vision {
@@ -26,11 +26,7 @@ struct Grid {
   Tensor squares(const Tensor& matrix) const;
 };
 
-// A patch's learned position is a weighted sum of rows of the table. This is one term of each sum.
-struct TableTerm {
-  Tensor rows;     // int64 [patches]
-  Tensor weights;  // fp32 [patches, 1]
-};
-std::vector<TableTerm> table_terms(const Positions& table, const Grid& grid, at::Device device);
+// Which rows of the table make up each patch's learned position.
+ops::RowBlend blend_for(const Positions& table, const Grid& grid, at::Device device);
 
 }  // namespace ftune::vision

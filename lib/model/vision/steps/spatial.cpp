@@ -22,33 +22,28 @@ class PositionsStep final : public Step {
                           builder)) {}
 
   Tensor forward(const Tensor& input, const Trip& trip) const override {
-    const Tensor sum = scratch(input.sizes(), input.options().dtype(at::kFloat)).copy_(input);
-    for (const auto& [rows, weights] : terms_for(trip.grid))
-      sum.addcmul_(ops::gather_rows(flat(table_.value), rows), weights);
-    return ops::as_type(sum, input.scalar_type());
+    return ops::blend_rows(input, flat(table_.value), blend(trip.grid));
   }
-  Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& trip) const override {
-    if (table_.gradient.defined()) {
-      const Tensor term = scratch(input.sizes(), table_.gradient.options());
-      for (const auto& [rows, weights] : terms_for(trip.grid))
-        ops::add_rows(flat(table_.gradient), rows, term.copy_(gradient).mul_(weights));
-    }
+  Tensor backward(const Tensor& /*input*/, const Tensor& gradient,
+                  const Trip& trip) const override {
+    if (table_.gradient.defined())
+      ops::blend_rows_backward(gradient, blend(trip.grid), flat(table_.gradient));
     return copy_of(gradient);
   }
 
  private:
   Tensor flat(const Tensor& table) const { return table.view({-1, described_.width}); }
   // Most views have the shape of the one before.
-  const std::vector<TableTerm>& terms_for(const Grid& grid) const {
-    if (last_grid_ != grid) last_terms_ = table_terms(described_, grid, table_.value.device());
+  const ops::RowBlend& blend(const Grid& grid) const {
+    if (last_grid_ != grid) last_blend_ = blend_for(described_, grid, table_.value.device());
     last_grid_ = grid;
-    return last_terms_;
+    return last_blend_;
   }
 
   Positions described_;
   Parameter table_;
   mutable std::optional<Grid> last_grid_;
-  mutable std::vector<TableTerm> last_terms_;
+  mutable ops::RowBlend last_blend_;
 };
 
 class MergeStep final : public Step {
