@@ -85,8 +85,11 @@ cublasLtMatmulDescOpaque_t description_of(const BiasedMatmul& job) {
   set(CUBLASLT_MATMUL_DESC_TRANSA, operation(job.right));
   set(CUBLASLT_MATMUL_DESC_TRANSB, operation(job.left));
   if (job.bias.data != nullptr) {
-    set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE,
+        job.gelu ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_BIAS);
     set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, job.bias.data);
+  } else if (job.gelu) {
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_GELU);
   }
   return product;
 }

@@ -27,6 +27,7 @@ struct BiasedMatmul {
   Matrix bias;    // Optional: [1, columns]
   Matrix addend;  // Optional. It may be the output.
   Matrix output;
+  bool gelu = false;  // Whether the sum then goes through tanh-GELU.
 };
 void biased_matmul(const BiasedMatmul& job, Stream stream);
 

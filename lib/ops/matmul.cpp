@@ -3,6 +3,7 @@
 #include "kernels/matmul.hpp"
 #include "ops/cpu_matmul.hpp"
 #include "ops/dispatch.hpp"
+#include "ops/elementwise.hpp"
 
 namespace ftune::ops {
 namespace {
@@ -57,6 +58,27 @@ void biased_matmul(const Tensor& output, const Tensor& left, const Tensor& right
         kernels::biased_matmul(
             {factor(left), factor(right), matrix(bias), matrix(addend), matrix(output)}, stream);
       });
+}
+
+void gelu_matmul(const Tensor& output, const Tensor& left, const Tensor& right,
+                 const Tensor& bias) {
+  expect_shape(left, {output.size(0), right.size(0)});
+  expect_shape(right, {left.size(1), output.size(1)});
+  const auto in_turn = [&] {
+    biased_matmul(output, left, right, bias);
+    gelu(output, /*tanh=*/true, output);
+  };
+  // cuBLAS's tanh is too coarse for fp32.
+  if (output.dtype() == at::kFloat ||
+      !packable({output, as_stored(left), as_stored(right), bias})) {
+    in_turn();
+    return;
+  }
+  dispatch("biased_matmul", output, kAllInputs, in_turn, [&](kernels::Stream stream) {
+    kernels::biased_matmul({factor(left), factor(right), matrix(bias), matrix(Tensor()),
+                            matrix(output), /*gelu=*/true},
+                           stream);
+  });
 }
 
 std::int64_t row_alignment(const at::TensorOptions& options) {

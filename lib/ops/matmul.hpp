@@ -19,6 +19,9 @@ void matmul(const Tensor& output, const Tensor& left, const Tensor& right, Blend
 void biased_matmul(const Tensor& output, const Tensor& left, const Tensor& right,
                    const Tensor& bias, const Tensor& addend = {});
 
+// output = tanh-GELU(left · right + bias), all of one type, and likewise in one pass.
+void gelu_matmul(const Tensor& output, const Tensor& left, const Tensor& right, const Tensor& bias);
+
 // Products are fastest when rows are a multiple of this many elements apart.
 std::int64_t row_alignment(const at::TensorOptions& options);
 

@@ -155,6 +155,17 @@ Case biased_matmul(int64_t rows, int64_t inner, int64_t columns) {
           }};
 }
 
+Case gelu_matmul(int64_t rows, int64_t inner, int64_t columns) {
+  return {fmt::format("gelu matmul {}x{}x{}", rows, inner, columns), [=](Inputs& in) -> Run {
+            return [x = in.matrix(rows, inner, 0.25).contiguous(),
+                    w = in.matrix(columns, inner).contiguous(), bias = in.vector(columns),
+                    y = in.output(rows, columns).contiguous()] {
+              ops::gelu_matmul(y, x, w.t(), bias);
+              return Results{{"y", y}};
+            };
+          }};
+}
+
 // For timing: one step of a frozen tower's block, for 3,136 patches of width 1,024.
 constexpr int64_t kPatches = 3136;
 constexpr int64_t kWidth = 1024;
@@ -236,9 +247,12 @@ const Cases cases(
              {{{"rope", takes::reference}}, {m_rope(2100, 5, 20, 6, true)}},
              {{{"blend_rows", takes::kernel}},
               {blend_rows(1, 8, 4), blend_rows(33, 1152, 1), blend_rows(700, 72, 4)}},
-             {{{"blend_rows", takes::reference}}, {blend_rows(700, 333, 2)}},
+             {{{"blend_rows", takes::reference}, {"add_rows", takes::reference}},
+              {blend_rows(700, 333, 2)}},
              {{{"biased_matmul", takes::kernel}},
               {biased_matmul(1, 8, 8), biased_matmul(33, 4304, 72), biased_matmul(2100, 64, 1032)}},
+             {{{"biased_matmul", takes::kernel}},
+              {gelu_matmul(1, 8, 8), gelu_matmul(33, 72, 4304)}},
              {{{"matmul", takes::kernel}}, {biased_matmul(31, 588, 7)}},
          },
      .large = {
@@ -248,6 +262,7 @@ const Cases cases(
          frozen_product(kWidth, 3 * kWidth),
          frozen_product(kWidth, kWidth),
          frozen_product(kWidth, 4 * kWidth),
+         gelu_matmul(kPatches, kWidth, 4 * kWidth),
          frozen_product(4 * kWidth, kWidth),
          layer_norm(kPatches, kWidth, true, true, true),
          m_rope(8192, 16, 256, 32, true),

@@ -95,13 +95,25 @@ void Linear::apply(const Tensor& input, const Tensor& output, const Pass& pass) 
   forward(fetch(pass), with_margin, output, {}, pass);
 }
 
-Tensor Linear::apply_onto(const Tensor& input, const Tensor& addend, const Pass& pass) const {
-  const Activations x = margin() > 0 ? new_input(pass) : Activations(input);
-  if (margin() > 0) ops::copy_rows(x.values(), input);
+Tensor Linear::with_low_rank(const Tensor& input, const Pass& pass) const {
+  if (margin() == 0) return input;
+  const Activations x = new_input(pass);
+  ops::copy_rows(x.values(), input);
   lora_.project_down(x, {}, pass);
+  return x.with_margin(margin());
+}
+
+Tensor Linear::apply_onto(const Tensor& input, const Tensor& addend, const Pass& pass) const {
+  const Tensor x = with_low_rank(input, pass);
   Tensor output = new_output(pass);
-  ops::biased_matmul(output, x.with_margin(margin()), fetch(pass).narrow(0, 0, outputs_).t(),
-                     biases_, addend);
+  ops::biased_matmul(output, x, fetch(pass).narrow(0, 0, outputs_).t(), biases_, addend);
+  return output;
+}
+
+Tensor Linear::apply_gelu(const Tensor& input, const Pass& pass) const {
+  const Tensor x = with_low_rank(input, pass);
+  Tensor output = new_output(pass);
+  ops::gelu_matmul(output, x, fetch(pass).narrow(0, 0, outputs_).t(), biases_);
   return output;
 }
 

@@ -66,6 +66,8 @@ class Linear {
   // y + `addend`, which may be undefined. That and the biases ride in the product's epilogue, so it
   // is only for a layer with no scale, and not in FP8.
   Tensor apply_onto(const Tensor& input, const Tensor& addend, const Pass& pass) const;
+  // tanh-GELU of y, on the same terms.
+  Tensor apply_gelu(const Tensor& input, const Pass& pass) const;
   Tensor apply_backward(const Tensor& input, const Tensor& gradient, const Pass& pass) const;
 
  private:
@@ -80,6 +82,8 @@ class Linear {
   Tensor new_input_gradient(const Pass& pass) const {
     return scratch({pass.tile.rows, inputs_}, options_);
   }
+  // [x | u]
+  Tensor with_low_rank(const Tensor& input, const Pass& pass) const;
   // Whether the pass is a decoding step that needs no matrix, and goes through the next.
   bool is_skinny(const Pass& pass) const;
   void multiply_skinny(const Activations& input, ops::Fp8 quantized, const Tensor& output,

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "model/vision/steps/kinds.hpp"
+#include "ops/elementwise.hpp"
 
 namespace ftune::vision {
 namespace {
@@ -11,7 +12,11 @@ namespace {
 class ChainStep final : public Step {
  public:
   ChainStep(const Chain& chain, Builder& builder) {
-    for (const StepDescription& step : chain) steps_.push_back(make_step(step, builder));
+    for (const StepDescription& step : chain) {
+      steps_.push_back(make_step(step, builder));
+      const auto* const gelu = std::get_if<Gelu>(&step.kind);
+      is_tanh_gelu_.push_back(gelu != nullptr && gelu->tanh);
+    }
   }
 
   Tensor forward(const Tensor& input, const Trip& trip) const override {
@@ -36,11 +41,17 @@ class ChainStep final : public Step {
 
  private:
   Tensor input_of_last(Tensor x, const Trip& trip) const {
-    for (std::size_t i = 0; i + 1 < steps_.size(); ++i) x = steps_[i]->forward(x, trip);
+    const std::size_t last = steps_.size() - 1;
+    for (std::size_t i = 0; i < last;) {
+      const bool fuses = i + 1 < last && is_tanh_gelu_[i + 1];
+      x = fuses ? steps_[i]->forward_gelu(x, trip) : steps_[i]->forward(x, trip);
+      i += fuses ? 2 : 1;
+    }
     return x;
   }
 
   std::vector<StepPointer> steps_;
+  std::vector<bool> is_tanh_gelu_;
 };
 
 class ResidualStep final : public Step {
@@ -93,6 +104,16 @@ class ParallelStep final : public Step {
 };
 
 }  // namespace
+
+Tensor Step::forward_onto(const Tensor& input, const Tensor& addend, const Trip& trip) const {
+  return forward(input, trip).add_(addend);
+}
+
+Tensor Step::forward_gelu(const Tensor& input, const Trip& trip) const {
+  Tensor output = forward(input, trip);
+  ops::gelu(output, /*tanh=*/true, output);
+  return output;
+}
 
 StepPointer step_for(const Residual& residual, Builder& builder) {
   return std::make_unique<ResidualStep>(residual, builder);

@@ -32,10 +32,9 @@ class Step {
   virtual ~Step() = default;
 
   virtual Tensor forward(const Tensor& input, const Trip& trip) const = 0;
-  // The output plus `addend`, which a product can add on its way out.
-  virtual Tensor forward_onto(const Tensor& input, const Tensor& addend, const Trip& trip) const {
-    return forward(input, trip).add_(addend);
-  }
+  // The output plus `addend`, and its tanh-GELU. A product does either on its way out.
+  virtual Tensor forward_onto(const Tensor& input, const Tensor& addend, const Trip& trip) const;
+  virtual Tensor forward_gelu(const Tensor& input, const Trip& trip) const;
   // Returns the input's gradient, and adds to the parameters'.
   virtual Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& trip) const = 0;
   // How wide the output is, for an input of this width. No `Parallel` has a `Merge`.

@@ -18,6 +18,9 @@ class LinearStep final : public Step {
   Tensor forward_onto(const Tensor& input, const Tensor& addend, const Trip& trip) const override {
     return linear_.apply_onto(input, addend, trip.pass_of(input));
   }
+  Tensor forward_gelu(const Tensor& input, const Trip& trip) const override {
+    return linear_.apply_gelu(input, trip.pass_of(input));
+  }
   Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& trip) const override {
     return linear_.apply_backward(input, gradient, trip.pass_of(input));
   }
