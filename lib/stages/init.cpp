@@ -29,8 +29,12 @@ void look_at_data(Starter& starter, const ModelSource& source, bool with_picture
   suit_rows(starter, source);
   if (with_pictures) admit_pictures(starter, source, limit);
   Recipe recipe = starter.recipe();
-  const Datasets data =
-      load_inheriting(recipe, source.text(std::time(nullptr)), source.inheritance);
+  const ModelText text = source.text(std::time(nullptr));
+  Datasets data = load_inheriting(recipe, text, source.inheritance);
+  if (spare_tiles(starter, source, data)) {
+    recipe = starter.recipe();
+    data = load_inheriting(recipe, text, source.inheritance);
+  }
   const ObjectiveDeclaration objective = objective_of(recipe);
   for (const RecipeChange& change : differences(starter.recipe(), recipe)) {
     if (change.key.starts_with(objective.name)) starter.choose(change.key, change.after);

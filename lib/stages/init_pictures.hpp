@@ -15,7 +15,11 @@ bool names_pictures(const Starter& starter);
 // and lets prompts have `limit` tokens.
 void admit_pictures(Starter& starter, const ModelSource& source, std::int64_t limit);
 
-// After that, and after `Starter::suit`: a length that cuts no example.
+// Keeps a model that cuts pictures into tiles from enlarging small ones. Returns whether it chose
+// that, in which case the rows must be loaded again.
+bool spare_tiles(Starter& starter, const ModelSource& source, const Datasets& data);
+
+// After `Starter::suit`: a length that cuts no example.
 void hold_pictures(Starter& starter, const Datasets& data, std::int64_t limit);
 
 }  // namespace ftune

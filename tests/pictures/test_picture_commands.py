@@ -56,6 +56,13 @@ def test_inits_length_holds_every_picture(model, tmp_path, words):
     assert "dropped" not in log and "cut" not in log
 
 
+def test_init_spares_small_pictures_their_tiles(tmp_path):
+    tiling = seeing_model(tmp_path / "model", "idefics3").folder
+    rows = [{"image": name, "prompt": "?", "completion": "yes"} for name in pictures(tmp_path, 2)]
+    recipe, _ = init(tiling, write_rows(tmp_path / "rows.jsonl", rows))
+    assert recipe["model"]["processor_args"] == {"size": {"longest_edge": 64}}
+
+
 def test_a_changed_picture_is_changed_data(model, tmp_path):
     rows = [
         {"image": name, "prompt": "What?", "completion": "yes"} for name in pictures(tmp_path, 2)
