@@ -162,7 +162,7 @@ def test_every_form_gives_the_same_example(model, tmp_path):
             asking({"type": "image_url", "image_url": {"url": url}}),
             asking({"type": "input_image", "image_url": url}),
             asking({"type": "image", "text": None, "index": 0}, images=["a.png"]),
-            asking(image="a.png", images=[]),
+            asking(image=" a.png ", images=[]),
             asking(Images=[{"path": "a.png", "bytes": None}]),
             {"messages": chat("<image>What?", "yes"), "images": ["a.png"]},
         ],
@@ -285,6 +285,7 @@ def test_bad_rows_are_named(model):
     system = {"role": "system", "content": [BARE]}
     cases = [
         (asking(image="gone.png"), "gone.png can't be read"),
+        (asking(image="pictures\\a.png"), "Write / between folders"),
         (asking(image="."), "can't be read"),
         (asking(image="cut.png"), "cut.png is damaged"),
         (asking(image="huge.png"), "huge.png has 8193 × 8192"),

@@ -1,5 +1,6 @@
 #include "data/pictures/reading.hpp"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -51,14 +52,21 @@ Picture checked_picture(const std::string& name, std::string_view bytes,
   return picture;
 }
 
+std::string_view advice_on_missing(std::string_view name) {
+  if (name.find('\\') != std::string_view::npos) return "Write / between folders";
+  if (std::ranges::any_of(name, [](unsigned char byte) { return byte > 127; }))
+    return "Paths start at the data file's folder, and accents must be composed as on the disk";
+  return "Paths start at the data file's folder";
+}
+
 Picture picture_in_file(const std::string& name, const Path& data_file,
                         const PictureProcessor& processor) {
   const Path path = locate_loose_file(data_file, name);
   std::error_code error;
   const std::uintmax_t size = std::filesystem::file_size(path, error);  // Fails for a pipe, too.
   if (error) {
-    throw InputError("the picture {:.300} can't be read: {}. Paths start at the data file's folder",
-                     printable(path.string()), error.message());
+    throw InputError("the picture {:.300} can't be read: {}. {}", printable(path.string()),
+                     error.message(), advice_on_missing(name));
   }
   if (std::cmp_greater(size, kMostPictureBytes)) {
     throw InputError("the picture {} is larger than {}; scale it down", printable(name),
@@ -103,7 +111,7 @@ Picture read_picture(const Json& value, const std::string& place, const Path& da
   if (!value.is_string() || is_blank(value) ||
       value.get_ref<const std::string&>().find('\0') != std::string::npos)
     refuse(place, value, "a picture's path or its data");
-  const std::string_view text = value.get_ref<const std::string&>();
+  const std::string_view text = trim(value.get_ref<const std::string&>());
   if (text.starts_with("data:")) {
     constexpr std::string_view coding = ";base64,";
     const std::size_t at = text.find(coding);

@@ -52,7 +52,7 @@ RowPictures::RowPictures(Json& row, const DatasetRecipe& recipe, const Path& dat
   const std::string key = *column_;
   Json& value = row[key];
   if (is_blank(value)) return;
-  if (value.is_string() && value.get_ref<const std::string&>().starts_with("[\""))
+  if (value.is_string() && trim(value.get_ref<const std::string&>()).starts_with("[\""))
     unquote(value, key);
   is_list_ = value.is_array();
   if (!is_list_) listed_.push_back(read(value, key));
