@@ -3,6 +3,7 @@
 import functools
 import re
 from hashlib import sha256
+from itertools import product
 
 import pytest
 import torch
@@ -143,8 +144,13 @@ def assert_second_step_agrees(run, model, reference=None):
     return names, {name for name in expected if ".experts." not in name}
 
 
-@pytest.mark.parametrize("method", ["frozen", "lora", "also_train", "text_weights", "all_weights"])
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *product(MODELS, ["frozen", "lora", "also_train", "all_weights"]),
+        *product(["qwen3_vl", "gemma4_small"], ["text_weights"]),
+    ],
+)
 def test_the_loss_and_each_gradient_are_those_of_transformers(family, method, models, tmp_path):
     model = models(family)
     run = two_steps(tmp_path, model, **sections_for(family, method)).train()

@@ -68,8 +68,6 @@ void PerLayerEmbedding::backward(Saved saved, const Gradients& gradients, const 
   const Tensor embedded = ops::as_type(saved.front(), norm_.weight.scalar_type());
   inner().backward(std::move(saved), gradients, whole);
   const Tensor gradient = whole.shared->at(name_).gradient.mul_(kHalfPower);
-  if (table_.gradient.defined())
-    ops::add_to_rows(table_.gradient_sum(), ids_of(whole.batch), gradient, table_scale_);
   const auto through_projection = [&] {
     project_backward(embedded, gradient, gradients.stream, whole);
   };
@@ -78,8 +76,14 @@ void PerLayerEmbedding::backward(Saved saved, const Gradients& gradients, const 
     gradient.mul_(scale);
     ops::while_scaled({&gradients.stream, 1}, scale,
                       [&] { ops::while_scaled(gradients_, scale, through_projection); });
+    if (table_.gradient.defined()) gradient.div_(scale);
   } else {
     through_projection();
+  }
+  if (table_.gradient.defined()) {
+    // A picture's tokens read the row for padding, which transformers never trains.
+    for (const Tile run : whole.batch.pictures.runs) run.of(gradient).zero_();
+    ops::add_to_rows(table_.gradient_sum(), whole.batch.ids, gradient, table_scale_);
   }
   whole.show("per-layer embeddings", gradients.stream);
 }
