@@ -42,6 +42,8 @@ struct Attention {
   int summed = group;  // How many heads add to one gradient of keys. Only kernels change it.
 
   bool looks_ahead() const { return !causal || reach != nullptr; }
+  // Whether its pieces are all alike, but for the last, and so need no list.
+  constexpr bool is_regular() const { return !causal && segments == 1; }
 };
 
 // `capability` picks the kernels: 75 for Turing's, which take only fp16, and so on. It may be lower

@@ -119,7 +119,7 @@ __device__ void feed(const Job& job, const TensorMaps<Pass::kLooksAhead>& maps,
   };
 
   int* const claimed = &schedule_of(job).claimed[static_cast<int>(Pass::kSide)];
-  for (int number = blockIdx.x;;) {
+  for (int number = blockIdx.x, wave = 1;; ++wave) {
     const Piece piece =
         find_piece<Pass::kSide, Pass::kLooksAhead>(job, Pass::kGroups * kGroupRows, number);
     if (piece.own.count == 0) break;
@@ -136,8 +136,12 @@ __device__ void feed(const Job& job, const TensorMaps<Pass::kLooksAhead>& maps,
       first = false;
       __syncwarp();
     }
-    if (lane_index() == 0) number = gridDim.x + atomicAdd(claimed, 1);
-    number = uniform(number);
+    if (Pass::kLooksAhead && job.is_regular()) {
+      number = 2 * wave * gridDim.x - 1 - number;  // To and fro, so that short pieces meet.
+    } else {
+      if (lane_index() == 0) number = gridDim.x + atomicAdd(claimed, 1);
+      number = uniform(number);
+    }
   }
   publish({});
   Ampere::await_copies();

@@ -25,6 +25,9 @@ class ScoreMask {
         if (index < piece.own.count && own + index >= others.first)
           reach_[half] = reach_of<kSide>(job, others, own + index);
       }
+      // A later query sees no less far ahead, and an earlier key is seen from no less far behind.
+      shortest_ = kSide == Side::queries ? __shfl_sync(kAllLanes, reach_[0], 0)
+                                         : __shfl_sync(kAllLanes, reach_[1], kWarp - 1);
     }
   }
 
@@ -32,11 +35,13 @@ class ScoreMask {
   template <int kColumns>
   __device__ void apply(Strip<kColumns>& scores, int column) const {
     const int corner = lead_ + kSign * (row_ - column);
-    if (hides_nothing<kColumns>(corner)) return;
+    if (is_visible(corner + kSign * (kStripRows - 1), shortest_) &&
+        is_visible(corner - kSign * (kColumns - 1), shortest_))
+      return;
     const int first = corner + kSign * (strip_row(0) - first_column());
     scores.update([&](float score, int i) {
       const int distance = first + kSign * (half_of(i) * 8 - column_of(i));
-      return is_visible(distance, half_of(i)) ? score : -INFINITY;
+      return is_visible(distance, reach_[half_of(i)]) ? score : -INFINITY;
     });
   }
 
@@ -44,30 +49,15 @@ class ScoreMask {
   static constexpr int kSign = kSide == Side::queries ? 1 : -1;
 
   // The distance is by how many positions the query comes after the key.
-  __device__ bool is_visible(int distance, int half) const {
-    const unsigned reach = kLooksAhead ? reach_[half] : 0;
+  __device__ bool is_visible(int distance, unsigned reach) const {
     return distance + reach < window_ + reach;
-  }
-
-  // `corner` is the distance of the strip's first score. All lanes get the same answer.
-  template <int kColumns>
-  __device__ bool hides_nothing(int corner) const {
-    constexpr int kAcross = kSign * (kColumns - 1);
-    if constexpr (kLooksAhead) {
-      const auto sees_all = [&](int half) {
-        const int first = corner + kSign * strip_row(half);
-        return is_visible(first, half) && is_visible(first - kAcross, half);
-      };
-      return __all_sync(kAllLanes, sees_all(0) && sees_all(1)) != 0;
-    } else {
-      return is_visible(corner + kSign * (kStripRows - 1), 0) && is_visible(corner - kAcross, 0);
-    }
   }
 
   int window_;
   int lead_;
   int row_;
-  int reach_[2]{};  // Of a lane's two rows.
+  int reach_[2]{};    // Of a lane's two rows.
+  int shortest_ = 0;  // The reach of the warp's row that sees least.
 };
 
 }  // namespace ftune::kernels

@@ -50,9 +50,11 @@ __global__ void __launch_bounds__(kBuckets)
 
 int64_t make_schedule(const Attention& job, Side side, int tile_rows, Stream stream) {
   const bool keys = side == Side::keys;
-  schedule_kernel<<<1, kBuckets, 0, stream>>>(job, keys ? job.key_starts : job.row_starts,
-                                              tile_rows);
-  check_launch("attention's schedule");
+  if (!job.is_regular()) {
+    schedule_kernel<<<1, kBuckets, 0, stream>>>(job, keys ? job.key_starts : job.row_starts,
+                                                tile_rows);
+    check_launch("attention's schedule");
+  }
   return (keys ? job.keys : job.queries).rows / tile_rows + job.segments;
 }
 

@@ -32,7 +32,8 @@ struct Schedule {
 static_assert(sizeof(Schedule) + sizeof(Schedule::Tile) ==
               attention_schedule_size(1) * sizeof(std::int32_t));
 
-// Fills in `job.schedule` with the tiles of one side, and returns a bound on its count.
+// Fills in `job.schedule` with the tiles of one side, unless the job is regular, and returns a
+// bound on their count.
 int64_t make_schedule(const Attention& job, Side side, int tile_rows, Stream stream);
 
 // The same for the keys, after the queries' `tiles`, which will do unless there are more keys.
@@ -77,8 +78,13 @@ template <Side kSide, bool kLooksAhead>
 __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number) {
   const unsigned heads = heads_on(kSide, job);
   Schedule& schedule = schedule_of(job);
-  if (number / heads >= schedule.count) return {};
-  const auto [segment, depth] = schedule.tiles()[number / heads];
+  const bool regular = kLooksAhead && job.is_regular();
+  const int rows = static_cast<int>((kSide == Side::queries ? job.queries : job.keys).rows);
+  const int tiles = regular ? (rows - 1) / tile_rows + 1 : schedule.count;
+  if (number / heads >= tiles) return {};
+  const auto [segment, depth] =
+      regular ? Schedule::Tile{0, tiles - 1 - static_cast<int>(number / heads)}
+              : schedule.tiles()[number / heads];
   const auto rows_in = [segment](const std::int32_t* starts) {
     return Rows{starts[segment], starts[segment + 1] - starts[segment]};
   };
