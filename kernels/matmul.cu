@@ -1,5 +1,6 @@
 // Matrix products, on cuBLAS. Sums are fp32 throughout: no TF32, and no 16-bit partial sums when
 // cuBLAS splits the inner dimension. Its results repeat bit for bit, in a graph as outside one.
+#include <array>
 #include <map>
 #include <optional>
 #include <utility>
@@ -17,6 +18,23 @@ void check(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) {
     throw std::runtime_error(std::string("matmul: ") + cublasGetStatusString(status));
   }
+}
+
+// All that the choice of an algorithm depends on.
+using Shape = std::array<int64_t, 12>;
+Shape shape_of(const BiasedMatmul& job) {
+  return {job.output.rows,
+          job.output.columns,
+          job.left.stored.rows * job.left.stored.columns,
+          job.output.stride,
+          job.addend.stride,
+          job.left.stored.stride,
+          job.right.stored.stride,
+          int64_t{job.left.transposed},
+          int64_t{job.right.transposed},
+          job.bias.columns,
+          int64_t{job.gelu},
+          static_cast<int64_t>(job.output.type)};
 }
 
 // One for each thread and card, so a thread's products must not run on two streams at once. It is
@@ -44,9 +62,13 @@ class Handle {
   void* workspace() const { return workspace_; }
   std::size_t workspace_bytes() const { return bytes_; }
 
+  // cuBLASLt's choice for each shape so far. Choosing takes as long as a tower's product does.
+  std::map<Shape, cublasLtMatmulAlgo_t>& algorithms() { return algorithms_; }
+
  private:
   cublasHandle_t handle_ = nullptr;
   std::optional<Stream> stream_;
+  std::map<Shape, cublasLtMatmulAlgo_t> algorithms_;
   void* workspace_ = nullptr;
   // As cuBLAS's manual advises.
   std::size_t bytes_ = (card_attribute(cudaDevAttrComputeCapabilityMajor) >= 9 ? 32 : 4) << 20;
@@ -128,25 +150,30 @@ void matmul(const Matmul& job, Stream stream) {
 }
 
 void biased_matmul(const BiasedMatmul& job, Stream stream) {
-  const Handle& handle = current_handle();
+  Handle& handle = current_handle();
   const bool adds = job.addend.data != nullptr;
   const Matrix& start = adds ? job.addend : job.output;
   const float scale = 1;
   const float keep = adds ? 1 : 0;
   auto product = description_of(job);
-  auto preference = preference_for(handle.workspace_bytes());
   auto left = layout_of(job.left.stored);
   auto right = layout_of(job.right.stored);
   auto addend = layout_of(start);
   auto output = layout_of(job.output);
-  cublasLtMatmulHeuristicResult_t best{};
-  int found = 0;
-  check(cublasLtMatmulAlgoGetHeuristic(handle.light(), &product, &right, &left, &addend, &output,
-                                       &preference, 1, &best, &found));
-  if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
+  const Shape shape = shape_of(job);
+  if (!handle.algorithms().contains(shape)) {
+    auto preference = preference_for(handle.workspace_bytes());
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    check(cublasLtMatmulAlgoGetHeuristic(handle.light(), &product, &right, &left, &addend, &output,
+                                         &preference, 1, &best, &found));
+    if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
+    handle.algorithms().emplace(shape, best.algo);
+  }
   check(cublasLtMatmul(handle.light(), &product, &scale, job.right.stored.data, &right,
                        job.left.stored.data, &left, &keep, start.data, &addend, job.output.data,
-                       &output, &best.algo, handle.workspace(), handle.workspace_bytes(), stream));
+                       &output, &handle.algorithms().at(shape), handle.workspace(),
+                       handle.workspace_bytes(), stream));
 }
 
 }  // namespace ftune::kernels
