@@ -1,19 +1,15 @@
 #include "model/vision/patches.hpp"
 
 #include <algorithm>
-#include <array>
 #include <vector>
 
+#include <ATen/ops/addcmul.h>
 #include <ATen/ops/empty.h>
 
 #include "tensor/device.hpp"
 
 namespace ftune::vision {
 namespace {
-
-Tensor by_channel(const std::array<float, 3>& values, at::Device device) {
-  return upload(std::vector<float>(values.begin(), values.end()), device);
-}
 
 // What lies beyond the last whole patch is left out, as a convolution leaves it.
 void upload_levels(const Pixels& view, const Tensor& levels) {
@@ -29,43 +25,44 @@ void upload_levels(const Pixels& view, const Tensor& levels) {
 }  // namespace
 
 Patcher::Patcher(const PictureProcessor& processor, bool centres_pixels, at::TensorOptions options)
-    : processor_(processor),
-      centres_pixels_(centres_pixels),
-      options_(options),
-      mean_(by_channel(processor.mean, options.device())),
-      deviation_(by_channel(processor.deviation, options.device())) {}
+    : processor_(processor), options_(options) {
+  std::vector<float> scales;
+  std::vector<float> shifts;
+  for (int channel = 0; channel < 3; ++channel) {
+    const double factor = (centres_pixels ? 2.0 : 1.0) / processor.deviation[channel];
+    scales.push_back(static_cast<float>(processor.rescale * factor));
+    shifts.push_back(
+        static_cast<float>(-processor.mean[channel] * factor - (centres_pixels ? 1 : 0)));
+  }
+  scale_ = upload(scales, options.device());
+  shift_ = upload(shifts, options.device());
+  if (processor.order == PatchOrder::channels_last) return;
+  scale_ = scale_.view({3, 1, 1, 1});
+  shift_ = shift_.view({3, 1, 1, 1});
+}
 
-// fp32 [height, width, 3]
-Tensor Patcher::normalized(const Pixels* view, const Grid& grid) const {
-  const Tensor levels = scratch({grid.rows * processor_.patch, grid.columns * processor_.patch, 3},
-                                options_.dtype(at::kByte));
-  Tensor values = scratch(levels.sizes(), options_.dtype(at::kFloat));
-  if (values.is_meta()) return values;
+Tensor Patcher::cut(const Pixels* view, const Grid& grid) const {
+  const std::int64_t side = processor_.patch;
+  const Tensor levels =
+      scratch({grid.rows * side, grid.columns * side, 3}, options_.dtype(at::kByte));
+  Tensor patches = scratch({grid.patches(), processor_.patch_width()}, options_);
+  if (patches.is_meta()) return patches;
   if (view != nullptr) {
     upload_levels(*view, levels);
   } else {
     levels.zero_();
   }
-  values.copy_(levels).mul_(processor_.rescale).sub_(mean_).div_(deviation_);
-  if (centres_pixels_) values.sub_(0.5).mul_(2);
-  return values;
-}
-
-Tensor Patcher::cut(const Pixels* view, const Grid& grid) const {
-  const Tensor values = normalized(view, grid);
-  Tensor patches = scratch({grid.patches(), processor_.patch_width()}, options_);
-  if (patches.is_meta()) return patches;
-  const std::int64_t side = processor_.patch;
   const std::int64_t group = grid.by_token ? grid.merge : 1;
   // [rows of groups, columns of groups, row in its group, column in its group, y, x, channel]
   Tensor ordered =
-      values.view({grid.rows / group, group, side, grid.columns / group, group, side, 3})
+      levels.view({grid.rows / group, group, side, grid.columns / group, group, side, 3})
           .permute({0, 3, 1, 4, 2, 5, 6});
-  if (processor_.order != PatchOrder::channels_last) {
+  if (processor_.order != PatchOrder::channels_last) {  // [..., channel, frame, y, x]
     ordered = ordered.movedim(6, 4).unsqueeze(5).expand(
         {-1, -1, -1, -1, -1, std::int64_t{processor_.frames}, -1, -1});
   }
-  patches.view(ordered.sizes()).copy_(ordered);
+  Tensor values = patches.view(ordered.sizes());
+  at::addcmul_out(values, shift_, ordered, scale_);
   return patches;
 }
 

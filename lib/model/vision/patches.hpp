@@ -20,13 +20,10 @@ class Patcher {
   Tensor cut(const Pixels* view, const Grid& grid) const;
 
  private:
-  Tensor normalized(const Pixels* view, const Grid& grid) const;
-
   PictureProcessor processor_;
-  bool centres_pixels_;
   at::TensorOptions options_;
-  Tensor mean_;  // fp32 [3], as is the next.
-  Tensor deviation_;
+  Tensor scale_;  // A level becomes level · scale + shift. Both are fp32, by channel.
+  Tensor shift_;
 };
 
 }  // namespace ftune::vision
