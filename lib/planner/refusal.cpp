@@ -214,7 +214,7 @@ void refuse(const Setup& setup, const std::vector<Planner>& planners) {
       human_bytes(partition.peak()), human_bytes(partition.weights),
       setup.teacher ? fmt::format(", {} for the teacher", human_bytes(partition.teacher)) : "",
       human_bytes(partition.training_state), human_count(planner.longest()),
-      pixels > 0 ? fmt::format(" and {} pixels", human_count(pixels)) : "",
+      pixels > 0 ? fmt::format(" ({} pixels)", human_count(pixels)) : "",
       placed > 0 ? fmt::format(" and another {} on the host", human_bytes(placed)) : "",
       setup.recipe.memory.budget == partition.budget
           ? "memory.budget is"

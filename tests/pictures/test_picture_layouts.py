@@ -6,7 +6,6 @@ import re
 
 import pytest
 
-import letters
 from data.probed_model import chat
 from pictures.seeing_models import MODELS, noise, seeing_model
 from ranks import DEVICES, STRATEGIES, assert_same_steps, layout
@@ -59,12 +58,16 @@ def test_two_ranks_take_the_steps_of_one(family, trains_tower, device, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("family", "lora"),
-    [("gemma4_small", False), ("idefics3", {"rank": 4, "also_train": ["vision_model"]})],
-    ids=["whole-decoder", "whole-tower"],
+    ("family", "sections"),
+    [
+        ("gemma4_small", {"lora": False}),
+        ("gemma3", {"lora": False, "model": {"precision": "fp32", "unfreeze": ["vision_tower"]}}),
+        ("idefics3", {"lora": {"rank": 4, "also_train": ["vision_model"]}}),
+    ],
+    ids=["decoder", "both", "tower"],
 )
-def test_whole_weights_are_sharded_and_resumed(family, lora, tmp_path):
-    run = three_steps(tmp_path, family, lora=lora)
+def test_whole_weights_are_sharded_and_resumed(family, sections, tmp_path):
+    run = three_steps(tmp_path, family, **sections)
     assert_same_on_two_ranks(run, ["shard"])
     unbroken = outcome(run.path)
     ftune("resume", "--ckpt", run.checkpoint(1), "--overwrite")
@@ -91,8 +94,10 @@ def test_pairs_on_two_ranks_take_the_steps_of_one(trains_tower, tmp_path):
 
 
 def test_grpo_on_two_ranks_draws_and_learns_as_one(tmp_path):
-    (tmp_path / "rewards.py").write_text(letters.REWARDS)
-    reward = {"type": "python", "file": str(tmp_path / "rewards.py"), "function": "brevity"}
+    (tmp_path / "rewards.py").write_text(
+        "def first(completion_ids, **rest):\n    return [ids[0] for ids in completion_ids]"
+    )
+    reward = {"type": "python", "file": str(tmp_path / "rewards.py"), "function": "first"}
     grpo = {"num_generations": 3, "max_completion_length": 8, "beta": 0.1, "rewards": [reward]}
     steps = {"global_batch_size": 6, "max_steps": 2}
     run = three_steps(tmp_path, "qwen3_vl", grpo=grpo, step_scheduler=steps)
@@ -127,9 +132,12 @@ def test_what_lives_on_the_host_changes_no_bit(sections, device, tmp_path):
 
 
 def test_micro_batches_change_only_rounding(tmp_path):
-    run = three_steps(tmp_path, "qwen3_vl")
-    together = run.train().metrics()
-    assert_same_steps(run.train("--overwrite", "--step_scheduler.local_batch_size=1"), together)
+    """Two examples of a step share a picture, and so its dropout in the tower."""
+    rows = [ROWS[0], ROWS[7], TEXT[0]] * 3
+    run = three_steps(tmp_path, "qwen3_vl", rows=rows)
+    together = run.train("--lora.dropout=0.2").metrics()
+    run.train("--overwrite", "--lora.dropout=0.2", "--step_scheduler.local_batch_size=1")
+    assert_same_steps(run, together)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -143,7 +151,7 @@ def test_the_least_budget_gives_the_same_bytes_for_a_long_row(device, tmp_path):
     budget = 512 + int(float(count) * (1024 if unit == "G" else 1)) - 8
     refusal = ftune("plan", run.recipe, f"--memory.budget={budget}MiB", status=2).stderr
     budget += float(re.search(r"which is ([\d.]+) MiB too little", refusal)[1]) + 0.1
-    run.train(f"--memory.budget={int(1024 * budget)}KiB")
+    run.train(f"--memory.budget={int(2**20 * budget)}B")
     assert "512 in an MLP" in run.log and "recompute" in run.log
     tight, lines = outcome(run.path), run.metrics()
     ample = ftune("resume", "--ckpt", run.checkpoint(1), "--overwrite", "--memory.budget=4GiB")
@@ -168,6 +176,6 @@ def test_text_leaves_an_adapters_tower_as_it_is(tmp_path):
 def test_an_adapter_may_have_the_tower_alone(tmp_path):
     run = three_steps(tmp_path, "qwen3_5", lora={"rank": 4, "targets": ["visual"]}).train()
     assert run.checks()["reload"]["result"] == "passed"
-    evaluated = json.loads(ftune("eval", "--ckpt", run.path, "--json").stdout)
+    evaluated = json.loads(ftune("eval", run.recipe, "--ckpt", run.path, "--json").stdout)
     assert evaluated["val_loss"] == pytest.approx(run.metrics("val_loss")[-1], rel=1e-5)
     assert "tunes only the vision tower" in go_on_with_text(run, status=2).log

@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from data.probed_model import chat
@@ -32,6 +33,7 @@ SHAPES = {
         "text": decoder(32, 2560, 9216, 16, 4, 256, 248_320),
         "vision": {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
         | {"out_hidden_size": 2560},
+        "config": {"tie_word_embeddings": True},
         "images": QWEN_PICTURES,
     },
     "qwen3_vl": {
@@ -77,8 +79,8 @@ def shaped(folder, family, side=896, text=None, **sections):
     processor = json.loads((model / "processor_config.json").read_text())
     processor["image_processor"] |= shape["images"]
     (model / "processor_config.json").write_text(json.dumps(processor | shape.get("processor", {})))
-    noise(16, 16).resize((side, side)).save(folder / "large.jpg")
-    noise(256, 320).save(folder / "small.jpg")
+    Image.new("1", (side, side)).save(folder / "large.png")
+    noise(256, 320).save(folder / "small.png")
     defaults = {
         "device": "cuda",
         "model": {"max_seq_length": 32_768},
@@ -86,7 +88,7 @@ def shaped(folder, family, side=896, text=None, **sections):
         "step_scheduler": {"global_batch_size": 3, "max_steps": 1},
         "memory": {"budget": "80GiB", "host_budget": "120GiB"},
     }
-    rows = [showing("large.jpg"), showing("small.jpg"), TEXT]
+    rows = [showing("large.png"), showing("small.png"), TEXT]
     return Run(folder, model, rows, **defaults | sections)
 
 
@@ -137,7 +139,7 @@ def test_a_trained_tower_takes_more_memory_and_more_of_the_work(tmp_path):
 
 @without_gpu
 def test_a_picture_that_is_only_validated_has_its_room(tmp_path):
-    held_out = write_rows(tmp_path / "validation.jsonl", [showing("large.jpg")])
+    held_out = write_rows(tmp_path / "validation.jsonl", [showing("large.png")])
     run = shaped(tmp_path, "qwen3_5", validation_dataset={"path": str(held_out)})
     write_rows(run.data, [TEXT] * 3)
     pictures = plan(run)["pictures"]
@@ -156,7 +158,10 @@ def test_the_pictures_that_are_said_to_fit_do(family, key, tmp_path, monkeypatch
     run = shaped(tmp_path, family, side=4096)
     hopeless = ftune("plan", run.recipe, "--memory.budget=2GiB", status=2).stderr
     need = float(re.search(r"needs at least ([\d.]+) GiB", hopeless)[1])
-    budget = f"--memory.budget={int(need * 1024) - 40}MiB"
+    near = int(need * 1024) - 100
+    refusal = ftune("plan", run.recipe, f"--memory.budget={near}MiB", status=2).stderr
+    least = near + float(re.search(r"which is ([\d.]+) MiB too little", refusal)[1])
+    budget = f"--memory.budget={int(least) - 16}MiB"
     refusal = ftune("plan", run.recipe, budget, status=2).stderr
     assert "max_seq_length" not in refusal
     (settings,) = re.findall(rf"model\.processor_args: (\{{[^;]*{key}[^;]*\}})", refusal)
