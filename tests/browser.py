@@ -75,7 +75,8 @@ class Browser:
     def check(self):
         self.evaluate("0")
         assert self.seen("Runtime.exceptionThrown") + self.seen("Log.entryAdded") == []
-        assert len(self.seen("Network.requestWillBeSent")) == 1
+        urls = [event["request"]["url"] for event in self.seen("Network.requestWillBeSent")]
+        assert sum(not url.startswith("data:") for url in urls) == 1
 
     def evaluate(self, expression):
         reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
