@@ -2,6 +2,7 @@
 
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from data.probed_model import chat
 from pictures.seeing_models import MODELS, noise, processed, seeing_model
@@ -121,6 +122,12 @@ def rows_for(method):
         }[method]
         rows.append({"prompt": chat(text), "images": names} | columns)
     return rows
+
+
+def reference_scores(run):
+    scores = load_file(run.checkpoint(1) / "reference.safetensors")
+    (name,) = (name for name in scores if name.startswith("log_probabilities"))
+    return scores[name].tolist()
 
 
 def gradient_norm(model, loss):

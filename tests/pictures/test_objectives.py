@@ -6,15 +6,21 @@ import re
 import pytest
 import torch
 from datasets import Dataset
-from safetensors.torch import load_file
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
 import peer
 from data.probed_model import chat
 from pictures.seeing_models import FAMILIES
-from pictures.seeing_runs import GROUP, QUESTIONS, gradient_norm, picture, rows_for
+from pictures.seeing_runs import (
+    GROUP,
+    QUESTIONS,
+    gradient_norm,
+    picture,
+    reference_scores,
+    rows_for,
+)
 from preferences import TRL_SETTINGS
-from runs import DEVICES, ftune, read_rows
+from runs import ftune, read_rows
 
 # The reference policy of a trained tower is the untrained one, which a frozen tower is too.
 CASES = [(family, number % 2 == 0) for number, family in enumerate(FAMILIES)]
@@ -74,12 +80,6 @@ def test_kto_has_trls_loss_and_baseline(seeing, family, tmp_path):
     assert run.metrics("kl")[1] == pytest.approx(trainer._metrics["train"]["kl"][-1], abs=1e-4)
     assert run.metrics("loss")[1] == pytest.approx(loss.item(), rel=1e-4)
     assert run.metrics("grad_norm")[1] == pytest.approx(gradient_norm(policy, loss), rel=1e-4)
-
-
-def reference_scores(run):
-    scores = load_file(run.checkpoint(1) / "reference.safetensors")
-    (name,) = (name for name in scores if name.startswith("log_probabilities"))
-    return scores[name].tolist()
 
 
 def with_pictures(text, *names):
@@ -167,23 +167,3 @@ def test_rows_without_pictures_cost_no_trip(seeing, tmp_path):
 
 def test_later_epochs_of_a_small_data_set_cost_no_trip(seeing, tmp_path):
     assert trips(seeing("idefics3").run("sft", tmp_path)) == 0
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("method", ["dpo", "kto"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_packed_neighbours_picture_changes_no_bit(seeing, family, method, device, tmp_path):
-    """A checkpoint has the reference policy's score of each example, as its batch gave it."""
-
-    def scores(name):
-        rows = rows_for(method)
-        rows[1]["images"] = [name]
-        steps = {"local_batch_size": len(rows), "max_steps": 1}
-        sections = {"device": device, "model": {"precision": "auto"}, "step_scheduler": steps}
-        return reference_scores(
-            seeing(family).run(method, tmp_path / name, rows, **sections).train()
-        )
-
-    each = 2 if method == "dpo" else 1
-    same = [one == other for one, other in zip(scores("a.png"), scores("b.png"), strict=True)]
-    assert same == [row != 1 for row in range(len(QUESTIONS)) for _ in range(each)]
