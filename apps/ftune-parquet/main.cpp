@@ -65,13 +65,26 @@ Json map_to_json(const arrow::MapArray& maps, std::int64_t index, Bytes bytes) {
   return object;
 }
 
+// A JPEG, PNG, WebP, GIF or TIFF file.
+bool is_picture(std::string_view file) {
+  return file.starts_with("\xff\xd8\xff") || file.starts_with("\x89PNG") ||
+         (file.size() >= 12 && file.substr(8, 4) == "WEBP") || file.starts_with("GIF8") ||
+         file.starts_with(std::string_view("II*\0", 4)) ||
+         file.starts_with(std::string_view("MM\0*", 4));
+}
+
 Json scalar_to_json(const arrow::Array& array, std::int64_t index, Bytes bytes) {
   const arrow::Type::type type = array.type_id();
   if (arrow::is_binary(type) || type == arrow::Type::FIXED_SIZE_BINARY) {
-    if (bytes == Bytes::left_out) return {{"binary", true}};
     const auto scalar = unwrap(array.GetScalar(index));
     const std::string_view view = static_cast<const arrow::BaseBinaryScalar&>(*scalar).view();
-    return {{"binary", true}, {"base64", arrow::util::base64_encode(view)}};
+    Json value{{"binary", true}};
+    if (bytes == Bytes::in_base64) {
+      value["base64"] = arrow::util::base64_encode(view);
+    } else if (is_picture(view)) {
+      value["picture"] = true;
+    }
+    return value;
   }
   std::string text = unwrap(array.GetScalar(index))->ToString();
   if (!arrow::is_numeric(type) && type != arrow::Type::BOOL) return text;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "data/messages.hpp"
+#include "data/pictures/marks.hpp"
 
 namespace ftune {
 namespace {
@@ -47,6 +48,8 @@ EncodedRow encode_latest_exchanges(const ChatEncoder& encoder, Chat chat, std::i
                             [&](std::ptrdiff_t each) { return !fits(from(each), max_length); });
   EncodedRow row = from(start);
   if (start > first) row.remarks.try_emplace(Remark::history_cut);
+  if (!marked_pictures(Json(messages.begin() + first, messages.begin() + start)).empty())
+    row.remarks.try_emplace(Remark::pictures_cut);
   return row;
 }
 

@@ -34,7 +34,7 @@ std::string describe_reading(const RowFile& file, Json row, const RowLayout& lay
   for (const auto& [column, key] : guessed) {
     text += fmt::format(", with \"{}\" as the {}", key, column);
   }
-  std::vector<std::string> unread = unread_keys(row, layout);
+  const std::vector<std::string> unread = unread_keys(row, layout);
   if (!unread.empty()) text += fmt::format("; columns not used: {}", fmt::join(unread, ", "));
   return text;
 }
@@ -132,6 +132,7 @@ struct RowEncoder {
     EncodedRow all;
     for (JudgedReply& reply : judged_replies(std::move(row), *recipe, kind, has_template())) {
       check_unread(reply.row, reply.layout, *recipe, is_table);
+      pictures.check_other_columns(reply.row, reply.layout);
       EncodedRow one = encode(std::move(reply.row), reply.layout, pictures);
       if (one.examples.size() > 1) {
         throw InputError(
@@ -174,6 +175,7 @@ struct RowEncoder {
       }
       check_layout(values, layout, *recipe);
       check_unread(values, layout, *recipe, is_table);
+      pictures.check_other_columns(values, layout);
       parts = unnest(std::move(values), layout);
     } catch (const InputError& error) {
       return {{.source = row.source, .problem = error.what()}};

@@ -10,6 +10,7 @@
 #include "data/formats.hpp"
 #include "data/json_text.hpp"
 #include "data/messages.hpp"
+#include "data/pictures/column.hpp"
 #include "data/reward_rows.hpp"
 #include "data/settings.hpp"
 #include "data/sources.hpp"
@@ -29,17 +30,33 @@ struct Prompter::Parts {
         encoder(recipe, tokenizer, choose_template(recipe, model_folder, tokenizer, now), {},
                 picture_tokens) {}
 
-  // The pattern with `text` as its field.
-  std::string worded(std::string_view text) const {
-    if (!recipe.prompt_pattern) return std::string(text);
+  // The pattern's field for pictures, if it has one.
+  std::optional<std::string> picture_field() const {
+    if (!recipe.prompt_pattern) return std::nullopt;
     const std::set<std::string> fields = fields_of(*recipe.prompt_pattern);
+    for (const std::string& name : picture_column_names(recipe.columns)) {
+      if (fields.contains(lower_case(name))) return lower_case(name);
+    }
+    return std::nullopt;
+  }
+
+  // The pattern with `text` as its field. Given `pictures`, its field for those gets them, and
+  // `text` follows them if it has no other.
+  std::string worded(std::string_view text, const std::optional<std::string>& pictures = {}) const {
+    if (!recipe.prompt_pattern) return std::string(text);
+    std::set<std::string> fields = fields_of(*recipe.prompt_pattern);
+    Json row = Json::object();
+    if (const std::optional<std::string> own = picture_field(); own && pictures) {
+      fields.erase(*own);
+      row[*own] = *pictures + std::string(fields.empty() ? text : "");
+    }
     if (fields.size() > 1) {
       throw InputError(
           "the prompt pattern has the fields {}, which one text can't fill. Give --input a file of "
           "rows that have them",
           fmt::join(fields, ", "));
     }
-    Json row{{*fields.begin(), text}};
+    if (!fields.empty()) row[*fields.begin()] = text;
     const ColumnNames as_written;
     return Columns(row, as_written).fill(*recipe.prompt_pattern);
   }
@@ -60,6 +77,7 @@ struct Prompter::Parts {
     RowPictures pictures(row, recipe, file, picture_tokens);
     const RowLayout layout = layout_of(row);
     check_unread_in_prompt(row, layout);
+    pictures.check_other_columns(row, layout);
     const Columns columns(row, layout.columns);
     if (recipe.prompt_pattern && !layout.prompt_pattern &&
         layout.format == DatasetFormat::completion && !columns["prompt"].is_array()) {
@@ -107,14 +125,19 @@ std::vector<std::int32_t> Prompter::encode(std::span<const Turn> turns) const {
 }
 
 PromptRow Prompter::encode(std::span<const Turn> turns, std::span<const Path> images) const {
-  Json messages = Json::array();
-  for (const auto& [role, content] : turns) {
-    messages.push_back(make_message(role, role == "user" ? parts_->worded(content) : content));
-  }
   Json row = Json::object();
   for (const Path& image : images) row["images"].push_back(image.string());
   const Path in_working_folder = "prompt";
   RowPictures pictures(row, {}, in_working_folder, parts_->picture_tokens);
+  std::optional<std::string> marks;  // For the pattern, in the first question.
+  if (!images.empty()) marks = row["images"].get<std::string>();
+  Json messages = Json::array();
+  for (const auto& [role, content] : turns) {
+    if (marks && content.find(kImageTag) != std::string::npos) marks->clear();
+    messages.push_back(
+        make_message(role, role == "user" ? parts_->worded(content, marks) : content));
+    if (marks && role == "user") marks->clear();
+  }
   Content chat = Chat{.conversation = {.messages = read_messages(std::move(messages), "messages")}};
   pictures.place(chat);
   EncodedPrompt prompt = parts_->encoder.encode_prompt(std::move(chat), pictures);

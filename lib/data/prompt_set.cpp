@@ -142,6 +142,7 @@ class PromptReader {
   Outcome outcome_of(Json row, RowPictures& pictures) const {
     const RowLayout layout = layout_of(row, recipe_);
     check_unread_in_prompt(row, layout);
+    pictures.check_other_columns(row, layout);
     Content content = read_prompt(row, layout, has_template());
     pictures.place(content);
     row["prompt"] = as_trl_passes_it(content, row, layout, recipe_);

@@ -26,6 +26,9 @@ std::string_view explain(Remark remark) {
     case Remark::history_cut:
       return "the oldest exchanges are left out to fit model.max_seq_length, as truncate_history "
              "asks";
+    case Remark::pictures_cut:
+      return "truncate_history leaves out a picture with its exchange, so later replies are learnt "
+             "without it. Raise model.max_seq_length if they need it";
   }
   return {};
 }

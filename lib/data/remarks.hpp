@@ -19,6 +19,7 @@ enum class Remark {
   text_given_up,
   special_token_in_text,
   history_cut,
+  pictures_cut,
 };
 
 using Remarks = std::map<Remark, std::string>;  // Each with a detail, which may be empty.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <set>
+#include <system_error>
 #include <utility>
 
 #include "data/files/column_profile.hpp"
@@ -11,10 +12,12 @@
 #include "data/pairs.hpp"
 #include "data/pictures/column.hpp"
 #include "data/pictures/marks.hpp"
+#include "data/pictures/values.hpp"
 #include "data/replies.hpp"
 #include "data/settings.hpp"
 #include "data/sources.hpp"
 #include "data/unread.hpp"
+#include "hub/loose_files.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {
@@ -72,9 +75,15 @@ std::string filled_picture_column(Json& row, const DatasetRecipe& data) {
   return "";
 }
 
-bool holds_picture_part(const Json& value) {
-  return is_picture_part(value) ||
-         (value.is_structured() && std::ranges::any_of(value, holds_picture_part));
+bool gives_picture(const Json& value, const Path& data_file) {
+  const std::optional<SeemingPicture> picture = seeming_picture(value);
+  if (!picture || picture->path.empty()) return picture.has_value();
+  try {
+    std::error_code ignored;
+    return is_regular_file(locate_loose_file(data_file, picture->path), ignored);
+  } catch (const InputError&) {
+    return false;
+  }
 }
 
 // Unlike other notes on a row, a title or a comment may be the very text to classify.
@@ -157,6 +166,21 @@ bool has_pictures(const DatasetRecipe& given) {
     return !has_one && --left > 0;
   });
   return has_one;
+}
+
+std::string suggest_picture_column(const DatasetRecipe& given) {
+  const DatasetRecipe data = without_empty_wording(given);
+  const DataFile first = first_file(data);
+  RowFile file = open_any(first, data);
+  std::vector<std::string> keys;
+  visit_rows(file, [&](Json& row) {
+    if (!filled_picture_column(row, data).empty() || holds_picture_part(row)) return false;
+    for (const auto& item : row.items()) {
+      if (gives_picture(item.value(), first.path)) keys.push_back(item.key());
+    }
+    return false;
+  });
+  return keys.size() == 1 ? keys.front() : "";
 }
 
 std::optional<Classification> find_classification(const DatasetRecipe& given) {

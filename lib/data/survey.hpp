@@ -21,6 +21,10 @@ RowKind kind_of_rows(const DatasetRecipe& data);
 // Whether any of the first rows has one.
 bool has_pictures(const DatasetRecipe& data);
 
+// The one column of the first row that gives a picture under another name than `images`; else
+// empty.
+std::string suggest_picture_column(const DatasetRecipe& data);
+
 struct Classification {
   std::string label;                // The column to learn,
   std::vector<std::string> inputs;  // and those to learn it from.

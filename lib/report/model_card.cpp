@@ -169,6 +169,15 @@ bool has_template(const Path& result) {
          (exists(config) && !read_json(config).value("chat_template", Json()).is_null());
 }
 
+// The code for a result knows a prompt pattern's pictures by the name "image".
+ResultSettings with_image_field(ResultSettings settings, const DatasetRecipe& data) {
+  if (!data.columns.contains("images")) return settings;
+  const std::string field = '{' + data.columns.at("images") + '}';
+  if (const std::size_t at = settings.prompt_pattern.find(field); at != std::string::npos)
+    settings.prompt_pattern.replace(at, field.size(), "{image}");
+  return settings;
+}
+
 std::string usage(const Path& result, const ResultSettings& settings, bool adapter) {
   std::string notes;
   if (!settings.system_prompt.empty() || settings.template_args != "{}") {
@@ -197,7 +206,8 @@ std::string model_card(const Path& result, const Recipe& recipe, const RunSummar
                        const History& history, std::string_view checks,
                        const std::optional<Merge>& merge) {
   const bool adapter = summary.adapter && !merge;
-  const ResultSettings settings = read_result_settings(result).value_or(settings_in(recipe));
+  const ResultSettings settings =
+      with_image_field(read_result_settings(result).value_or(settings_in(recipe)), recipe.dataset);
   const ObjectiveDeclaration objective = objective_of(recipe);
   return utf8::repair(fmt::format(
       "{}\n# {}\n\n{} {}, trained with ftune on {} ({}).\n\n"

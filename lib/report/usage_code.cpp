@@ -100,28 +100,58 @@ std::vector<PatternPiece> pieces_of(std::string_view pattern) {
   return pieces;
 }
 
-// `reply` takes the text of a pattern's only column, or else a row.
+// `reply` takes the text of a pattern's only column, or else a row; and then any pictures.
 struct Asking {
-  std::string parameter;
-  std::string prompt;
-  std::string example;
+  std::vector<std::string> parameters;
+  std::vector<std::string> examples;
+  std::vector<std::string> lead;    // The terms of the text before the pictures,
+  std::vector<std::string> prompt;  // and of the rest.
 };
 
-Asking asking(const std::string& pattern) {
+Asking asking(const std::string& pattern, bool with_pictures) {
   const std::vector<PatternPiece> pieces = pieces_of(pattern.empty() ? "{text}" : pattern);
+  const auto is_picture = [&](const PatternPiece& piece) {
+    const std::string name = lower_case(piece.text);
+    return with_pictures && piece.is_column && (name == "image" || name == "images");
+  };
   std::vector<std::string> cells;
-  for (const auto& [text, is_column] : pieces) {
-    const std::string cell = literal(text) + ": \"Hello!\"";
-    if (is_column && std::ranges::count(cells, cell) == 0) cells.push_back(cell);
+  for (const PatternPiece& piece : pieces) {
+    const std::string cell = literal(piece.text) + ": \"Hello!\"";
+    if (piece.is_column && !is_picture(piece) && std::ranges::count(cells, cell) == 0)
+      cells.push_back(cell);
   }
   const bool takes_row = cells.size() > 1;
-  std::vector<std::string> terms;
-  for (const auto& [text, is_column] : pieces) {
-    const std::string column = takes_row ? fmt::format("row[{}]", literal(text)) : "text";
-    terms.push_back(is_column ? column : literal(text));
+  Asking found;
+  if (!cells.empty()) {
+    found.parameters.emplace_back(takes_row ? "row" : "text");
+    found.examples.push_back(takes_row ? fmt::format("{{{}}}", fmt::join(cells, ", "))
+                                       : "\"Hello!\"");
   }
-  return {takes_row ? "row" : "text", fmt::to_string(fmt::join(terms, " + ")),
-          takes_row ? fmt::format("{{{}}}", fmt::join(cells, ", ")) : "\"Hello!\""};
+  if (with_pictures) {
+    found.parameters.emplace_back("pictures");
+    found.examples.emplace_back("pictures=[]");
+  }
+  for (const PatternPiece& piece : pieces) {
+    const std::string column = takes_row ? fmt::format("row[{}]", literal(piece.text)) : "text";
+    if (!is_picture(piece)) {
+      found.prompt.push_back(piece.is_column ? column : literal(piece.text));
+    } else if (found.lead.empty()) {
+      std::swap(found.lead, found.prompt);
+    }
+  }
+  if (found.prompt.empty()) found.prompt.push_back(literal(""));
+  return found;
+}
+
+std::string encoding_with_pictures(const Asking& asked) {
+  const std::string lead =
+      fmt::format(R"({{"type": "text", "text": {}}}, )", fmt::join(asked.lead, " + "));
+  return fmt::format(R"(content = [{{"type": "image", "image": picture}} for picture in pictures]
+    messages = [{{"role": "user", "content": [{}*content, {{"type": "text", "text": prompt}}]}}]
+    inputs = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    ))",
+                     asked.lead.empty() ? "" : lead);
 }
 
 std::string replying(const ResultSettings& settings, bool has_template) {
@@ -130,23 +160,15 @@ std::string replying(const ResultSettings& settings, bool has_template) {
         messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     ))";
   constexpr std::string_view kPlain = R"(inputs = tokenizer(prompt, return_tensors="pt"))";
-  constexpr std::string_view kPictures =
-      R"(content = [{"type": "image", "image": picture} for picture in pictures]
-    messages = [{"role": "user", "content": [*content, {"type": "text", "text": prompt}]}]
-    inputs = processor.apply_chat_template(
-        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-    ))";
   constexpr std::string_view kIds = R"(input_ids=inputs["input_ids"].to(model.device),
         attention_mask=inputs["attention_mask"].to(model.device))";
-  auto [parameter, prompt, example] = asking(settings.prompt_pattern);
-  std::string_view encoding = has_template && !settings.plain_text ? kChat : kPlain;
-  std::string_view inputs = kIds;
-  if (takes_pictures(settings) && encoding == kChat) {
-    parameter += ", pictures";
-    example += ", pictures=[]";
-    encoding = kPictures;
-    inputs = "**inputs.to(model.device, dtype=model.dtype)";
-  }
+  const bool is_chat = has_template && !settings.plain_text;
+  const bool with_pictures = is_chat && takes_pictures(settings);
+  const Asking asked = asking(settings.prompt_pattern, with_pictures);
+  const std::string encoding =
+      with_pictures ? encoding_with_pictures(asked) : std::string(is_chat ? kChat : kPlain);
+  const std::string_view inputs =
+      with_pictures ? "**inputs.to(model.device, dtype=model.dtype)" : kIds;
   return fmt::format(R"(stop_ids = [{}]
 
 
@@ -169,7 +191,8 @@ print(reply({}))
 )",
                      settings.stop_ids.empty() ? "tokenizer.eos_token_id"
                                                : fmt::to_string(fmt::join(settings.stop_ids, ", ")),
-                     parameter, prompt, encoding, inputs, example);
+                     fmt::join(asked.parameters, ", "), fmt::join(asked.prompt, " + "), encoding,
+                     inputs, fmt::join(asked.examples, ", "));
 }
 
 }  // namespace

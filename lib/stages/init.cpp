@@ -105,7 +105,9 @@ void init(const std::optional<std::string>& model, const std::optional<std::stri
   Starter starter(model.value_or(kSmallModel), data, overrides);
   const bool has_data = data || !starter.is_left_open("dataset.path");
   const bool with_pictures = has_data && names_pictures(starter);
-  if (with_pictures && !model) starter = Starter(kSmallSeeingModel, data, overrides);
+  const std::string column = has_data && !with_pictures ? unnamed_picture_column(starter) : "";
+  if ((with_pictures || !column.empty()) && !model)
+    starter = Starter(kSmallSeeingModel, data, overrides);
   const bool looks = has_data || model;
   const ModelRecipe named = starter.recipe().model;
   if (!looks || !find_model(named).lora) starter.choose_lora();
@@ -116,7 +118,7 @@ void init(const std::optional<std::string>& model, const std::optional<std::stri
   }
 
   const ModelSource source = find_model(named, starter.recipe().lora);
-  look_at_data(starter, source, with_pictures);
+  look_at_data(starter, source, with_pictures || name_picture_column(starter, column, source));
   const Destination destination = destination_of(starter.recipe());
   log::quieten();  // Each plan reads the data again, and would repeat all that was said of it.
   const Fit fit = make_fit(starter, source, destination);

@@ -6,7 +6,9 @@
 
 #include "data/files/headerless.hpp"
 #include "data/survey.hpp"
+#include "recipe/scalars.hpp"
 #include "recipe/sources.hpp"
+#include "recipe/variables.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {
@@ -42,6 +44,24 @@ bool names_pictures(const Starter& starter) {
   } catch (const MissingHeader&) {
     return false;
   }
+}
+
+std::string unnamed_picture_column(const Starter& starter) {
+  const DatasetRecipe data = starter.recipe().dataset;
+  if (!data.sources.empty() || !data.columns.empty()) return "";
+  try {
+    return suggest_picture_column(data);
+  } catch (const MissingHeader&) {
+    return "";
+  }
+}
+
+bool name_picture_column(Starter& starter, const std::string& column, const ModelSource& source) {
+  if (column.empty() || !read_picture_processor(source.base_folder)) return false;
+  starter.choose("dataset.columns",
+                 fmt::format("{{images: {}}}", recipe::quote(recipe::escape_variables(column))),
+                 "That column holds the pictures.");
+  return true;
 }
 
 void admit_pictures(Starter& starter, const ModelSource& source, std::int64_t limit) {

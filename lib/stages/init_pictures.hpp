@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "recipe/starter.hpp"
 #include "setup/model_source.hpp"
@@ -10,6 +11,12 @@ namespace ftune {
 
 // Whether the first rows of any source have one.
 bool names_pictures(const Starter& starter);
+
+// The column of pictures that the recipe would have to name; else empty.
+std::string unnamed_picture_column(const Starter& starter);
+
+// Names it, if the model takes pictures. Returns whether it does.
+bool name_picture_column(Starter& starter, const std::string& column, const ModelSource& source);
 
 // Before the rows are loaded: bounds the pictures' tokens where the model's own settings hardly do,
 // and lets prompts have `limit` tokens.

@@ -8,6 +8,7 @@
 
 #include <fmt/ranges.h>
 
+#include "data/columns.hpp"
 #include "data/prompt.hpp"
 #include "data/survey.hpp"
 #include "recipe/scalars.hpp"
@@ -87,6 +88,8 @@ void choose_classifier(Starter& starter, const Classification& task, const Model
   std::string columns = "completion: " + as_yaml(task.label);
   if (!starter.recipe().dataset.prompt_pattern && task.inputs.size() == 1)
     columns += ", prompt: " + as_yaml(task.inputs.front());
+  if (const ColumnNames named = starter.recipe().dataset.columns; named.contains("images"))
+    columns += ", images: " + as_yaml(named.at("images"));
   if (!task.unused.empty())
     columns += ", unused: " + as_yaml(fmt::to_string(fmt::join(task.unused, ", ")));
   const std::string reason =
@@ -115,7 +118,9 @@ void suit_rows(Starter& starter, const ModelSource& source) {
     log::info("The rows judge their replies, so the recipe is for `ftune {}`", name);
     return starter.choose(name, "true");
   }
-  if (!data.columns.empty()) return;
+  if (data.columns.size() > data.columns.count("images") ||
+      !starter.is_left_open("dataset.columns"))
+    return;
   if (const auto task = find_classification(data)) choose_classifier(starter, *task, source);
 }
 

@@ -45,6 +45,18 @@ def test_init_sets_up_a_classifier_of_pictures(model, tmp_path):
     ftune("sft", file, "--step_scheduler.max_steps=1", "--output_dir", tmp_path / "run")
 
 
+@pytest.mark.parametrize("reply", ["label", "completion"])
+def test_init_names_the_column_of_pictures(model, tmp_path, reply):
+    question = {"prompt": "What?"} if reply == "completion" else {}
+    rows = [
+        question | {"file_name": name, reply: ["no", "yes"][i % 2]}
+        for i, name in enumerate(pictures(tmp_path, 12))
+    ]
+    recipe, file = init(model, write_rows(tmp_path / "metadata.jsonl", rows))
+    assert recipe["dataset"]["columns"]["images"] == "file_name"
+    assert "12 pictures" in ftune("inspect", file).stderr
+
+
 @pytest.mark.parametrize("words", [[], [f"--grpo.rewards={json.dumps(EXACT)}"]])
 def test_inits_length_holds_every_picture(model, tmp_path, words):
     noise(8 * 70, 8 * 70).save(tmp_path / "large.png")

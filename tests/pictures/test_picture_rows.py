@@ -167,7 +167,10 @@ def test_every_form_gives_the_same_example(model, tmp_path):
             {"messages": chat("<image>What?", "yes"), "images": ["a.png"]},
         ],
         [{"conversations": turns, "image": "a.png"}],
-        [{"prompt": "What?", "completion": "yes", "image": url}],
+        [
+            {"prompt": "What?", "completion": "yes", "image": one}
+            for one in (url, url.partition(",")[2])
+        ],
         [{"prompt": chat([BARE, text("What?")]), "completion": reply("yes"), "images": ["a.png"]}],
         [{"question": "What?", "answer": "yes", "image": "a.png"}],
         [{"instruction": "<image>What?", "output": "yes", "images": ["a.png"]}],
@@ -202,7 +205,7 @@ def test_every_form_gives_the_same_example(model, tmp_path):
     ]:
         examples += model.examples(save_parquet(tmp_path / "rows.parquet", [row]))
     expected = peer_ids(model, chat("<image>What?", "yes"), model.pictures[:1])
-    assert [example["input_ids"] for example in examples] == [expected] * 21
+    assert [example["input_ids"] for example in examples] == [expected] * 22
 
 
 def test_pairs_and_labelled_replies_show_their_pictures(model, tmp_path):
@@ -293,6 +296,7 @@ def test_bad_rows_are_named(model):
         (asking(image="config.json"), "is not a JPEG, PNG or WebP"),
         (asking(image="https://example.invalid/a.png"), "is a URL"),
         (asking(image="data:image/png;base64,!"), "not valid base64"),
+        (asking(images="['a.png']"), "images should hold JSON"),
         (asking(images=[None]), "images[0] is null"),
         (asking(image="a.png", images=["b.png"]), "both image and images"),
         (asking(BARE, BARE, images=["a.png"]), "2 places"),
@@ -327,6 +331,54 @@ def test_no_row_is_learnt_without_its_picture(model, tmp_path):
     llama = make_model(tmp_path / "llama")
     for row in [asking(image="a.png"), asking({"type": "image", "path": "a.png"})]:
         assert "this model takes none" in refusal(llama, [row])
+
+
+def test_a_picture_is_known_by_its_value_in_any_column(model, tmp_path):
+    content = png(model.pictures[0])
+    (model.folder / "a shot.png").write_bytes(content)
+    url = as_url(content)
+    values = ["a.png", "a shot.png", ["a.png"], '["a.png"]', {"path": "a.png"}, url]
+    values.append(url.partition(",")[2])
+    files = [[asking(screenshot=value) for value in values]]
+    for i, stored in enumerate([{"bytes": content, "path": None}, content]):
+        row = {"prompt": "What?", "completion": "yes", "screenshot": stored}
+        files.append(save_parquet(tmp_path / f"{i}.parquet", [row]))
+    expected = peer_ids(model, chat("<image>What?", "yes"), model.pictures[:1])
+    for rows, count in zip(files, [len(values), 1, 1], strict=True):
+        assert refusal(model, rows).count('`columns: {images: "screenshot"}`') == count
+        examples = model.examples(rows, columns={"images": "screenshot"})
+        assert [example["input_ids"] for example in examples] == [expected] * count
+        examples = model.examples(rows, columns={"unused": "screenshot"})
+        assert ["pictures" in example for example in examples] == [False] * count
+
+    row = {"prompt": "What?", "file_name": "not here.JPG"}
+    for columns, settings in [
+        ({"chosen": "yes", "rejected": "no"}, {"sections": {"dpo": {"beta": 0.1}}}),
+        ({"completion": "yes"}, {"prompt_pattern": "{file_name}{prompt}"}),
+        ({"completion": "yes"}, {"columns": {"prompt": "file_name"}}),
+    ]:
+        assert 'picture in "file_name"' in refusal(model, [row | columns], **settings)
+    assert 'picture in "file_name"' in model.run("grpo", [row], sections=GRPO).stderr
+    assert "in one column" in refusal(model, [asking(image="a.png", after="b.png")])
+
+
+def test_a_note_on_a_row_is_no_picture(model, tmp_path):
+    rows = [
+        asking(link="https://example.invalid/File:a.png"),
+        asking(comment="It was saved as a.png"),
+        asking(changed=["a.png", "a.py"]),
+        asking(image="a.png", file_name="a.png"),
+        asking(image="a.png", origin="camera/0001.jpg"),
+    ]
+    assert len(model.examples(rows)) == len(rows)
+    assert model.example({"prompt": "a.png", "completion": "b.png"})
+    assert make_model(tmp_path / "llama").example({"messages": chat("a", "b"), "scan": "a.png"})
+
+
+def test_a_picture_that_goes_with_the_history_is_mentioned(model):
+    row = {"messages": chat("hello", "yes", "What?", "no"), "image": "a.png"}
+    assert "pictures" not in model.example(row, max_seq_length=40, truncate_history=True)
+    assert "leaves out a picture" in model.log
 
 
 def test_a_mistake_in_the_processors_settings_is_no_bad_row(model):
@@ -371,7 +423,7 @@ def test_bytes_in_an_unused_column_count_towards_no_limit(model, tmp_path):
     row = {"prompt": "What?", "answer": "yes", "image": {"bytes": b"\x89PNG" + bytes(2**24)}}
     file = save_parquet(tmp_path / "rows.parquet", [row])
     (prompt,) = model.lines("grpo", file, sections=GRPO, columns={"unused": "image"})
-    assert prompt["row"]["image"] == {"bytes": {"binary": True}}
+    assert prompt["row"]["image"] == {"bytes": {"binary": True, "picture": True}}
 
 
 def peak_memory(*command):

@@ -11,7 +11,8 @@ namespace ftune {
 bool can_read_parquet();
 
 // The file's rows as JSONL. Throws InputError if it is damaged, or if that program is missing.
-// Bytes become {"binary": true}, which in `binary_columns` also has them under "base64".
+// Bytes become {"binary": true}, which in `binary_columns` also has them under "base64". In
+// other columns, it has "picture" if they are one.
 MappedFile parquet_as_jsonl(const Path& path, std::span<const std::string> binary_columns);
 
 }  // namespace ftune

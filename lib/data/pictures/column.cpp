@@ -1,10 +1,10 @@
 #include "data/pictures/column.hpp"
 
 #include <algorithm>
-#include <array>
 
 #include "data/json_text.hpp"
 #include "data/layout.hpp"
+#include "data/pictures/values.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
@@ -21,11 +21,8 @@ bool is_read_as_text(const std::string& key, const DatasetRecipe& recipe) {
 
 bool looks_like_picture(const Json& value) {
   if (!value.is_string()) return value.is_structured();
-  const std::string text = lower_case(trim(value.get_ref<const std::string&>(), " \"]"));
-  return text.starts_with("data:image/") ||
-         std::ranges::any_of(
-             std::array{".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"},
-             [&](const char* ending) { return text.ends_with(ending); });
+  return seeming_picture(value) ||
+         has_picture_ending(trim(value.get_ref<const std::string&>(), " \"']"));
 }
 
 }  // namespace

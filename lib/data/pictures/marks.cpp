@@ -1,5 +1,7 @@
 #include "data/pictures/marks.hpp"
 
+#include <algorithm>
+
 #include "data/messages.hpp"
 #include "support/base64.hpp"
 #include "support/error.hpp"
@@ -34,6 +36,11 @@ bool is_picture_part(const Json& part) {
   if (!part.contains("type")) return false;
   const Json& type = part.at("type");
   return type == "image" || type == "image_url" || type == "input_image";
+}
+
+bool holds_picture_part(const Json& value) {
+  return is_picture_part(value) ||
+         (value.is_structured() && std::ranges::any_of(value, holds_picture_part));
 }
 
 std::string mark_of_part(const Json& part) { return mark_holding(part); }

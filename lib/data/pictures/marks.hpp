@@ -16,6 +16,8 @@ namespace ftune {
 
 // Whether it is a part of a message's content that stands for a picture.
 bool is_picture_part(const Json& part);
+// The same of anything within it.
+bool holds_picture_part(const Json& value);
 
 std::string mark_of_part(const Json& part);
 std::string mark_of(const Picture& picture);

@@ -8,6 +8,7 @@
 
 #include "data/files/spool.hpp"
 #include "data/json_text.hpp"
+#include "data/pictures/values.hpp"
 #include "hub/loose_files.hpp"
 #include "pictures/decode.hpp"
 #include "support/base64.hpp"
@@ -87,18 +88,7 @@ Picture picture_in_text(std::string_view base64, const std::string& place,
   return picture;
 }
 
-// Null if it has none. A table gives each part the keys of all the others, as nulls. Beside
-// Parquet's bytes, a path only says where they once came from.
-const char* key_of_source(const Json& value) {
-  for (const char* key : {"base64", "bytes", "image", "image_url", "url", "path"}) {
-    if (value.contains(key) && !is_blank(value[key])) return key;
-  }
-  return nullptr;
-}
-
 }  // namespace
-
-bool names_source(const Json& part) { return key_of_source(part) != nullptr; }
 
 Picture read_picture(const Json& value, const std::string& place, const Path& data_file,
                      const PictureProcessor& processor) {
@@ -112,6 +102,7 @@ Picture read_picture(const Json& value, const std::string& place, const Path& da
       value.get_ref<const std::string&>().find('\0') != std::string::npos)
     refuse(place, value, "a picture's path or its data");
   const std::string_view text = trim(value.get_ref<const std::string&>());
+  if (is_bare_base64(text)) return picture_in_text(text, place, processor);
   if (text.starts_with("data:")) {
     constexpr std::string_view coding = ";base64,";
     const std::size_t at = text.find(coding);

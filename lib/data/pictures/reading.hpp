@@ -10,12 +10,9 @@
 
 namespace ftune {
 
-// Whether a part of a message says where its picture is.
-bool names_source(const Json& part);
-
-// `value` is a path from the folder of `data_file`, a data: URL, or an object that holds one of
-// those or Parquet's bytes. The picture is decoded, to be sure of it, and has no views yet. Throws
-// InputError; `place` names the value.
+// `value` is a path from the folder of `data_file`, a data: URL, base64, or an object that holds
+// one of those or Parquet's bytes. The picture is decoded, to be sure of it, and has no views yet.
+// Throws InputError; `place` names the value.
 Picture read_picture(const Json& value, const std::string& place, const Path& data_file,
                      const PictureProcessor& processor);
 

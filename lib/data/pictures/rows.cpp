@@ -1,6 +1,7 @@
 #include "data/pictures/rows.hpp"
 
 #include <algorithm>
+#include <system_error>
 #include <utility>
 #include <variant>
 
@@ -11,13 +12,12 @@
 #include "data/pictures/column.hpp"
 #include "data/pictures/marks.hpp"
 #include "data/pictures/reading.hpp"
+#include "data/pictures/values.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
 
 namespace ftune {
 namespace {
-
-constexpr std::string_view kImageTag = "<image>";
 
 bool can_show_pictures(const Json& message) {
   return message["role"] == "user" || message["role"] == "tool";
@@ -33,6 +33,32 @@ void put_before_first_question(const std::vector<std::string>& marks, Json& mess
     return;
   }
   throw InputError("the row has pictures, and no user's turn to show them in; add one");
+}
+
+// As a table's cell does. A file's name may begin with a bracket too.
+bool spells_list(const Json& value) {
+  const std::string_view text = value.is_string() ? trim(value.get_ref<const std::string&>()) : "";
+  return text.starts_with('[') && text.ends_with(']');
+}
+
+bool takes_pictures(const PictureTokens& tokens) {
+  try {
+    tokens.processor();
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+// Whether `layout` leaves the column out, or makes it the prompt's text.
+bool is_unseen(const std::string& key, Json& row, const RowLayout& layout) {
+  if (is_unused(key, layout.columns)) return false;
+  std::vector<std::string> keys = unread_keys(row, layout);
+  if (layout.columns.contains("prompt")) keys.push_back(layout.columns.at("prompt"));
+  if (layout.prompt_pattern)
+    std::ranges::copy(keys_in_pattern(*layout.prompt_pattern), std::back_inserter(keys));
+  return std::ranges::any_of(
+      keys, [&](const std::string& one) { return find_loosely(row, one) == &row.at(key); });
 }
 
 void make_parts_bare(Json& value) {
@@ -52,8 +78,7 @@ RowPictures::RowPictures(Json& row, const DatasetRecipe& recipe, const Path& dat
   const std::string key = *column_;
   Json& value = row[key];
   if (is_blank(value)) return;
-  if (value.is_string() && trim(value.get_ref<const std::string&>()).starts_with("[\""))
-    unquote(value, key);
+  if (spells_list(value)) unquote(value, key);
   is_list_ = value.is_array();
   if (!is_list_) listed_.push_back(read(value, key));
   for (std::size_t i = 0; is_list_ && i < value.size(); ++i)
@@ -61,15 +86,33 @@ RowPictures::RowPictures(Json& row, const DatasetRecipe& recipe, const Path& dat
   value = fmt::to_string(fmt::join(listed_, ""));
 }
 
+void RowPictures::check_other_columns(Json& row, const RowLayout& layout) const {
+  for (const auto& item : row.items()) {
+    const std::string& key = item.key();
+    const std::optional<SeemingPicture> other = seeming_picture(item.value());
+    if (!other || !is_unseen(key, row, layout)) continue;
+    const bool has_own = !listed_.empty() || holds_picture_part(row);
+    if (!other->path.empty() && !is_meant_as_picture(other->path, key, has_own)) continue;
+    if (!takes_pictures(*tokens_)) return;
+    throw InputError(
+        "the row has a picture in {0}, which the model would not see. {1}. If it is none to show, "
+        "set `columns: {{unused: {0}}}`",
+        show(key),
+        has_own ? std::string("List all of the row's pictures in one column")
+                : fmt::format("Set `columns: {{images: {}}}`, or rename it to images", show(key)));
+  }
+}
+
 void RowPictures::place(Content& content) {
   auto* chat = std::get_if<Chat>(&content);
   if (chat == nullptr) {
     if (listed_.empty()) return;
+    const std::string key = column_.value_or("");
     throw InputError(
         "the row has a picture, which needs a prompt and a chat template. For captions, set "
-        "`columns: {{prompt: {0}, completion: text}}`; for the text alone, `columns: {{unused: "
+        "`columns: {{{1}prompt: {0}, completion: text}}`; for the text alone, `columns: {{unused: "
         "{0}}}`",
-        column_.value_or(""));
+        key, key == "image" || key == "images" ? "" : fmt::format("images: {}, ", key));
   }
   Json& messages = chat->conversation.messages;
   if (!column_ && std::ranges::none_of(messages, shows_picture)) return;
@@ -115,6 +158,19 @@ void RowPictures::name_in(Json& row) const {
   row[column_.value_or("images")] = is_list_ || names.size() > 1 ? names : names.front();
 }
 
+bool RowPictures::is_meant_as_picture(const std::string& path, const std::string& key,
+                                      bool has_own) const {
+  const Path file = data_file_->parent_path() / path;
+  std::error_code ignored;
+  if (is_regular_file(file, ignored)) {
+    return std::ranges::none_of(
+        pictures_, [&](const Picture& own) { return equivalent(file, Path(own.path), ignored); });
+  }
+  // The Hub's folders of pictures name their columns so, and their files aren't downloaded yet.
+  if (has_own) return key.ends_with("_file_name");
+  return key.ends_with("file_name") || path.find(' ') == std::string::npos;
+}
+
 std::string RowPictures::read(const Json& value, const std::string& place) {
   return mark_of(
       pictures_.emplace_back(read_picture(value, place, *data_file_, tokens_->processor())));
@@ -123,7 +179,7 @@ std::string RowPictures::read(const Json& value, const std::string& place) {
 std::size_t RowPictures::fill_parts(Json& messages) {
   std::size_t places = 0;
   const auto fill_part = [&](const Json& part) {
-    if (!names_source(part)) return listed_mark(places++);
+    if (key_of_source(part) == nullptr) return listed_mark(places++);
     const std::string text = part.dump();
     if (!marks_by_part_.contains(text))
       marks_by_part_[text] = read(part, fmt::format("#{}", pictures_.size() + 1));

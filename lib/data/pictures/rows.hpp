@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "data/formats.hpp"
@@ -16,6 +17,9 @@
 
 namespace ftune {
 
+// In a question's text, the place of a listed picture.
+constexpr std::string_view kImageTag = "<image>";
+
 // Methods throw InputError, and leave it to the caller to say which row.
 class RowPictures {
  public:
@@ -24,6 +28,10 @@ class RowPictures {
   // pattern can name. The last two must outlive it.
   RowPictures(Json& row, const DatasetRecipe& recipe, const Path& data_file,
               const PictureTokens& tokens);
+
+  // Refuses a picture in any other column that `layout` passes over or would read as the prompt's
+  // text, if the model takes pictures and the column isn't listed as unused.
+  void check_other_columns(Json& row, const RowLayout& layout) const;
 
   // `content` was read from the row. This reads the pictures that its parts name, and puts the
   // listed ones in their places: bare parts, else <image> tags, else before the first question.
@@ -36,6 +44,8 @@ class RowPictures {
   void name_in(Json& row) const;
 
  private:
+  // Whether `path`, in the column `key`, is more than a note on the row, or a sentence's last word.
+  bool is_meant_as_picture(const std::string& path, const std::string& key, bool has_own) const;
   // Returns its mark.
   std::string read(const Json& value, const std::string& place);
   // Each returns how many places there are for listed pictures.
