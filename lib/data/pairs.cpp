@@ -7,6 +7,7 @@
 
 #include "data/json_text.hpp"
 #include "data/messages.hpp"
+#include "data/pictures/marks.hpp"
 #include "data/replies.hpp"
 #include "support/error.hpp"
 #include "support/strings.hpp"
@@ -97,8 +98,11 @@ bool is_part_of(const Json& prompt, const Json& messages) {
     return value.is_string() && prompt.is_string() &&
            trim(value.get_ref<const std::string&>()) == trim(prompt.get_ref<const std::string&>());
   };
-  return std::ranges::any_of(
-      messages, [&](const Json& message) { return std::ranges::any_of(message, says_it); });
+  const auto has_it = [&](const Json& object) { return std::ranges::any_of(object, says_it); };
+  return std::ranges::any_of(messages, [&](const Json& message) {
+    const bool has_parts = message.contains("content") && holds_picture_part(message["content"]);
+    return has_it(message) || (has_parts && std::ranges::any_of(message["content"], has_it));
+  });
 }
 
 // It ends before the word in which the two part, and before any space that leads that word.

@@ -130,9 +130,10 @@ struct RowEncoder {
   // It has no examples unless each reply has a target.
   EncodedRow encode_judged(Json row, RowPictures& pictures) const {
     EncodedRow all;
-    for (JudgedReply& reply : judged_replies(std::move(row), *recipe, kind, has_template())) {
+    std::vector<JudgedReply> replies = judged_replies(row, *recipe, kind, has_template());
+    pictures.check_other_columns(row, replies.front().layout);
+    for (JudgedReply& reply : replies) {
       check_unread(reply.row, reply.layout, *recipe, is_table);
-      pictures.check_other_columns(reply.row, reply.layout);
       EncodedRow one = encode(std::move(reply.row), reply.layout, pictures);
       if (one.examples.size() > 1) {
         throw InputError(
@@ -174,8 +175,8 @@ struct RowEncoder {
                  .key = key}};
       }
       check_layout(values, layout, *recipe);
-      check_unread(values, layout, *recipe, is_table);
       pictures.check_other_columns(values, layout);
+      check_unread(values, layout, *recipe, is_table);
       parts = unnest(std::move(values), layout);
     } catch (const InputError& error) {
       return {{.source = row.source, .problem = error.what()}};

@@ -76,8 +76,8 @@ struct Prompter::Parts {
     Json row = given;
     RowPictures pictures(row, recipe, file, picture_tokens);
     const RowLayout layout = layout_of(row);
-    check_unread_in_prompt(row, layout);
     pictures.check_other_columns(row, layout);
+    check_unread_in_prompt(row, layout);
     const Columns columns(row, layout.columns);
     if (recipe.prompt_pattern && !layout.prompt_pattern &&
         layout.format == DatasetFormat::completion && !columns["prompt"].is_array()) {

@@ -10,6 +10,8 @@
 #include "data/encoder.hpp"
 #include "data/files/row_batches.hpp"
 #include "data/formats.hpp"
+#include "data/json_text.hpp"
+#include "data/pictures/marks.hpp"
 #include "data/reward_rows.hpp"
 #include "data/settings.hpp"
 #include "data/slicing.hpp"
@@ -45,9 +47,18 @@ std::vector<Json> parts_of(Json row, const DatasetRecipe& recipe) {
   return unnest(std::move(row), layout);
 }
 
+bool only_messages_have_pictures(Json& row) {
+  const Json* prompt = find_loosely(row, "prompt");
+  const Json* messages = find_loosely(row, "messages");
+  return prompt != nullptr && messages != nullptr && holds_picture_part(*messages) &&
+         !holds_picture_part(*prompt);
+}
+
 RowLayout layout_of(Json& row, DatasetRecipe recipe) {
   // As in TRL, a "prompt" comes before the conversation that some data sets keep beside it.
-  if (recipe.format == DatasetFormat::automatic &&
+  const bool needs_messages =
+      !is_unused("messages", recipe.columns) && only_messages_have_pictures(row);
+  if (recipe.format == DatasetFormat::automatic && !needs_messages &&
       recipe.columns.size() == recipe.columns.count("unused") + recipe.columns.count("images")) {
     recipe.format = DatasetFormat::prompt;
   }
@@ -141,8 +152,8 @@ class PromptReader {
 
   Outcome outcome_of(Json row, RowPictures& pictures) const {
     const RowLayout layout = layout_of(row, recipe_);
-    check_unread_in_prompt(row, layout);
     pictures.check_other_columns(row, layout);
+    check_unread_in_prompt(row, layout);
     Content content = read_prompt(row, layout, has_template());
     pictures.place(content);
     row["prompt"] = as_trl_passes_it(content, row, layout, recipe_);

@@ -1,7 +1,9 @@
 """What a run on pictures leaves, in transformers and PEFT, and as ftune's next input."""
 
+import functools
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -15,7 +17,7 @@ import cards
 import peer
 from data.probed_model import chat
 from pictures.seeing_models import FAMILIES, MODELS, noise, processed, seeing_model
-from runs import DEVICES, Run, ftune, read_rows, reseal
+from runs import DEVICES, Run, ftune, read_rows, reseal, write_rows
 
 WITH_PEERS = os.environ | {"FTUNE_PYTHON": sys.executable}
 MESSAGES = chat("<image>What?", "yes")
@@ -34,6 +36,11 @@ SIZES = {
     "gemma4": {"max_soft_tokens": 140},
     "idefics3": {"size": {"longest_edge": 64}},
 }
+
+
+@functools.cache
+def examples_of(recipe):
+    return read_rows(ftune("inspect", recipe, "--json").stdout)
 
 
 class Case:
@@ -69,7 +76,7 @@ class Case:
         return run.train("--overwrite", "--step_scheduler.max_steps=1").metrics("loss")[0]
 
     def loss_in_peer(self, result, run, model=None):
-        (example,) = read_rows(ftune("inspect", run.recipe, "--json").stdout)
+        (example,) = examples_of(run.recipe)
         inputs = processed(AutoProcessor.from_pretrained(result), MESSAGES, [PICTURE])
         labels = torch.full_like(inputs["input_ids"], -100)
         labels[0, : len(example["labels"])] = torch.tensor(example["labels"])
@@ -179,12 +186,37 @@ def test_the_cards_code_replies_as_generate_does(family, tmp_path):
     run = case.run(tmp_path / "first", lora=lora, dataset={"system_prompt": "Look."}).train()
     assert "pipeline_tag: image-text-to-text" in (run.final / "README.md").read_text()
     picture = tmp_path / "first/a.png"
-    asking = ["--prompt", "What?", "--image", picture, "--max_new_tokens=6", "--device=cpu"]
+    asking = ["--input", run.data, "--max_new_tokens=6", "--device=cpu"]
     card = run.final / "README.md"
     card.write_text(card.read_text().replace("max_new_tokens=256", "max_new_tokens=6"))
     reply = cards.run_code(run.final)[1]["reply"]
-    expected = ftune("generate", "--ckpt", run.final, *asking).stdout
-    assert reply("What?", [str(picture)]) + "\n" == expected
+    (expected,) = read_rows(ftune("generate", "--ckpt", run.final, *asking).stdout)
+    assert reply("What?", [str(picture)]) == expected["reply"]
+
+
+@pytest.mark.parametrize("column", ["image", "shot"])
+def test_a_pattern_places_the_pictures_of_generate_and_of_the_card(column, tmp_path):
+    model = Case(tmp_path, "qwen3_vl").model
+    picture = tmp_path / "a.png"
+    PICTURE.save(picture)
+    row = {column: str(picture), "question": "What?", "completion": "yes"}
+    dataset = {
+        "prompt_pattern": f"Look: {{{column}}} Q: {{question}}",
+        "columns": {"images": column},
+    }
+    steps = {"global_batch_size": 1, "max_steps": 1}
+    run = Run(tmp_path / "run", model, [row], dataset=dataset, step_scheduler=steps).train()
+    words = ["generate", "--ckpt", run.final, "--max_new_tokens=12", "--device=cpu"]
+    (expected,) = read_rows(
+        ftune(*words, "--input", write_rows(tmp_path / "in.jsonl", [row])).stdout
+    )
+
+    printed = ftune(*words, "--image", picture, "--prompt", "What?").stdout
+    unescaped = re.sub(r"\\x(..)", lambda code: chr(int(code[1], 16)), printed)
+    assert unescaped == expected["reply"] + "\n"
+    card = run.final / "README.md"
+    card.write_text(card.read_text().replace("max_new_tokens=256", "max_new_tokens=12"))
+    assert cards.run_code(run.final)[1]["reply"]("What?", [str(picture)]) == expected["reply"]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -219,7 +251,8 @@ def test_verify_finds_a_tower_that_is_not_the_runs(qwen, tmp_path):
 
 def in_whole_blocks(folder, family):
     """With AVX-512, bitsandbytes misreads rows that are not whole blocks of 64."""
-    return Case(folder, family, vision={"hidden_size": 64, "intermediate_size": 64})
+    vision = {"hidden_size": 64, "intermediate_size": 64}
+    return Case(folder, family, text={"intermediate_size": 128}, vision=vision)
 
 
 def test_qlora_leaves_the_tower_unquantized(tmp_path):

@@ -359,7 +359,25 @@ def test_a_picture_is_known_by_its_value_in_any_column(model, tmp_path):
     ]:
         assert 'picture in "file_name"' in refusal(model, [row | columns], **settings)
     assert 'picture in "file_name"' in model.run("grpo", [row], sections=GRPO).stderr
-    assert "in one column" in refusal(model, [asking(image="a.png", after="b.png")])
+    for other in ["after", "image_2"]:
+        assert "in one column" in refusal(model, [asking(image="a.png", **{other: "b.png"})])
+    pair = {"prompt": "What?", "chosen": "yes", "rejected": "no", "chosen_image": "a.png"}
+    assert 'picture in "chosen_image"' in refusal(model, [pair], sections={"dpo": {"beta": 0.1}})
+    row = asking()
+    row["messages"][0]["screenshot"] = "a.png"
+    assert 'a message has a picture in "screenshot"' in refusal(model, [row])
+
+
+def test_a_prompt_beside_a_conversation_with_a_picture_only_repeats_it(model):
+    question = chat([{"type": "image", "path": "a.png"}, text("What?")])
+    pair = {"chosen": question + reply("yes"), "rejected": question + reply("no")}
+    dpo = {"dpo": {"beta": 0.1}}
+    expected = model.examples([pair], sections=dpo)
+    assert model.examples([pair | {"prompt": "What?"}], sections=dpo) == expected
+
+    row = {"messages": question, "answer": "yes"}
+    alone, beside = model.lines("grpo", [row, row | {"prompt": "What?"}], sections=GRPO)
+    assert beside["ids"] == alone["ids"]
 
 
 def test_a_note_on_a_row_is_no_picture(model, tmp_path):

@@ -52,7 +52,10 @@ bool takes_pictures(const PictureTokens& tokens) {
 
 // Whether `layout` leaves the column out, or makes it the prompt's text.
 bool is_unseen(const std::string& key, Json& row, const RowLayout& layout) {
-  if (is_unused(key, layout.columns)) return false;
+  const Columns columns(row, layout.columns);
+  if (is_unused(key, layout.columns) || key == columns.key("chosen") ||
+      key == columns.key("rejected"))
+    return false;
   std::vector<std::string> keys = unread_keys(row, layout);
   if (layout.columns.contains("prompt")) keys.push_back(layout.columns.at("prompt"));
   if (layout.prompt_pattern)
@@ -115,6 +118,7 @@ void RowPictures::place(Content& content) {
         key, key == "image" || key == "images" ? "" : fmt::format("images: {}, ", key));
   }
   Json& messages = chat->conversation.messages;
+  for (const Json& message : messages) check_other_keys(message);
   if (!column_ && std::ranges::none_of(messages, shows_picture)) return;
 
   const auto is_listed_in = [&](const Json& message) {
@@ -156,6 +160,24 @@ void RowPictures::name_in(Json& row) const {
   for (const Picture& picture : pictures_)
     names.push_back(picture.is_inline() ? Json() : Json(picture.name));
   row[column_.value_or("images")] = is_list_ || names.size() > 1 ? names : names.front();
+}
+
+// No recipe can call a message's key unused, so a name counts only if there is such a file.
+void RowPictures::check_other_keys(const Json& message) const {
+  for (const auto& item : message.items()) {
+    if (item.key() == "content") continue;
+    const std::optional<SeemingPicture> other = seeming_picture(item.value());
+    if (!other) continue;
+    std::error_code ignored;
+    const bool is_one =
+        other->path.empty() || is_regular_file(data_file_->parent_path() / other->path, ignored);
+    if (is_one && takes_pictures(*tokens_)) {
+      throw InputError(
+          "a message has a picture in {}, which the model would not see. Make it a part of the "
+          "message's content",
+          show(item.key()));
+    }
+  }
 }
 
 bool RowPictures::is_meant_as_picture(const std::string& path, const std::string& key,

@@ -44,6 +44,7 @@ class RowPictures {
   void name_in(Json& row) const;
 
  private:
+  void check_other_keys(const Json& message) const;
   // Whether `path`, in the column `key`, is more than a note on the row, or a sentence's last word.
   bool is_meant_as_picture(const std::string& path, const std::string& key, bool has_own) const;
   // Returns its mark.
