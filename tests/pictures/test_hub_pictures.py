@@ -50,3 +50,11 @@ def test_a_data_set_names_no_file_outside_itself(model, hub, tmp_path):  # noqa:
     assert all((snapshot / name.removeprefix("file://")).samefile(outside) for name in names)
     assert refusal(model, REPOSITORY).count("can't name a file outside itself") == len(names)
     assert {seen.name for seen in hub.seen} == {LISTING, "train.jsonl"}
+
+
+def test_a_folder_of_pictures_is_not_learnt_as_its_metadata_alone(model, hub):  # noqa: F811
+    rows = json.dumps(asking(file_name="a b.png")).encode()
+    hub.publish({"train/metadata.jsonl": rows, "train/a b.png": PICTURE})
+    assert '`columns: {images: "file_name"}`' in refusal(model, REPOSITORY)
+    (example,) = model.examples(REPOSITORY, columns={"images": "file_name"})
+    assert example["pictures"][0]["width"] == 56
