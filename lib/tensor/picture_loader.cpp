@@ -73,7 +73,7 @@ class PictureLoader::State {
     want(next_step_, budget_ / 4 * 3);
     std::erase_if(held_, [&](const auto& entry) { return !wanted.contains(entry.first); });
     for (auto& entry : held_) entry.second.was_given = false;
-    changed_.notify_all();
+    wake_workers();
   }
 
   SharedViews get(const Picture& picture) {
@@ -88,7 +88,7 @@ class PictureLoader::State {
       views = load(picture, lock);
     }
     held_.at(picture.digest).was_given = true;
-    changed_.notify_all();
+    wake_workers();
     lock.unlock();
     return views.get();
   }
@@ -103,6 +103,10 @@ class PictureLoader::State {
     std::size_t bytes = 0;
     bool was_given = false;  // Only such a one makes way for another.
   };
+
+  void wake_workers() {
+    if (!waiting_.empty()) changed_.notify_all();
+  }
 
   bool make_room(const Waiting& next) {
     const auto fits = [&] {
@@ -128,7 +132,7 @@ class PictureLoader::State {
     task();
     lock.lock();
     decoding_bytes_ -= bytes_to_decode(picture);
-    changed_.notify_all();
+    wake_workers();
     return views;
   }
 
