@@ -1,4 +1,4 @@
-// What an example says of its pictures. It holds no pixels; pictures/loader.hpp gives those.
+// What an example says of its pictures. It holds no pixels; tensor/picture_loader.hpp gives those.
 #pragma once
 
 #include <cstdint>
