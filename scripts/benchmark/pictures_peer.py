@@ -1,7 +1,8 @@
 """pictures_peer.py FOLDER plain|compiled: trains the recipe with pictures that compare.py left.
 
 It logs and prints as peer.py does. Eight worker processes decode the pictures and run the model's
-processor ahead of the GPU, and the output layer gets only the rows of the replies.
+processor ahead of the GPU, and the output layer gets only the rows of the replies. With `save`, it
+only writes the model to FOLDER/base.
 """
 
 import json
@@ -88,4 +89,8 @@ def train(model: Any, folder: Path) -> None:
 
 if __name__ == "__main__":
     given = Path(sys.argv[1])
-    train(with_peft(given, sys.argv[2] == "compiled"), given)
+    if sys.argv[2] == "save":
+        random_model(given).save_pretrained(given / "base")
+        AutoProcessor.from_pretrained(given).save_pretrained(given / "base")
+    else:
+        train(with_peft(given, sys.argv[2] == "compiled"), given)

@@ -5,6 +5,7 @@ tower frozen, and doesn't shrink the pictures.
 """
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,14 @@ from trl import SFTConfig
 from unsloth import FastVisionModel
 from unsloth.trainer import UnslothVisionDataCollator
 
-from pictures_peer import random_model, read_recipe
+from pictures_peer import read_recipe
 
 
 def with_unsloth(folder: Path) -> Any:
     recipe, base = read_recipe(folder), folder / "base"
-    random_model(folder).save_pretrained(base)
-    AutoProcessor.from_pretrained(folder).save_pretrained(base)
+    # In a process of its own, so that Unsloth finds transformers as a user's script leaves it.
+    peer = Path(__file__).with_name("pictures_peer.py")
+    subprocess.run([sys.executable, peer, folder, "save"], check=True)
     model, _ = FastVisionModel.from_pretrained(
         str(base),
         max_seq_length=recipe["model"]["max_seq_length"],
