@@ -11,6 +11,7 @@ inline constexpr int kScanChunk = 64;  // Tokens that a scan takes at once.
 inline constexpr int kMostTaps = 4;    // Of the convolution.
 
 // As in attention, a segment's keys are its parent's rows, if it has a parent, and then its own.
+// Each of the two is a run of neighbouring rows.
 struct Recurrent {
   Matrix input;      // A row for each token,
   Matrix convolved;  // scratch with a row for each key,

@@ -15,6 +15,8 @@ using namespace scan;
 using namespace scan::convolution;
 
 constexpr int kEach = kChannelsEach;
+constexpr int kShortRun = 16;  // Keys, all in registers at once.
+constexpr int kEnoughToFillAGpu = 256;
 
 enum Third { kB, kC, kX };
 
@@ -32,11 +34,11 @@ __device__ float product_at(const ShortConvolution& job, int64_t row, int channe
 // u, for a run of keys and for those that the filter reaches back to.
 template <typename T>
 struct Products {
-  float values[kReach + kRun][kEach] = {};
+  float values[kReach + kShortRun][kEach] = {};
 
   __device__ Products(const ShortConvolution& job, const Chunk& chunk, int first, int channel) {
 #pragma unroll
-    for (int t = 0; t < kReach + kRun; ++t) {
+    for (int t = 0; t < kReach + kShortRun; ++t) {
       const int key = first - kReach + t;
       if (key < chunk.start || key >= chunk.end) continue;
       const auto b = load_third<T>(job, row_of(job, key), kB, channel);
@@ -53,10 +55,10 @@ __global__ void __launch_bounds__(kThreads) mix_kernel(const ShortConvolution jo
   if (channel >= job.sizes.width) return;
   Filter<T, kEach> filter;
   filter.load(job, channel);
-  for_own_runs(job, [&](const Chunk& chunk, int first) {
+  for_own_runs<kShortRun>(job, [&](const Chunk& chunk, int first, int /*end*/) {
     const Products<T> u(job, chunk, first, channel);
 #pragma unroll
-    for (int t = 0; t < kRun; ++t) {
+    for (int t = 0; t < kShortRun; ++t) {
       if (first + t < chunk.own || first + t >= chunk.end) continue;
       const int row = first + t + chunk.to_row;
       const auto c = load_third<T>(job, row, kC, channel);
@@ -78,11 +80,11 @@ __global__ void __launch_bounds__(kThreads)
     Few<T, kEach>::store(job.key_gradient, key, third * job.sizes.width + channel, function);
   };
 
-  for_own_runs(job, [&](const Chunk& chunk, int first) {
+  for_own_runs<kShortRun>(job, [&](const Chunk& chunk, int first, int /*end*/) {
     const Products<T> u(job, chunk, first, channel);
-    float g[kRun + kReach][kEach];
+    float g[kShortRun + kReach][kEach];
 #pragma unroll
-    for (int t = 0; t < kRun + kReach; ++t) {
+    for (int t = 0; t < kShortRun + kReach; ++t) {
       const int key = first + t;
       Few<T, kEach> dy;  // A parent's outputs are not this segment's.
       Few<T, kEach> c;
@@ -92,7 +94,7 @@ __global__ void __launch_bounds__(kThreads)
       }
 #pragma unroll
       for (int i = 0; i < kEach; ++i) g[t][i] = dy[i] * c[i];
-      if (t >= kRun || key >= chunk.end) continue;
+      if (t >= kShortRun || key >= chunk.end) continue;
       store_third(key, kC, [&](int i) { return dy[i] * filter.apply(u.values + t, i); });
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
@@ -102,7 +104,7 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
 #pragma unroll
-    for (int t = 0; t < kRun; ++t) {
+    for (int t = 0; t < kShortRun; ++t) {
       const int key = first + t;
       if (key >= chunk.end) break;
       float du[kEach] = {};
@@ -155,7 +157,7 @@ __global__ void __launch_bounds__(kThreads) mix_step_kernel(const ShortConvoluti
 }  // namespace
 
 void short_convolution(const ShortConvolution& job, Stream stream) {
-  const int runs = std::min(chunk_numbers(job) * kRunsInChunk, kEnoughToFillAGpu);
+  const int runs = std::min(chunk_numbers(job) * (kChunk / kShortRun), kEnoughToFillAGpu);
   launch("short_convolution", job.input.type, [&]<typename T> {
     mix_kernel<T><<<blocks_for(job, kEach, runs), kThreads, 0, stream>>>(job);
     if (job.recurrent_states.data != nullptr)

@@ -9,9 +9,9 @@
 //   O = exp(γᵢ)·Q·S + P·U
 //   the next S = exp(γ)·S + Kᵀ·exp(γ − γᵢ)·U
 //
-// T and P need no state, so chunks.cu makes them for all chunks at once. scan.cu takes the other
+// T and P need no state, so chunks.cu makes them for all chunks at once. scan.cuh takes the other
 // three lines from chunk to chunk, and their gradients back. With the states stored, chunks are
-// independent again for gradients.cu. The backward pass works in place: O becomes dO, and Q, K and
+// independent again for gradients.cuh. The backward pass works in place: O becomes dO, and Q, K and
 // V their gradients.
 #include "kernels/delta_net/layout.cuh"
 #include "kernels/recurrent/convolution.cuh"

@@ -1,15 +1,6 @@
-// From chunk to chunk: U, O and the next S of delta_net.cu, and backwards, with dS the gradient of
-// the state after the chunk:
-//
-//   Y = Tᵀ·(Pᵀ·dO + exp(γ − γᵢ)·K·dS)                  which is U's whole gradient
-//   the dS before = exp(γ)·dS + Qᵀ·exp(γᵢ)·dO − Kᵀ·exp(γᵢ)·β·Y
-//
-// No value column depends on another. So all is transposed: a warp keeps 16 rows of Sᵀ in
-// registers, in fp32, and every product has the warp's own strip on the left and a shared tile on
-// the right. A thread block takes half a head through one segment. A chunk has two phases that read
-// different tiles, and each phase's arrive during the other. Shared memory's bandwidth is the
-// bound.
-#include "kernels/delta_net/tiles.cuh"
+// The scans of scan.cuh, on any card. A thread block takes half a head through one segment, and
+// each phase's tiles arrive during the other. Shared memory's bandwidth is the bound.
+#include "kernels/delta_net/scan.cuh"
 
 namespace ftune::kernels::scan::delta {
 namespace {
@@ -50,26 +41,22 @@ __device__ void store_transposed(const Matrix& matrix, Rows tokens, int column,
 }
 
 template <typename S>
-struct ScanTiles {
+struct Scan : ScanTiles<S> {
   using T = typename S::T;
   static constexpr int kThreads = kWarpGroup;
   static constexpr int kBlocksTogether = 2;
 
-  typename S::Wide queries;
-  typename S::Square scores;
-  typename S::Wide keys;
-  typename S::Square inverse;
   typename S::Square values;  // V or dO
-  Gates<kGamma> gates[2];
+  ScanGates gates[2];
 
   __device__ void fetch_queries(const DeltaNet& job, const Share& own, const Chunk& chunk) {
-    queries.template fetch<kThreads>(job.convolved, keys_of(chunk), own.heads.query, kHead);
-    scores.template fetch<kThreads>(job.scores, keys_of(chunk), own.head, kChunk);
+    this->queries.template fetch<kThreads>(job.convolved, keys_of(chunk), own.heads.query, kHead);
+    this->scores.template fetch<kThreads>(job.scores, keys_of(chunk), own.head, kChunk);
   }
 
   __device__ void fetch_keys(const DeltaNet& job, const Share& own, const Chunk& chunk) {
-    keys.template fetch<kThreads>(job.convolved, keys_of(chunk), own.heads.key, kHead);
-    inverse.template fetch<kThreads>(job.inverses, keys_of(chunk), own.head, kChunk);
+    this->keys.template fetch<kThreads>(job.convolved, keys_of(chunk), own.heads.key, kHead);
+    this->inverse.template fetch<kThreads>(job.inverses, keys_of(chunk), own.head, kChunk);
   }
 
   __device__ static void store_state(const Matrix& states, const DeltaSizes& sizes,
@@ -80,7 +67,7 @@ struct ScanTiles {
 };
 
 template <typename S>
-struct ForwardScan : ScanTiles<S> {
+struct ForwardScan : Scan<S> {
   using T = typename S::T;
 
   __device__ void run(const DeltaNet& job) {
@@ -96,46 +83,29 @@ struct ForwardScan : ScanTiles<S> {
     Strip<kHead> state{};
     for (int stage = 0; chunk.first < chunk.end; chunk = chunk.after(1), stage ^= 1) {
       const auto& gates = this->gates[stage];
-      const ByColumn from_start = gates.by_column(kFromStart);
       await_tiles<S>();
       this->fetch_queries(job, own, chunk);
       if (job.states.data != nullptr && !chunk.is_first())
         this->store_state(job.states, job.sizes, own, chunk.first, state);
 
       const Operand<kHead> before = round_to<T>(state);
-      Strip<kChunk> error = product<S, As::transposed>(before, this->keys);
-      const Strip<kChunk> wanted = widen<T>(own_columns(this->values));
-      error.update([&](float recalled, int i) {
-        return gates.by_column(kBeta)(i) * (wanted.values[i] - from_start(i) * recalled);
-      });
-      const auto exact_updates =
-          product<S, As::lower_transposed>(round_to<T>(error), this->inverse);
-      const Operand<kChunk> updates = round_to<T>(exact_updates);
-      const float kept = gates.whole_decay(chunk);
-      multiply(state, {kept, kept});
-      add_product<S, As::plain>(state, round_to<T>(scaled(exact_updates, gates.by_column(kToEnd))),
-                                this->keys);
+      const auto updates = this->find_updates(state, before, this->values, gates, chunk);
 
       await_tiles<S>();
       if (!chunk.is_last()) fetch_first_phase(chunk.after(1), stage ^ 1);
-      Strip<kChunk> output = scaled(product<S, As::transposed>(before, this->queries), from_start);
-      add_product<S, As::lower_transposed>(output, updates, this->scores);
       const int column = own.column_in(own.head);
-      store_transposed<T>(job.scanned, keys_of(chunk), column, round_to<T>(output));
+      store_transposed<T>(job.scanned, keys_of(chunk), column,
+                          this->find_output(before, updates, gates));
       if (job.updates.data != nullptr)
         store_transposed<T>(job.updates, keys_of(chunk), column, updates);
     }
-    if (job.recurrent_states.data == nullptr) return;
-    float* const rows = recurrent_state(job, own.segment, own.head) + own.column_in(0) * kHead;
-#pragma unroll
-    for (int i = 0; i < state.kCount; ++i)
-      rows[strip_row(half_of(i)) * kHead + first_column() + column_of(i)] = state.values[i];
+    keep_last_state(job, own.segment, own.head, own.half, state);
   }
 };
 
 // It leaves Y in place of V.
 template <typename S>
-struct BackwardScan : ScanTiles<S> {
+struct BackwardScan : Scan<S> {
   using T = typename S::T;
 
   __device__ void run(const DeltaNetBackward& job) {
@@ -146,38 +116,23 @@ struct BackwardScan : ScanTiles<S> {
                                               own.head * kHalves + own.half, kChunk);
       this->gates[stage].template fetch<S, kWarpGroup>(job, chunk, own.head);
     };
-    Chunk chunk = first_chunk(job, own.segment);
-    chunk = chunk.after((chunk.end - chunk.start - 1) / kChunk);
+    Chunk chunk = last_chunk(job, own.segment);
     fetch_first_phase(chunk, 0);
     Strip<kHead> state{};
     for (int stage = 0; chunk.first >= chunk.start; chunk = chunk.after(-1), stage ^= 1) {
       const auto& gates = this->gates[stage];
-      const ByColumn from_start = gates.by_column(kFromStart);
       await_tiles<S>();
       this->fetch_keys(job, own, chunk);
       if (!chunk.is_last())
         this->store_state(job.state_gradients, job.sizes, own, chunk.first + kChunk, state);
 
       const Operand<kHead> after = round_to<T>(state);
-      const Operand<kChunk> of_output = own_columns(this->values);
-      const float kept = gates.whole_decay(chunk);
-      multiply(state, {kept, kept});
-      add_product<S, As::plain>(state, round_to<T>(scaled(widen<T>(of_output), from_start)),
-                                this->queries);
-      Strip<kChunk> direct = product<S, As::lower>(of_output, this->scores);
+      const auto direct = this->back_through_output(state, this->values, gates, chunk);
 
       await_tiles<S>();
       if (!chunk.is_first()) fetch_first_phase(chunk.after(-1), stage ^ 1);
-      const Strip<kChunk> onward = product<S, As::transposed>(after, this->keys);
-      direct.update([&](float value, int i) {
-        return value + gates.by_column(kToEnd)(i) * onward.values[i];
-      });
-      Strip<kChunk> whole = product<S, As::lower>(round_to<T>(direct), this->inverse);
       store_transposed<T>(job.convolved, keys_of(chunk), own.column_in(own.heads.value),
-                          round_to<T>(whole));
-      whole.update(
-          [&](float value, int i) { return -value * gates.by_column(kBeta)(i) * from_start(i); });
-      add_product<S, As::plain>(state, round_to<T>(whole), this->keys);
+                          this->back_through_updates(state, after, direct, gates));
     }
   }
 };
@@ -187,10 +142,12 @@ int shares(const DeltaNet& job) { return job.segments * job.sizes.value_heads * 
 }  // namespace
 
 void scan_forward(const DeltaNet& job, int capability, Stream stream) {
+  if (is_hopper(capability)) return hopper_scan_forward(job, stream);
   start_pass<ForwardScan>(job, capability, shares(job), stream);
 }
 
 void scan_backward(const DeltaNetBackward& job, int capability, Stream stream) {
+  if (is_hopper(capability)) return hopper_scan_backward(job, stream);
   start_pass<BackwardScan>(job, capability, shares(job), stream);
 }
 

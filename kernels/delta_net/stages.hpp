@@ -15,6 +15,11 @@ void scan_backward(const DeltaNetBackward& job, int capability, Stream stream);
 void find_gradients(const DeltaNetBackward& job, int capability, Stream stream);
 void convolve_backward(const DeltaNetBackward& job, Stream stream);
 
+// What three of them start on Hopper.
+void hopper_scan_forward(const DeltaNet& job, Stream stream);
+void hopper_scan_backward(const DeltaNetBackward& job, Stream stream);
+void hopper_find_gradients(const DeltaNetBackward& job, Stream stream);
+
 // For decoding: all that comes before the norm.
 void advance(const DeltaNet& job, Stream stream);
 

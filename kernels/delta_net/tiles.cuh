@@ -30,6 +30,11 @@ void start_pass(const Job& job, int capability, dim3 blocks, Stream stream) {
   }
 }
 
+// Later cards don't have wgmma, even when they are asked to act as Hopper.
+inline bool is_hopper(int capability) {
+  return capability == 90 && card_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+}
+
 __device__ inline Rows keys_of(const Chunk& chunk) { return {chunk.first, chunk.count()}; }
 
 // The first of the 16 rows that this warp holds.
@@ -49,7 +54,7 @@ struct alignas(16) Gates {
 
   template <typename S, int kThreads>
   __device__ void fetch(const DeltaNet& job, const Chunk& chunk, int head) {
-    for (int i = threadIdx.x; i < kCount * kChunk; i += kThreads) {
+    for (int i = threadIdx.x % kThreads; i < kCount * kChunk; i += kThreads) {
       const int token = i % kChunk;
       S::Card::copy(&values[i / kChunk][token], gate_at(job, i / kChunk, head, chunk.first + token),
                     token < chunk.count());
@@ -71,7 +76,8 @@ struct alignas(16) Gates {
     const ByColumn earlier = by_column(kGamma);
     pairs.update([&](float value, int i) {
       const int apart = own_strip() + strip_row(half_of(i)) - first_column() - column_of(i);
-      return apart >= distance ? value * __expf(fminf(later(i) - earlier(i), 0)) : 0;
+      const float decayed = value * exponential(fminf(later(i) - earlier(i), 0));
+      return apart >= distance ? decayed : 0;
     });
   }
 };
@@ -80,12 +86,8 @@ template <typename T, int kColumns>
 __device__ Strip<kColumns> widen(const Operand<kColumns>& operand) {
   Strip<kColumns> strip;
 #pragma unroll
-  for (int i = 0; i < strip.kCount; i += 2) {
-    T pair[2];
-    memcpy(static_cast<void*>(pair), &operand.words[i / 2], sizeof(pair));
-    strip.values[i] = static_cast<float>(pair[0]);
-    strip.values[i + 1] = static_cast<float>(pair[1]);
-  }
+  for (int i = 0; i < strip.kCount; ++i)
+    strip.values[i] = element_of<T>(operand.words[i / 2], i % 2);
   return strip;
 }
 

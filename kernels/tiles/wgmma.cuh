@@ -75,15 +75,16 @@ __device__ void wgmma(Strip<kColumns>& sums, std::uint64_t left, std::uint64_t r
 #undef FTUNE_OPERANDS
 }
 
-// sums += left · right, over 16 rows of `right`. `left` is four words of an Operand.
-template <typename T, int kColumns>
+// sums += left · right, or left · rightᵀ. `left` is four words of an Operand: 16 of its columns.
+template <typename T, bool kTransposed = false, int kColumns>
 __device__ void wgmma(Strip<kColumns>& sums, const std::uint32_t* left, std::uint64_t right) {
   static_assert(kColumns == 64 || kColumns == 128 || kColumns == 256);
   float* const d = sums.values;
-#define FTUNE_OPERANDS "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right)
-  FTUNE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", FTUNE_OPERANDS);
-  FTUNE_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", FTUNE_OPERANDS);
-  FTUNE_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, 1", FTUNE_OPERANDS);
+#define FTUNE_OPERANDS \
+  "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "n"(int{!kTransposed})
+  FTUNE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", FTUNE_OPERANDS);
+  FTUNE_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", FTUNE_OPERANDS);
+  FTUNE_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133", FTUNE_OPERANDS);
 #undef FTUNE_OPERANDS
 }
 

@@ -277,7 +277,7 @@ void delta_net_step(const Tensor& input, const DeltaNet& mixer, const RecurrentS
   expect_shape(states.slots, {input.size(0)});
   const Call call(input, mixer, nullptr, output);
   dispatch(
-      "delta_net", input, call.coverage(),
+      "delta_net_step", input, call.coverage(),
       [&] { output.copy_(reference(mixer).step(input, states)); },
       [&](kernels::Stream stream) { kernels::delta_net_step(call.job(states), stream); });
 }

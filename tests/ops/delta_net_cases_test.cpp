@@ -115,7 +115,7 @@ Case decoding(const ops::DeltaShape& shape, const Lengths& prompts, int64_t step
 
 const Cases cases(
     {.awkward =
-         {{{{"delta_net", takes::kernel_in_16_bits}},
+         {{{{"delta_net", takes::hopper_in_16_bits}},
            {
                delta_net({kSmall, {31, 33, 257, 1, 64, 65, 128}}),
                delta_net({heads_of(4, 12, 3), {130, 2}}),
@@ -123,17 +123,23 @@ const Cases cases(
                delta_net({.shape = heads_of(4, 4), .lengths = staircase(9), .trained = false}),
                delta_net({.shape = kSmall, .lengths = {150, 1, 70, 33}, .shared = true}),
                delta_net({.shape = kSmall, .lengths = {200}, .repeats = true}),
-               decoding(kSmall, {1, 2, 64, 150}, 3),
+               delta_net({.shape = heads_of(2, 12), .lengths = {66, 190}, .trained = false}),
+               // More chunks of key heads than a GPU has multiprocessors.
+               delta_net({heads_of(4, 4), Lengths(40, 3)}),
            }},
+          {{{"delta_net", takes::hopper_in_16_bits}, {"delta_net_step", takes::kernel_in_16_bits}},
+           {decoding(kSmall, {1, 2, 64, 150}, 3)}},
           {{{"delta_net", takes::reference}},
            {
                delta_net({kNarrow, {257, 1, 33}}),
                delta_net({kNarrow, staircase(12)}),
-               decoding(kNarrow, {70, 3}, 2),
-           }}},
+           }},
+          {{{"delta_net", takes::reference}, {"delta_net_step", takes::reference}},
+           {decoding(kNarrow, {70, 3}, 2)}}},
      .large = {
          delta_net({.shape = kQwen4B, .lengths = Lengths(4, 2048), .trained = false}),
          delta_net({kQwen4B, Lengths(4, 2048)}),
+         delta_net({.shape = kQwen4B, .lengths = Lengths(8, 1040), .trained = false}),
          delta_net({.shape = kQwen4B, .lengths = {8192}, .trained = false}),
      }});
 
