@@ -66,6 +66,20 @@ def test_dpo_has_trls_loss_and_gradient_norm(seeing, family, trains_tower, tmp_p
     assert run.metrics("grad_norm")[1] == pytest.approx(gradient_norm(policy, loss), rel=1e-4)
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_orpo_learns_a_prompts_text_but_not_its_pictures(seeing, family, tmp_path):
+    """Without its odds ratio, it is SFT on all of the chosen examples."""
+    model, one_step = seeing(family), {"max_steps": 1}
+    for name in ["orpo", "sft"]:
+        (tmp_path / name).mkdir()
+    dpo = {"loss_type": "orpo", "beta": 1e-9}
+    orpo = model.run("dpo", tmp_path / "orpo", dpo=dpo, step_scheduler=one_step).train()
+    sft = model.run("sft", tmp_path / "sft", dataset={"train_on": "all"}, step_scheduler=one_step)
+    sft.train()
+    for field in ["loss", "grad_norm"]:
+        assert orpo.metrics(field) == pytest.approx(sft.metrics(field), rel=1e-5)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_kto_has_trls_loss_and_baseline(seeing, family, tmp_path):
     model = seeing(family)

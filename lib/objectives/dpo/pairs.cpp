@@ -12,6 +12,18 @@
 #include "plan/balance.hpp"
 
 namespace ftune {
+namespace {
+
+// Nothing predicts the first token, and a picture's are never targets.
+std::vector<std::uint8_t> all_text_of(const Example& example) {
+  std::vector<std::uint8_t> is_text(example.ids.size(), 1);
+  is_text.front() = 0;
+  for (const Picture& picture : example.pictures)
+    std::fill(is_text.begin() + picture.begin, is_text.begin() + picture.end, 0);
+  return is_text;
+}
+
+}  // namespace
 
 Pairs::Pairs(const Dataset& dataset, std::span<const std::int64_t> indices, bool reads_whole,
              const Engine& engine)
@@ -20,8 +32,7 @@ Pairs::Pairs(const Dataset& dataset, std::span<const std::int64_t> indices, bool
     Example chosen = dataset[indices[i]];
     Example rejected = dataset[indices[i + 1]];
     const PairShape shape(chosen, rejected);
-    std::vector<std::uint8_t> is_scored = chosen.is_target;
-    if (reads_whole) std::fill(is_scored.begin() + 1, is_scored.end(), 1);
+    std::vector<std::uint8_t> is_scored = reads_whole ? all_text_of(chosen) : chosen.is_target;
     scored_.push_back({{static_cast<double>(chosen.target_count())},
                        {static_cast<double>(rejected.target_count())},
                        {static_cast<double>(std::ranges::count(is_scored, 1))}});

@@ -42,7 +42,7 @@ class Pairs {
     Example chosen;
     Example rejected;
     PairShape shape;
-    std::vector<std::uint8_t> is_scored;  // In `chosen`: its targets, or all but its first token.
+    std::vector<std::uint8_t> is_scored;  // In `chosen`: its targets, or all its text.
   };
 
   Numbers own_share() const;
