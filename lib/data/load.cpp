@@ -1,6 +1,7 @@
 #include "data/load.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "data/cache.hpp"
@@ -20,11 +21,15 @@ namespace {
 
 using Sources = std::vector<DataSource>;
 
+// Not a picture's own, which the processor chose. No model ever reads its placeholder's row.
 std::vector<std::int32_t> find_special_ids(const Dataset& dataset, const Tokenizer& tokenizer) {
   std::vector<bool> is_used(tokenizer.size());
   for (std::int64_t i = 0; i < dataset.size(); ++i) {
-    const Example example = dataset[i];
-    for (const std::int32_t id : example.ids) {
+    Example example = dataset[i];
+    std::vector<std::int32_t>& text = example.ids;
+    for (const Picture& picture : example.pictures | std::views::reverse)
+      text.erase(text.begin() + picture.begin, text.begin() + picture.end);
+    for (const std::int32_t id : text) {
       if (id < std::ssize(is_used)) is_used[id] = true;
     }
   }

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from datasets import Dataset
+from safetensors.torch import load_file, save_file
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
 import peer
@@ -14,6 +15,7 @@ from pictures.seeing_models import FAMILIES
 from pictures.seeing_runs import (
     GROUP,
     QUESTIONS,
+    Seeing,
     gradient_norm,
     picture,
     reference_scores,
@@ -154,6 +156,19 @@ def test_sequences_that_are_preempted_or_sample_a_placeholder_go_on(seeing, fami
     lines = read_rows((run.path / "completions.jsonl").read_text())
     assert any(model.placeholder in line["extras"]["ids"][:-1] for line in lines)
     assert run.metrics("logprob_gap")[0] < 1e-5
+
+
+def test_an_untrained_placeholder_stops_no_adapter(tmp_path):
+    """The tower's tokens take its place, so no release has trained it."""
+    (tmp_path / "model").mkdir()
+    model = Seeing(tmp_path / "model", "qwen3_vl")
+    before = model.run("sft", tmp_path, step_scheduler={"max_steps": 1}).train().metrics("loss")
+    weights = load_file(model.folder / "model.safetensors")
+    weights["model.language_model.embed_tokens.weight"][model.placeholder] = 0
+    save_file(weights, model.folder / "model.safetensors", {"format": "pt"})
+    (tmp_path / "after").mkdir()
+    run = model.run("sft", tmp_path / "after", step_scheduler={"max_steps": 1})
+    assert run.train().metrics("loss") == before
 
 
 def test_distillation_refuses_pictures(seeing, tmp_path):
