@@ -21,11 +21,10 @@ void check(cublasStatus_t status) {
 }
 
 // All that the choice of an algorithm depends on.
-using Shape = std::array<int64_t, 12>;
+using Shape = std::array<int64_t, 11>;
 Shape shape_of(const BiasedMatmul& job) {
-  return {job.output.rows,
-          job.output.columns,
-          job.left.stored.rows * job.left.stored.columns,
+  return {job.output.columns,
+          job.right.stored.rows * job.right.stored.columns,
           job.output.stride,
           job.addend.stride,
           job.left.stored.stride,
@@ -102,7 +101,8 @@ cublasLtMatmulDescOpaque_t description_of(const BiasedMatmul& job) {
   cublasLtMatmulDescOpaque_t product;
   check(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
-    check(cublasLtMatmulDescSetAttribute(&product, attribute, &value, sizeof(value)));
+    check(cublasLtMatmulDescSetAttribute(&product, attribute, static_cast<const void*>(&value),
+                                         sizeof(value)));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, operation(job.right));
   set(CUBLASLT_MATMUL_DESC_TRANSB, operation(job.left));
@@ -124,13 +124,31 @@ cublasLtMatmulPreferenceOpaque_t preference_for(std::size_t workspace_bytes) {
     check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)));
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_bytes});
-  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-      std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE});
   for (const auto matrix :
        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES})
     set(matrix, std::uint32_t{16});
   return preference;
+}
+
+// As for this many rows, however many there are, and with no split of the inner dimension. So no
+// bit of a row depends on the others.
+cublasLtMatmulAlgo_t choose(BiasedMatmul job, const Handle& handle) {
+  constexpr int64_t kUsualRows = 12'544;
+  if (!job.left.transposed) job.left.stored.rows = job.addend.rows = job.output.rows = kUsualRows;
+  auto product = description_of(job);
+  auto left = layout_of(job.left.stored);
+  auto right = layout_of(job.right.stored);
+  auto addend = layout_of(job.addend.data != nullptr ? job.addend : job.output);
+  auto output = layout_of(job.output);
+  auto preference = preference_for(handle.workspace_bytes());
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  check(cublasLtMatmulAlgoGetHeuristic(handle.light(), &product, &right, &left, &addend, &output,
+                                       &preference, 1, &best, &found));
+  if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
+  return best.algo;
 }
 
 }  // namespace
@@ -161,15 +179,7 @@ void biased_matmul(const BiasedMatmul& job, Stream stream) {
   auto addend = layout_of(start);
   auto output = layout_of(job.output);
   const Shape shape = shape_of(job);
-  if (!handle.algorithms().contains(shape)) {
-    auto preference = preference_for(handle.workspace_bytes());
-    cublasLtMatmulHeuristicResult_t best{};
-    int found = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle.light(), &product, &right, &left, &addend, &output,
-                                         &preference, 1, &best, &found));
-    if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
-    handle.algorithms().emplace(shape, best.algo);
-  }
+  if (!handle.algorithms().contains(shape)) handle.algorithms().emplace(shape, choose(job, handle));
   check(cublasLtMatmul(handle.light(), &product, &scale, job.right.stored.data, &right,
                        job.left.stored.data, &left, &keep, start.data, &addend, job.output.data,
                        &output, &handle.algorithms().at(shape), handle.workspace(),

@@ -21,6 +21,7 @@ struct Matmul {
 void matmul(const Matmul& job, Stream stream);
 
 // output = left · right + bias + addend. All are of one type, and their rows start on 16 bytes.
+// Unless `left` is transposed, a row gets the same bits however many others there are.
 struct BiasedMatmul {
   Factor left;
   Factor right;

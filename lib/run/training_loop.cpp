@@ -51,9 +51,9 @@ std::string profile_with_pictures(const Engine& engine, const std::function<void
   if (!model.tower) return profile(model.device(), step);
   model.tower->take_tally();
   const std::string tables = profile(model.device(), step);
-  const auto [trips, waited] = model.tower->take_tally();
-  return fmt::format("{}\nThe vision tower made {}, and waited {:.2f} ms for decoding.", tables,
-                     count_of(trips, "trip"), 1e3 * waited);
+  const auto [views, waited] = model.tower->take_tally();
+  return fmt::format("{}\nThe vision tower took {}, and waited {:.2f} ms for decoding.", tables,
+                     count_of(views, "view"), 1e3 * waited);
 }
 
 // What rank 0 writes down of each step.

@@ -290,4 +290,20 @@ TEMPLATE_TEST_CASE("M-RoPE gives a token with one position on all axes the bits 
   CHECK(gradient(by_axis).equal(gradient(plain)));
 }
 
+TEMPLATE_TEST_CASE("a row of a tower's product has the same bits among any others", "", Gpu) {
+  Inputs in(TestType::open(Precision::automatic));
+  const Tensor x = in.matrix(13'000, 4096, 0.25).contiguous();
+  const Tensor w = in.matrix(1024, 4096).contiguous();
+  const Tensor bias = in.vector(1024);
+  const auto products = [&](Tile rows) {
+    Tensor both = x.new_empty({2, rows.rows, 1024});
+    ops::gelu_matmul(both[0], rows.of(x), w.t(), bias);
+    ops::biased_matmul(both[1], rows.of(x), w.t(), bias, both[0]);
+    return both;
+  };
+  const Tensor all = products({0, x.size(0)});
+  for (const Tile rows : {Tile{7, 1}, Tile{100, 36}, Tile{3136, 3136}})
+    CHECK(products(rows).equal(all.narrow(1, rows.first, rows.rows)));
+}
+
 }  // namespace ftune

@@ -37,7 +37,8 @@ Json write_patches(const std::string& bytes, const PictureProcessor& processor, 
   for (const Pixels& view : views_of(decode_picture(bytes), processor)) {
     const vision::Grid grid{view.size.height / processor.patch, view.size.width / processor.patch,
                             processor.merge, processor.order == PatchOrder::merged};
-    const Tensor patches = patcher.cut(&view, grid);
+    const Tensor patches = patcher.new_patches(grid.patches());
+    patcher.cut(&view, grid, patches);
     out.write(static_cast<const char*>(patches.data_ptr()),
               static_cast<std::streamsize>(patches.nbytes()));
     grids.push_back(Json::array({grid.rows, grid.columns}));
@@ -87,5 +88,8 @@ int main(int count, char** words) {
   } catch (const ftune::InputError& error) {
     std::cerr << error.what() << '\n';
     return 2;
+  } catch (const std::exception& failure) {
+    std::cerr << failure.what() << '\n';
+    return 1;
   }
 }

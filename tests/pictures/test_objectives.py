@@ -178,7 +178,7 @@ def test_distillation_refuses_pictures(seeing, tmp_path):
 
 
 def trips(run):
-    return int(re.search(r"tower made (\d+) trip", run.train("--profile").log)[1])
+    return int(re.search(r"tower took (\d+) view", run.train("--profile").log)[1])
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "kto", "grpo"])

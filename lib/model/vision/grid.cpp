@@ -37,31 +37,44 @@ std::pair<std::int64_t, std::int64_t> Grid::place_of(std::int64_t patch) const {
   return {token / across * merge + patch / merge % merge, token % across * merge + patch % merge};
 }
 
-Tensor Grid::places(at::Device device) const {
-  std::vector<std::int64_t> both(2 * patches());
-  for (std::int64_t patch = 0; patch < patches(); ++patch) {
-    const auto [row, column] = place_of(patch);
-    both[patch] = row;
-    both[patches() + patch] = column;
-  }
-  return upload(both, device).view({2, -1});
-}
-
 Tensor Grid::squares(const Tensor& matrix) const {
   if (by_token) return matrix.view({rows / merge, columns / merge, merge, merge, -1});
   return matrix.view({rows / merge, merge, columns / merge, merge, -1}).transpose(1, 2);
 }
 
-ops::RowBlend blend_for(const Positions& table, const Grid& grid, at::Device device) {
+Segments segments_of(std::span<const Grid> views, at::Device device) {
+  std::vector<std::int32_t> starts{0};
+  for (const Grid& grid : views)
+    starts.push_back(starts.back() + static_cast<std::int32_t>(grid.patches()));
+  return {std::move(starts), device};
+}
+
+Tensor places_of(std::span<const Grid> views, at::Device device) {
+  std::vector<std::int64_t> both;
+  std::vector<std::int64_t> columns;
+  for (const Grid& grid : views) {
+    for (std::int64_t patch = 0; patch < grid.patches(); ++patch) {
+      const auto [row, column] = grid.place_of(patch);
+      both.push_back(row);
+      columns.push_back(column);
+    }
+  }
+  both.insert(both.end(), columns.begin(), columns.end());
+  return upload(both, device).view({2, -1});
+}
+
+ops::RowBlend blend_for(const Positions& table, std::span<const Grid> views, at::Device device) {
   const int unstretched = table.kind == Positions::Kind::by_axis ? 2 : 1;
   const int terms = table.kind == Positions::Kind::interpolated ? 4 : unstretched;
   std::vector<std::int64_t> rows;
   std::vector<float> weights;
   for (int term = 0; term < terms; ++term) {
-    for (std::int64_t patch = 0; patch < grid.patches(); ++patch) {
-      const auto [row, weight] = term_of(table, grid, patch, term);
-      rows.push_back(row);
-      weights.push_back(weight);
+    for (const Grid& grid : views) {
+      for (std::int64_t patch = 0; patch < grid.patches(); ++patch) {
+        const auto [row, weight] = term_of(table, grid, patch, term);
+        rows.push_back(row);
+        weights.push_back(weight);
+      }
     }
   }
   return {upload(rows, device).view({terms, -1}), upload(weights, device).view({terms, -1})};

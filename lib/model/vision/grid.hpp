@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <utility>
 
 #include "model/vision/description.hpp"
 #include "ops/blend_rows.hpp"
+#include "tensor/batch.hpp"
 #include "tensor/tensor.hpp"
 
 namespace ftune::vision {
@@ -18,15 +20,18 @@ struct Grid {
 
   bool operator==(const Grid&) const = default;
   std::int64_t patches() const { return rows * columns; }
+  std::int64_t tokens() const { return patches() / (merge * merge); }
   // The row and the column of a patch.
   std::pair<std::int64_t, std::int64_t> place_of(std::int64_t patch) const;
-  // int64 [2, patches]: those of all.
-  Tensor places(at::Device device) const;
   // `matrix`, with a row for each patch, as [token rows, token columns, merge, merge, width].
   Tensor squares(const Tensor& matrix) const;
 };
 
-// Which rows of the table make up each patch's learned position.
-ops::RowBlend blend_for(const Positions& table, const Grid& grid, at::Device device);
+// These take the views' patches one view after another.
+Segments segments_of(std::span<const Grid> views, at::Device device);
+// int64 [2, patches]: the row and the column of each.
+Tensor places_of(std::span<const Grid> views, at::Device device);
+// Which rows of the table make up each one's learned position.
+ops::RowBlend blend_for(const Positions& table, std::span<const Grid> views, at::Device device);
 
 }  // namespace ftune::vision

@@ -41,12 +41,11 @@ Patcher::Patcher(const PictureProcessor& processor, bool centres_pixels, at::Ten
   shift_ = shift_.view({3, 1, 1, 1});
 }
 
-Tensor Patcher::cut(const Pixels* view, const Grid& grid) const {
+void Patcher::cut(const Pixels* view, const Grid& grid, const Tensor& patches) const {
   const std::int64_t side = processor_.patch;
   const Tensor levels =
       scratch({grid.rows * side, grid.columns * side, 3}, options_.dtype(at::kByte));
-  Tensor patches = scratch({grid.patches(), processor_.patch_width()}, options_);
-  if (patches.is_meta()) return patches;
+  if (patches.is_meta()) return;
   if (view != nullptr) {
     upload_levels(*view, levels);
   } else {
@@ -63,7 +62,6 @@ Tensor Patcher::cut(const Pixels* view, const Grid& grid) const {
   }
   Tensor values = patches.view(ordered.sizes());
   at::addcmul_out(values, shift_, ordered, scale_);
-  return patches;
 }
 
 }  // namespace ftune::vision

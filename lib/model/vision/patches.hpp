@@ -15,9 +15,13 @@ class Patcher {
   // See Description::centres_pixels.
   Patcher(const PictureProcessor& processor, bool centres_pixels, at::TensorOptions options);
 
-  // The view's normalized patches, in scratch memory: [patches, patch_width]. Without a view, those
-  // of a black one. The host doesn't wait for the device.
-  Tensor cut(const Pixels* view, const Grid& grid) const;
+  // In scratch memory: [count, patch_width].
+  Tensor new_patches(std::int64_t count) const {
+    return scratch({count, processor_.patch_width()}, options_);
+  }
+  // Writes the view's normalized patches, or without a view those of a black one. The host doesn't
+  // wait for the device.
+  void cut(const Pixels* view, const Grid& grid, const Tensor& patches) const;
 
  private:
   PictureProcessor processor_;

@@ -11,14 +11,19 @@
 
 namespace ftune::vision {
 
-// One view's trip through the tower.
+// Some views' way through the tower, together. Its matrices have their rows one view after another.
 struct Trip {
   const Batch& batch;
-  Grid grid;
-  Segments segments;   // One, of all patches.
-  Tensor places;       // See `Grid::places`.
+  std::vector<Grid> views;
+  Segments segments;   // One for each view.
+  Tensor places;       // See `places_of`.
   bool drops = false;  // Whether dropout applies. `batch` then has a row key for each patch.
 
+  // A view's rows of a matrix that has one for each patch, or for each token.
+  Tensor rows_of(std::size_t view, const Tensor& matrix) const {
+    const std::int64_t each = segments.starts.back() / matrix.size(0);
+    return matrix.slice(0, segments.starts[view] / each, segments.starts[view + 1] / each);
+  }
   Pass pass_of(const Tensor& input) const {
     return {.batch = batch, .tile = {0, input.size(0)}, .training = drops};
   }

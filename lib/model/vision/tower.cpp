@@ -22,9 +22,10 @@ KeptTokens::Key key_of(const BatchPictures::View& view, const Batch& batch) {
 }
 
 // A view's dropout follows the step and the picture, whichever examples have it.
-Batch with_patch_keys(Batch batch, const BatchPictures::View& view, std::int64_t patches) {
+Batch with_patch_keys(Batch batch, std::span<const BatchPictures::View> views,
+                      std::int64_t patches) {
   RandomKey key = batch.key;
-  if (!view.uses.empty())
+  for (const BatchPictures::View& view : views)
     key = key.with(batch.pictures.distinct[view.picture].digest).with(view.index);
   std::vector<std::int64_t> keys(patches);
   for (std::int64_t patch = 0; patch < patches; ++patch)
@@ -106,34 +107,72 @@ Grid Tower::largest_grid() const {
   return grid;
 }
 
-// A pass that is being recorded or tried has the largest view, which no row uses.
-void Tower::for_each_view(const Batch& batch, std::span<const View> views, bool training,
+// Together, views fill a GPU better; a small batch has less room for that. A view goes alone where
+// its company would change how products round: on the CPU, and through adapters.
+std::int64_t Tower::largest_views_in_a_trip(const Batch& batch) const {
+  constexpr std::int64_t kAmplePatches = 12'800;
+  if (!is_frozen_ || options_.device().is_cpu()) return 0;
+  return std::min(kAmplePatches, 2 * batch.tokens()) / (most_tokens_ * one_token_.patches());
+}
+
+// A pass that is being recorded or tried has the largest trip, which no row uses.
+void Tower::for_each_trip(const Batch& batch, std::span<const View> views, bool training,
                           const Visit& visit) const {
   const at::Device device = options_.device();
-  const auto take_trip = [&](const Pixels* pixels, const Grid& grid, const View& view) {
-    std::optional<Batch> keyed;
-    if (training && has_dropout_) keyed = with_patch_keys(batch, view, grid.patches());
-    const Trip trip{keyed ? *keyed : batch, grid,
-                    Segments({0, static_cast<std::int32_t>(grid.patches())}, device),
-                    grid.places(device), keyed.has_value()};
-    visit(patcher_.cut(pixels, grid), trip, view);
+  std::shared_ptr<const std::vector<Pixels>> decoded;
+  const auto pixels_of = [&](const View& view) {
+    if (&view == views.data() || (&view - 1)->picture != view.picture) {
+      const Stopwatch waiting;
+      decoded = loader_->get(batch.pictures.distinct[view.picture]);
+      tally_.seconds_waited += waiting.seconds();
+    }
+    ++tally_.views;
+    return &decoded->at(view.index);
   };
+  const auto take_trip = [&](const std::vector<Grid>& grids, std::span<const View> some) {
+    std::optional<Batch> keyed;
+    if (training && has_dropout_) keyed = with_patch_keys(batch, some, grids.front().patches());
+    const Trip trip{keyed ? *keyed : batch, grids, segments_of(grids, device),
+                    places_of(grids, device), keyed.has_value()};
+    Tensor patches = patcher_.new_patches(trip.segments.starts.back());
+    for_each_tile(std::ssize(grids), 1, [&](Tile tile) {
+      patcher_.cut(some.empty() ? nullptr : pixels_of(some[tile.first]), grids[tile.first],
+                   trip.rows_of(tile.first, patches));
+    });
+    visit(std::move(patches), trip, some);
+  };
+
+  const std::int64_t count = largest_views_in_a_trip(batch);
   const bool is_trial = device.is_meta() || batch.pictures.is_trial;
   run_or_skip(is_trial || !views.empty(), device, [&] {
-    if (is_trial) return take_trip(nullptr, largest_grid(), View());
-    std::shared_ptr<const std::vector<Pixels>> decoded;
-    for_each_tile(std::ssize(views), 1, [&](Tile tile) {
-      const View& view = views[tile.first];
-      const Picture& picture = batch.pictures.distinct[view.picture];
-      if (tile.first == 0 || views[tile.first - 1].picture != view.picture) {
-        const Stopwatch waiting;
-        decoded = loader_->get(picture);
-        tally_.seconds_waited += waiting.seconds();
+    if (is_trial)
+      return take_trip(std::vector(std::max<std::int64_t>(count, 1), largest_grid()), {});
+    std::vector<std::vector<Grid>> trips;
+    std::int64_t room = 0;
+    for (const View& view : views) {
+      const Grid grid = grid_of(batch.pictures.distinct[view.picture], view.index);
+      if (grid.tokens() > room) {
+        trips.emplace_back();
+        room = count * most_tokens_;
       }
-      ++tally_.trips;
-      take_trip(&decoded->at(view.index), grid_of(picture, view.index), view);
+      trips.back().push_back(grid);
+      room -= grid.tokens();
+    }
+    std::size_t first = 0;
+    for_each_tile(std::ssize(trips), 1, [&](Tile tile) {
+      const std::vector<Grid>& grids = trips[tile.first];
+      take_trip(grids, views.subspan(first, grids.size()));
+      first += grids.size();
     });
   });
+}
+
+void Tower::keep(const View& view, const Batch& batch, std::span<const Tensor> outputs) const {
+  const Tile rows = view.uses.front();
+  const Tensor room = kept_.make_room({taps() + 1, rows.rows, outputs.front().size(1)});
+  if (!room.defined()) return;
+  for (std::int64_t i = 0; i <= taps(); ++i) room[i].copy_(rows.of(outputs[i]));
+  kept_.keep(key_of(view, batch), room);
 }
 
 std::vector<Tensor> Tower::forward(const Batch& batch, const Tensor& embedded,
@@ -148,13 +187,10 @@ std::vector<Tensor> Tower::forward(const Batch& batch, const Tensor& embedded,
     if (!kept.defined()) unseen.push_back(view);
     for (std::int64_t i = 0; kept.defined() && i <= taps(); ++i) place(kept[i], view, outputs[i]);
   }
-  for_each_view(batch, unseen, training, [&](Tensor x, const Trip& trip, const View& view) {
-    const Tensor room =
-        view.uses.empty() ? Tensor()
-                          : kept_.make_room({taps() + 1, view.uses.front().rows, embedded.size(1)});
+  const Visit go = [&](Tensor x, const Trip& trip, std::span<const View> views) {
     const auto give = [&](const Tensor& tokens, std::int64_t output) {
-      place(tokens, view, outputs[output]);
-      if (room.defined()) room[output].copy_(view.uses.front().of(outputs[output]));
+      for (std::size_t i = 0; i < views.size(); ++i)
+        place(trip.rows_of(i, tokens), views[i], outputs[output]);
     };
     for (std::int64_t step = 0; step < std::ssize(steps_); ++step) {
       for (std::int64_t i = 0; i < taps(); ++i) {
@@ -163,17 +199,20 @@ std::vector<Tensor> Tower::forward(const Batch& batch, const Tensor& embedded,
       x = steps_[step]->forward(x, trip);
     }
     give(x, taps());
-    if (room.defined()) kept_.keep(key_of(view, batch), room);
-  });
+    for (const View& view : views) keep(view, batch, outputs);
+  };
+  for_each_trip(batch, unseen, training, go);
   outputs.pop_back();
   return outputs;
 }
 
-// The gradient of a view's tokens, in fp32: the sum over the rows that took them.
-Tensor Tower::summed(const Tensor& gradient, const Trip& trip, const View& view) const {
-  const std::int64_t tokens = trip.grid.patches() / one_token_.patches();
+// The gradient of the views' tokens, in fp32: the sum over the rows that took them.
+Tensor Tower::summed(const Tensor& gradient, const Trip& trip, std::span<const View> views) const {
+  const std::int64_t tokens = trip.segments.starts.back() / one_token_.patches();
   Tensor sum = scratch({tokens, gradient.size(1)}, options_.dtype(at::kFloat)).zero_();
-  for (const Tile rows : view.uses) sum.add_(rows.of(gradient));
+  for (std::size_t i = 0; i < views.size(); ++i) {
+    for (const Tile rows : views[i].uses) trip.rows_of(i, sum).add_(rows.of(gradient));
+  }
   return sum;
 }
 
@@ -189,13 +228,13 @@ void Tower::backward(const Batch& batch, const Tensor& of_embedded, std::span<co
                      const Tensor& level) const {
   if (!first_trained_) return;
   const std::int64_t first = *first_trained_;
-  const Visit go_back = [&](Tensor x, const Trip& trip, const View& view) {
+  const Visit go_back = [&](Tensor x, const Trip& trip, std::span<const View> views) {
     std::vector<Tensor> inputs(steps_.size());
     for (std::int64_t step = 0; step < std::ssize(steps_); ++step) {
       if (step >= first) inputs[step] = x;
       x = step + 1 < std::ssize(steps_) ? steps_[step]->forward(x, trip) : Tensor();
     }
-    Tensor gradient = summed(of_embedded, trip, view);
+    Tensor gradient = summed(of_embedded, trip, views);
     const Tensor scale = level.defined() ? ops::scale_to_level(gradient, level) : Tensor();
     gradient = narrowed(gradient, scale);
     const auto through_steps = [&] {
@@ -204,14 +243,14 @@ void Tower::backward(const Batch& batch, const Tensor& of_embedded, std::span<co
         gradient = steps_[step]->backward(input, gradient, trip);
         for (std::size_t i = 0; i < taps_.size(); ++i) {
           if (taps_[i].after != step) continue;
-          const Tensor of_tap = narrowed(summed(of_taps[i], trip, view), scale);
+          const Tensor of_tap = narrowed(summed(of_taps[i], trip, views), scale);
           gradient.add_(taps_[i].chain->backward(input, of_tap, trip));
         }
       }
     };
     scale.defined() ? ops::while_scaled(gradients_, scale, through_steps) : through_steps();
   };
-  for_each_view(batch, batch.pictures.views, /*training=*/true, go_back);
+  for_each_trip(batch, batch.pictures.views, /*training=*/true, go_back);
 }
 
 }  // namespace ftune::vision

@@ -15,8 +15,8 @@
 
 namespace ftune::vision {
 
-// A vision tower and its projector. It takes one view at a time, in the same scratch memory: so the
-// plan needs only the largest view, and no picture can change a bit of another's tokens.
+// A vision tower and its projector. It takes a few views at a time, in the same scratch memory, so
+// the plan needs only the largest trip. No view changes a bit of another's tokens.
 class Tower {
  public:
   // `described` has its processor.
@@ -44,7 +44,7 @@ class Tower {
                 const Tensor& level) const;
 
   struct Tally {
-    std::int64_t trips = 0;     // Of one view each.
+    std::int64_t views = 0;     // That went through it.
     double seconds_waited = 0;  // By the host, for pictures to be decoded.
   };
   // Since the last call.
@@ -52,17 +52,19 @@ class Tower {
 
  private:
   using View = BatchPictures::View;
-  using Visit = std::function<void(Tensor patches, const Trip& trip, const View& view)>;
+  using Visit = std::function<void(Tensor patches, const Trip& trip, std::span<const View> views)>;
   struct BuiltTap {
     std::int64_t after;
     std::unique_ptr<const Step> chain;
   };
 
-  void for_each_view(const Batch& batch, std::span<const View> views, bool training,
+  void for_each_trip(const Batch& batch, std::span<const View> views, bool training,
                      const Visit& visit) const;
   Grid grid_of(const Picture& picture, std::int64_t view) const;
   Grid largest_grid() const;
-  Tensor summed(const Tensor& gradient, const Trip& trip, const View& view) const;
+  std::int64_t largest_views_in_a_trip(const Batch& batch) const;
+  void keep(const View& view, const Batch& batch, std::span<const Tensor> outputs) const;
+  Tensor summed(const Tensor& gradient, const Trip& trip, std::span<const View> views) const;
   Tensor narrowed(const Tensor& gradient, const Tensor& scale) const;
 
   at::TensorOptions options_;

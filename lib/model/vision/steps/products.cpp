@@ -38,9 +38,13 @@ class ProductStep final : public Step {
     if (product.bias) bias_ = add_weight(product.module, "bias", Role::bias, {outputs(0)}, builder);
   }
 
-  Tensor forward(const Tensor& input, const Trip& /*trip*/) const override {
+  // A view at a time, since patches may be too oddly wide for what `biased_matmul` promises.
+  Tensor forward(const Tensor& input, const Trip& trip) const override {
     Tensor output = new_rows(input, outputs(0));
-    ops::biased_matmul(output, input, matrix().t(), bias_.value);
+    for (std::size_t view = 0; view < trip.views.size(); ++view) {
+      ops::biased_matmul(trip.rows_of(view, output), trip.rows_of(view, input), matrix().t(),
+                         bias_.value);
+    }
     return output;
   }
   Tensor backward(const Tensor& input, const Tensor& gradient,

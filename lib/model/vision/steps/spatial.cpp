@@ -1,5 +1,4 @@
 // The steps that follow from where a patch lies in its view.
-#include <optional>
 #include <vector>
 
 #include <ATen/ops/mean.h>
@@ -22,27 +21,27 @@ class PositionsStep final : public Step {
                           builder)) {}
 
   Tensor forward(const Tensor& input, const Trip& trip) const override {
-    return ops::blend_rows(input, flat(table_.value), blend(trip.grid));
+    return ops::blend_rows(input, flat(table_.value), blend(trip.views));
   }
   Tensor backward(const Tensor& /*input*/, const Tensor& gradient,
                   const Trip& trip) const override {
     if (table_.gradient.defined())
-      ops::blend_rows_backward(gradient, blend(trip.grid), flat(table_.gradient));
+      ops::blend_rows_backward(gradient, blend(trip.views), flat(table_.gradient));
     return copy_of(gradient);
   }
 
  private:
   Tensor flat(const Tensor& table) const { return table.view({-1, described_.width}); }
-  // Most views have the shape of the one before.
-  const ops::RowBlend& blend(const Grid& grid) const {
-    if (last_grid_ != grid) last_blend_ = blend_for(described_, grid, table_.value.device());
-    last_grid_ = grid;
+  // Most trips have the shapes of the one before.
+  const ops::RowBlend& blend(const std::vector<Grid>& views) const {
+    if (last_views_ != views) last_blend_ = blend_for(described_, views, table_.value.device());
+    last_views_ = views;
     return last_blend_;
   }
 
   Positions described_;
   Parameter table_;
-  mutable std::optional<Grid> last_grid_;
+  mutable std::vector<Grid> last_views_;
   mutable ops::RowBlend last_blend_;
 };
 
@@ -51,23 +50,33 @@ class MergeStep final : public Step {
   explicit MergeStep(const Merge& merge) : averages_(merge.averages) {}
 
   Tensor forward(const Tensor& input, const Trip& trip) const override {
-    const Tensor squares = trip.grid.squares(input);
-    const std::int64_t tokens = squares.size(0) * squares.size(1);
-    if (!averages_) return scratch_like(squares).copy_(squares).view({tokens, -1});
-    Tensor means = scratch({squares.size(0), squares.size(1), input.size(1)}, input.options());
-    if (!input.is_meta()) at::mean_out(means, squares, at::IntArrayRef{2, 3});
-    return means.view({tokens, -1});
+    const std::int64_t square = trip.views.front().merge * trip.views.front().merge;
+    Tensor output = scratch({input.size(0) / square, input.size(1) * (averages_ ? 1 : square)},
+                            input.options());
+    for (std::size_t view = 0; view < trip.views.size() && !input.is_meta(); ++view) {
+      const Tensor squares = trip.views[view].squares(trip.rows_of(view, input));
+      Tensor tokens = like_squares(trip.rows_of(view, output), squares);
+      averages_ ? at::mean_out(tokens, squares, at::IntArrayRef{2, 3}, /*keepdim=*/true)
+                : tokens.copy_(squares);
+    }
+    return output;
   }
   Tensor backward(const Tensor& input, const Tensor& gradient, const Trip& trip) const override {
     Tensor result = scratch_like(input);
-    const Tensor squares = trip.grid.squares(result);
-    const std::int64_t side = averages_ ? 1 : trip.grid.merge;
-    squares.copy_(gradient.view({squares.size(0), squares.size(1), side, side, -1}));
-    if (averages_) result.div_(trip.grid.merge * trip.grid.merge);
+    for (std::size_t view = 0; view < trip.views.size(); ++view) {
+      const Tensor squares = trip.views[view].squares(trip.rows_of(view, result));
+      squares.copy_(like_squares(trip.rows_of(view, gradient), squares));
+    }
+    if (averages_) result.div_(input.size(0) / gradient.size(0));
     return result;
   }
 
  private:
+  Tensor like_squares(const Tensor& tokens, const Tensor& squares) const {
+    const std::int64_t side = averages_ ? 1 : squares.size(2);
+    return tokens.view({squares.size(0), squares.size(1), side, side, -1});
+  }
+
   bool averages_;
 };
 
