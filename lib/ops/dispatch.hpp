@@ -58,8 +58,9 @@ void dispatch(std::string_view op, const Tensor& sample, Coverage coverage, Refe
   if constexpr (kWithCuda) {
     if (sample.is_cuda() && coverage.fits) {
       const c10::DeviceGuard on_its_gpu(sample.device());
+      const CodePath of_outer_op = std::exchange(kernels::path_taken, CodePath::kernel);
       kernel(current_stream());
-      Trace::note({op, std::exchange(kernels::path_taken, CodePath::kernel)});
+      Trace::note({op, std::exchange(kernels::path_taken, of_outer_op)});
       return;
     }
   }
