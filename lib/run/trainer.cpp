@@ -66,12 +66,18 @@ Trainer::Trainer(const Setup& setup, at::TensorOptions options, const World& wor
   }
 }
 
+void Trainer::look_ahead(std::int64_t step) const {
+  if (model_.tower && std::exchange(looked_ahead_, step) != step &&
+      step <= setup_->schedule.total_steps())
+    objective_->look_ahead(engine_, step);
+}
+
 Trainer::Outcome Trainer::step(std::int64_t number, const std::function<bool()>& abandon) const {
   const double rate = learning_rate(setup_->recipe, number, setup_->schedule.total_steps());
-  if (model_.tower && number < setup_->schedule.total_steps())
-    objective_->look_ahead(engine_, number + 1);
+  look_ahead(number + 1);
   StepLoss loss = objective_->accumulate(engine_, {number, optimizer_.loss_scale(), abandon});
   const optim::Verdict verdict = optimizer_.update(rate, loss.loss);
+  look_ahead(number + 2);  // Now, while the device has work, rather than at the next step's start.
   // In one copy, since the device is idle until the host has them.
   const Tensor results = at::stack({loss.loss.to(verdict.applied.device()), verdict.gradient_norm,
                                     verdict.applied, verdict.lowered_scale})

@@ -44,11 +44,14 @@ class Trainer {
   OutputFolder checkpoint_files(const RunRecord& record, const std::string& metrics) const;
 
  private:
+  void look_ahead(std::int64_t step) const;
+
   const Setup* setup_;
   Model model_;
   Optimizer optimizer_;
   Engine engine_;
   std::unique_ptr<Objective> objective_;
+  mutable std::int64_t looked_ahead_ = 0;
   // Both are made at the first save, so that step 1 doesn't wait for them.
   std::shared_future<Example> probe_;
   std::shared_future<Usage> usage_;
