@@ -482,3 +482,15 @@ def test_inspect_gives_each_pictures_size_and_tokens(model):
     assert "--- a.png: 56 × 40, seen as 1 view of 56 × 40, 35 tokens\n" in shown.stdout
     assert shown.stdout.count("<|image_pad|>") == 3
     assert "3 pictures, with 16 to 76 tokens each" in shown.stderr
+
+
+def test_a_prompt_beside_a_conversation_of_text_parts_only_repeats_it(model):
+    asked = {"role": "user", "content": [{"type": "text", "text": "What?"}]}
+    pair = {
+        "chosen": [asked, {"role": "assistant", "content": "yes"}],
+        "rejected": [asked, {"role": "assistant", "content": "no"}],
+    }
+    dpo = {"dpo": {"beta": 0.1}}
+    alone = model.examples([pair], sections=dpo)
+    beside = model.examples([pair | {"prompt": "What?"}], sections=dpo)
+    assert [each["input_ids"] for each in beside] == [each["input_ids"] for each in alone]
