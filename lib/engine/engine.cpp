@@ -29,7 +29,8 @@ Batch largest_batch(const Chunking& chunking, at::Device device) {
     examples.push_back({std::vector<std::int32_t>(length), std::vector<std::uint8_t>(length)});
   }
   Batch batch = pack(examples, device);
-  batch.target_rows = batch.target_ids = batch.ids;
+  batch.target_rows = batch.target_ids = batch.last_rows = batch.ids;
+  batch.last_row_keys = batch.row_keys;
   batch.pictures.is_trial = true;
   if (chunking.most_keys > 0) {
     std::vector<std::int32_t> starts = batch.rows.starts;

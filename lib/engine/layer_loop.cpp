@@ -27,6 +27,14 @@ Cache moved(Cache cache, at::Device device) {
 
 }  // namespace
 
+Activations spread_gradient(const Model& model, const Tensor& some, const Tensor& rows,
+                            std::int64_t tokens) {
+  Activations all(tokens, model.description.width_of_streams(), model.gradient_margin(),
+                  some.options().dtype(model.stream_type));
+  ops::add_rows(all.values().zero_().narrow(1, 0, model.description.width), rows, some);
+  return all;
+}
+
 // Takes along all that blocks read, other than the stream.
 at::Device LayerLoop::go_to(std::int64_t partition) {
   const at::Device device = model_->partitions()[partition].device;
@@ -49,14 +57,13 @@ void LayerLoop::carry(Stream& stream, std::int64_t partition) {
 }
 
 // The margin goes too, as only a contiguous copy needs no memory on the way.
-void LayerLoop::carry(Activations& gradient, std::int64_t partition, const Activations& on_first) {
+void LayerLoop::carry(Activations& gradient, std::int64_t partition) {
   if (partition == partition_) return;
   const std::int64_t margin = model_->gradient_margin();
   const Tensor whole = gradient.with_margin(margin);
   const at::Device device = go_to(partition);
-  gradient = partition == 0 ? on_first
-                            : Activations(whole.size(0), model_->description.width_of_streams(),
-                                          margin, whole.options().device(device));
+  gradient = Activations(whole.size(0), model_->description.width_of_streams(), margin,
+                         whole.options().device(device));
   gradient.with_margin(margin).copy_(whole);
 }
 
@@ -112,6 +119,18 @@ void LayerLoop::add_tap(std::int64_t layer, Stream& stream) {
   stream.branch.add_(tap);
 }
 
+bool LayerLoop::takes_last_rows(std::int64_t block) const {
+  return model_->ends_on_targets && given_cache_ == nullptr &&
+         block + 1 == std::ssize(model_->blocks);
+}
+
+void LayerLoop::narrow_for(std::int64_t block, Stream& stream) const {
+  if (!takes_last_rows(block)) return;
+  for (Tensor* part : {&stream.residual, &stream.branch}) {
+    if (part->defined()) *part = ops::gather_rows(*part, batch().last_rows);
+  }
+}
+
 Pass LayerLoop::pass_through(std::int64_t block, bool backward) {
   Pass pass{.batch = batch(),
             .training = !stashes_.empty(),
@@ -119,6 +138,10 @@ Pass LayerLoop::pass_through(std::int64_t block, bool backward) {
             .balance = balance_,
             .shared = &shared_,
             .gradient_level = gradient_level_};
+  if (takes_last_rows(block)) {
+    pass.tile = {0, batch().last_rows.size(0)};
+    pass.row_keys = batch().last_row_keys;
+  }
   if (observer_) {
     const std::string_view module = module_of(model_->description.blocks[block]);
     pass.watch = [=, this](std::string_view operation, const Tensor& result) {
@@ -174,6 +197,7 @@ Stream LayerLoop::infer(const Cache* cache) {
     Pass pass = pass_through(block, /*backward=*/false);
     pass.cache = cache_ ? &*cache_ : cache;
     pass.block = block;
+    narrow_for(block, stream);
     run_forward(block, stream, pass);
     if ((block + 1) % each == 0) add_tap(block / each, stream);
   }
@@ -197,6 +221,7 @@ Stream LayerLoop::forward(const ActivationPolicy& policy, const Tensor& host,
     for (Stash& stash : stashes_of(layer)) {
       Pass pass = pass_through(block, /*backward=*/false);
       pass.keeps_all = !is_among(policy.selective, layer);
+      narrow_for(block, stream);
       Saved saved = run_forward(block++, stream, pass);
       if (is_among(policy.recomputed, layer))
         saved.resize(&stash == stashes_of(layer).data() ? 1 : 0);
@@ -219,6 +244,7 @@ void LayerLoop::recomputed(std::int64_t layer) {
   for (Stash& stash : stashes) {
     const std::int64_t index = &stash - stashes_.data();
     const Block& block = *model_->blocks[index];
+    if (&stash != &stashes.front()) narrow_for(index, stream);  // The first kept what it took.
     if (&stash == &stashes.back() && block.needs_only_input()) {
       stash = Stash({ops::add(stream.residual, stream.branch)});
     } else {
@@ -229,27 +255,32 @@ void LayerLoop::recomputed(std::int64_t layer) {
   }
 }
 
-void LayerLoop::backward(const Activations& last, const Tensor& level,
+void LayerLoop::backward(Activations gradient, const Tensor& level,
                          const Tensor& embedded_gradient) {
   embedded_.reset();
   gradient_level_ = level;
-  Activations gradient = last;
   const bool trains_tower = model_->tower && model_->tower->is_trained();
   std::vector<Tensor> of_taps(trains_tower ? model_->tower->taps() : 0);
-  for (Tensor& each : of_taps) each = scratch_like(last.values()).zero_();
+  for (Tensor& each : of_taps) {
+    each = scratch({given_->tokens(), gradient.values().size(1)}, gradient.values().options());
+    each.zero_();
+  }
   model_->exchange->reduce(model_->units().head());
   std::int64_t block = std::ssize(model_->blocks);
   for (std::int64_t layer = model_->layers() - 1; layer >= 0; --layer) {
     if (layer < std::ssize(of_taps)) of_taps[layer].copy_(gradient.values());
     start_return(layer - 1);
-    carry(gradient, partition_of(layer), last);
+    carry(gradient, partition_of(layer));
     model_->exchange->fetch(Units::of_layer(layer));
     if (is_among(policy_.recomputed, layer)) recomputed(layer);
-    for (std::int64_t i = 0; i < model_->description.blocks_each_layer; ++i)
+    for (std::int64_t i = 0; i < model_->description.blocks_each_layer; ++i) {
       run_backward(--block, gradient);
+      if (takes_last_rows(block))
+        gradient = spread_gradient(*model_, gradient.values(), batch().last_rows, batch().tokens());
+    }
     model_->exchange->reduce(Units::of_layer(layer));
   }
-  carry(gradient, 0, last);
+  carry(gradient, 0);
   const Tensor embedded = gradient.values().narrow(1, 0, model_->description.width);
   if (embedded_gradient.defined()) ops::scaled_sum(embedded, embedded_gradient, {}, embedded);
   if (trains_tower) {

@@ -25,7 +25,13 @@ struct Place {
 // Is shown what each operation of the model gives.
 using Observer = std::function<void(const Place&, const Tensor& result)>;
 
+// The stream's gradient for so many `tokens`, with the margin that the blocks need: `some` in these
+// `rows`, and zero in the others.
+Activations spread_gradient(const Model& model, const Tensor& some, const Tensor& rows,
+                            std::int64_t tokens);
+
 // One batch's way through the blocks, and back. What it takes and gives is on the first partition.
+// If the model ends on targets, and there is no cache, that has only the batch's `last_rows`.
 class LayerLoop {
  public:
   LayerLoop(const Model& model, const Batch& batch, std::int64_t tile_rows, Observer observer = {})
@@ -37,9 +43,9 @@ class LayerLoop {
   // Keeps what `backward` needs, as `policy` says. `host` is where offloaded bytes wait.
   Stream forward(const ActivationPolicy& policy, const Tensor& host,
                  BalanceLoss* balance = nullptr);
-  // From the gradient of the last stream, which it overwrites, to the parameters'. For `level`, see
+  // From the gradient of the last stream, which it uses up, to the parameters'. For `level`, see
   // `Pass::gradient_level`.
-  void backward(const Activations& last, const Tensor& level, const Tensor& embedded_gradient = {});
+  void backward(Activations gradient, const Tensor& level, const Tensor& embedded_gradient = {});
   // Between those two, for a model with an MTP module: the embedding's output.
   const Tensor& embedded() const { return embedded_; }
 
@@ -56,13 +62,15 @@ class LayerLoop {
   }
   at::Device go_to(std::int64_t partition);
   void carry(Stream& stream, std::int64_t partition);
-  void carry(Activations& gradient, std::int64_t partition, const Activations& on_first);
+  void carry(Activations& gradient, std::int64_t partition);
   SharedTensor& bring(const std::string& name);
   bool is_among(std::int64_t count, std::int64_t layer) const;
   void start_return(std::int64_t layer);
 
   Stream embed();
   void add_tap(std::int64_t layer, Stream& stream);
+  bool takes_last_rows(std::int64_t block) const;
+  void narrow_for(std::int64_t block, Stream& stream) const;
   Pass pass_through(std::int64_t block, bool backward);
   Saved run_forward(std::int64_t block, Stream& stream, const Pass& pass);
   void run_backward(std::int64_t block, const Activations& gradient);

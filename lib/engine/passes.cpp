@@ -27,8 +27,11 @@ Finished finish(const Model& model, const Stream& stream) {
 
 // Rows that predict no target need neither the last norm nor the head.
 Finished finish_targets(const Model& model, Stream stream, const Batch& batch) {
-  stream.residual = ops::gather_rows(stream.residual, batch.target_rows);
-  if (stream.branch.defined()) stream.branch = ops::gather_rows(stream.branch, batch.target_rows);
+  for (Tensor* part : {&stream.residual, &stream.branch}) {
+    if (!part->defined()) continue;
+    *part = model.ends_on_targets ? part->narrow(0, 0, batch.target_rows.size(0))
+                                  : ops::gather_rows(*part, batch.target_rows);
+  }
   return finish(model, stream);
 }
 
@@ -109,16 +112,15 @@ HeadResult backward_through_head(const Model& model, const Batch& batch, const L
   const bool stream_is_wider = model.stream_type != normed_gradient.scalar_type();
   const Tensor level =
       stream_is_wider ? ops::gradient_level(normed_gradient, training.loss_scale) : Tensor();
-  const Tensor at_targets = scratch_like(targets.sum).zero_();
+  const Tensor& rows = model.ends_on_targets ? batch.last_rows : batch.target_rows;
+  const Activations gradient(rows.size(0), model.description.width, model.gradient_margin(),
+                             targets.sum.options());
+  const Tensor at_targets = gradient.values().zero_().narrow(0, 0, targets.sum.size(0));
   ops::add_norm_backward(targets.sum, model.final_norm, std::exchange(normed_gradient, {}),
                          at_targets);
   loop.show({norm, "norm", /*backward=*/true}, at_targets);
-
-  Activations gradient(batch.tokens(), model.description.width_of_streams(),
-                       model.gradient_margin(), at_targets.options().dtype(model.stream_type));
-  ops::add_rows(gradient.values().zero_().narrow(1, 0, model.description.width), batch.target_rows,
-                at_targets);
-  return {log_probabilities, gradient, level};
+  if (model.ends_on_targets) return {log_probabilities, gradient, level};
+  return {log_probabilities, spread_gradient(model, at_targets, rows, batch.tokens()), level};
 }
 
 }  // namespace
@@ -155,12 +157,12 @@ Trained accumulate(const Model& model, const Batch& batch, const Training& train
   };
   Stream last = replay != nullptr ? replay->forward(forward) : forward();
   Finished targets = finish_targets(model, model.mtp ? last : std::exchange(last, {}), batch);
-  const HeadResult head =
+  HeadResult head =
       backward_through_head(model, batch, loop, std::move(targets), scorer, training);
   const Tensor from_mtp = model.mtp ? accumulate_mtp(model, batch, loop, std::exchange(last, {}),
                                                      head.gradient.values(), training)
                                     : Tensor();
-  const auto backward = [&] { loop.backward(head.gradient, head.level, from_mtp); };
+  const auto backward = [&] { loop.backward(std::move(head.gradient), head.level, from_mtp); };
   replay != nullptr ? replay->backward(backward) : backward();
   return {head.log_probabilities, loop.offloaded_bytes()};
 }

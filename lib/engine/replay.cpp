@@ -12,13 +12,11 @@ namespace {
 
 // Matrix products work on at least this many rows at a time, so the filler is nearly free.
 constexpr std::int64_t kLengthStep = 64;
-// Beyond this, the host keeps ahead of an H100 on all but the very smallest models.
-constexpr std::int64_t kLongest = 2048;
 // In all graphs. The driver takes about 64 KiB of the GPU for each, within the plan's allowance.
 constexpr std::int64_t kMostBlocks = 1024;
 
 std::int64_t filled_length(std::int64_t tokens, const Chunking& chunking) {
-  if (tokens > kLongest) return tokens;
+  if (tokens > kLongestReplayed) return tokens;
   return std::clamp(chunking.most_tokens, tokens, round_up(tokens, kLengthStep));
 }
 
@@ -41,7 +39,7 @@ void fill_up(std::span<Example> examples, const Chunking& chunking) {
 }
 
 Replay::Replay(Batch batch) : held_(std::move(batch)) {
-  for (Tensor* tensor : {&held_.ids, &held_.positions, &held_.row_keys, &held_.rows.device_starts})
+  for (Tensor* tensor : {&held_.ids, &held_.positions, &held_.row_keys, &held_.rows.device_starts, &held_.last_rows, &held_.last_row_keys})
     *tensor = tensor->new_empty(tensor->sizes());
   if (held_.noise_bounds.defined()) held_.noise_bounds = held_.noise_bounds.clone();
   held_.keys = held_.rows;
@@ -53,6 +51,8 @@ const Batch& Replay::hold(const Batch& batch) const {
   held_.positions.copy_(batch.positions);
   held_.row_keys.copy_(batch.row_keys);
   held_.rows.device_starts.copy_(batch.rows.device_starts);
+  held_.last_rows.copy_(batch.last_rows);
+  held_.last_row_keys.copy_(batch.last_row_keys);
   if (held_.noise_bounds.defined()) held_.noise_bounds.copy_(batch.noise_bounds);
   return held_;
 }
@@ -84,7 +84,7 @@ void Replays::run(const Batch& batch, const std::function<void(Replay*)>& pass) 
   const std::int64_t tokens = batch.tokens();
   const Shape shape{tokens, batch.rows.starts.size(), batch.noise_bounds.defined()};
   const auto found = captured_.find(shape);
-  if (batch.keys.sources.defined() || tokens > kLongest ||
+  if (batch.keys.sources.defined() || tokens > kLongestReplayed ||
       filled_length(tokens, chunking_) > tokens || (found == captured_.end() && size() == most_)) {
     pass(nullptr);
   } else if (found != captured_.end()) {

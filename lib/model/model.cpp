@@ -166,6 +166,13 @@ std::optional<ops::TokenRows> add_token_rows(const std::string& module, const Pa
   return ops::TokenRows{at::tensor(at::ArrayRef(ids)).to(at::kLong), rows.value, rows.gradient};
 }
 
+// An MLP takes each row by itself. An MTP module reads all that it gives, and a tap adds to all.
+bool needs_last_block_for_targets_alone(const ModelDescription& model, std::int64_t taps) {
+  const std::int64_t layers = std::ssize(model.blocks) / model.blocks_each_layer;
+  return model.blocks.size() > 1 && std::holds_alternative<MlpDescription>(model.blocks.back()) &&
+         model.streams == 1 && !model.trains_mtp() && taps < layers;
+}
+
 bool tunes_embedding(const ModelDescription& model, const Tuning& tuning) {
   return tuning.tunes(model.embedding) || (model.tied && tuning.tunes(model.head));
 }
@@ -230,6 +237,7 @@ Model::Model(ModelDescription described, Tuning tuned, at::TensorOptions options
     if (frozen_blocks == index && std::ranges::none_of(builder.parameters(), &Parameter::tuned))
       ++frozen_blocks;
   }
+  ends_on_targets = needs_last_block_for_targets_alone(description, tower ? tower->taps() : 0);
   enter(units().head());
   final_norm = builder.add_norm(description.final_norm);
   const Parameter output = description.tied ? embedding

@@ -67,6 +67,8 @@ struct Model {
   std::shared_ptr<const vision::Tower> tower;  // If it sees pictures. In the embedding's unit.
   std::vector<std::shared_ptr<const Block>> blocks;
   std::int64_t frozen_blocks = 0;  // The first ones, if nothing in or before them is tuned.
+  // Whether the last block is needed only for the rows that predict a target.
+  bool ends_on_targets = false;
   ops::Norm final_norm;
   ops::OutputLayer head;
   std::shared_ptr<const Mtp> mtp;  // If it is trained. It is in the head's unit.

@@ -56,6 +56,9 @@ struct Pass {
   Tensor gradient_level;
   Tensor gradient_scale;
 
+  // For dropout: those of the rows that `tile` is part of.
+  Tensor row_keys = batch.row_keys;
+
   bool decodes() const { return cache != nullptr && cache->decoding; }
 
   Pass on(Tile rows) const {

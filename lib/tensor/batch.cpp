@@ -1,10 +1,23 @@
 #include "tensor/batch.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "tensor/device.hpp"
 
 namespace ftune {
+namespace {
+
+// The ascending `rows`, and then the lowest others, until there are at least `count`.
+std::vector<std::int64_t> with_filler(std::vector<std::int64_t> rows, std::int64_t count) {
+  const std::int64_t given = std::ssize(rows);
+  for (std::int64_t row = 0; std::ssize(rows) < count; ++row) {
+    if (!std::binary_search(rows.begin(), rows.begin() + given, row)) rows.push_back(row);
+  }
+  return rows;
+}
+
+}  // namespace
 
 Segments::Segments(std::vector<std::int32_t> boundaries, at::Device device)
     : starts(std::move(boundaries)), device_starts(upload(starts, device)) {}
@@ -13,7 +26,7 @@ Batch Batch::to(at::Device device) const {
   Batch copy = *this;
   move_to(device, {&copy.ids, &copy.positions, &copy.row_keys, &copy.rows.device_starts,
                    &copy.keys.device_starts, &copy.keys.sources, &copy.pictures.grid_positions,
-                   &copy.pictures.reach, &copy.lagging_positions});
+                   &copy.pictures.reach, &copy.lagging_positions, &copy.last_rows, &copy.last_row_keys});
   return copy;
 }
 
@@ -42,6 +55,11 @@ Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
     starts.push_back(static_cast<std::int32_t>(ids.size()));
   }
   const Segments segments(std::move(starts), device);
+  const bool may_be_replayed = device.is_cuda() && std::ssize(ids) <= kLongestReplayed;
+  const auto last_rows = with_filler(target_rows, may_be_replayed ? std::ssize(ids) : 1);
+  std::vector<std::int64_t> last_row_keys;
+  last_row_keys.reserve(last_rows.size());
+  for (const std::int64_t row : last_rows) last_row_keys.push_back(row_keys.at(row));
   return {.ids = upload(ids, device),
           .positions = upload(positions, device),
           .row_keys = upload(row_keys, device),
@@ -50,7 +68,9 @@ Batch pack(std::span<const Example> examples, at::Device device, RandomKey key,
           .target_rows = upload(target_rows, device),
           .target_ids = upload(target_ids, device),
           .pictures = pictures.finish(device),
-          .key = key};
+          .key = key,
+          .last_rows = upload(last_rows, device),
+          .last_row_keys = upload(last_row_keys, device)};
 }
 
 Batch pack_shared(std::span<const Branch> branches, at::Device device) {
@@ -105,7 +125,8 @@ Batch pack_shared(std::span<const Branch> branches, at::Device device) {
           .keys = keys,
           .target_rows = upload(target_rows, device),
           .target_ids = upload(target_ids, device),
-          .pictures = packer.finish(device)};
+          .pictures = packer.finish(device),
+          .last_rows = upload(with_filler(target_rows, 1), device)};
 }
 
 }  // namespace ftune

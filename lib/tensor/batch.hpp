@@ -23,6 +23,10 @@ struct Segments {
   Tensor sources;
 };
 
+// A GPU's batches of up to this many tokens may be replayed from a graph; see engine/replay.hpp.
+// Beyond it, the host keeps ahead of an H100 on all but the very smallest models.
+inline constexpr std::int64_t kLongestReplayed = 2048;
+
 struct Batch {
   Tensor ids;        // [tokens]
   Tensor positions;  // [tokens]: they restart in each segment.
@@ -39,6 +43,10 @@ struct Batch {
   // While decoding after pictures, [tokens]: the positions for M-RoPE, on all its axes.
   Tensor lagging_positions;
   RandomKey key{0};  // What `row_keys` follow from.
+  // For `Model::ends_on_targets`: `target_rows`, then others as filler, and the keys of all those.
+  // There is at least one, and a batch that may be replayed lists every row.
+  Tensor last_rows;
+  Tensor last_row_keys;
 
   std::int64_t tokens() const { return ids.size(0); }
   // A copy for blocks on `device`. Its targets stay where they are, with the loss.

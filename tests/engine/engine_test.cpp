@@ -180,6 +180,39 @@ TEMPLATE_TEST_CASE("with dropout, gradients are the slopes of the loss, however 
   }
 }
 
+TEMPLATE_TEST_CASE("a row that is no target counts as one whose loss has no weight", "", Cpu, Gpu) {
+  const char* family = GENERATE(kQwen3, kGemma3, kWideHybrid, kExperts, kDeltaNet);
+  const ActivationPolicy policy = GENERATE(ActivationPolicy(), ActivationPolicy{4, 2, 4});
+  const LoraRecipe lora{.dropout = family == kExperts || family == kWideHybrid ? 0 : 0.3};
+  const at::TensorOptions options = TestType::open(Precision::fp32);
+  const Model skipping = small_model(options, lora, Quantization::none, family);
+  const Model weighing = small_model(options, lora, Quantization::none, family);
+  CHECK(skipping.ends_on_targets == (family != kExperts));
+
+  const Example whole = example(40, 1);
+  Example some = whole;
+  std::fill_n(some.is_target.begin(), 17, 0);
+  std::fill_n(some.is_target.begin() + 25, 6, 0);
+  const Tensor weights = upload(some.is_target, options.device()).slice(0, 1).to(at::kFloat);
+  const auto weighted = [&](const Tensor& chunk, std::int64_t first) {
+    return weights.narrow(0, first, chunk.size(0));
+  };
+  const Tensor all = passes::accumulate(weighing, pack({&whole, 1}, options.device(), RandomKey(5)),
+                                        {.plan = {kWhole}, .gradients = weighted})
+                         .log_probabilities;
+
+  const Model meta_model = small_model(options.device(at::kMeta), lora, Quantization::none, family);
+  const Engine engine(skipping, meta_model, {kWhole, policy});
+  const Tensor few = engine.accumulate(pack({&some, 1}, options.device(), RandomKey(5)), ones);
+  CHECK(relative_error(few, all.masked_select(weights.gt(0))) < 1e-6);
+  for (std::size_t i = 0; i < skipping.parameters.size(); ++i) {
+    const Parameter& parameter = skipping.parameters[i];
+    INFO(parameter.name);
+    if (parameter.tuned)
+      CHECK(relative_error(parameter.gradient, weighing.parameters[i].gradient) < 1e-4);
+  }
+}
+
 // One wrong mask would make a gradient differ by a half.
 TEMPLATE_TEST_CASE("with dropout, adapters of any rank get fp32's gradients in bf16", "", Cpu,
                    Gpu) {

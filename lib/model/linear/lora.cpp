@@ -78,7 +78,7 @@ Tensor Lora::new_low_rank(const Pass& pass) const {
 
 ops::Dropout Lora::dropout(const Adapter& adapter, const Pass& pass) const {
   if (!drops(pass)) return {};
-  return {dropout_.probability, adapter.dropout_key, pass.tile.of(pass.batch.row_keys),
+  return {dropout_.probability, adapter.dropout_key, pass.tile.of(pass.row_keys),
           dropout_.format_1};
 }
 
