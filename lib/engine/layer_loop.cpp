@@ -138,6 +138,9 @@ Pass LayerLoop::pass_through(std::int64_t block, bool backward) {
             .balance = balance_,
             .shared = &shared_,
             .gradient_level = gradient_level_};
+  // Around a block there may be hyper-connections, and around the first the embedding's weights.
+  pass.wants_input_gradient =
+      block == 0 || block > model_->frozen_blocks || model_->description.streams > 1;
   if (takes_last_rows(block)) {
     pass.tile = {0, batch().last_rows.size(0)};
     pass.row_keys = batch().last_row_keys;

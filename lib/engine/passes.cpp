@@ -157,8 +157,7 @@ Trained accumulate(const Model& model, const Batch& batch, const Training& train
   };
   Stream last = replay != nullptr ? replay->forward(forward) : forward();
   Finished targets = finish_targets(model, model.mtp ? last : std::exchange(last, {}), batch);
-  HeadResult head =
-      backward_through_head(model, batch, loop, std::move(targets), scorer, training);
+  HeadResult head = backward_through_head(model, batch, loop, std::move(targets), scorer, training);
   const Tensor from_mtp = model.mtp ? accumulate_mtp(model, batch, loop, std::exchange(last, {}),
                                                      head.gradient.values(), training)
                                     : Tensor();

@@ -39,7 +39,8 @@ void fill_up(std::span<Example> examples, const Chunking& chunking) {
 }
 
 Replay::Replay(Batch batch) : held_(std::move(batch)) {
-  for (Tensor* tensor : {&held_.ids, &held_.positions, &held_.row_keys, &held_.rows.device_starts, &held_.last_rows, &held_.last_row_keys})
+  for (Tensor* tensor : {&held_.ids, &held_.positions, &held_.row_keys, &held_.rows.device_starts,
+                         &held_.last_rows, &held_.last_row_keys})
     *tensor = tensor->new_empty(tensor->sizes());
   if (held_.noise_bounds.defined()) held_.noise_bounds = held_.noise_bounds.clone();
   held_.keys = held_.rows;

@@ -56,6 +56,9 @@ struct Pass {
   Tensor gradient_level;
   Tensor gradient_scale;
 
+  // In a backward pass: whether anything before the block is trained. If not, the block may leave
+  // the stream's gradient as it is.
+  bool wants_input_gradient = true;
   // For dropout: those of the rows that `tile` is part of.
   Tensor row_keys = batch.row_keys;
 

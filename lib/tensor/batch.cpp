@@ -24,9 +24,10 @@ Segments::Segments(std::vector<std::int32_t> boundaries, at::Device device)
 
 Batch Batch::to(at::Device device) const {
   Batch copy = *this;
-  move_to(device, {&copy.ids, &copy.positions, &copy.row_keys, &copy.rows.device_starts,
-                   &copy.keys.device_starts, &copy.keys.sources, &copy.pictures.grid_positions,
-                   &copy.pictures.reach, &copy.lagging_positions, &copy.last_rows, &copy.last_row_keys});
+  move_to(device,
+          {&copy.ids, &copy.positions, &copy.row_keys, &copy.rows.device_starts,
+           &copy.keys.device_starts, &copy.keys.sources, &copy.pictures.grid_positions,
+           &copy.pictures.reach, &copy.lagging_positions, &copy.last_rows, &copy.last_row_keys});
   return copy;
 }
 

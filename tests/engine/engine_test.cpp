@@ -1,5 +1,6 @@
 #include "engine/engine.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -210,6 +211,28 @@ TEMPLATE_TEST_CASE("a row that is no target counts as one whose loss has no weig
     INFO(parameter.name);
     if (parameter.tuned)
       CHECK(relative_error(parameter.gradient, weighing.parameters[i].gradient) < 1e-4);
+  }
+}
+
+TEMPLATE_TEST_CASE("no bit of a gradient depends on whether the embedding is trained", "", Cpu,
+                   Gpu) {
+  const char* family = GENERATE(kQwen3, kGemma3, kDeltaNet, kGemma4Experts);
+  LoraRecipe lora{.targets = {"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"}};
+  if (GENERATE(false, true))
+    lora.also_train = {family == kQwen3 || family == kDeltaNet ? "post_attention_layernorm"
+                                                               : "pre_feedforward_layernorm"};
+  const at::TensorOptions options = TestType::open(Precision::automatic);
+  const Model stopping = small_model(options, lora, Quantization::none, family);
+  lora.also_train.emplace_back("embed_tokens");
+  const Model going_on = small_model(options, lora, Quantization::none, family);
+  CHECK(stopping.frozen_blocks == 1);
+  CHECK(going_on.frozen_blocks == 0);
+  for (const Model* model : {&stopping, &going_on})
+    accumulate_sum(*model, pack(std::vector{example(23, 1), example(9, 2)}, model->device()));
+  for (std::size_t i = 0; i < stopping.parameters.size(); ++i) {
+    const Parameter& parameter = stopping.parameters[i];
+    INFO(parameter.name);
+    if (parameter.tuned) CHECK(parameter.gradient.equal(going_on.parameters[i].gradient));
   }
 }
 

@@ -48,7 +48,8 @@ void Mlp::backward(Saved saved, const Gradients& gradients, const Pass& whole) c
   const bool kept_all = saved.size() == kSlots;
   const FeedForward::Matrices matrices = layers_.fetch(whole);
   for_each_tile(whole.tile.rows, whole.tile_rows, [&](Tile tile) {
-    const Pass pass = whole.on(tile);
+    Pass pass = whole.on(tile);
+    if (norm_.weight_gradient.defined()) pass.wants_input_gradient = true;
     const Tensor input = tile.of(saved[kInput]);
     const FeedForward::Kept kept = kept_all ? kept_in(saved, tile) : layers_.new_kept(pass);
     if (!kept_all) {
@@ -59,9 +60,14 @@ void Mlp::backward(Saved saved, const Gradients& gradients, const Pass& whole) c
     }
 
     const auto inner = layers_.backward(matrices, kept, gradients.branch.rows(tile), pass);
-    const Tensor normed =
-        ops::add_norm_backward(input, norm_, inner.input, tile.of(gradients.stream));
-    pass.show("norm", tile.of(gradients.stream));
+    Tensor normed;
+    if (pass.wants_input_gradient) {
+      normed = ops::add_norm_backward(input, norm_, inner.input, tile.of(gradients.stream));
+      pass.show("norm", tile.of(gradients.stream));
+    } else {
+      normed = ops::scratch_for(norm_, input);
+      ops::add_norm(input, {}, norm_, normed);
+    }
     in.backward_weights(inner.gate_up, normed, pass);
   });
 }

@@ -96,6 +96,7 @@ FeedForward::InGradients FeedForward::backward(const Matrices& matrices, const K
     pass.show("activation", gate_up_gradient.values());
   }
 
+  if (!pass.wants_input_gradient) return {gate_up_gradient, {}};
   const Tensor input_gradient = in_.new_input_gradient(pass);
   in_.multiply_back(matrices.in, gate_up_gradient, input_gradient, pass, gradient_codes);
   pass.show("gate and up projections", input_gradient);

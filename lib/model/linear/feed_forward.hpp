@@ -44,7 +44,7 @@ class FeedForward {
   // All of the backward pass but `in().backward_weights`, which takes the first of these.
   struct InGradients {
     Activations gate_up;
-    Tensor input;
+    Tensor input;  // Undefined unless the pass wants it.
   };
   InGradients backward(const Matrices& matrices, const Kept& kept, const Activations& gradient,
                        const Pass& pass) const;
