@@ -191,6 +191,13 @@ def test_what_would_give_other_results_is_refused(settings, changes, words, tmp_
     assert words in two_steps(tmp_path, tmp_path / "adapter").train(status=2).log
 
 
+def test_an_adapter_on_a_router_is_refused_by_that_name(tmp_path):
+    model = peer.save_random_model(tmp_path / "model", "gemma4")
+    save_adapter(peer.load(model), tmp_path / "adapter", target_modules="all-linear")
+    log = two_steps(tmp_path, tmp_path / "adapter").train(status=2).log
+    assert "layers.0.router.proj, which ftune doesn't run. Merge this adapter with PEFT" in log
+
+
 def test_a_vision_tower_in_four_bits_is_merged(tmp_path):
     # With AVX-512, bitsandbytes misreads rows that are not whole blocks of 64.
     vision = peer.VISION | {"hidden_size": 64, "intermediate_size": 64}

@@ -91,6 +91,18 @@ void check(const TensorFiles& files, const std::vector<Reading>& readings,
   }
 }
 
+// PEFT's "all-linear" reaches layers that ftune runs without an adapter, such as Gemma 4's routers.
+void refuse_lora_on(const Parameter& weight, const Model& model, const TensorFiles& adapter) {
+  const std::string module = weight.name.substr(0, weight.name.rfind('.'));
+  const std::string factor = module + ".lora_A.weight";
+  if (!adapter.contains(peft::tensor_name(factor)) ||
+      std::ranges::count(model.parameters, factor, &Parameter::name) > 0)
+    return;
+  throw InputError(
+      "{}: it has LoRA on {}, which ftune doesn't run. Merge this adapter with PEFT first",
+      adapter.file_of(peft::tensor_name(factor)).string(), module);
+}
+
 // Every rank reads all rows for this, and so they agree.
 void find_scale(const TensorFiles& files, const Fp8Group& group) {
   log::status(fmt::format("Quantizing {}", group.names.front()));
@@ -314,6 +326,7 @@ void load_adapter(const Model& model, const TensorFiles& files, std::set<std::st
   std::vector<Reading> readings;
   for (const Parameter& parameter : model.parameters) {
     if (parameter.tuned) readings.push_back({peft::tensor_name(parameter.name), &parameter});
+    refuse_lora_on(parameter, model, files);
     // PEFT saves a whole module's buffers too.
     if (parameter.role == Parameter::Role::constant && model.tuning.is_in_tower(parameter.name))
       frozen.insert(peft::tensor_name(parameter.name));
