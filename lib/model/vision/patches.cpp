@@ -1,10 +1,10 @@
 #include "model/vision/patches.hpp"
 
-#include <algorithm>
 #include <vector>
 
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 
 #include "tensor/device.hpp"
 
@@ -15,10 +15,9 @@ namespace {
 void upload_levels(const Pixels& view, const Tensor& levels) {
   const Tensor staged =
       at::empty(levels.sizes(), at::dtype(at::kByte).pinned_memory(levels.is_cuda()));
-  const std::int64_t each = staged.stride(0);
-  auto* const rows = staged.data_ptr<std::uint8_t>();
-  for (std::int64_t row = 0; row < staged.size(0); ++row)
-    std::copy_n(view.rgb.data() + row * view.size.width * 3, each, rows + row * each);
+  // On all cores, since at a step's start the device waits for this.
+  staged.copy_(at::from_blob(const_cast<std::uint8_t*>(view.rgb.data()), levels.sizes(),
+                             {std::int64_t{3} * view.size.width, 3, 1}, at::dtype(at::kByte)));
   levels.copy_(staged, /*non_blocking=*/true);
 }
 

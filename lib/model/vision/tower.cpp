@@ -132,13 +132,13 @@ void Tower::for_each_trip(const Batch& batch, std::span<const View> views, bool 
   const auto take_trip = [&](const std::vector<Grid>& grids, std::span<const View> some) {
     std::optional<Batch> keyed;
     if (training && has_dropout_) keyed = with_patch_keys(batch, some, grids.front().patches());
-    const Trip trip{keyed ? *keyed : batch, grids, segments_of(grids, device),
-                    places_of(grids, device), keyed.has_value()};
+    Trip trip{keyed ? *keyed : batch, grids, segments_of(grids, device), {}, keyed.has_value()};
     Tensor patches = patcher_.new_patches(trip.segments.starts.back());
     for_each_tile(std::ssize(grids), 1, [&](Tile tile) {
       patcher_.cut(some.empty() ? nullptr : pixels_of(some[tile.first]), grids[tile.first],
                    trip.rows_of(tile.first, patches));
     });
+    trip.places = places_of(grids, device);  // Only now that the device has work.
     visit(std::move(patches), trip, some);
   };
 
