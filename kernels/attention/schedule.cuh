@@ -95,8 +95,12 @@ __device__ Piece find_piece(const Attention& job, int tile_rows, unsigned number
   if constexpr (kSide == Side::queries) {
     // Where all see as many keys, the last tile has the least to do, as it may be short.
     const int tile = kLooksAhead && !job.causal ? (queries.count - 1) / tile_rows - depth : depth;
-    const Rows rest = queries.after(tile * tile_rows);
-    const int count = min(rest.count, tile_rows);
+    // Otherwise the short tile is the first, which sees the fewest keys. With a window, that would
+    // move the steps of every other tile, so a row's bits would depend on the rows after it.
+    const bool ends_whole = job.causal && job.window == kWidestWindow;
+    const int lacking = ends_whole ? tile_rows - 1 - (queries.count - 1) % tile_rows : 0;
+    const Rows rest = queries.after(max(tile * tile_rows - lacking, 0));
+    const int count = min(rest.count, tile == 0 ? tile_rows - lacking : tile_rows);
     const int position = keys.count - rest.count;
     const int lead = min(position, job.window - 1);
     const int ahead = kLooksAhead ? reach_of<kSide>(job, queries, rest.first + count - 1) : 0;
