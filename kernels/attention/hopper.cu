@@ -30,6 +30,15 @@ struct KeysAndValues {
   }
 };
 
+// Named barriers, each between two groups. Number 0 is __syncthreads.
+__device__ void wait_at_barrier(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(2 * kGroupThreads) : "memory");
+}
+
+__device__ void arrive_at_barrier(int number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(2 * kGroupThreads) : "memory");
+}
+
 // Ping-pong: the groups start their products in turn, so one's softmax meets another's products.
 template <int kGroups>
 class PingPong {
@@ -40,19 +49,14 @@ class PingPong {
 
   template <typename Start>
   __device__ void take(Start start) const {
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier_of(group_)), "n"(2 * kGroupThreads) : "memory");
+    wait_at_barrier(barrier_of(group_));
     start();
     pass();
   }
 
  private:
-  // Barrier 0 is __syncthreads.
   __device__ static int barrier_of(int group) { return group == kGroups ? 1 : group + 1; }
-
-  __device__ void pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(barrier_of(group_ + 1)), "n"(2 * kGroupThreads)
-                 : "memory");
-  }
+  __device__ void pass() const { arrive_at_barrier(barrier_of(group_ + 1)); }
 
   int group_;
 };
@@ -165,6 +169,7 @@ struct QueryGradient {
   static constexpr bool kLooksAhead = kAhead;
   static constexpr Side kSide = Side::queries;
   static constexpr int kGroups = kBackwardGroups;
+  static constexpr int kRows = kBackwardRows;
   static constexpr int kStep = kSize == kWidest ? kShortStep : 128;
   using Step = KeysAndValues<kStep, kSize>;
 
@@ -243,42 +248,47 @@ struct QueryGradient {
   }
 };
 
-// Works on the transposes of S and dP, so that a warp's rows are keys. Registers can't hold both dK
-// and dV of the widest heads, so those take a pass for each.
-template <typename T, int kSize, bool kAhead, bool kOfKeys, bool kOfValues>
+// The kernels for dK and dV work on the transposes of S and dP, so that a warp's rows are keys.
+template <int kStep, int kSize>
+struct QueriesAndGradient {
+  PanelTile<kStep, kSize> queries, output_gradient;
+  float statistics[kStatistics][kStep];
+
+  template <bool kAhead>
+  static TensorMaps<kAhead> maps(const AttentionBackward& job, int own_rows) {
+    return {.queries = map_of<kAhead>(job, job.queries, kStep),
+            .keys = map_of<kAhead>(job, job.keys, own_rows),
+            .values = map_of<kAhead>(job, job.values, own_rows),
+            .output_gradient = map_of<kAhead>(job, job.output_gradient, kStep)};
+  }
+
+  template <typename Maps>
+  __device__ void fetch(const AttentionBackward& job, const Maps& maps, Rows rows, int head,
+                        Barrier& filled) {
+    queries.fetch(maps.queries, rows, head, filled);
+    output_gradient.fetch(maps.output_gradient, rows, head, filled);
+    // TMA would need these to start on 16 bytes, and segments start anywhere.
+#pragma unroll
+    for (int i = 0; i < kStatistics * kStep; i += kWarp) {
+      const int statistic = i / kStep;
+      const int row = i % kStep + lane_index();
+      Ampere::copy(&statistics[statistic][row],
+                   statistic_at(job, head, statistic, rows.first) + row, row < rows.count);
+    }
+  }
+};
+
+template <typename T, int kSize, bool kAhead>
 struct KeyGradient {
   static constexpr bool kLooksAhead = kAhead;
   static constexpr Side kSide = Side::keys;
   static constexpr int kGroups = kBackwardGroups;
-  // What the registers that dK and dV leave can hold.
-  static constexpr int kStep = kSize == kWidest ? kShortStep : 192 - kSize;
-  using Own = KeysAndValues<kBackwardRows, kSize>;
+  static constexpr int kRows = kBackwardRows;
+  static constexpr int kStep = 192 - kSize;  // What the registers that dK and dV leave can hold.
+  using Own = KeysAndValues<kRows, kSize>;
+  using Step = QueriesAndGradient<kStep, kSize>;
 
-  struct Step {
-    PanelTile<kStep, kSize> queries, output_gradient;
-    float statistics[kStatistics][kStep];
-
-    __device__ void fetch(const AttentionBackward& job, const TensorMaps<kAhead>& maps, Rows rows,
-                          int head, Barrier& filled) {
-      queries.fetch(maps.queries, rows, head, filled);
-      output_gradient.fetch(maps.output_gradient, rows, head, filled);
-      // TMA would need these to start on 16 bytes, and segments start anywhere.
-#pragma unroll
-      for (int i = 0; i < kStatistics * kStep; i += kWarp) {
-        const int statistic = i / kStep;
-        const int row = i % kStep + lane_index();
-        Ampere::copy(&statistics[statistic][row],
-                     statistic_at(job, head, statistic, rows.first) + row, row < rows.count);
-      }
-    }
-  };
-
-  static TensorMaps<kAhead> maps(const AttentionBackward& job) {
-    return {.queries = map_of<kAhead>(job, job.queries, kStep),
-            .keys = map_of<kAhead>(job, job.keys, kBackwardRows),
-            .values = map_of<kAhead>(job, job.values, kBackwardRows),
-            .output_gradient = map_of<kAhead>(job, job.output_gradient, kStep)};
-  }
+  static auto maps(const AttentionBackward& job) { return Step::template maps<kAhead>(job, kRows); }
 
   __device__ static void run(const AttentionBackward& job, Reader<KeyGradient>& reader) {
     while (reader.next_piece()) run_piece(job, reader);
@@ -309,23 +319,18 @@ struct KeyGradient {
       Strip<kStep> weights;
       Strip<kStep> gradient;
       start_scores<T>(weights, keys, step.queries);
-      if constexpr (kOfKeys) start_scores<T>(gradient, values, step.output_gradient);
-      await_products<kOfKeys ? 1 : 0>(weights);
+      start_scores<T>(gradient, values, step.output_gradient);
+      await_products<1>(weights);
       mask.apply(weights, walk.offset);
       exponentiate(weights, job, ByColumn{step.statistics[kLogNormalizer]});
-      Operand<kStep> rounded_gradient;
-      if constexpr (kOfKeys) {
-        reader.complete(weights);
-        await_products<0>(gradient);
-        through_softmax(gradient, weights, ByColumn{step.statistics[kDelta]});
-        rounded_gradient = round_to<T>(gradient);
-      }
+      reader.complete(weights);
+      await_products<0>(gradient);
+      through_softmax(gradient, weights, ByColumn{step.statistics[kDelta]});
+      Operand<kStep> rounded_gradient = round_to<T>(gradient);
       Operand<kStep> rounded_weights = round_to<T>(weights);
-      if constexpr (kOfValues) start_mix<T>(value_sums, rounded_weights, step.output_gradient);
-      if constexpr (kOfKeys) start_mix<T>(key_sums, rounded_gradient, step.queries);
-      await_products<0>();
-      if constexpr (kOfKeys) pin(key_sums);
-      if constexpr (kOfValues) pin(value_sums);
+      start_mix<T>(value_sums, rounded_weights, step.output_gradient);
+      start_mix<T>(key_sums, rounded_gradient, step.queries);
+      await_products<0>(key_sums, value_sums);
       reader.release_step(slot);
     }
     reader.release_own();
@@ -333,10 +338,98 @@ struct KeyGradient {
     const Rows rows = piece.own.after(reader.row);
     multiply(key_sums, {job.scale, job.scale});
     const int size = kAhead ? job.head_size : kSize;
-    if constexpr (kOfKeys)
-      store_strip<T>(job.key_gradient, rows, piece.head * size, size, key_sums);
-    if constexpr (kOfValues)
-      store_strip<T>(job.value_gradient, rows, piece.head * size, size, value_sums);
+    store_strip<T>(job.key_gradient, rows, piece.head * size, size, key_sums);
+    store_strip<T>(job.value_gradient, rows, piece.head * size, size, value_sums);
+  }
+};
+
+// Takes strips from each thread of the first of two groups to its like in the second.
+template <int kColumns>
+class Handover {
+ public:
+  // The second group calls this first of all.
+  __device__ static void open() { arrive_at_barrier(kEmptied); }
+
+  __device__ void give(const Strip<kColumns>& strip) {
+    wait_at_barrier(kEmptied);
+#pragma unroll
+    for (int i = 0; i < kFours; ++i)
+      fours_[i][threadIdx.x % kGroupThreads] = reinterpret_cast<const float4*>(strip.values)[i];
+    arrive_at_barrier(kFilled);
+  }
+
+  __device__ Strip<kColumns> take() const {
+    Strip<kColumns> strip;
+    wait_at_barrier(kFilled);
+#pragma unroll
+    for (int i = 0; i < kFours; ++i)
+      reinterpret_cast<float4*>(strip.values)[i] = fours_[i][threadIdx.x % kGroupThreads];
+    arrive_at_barrier(kEmptied);
+    return strip;
+  }
+
+ private:
+  enum { kFilled = 1, kEmptied };
+  static constexpr int kFours = Strip<kColumns>::kCount / 4;
+
+  float4 fours_[kFours][kGroupThreads];
+};
+
+// A group's registers can't hold both dK and dV of the widest heads. So the two groups have the
+// same keys: the first makes P and dV, and the second dP, dS and dK.
+template <typename T, bool kAhead>
+struct KeyGradient<T, kWidest, kAhead> {
+  static constexpr bool kLooksAhead = kAhead;
+  static constexpr Side kSide = Side::keys;
+  static constexpr int kGroups = 2;
+  static constexpr int kRows = kGroupRows;
+  static constexpr int kStep = 64;
+  using Step = QueriesAndGradient<kStep, kWidest>;
+
+  struct Own : KeysAndValues<kRows, kWidest> {
+    mutable Handover<kStep> weights;
+  };
+
+  static auto maps(const AttentionBackward& job) { return Step::template maps<kAhead>(job, kRows); }
+
+  __device__ static void run(const AttentionBackward& job, Reader<KeyGradient>& reader) {
+    if (reader.group == 1) Handover<kStep>::open();
+    while (reader.next_piece()) run_piece(job, reader);
+  }
+
+  __device__ static void run_piece(const AttentionBackward& job, Reader<KeyGradient>& reader) {
+    const Piece& piece = reader.piece;
+    const bool of_values = reader.group == 0;
+    const int row = reader.row % kRows;
+    const ScoreMask<kSide, kAhead> mask(job, piece, row);
+    const Own& own = reader.own();
+    const Place left(of_values ? own.keys : own.values);
+
+    Strip<kWidest> sums{};
+    for (Walk<kSide, kStep> walk(piece); !walk.done(); walk.advance(job)) {
+      const int slot = reader.next_step();
+      const Step& step = reader.step(slot);
+      Strip<kStep> scores;
+      start_scores<T>(scores, left, of_values ? step.queries : step.output_gradient);
+      await_products<0>(scores);
+      if (of_values) {
+        mask.apply(scores, walk.offset);
+        exponentiate(scores, job, ByColumn{step.statistics[kLogNormalizer]});
+        own.weights.give(scores);
+      } else {
+        through_softmax(scores, own.weights.take(), ByColumn{step.statistics[kDelta]});
+      }
+      Operand<kStep> rounded = round_to<T>(scores);
+      start_mix<T>(sums, rounded, of_values ? step.output_gradient : step.queries);
+      await_products<0>(sums);
+      reader.release_step(slot);
+    }
+    reader.release_own();
+
+    if (!of_values) multiply(sums, {job.scale, job.scale});
+    const int size = kAhead ? job.head_size : kWidest;
+    store_strip<T>(of_values ? job.value_gradient : job.key_gradient, piece.own.after(row),
+                   piece.head * size, size, sums);
   }
 };
 
@@ -371,12 +464,11 @@ void hopper_attention(const AttentionBackward& job, Stream stream) {
   const int64_t tiles = make_schedule(job, Side::queries, kBackwardRows, stream);
   with_shape(job, [&]<typename T, int kSize, bool kAhead> {
     start_blocks<QueryGradient<T, kSize, kAhead>>(job, tiles, stream);
-    const int64_t key_tiles = turn_to_keys(job, tiles, kBackwardRows, stream);
-    start_blocks<KeyGradient<T, kSize, kAhead, true, kSize != kWidest>>(job, key_tiles, stream);
-    if constexpr (kSize == kWidest) {
-      start_blocks<KeyGradient<T, kSize, kAhead, false, true>>(
-          job, make_schedule(job, Side::keys, kBackwardRows, stream), stream);
-    }
+    using Pass = KeyGradient<T, kSize, kAhead>;
+    const int64_t key_tiles = Pass::kRows == kBackwardRows
+                                  ? turn_to_keys(job, tiles, kBackwardRows, stream)
+                                  : make_schedule(job, Side::keys, Pass::kRows, stream);
+    start_blocks<Pass>(job, key_tiles, stream);
   });
 }
 

@@ -3,7 +3,8 @@
 // piece is left, so that a piece's tiles arrive while the one before it is finished.
 //
 // A Pass says what to compute:
-//   kSide, kGroups, kStep  whose rows a piece owns; in how many groups; how many others in a step
+//   kSide, kRows, kStep    whose rows a piece owns; how many; how many others a step has
+//   kGroups                how many warpgroups compute
 //   kLooksAhead            see schedule.cuh
 //   Own, Step              the tiles of a piece and of a step, each with a `fetch` for one warp
 //   maps(job)              the TensorMaps that those use
@@ -121,7 +122,7 @@ __device__ void feed(const Job& job, const TensorMaps<Pass::kLooksAhead>& maps,
   int* const claimed = &schedule_of(job).claimed[static_cast<int>(Pass::kSide)];
   for (int number = blockIdx.x, wave = 1;; ++wave) {
     const Piece piece =
-        find_piece<Pass::kSide, Pass::kLooksAhead>(job, Pass::kGroups * kGroupRows, number);
+        find_piece<Pass::kSide, Pass::kLooksAhead>(job, Pass::kRows, number);
     if (piece.own.count == 0) break;
     bool first = true;
     for (Walk<Pass::kSide, Pass::kStep> walk(piece); !walk.done(); walk.advance(job)) {
@@ -175,7 +176,7 @@ __global__ void __launch_bounds__((Pass::kGroups + 1) * kGroupThreads, 1)
   }
 }
 
-// The schedule, of at most `tiles`, must be for this pass's number of groups.
+// The schedule, of at most `tiles`, must be for this pass's number of rows.
 template <typename Pass, typename Job>
 void start_blocks(const Job& job, int64_t tiles, Stream stream) {
   constexpr int kBytes = sizeof(BlockMemory<Pass>);
