@@ -24,7 +24,7 @@ struct KeysAndValues {
 
   template <typename Maps>
   __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
-                        Barrier& filled) {
+                        Barrier& filled, int /*part*/ = 0) {
     keys.fetch(maps.keys, rows, head, filled);
     values.fetch(maps.values, rows, head, filled);
   }
@@ -67,8 +67,15 @@ struct Forward {
   static constexpr Side kSide = Side::queries;
   static constexpr int kGroups = kSize == 64 ? 3 : 2;
   static constexpr int kRows = kGroups * kGroupRows;
-  static constexpr int kStep = kSize == kWidest ? kShortStep : 128;
-  using Step = KeysAndValues<kStep, kSize>;
+  static constexpr int kStep = kSize == kWidest ? 64 : 128;
+  static constexpr int kParts = 2;  // Keys, then values, which are needed a step later.
+
+  struct Step : PanelTile<kStep, kSize> {
+    __device__ void fetch(const Attention& /*job*/, const TensorMaps<kAhead>& maps, Rows rows,
+                          int head, Barrier& filled, int part) {
+      PanelTile<kStep, kSize>::fetch(part == 0 ? maps.keys : maps.values, rows, head, filled);
+    }
+  };
 
   struct Own {
     PanelTile<kRows, kSize> queries;
@@ -102,7 +109,7 @@ struct Forward {
                                  const PingPong<kGroups>& turns) {
     reader.release_own();
     for (Walk<kSide, kStep> walk(reader.piece); !walk.done(); walk.advance(job)) {
-      reader.release_step(reader.next_step());
+      for (int part = 0; part < kParts; ++part) reader.release_step(reader.next_step());
       turns.take([] {});
     }
   }
@@ -118,34 +125,37 @@ struct Forward {
     Strip<kSize> output{};
     Strip<kStep> scores;
 
-    int slot = reader.next_step();
-    turns.take([&] { start_scores<T>(scores, queries, reader.step(slot).keys); });
+    int keys = reader.next_step();
+    turns.take([&] { start_scores<T>(scores, queries, reader.step(keys)); });
     await_products<0>(scores);
+    reader.release_step(keys);
     mask.apply(scores, walk.offset);
     softmax.absorb(scores, job);
     Operand<kStep> weights = round_to<T>(scores);
 
     for (walk.advance(job); !walk.done(); walk.advance(job)) {
-      const int earlier = slot;
-      slot = reader.next_step();
+      const int values = reader.next_step();
+      keys = reader.next_step();
       turns.take([&] {
-        start_scores<T>(scores, queries, reader.step(slot).keys);
-        start_mix<T>(output, weights, reader.step(earlier).values);
+        start_scores<T>(scores, queries, reader.step(keys));
+        start_mix<T>(output, weights, reader.step(values));
       });
       await_products<1>(scores);
+      reader.release_step(keys);
       mask.apply(scores, walk.offset);
       const ByRow correction = softmax.absorb(scores, job);
       reader.complete(scores);
       await_products<0>(output);
-      reader.release_step(earlier);
+      reader.release_step(values);
       multiply(output, correction);
       weights = round_to<T>(scores);
     }
 
     reader.release_own();
-    start_mix<T>(output, weights, reader.step(slot).values);
+    const int values = reader.next_step();
+    start_mix<T>(output, weights, reader.step(values));
     await_products<0>(output);
-    reader.release_step(slot);
+    reader.release_step(values);
     softmax.finish<T>(output, job, piece.own.after(reader.row), piece.head);
   }
 };
@@ -171,6 +181,7 @@ struct QueryGradient {
   static constexpr int kGroups = kBackwardGroups;
   static constexpr int kRows = kBackwardRows;
   static constexpr int kStep = kSize == kWidest ? kShortStep : 128;
+  static constexpr int kParts = 1;
   using Step = KeysAndValues<kStep, kSize>;
 
   // The widest heads leave no room for the output, which is then read from memory.
@@ -264,7 +275,7 @@ struct QueriesAndGradient {
 
   template <typename Maps>
   __device__ void fetch(const AttentionBackward& job, const Maps& maps, Rows rows, int head,
-                        Barrier& filled) {
+                        Barrier& filled, int /*part*/ = 0) {
     queries.fetch(maps.queries, rows, head, filled);
     output_gradient.fetch(maps.output_gradient, rows, head, filled);
     // TMA would need these to start on 16 bytes, and segments start anywhere.
@@ -286,6 +297,7 @@ struct KeyGradient {
   static constexpr int kRows = kBackwardRows;
   static constexpr int kStep = 192 - kSize;  // What the registers that dK and dV leave can hold.
   using Own = KeysAndValues<kRows, kSize>;
+  static constexpr int kParts = 1;
   using Step = QueriesAndGradient<kStep, kSize>;
 
   static auto maps(const AttentionBackward& job) { return Step::template maps<kAhead>(job, kRows); }
@@ -384,6 +396,7 @@ struct KeyGradient<T, kWidest, kAhead> {
   static constexpr int kGroups = 2;
   static constexpr int kRows = kGroupRows;
   static constexpr int kStep = 64;
+  static constexpr int kParts = 1;
   using Step = QueriesAndGradient<kStep, kWidest>;
 
   struct Own : KeysAndValues<kRows, kWidest> {

@@ -7,6 +7,7 @@
 //   kGroups                how many warpgroups compute
 //   kLooksAhead            see schedule.cuh
 //   Own, Step              the tiles of a piece and of a step, each with a `fetch` for one warp
+//   kParts                 how many Steps one step takes, each in a slot of its own
 //   maps(job)              the TensorMaps that those use
 //   run(job, reader)       a computing warp's work, piece after piece
 #pragma once
@@ -44,10 +45,11 @@ struct BlockMemory {
   using Own = typename Pass::Own;
   using Step = typename Pass::Step;
   static constexpr int kRoom = kHopperSharedBytes - alignof(Step);
-  static constexpr int kOwnSlots = 2 * sizeof(Own) + 3 * sizeof(Step) <= kRoom ? 2 : 1;
+  static constexpr int kOwnSlots =
+      2 * sizeof(Own) + 3 * Pass::kParts * sizeof(Step) <= kRoom ? 2 : 1;
   static constexpr int kStepSlots =
-      std::min<int>(4, (kRoom - kOwnSlots * sizeof(Own)) / sizeof(Step));
-  static_assert(kStepSlots >= 2);
+      std::min<int>(4 * Pass::kParts, (kRoom - kOwnSlots * sizeof(Own)) / sizeof(Step));
+  static_assert(kStepSlots >= 2 * Pass::kParts);
 
   Own own[kOwnSlots];
   Step steps[kStepSlots];
@@ -121,17 +123,19 @@ __device__ void feed(const Job& job, const TensorMaps<Pass::kLooksAhead>& maps,
 
   int* const claimed = &schedule_of(job).claimed[static_cast<int>(Pass::kSide)];
   for (int number = blockIdx.x, wave = 1;; ++wave) {
-    const Piece piece =
-        find_piece<Pass::kSide, Pass::kLooksAhead>(job, Pass::kRows, number);
+    const Piece piece = find_piece<Pass::kSide, Pass::kLooksAhead>(job, Pass::kRows, number);
     if (piece.own.count == 0) break;
     bool first = true;
     for (Walk<Pass::kSide, Pass::kStep> walk(piece); !walk.done(); walk.advance(job)) {
-      const int slot = steps.next_empty();
-      Barrier& filled = memory.step_ring.filled[slot];
-      memory.steps[slot].fetch(job, maps, piece.others.after(walk.offset), walk.head(job, piece),
-                               filled);
-      filled.arrive_after_copies();
-      if (lane_index() == 0) filled.arrive();
+#pragma unroll
+      for (int part = 0; part < Pass::kParts; ++part) {
+        const int slot = steps.next_empty();
+        Barrier& filled = memory.step_ring.filled[slot];
+        memory.steps[slot].fetch(job, maps, piece.others.after(walk.offset), walk.head(job, piece),
+                                 filled, part);
+        filled.arrive_after_copies();
+        if (lane_index() == 0) filled.arrive();
+      }
       // Only now, because a slot for a step comes free before one for a piece does.
       if (first) publish(piece);
       first = false;
