@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from peer import wait_for_peak
 
@@ -37,8 +38,11 @@ def with_peft(folder: Path, compiled: bool) -> Any:
     config = LoraConfig(r=lora["rank"], lora_alpha=2 * lora["rank"], target_modules=lora["targets"])
     get_peft_model(model, config)
     if compiled:
+        # Traced, it takes itself to be exported, and unrolls its reference in place of calling fla.
+        rule: Any = modeling_qwen3_5.torch_chunk_gated_delta_rule
+        modeling_qwen3_5.torch_chunk_gated_delta_rule = torch.compiler.disable(rule.forward)
         for layer in (*model.model.visual.blocks, *model.model.language_model.layers):
-            layer.compile()
+            layer.compile(dynamic=False)
     return model
 
 
