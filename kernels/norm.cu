@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(kMostThreads)
       store_either<Wide, T>(job.sum_gradient, row, column, make_pack([&](int i) {
                               return dx[i] + r * (dy[i] * w[i] - x[i] * along_x);
                             }));
-      store<T>(job.normed, row, column, make_pack([&](int i) { return x[i] * r * w[i]; }));
+      if (job.normed.data != nullptr)
+        store<T>(job.normed, row, column, make_pack([&](int i) { return x[i] * r * w[i]; }));
       if constexpr (kTrained) {
         dw[slot] = make_pack([&](int i) { return dw[slot][i] + dy[i] * x[i] * r; });
       }

@@ -27,7 +27,7 @@ struct AddNormBackward {
   float offset;
   Matrix normed_gradient;
   Matrix sum_gradient;     // Added to.
-  Matrix normed;           // Computed again, so that nobody has to keep it.
+  Matrix normed;           // Optional. Computed again, so that nobody has to keep it.
   Matrix weight_partials;  // Optional. fp32 [any, width]: its rows sum to the weight's gradient.
 };
 void add_norm_backward(const AddNormBackward& job, Stream stream);

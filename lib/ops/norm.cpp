@@ -76,15 +76,15 @@ Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
   return sum;
 }
 
-Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& normed_gradient,
-                         const Tensor& sum_gradient) {
+void add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& normed_gradient,
+                       const Tensor& sum_gradient, const Tensor& normed) {
   expect_shape(normed_gradient, sum.sizes());
   expect_shape(sum_gradient, sum.sizes());
-  Tensor normed = scratch_for(norm, sum);
+  if (normed.defined()) expect_shape(normed, sum.sizes());
   if (!norm.weight.defined()) {
     scaled_sum(sum_gradient, normed_gradient, {}, sum_gradient);
-    copy_rows(normed, sum);
-    return normed;
+    if (normed.defined()) copy_rows(normed, sum);
+    return;
   }
   const Tensor partials = partials_for(norm.weight_gradient, sum.size(0));
   dispatch(
@@ -93,7 +93,7 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
       [&] {
         const NormBackward found = rms_norm_reference_backward(sum, norm, normed_gradient);
         sum_gradient.add_(found.input_gradient);
-        normed.copy_(found.output);
+        if (normed.defined()) normed.copy_(found.output);
       },
       [&](kernels::Stream stream) {
         kernels::add_norm_backward({.sum = matrix(sum),
@@ -107,7 +107,6 @@ Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& norm
                                    stream);
         add_partials(norm.weight_gradient, partials);
       });
-  return normed;
 }
 
 }  // namespace ftune::ops

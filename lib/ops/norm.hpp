@@ -39,10 +39,10 @@ inline Tensor scratch_for(const Norm& norm, const Tensor& input) {
 Tensor add_norm(const Tensor& residual, const Tensor& branch, const Norm& norm,
                 const Tensor& normed, const Fp8& quantized = {});
 
-// Adds to `sum_gradient` what reaches `sum` through the norm. Returns the norm's output, computed
-// again, so that nobody has to keep it. If `sum` is wider than the weight, each gradient may have
-// either type.
-Tensor add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& normed_gradient,
-                         const Tensor& sum_gradient);
+// Adds to `sum_gradient` what reaches `sum` through the norm. If `sum` is wider than the weight,
+// each gradient may have either type. `normed` is undefined or from `scratch_for`, and gets the
+// norm's output again, so that nobody has to keep it.
+void add_norm_backward(const Tensor& sum, const Norm& norm, const Tensor& normed_gradient,
+                       const Tensor& sum_gradient, const Tensor& normed = {});
 
 }  // namespace ftune::ops

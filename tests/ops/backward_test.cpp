@@ -50,8 +50,9 @@ TEST_CASE("the norm's backward pass is autograd's") {
   const Tensor dy = in.matrix(kRows, 50);
   const ops::Norm norm{in.vector(50), zeros_for(x[0]), 1e-2, GENERATE(0.0, 1.0)};
   const Tensor dx = zeros_for(x);
-  CHECK(
-      ops::add_norm_backward(x, norm, dy, dx).equal(ops::rms_norm_reference(x, norm.weight, norm)));
+  const Tensor again = ops::scratch_for(norm, x);
+  ops::add_norm_backward(x, norm, dy, dx, again);
+  CHECK(again.equal(ops::rms_norm_reference(x, norm.weight, norm)));
   const auto forward = [&](const Tensors& of) {
     return ops::rms_norm_reference(of[0], of[1], norm);
   };

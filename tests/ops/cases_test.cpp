@@ -96,7 +96,8 @@ Case add_norm(int64_t rows, int64_t width, bool branch, bool trained, double off
                 norm = draw_norm(in, width, trained, offset), y = in.output(rows, width),
                 dy = in.matrix(rows, width), dx = in.matrix(rows, width)] {
           const Tensor sum = ops::add_norm(x, b, norm, y);
-          const Tensor again = ops::add_norm_backward(sum, norm, dy, dx);
+          const Tensor again = ops::scratch_for(norm, sum);
+          ops::add_norm_backward(sum, norm, dy, dx, again);
           return Results{
               {"sum", sum}, {"y", y}, {"y again", again}, {"dx", dx}, {"dw", norm.weight_gradient}};
         };
@@ -116,7 +117,8 @@ Case wide_norm(int64_t rows, int64_t width) {
                 wide_dy = wide().div_(1 << 6), dx = wide().div_(1 << 26)] {
           const Tensor sum = ops::add_norm(x, b, norm, y);
           ops::add_norm(x, {}, norm, z);
-          const Tensor again = ops::add_norm_backward(sum, norm, dy, dx);
+          const Tensor again = ops::scratch_for(norm, sum);
+          ops::add_norm_backward(sum, norm, dy, dx, again);
           ops::add_norm_backward(sum, norm, wide_dy, dx);
           return Results{{"sum", sum},       {"y", y},   {"z", z},
                          {"y again", again}, {"dx", dx}, {"dw", norm.weight_gradient}};

@@ -277,8 +277,8 @@ void Attention::backward(Saved saved, const Gradients& gradients, const Pass& pa
   const Tensor normed_gradient =
       in_.backward_input(in_.fetch(pass), projected_gradient, saved[kInLowRank], pass);
   pass.show("q, k and v projections", normed_gradient);
-  const Tensor normed =
-      ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradients.stream);
+  const Tensor normed = in_.learns() ? ops::scratch_for(norm_, saved[kInput]) : Tensor();
+  ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradients.stream, normed);
   pass.show("norm", gradients.stream);
   in_.backward_weights(projected_gradient, normed, pass);
 }

@@ -60,12 +60,11 @@ void Mlp::backward(Saved saved, const Gradients& gradients, const Pass& whole) c
     }
 
     const auto inner = layers_.backward(matrices, kept, gradients.branch.rows(tile), pass);
-    Tensor normed;
+    const Tensor normed = in.learns() ? ops::scratch_for(norm_, input) : Tensor();
     if (pass.wants_input_gradient) {
-      normed = ops::add_norm_backward(input, norm_, inner.input, tile.of(gradients.stream));
+      ops::add_norm_backward(input, norm_, inner.input, tile.of(gradients.stream), normed);
       pass.show("norm", tile.of(gradients.stream));
-    } else {
-      normed = ops::scratch_for(norm_, input);
+    } else if (in.learns()) {
       ops::add_norm(input, {}, norm_, normed);
     }
     in.backward_weights(inner.gate_up, normed, pass);

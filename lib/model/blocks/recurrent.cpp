@@ -20,9 +20,7 @@ enum Slot : std::uint8_t {
 Recurrent::Recurrent(const RecurrentDescription& description, Builder& builder)
     : norm_(builder.add_norm(description.norm)),
       in_(description.in, builder),
-      out_(description.out, builder),
-      out_learns_(out_.margin() > 0 ||
-                  builder.tuning().tunes(description.out.parts.front().module)) {}
+      out_(description.out, builder) {}
 
 void Recurrent::project(Stream& stream, Saved& saved, const Pass& pass) const {
   saved.resize(kSlots);
@@ -67,19 +65,19 @@ void Recurrent::backward(Saved saved, const Gradients& gradients, const Pass& pa
     const Tensor mixed_gradient =
         out_.backward_input(out_.fetch(pass), gradients.branch, saved[kOutLowRank], pass);
     pass.show("output projection", mixed_gradient);
-    const Tensor mixed = out_learns_ ? scratch_like(mixed_gradient) : Tensor();
+    const Tensor mixed = out_.learns() ? scratch_like(mixed_gradient) : Tensor();
     mix_backward(std::exchange(saved[kProjected], {}), pass.batch,
                  std::exchange(saved[kFromMixer], {}),
                  {mixed_gradient, projected_gradient.values()}, mixed);
     pass.show("scan", projected_gradient.values());
-    if (out_learns_) out_.backward_weights(gradients.branch, mixed, pass);
+    if (out_.learns()) out_.backward_weights(gradients.branch, mixed, pass);
   }
 
   const Tensor normed_gradient =
       in_.backward_input(in_.fetch(pass), projected_gradient, saved[kInLowRank], pass);
   pass.show("input projection", normed_gradient);
-  const Tensor normed =
-      ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradients.stream);
+  const Tensor normed = in_.learns() ? ops::scratch_for(norm_, saved[kInput]) : Tensor();
+  ops::add_norm_backward(saved[kInput], norm_, normed_gradient, gradients.stream, normed);
   pass.show("norm", gradients.stream);
   in_.backward_weights(projected_gradient, normed, pass);
 }

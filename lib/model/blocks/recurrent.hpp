@@ -32,7 +32,6 @@ class Recurrent : public Block {
   ops::Norm norm_;
   Linear in_;
   Linear out_;
-  bool out_learns_;
 };
 
 }  // namespace ftune

@@ -86,11 +86,10 @@ FeedForward::InGradients FeedForward::backward(const Matrices& matrices, const K
       ops::gate_low_rank_backward(activation_, kept.gate_up, gate_up_gradient.values(), adapters,
                                   out_.lora_.into_a(gradient, {}, pass).front());
     } else {
-      const bool learns = out_.margin() > 0 || out_.is_tuned();
-      const Tensor gated = learns ? gated_gradient : Tensor();
+      const Tensor gated = out_.learns() ? gated_gradient : Tensor();
       ops::gate_backward(activation_, kept.gate_up, gated_gradient, gate_up_gradient.values(),
                          gated, gradient_codes);
-      if (learns) out_.backward_weights(gradient, gated, pass);
+      if (out_.learns()) out_.backward_weights(gradient, gated, pass);
       ops::low_rank(adapters);
     }
     pass.show("activation", gate_up_gradient.values());

@@ -55,8 +55,9 @@ class Linear {
   void forward(const Tensor& matrix, const Activations& input, const Tensor& output,
                const Tensor& low_rank, const Pass& pass, const ops::Fp8& quantized = {}) const;
 
-  // The first gives dx. The second needs x, which the op before this one can compute again in
-  // between, as a by-product of its own backward pass.
+  // The first gives dx. If the layer learns, the second needs x, which the op before this one can
+  // compute again in between, as a by-product of its own backward pass.
+  bool learns() const { return margin() > 0 || is_tuned(); }
   Tensor backward_input(const Tensor& matrix, const Activations& gradient, const Tensor& low_rank,
                         const Pass& pass) const;
   void backward_weights(const Activations& gradient, const Tensor& input, const Pass& pass) const;
