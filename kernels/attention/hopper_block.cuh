@@ -22,6 +22,7 @@
 namespace ftune::kernels {
 
 inline constexpr int kHopperSharedBytes = 227 << 10;
+inline constexpr int kWidest = 256;  // Of the heads that these kernels take.
 
 // Only the kernels that look ahead take heads that are narrower than their tiles.
 template <bool kLooksAhead>
@@ -37,6 +38,27 @@ auto map_of(const Attention& job, const Matrix& matrix, int tile_rows) {
   } else {
     return map_tiles(matrix, tile_rows);
   }
+}
+
+template <int kRows, int kSize>
+struct KeyValuePanels {
+  PanelTile<kRows, kSize> keys, values;
+
+  template <typename Maps>
+  __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
+                        Barrier& filled, int /*part*/ = 0) {
+    keys.fetch(maps.keys, rows, head, filled);
+    values.fetch(maps.values, rows, head, filled);
+  }
+};
+
+// Named barriers, each between two groups. Number 0 is __syncthreads.
+__device__ inline void wait_at_barrier(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(2 * kGroupThreads) : "memory");
+}
+
+__device__ inline void arrive_at_barrier(int number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(2 * kGroupThreads) : "memory");
 }
 
 // As many slots as fit, steps first.
