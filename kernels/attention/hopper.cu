@@ -33,7 +33,12 @@ void with_shape(const Attention& job, Body body) {
 void hopper_attention(const Attention& job, Stream stream) {
   with_shape(job, [&]<typename T, int kSize, bool kAhead> {
     using Pass = Forward<T, kSize, kAhead>;
-    start_blocks<Pass>(job, make_schedule(job, Side::queries, Pass::kRows, stream), stream);
+    const int64_t tiles = make_schedule(job, Side::queries, Pass::kRows, stream);
+    if constexpr (kAhead && kSize < kWidest) {
+      if (!job.causal && job.window == kWidestWindow)
+        return start_blocks<UnmaskedForward<T, kSize>>(job, tiles, stream);
+    }
+    start_blocks<Pass>(job, tiles, stream);
   });
 }
 

@@ -61,24 +61,7 @@ struct Forward {
 
   __device__ static void run(const Attention& job, Reader<Forward>& reader) {
     const PingPong<kGroups> turns(reader.group);
-    while (reader.next_piece()) {
-      if (kAhead && uniform(reader.group * kGroupRows >= reader.piece.own.count)) {
-        sit_out(job, reader, turns);
-      } else {
-        run_piece(job, reader, turns);
-      }
-    }
-  }
-
-  // For a group with no rows. A picture has few pieces, all long, and its short ones fill the
-  // gaps at the end.
-  __device__ static void sit_out(const Attention& job, Reader<Forward>& reader,
-                                 const PingPong<kGroups>& turns) {
-    reader.release_own();
-    for (Walk<kSide, kStep> walk(reader.piece); !walk.done(); walk.advance(job)) {
-      for (int part = 0; part < kParts; ++part) reader.release_step(reader.next_step());
-      turns.take([] {});
-    }
+    while (reader.next_piece()) run_piece(job, reader, turns);
   }
 
   // A step's weights meet their values one step late, during the next one's softmax.
@@ -123,6 +106,78 @@ struct Forward {
     start_mix<T>(output, weights, reader.step(values));
     await_products<0>(output);
     reader.release_step(values);
+    softmax.finish<T>(output, job, piece.own.after(reader.row), piece.head);
+  }
+};
+
+// For vision towers, where every row sees all of its segment's keys. Only the first step then has a
+// mask, and most need no search for the highest score.
+template <typename T, int kSize>
+struct UnmaskedForward : Forward<T, kSize, true> {
+  using Base = Forward<T, kSize, true>;
+  using Base::kGroups, Base::kSide, Base::kStep;
+  static constexpr int kParts = 1;
+  using Step = KeyValuePanels<kStep, kSize>;
+
+  __device__ static void run(const Attention& job, Reader<UnmaskedForward>& reader) {
+    const PingPong<kGroups> turns(reader.group);
+    while (reader.next_piece()) {
+      if (uniform(reader.group * kGroupRows >= reader.piece.own.count)) {
+        sit_out(job, reader, turns);
+      } else {
+        run_piece(job, reader, turns);
+      }
+    }
+  }
+
+  // For a group with no rows. A picture has few pieces, all long, and its short ones fill the
+  // gaps at the end.
+  __device__ static void sit_out(const Attention& job, Reader<UnmaskedForward>& reader,
+                                 const PingPong<kGroups>& turns) {
+    reader.release_own();
+    for (Walk<kSide, kStep> walk(reader.piece); !walk.done(); walk.advance(job)) {
+      reader.release_step(reader.next_step());
+      turns.take([] {});
+    }
+  }
+
+  // The softmax keeps its scores beside its weights, so the last step's weights must be used up
+  // before it. The other groups' products fill that time.
+  __device__ static void run_piece(const Attention& job, Reader<UnmaskedForward>& reader,
+                                   const PingPong<kGroups>& turns) {
+    const Piece& piece = reader.piece;
+    const Place queries = reader.share_of(reader.own().queries);
+    Walk<kSide, kStep> walk(piece);
+    RunningSoftmax softmax;
+    Strip<kSize> output{};
+    Strip<kStep> scores;
+
+    int slot = reader.next_step();
+    turns.take([&] { start_scores<T>(scores, queries, reader.step(slot).keys); });
+    await_products<0>(scores);
+    const int keys = piece.others.count - walk.offset - first_column();
+    scores.update([&](float score, int i) { return column_of(i) < keys ? score : -INFINITY; });
+    softmax.absorb(scores, job);
+    Operand<kStep> weights = round_to<T>(scores);
+
+    for (walk.advance(job); !walk.done(); walk.advance(job)) {
+      const int earlier = slot;
+      slot = reader.next_step();
+      turns.take([&] {
+        start_mix<T>(output, weights, reader.step(earlier).values);
+        start_scores<T>(scores, queries, reader.step(slot).keys);
+      });
+      await_products<0>(scores, output);
+      reader.release_step(earlier);
+      if (softmax.absorb_unless_higher<T>(scores, job, weights)) continue;
+      multiply(output, softmax.absorb(scores, job));
+      weights = round_to<T>(scores);
+    }
+
+    reader.release_own();
+    start_mix<T>(output, weights, reader.step(slot).values);
+    await_products<0>(output);
+    reader.release_step(slot);
     softmax.finish<T>(output, job, piece.own.after(reader.row), piece.head);
   }
 };

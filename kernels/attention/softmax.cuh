@@ -32,7 +32,7 @@ __device__ float sink_exponent(const Attention& job, int head) {
 template <int kColumns, typename Numbers>
 __device__ void exponentiate(Strip<kColumns>& scores, const Attention& job, const Numbers& shifts) {
   const float scale = exponent_scale(job);
-  scores.update([&](float score, int i) { return power_of_two(score * scale - shifts(i)); });
+  scores.update([&](float score, int i) { return power_of_two(fmaf(score, scale, -shifts(i))); });
 }
 
 // dP becomes dS.
@@ -68,6 +68,22 @@ class RunningSoftmax {
 #pragma unroll
     for (int i = 0; i < scores.kCount; ++i) sums_.halves[half_of(i)] += scores.values[i];
     return correction;
+  }
+
+  // Rounds the weights into `rounded`, relative to the same shifts as before. That is as exact,
+  // unless they grow too large: it then absorbs nothing, and returns false to the whole warp.
+  template <typename T, int kColumns>
+  __device__ bool absorb_unless_higher(Strip<kColumns> scores, const Attention& job,
+                                       Operand<kColumns>& rounded) {
+    constexpr float kHeaviest = 0x1p12F;  // Well within fp16.
+    exponentiate(scores, job, shifts_);
+    ByRow sums{};
+#pragma unroll
+    for (int i = 0; i < scores.kCount; ++i) sums.halves[half_of(i)] += scores.values[i];
+    rounded = round_to<T>(scores);
+    if (__any_sync(kAllLanes, fmaxf(sums.halves[0], sums.halves[1]) > kHeaviest)) return false;
+    sums_ = {sums_.halves[0] + sums.halves[0], sums_.halves[1] + sums.halves[1]};
+    return true;
   }
 
   // Writes O, from `column` of the head on, and with its first columns L.

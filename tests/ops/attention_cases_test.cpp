@@ -129,6 +129,10 @@ const Cases looking_ahead(
                       among_all({{0, 3136}, 2, 2, 64}),
                       among_all({{0, 2521}, 3, 3, 72}),
                       among_all({{0, 450}, 144, 72, 16}),  // Several waves of pieces.
+                      // The first step has one key, so later ones have far higher scores.
+                      among_all({{0, 129, 386, 1411}, 2, 2, 64}),
+                      among_all({{0, 129, 386, 1411}, 2, 2, 72}),
+                      among_all({{0, 200}, 2, 1, 64, {}, 333}),
                       among_all({{0, 200}, 2, 1, 64, 150, 333}),
                       among_all({{0, 1, 32, 65, 257, 450, 900}, 4, 2, 64}),
                       among_all({staircase(12, 4), 8, 8, 72}),
