@@ -144,6 +144,10 @@ __device__ Number block_sum(Number value) {
   return block_reduce(value, Number{0}, [](Number a, Number b) { return a + b; });
 }
 
+// For a kernel between two matrix products. The first leaves its last rows in the L2 cache, and the
+// second starts with its first rows, so the kernel goes through them backwards.
+__device__ inline int64_t block_from_end() { return gridDim.x - 1 - blockIdx.x; }
+
 inline int card_attribute(cudaDeviceAttr attribute) {
   int device = 0;
   int value = 0;

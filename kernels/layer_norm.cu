@@ -42,7 +42,7 @@ __device__ float normalize(Row& x, int64_t width, float epsilon) {
 
 template <typename Wide, typename T>
 __global__ void __launch_bounds__(kMostThreads) add_layer_norm_kernel(const AddLayerNorm job) {
-  const int64_t row = blockIdx.x;
+  const int64_t row = block_from_end();
   const int64_t width = job.residual.columns;
   Fetched<Wide> residuals[kPacksEach];
   FetchedEither<Wide, T> branches[kPacksEach];

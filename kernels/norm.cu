@@ -23,7 +23,7 @@ __device__ Pack load_weight(const Job& job, int64_t column) {
 
 template <typename Wide, typename T, bool kQuantizes>
 __global__ void __launch_bounds__(kMostThreads) add_norm_kernel(const AddNorm job) {
-  const int64_t row = blockIdx.x;
+  const int64_t row = block_from_end();
   const int64_t width = job.residual.columns;
   admit_next_kernel();
   if (row == 0)
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const int64_t width = job.sum.columns;
   Pack dw[kPacksEach] = {};
 
-  for (int64_t row = blockIdx.x; row < job.sum.rows; row += gridDim.x) {
+  for (int64_t row = block_from_end(); row < job.sum.rows; row += gridDim.x) {
     Fetched<Wide> sums[kPacksEach];
     FetchedEither<Wide, T> normed_gradients[kPacksEach];
     for_own_packs(width, [&](int slot, int64_t column) {
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
   if constexpr (kTrained) {
     for_own_packs(width, [&](int slot, int64_t column) {
-      store<float>(job.weight_partials, blockIdx.x, column, dw[slot]);
+      store<float>(job.weight_partials, block_from_end(), column, dw[slot]);
     });
   }
 }

@@ -60,9 +60,7 @@ struct Normed {
   float scale;
 };
 
-__device__ int64_t first_item() {
-  return (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanesEach;
-}
+__device__ int64_t first_item() { return (block_from_end() * kThreads + threadIdx.x) / kLanesEach; }
 
 constexpr int64_t items_of(const DeltaNet& job) { return job.scanned.rows * job.sizes.value_heads; }
 
