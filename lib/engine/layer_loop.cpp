@@ -223,7 +223,7 @@ Stream LayerLoop::forward(const ActivationPolicy& policy, const Tensor& host,
     carry(stream, partition_of(layer));
     for (Stash& stash : stashes_of(layer)) {
       Pass pass = pass_through(block, /*backward=*/false);
-      pass.keeps_all = !is_among(policy.selective, layer);
+      pass.keeps_all = block >= model_->frozen_blocks && !is_among(policy.selective, layer);
       narrow_for(block, stream);
       Saved saved = run_forward(block++, stream, pass);
       if (is_among(policy.recomputed, layer))
