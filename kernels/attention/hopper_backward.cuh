@@ -1,6 +1,5 @@
 // Attention's backward pass on Hopper: a kernel for dQ, and one for dK and dV. The tensor cores are
-// the bound. But for dQ, heads of 256 leave room for only short steps, and the bandwidth of shared
-// memory is their bound.
+// the bound.
 #pragma once
 
 #include "kernels/attention/hopper_block.cuh"
@@ -30,9 +29,11 @@ struct QueryGradient {
   static constexpr Side kSide = Side::queries;
   static constexpr int kGroups = kBackwardGroups;
   static constexpr int kRows = kBackwardRows;
-  static constexpr int kStep = kSize == kWidest ? 32 : 128;
-  static constexpr int kParts = 1;
-  using Step = KeyValuePanels<kStep, kSize>;
+  static constexpr int kStep = kSize == kWidest ? 64 : 128;
+  // The widest heads leave room for only a step and a half.
+  static constexpr int kParts = kSize == kWidest ? 2 : 1;
+  using Step =
+      std::conditional_t<kParts == 2, KeysOrValues<kStep, kSize, 1>, KeyValuePanels<kStep, kSize>>;
 
   // The widest heads leave no room for the output, which is then read from memory.
   static constexpr bool kHoldsOutput = kSize < kWidest;
@@ -79,17 +80,33 @@ struct QueryGradient {
 
     Strip<kSize> sums{};
     int slot = -1;
+    const auto end_earlier_step = [&](int earlier) {
+      await_products<1>(sums);
+      if (earlier >= 0) reader.release_step(earlier);
+    };
     for (Walk<kSide, kStep> walk(piece); !walk.done(); walk.advance(job)) {
       const int earlier = slot;
       slot = reader.next_step();
-      const Step& step = reader.step(slot);
       Strip<kStep> weights;
       Strip<kStep> gradient;
-      start_scores<T>(weights, queries, step.keys);
-      await_products<1>(sums);
-      if (earlier >= 0) reader.release_step(earlier);
-      start_scores<T>(gradient, output_gradient, step.values);
-      await_products<1>(weights);
+      const PanelTile<kStep, kSize>* keys = nullptr;
+      if constexpr (kParts == 2) {  // The values first: the next keys wait for their slot.
+        const int values = slot;
+        start_scores<T>(gradient, output_gradient, reader.step(values));
+        end_earlier_step(earlier);
+        slot = reader.next_step();
+        keys = &reader.step(slot);
+        start_scores<T>(weights, queries, *keys);
+        await_products<1>(gradient);
+        reader.release_step(values);
+        await_products<0>(weights);
+      } else {
+        keys = &reader.step(slot).keys;
+        start_scores<T>(weights, queries, *keys);
+        end_earlier_step(earlier);
+        start_scores<T>(gradient, output_gradient, reader.step(slot).values);
+        await_products<1>(weights);
+      }
       mask.apply(weights, walk.offset);
       exponentiate(weights, job, log_sum_exp);
       reader.complete(weights);
@@ -97,7 +114,7 @@ struct QueryGradient {
       if (walk.offset == 0) reader.release_own();
       through_softmax(gradient, weights, deltas);
       Operand<kStep> rounded = round_to<T>(gradient);
-      start_mix<T>(sums, rounded, step.keys);
+      start_mix<T>(sums, rounded, *keys);
     }
     await_products<0>(sums);
     reader.release_step(slot);

@@ -52,6 +52,17 @@ struct KeyValuePanels {
   }
 };
 
+// The same in two parts, so that each one's slot is freed as soon as its product is made.
+template <int kRows, int kSize, int kPartOfKeys>
+struct KeysOrValues : PanelTile<kRows, kSize> {
+  template <typename Maps>
+  __device__ void fetch(const Attention& /*job*/, const Maps& maps, Rows rows, int head,
+                        Barrier& filled, int part) {
+    PanelTile<kRows, kSize>::fetch(part == kPartOfKeys ? maps.keys : maps.values, rows, head,
+                                   filled);
+  }
+};
+
 // Named barriers, each between two groups. Number 0 is __syncthreads.
 __device__ inline void wait_at_barrier(int number) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(2 * kGroupThreads) : "memory");
@@ -71,7 +82,7 @@ struct BlockMemory {
       2 * sizeof(Own) + 3 * Pass::kParts * sizeof(Step) <= kRoom ? 2 : 1;
   static constexpr int kStepSlots =
       std::min<int>(4 * Pass::kParts, (kRoom - kOwnSlots * sizeof(Own)) / sizeof(Step));
-  static_assert(kStepSlots >= 2 * Pass::kParts);
+  static_assert(kStepSlots > Pass::kParts);
 
   Own own[kOwnSlots];
   Step steps[kStepSlots];

@@ -36,13 +36,7 @@ struct Forward {
   static constexpr int kRows = kGroups * kGroupRows;
   static constexpr int kStep = kSize == kWidest ? 64 : 128;
   static constexpr int kParts = 2;  // Keys, then values, which are needed a step later.
-
-  struct Step : PanelTile<kStep, kSize> {
-    __device__ void fetch(const Attention& /*job*/, const TensorMaps<kAhead>& maps, Rows rows,
-                          int head, Barrier& filled, int part) {
-      PanelTile<kStep, kSize>::fetch(part == 0 ? maps.keys : maps.values, rows, head, filled);
-    }
-  };
+  using Step = KeysOrValues<kStep, kSize, 0>;
 
   struct Own {
     PanelTile<kRows, kSize> queries;
