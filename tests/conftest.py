@@ -12,11 +12,12 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    wanted = item.get_closest_marker("gpu") is not None
+    if wanted or item.get_closest_marker("without_gpu"):
         import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+        if torch.cuda.is_available() != wanted:
+            pytest.skip("needs a CUDA device" if wanted else "plans for a GPU that is absent")
 
 
 @pytest.fixture(scope="session")

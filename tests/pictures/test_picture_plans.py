@@ -14,7 +14,6 @@ from pictures.seeing_models import MODELS, noise, seeing_model
 from runs import Run, ftune, write_rows
 
 MIB = 2**20
-without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="plans for a GPU that is absent")
 
 
 def decoder(layers, width, inner, heads, kv_heads, head_size, vocabulary):
@@ -106,7 +105,7 @@ def weights_outside_the_decoder(folder):
     )
 
 
-@without_gpu
+@pytest.mark.without_gpu
 @pytest.mark.parametrize("family", SHAPES)
 def test_the_tower_is_in_the_plan_only_with_pictures(family, tmp_path):
     run = shaped(tmp_path, family)
@@ -123,7 +122,7 @@ def test_the_tower_is_in_the_plan_only_with_pictures(family, tmp_path):
     assert seeing["parts"]["training_state"] == blind["parts"]["training_state"]
 
 
-@without_gpu
+@pytest.mark.without_gpu
 def test_a_trained_tower_takes_more_memory_and_more_of_the_work(tmp_path):
     run = shaped(tmp_path, "qwen3_5")
     line = "Pictures: views of up to 802,816 pixels; the frozen tower has "
@@ -137,7 +136,7 @@ def test_a_trained_tower_takes_more_memory_and_more_of_the_work(tmp_path):
     assert 0.1 < frozen["pictures"]["tower_share"] < 0.2 < trained["pictures"]["tower_share"]
 
 
-@without_gpu
+@pytest.mark.without_gpu
 def test_a_picture_that_is_only_validated_has_its_room(tmp_path):
     held_out = write_rows(tmp_path / "validation.jsonl", [showing("large.png")])
     run = shaped(tmp_path, "qwen3_5", validation_dataset={"path": str(held_out)})
@@ -148,7 +147,7 @@ def test_a_picture_that_is_only_validated_has_its_room(tmp_path):
     assert "no training row has a picture" in refusal
 
 
-@without_gpu
+@pytest.mark.without_gpu
 @pytest.mark.parametrize(
     ("family", "key"),
     [("qwen3_vl", "max_pixels"), ("gemma4", "max_soft_tokens"), ("idefics3", "longest_edge")],

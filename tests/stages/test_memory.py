@@ -25,7 +25,6 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="plans for a GPU that is absent")
 
 
 def plan(run, *words):
@@ -41,7 +40,7 @@ def large(tmp_path, monkeypatch):
     return Run(tmp_path, tmp_path, rows, device="cuda", lora={})
 
 
-@without_gpu
+@pytest.mark.without_gpu
 def test_a_smaller_budget_trades_speed_for_memory(large):
     assert "--memory.budget" in ftune("plan", large.recipe, status=2).stderr
     plans = {gib: plan(large, f"--memory.budget={gib}GiB") for gib in [80, 24, 18]}
@@ -55,7 +54,7 @@ def test_a_smaller_budget_trades_speed_for_memory(large):
     assert not large.path.exists()
 
 
-@without_gpu
+@pytest.mark.without_gpu
 @pytest.mark.parametrize(
     ("words", "advice", "change"),
     [
@@ -70,7 +69,7 @@ def test_the_changes_that_are_said_to_fit_do(large, words, advice, change):
     assert plan(large, *words, change)["peak_bytes"] > 0
 
 
-@without_gpu
+@pytest.mark.without_gpu
 def test_a_near_miss_says_by_how_much_and_which_length_fits(large):
     def refusal(mib):
         return ftune("plan", large.recipe, f"--memory.budget={mib}MiB", status=2).stderr
@@ -85,7 +84,7 @@ def test_a_near_miss_says_by_how_much_and_which_length_fits(large):
     assert shorter["tokens_per_micro_batch"] == int(length) < 4096
 
 
-@without_gpu
+@pytest.mark.without_gpu
 @pytest.mark.parametrize(
     ("config", "words"),
     [

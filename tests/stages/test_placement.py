@@ -6,7 +6,6 @@ import re
 import subprocess
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 import letters
@@ -19,7 +18,6 @@ from runs import DEVICES, Run, ftune, outcome, token_rows
 GIB = 2**30
 EVERYTHING = "embedding,head,layers,optimizer,gradients"
 ROWS = token_rows(8, peer.VOCABULARY)
-without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="plans for a GPU that is absent")
 
 
 def on_host(what):
@@ -160,7 +158,7 @@ def plan(run, *words):
     return json.loads(ftune("plan", run.recipe, "--json", *words).stdout)
 
 
-@without_gpu
+@pytest.mark.without_gpu
 def test_70b_is_streamed_on_a_small_card_only(tmp_path):
     run = shaped(tmp_path, 80, 8192, 28_672)
     whole, small = plan(run, "--memory.budget=79GiB"), plan(run)
@@ -176,14 +174,14 @@ def test_70b_is_streamed_on_a_small_card_only(tmp_path):
     assert whole["expected_extra_time"] < small["expected_extra_time"] < 0.5
 
 
-@without_gpu
+@pytest.mark.without_gpu
 def test_one_sequence_of_160_000_tokens_fits_22_gib(tmp_path):
     run = shaped(tmp_path, 32, 4096, 14_336, rows=1, length=160_000, lora={"rank": 32})
     text = ftune("plan", run.recipe).stdout
     assert re.search(r"Peak: .* of 22.0 GiB\nPeak on the host: .*\nExpected speed: \d+%", text)
 
 
-@without_gpu
+@pytest.mark.without_gpu
 def test_a_refusal_tries_the_host_the_rank_the_targets_and_the_optimizer(tmp_path):
     run = shaped(tmp_path, 8, 4096, 14_336, length=512, budget=7, lora={"rank": 256})
     message = ftune("plan", run.recipe, "--memory.host_budget=3GiB", status=2).stderr
@@ -195,7 +193,7 @@ def test_a_refusal_tries_the_host_the_rank_the_targets_and_the_optimizer(tmp_pat
         assert plan(run, "--memory.host_budget=3GiB", flag)["peak_bytes"] <= 7 * GIB
 
 
-@without_gpu
+@pytest.mark.without_gpu
 def test_the_advised_host_budget_holds_while_loading_too(tmp_path):
     run = shaped(tmp_path, 32, 4096, 14_336, budget=5)
     stored = "--model.random_weights=false"
